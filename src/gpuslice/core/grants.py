@@ -1,0 +1,115 @@
+"""What containers get, and the load that puts on each card."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from gpuslice.core.cards import Card
+from gpuslice.core.requests import Request, Role
+from gpuslice.core.units import Count
+
+
+class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One container's part of one card. The field names are part of the stored formats."""
+
+    container: str
+    role: Role = Role.APP
+    uuid: str
+    index: Count
+    memory_mib: Count | None  # None only for a whole card of unknown size
+    compute: Count = 0
+    whole: bool = False
+
+
+Grants = tuple[Grant, ...]
+
+
+class Load(Struct, frozen=True):
+    memory_mib: int = 0
+    compute: int = 0
+    tenants: int = 0
+    whole: int = 0
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(
+            self.memory_mib + other.memory_mib,
+            self.compute + other.compute,
+            self.tenants + other.tenants,
+            self.whole + other.whole,
+        )
+
+    def __neg__(self) -> "Load":
+        return Load(-self.memory_mib, -self.compute, -self.tenants, -self.whole)
+
+
+NO_LOAD = Load()
+
+
+def grant_for(request: Request, card: Card) -> Grant:
+    """What `request` would get on `card`, whether or not there is room."""
+    memory = request.memory_mib
+    all_of_it = request.memory_percent == 100 and card.unmanaged_mib <= card.tolerated_mib
+    if request.whole or all_of_it:
+        memory = card.bookable_mib
+    elif request.memory_percent is not None and card.usable_mib is not None:
+        memory = card.usable_mib * request.memory_percent // 100
+    return Grant(
+        container=request.container,
+        role=request.role,
+        uuid=card.uuid,
+        index=card.index,
+        memory_mib=memory,
+        compute=request.compute,
+        whole=request.whole,
+    )
+
+
+def stages(grants: Iterable[Grant]) -> Iterator[Load]:
+    """The load at each stage of a pod's life, given its grants on one card in start order."""
+    running = NO_LOAD
+    for grant in grants:
+        load = Load(grant.memory_mib or 0, grant.compute, 1, int(grant.whole))
+        if grant.role is Role.INIT:
+            yield running + load
+        else:
+            running += load
+    yield running
+
+
+def peak(grants: Iterable[Grant]) -> Load:
+    loads = list(stages(grants))
+    return Load(
+        max(load.memory_mib for load in loads),
+        max(load.compute for load in loads),
+        max(load.tenants for load in loads),
+        max(load.whole for load in loads),
+    )
+
+
+def by_card(grants: Iterable[Grant]) -> dict[str, list[Grant]]:
+    grouped: dict[str, list[Grant]] = defaultdict(list)
+    for grant in grants:
+        grouped[grant.uuid].append(grant)
+    return grouped
+
+
+def peaks(grants: Iterable[Grant]) -> dict[str, Load]:
+    """A pod's booking on each card, by UUID."""
+    return {uuid: peak(on_card) for uuid, on_card in by_card(grants).items()}
+
+
+def answers(grants: Sequence[Grant], requests: Sequence[Request]) -> bool:
+    """Whether `grants` could be the result of placing `requests`."""
+    wanted = [request for request in requests for _ in range(request.cards)]
+    if len(wanted) != len(grants):
+        return False
+    if len({(grant.container, grant.uuid) for grant in grants}) != len(grants):
+        return False
+    return all(
+        (grant.container, grant.role, grant.compute, grant.whole)
+        == (request.container, request.role, request.compute, request.whole)
+        and request.memory_mib in (None, grant.memory_mib)
+        and (grant.whole or grant.memory_mib is not None)
+        for grant, request in zip(grants, wanted, strict=True)
+    )

@@ -1,0 +1,140 @@
+"""Who holds what on each card.
+
+The ledger records and never refuses: it is derived from pods or processes that exist whether or
+not they fit. Placement does the refusing. Bookings may arrive before their node or outlive it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from gpuslice.core.cards import Card, Node
+from gpuslice.core.grants import NO_LOAD, Grants, Load, peaks
+
+
+class Booking(Struct, frozen=True, kw_only=True):
+    owner: str
+    node: str
+    grants: Grants = ()
+    cpu_milli: int = 0
+    host_memory_mib: int = 0
+    # The owner is held until its cards have room. Nothing is booked, but newcomers keep clear.
+    waiting: bool = False
+    # The owner may be using any card of the node, so the node takes no more.
+    cards_unknown: bool = False
+
+
+class CardState(Struct, frozen=True):
+    card: Card
+    booked: Load = NO_LOAD
+    queued: Load = NO_LOAD
+
+    @property
+    def taken(self) -> Load:
+        return self.booked + self.queued
+
+    @property
+    def free_mib(self) -> int | None:
+        """Negative on an oversold card."""
+        bookable = self.card.bookable_mib
+        return None if bookable is None else bookable - self.booked.memory_mib
+
+    @property
+    def room_mib(self) -> int:
+        """What a newcomer could have."""
+        return (self.free_mib or 0) - self.queued.memory_mib
+
+
+class NodeState(Struct, frozen=True):
+    name: str
+    cards: tuple[CardState, ...]
+    free_cpu_milli: int | None = None
+    free_host_memory_mib: int | None = None
+    unknown_owners: tuple[str, ...] = ()
+
+    def emptied(self) -> "NodeState":
+        """The same cards with nothing on them, to tell "not now" from "never"."""
+        return NodeState(self.name, tuple(CardState(state.card) for state in self.cards))
+
+
+@dataclass
+class _Totals:
+    bookings: int = 0
+    cpu_milli: int = 0
+    host_memory_mib: int = 0
+    booked: dict[str, Load] = field(default_factory=dict)
+    queued: dict[str, Load] = field(default_factory=dict)
+    unknown_owners: dict[str, str] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+        self._nodes = {node.name: node for node in nodes}
+        self._bookings: dict[str, Booking] = {}
+        self._totals: dict[str, _Totals] = {}
+        self._states: dict[str, NodeState] = {}
+
+    def set_node(self, node: Node) -> None:
+        self._nodes[node.name] = node
+        self._states.pop(node.name, None)
+
+    def remove_node(self, name: str) -> None:
+        self._nodes.pop(name, None)
+        self._states.pop(name, None)
+
+    def node(self, name: str) -> Node | None:
+        return self._nodes.get(name)
+
+    def booking(self, key: str) -> Booking | None:
+        return self._bookings.get(key)
+
+    def book(self, key: str, booking: Booking) -> None:
+        """Replaces what `key` held, so a repeated event counts once."""
+        self.release(key)
+        self._bookings[key] = booking
+        self._count(key, booking, 1)
+
+    def release(self, key: str) -> None:
+        if (booking := self._bookings.pop(key, None)) is not None:
+            self._count(key, booking, -1)
+
+    def state(self, name: str) -> NodeState:
+        if name not in self._states:
+            self._states[name] = _state(self._nodes[name], self._totals.get(name) or _Totals())
+        return self._states[name]
+
+    def states(self) -> list[NodeState]:
+        return [self.state(name) for name in self._nodes]
+
+    def _count(self, key: str, booking: Booking, sign: int) -> None:
+        totals = self._totals.setdefault(booking.node, _Totals())
+        totals.bookings += sign
+        totals.cpu_milli += sign * booking.cpu_milli
+        totals.host_memory_mib += sign * booking.host_memory_mib
+        loads = totals.queued if booking.waiting else totals.booked
+        for uuid, load in peaks(booking.grants).items():
+            loads[uuid] = loads.get(uuid, NO_LOAD) + (load if sign > 0 else -load)
+        if booking.cards_unknown and sign > 0:
+            totals.unknown_owners[key] = booking.owner
+        else:
+            totals.unknown_owners.pop(key, None)
+        if not totals.bookings:
+            del self._totals[booking.node]
+        self._states.pop(booking.node, None)
+
+
+def _state(node: Node, totals: _Totals) -> NodeState:
+    cards = tuple(
+        CardState(
+            card, totals.booked.get(card.uuid, NO_LOAD), totals.queued.get(card.uuid, NO_LOAD)
+        )
+        for card in node.cards
+    )
+    return NodeState(
+        node.name,
+        cards,
+        None if node.cpu_milli is None else node.cpu_milli - totals.cpu_milli,
+        None if node.host_memory_mib is None else node.host_memory_mib - totals.host_memory_mib,
+        tuple(totals.unknown_owners.values()),
+    )

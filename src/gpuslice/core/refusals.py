@@ -1,0 +1,141 @@
+"""Why a pod has no place, in words and numbers. Called only after placement has failed."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from gpuslice.core.cards import FULL_COMPUTE
+from gpuslice.core.fit import Misfit, lacks_cpu, lacks_host_memory, misfit, node_is_open
+from gpuslice.core.grants import grant_for
+from gpuslice.core.ledger import CardState, NodeState
+from gpuslice.core.placement import place
+from gpuslice.core.policies import BestFit
+from gpuslice.core.requests import PodRequest, Request
+from gpuslice.core.units import counted
+
+_Miss = tuple[NodeState, CardState, Misfit]
+_NEVER = (Misfit.MODEL, Misfit.EXCLUDED, Misfit.MIG, Misfit.UNKNOWN_SIZE)
+
+
+def explain(
+    subject: str,
+    pod: PodRequest,
+    nodes: Sequence[NodeState],
+    skipped: Mapping[str, int] | None = None,
+) -> str:
+    """`skipped` counts the nodes that the caller ruled out, by a phrase such as "cordoned"."""
+    open_nodes = [node for node in nodes if node_is_open(node, pod)]
+    sentences = [f"{subject} wants {_wish(pod)}."]
+    if open_nodes:
+        sentences += _about_cards(pod, open_nodes)
+    sentences += _about_closed_nodes(pod, nodes)
+    if skipped:
+        left_out = ", ".join(f"{counted(n, 'node')} {why}" for why, n in skipped.items())
+        sentences.append(f"Left out: {left_out}.")
+    elif not nodes:
+        sentences.append("There are no nodes.")
+    return " ".join(sentences)
+
+
+def _wish(pod: PodRequest) -> str:
+    if not pod.requests:
+        return "no GPU"
+    if len(pod.requests) == 1:
+        return pod.requests[0].describe()
+    return ", and ".join(f"{each.describe()} for {each.container}" for each in pod.requests)
+
+
+def _about_closed_nodes(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
+    sentences = []
+    if short := [node.free_cpu_milli or 0 for node in nodes if lacks_cpu(node, pod)]:
+        sentences.append(
+            f"It needs {pod.cpu_milli}m CPU, more than the {max(short)}m at most free on "
+            f"{counted(len(short), 'node')}."
+        )
+    if short := [node.free_host_memory_mib or 0 for node in nodes if lacks_host_memory(node, pod)]:
+        sentences.append(
+            f"It needs {pod.host_memory_mib} MiB of host memory, more than the {max(short)} MiB "
+            f"at most free on {counted(len(short), 'node')}."
+        )
+    if pod.requests and (unsure := [node for node in nodes if node.unknown_owners]):
+        sentences.append(
+            f"Nothing is placed on {counted(len(unsure), 'node')} where a pod's cards are not "
+            f"known ({unsure[0].unknown_owners[0]} on {unsure[0].name})."
+        )
+    return sentences
+
+
+def _about_cards(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
+    if not any(node.cards for node in nodes):
+        return [f"There is no card on {counted(len(nodes), 'node')}."]
+    for request in pod.requests:
+        alone = PodRequest(requests=(request,), filter=pod.filter, numa=pod.numa)
+        if place(nodes, alone, BestFit()) is None:
+            lead = [f"{request.container} does not fit."] if len(pod.requests) > 1 else []
+            return lead + _about_request(request, pod, nodes)
+    roomiest = max(nodes, key=lambda node: sum(state.room_mib for state in node.cards))
+    free = ", ".join(str(state.room_mib) for state in roomiest.cards)
+    return [
+        "Each container fits alone, but no node has room for them together.",
+        f"The cards of the emptiest node ({roomiest.name}) have {free} MiB free.",
+    ]
+
+
+def _about_request(request: Request, pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
+    misses: list[_Miss] = []
+    fitting: Counter[str] = Counter()
+    for node in nodes:
+        for state in node.cards:
+            if why := misfit(state, [grant_for(request, state.card)], pod.filter):
+                misses.append((node, state, why))
+            else:
+                fitting[node.name] += 1
+
+    sentences = []
+    if fitting:
+        name, most = fitting.most_common(1)[0]
+        sentences.append(
+            f"{name} has {most} such cards, but not {request.cards} on one NUMA node."
+            if most >= request.cards
+            else f"The most such cards on one node is {most} ({name})."
+        )
+    elif near := [miss for miss in misses if miss[2] not in _NEVER]:
+        sentences.append(_nearest_miss(request, near))
+    elif any(why is Misfit.MODEL for _, _, why in misses):
+        models = sorted({state.card.model for _, state, _ in misses})
+        sentences.append(f"The models here are {', '.join(models[:8])}.")
+
+    tally = Counter(why for _, _, why in misses)
+    if tally:
+        parts = ", ".join(f"{number} {why.value}" for why, number in tally.most_common())
+        sentences.append(f"Of {counted(len(misses) + fitting.total(), 'card')}: {parts}.")
+    return sentences
+
+
+def _nearest_miss(request: Request, misses: list[_Miss]) -> str:
+    node, state, why = max(misses, key=lambda miss: miss[1].room_mib)
+    where = f"{node.name}, card {state.card.index}"
+    taken = state.taken
+    if why is Misfit.COMPUTE:
+        left = FULL_COMPUTE - taken.compute
+        return f"The card with most memory free has {left}% compute free ({where})."
+    if why is Misfit.TENANTS:
+        return (
+            f"The card with most memory free has {taken.tenants} of "
+            f"{state.card.max_tenants} tenants ({where})."
+        )
+    if why is Misfit.UNMANAGED:
+        return (
+            f"The emptiest card has {state.card.unmanaged_mib} MiB used outside gpuslice, and at "
+            f"most {state.card.tolerated_mib} MiB lets it be given whole ({where})."
+        )
+    if request.whole:
+        return (
+            f"The emptiest card has {counted(taken.tenants, 'tenant')} with "
+            f"{taken.memory_mib} MiB ({where})."
+        )
+    sentence = f"The most any card has free is {state.room_mib} MiB ({where})"
+    if request.memory_percent is not None:
+        sentence += f", where that share is {grant_for(request, state.card).memory_mib} MiB"
+    if state.card.unmanaged_mib:
+        sentence += f"; {state.card.unmanaged_mib} MiB of that card is used outside gpuslice"
+    return sentence + "."

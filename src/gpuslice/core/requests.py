@@ -1,0 +1,103 @@
+"""What containers and pods ask for, whichever way it was written."""
+
+import enum
+import re
+
+from msgspec import Struct
+
+from gpuslice.core.cards import Card
+from gpuslice.core.units import counted
+
+MOST_CARDS = 16
+SMALL_SHARE_MIB = 512
+
+
+class Role(enum.Enum):
+    """When a container runs, which decides what it shares room with."""
+
+    APP = "app"
+    SIDECAR = "sidecar"
+    INIT = "init"
+
+
+class Numa(enum.Enum):
+    PREFER = "prefer"
+    STRICT = "strict"
+    NONE = "none"
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One container's wish. Memory and compute are for each of its cards."""
+
+    container: str
+    role: Role = Role.APP
+    cards: int = 1
+    memory_mib: int | None = None
+    memory_percent: int | None = None
+    compute: int = 0
+
+    @property
+    def whole(self) -> bool:
+        return self.memory_mib is None and self.memory_percent is None
+
+    def describe(self) -> str:
+        if self.whole:
+            return counted(self.cards, "whole card")
+        share = (
+            f"{self.memory_percent}% of the memory"
+            if self.memory_mib is None
+            else f"{self.memory_mib} MiB"
+        )
+        if self.compute:
+            share += f" and {self.compute}% compute"
+        return f"{share} on " + ("one card" if self.cards == 1 else f"each of {self.cards} cards")
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self.memory_mib is not None and self.memory_mib < SMALL_SHARE_MIB:
+            found.append(
+                f"{self.memory_mib} MiB is very little: a CUDA context alone takes about 400 MiB"
+            )
+        if self.compute:
+            found.append("compute is booked, but the limiter does not cap it yet")
+        return found
+
+
+class CardFilter(Struct, frozen=True, kw_only=True):
+    """Which cards a pod accepts. Empty lists accept every card."""
+
+    models: tuple[str, ...] = ()
+    exclude_models: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+    exclude_uuids: tuple[str, ...] = ()
+
+    def accepts_model(self, card: Card) -> bool:
+        if self.models and not any(_names_model(name, card.model) for name in self.models):
+            return False
+        return not any(_names_model(name, card.model) for name in self.exclude_models)
+
+    def accepts_uuid(self, card: Card) -> bool:
+        uuid = card.uuid.lower()
+        if self.uuids and uuid not in map(str.lower, self.uuids):
+            return False
+        return uuid not in map(str.lower, self.exclude_uuids)
+
+
+def model_words(text: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", text.lower())
+
+
+def _names_model(name: str, model: str) -> bool:
+    """Whole words only, so that A10 is not A100, while `A100 80GB` is an A100-SXM4-80GB."""
+    return set(model_words(name)) <= set(model_words(model))
+
+
+class PodRequest(Struct, frozen=True, kw_only=True):
+    """Requests that must all be met on one node, in the order their containers start."""
+
+    requests: tuple[Request, ...] = ()
+    filter: CardFilter = CardFilter()
+    numa: Numa = Numa.PREFER
+    policy: str | None = None
+    cpu_milli: int = 0
+    host_memory_mib: int = 0
