@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+LIMITER := src/gpuslice/_native/libgpuslice.so
+
+.PHONY: demo test lint native proto wheel cluster-up cluster-down clean
+
+demo: $(VENV)/installed $(LIMITER)
+	@$(BIN)/gpuslice demo
+
+test: $(VENV)/installed-dev $(LIMITER)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python native/build.py --werror
+
+native: $(LIMITER)
+
+proto: $(VENV)/installed-dev
+	cd src && ../$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
+		gpuslice/agent/proto/*.proto
+
+wheel: $(VENV)/installed-dev
+	$(BIN)/python -m build --wheel
+
+cluster-up: $(VENV)/installed $(LIMITER)
+	@$(BIN)/python -m testbed up
+
+cluster-down: $(VENV)/installed
+	@$(BIN)/python -m testbed down
+
+clean:
+	rm -rf $(VENV) dist src/gpuslice/_native
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuslice needs Python 3.11 or later; set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/installed
+
+$(LIMITER): $(wildcard native/*/*.[ch]) native/build.py | $(BIN)/python
+	$(BIN)/python native/build.py

@@ -1,0 +1,125 @@
+/* The three ways a program reaches the driver: linking, dlsym and cuGetProcAddress.
+ * Linking needs nothing here, since our exports come first in the search order. */
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver.h"
+
+#define AS_NAME(name) #name,
+#define AS_POINTER(name) (void *)name,
+static const char *const names[CALL_COUNT] = {HOOKED_CALLS(AS_NAME) OTHER_CALLS(AS_NAME)};
+static void *const stand_ins[] = {HOOKED_CALLS(AS_POINTER)};
+#define HOOK_COUNT (sizeof stand_ins / sizeof *stand_ins)
+
+#define CUDA_LIBRARY "libcuda.so.1"
+#define NVML_LIBRARY "libnvidia-ml.so.1"
+
+typedef void *dlsym_function(void *, const char *);
+
+/* `gpuslice run` looks this up to see that the library was preloaded. */
+__attribute__((visibility("default"))) const int gpuslice_limiter_loaded = 1;
+
+static dlsym_function *real_dlsym(void) {
+    static dlsym_function *_Atomic found;
+    if (!found) found = (dlsym_function *)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
+    if (!found) abort();
+    return found;
+}
+
+/* The handle is never closed, so the functions we keep stay mapped. */
+static void *loaded_library(enum call call) {
+    static void *_Atomic handles[2];
+    bool is_nvml = names[call][0] == 'n';
+    if (!handles[is_nvml])
+        handles[is_nvml] = dlopen(is_nvml ? NVML_LIBRARY : CUDA_LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
+    return handles[is_nvml];
+}
+
+void *driver_function(enum call call) {
+    static void *_Atomic functions[CALL_COUNT];
+    void *function = atomic_load_explicit(&functions[call], memory_order_acquire);
+    if (function) return function;
+    void *library = loaded_library(call);
+    function = library ? real_dlsym()(library, names[call]) : NULL;
+    if (!function) dlerror(); /* our failure must not show up in the program's next dlerror */
+    return functions[call] = function;
+}
+
+bool driver_load_nvml(void) {
+    if (dlopen(NVML_LIBRARY, RTLD_LAZY | RTLD_LOCAL)) return true;
+    dlerror();
+    return false;
+}
+
+/* By pointer and not by name, so the driver alone decides which version a name means. */
+void *stand_in_for(void *function) {
+    for (size_t call = 0; function && call < HOOK_COUNT; call++)
+        if (names[call][0] == 'c' && driver_function(call) == function) return stand_ins[call];
+    return function;
+}
+
+CUresult cuGetProcAddress(const char *symbol, void **function, int version, cuuint64_t flags) {
+    CUresult result = CUDA(cuGetProcAddress, symbol, function, version, flags);
+    if (result == CUDA_SUCCESS) *function = stand_in_for(*function);
+    return result;
+}
+
+CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, cuuint64_t flags,
+                             CUdriverProcAddressQueryResult *status) {
+    CUresult result = CUDA(cuGetProcAddress_v2, symbol, function, version, flags, status);
+    if (result == CUDA_SUCCESS) *function = stand_in_for(*function);
+    return result;
+}
+
+static int hook_named(const char *name) {
+    if (strncmp(name, "cu", 2) != 0 && strncmp(name, "nvml", 4) != 0) return -1;
+    for (size_t call = 0; call < HOOK_COUNT; call++)
+        if (strcmp(names[call], name) == 0) return (int)call;
+    return -1;
+}
+
+static void *dlsym_of_hooked_name(void *handle, const char *name) {
+    int call = hook_named(name);
+    void *real = driver_function(call);
+    void *found = real_dlsym()(handle, name);
+    /* Programs probe for a driver this way. Our export must not pass for one. */
+    if (found == stand_ins[call] && !real) return real_dlsym()(RTLD_NEXT, name);
+    return found && found == real ? stand_ins[call] : found;
+}
+
+/* Where dlsym, below, jumps to. */
+__attribute__((used)) dlsym_function *route_dlsym(void *handle, const char *name) {
+    return handle != RTLD_NEXT && name && hook_named(name) >= 0 ? dlsym_of_hooked_name : real_dlsym();
+}
+
+/* glibc's dlsym reads its return address to learn who is asking, for RTLD_NEXT and RTLD_DEFAULT.
+ * So it must be jumped to and not called, which C cannot promise. */
+__asm__(".pushsection .text\n"
+        ".globl dlsym\n"
+        ".type dlsym, %function\n"
+        ".p2align 4\n"
+        "dlsym:\n"
+#if defined(__x86_64__)
+        "  endbr64\n"
+        "  push %rdi\n"
+        "  push %rsi\n"
+        "  sub $8, %rsp\n"
+        "  call route_dlsym\n"
+        "  add $8, %rsp\n"
+        "  pop %rsi\n"
+        "  pop %rdi\n"
+        "  jmp *%rax\n"
+#else
+        "  hint #34\n" /* bti c */
+        "  stp x29, x30, [sp, #-32]!\n"
+        "  stp x0, x1, [sp, #16]\n"
+        "  bl route_dlsym\n"
+        "  mov x16, x0\n"
+        "  ldp x0, x1, [sp, #16]\n"
+        "  ldp x29, x30, [sp], #32\n"
+        "  br x16\n"
+#endif
+        ".size dlsym, . - dlsym\n"
+        ".popsection\n");

@@ -1,0 +1,27 @@
+/* The limits file, which says what this workload may use. docs/formats.md has its format. */
+#pragma once
+
+#include <stdint.h>
+
+#define MOST_CARDS 16
+#define UUID_SIZE 41
+#define NO_LIMIT UINT64_MAX
+#define NOT_GRANTED (-1)
+
+struct limits {
+    char usage_path[4096];
+    int card_count;
+    struct {
+        char uuid[UUID_SIZE];
+        uint64_t bytes;
+    } cards[MOST_CARDS];
+};
+
+/* NULL, after one message on stderr, if the file is missing or wrong in any way. */
+const struct limits *limits(void);
+
+/* A card's position in the file, which is how the rest of the limiter names it. */
+int card_with_uuid(const char *uuid);
+
+/* For what stops a workload from using its cards at all. */
+void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -1,0 +1,8 @@
+/* What the driver says this process holds. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* False where NVML is missing, or does not show this process with its memory. */
+bool measure_own_memory(int card, uint64_t *bytes);

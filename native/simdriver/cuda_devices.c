@@ -1,0 +1,127 @@
+/* Initialisation, and the devices that CUDA_VISIBLE_DEVICES leaves. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver.h"
+
+pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static const struct sim_card *devices[SIM_MOST_CARDS];
+static int device_count;
+static _Atomic bool initialized, forked;
+
+static const struct sim_card *card_named(const struct sim_machine *machine, const char *name,
+                                         size_t length) {
+    if (length && strspn(name, "0123456789") == length) {
+        int index = length < 4 ? atoi(name) : SIM_MOST_CARDS;
+        return index < machine->card_count ? &machine->cards[index] : NULL;
+    }
+    for (int index = 0; length > strlen("GPU-") && index < machine->card_count; index++)
+        if (strncmp(machine->cards[index].uuid, name, length) == 0) return &machine->cards[index];
+    return NULL;
+}
+
+/* Like the real driver, this stops at the first entry that names no card. */
+static void choose_devices(const struct sim_machine *machine, const char *list) {
+    if (!list) {
+        for (int index = 0; index < machine->card_count; index++)
+            devices[device_count++] = &machine->cards[index];
+        return;
+    }
+    while (device_count < machine->card_count) {
+        size_t length = strcspn(list, ",");
+        const struct sim_card *card = card_named(machine, list, length);
+        if (!card) return;
+        devices[device_count++] = card;
+        list += length + (list[length] == ',');
+    }
+}
+
+/* The real driver does not survive a fork either. */
+static void disable_in_child(void) { forked = true; }
+
+static void initialize(void) {
+    const struct sim_machine *machine = sim_machine();
+    if (machine) choose_devices(machine, getenv("CUDA_VISIBLE_DEVICES"));
+    pthread_atfork(NULL, NULL, disable_in_child);
+    initialized = device_count > 0;
+}
+
+CUresult cuInit(unsigned flags) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (flags) return CUDA_ERROR_INVALID_VALUE;
+    pthread_once(&once, initialize);
+    return device_count ? check_initialized() : CUDA_ERROR_NO_DEVICE;
+}
+
+CUresult check_initialized(void) {
+    return initialized && !forked ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
+CUresult device_card(CUdevice device, const struct sim_card **card) {
+    TRY(check_initialized());
+    if (device < 0 || device >= device_count) return CUDA_ERROR_INVALID_DEVICE;
+    *card = devices[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    if (!version) return CUDA_ERROR_INVALID_VALUE;
+    *version = SIM_CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    TRY(check_initialized());
+    if (!count) return CUDA_ERROR_INVALID_VALUE;
+    *count = device_count;
+    return CUDA_SUCCESS;
+}
+
+static CUresult card_for_query(CUdevice device, const void *out, const struct sim_card **card) {
+    TRY(device_card(device, card));
+    return out ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    const struct sim_card *card;
+    TRY(card_for_query(ordinal, device, &card));
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
+    const struct sim_card *card;
+    TRY(card_for_query(device, size > 0 ? name : NULL, &card));
+    snprintf(name, (size_t)size, "%s", card->model);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char *bus_id, int size, CUdevice device) {
+    const struct sim_card *card;
+    TRY(card_for_query(device, size > 0 ? bus_id : NULL, &card));
+    snprintf(bus_id, (size_t)size, "%s", card->bus_id + 4); /* CUDA's domain has four digits */
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
+    const struct sim_card *card;
+    TRY(card_for_query(device, uuid, &card));
+    const char *text = card->uuid + strlen("GPU-");
+    for (size_t at = 0; at < sizeof uuid->bytes; at++, text += 2) {
+        text += *text == '-';
+        if (sscanf(text, "%2hhx", (unsigned char *)&uuid->bytes[at]) != 1)
+            return CUDA_ERROR_INVALID_DEVICE;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) { return cuDeviceGetUuid_v2(uuid, device); }
+
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) {
+    const struct sim_card *card;
+    TRY(card_for_query(device, bytes, &card));
+    *bytes = card->total - card->reserved;
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,1 @@
+"""Reading the files people hand us, and writing our own."""

@@ -1,0 +1,55 @@
+"""What we store: versioned JSON, written so that a reader never sees half a file."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gpuslice.core.errors import InputError
+
+T = TypeVar("T")
+
+VERSION = 1
+
+
+class UnreadableRecord(InputError):
+    pass
+
+
+class NewerFormat(UnreadableRecord):
+    """Written by a later gpuslice. It must be left as it is."""
+
+
+class _Envelope(msgspec.Struct):
+    version: int
+
+
+def encode(record: msgspec.Struct) -> str:
+    return msgspec.json.encode({"version": VERSION, **msgspec.to_builtins(record)}).decode()
+
+
+def decode(text: str | bytes, shape: type[T], source: str) -> T:
+    try:
+        version = msgspec.json.decode(text, type=_Envelope).version
+        if version > VERSION:
+            raise NewerFormat(
+                f"{source} has format version {version}, and this gpuslice reads up to "
+                f"{VERSION}; upgrade gpuslice"
+            )
+        return msgspec.json.decode(text, type=shape)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise UnreadableRecord(f"{source} is unreadable: {error}") from error
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".new-")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            os.fchmod(descriptor, mode)
+        Path(temporary).replace(path)
+    except OSError:
+        Path(temporary).unlink(missing_ok=True)
+        raise

@@ -1,0 +1,1 @@
+"""Cards as NVML, sysfs and nvidia-smi describe them."""

@@ -1,0 +1,136 @@
+"""Cards from saved `nvidia-smi` output. Memory shown in use counts as unmanaged."""
+
+import csv
+import re
+import uuid
+from collections.abc import Mapping
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+
+from gpuslice.core.cards import Card
+from gpuslice.core.errors import InputError
+
+_XML_FIELDS = {
+    "name": "product_name",
+    "uuid": "uuid",
+    "memory.total": "fb_memory_usage/total",
+    "memory.reserved": "fb_memory_usage/reserved",
+    "memory.used": "fb_memory_usage/used",
+    "memory.free": "fb_memory_usage/free",
+    "mig.mode.current": "mig_mode/current_mig",
+}
+_CSV_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid"}
+_NO_VALUE = ("", "n/a", "not supported", "insufficient permissions", "unknown error")
+_FAILURES = (
+    "No devices were found",
+    "NVIDIA-SMI has failed",
+    "Failed to initialize NVML",
+    "Unable to determine the device handle",
+)
+
+
+def made_up_uuid(node: str, index: int) -> str:
+    """The same every time, for cards that a file describes without one."""
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{index}.{node}.gpuslice.io')}"
+
+
+def is_xml(text: str) -> bool:
+    return text.lstrip().startswith("<") or bool(re.search(r"^<nvidia_smi_log>", text, re.M))
+
+
+def is_csv(text: str) -> bool:
+    return "memory.total" in _header(text.lstrip().partition("\n")[0].split(","))
+
+
+def reported_failure(text: str) -> str | None:
+    """nvidia-smi's own message, when that is what was saved in place of a report."""
+    lines = (line.strip() for line in text[:1000].splitlines())
+    return next((line for line in lines if line.startswith(_FAILURES)), None)
+
+
+def cards_from_xml(text: str, node: str) -> tuple[Card, ...]:
+    start = max(0, text.find("<nvidia_smi_log>"))
+    # What is above the report (a prompt, the DTD) is blanked, so that line numbers stay true.
+    report = "\n" * text.count("\n", 0, start) + text[start:]
+    try:
+        root = ElementTree.fromstring(report)
+    except (ParseError, DefusedXmlException) as error:
+        raise InputError(f"not valid XML: {error}") from error
+    if root.tag != "nvidia_smi_log":
+        raise InputError(f"XML with the root <{root.tag}> is not output of nvidia-smi -q -x")
+    gpus = root.findall("gpu")
+    if not gpus:
+        raise InputError("holds no cards: the report has no <gpu> element")
+    return tuple(_card(_xml_fields(gpu), node, index) for index, gpu in enumerate(gpus))
+
+
+def cards_from_csv(text: str, node: str) -> tuple[Card, ...]:
+    try:
+        first, *rest = csv.reader(text.strip().splitlines(), skipinitialspace=True)
+    except csv.Error as error:
+        raise InputError(f"not valid CSV: {error}") from error
+    header = _header(first)
+    cards: list[Card] = []
+    for line, row in enumerate(rest, 2):
+        if not "".join(row).strip():
+            continue
+        if len(row) != len(header):
+            raise InputError(f"line {line} has {len(row)} fields, and the header {len(header)}")
+        fields = dict(zip(header, (cell.strip() for cell in row), strict=True))
+        index = fields.get("index", str(len(cards)))
+        if not re.fullmatch(r"[0-9]{1,4}", index):
+            raise InputError(f"line {line}: the index {index!r} is not a number")
+        cards.append(_card(fields, node, int(index)))
+    if not cards:
+        raise InputError("holds no cards: there is a header and no rows")
+    return tuple(cards)
+
+
+def _header(cells: list[str]) -> list[str]:
+    names = [cell.strip(' \r"').lower().removesuffix(" [mib]") for cell in cells]
+    return [_CSV_ALIASES.get(name, name) for name in names]
+
+
+def _xml_fields(gpu: Element) -> dict[str, str]:
+    fields = {name: (gpu.findtext(path) or "").strip() for name, path in _XML_FIELDS.items()}
+    if gpu.find(_XML_FIELDS["memory.total"]) is None:
+        raise InputError(f"<gpu id={gpu.get('id')!r}> has no {_XML_FIELDS['memory.total']}")
+    return fields
+
+
+def _card(fields: Mapping[str, str], node: str, index: int) -> Card:
+    total, reserved, used, free = (
+        _mib(fields, f"memory.{part}", index) for part in ("total", "reserved", "used", "free")
+    )
+    if total is not None and free is not None:
+        # A query may leave out a column. What is not free is taken, whoever has it.
+        missing = max(0, total - free - (reserved or 0) - (used or 0))
+        if used is None:
+            used = missing
+        elif reserved is None:
+            reserved = missing
+    return Card(
+        index=index,
+        uuid=_value(fields, "uuid") or made_up_uuid(node, index),
+        model=_value(fields, "name") or "unknown",
+        total_mib=total,
+        reserved_mib=reserved or 0,
+        unmanaged_mib=used or 0,
+        mig=fields.get("mig.mode.current", "").lower() == "enabled",
+    )
+
+
+def _value(fields: Mapping[str, str], name: str) -> str | None:
+    text = fields.get(name, "")
+    return None if text.strip("[]").lower() in _NO_VALUE else text
+
+
+def _mib(fields: Mapping[str, str], name: str, index: int) -> int | None:
+    text = _value(fields, name)
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,9})\s*(MiB)?", text)
+    if not match:
+        raise InputError(f"card {index}: {name} is {text!r}, which is not a whole number of MiB")
+    return int(match[1])

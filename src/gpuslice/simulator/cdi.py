@@ -1,0 +1,42 @@
+"""The CDI spec that puts simulated cards into containers, as nvidia-ctk's does for real ones."""
+
+import json
+import platform
+from pathlib import Path
+
+from gpuslice.files.stored import write_atomically
+from gpuslice.simulator.machine import LIBRARIES, SimulatedMachine, driver_library
+
+_IN_CONTAINER = "/dev/gpuslice-sim"
+
+
+def write_cdi_spec(machine: SimulatedMachine, folder: Path) -> None:
+    description = machine.folder / "cards"
+    library_folders = (f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64")
+    common = [
+        _mount(description, f"{_IN_CONTAINER}/cards"),
+        _mount(machine.folder / "state", f"{_IN_CONTAINER}/state", "rw"),
+        *(_mount(driver_library(n), f"{lib}/{n}") for n in LIBRARIES for lib in library_folders),
+    ]
+    # Any file will do as a card's marker. It plays the part of /dev/nvidiaN.
+    devices = [
+        {
+            "name": card.uuid,
+            "containerEdits": {
+                "mounts": [_mount(description, f"{_IN_CONTAINER}/visible/{card.uuid}")]
+            },
+        }
+        for card in machine.cards
+    ]
+    spec = {
+        "cdiVersion": "0.5.0",
+        "kind": "nvidia.com/gpu",
+        "containerEdits": {"mounts": common},
+        "devices": devices,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / "gpuslice-simulated.json", json.dumps(spec, indent=1).encode())
+
+
+def _mount(source: Path, target: str, access: str = "ro") -> dict[str, object]:
+    return {"hostPath": str(source), "containerPath": target, "options": ["bind", access]}

@@ -1,0 +1,122 @@
+"""A simulated machine: a folder that the simulated driver's libraries read their cards from."""
+
+import ctypes
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
+
+from gpuslice.core.cards import Card, Node
+from gpuslice.core.errors import InputError
+from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder
+from gpuslice.files.native import native_library
+from gpuslice.hardware import sysfs
+from gpuslice.hardware.smi import made_up_uuid
+
+LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
+CONTEXT_MIB = 414
+_MOST_CARDS = 64
+_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def driver_library(name: str) -> Path:
+    return native_library(f"simdriver/{name}")
+
+
+@dataclass(frozen=True)
+class SimulatedMachine:
+    folder: Path
+    cards: tuple[Card, ...]
+
+    @classmethod
+    def create(cls, parent: Path, node: Node, context_mib: int = CONTEXT_MIB) -> Self:
+        """Everyone who describes the same node in `parent` gets the same machine."""
+        if not 0 < len(node.cards) <= _MOST_CARDS:
+            raise InputError(
+                f"node {node.name} has {len(node.cards)} cards; a simulated machine has from 1 to "
+                f"{_MOST_CARDS}"
+            )
+        cards = tuple(_with_usable_uuid(card, node.name) for card in node.cards)
+        description = _describe(cards, context_mib)
+        numa_nodes = str([card.numa for card in cards])
+        name = f"simulated-{hashlib.sha256((description + numa_nodes).encode()).hexdigest()[:12]}"
+        machine = cls(parent if parent.name == name else parent / name, cards)
+        if not machine.folder.exists():
+            machine._lay_out(description)
+        return machine
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """`base`, changed so that a program finds this machine's driver and no other."""
+        search_path = [str(driver_library(LIBRARIES[0]).parent), base.get("LD_LIBRARY_PATH")]
+        changed = {
+            **base,
+            "GPUSLICE_SIM_DIR": str(self.folder),
+            sysfs.ROOT_VARIABLE: str(self.folder / "sys"),
+            "LD_LIBRARY_PATH": ":".join(filter(None, search_path)),
+        }
+        changed.pop("CUDA_VISIBLE_DEVICES", None)  # it names the real machine's cards
+        return changed
+
+    def enter(self) -> None:
+        """Moves this process and its children onto the machine. Call before any use of NVML."""
+        environment = self.environment(os.environ)
+        os.environ.clear()
+        os.environ.update(environment)
+        # The search path is fixed at start-up, but a loaded library is found by its name.
+        try:
+            ctypes.CDLL(str(driver_library("libnvidia-ml.so.1")))
+        except OSError as error:
+            raise InputError(f"the simulated driver cannot be loaded: {error}") from error
+
+    def _lay_out(self, description: str) -> None:
+        """Built aside and renamed, since many commands may start at once."""
+        make_shared_folder(self.folder.parent)
+        draft = Path(tempfile.mkdtemp(dir=self.folder.parent, prefix=".new-"))
+        files = {draft / "cards": description}
+        for position, card in enumerate(self.cards):
+            device = sysfs.device_folder(draft / "sys", _bus_id(position))
+            files[device / "numa_node"] = f"{-1 if card.numa is None else card.numa}\n"
+        with exact_modes():
+            for path, text in files.items():
+                for folder in reversed(path.relative_to(draft).parents):
+                    (draft / folder).mkdir(mode=0o755, exist_ok=True)
+                ensure_file(path, 0o644)
+                path.write_text(text)
+        ensure_file(draft / "state", 0o666)
+        draft.chmod(0o1777)
+        try:
+            draft.rename(self.folder)
+        except OSError:
+            shutil.rmtree(draft)
+            if not self.folder.exists():
+                raise
+
+
+def _with_usable_uuid(card: Card, node: str) -> Card:
+    """Shared dumps often have their UUIDs blanked out."""
+    return (
+        card if _UUID.fullmatch(card.uuid) else replace(card, uuid=made_up_uuid(node, card.index))
+    )
+
+
+def _bus_id(position: int) -> str:
+    return f"00000000:{0x1A + position:02X}:00.0"
+
+
+def _describe(cards: tuple[Card, ...], context_mib: int) -> str:
+    lines = ["gpuslice-sim 1", f"context {context_mib}"]
+    for position, card in enumerate(cards):
+        total = -1 if card.total_mib is None else card.total_mib
+        model = " ".join(card.model.encode("ascii", "replace").decode().split())[:63] or "unknown"
+        lines.append(
+            f"card {card.uuid} {_bus_id(position)} {total} {card.reserved_mib} "
+            f"{card.unmanaged_mib} {int(card.mig)} {model}"
+        )
+    return "\n".join([*lines, ""])
