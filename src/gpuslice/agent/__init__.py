@@ -1,0 +1,1 @@
+"""The device plugin: the second guard, and the one that hands cards to containers."""

@@ -1,0 +1,107 @@
+"""The agent's two answers to kubelet: what a container gets, and whether it may start now."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from gpuslice.agent import identity
+from gpuslice.agent.guard import Guard, Refusal
+from gpuslice.agent.handover import Handovers
+from gpuslice.agent.identity import Listing, Slots, Turn
+from gpuslice.agent.proto.device_plugin_pb2 import Handover
+from gpuslice.agent.publisher import Publisher
+from gpuslice.agent.records import Record
+from gpuslice.kube.api import Api, ApiError
+
+# kubelet admits no other pod meanwhile, so the answer must come within 2 s.
+_ALLOCATE_SECONDS = 1.8
+_CONFIRM_SECONDS = 0.5
+_PRE_START_SECONDS = 20.0
+# Room that is on its way mostly comes at once. After this, kubelet shows why and tries again.
+_HOLD_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+
+
+class Admission:
+    def __init__(
+        self,
+        api: Api,
+        guard: Guard,
+        handovers: Handovers,
+        publisher: Publisher,
+        list_pods: Callable[[], Awaitable[Listing]],
+    ) -> None:
+        self._api = api
+        self._guard = guard
+        self._handovers = handovers
+        self._publisher = publisher
+        self._list_pods = list_pods
+        self._refused: set[str] = set()
+
+    async def allocate(self, slots: Slots) -> Handover:
+        turn = await self._identify(len(slots))
+        try:
+            record = self._guard.record_for(turn.pod)
+            self._guard.note_slots(record.uid, {**turn.earlier, turn.container: slots})
+        except (Refusal, OSError):
+            # Before 1.34 kubelet goes on listing such a pod, which would confuse the next call.
+            self._refused = {*self._refused, turn.pod.metadata.uid} & self._guard.pods.keys()
+            raise
+        self._publisher.wake()
+        return self._handovers.describe(record, turn.container)
+
+    async def pre_start(self, slots: Slots) -> None:
+        try:
+            async with asyncio.timeout(_PRE_START_SECONDS):
+                listing = await self._list_pods()
+                guard = self._guard
+                for record in identity.verify(listing, guard.pods.values(), guard.records, slots):
+                    await self._until_granted(record)
+                    # From the annotation, the grant can be rebuilt if our disk is lost.
+                    await self._publisher.publish_assignment(record.uid)
+                    self._handovers.prepare(self._current(record))
+        except TimeoutError:
+            raise Refusal("kubelet's pod-resources API or the API server did not answer") from None
+        except ApiError as error:
+            raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
+
+    async def _identify(self, slots: int) -> Turn:
+        turns: list[Turn] = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ALLOCATE_SECONDS):
+                while True:
+                    listing = await self._list_pods()
+                    await self._confirm(self._turns(listing, slots))
+                    turns = self._turns(listing, slots)
+                    if len(turns) == 1:
+                        return turns[0]
+                    await asyncio.sleep(_POLL_SECONDS)  # our watch may be behind kubelet's
+        could_be = ", ".join(turn.pod.full_name for turn in turns) or "no pod that it knows"
+        raise Refusal(
+            f"the agent cannot tell which pod kubelet is admitting: it could be {could_be}"
+        )
+
+    def _turns(self, listing: Listing, slots: int) -> list[Turn]:
+        pods = (pod for uid, pod in self._guard.pods.items() if uid not in self._refused)
+        return identity.turns(listing, pods, self._guard.records, slots)
+
+    async def _confirm(self, turns: list[Turn]) -> None:
+        """kubelet lists names, and the pod we know by a name may have been replaced."""
+        with suppress(TimeoutError, ApiError):
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                for known in (turn.pod for turn in turns):
+                    current = await self._api.get_pod(known.namespace, known.name)
+                    if current.metadata.uid != known.metadata.uid or current.finished:
+                        self._guard.forget_pod(known)
+
+    async def _until_granted(self, record: Record) -> None:
+        give_up_at = asyncio.get_running_loop().time() + _HOLD_SECONDS
+        while self._current(record).waiting:
+            if asyncio.get_running_loop().time() > give_up_at:
+                raise Refusal(self._guard.why_waiting(self._current(record)))
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _current(self, record: Record) -> Record:
+        if record.uid not in self._guard.pods or record.uid not in self._guard.records:
+            raise Refusal(f"pod {record.pod} has ended")
+        return self._guard.records[record.uid]

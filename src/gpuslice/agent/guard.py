@@ -1,0 +1,198 @@
+"""The second guard: what each pod on this node may have, whatever its annotation says.
+
+The scheduler proposes cards. The amounts always come from the pod's own limits, and are checked
+against everything else the agent has granted. A pod that does not fit now is admitted but waits.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec.structs import replace
+
+from gpuslice.agent.records import Record, RecordStore
+from gpuslice.core.cards import Card, Node
+from gpuslice.core.errors import InvalidRequest
+from gpuslice.core.grants import Grant, Grants
+from gpuslice.core.ledger import Booking, CardState, Ledger, NodeState
+from gpuslice.core.placement import place, regrant
+from gpuslice.core.policies import Policy
+from gpuslice.core.refusals import explain
+from gpuslice.core.requests import PodRequest
+from gpuslice.dialects import native
+from gpuslice.dialects.holdings import takes_slots, usable_assignment
+from gpuslice.kube.annotations import Lingering
+from gpuslice.kube.objects import Pod
+
+log = logging.getLogger(__name__)
+
+
+class Refusal(Exception):
+    """Why a container cannot have its cards. kubelet shows the message on the pod."""
+
+
+class Guard:
+    def __init__(
+        self,
+        node: str,
+        store: RecordStore,
+        policy: Policy,
+        pods_with_processes: Callable[[], Collection[str]],
+    ) -> None:
+        self.cards: tuple[Card, ...] = ()
+        self.records = {record.uid: record for record in store.load()}
+        self.pods: dict[str, Pod] = {}  # those that take slots and have not finished
+        self._node = node
+        self._store = store
+        self._policy = policy
+        self._pods_with_processes = pods_with_processes
+        self._ended: set[str] = set()
+
+    def list_pods(self, pods: Iterable[Pod]) -> None:
+        self.pods = {}
+        self._ended = set()
+        for pod in pods:
+            self.see_pod(pod)
+
+    def see_pod(self, pod: Pod) -> None:
+        if pod.finished:
+            self.forget_pod(pod)
+        elif takes_slots(pod) and pod.metadata.uid not in self._ended:
+            self.pods[pod.metadata.uid] = pod
+
+    def forget_pod(self, pod: Pod) -> None:
+        # Remembered, because a direct read can tell us before the watch has caught up.
+        self._ended.add(pod.metadata.uid)
+        self.pods.pop(pod.metadata.uid, None)
+
+    def recover(self, published: Iterable[Lingering]) -> None:
+        """Rebuilds what a wiped disk lost. Call once, after the first list."""
+        for each in published:
+            if each.uid not in self.records and each.uid not in self.pods:
+                self._save(Record(uid=each.uid, pod=each.pod, grants=each.grants, recovered=True))
+        for uid, pod in self.pods.items():
+            if uid not in self.records and (assignment := usable_assignment(pod)):
+                record = Record(
+                    uid=uid,
+                    pod=pod.full_name,
+                    grants=assignment.grants,
+                    waiting=not pod.started,
+                    recovered=True,
+                )
+                self._save(record)
+
+    def settle(self) -> None:
+        """Frees the room of pods that have left, and gives it to those that wait or are new."""
+        if departed := [uid for uid in self.records if uid not in self.pods]:
+            alive = self._pods_with_processes()
+            for uid in departed:
+                if self.records[uid].waiting or uid not in alive:
+                    log.info("released the cards of pod %s", self.records.pop(uid).pod)
+                    self._store.remove(uid)
+        for record in [record for record in self.records.values() if record.waiting]:
+            self._try_to_grant(record)
+        for uid, pod in self.pods.items():
+            if uid not in self.records and not pod.admitted:
+                try:
+                    self.record_for(pod)
+                except Refusal:
+                    continue  # Allocate will say why
+
+    def lingering(self) -> tuple[Lingering, ...]:
+        return tuple(
+            Lingering(uid=uid, pod=record.pod, grants=record.grants)
+            for uid, record in sorted(self.records.items())
+            if uid not in self.pods and not record.waiting
+        )
+
+    def record_for(self, pod: Pod) -> Record:
+        if pod.metadata.uid not in self.records:
+            grants, waiting = self._decide(pod)
+            self._save(
+                Record(uid=pod.metadata.uid, pod=pod.full_name, grants=grants, waiting=waiting)
+            )
+        return self.records[pod.metadata.uid]
+
+    def note_slots(self, uid: str, slots: dict[str, frozenset[str]]) -> None:
+        """kubelet has given these slots to this pod, so they are no longer any other's."""
+        given = frozenset().union(*slots.values())
+        for other in list(self.records.values()):
+            kept = {name: ids for name, ids in other.slots.items() if not ids & given}
+            if other.uid != uid and kept != other.slots:
+                self._save(replace(other, slots=kept))
+        self._save(replace(self.records[uid], slots=slots))
+
+    def why_waiting(self, record: Record) -> str:
+        request = _request(self.pods[record.uid])
+        node = self._state(lambda other: not other.waiting)
+        chosen = {grant.uuid for grant in record.grants}
+        cards = tuple(state for state in node.cards if state.card.uuid in chosen)
+        if len(cards) < len(chosen):
+            return f"pod {record.pod} waits for a card that is missing from {self._node}."
+        indexes = ", ".join(str(state.card.index) for state in cards)
+        reason = explain(f"pod {record.pod}", request, [replace(node, cards=cards)])
+        return f"{reason} It is tied to card {indexes} and starts when there is room."
+
+    def _decide(self, pod: Pod) -> tuple[Grants, bool]:
+        request = _request(pod)
+        assignment = usable_assignment(pod)
+        proposed = assignment.grants if assignment else ()
+        if grants := regrant(self._state(lambda other: not other.waiting), request, proposed):
+            return grants, False
+        # The scheduler often hears of a pod's end before its last process has gone.
+        staying = self._state(lambda other: not other.waiting and other.uid in self.pods)
+        if grants := regrant(staying, request, proposed):
+            return grants, True
+        node = self._state(lambda _: True)
+        if placement := place([node], request, self._policy):
+            return placement.grants, False
+        if placement := place([node.emptied()], replace(request, policy=None), _Emptiest(node)):
+            return placement.grants, True
+        raise Refusal(
+            f"{explain(f'pod {pod.full_name}', request, [node.emptied()])} That is with no other "
+            f"pod counted, so it cannot run on {self._node}."
+        )
+
+    def _try_to_grant(self, record: Record) -> None:
+        try:
+            request = _request(self.pods[record.uid])
+        except Refusal:
+            return
+        if grants := regrant(self._state(lambda other: not other.waiting), request, record.grants):
+            self._save(replace(record, grants=grants, waiting=False))
+
+    def _state(self, counts: Callable[[Record], bool]) -> NodeState:
+        ledger = Ledger([Node(self._node, self.cards)])
+        for record in filter(counts, self.records.values()):
+            ledger.book(record.uid, record.booking(self._node))
+        for uid, pod in self.pods.items():
+            if pod.started and uid not in self.records:
+                ledger.book(uid, Booking(owner=pod.full_name, node=self._node, cards_unknown=True))
+        return ledger.state(self._node)
+
+    def _save(self, record: Record) -> None:
+        before = self.records.get(record.uid)
+        self._store.save(record)
+        self.records[record.uid] = record
+        if before is None or before.waiting != record.waiting:
+            cards = ", ".join(f"{g.memory_mib} MiB on card {g.index}" for g in record.grants)
+            log.info("pod %s %s %s", record.pod, "waits for" if record.waiting else "has", cards)
+
+
+def _request(pod: Pod) -> PodRequest:
+    try:
+        return native.pod_request(pod)
+    except InvalidRequest as error:
+        raise Refusal(f"pod {pod.full_name}: {error}") from error
+
+
+class _Emptiest:
+    """Picks the cards to wait for: those that are closest to having room."""
+
+    def __init__(self, node: NodeState) -> None:
+        self._room = {state.card.uuid: state.room_mib for state in node.cards}
+
+    def card_cost(self, state: CardState, grant: Grant) -> int:
+        return -self._room[state.card.uuid]
+
+    def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
+        return ()

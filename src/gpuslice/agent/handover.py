@@ -1,0 +1,63 @@
+"""What a container gets: its cards, the limiter, and its limits.
+
+Single files are mounted and not their folder, so a running container keeps them when the agent's
+disk is wiped or the library is upgraded.
+"""
+
+from pathlib import Path
+
+from gpuslice.agent.proto.device_plugin_pb2 import CdiDevice, Handover, Mount
+from gpuslice.agent.records import Record, RecordStore
+from gpuslice.files.folders import ensure_file
+from gpuslice.files.stored import write_atomically
+from gpuslice.limiter.files import CONTAINER_FOLDER, LIBRARY_NAME, library, limits_text
+
+
+class Handovers:
+    def __init__(self, state_dir: Path, store: RecordStore, cdi_kind: str | None) -> None:
+        self._library = state_dir / LIBRARY_NAME
+        self._preload = state_dir / "ld.so.preload"
+        self._store = store
+        self._cdi_kind = cdi_kind
+
+    def install_limiter(self) -> None:
+        self._library.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._library, library().read_bytes(), 0o755)
+        write_atomically(self._preload, f"{CONTAINER_FOLDER / LIBRARY_NAME}\n".encode())
+
+    def describe(self, record: Record, container: str) -> Handover:
+        """kubelet keeps this answer for the pod's whole life."""
+        uuids = [grant.uuid for grant in record.grants_of(container)]
+        limits, usage = self._files(record, container)
+        mounts = [
+            _mount(self._library, str(CONTAINER_FOLDER / LIBRARY_NAME)),
+            _mount(self._preload, "/etc/ld.so.preload"),
+            _mount(limits, str(CONTAINER_FOLDER / "limits")),
+            _mount(usage, str(CONTAINER_FOLDER / "usage"), read_only=False),
+        ]
+        if self._cdi_kind is None:
+            return Handover(env={"NVIDIA_VISIBLE_DEVICES": ",".join(uuids)}, mounts=mounts)
+        # CUDA images set the variable to `all`, which NVIDIA's runtime would act on.
+        devices = [CdiDevice(name=f"{self._cdi_kind}={uuid}") for uuid in uuids]
+        return Handover(env={"NVIDIA_VISIBLE_DEVICES": "void"}, mounts=mounts, cdi_devices=devices)
+
+    def prepare(self, record: Record) -> None:
+        """Creates the files that `describe` named, before any container of the pod starts."""
+        if not (self._library.is_file() and self._preload.is_file()):
+            self.install_limiter()
+        self._store.save(record)
+        for container in {grant.container for grant in record.grants}:
+            limits, usage = self._files(record, container)
+            text = limits_text(record.grants_of(container), CONTAINER_FOLDER / "usage")
+            # Replacing the file would fail a sibling container that is mounting it right now.
+            if not limits.is_file() or limits.read_bytes() != text:
+                write_atomically(limits, text)
+            ensure_file(usage, 0o666)
+
+    def _files(self, record: Record, container: str) -> tuple[Path, Path]:
+        folder = self._store.folder_of(record.uid)
+        return folder / f"{container}.limits", folder / f"{container}.usage"
+
+
+def _mount(source: Path, target: str, read_only: bool = True) -> Mount:
+    return Mount(host_path=str(source), container_path=target, read_only=read_only)

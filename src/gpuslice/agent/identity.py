@@ -1,0 +1,106 @@
+"""Which container is kubelet talking about? Its calls name only slot IDs.
+
+kubelet admits one pod at a time, and serves its containers in order. Meanwhile its pod-resources
+list shows that pod without slots, which identifies it. Before a container starts the list shows
+who really has the slots, which verifies it. Plain init containers are never listed.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from gpuslice.agent.guard import Refusal
+from gpuslice.agent.records import Record
+from gpuslice.core.errors import InputError
+from gpuslice.core.requests import Role
+from gpuslice.core.units import whole_number
+from gpuslice.dialects import native
+from gpuslice.kube.objects import Container, Pod
+
+Slots = frozenset[str]
+# For each pod's namespace/name, the slots of each container that kubelet lists.
+Listing = Mapping[str, Mapping[str, Slots]]
+
+
+@dataclass(frozen=True)
+class Turn:
+    pod: Pod
+    container: str
+    earlier: dict[str, Slots]  # what the pod's containers before this one were given
+
+
+def turns(
+    listing: Listing, pods: Iterable[Pod], records: Mapping[str, Record], slots: int
+) -> list[Turn]:
+    """Every container that an Allocate for this many slots could be for."""
+    found = []
+    for pod in pods:
+        if pod.full_name in listing:
+            turn = _next_turn(pod, listing[pod.full_name], records.get(pod.metadata.uid), slots)
+            found += [turn] if turn else []
+    return found
+
+
+def _next_turn(
+    pod: Pod, listed: Mapping[str, Slots], record: Record | None, slots: int
+) -> Turn | None:
+    asking = [(container, role) for container, role in pod.containers() if _slots_asked(container)]
+    earlier = dict(record.slots) if record else {}
+    if any(name in listed and not listed[name] for name in earlier):
+        earlier = {}  # kubelet has lost its checkpoint, and starts the pod again
+    done = [
+        at for at, (each, _) in enumerate(asking) if each.name in earlier or listed.get(each.name)
+    ]
+    remaining = asking[max(done, default=-1) + 1 :]
+    if not remaining or _slots_asked(remaining[0][0]) != slots:
+        return None
+    if pod.admitted and all(role is Role.INIT for _, role in remaining):
+        return None  # served long ago, though neither the list nor our record shows it
+    return Turn(pod, remaining[0][0].name, earlier)
+
+
+def _slots_asked(container: Container) -> int:
+    try:
+        return whole_number(container.resources.limits.get(native.GPU, 0))
+    except InputError:
+        return 0
+
+
+def verify(
+    listing: Listing, pods: Iterable[Pod], records: Mapping[str, Record], slots: Slots
+) -> list[Record]:
+    """The record of the pod whose container is about to start with `slots`.
+
+    There are several only for an init container after a wiped disk, when any may be the one.
+    """
+    by_name = {pod.full_name: pod for pod in pods if pod.full_name in listing}
+    holders = [
+        name for name, listed in listing.items() if slots & frozenset().union(*listed.values())
+    ]
+    answered = [record for record in records.values() if slots in record.slots.values()]
+
+    if not holders:
+        live = {pod.metadata.uid for pod in by_name.values()}
+        candidates = answered or [record for record in records.values() if record.recovered]
+        found = [record for record in candidates if record.uid in live and _has_init(record)]
+        if found:
+            return found
+        raise Refusal("no pod on this node is known to have this container's slots")
+
+    pod = by_name.get(holders[0]) if len(holders) == 1 else None
+    record = records.get(pod.metadata.uid) if pod else None
+    if record is None:
+        raise Refusal(f"the cards of pod {holders[0]} are not known; delete it and create it again")
+    mistaken = [other.pod for other in answered if other.uid != record.uid]
+    for container, given in listing[record.pod].items():
+        if given and record.slots.get(container, given if record.recovered else None) != given:
+            mistaken.append(f"another container than {container}")
+    if mistaken:
+        raise Refusal(
+            f"pod {record.pod} was mistaken for {mistaken[0]} when it was admitted; delete it and "
+            "create it again"
+        )
+    return [record]
+
+
+def _has_init(record: Record) -> bool:
+    return any(grant.role is Role.INIT for grant in record.grants)

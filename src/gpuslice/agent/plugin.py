@@ -1,0 +1,126 @@
+"""The device plugin's gRPC server, which stays registered through kubelet's restarts."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+
+from gpuslice.agent.admission import Admission
+from gpuslice.agent.guard import Refusal
+from gpuslice.agent.kubelet import OPTIONS, Kubelet
+from gpuslice.agent.proto import device_plugin_pb2 as messages
+from gpuslice.core.cards import Card
+from gpuslice.core.errors import InputError
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_SOCKET_POLL_SECONDS = 0.1
+_SILENCE_SECONDS = 5.0
+
+
+class Plugin:
+    def __init__(
+        self, kubelet: Kubelet, admission: Admission, on_connected: Callable[[bool], None]
+    ) -> None:
+        self._kubelet = kubelet
+        self._admission = admission
+        self._on_connected = on_connected
+        self._slots: list[str] = []
+        self._slots_changed = asyncio.Event()
+        self._listeners = 0
+
+    def advertise(self, cards: Sequence[Card]) -> None:
+        """A slot only lets a container ask. It does not decide which card the container gets."""
+        slots = [f"{c.uuid}::{n}" for c in cards if not c.mig for n in range(c.max_tenants)]
+        if slots != self._slots:
+            self._slots = slots
+            self._slots_changed.set()
+            self._slots_changed = asyncio.Event()
+
+    async def run(self) -> NoReturn:
+        socket = self._kubelet.plugin_socket
+        if not socket.parent.is_dir():
+            raise InputError(f"{socket.parent} does not exist; is kubelet here? See --kubelet-dir")
+        while True:
+            socket.unlink(missing_ok=True)
+            server = grpc.aio.server(handlers=[self._handlers()])
+            server.add_insecure_port(f"unix://{socket}")
+            await server.start()
+            try:
+                await self._stay_registered()
+            finally:
+                await server.stop(None)
+
+    async def _stay_registered(self) -> None:
+        """Returns when a restarting kubelet has deleted our socket."""
+        clock = asyncio.get_running_loop().time
+        register_at = warn_at = clock()
+        while self._kubelet.plugin_socket.exists():
+            if not self._listeners and clock() >= register_at:
+                try:
+                    await self._kubelet.register()
+                    log.info("registered with kubelet")
+                    register_at = clock() + _SILENCE_SECONDS
+                except grpc.aio.AioRpcError as error:
+                    if clock() >= warn_at:
+                        log.warning("cannot register with kubelet: %s", error.details())
+                        warn_at = clock() + _SILENCE_SECONDS
+            await asyncio.sleep(_SOCKET_POLL_SECONDS)
+
+    def _handlers(self) -> grpc.GenericRpcHandler:
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods: dict[str, Any] = {
+            name: kind(method, request.FromString, lambda reply: reply.SerializeToString())
+            for name, kind, method, request in (
+                ("GetDevicePluginOptions", unary, self._options, messages.Empty),
+                ("ListAndWatch", stream, self._list_and_watch, messages.Empty),
+                ("Allocate", unary, self._allocate, messages.AllocateRequest),
+                ("PreStartContainer", unary, self._pre_start, messages.SlotIds),
+            )
+        }
+        return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
+
+    async def _options(self, _: messages.Empty, context: Any) -> messages.Options:
+        return OPTIONS
+
+    async def _list_and_watch(
+        self, _: messages.Empty, context: Any
+    ) -> AsyncIterator[messages.Slots]:
+        self._listeners += 1
+        self._on_connected(True)
+        try:
+            while True:
+                changed = self._slots_changed
+                yield messages.Slots(
+                    slots=[messages.Slot(id=slot, health="Healthy") for slot in self._slots]
+                )
+                await changed.wait()
+        finally:
+            self._listeners -= 1
+            self._on_connected(self._listeners > 0)
+
+    async def _allocate(
+        self, request: messages.AllocateRequest, context: Any
+    ) -> messages.AllocateResponse:
+        handovers = [
+            await _answer(self._admission.allocate(frozenset(container.ids)), context)
+            for container in request.containers
+        ]
+        return messages.AllocateResponse(containers=handovers)
+
+    async def _pre_start(self, request: messages.SlotIds, context: Any) -> messages.Empty:
+        await _answer(self._admission.pre_start(frozenset(request.ids)), context)
+        return messages.Empty()
+
+
+async def _answer(decision: Awaitable[T], context: Any) -> T:
+    try:
+        return await decision
+    except (Refusal, InputError, OSError) as error:
+        log.warning("refused: %s", error)
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpuslice: {error}")
+        raise

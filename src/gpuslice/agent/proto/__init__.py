@@ -1,0 +1,1 @@
+"""The messages we exchange with kubelet. `make proto` generates the code."""

@@ -1,0 +1,124 @@
+"""Keeping the API server's picture of this node true: inventory, assignments and heartbeat."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+from gpuslice.agent.guard import Guard
+from gpuslice.files import stored
+from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, INVENTORY, Inventory
+from gpuslice.kube.api import NODES, Api, ApiError, leases_path, pod_path
+from gpuslice.kube.objects import KubeNode, Metadata
+from gpuslice.kube.service import woken
+
+log = logging.getLogger(__name__)
+
+_LEASE_SECONDS = 15
+_RENEW_SECONDS = 5.0
+_RETRY_SECONDS = 1.0
+
+
+class Publisher:
+    def __init__(self, api: Api, guard: Guard, node: str, namespace: str) -> None:
+        self.node: KubeNode | None = None
+        self._api = api
+        self._guard = guard
+        self._name = node
+        self._leases = leases_path(namespace)
+        self._woken = asyncio.Event()
+        self._serving = False
+        self._announced: bool | None = None
+        self._renew_at = 0.0
+        # Our own last write to each object, which the watch may not have shown yet.
+        self._written: dict[str, tuple[str, str]] = {}
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def see_node(self, node: KubeNode | None) -> None:
+        self.node = node
+        self.wake()
+
+    def set_serving(self, serving: bool) -> None:
+        self._serving = serving
+        self.wake()
+
+    async def run(self) -> NoReturn:
+        try:
+            while True:
+                try:
+                    await self._publish()
+                except ApiError as error:
+                    log.warning("cannot publish: %s", error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+                await woken(self._woken, _RETRY_SECONDS)
+        finally:
+            self._serving = False
+            with suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(2):
+                    await self._heartbeat()
+
+    async def publish_assignment(self, uid: str) -> None:
+        """Also undoes any edit. The change makes kubelet retry a container that was held."""
+        pod, record = self._guard.pods.get(uid), self._guard.records.get(uid)
+        if pod is not None and record is not None:
+            path = pod_path(pod.namespace, pod.name)
+            await self._annotate(path, pod.metadata, ASSIGNMENT, stored.encode(record.assignment()))
+
+    async def _publish(self) -> None:
+        if self.node is None:
+            return
+        # The inventory goes first, so that the scheduler never hears us and trusts an old one.
+        inventory = Inventory(cards=self._guard.cards, lingering=self._guard.lingering())
+        path = f"{NODES}/{self._name}"
+        await self._annotate(path, self.node.metadata, INVENTORY, stored.encode(inventory))
+        if self._announced != self._serving or time.monotonic() >= self._renew_at:
+            await self._heartbeat()
+        for uid in list(self._guard.records):
+            try:
+                await self.publish_assignment(uid)
+            except ApiError as error:
+                if not error.refused:
+                    raise
+                log.debug("cannot record the cards of pod %s: %s", uid, error)
+        self._written = {
+            uid: write
+            for uid, write in self._written.items()
+            if uid in self._guard.pods or (self.node and uid == self.node.metadata.uid)
+        }
+
+    async def _annotate(self, path: str, seen: Metadata, key: str, text: str) -> None:
+        version, written = self._written.get(seen.uid, (None, None))
+        current = written if version == seen.resource_version else seen.annotations.get(key)
+        if current != text:
+            await self._api.annotate(path, seen.uid, {key: text})
+            self._written[seen.uid] = (seen.resource_version, text)
+
+    async def _heartbeat(self) -> None:
+        if self.node is None:
+            return
+        serving = self._serving
+        owner = {"apiVersion": "v1", "kind": "Node", "name": self._name}
+        lease: dict[str, Any] = {
+            "metadata": {
+                "name": self._name,
+                "labels": {AGENT_LEASE_LABEL: "true"},
+                "ownerReferences": [{**owner, "uid": self.node.metadata.uid}],
+            },
+            "spec": {
+                "holderIdentity": self._name if serving else "",
+                "leaseDurationSeconds": _LEASE_SECONDS,
+                "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            },
+        }
+        try:
+            await self._api.patch(f"{self._leases}/{self._name}", lease)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            await self._api.create(self._leases, lease)
+        self._announced = serving
+        self._renew_at = time.monotonic() + _RENEW_SECONDS

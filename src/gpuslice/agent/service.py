@@ -1,0 +1,169 @@
+"""`gpuslice agent`: the parts, and the order they start in."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from msgspec.structs import replace
+
+from gpuslice.agent import processes
+from gpuslice.agent.admission import Admission
+from gpuslice.agent.guard import Guard
+from gpuslice.agent.handover import Handovers
+from gpuslice.agent.kubelet import Kubelet
+from gpuslice.agent.plugin import Plugin
+from gpuslice.agent.publisher import Publisher
+from gpuslice.agent.records import RecordStore
+from gpuslice.core.cards import Card
+from gpuslice.core.errors import InputError
+from gpuslice.core.grants import Grants
+from gpuslice.core.policies import Policy
+from gpuslice.files import stored
+from gpuslice.hardware import nvml
+from gpuslice.hardware.unmanaged import with_unmanaged
+from gpuslice.kube.annotations import Lingering, read_inventory
+from gpuslice.kube.api import NODES, PODS, Api
+from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.kube.service import woken
+from gpuslice.kube.watch import Watch
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_SURVEY_SECONDS = 2.0
+_LINGERING_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    node: str
+    cdi_kind: str | None  # None hands cards over in NVIDIA_VISIBLE_DEVICES
+    headroom_mib: int
+    tenants: int
+    state_dir: Path
+    kubelet_dir: Path
+    policy: Policy
+    namespace: str
+
+
+async def serve(settings: Settings) -> None:
+    with nvml.session():
+        api = Api.connect()
+        try:
+            await _Agent(api, settings).run()
+        finally:
+            await api.close()
+
+
+class _Agent:
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self._api = api
+        self._settings = settings
+        self._changed = asyncio.Event()
+        store = RecordStore(settings.state_dir)
+        kubelet = Kubelet(settings.kubelet_dir)
+        self._guard = Guard(settings.node, store, settings.policy, processes.pods_with_processes)
+        self._handovers = Handovers(settings.state_dir, store, settings.cdi_kind)
+        self._publisher = Publisher(api, self._guard, settings.node, settings.namespace)
+        admission = Admission(api, self._guard, self._handovers, self._publisher, kubelet.list_pods)
+        self._plugin = Plugin(kubelet, admission, self._publisher.set_serving)
+
+    async def run(self) -> None:
+        pods, node = self._watches()
+        async with asyncio.TaskGroup() as tasks:
+            # 1. Learn what is here already. kubelet hears nothing from us until then.
+            tasks.create_task(pods.run(self._api))
+            tasks.create_task(node.run(self._api))
+            await pods.listed.wait()
+            await node.listed.wait()
+            self._guard.recover(self._published_lingering())
+            # 2. Read the cards. Only now can our tenants' memory be told from strangers'.
+            await self._survey()
+            self._handovers.install_limiter()
+            self._guard.settle()
+            log.info("node %s has %d cards", self._settings.node, len(self._guard.cards))
+            # 3. Serve.
+            tasks.create_task(self._keep_settled())
+            tasks.create_task(self._keep_surveying())
+            tasks.create_task(self._publisher.run())
+            tasks.create_task(self._plugin.run())
+
+    def _watches(self) -> tuple[Watch[Pod], Watch[KubeNode]]:
+        name, guard, publisher = self._settings.node, self._guard, self._publisher
+        list_pods = self._then_settle(guard.list_pods)
+        return Watch(
+            path=PODS,
+            shape=Pod,
+            selector={"fieldSelector": f"spec.nodeName={name}"},
+            on_list=lambda pods, _: list_pods(pods),
+            on_change=self._then_settle(guard.see_pod),
+            on_delete=self._then_settle(guard.forget_pod),
+        ), Watch(
+            path=NODES,
+            shape=KubeNode,
+            selector={"fieldSelector": f"metadata.name={name}"},
+            on_list=lambda nodes, _: publisher.see_node(nodes[0] if nodes else None),
+            on_change=publisher.see_node,
+            on_delete=lambda _: publisher.see_node(None),
+        )
+
+    def _then_settle(self, handler: Callable[[T], None]) -> Callable[[T], None]:
+        def handle(item: T) -> None:
+            handler(item)
+            self._changed.set()
+
+        return handle
+
+    def _published_lingering(self) -> tuple[Lingering, ...]:
+        node = self._publisher.node
+        if node is None:
+            raise InputError(f"the cluster has no node {self._settings.node}; see --node-name")
+        try:
+            inventory = read_inventory(node)
+        except stored.NewerFormat:
+            raise
+        except stored.UnreadableRecord as error:
+            log.warning("%s; it will be replaced", error)
+            return ()
+        return inventory.lingering if inventory else ()
+
+    async def _keep_settled(self) -> NoReturn:
+        while True:
+            lingering = self._guard.lingering()
+            await woken(self._changed, _LINGERING_POLL_SECONDS if lingering else _SURVEY_SECONDS)
+            try:
+                self._guard.settle()
+            except OSError as error:
+                log.warning("cannot record a grant, so it is not given: %s", error)
+            self._publisher.wake()
+
+    async def _keep_surveying(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_SURVEY_SECONDS)
+            await self._survey()
+
+    async def _survey(self) -> None:
+        # In a thread, because NVML can hang for seconds and Allocate must not.
+        before = {uid: record.grants for uid, record in self._guard.records.items()}
+        cards = await asyncio.to_thread(self._read_cards, before)
+        if cards != self._guard.cards:
+            self._guard.cards = cards
+            self._plugin.advertise(cards)
+            self._changed.set()
+
+    def _read_cards(self, earlier: dict[str, Grants]) -> tuple[Card, ...]:
+        readings = nvml.read_cards()
+        # Tenants may come and go during the reading, and none must pass for a stranger.
+        grants = earlier | {each.uid: each.grants for each in list(self._guard.records.values())}
+        return tuple(
+            replace(
+                with_unmanaged(reading, grants, processes.pod_of),
+                headroom_mib=self._settings.headroom_mib,
+                max_tenants=self._settings.tenants,
+            )
+            for reading in readings
+        )

@@ -1,0 +1,41 @@
+"""What a pod that is already on a node holds there."""
+
+from gpuslice.core.errors import InputError
+from gpuslice.core.grants import answers
+from gpuslice.core.ledger import Booking
+from gpuslice.dialects import native
+from gpuslice.kube.annotations import Assignment, read_assignment
+from gpuslice.kube.objects import Pod
+
+
+def takes_slots(pod: Pod) -> bool:
+    """Whether kubelet asks our agent about this pod. If not, it has no card from us."""
+    return any(
+        str(container.resources.limits.get(native.GPU, 0)) != "0"
+        for container, _ in pod.containers()
+    )
+
+
+def usable_assignment(pod: Pod) -> Assignment | None:
+    """The pod's assignment, unless it is unreadable, another pod's, or not what the pod asked."""
+    try:
+        assignment = read_assignment(pod)
+        requests = native.container_requests(pod)
+    except InputError:
+        return None
+    if assignment is None or assignment.uid != pod.metadata.uid:
+        return None
+    return assignment if answers(assignment.grants, requests) else None
+
+
+def holding(pod: Pod) -> Booking | None:
+    """A pod holds its cards until it has finished or is gone, so terminating pods count."""
+    node = pod.spec.node_name
+    if not node or pod.finished or not takes_slots(pod):
+        return None
+    assignment = usable_assignment(pod)
+    if assignment is None:
+        return Booking(owner=pod.full_name, node=node, cards_unknown=True)
+    return Booking(
+        owner=pod.full_name, node=node, grants=assignment.grants, waiting=assignment.waiting
+    )

@@ -1,0 +1,1 @@
+"""Kubernetes objects, our annotations on them, and access to the API server."""

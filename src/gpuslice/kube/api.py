@@ -1,0 +1,173 @@
+"""Calls to the API server: lightkube's credentials, with our own small structs on the wire."""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+import httpx2 as httpx
+import msgspec
+from lightkube import KubeConfig
+from lightkube.config import client_adapter
+
+from gpuslice.core.errors import InputError
+from gpuslice.kube.objects import Pod
+
+T = TypeVar("T")
+
+PODS = "/api/v1/pods"
+NODES = "/api/v1/nodes"
+_PAGE_SIZE = 500
+_TIMEOUT_SECONDS = 10
+
+
+def pod_path(namespace: str, name: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+def leases_path(namespace: str) -> str:
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def refused(self) -> bool:
+        """The call certainly changed nothing. After any other error it may have."""
+        return self.status is not None and 400 <= self.status < 500
+
+
+class _ListMetadata(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Page(msgspec.Struct, Generic[T]):
+    metadata: _ListMetadata
+    items: list[T]
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class _Status(msgspec.Struct):
+    message: str = ""
+    code: int | None = None
+
+
+class Api:
+    def __init__(self, client: httpx.AsyncClient) -> None:
+        self._client = client
+
+    @classmethod
+    def connect(cls) -> Self:
+        """With the pod's service account, or else the current kubeconfig."""
+        params = client_adapter.ConnectionParams(timeout=httpx.Timeout(_TIMEOUT_SECONDS))
+        try:
+            config = KubeConfig.from_env().get()
+            assert config is not None
+            return cls(client_adapter.AsyncClient(config, params))
+        except Exception as error:  # lightkube lets any parsing error of a kubeconfig through
+            cause = " ".join(str(error).split())
+            raise InputError(
+                f"no usable kubeconfig or service account: {type(error).__name__}: {cause}"
+            ) from error
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def get_pod(self, namespace: str, name: str) -> Pod:
+        return _decode(await self._call("GET", pod_path(namespace, name)), Pod)
+
+    async def create(self, path: str, body: Mapping[str, Any]) -> None:
+        await self._call("POST", path, json=body)
+
+    async def patch(self, path: str, body: Mapping[str, Any]) -> None:
+        headers = {"Content-Type": "application/merge-patch+json"}
+        await self._call("PATCH", path, json=body, headers=headers)
+
+    async def annotate(self, path: str, uid: str, annotations: Mapping[str, str]) -> None:
+        """The UID keeps the patch off a newer object of the same name."""
+        await self.patch(path, {"metadata": {"uid": uid, "annotations": annotations}})
+
+    async def list(
+        self, path: str, shape: type[T], selector: Mapping[str, str] | None = None
+    ) -> tuple[list[T], str]:
+        """Every object, and the resource version to watch from."""
+        items: list[T] = []
+        params = {**(selector or {}), "limit": str(_PAGE_SIZE)}
+        while True:
+            body = await self._call("GET", path, params=params)
+            page: _Page[T] = _decode(body, _Page[shape])  # type: ignore[valid-type]
+            items += page.items
+            if not page.metadata.next_page:
+                return items, page.metadata.resource_version
+            params["continue"] = page.metadata.next_page
+
+    async def watch(
+        self, path: str, shape: type[T], selector: Mapping[str, str], version: str, seconds: int
+    ) -> AsyncIterator[tuple[str, T]]:
+        params = {
+            **selector,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": version,
+            "timeoutSeconds": str(seconds),
+        }
+        timeout = httpx.Timeout(_TIMEOUT_SECONDS, read=seconds + _TIMEOUT_SECONDS)
+        try:
+            async with self._client.stream("GET", path, params=params, timeout=timeout) as reply:
+                if reply.is_error:
+                    raise _failure(await reply.aread(), reply.status_code)
+                # Not aiter_lines: it also splits at Unicode line breaks inside annotations.
+                rest = b""
+                async for chunk in reply.aiter_bytes():
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    for line in lines:
+                        event = _decode(line, _Event)
+                        if event.type == "ERROR":
+                            raise _failure(bytes(event.object), None)
+                        if event.type == "BOOKMARK":
+                            yield event.type, _decode(_metadata_only(event.object), shape)
+                        else:
+                            yield event.type, _decode(bytes(event.object), shape)
+        except (httpx.HTTPError, OSError) as error:
+            raise self._unreachable(error) from error
+
+    async def _call(self, method: str, path: str, **options: Any) -> bytes:
+        try:
+            reply = await self._client.request(method, path, **options)
+        except (httpx.HTTPError, OSError) as error:
+            raise self._unreachable(error) from error
+        if reply.is_error:
+            raise _failure(reply.content, reply.status_code)
+        return reply.content
+
+    def _unreachable(self, error: Exception) -> ApiError:
+        cause = str(error) or type(error).__name__
+        return ApiError(f"no answer from the API server at {self._client.base_url}: {cause}")
+
+
+def _metadata_only(bookmark: msgspec.Raw) -> bytes:
+    """A bookmark's other fields are nulls, which real objects never hold."""
+    fields = _decode(bytes(bookmark), dict[str, msgspec.Raw])
+    return msgspec.json.encode({"metadata": fields["metadata"]})
+
+
+def _decode(body: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.MsgspecError as error:
+        raise ApiError(f"the API server's answer is unreadable: {error}") from error
+
+
+def _failure(body: bytes, http_status: int | None) -> ApiError:
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except msgspec.MsgspecError:
+        status = _Status(body[:200].decode(errors="replace"))
+    code = http_status or status.code
+    return ApiError(f"the API server answered {code}: {status.message}", code)

@@ -1,0 +1,183 @@
+"""The fields of Kubernetes objects that we read. The rest is skipped while decoding."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct, field
+
+from gpuslice.core.requests import Role
+from gpuslice.core.units import Quantity
+
+
+class _Object(Struct, rename="camel", omit_defaults=True):
+    pass
+
+
+class Metadata(_Object):
+    name: str = ""
+    generate_name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Resources(_Object):
+    limits: dict[str, Quantity] = {}
+    requests: dict[str, Quantity] = {}
+
+
+class SecurityContext(_Object):
+    privileged: bool = False
+
+
+class EnvVar(_Object):
+    name: str = ""
+
+
+class Container(_Object):
+    name: str
+    resources: Resources = field(default_factory=Resources)
+    restart_policy: str = ""
+    security_context: SecurityContext = field(default_factory=SecurityContext)
+    env: list[EnvVar] = []
+
+
+class Requirement(_Object):
+    key: str
+    operator: str
+    values: list[str] = []
+
+
+class SelectorTerm(_Object):
+    match_expressions: list[Requirement] = []
+    match_fields: list[Requirement] = []
+
+
+class NodeSelector(_Object):
+    node_selector_terms: list[SelectorTerm] = []
+
+
+class Preferences(_Object):
+    preferred: list[Any] = field(
+        default_factory=list, name="preferredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class NodeAffinity(Preferences):
+    required: NodeSelector | None = field(
+        default=None, name="requiredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class Affinity(_Object):
+    node_affinity: NodeAffinity = field(default_factory=NodeAffinity)
+    pod_affinity: Preferences = field(default_factory=Preferences)
+    pod_anti_affinity: Preferences = field(default_factory=Preferences)
+
+
+class SpreadConstraint(_Object):
+    when_unsatisfiable: str = ""
+
+
+class Toleration(_Object):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class PodSpec(_Object):
+    containers: list[Container] = []
+    init_containers: list[Container] = []
+    node_name: str = ""
+    scheduler_name: str = ""
+    node_selector: dict[str, str] = {}
+    affinity: Affinity = field(default_factory=Affinity)
+    tolerations: list[Toleration] = []
+    topology_spread_constraints: list[SpreadConstraint] = []
+    overhead: dict[str, Quantity] = {}
+    resources: Resources = field(default_factory=Resources)
+
+
+class ContainerStatus(_Object):
+    container_id: str = field(default="", name="containerID")
+
+
+class PodStatus(_Object):
+    phase: str = ""
+    start_time: Any = None
+    container_statuses: list[ContainerStatus] = []
+    init_container_statuses: list[ContainerStatus] = []
+
+
+class Pod(_Object):
+    metadata: Metadata = field(default_factory=Metadata)
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
+
+    @property
+    def namespace(self) -> str:
+        return self.metadata.namespace or "default"
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name or self.metadata.generate_name
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def admitted(self) -> bool:
+        """kubelet has accepted the pod, so its containers' cards can no longer change."""
+        return self.status.start_time is not None
+
+    @property
+    def started(self) -> bool:
+        statuses = self.status.init_container_statuses + self.status.container_statuses
+        return any(status.container_id for status in statuses)
+
+    def containers(self) -> Iterator[tuple[Container, Role]]:
+        """In the order they start, which is also the order kubelet allocates devices in."""
+        for container in self.spec.init_containers:
+            yield container, Role.SIDECAR if container.restart_policy == "Always" else Role.INIT
+        for container in self.spec.containers:
+            yield container, Role.APP
+
+
+class Taint(_Object):
+    key: str
+    effect: str
+    value: str = ""
+
+
+class NodeSpec(_Object):
+    unschedulable: bool = False
+    taints: list[Taint] = []
+
+
+class NodeStatus(_Object):
+    allocatable: dict[str, Quantity] = {}
+
+
+class KubeNode(_Object):
+    metadata: Metadata
+    spec: NodeSpec = field(default_factory=NodeSpec)
+    status: NodeStatus = field(default_factory=NodeStatus)
+
+
+class LeaseSpec(_Object):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    renew_time: str | None = None
+
+
+class Lease(_Object):
+    metadata: Metadata
+    spec: LeaseSpec = field(default_factory=LeaseSpec)

@@ -1,0 +1,1 @@
+"""The admission webhook and the kube-scheduler extender."""

@@ -1,0 +1,176 @@
+"""The scheduler's ledger, derived from nodes and pods and from its own recent promises.
+
+A pod's booking comes from the first of these that exists:
+
+1. the pod, bound and not finished;
+2. its node's inventory, which lists deleted pods whose processes live;
+3. our promise, made in `filter` or `bind` and not yet seen on the watch;
+4. its last booking, for a moment after a forced delete, until the agent can publish (2).
+"""
+
+import enum
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from gpuslice.core.cards import Node
+from gpuslice.core.ledger import Booking, Ledger
+from gpuslice.dialects.holdings import holding
+from gpuslice.files.stored import UnreadableRecord
+from gpuslice.kube.annotations import read_inventory
+from gpuslice.kube.objects import KubeNode, Pod
+
+log = logging.getLogger(__name__)
+
+FORCED_DELETE_SECONDS = 3.0
+
+
+class Stage(enum.Enum):
+    CHOSEN = enum.auto()
+    BINDING = enum.auto()
+    BOUND = enum.auto()
+    UNSURE = enum.auto()  # the API server did not say whether the Binding took effect
+
+
+# An unsure Binding outlasts the API server's own one-minute timeout.
+_LIFETIME_SECONDS = {Stage.CHOSEN: 30.0, Stage.UNSURE: 90.0}
+
+
+@dataclass(frozen=True)
+class Promise:
+    booking: Booking
+    stage: Stage
+    since: float
+
+
+class Books:
+    def __init__(self, clock: Callable[[], float], on_room: Callable[[str], None]) -> None:
+        """`on_room` is told of each node that may have more room than before."""
+        self.ledger = Ledger()
+        self.clock = clock
+        self._on_room = on_room
+        self._bound: dict[str, Booking] = {}
+        self._lingering: dict[str, Booking] = {}
+        self._lingering_on: dict[str, set[str]] = {}
+        self._promises: dict[str, Promise] = {}
+        self._leaving: dict[str, tuple[Booking, float]] = {}
+
+    def list_nodes(self, nodes: Iterable[KubeNode]) -> None:
+        gone = set(self._lingering_on)
+        for node in nodes:
+            gone.discard(node.metadata.name)
+            self.see_node(node)
+        for name in gone:
+            self.forget_node(name)
+
+    def see_node(self, kube_node: KubeNode) -> None:
+        name = kube_node.metadata.name
+        try:
+            inventory = read_inventory(kube_node)
+        except UnreadableRecord as error:
+            log.warning("nothing is placed on node %s: %s", name, error)
+            inventory = None
+        if inventory is None:
+            self.forget_node(name)
+            return
+        node = Node(name, inventory.cards)
+        if node != self.ledger.node(name):
+            self.ledger.set_node(node)
+            self._on_room(name)
+        self._set_lingering(name, {each.uid: each.booking(name) for each in inventory.lingering})
+
+    def forget_node(self, name: str) -> None:
+        self.ledger.remove_node(name)
+        self._set_lingering(name, {})
+        del self._lingering_on[name]
+
+    def list_pods(self, pods: Iterable[Pod], asked_at: float) -> None:
+        # A promise made since the list was asked for may be for a pod too new to be in it.
+        gone = set(self._bound)
+        gone.update(uid for uid, promise in self._promises.items() if promise.since < asked_at)
+        for pod in pods:
+            gone.discard(pod.metadata.uid)
+            self.see_pod(pod)
+        for uid in gone:
+            self._drop(uid)
+
+    def see_pod(self, pod: Pod) -> None:
+        uid = pod.metadata.uid
+        if not pod.spec.node_name and not pod.finished:
+            return
+        self._promises.pop(uid, None)
+        if booking := holding(pod):
+            self._bound[uid] = booking
+        else:
+            self._bound.pop(uid, None)
+        self._refresh(uid)
+
+    def forget_pod(self, pod: Pod) -> None:
+        self.see_pod(pod)
+        self._drop(pod.metadata.uid)
+
+    def is_bound(self, uid: str) -> bool:
+        return uid in self._bound
+
+    def promise_for(self, uid: str) -> Promise | None:
+        return self._promises.get(uid)
+
+    def promise(self, uid: str, booking: Booking, stage: Stage) -> None:
+        self._promises[uid] = Promise(booking, stage, self.clock())
+        self._refresh(uid)
+
+    def advance(self, uid: str, stage: Stage) -> None:
+        """Does nothing if the watch has overtaken the promise meanwhile."""
+        if promise := self._promises.get(uid):
+            self.promise(uid, promise.booking, stage)
+
+    def withdraw(self, uid: str) -> None:
+        self._promises.pop(uid, None)
+        self._refresh(uid)
+
+    def expire(self) -> None:
+        now = self.clock()
+        for uid, promise in list(self._promises.items()):
+            if now - promise.since > _LIFETIME_SECONDS.get(promise.stage, float("inf")):
+                self.withdraw(uid)
+        for uid, (_, since) in list(self._leaving.items()):
+            if now - since > FORCED_DELETE_SECONDS:
+                del self._leaving[uid]
+                self._refresh(uid)
+
+    def _drop(self, uid: str) -> None:
+        """kubelet finishes a pod before deleting it, so one that still holds cards was forced."""
+        promise = self._promises.pop(uid, None)
+        booking = self._bound.pop(uid, None)
+        if booking is None and promise is not None and promise.stage is not Stage.CHOSEN:
+            booking = promise.booking
+        if booking is not None and uid not in self._lingering:
+            self._leaving[uid] = (booking, self.clock())
+        self._refresh(uid)
+
+    def _set_lingering(self, node: str, bookings: dict[str, Booking]) -> None:
+        before = self._lingering_on.get(node, set())
+        self._lingering_on[node] = set(bookings)
+        for uid in before | set(bookings):
+            if uid in bookings:
+                self._lingering[uid] = bookings[uid]
+                self._leaving.pop(uid, None)
+            else:
+                self._lingering.pop(uid, None)
+            self._refresh(uid)
+
+    def _refresh(self, uid: str) -> None:
+        booking = self._bound.get(uid) or self._lingering.get(uid)
+        if booking is None and uid in self._promises:
+            booking = self._promises[uid].booking
+        if booking is None and uid in self._leaving:
+            booking = self._leaving[uid][0]
+        before = self.ledger.booking(uid)
+        if booking == before:
+            return
+        if booking is None:
+            self.ledger.release(uid)
+        else:
+            self.ledger.book(uid, booking)
+        if before is not None:
+            self._on_room(before.node)

@@ -1,0 +1,46 @@
+"""Which agents are answering. A pod bound to a node whose agent is down fails for good."""
+
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+
+from gpuslice.kube.objects import Lease
+
+
+class Heartbeats:
+    def __init__(self, clock: Callable[[], float], on_return: Callable[[str], None]) -> None:
+        self._clock = clock
+        self._on_return = on_return
+        self._last: dict[str, tuple[str | None, float]] = {}
+
+    def is_live(self, node: str) -> bool:
+        return node in self._last and self._clock() < self._last[node][1]
+
+    def list_leases(self, leases: Iterable[Lease]) -> None:
+        gone = set(self._last)
+        for lease in leases:
+            gone.discard(lease.metadata.name)
+            self.see(lease, _age_seconds(lease))
+        for node in gone:
+            del self._last[node]
+
+    def see(self, lease: Lease, age_seconds: float = 0) -> None:
+        """A renewal seen on the watch is timed by our own clock, so the node's may be wrong."""
+        node, spec = lease.metadata.name, lease.spec
+        if not spec.holder_identity:
+            self._last.pop(node, None)
+        elif node not in self._last or self._last[node][0] != spec.renew_time:
+            was_live = self.is_live(node)
+            expiry = self._clock() + spec.lease_duration_seconds - age_seconds
+            self._last[node] = (spec.renew_time, expiry)
+            if not was_live:
+                self._on_return(node)
+
+    def forget(self, lease: Lease) -> None:
+        self._last.pop(lease.metadata.name, None)
+
+
+def _age_seconds(lease: Lease) -> float:
+    if lease.spec.renew_time is None:
+        return float("inf")
+    renewed = datetime.fromisoformat(lease.spec.renew_time)
+    return max(0.0, (datetime.now(UTC) - renewed).total_seconds())

@@ -1,0 +1,149 @@
+"""The HTTP side of the webhook and the extender: bodies in, bodies out, no decisions."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from gpuslice.core.errors import InvalidRequest
+from gpuslice.kube.api import ApiError
+from gpuslice.kube.objects import Pod
+from gpuslice.scheduler.admission import admit
+from gpuslice.scheduler.extender import Extender, Refused
+
+T = TypeVar("T")
+
+_MOST_BODY_BYTES = 8 << 20  # the API server accepts objects of up to 3 MiB
+_NOT_READY = "gpuslice has not read the whole cluster yet"
+_Name = Annotated[str, Meta(min_length=1)]
+
+
+class _AdmissionRequest(Struct):
+    uid: _Name
+    object: dict[str, Any]
+    namespace: str = ""
+    operation: str = "CREATE"
+
+
+class _Review(Struct):
+    request: _AdmissionRequest
+
+
+class _FilterArguments(Struct, rename="pascal"):
+    pod: Pod
+    node_names: list[str]
+
+    def __post_init__(self) -> None:
+        if not (self.pod.metadata.uid and self.pod.metadata.name):
+            raise ValueError("Pod.metadata needs a uid and a name")
+
+
+class _BindArguments(Struct, rename="pascal"):
+    pod_uid: _Name = msgspec.field(name="PodUID")
+    node: _Name
+
+
+def webhook_app(scheduler_name: str) -> web.Application:
+    async def mutate(request: web.Request) -> web.Response:
+        asked = (await _body(request, _Review)).request
+        answer = {"uid": asked.uid, **_review(asked, scheduler_name)}
+        return _json(
+            {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
+        )
+
+    return _app(web.post("/mutate", mutate))
+
+
+def _review(asked: _AdmissionRequest, scheduler_name: str) -> dict[str, Any]:
+    if asked.operation != "CREATE":
+        return {"allowed": True}
+    try:
+        pod = msgspec.convert(asked.object, Pod)
+    except msgspec.ValidationError as error:
+        return _denied(f"the pod is malformed: {error}")
+    pod.metadata.namespace = pod.metadata.namespace or asked.namespace
+    try:
+        admission = admit(pod, asked.object, scheduler_name)
+    except InvalidRequest as error:
+        return _denied(f"pod {pod.full_name}: {error}")
+    answer: dict[str, Any] = {"allowed": True, "warnings": admission.warnings}
+    if admission.patch:
+        # Bytes are encoded as base64, which is what the API server expects here.
+        answer |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(admission.patch)}
+    return answer
+
+
+def _denied(message: str) -> dict[str, Any]:
+    return {"allowed": False, "status": {"code": 400, "message": message}}
+
+
+def extender_app(extender: Extender, is_ready: Callable[[], bool]) -> web.Application:
+    async def filter_nodes(request: web.Request) -> web.Response:
+        asked = await _body(request, _FilterArguments)
+        if not is_ready():
+            return _json({"Error": _NOT_READY})
+        try:
+            return _json({"NodeNames": extender.filter(asked.pod, asked.node_names)})
+        except InvalidRequest as error:
+            reason = f"pod {asked.pod.full_name}: {error}"
+        except Refused as refusal:
+            reason = str(refusal)
+        # One reason for all, since kube-scheduler lists each different one after a count.
+        # Unresolvable, since it cannot tell which pods to preempt for card memory.
+        reason = f"node(s) refused by gpuslice: {reason.removesuffix('.')}"
+        failed = dict.fromkeys(asked.node_names, reason)
+        return _json({"NodeNames": [], "FailedAndUnresolvableNodes": failed})
+
+    async def prioritize(request: web.Request) -> web.Response:
+        asked = await _body(request, _FilterArguments)
+        try:
+            scores = extender.prioritize(asked.pod, asked.node_names)
+        except InvalidRequest:
+            scores = {}
+        return _json([{"Host": name, "Score": score} for name, score in scores.items()])
+
+    async def bind(request: web.Request) -> web.Response:
+        asked = await _body(request, _BindArguments)
+        if not is_ready():
+            return _json({"Error": _NOT_READY})
+        try:
+            await extender.bind(asked.pod_uid, asked.node)
+        except (Refused, InvalidRequest, ApiError) as error:
+            return _json({"Error": str(error)})
+        return _json({"Error": ""})
+
+    async def ready(_: web.Request) -> web.Response:
+        return (
+            web.Response(text="ok\n") if is_ready() else web.Response(status=503, text=_NOT_READY)
+        )
+
+    return _app(
+        web.post("/filter", filter_nodes),
+        web.post("/prioritize", prioritize),
+        web.post("/bind", bind),
+        web.get("/readyz", ready),
+    )
+
+
+def _app(*routes: web.RouteDef) -> web.Application:
+    async def healthy(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    app = web.Application(client_max_size=_MOST_BODY_BYTES)
+    app.add_routes([*routes, web.get("/healthz", healthy)])
+    return app
+
+
+async def _body(request: web.Request, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=shape)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
+        message = f"the body of {request.path} is unusable: {error}"
+        text = msgspec.json.encode({"Error": message}).decode()
+        raise web.HTTPBadRequest(text=text, content_type="application/json") from error
+
+
+def _json(body: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), content_type="application/json")
