@@ -1,0 +1,3 @@
+from gpuslice.cli.app import main
+
+main()

@@ -1,0 +1,54 @@
+"""The `gpuslice` command."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from gpuslice import __version__
+from gpuslice.cli import cluster, machine, plan
+from gpuslice.cli.output import say
+from gpuslice.core.errors import InputError
+
+app = typer.Typer(
+    help="Share NVIDIA GPUs between workloads, on one machine or on Kubernetes.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command(context_settings={"allow_interspersed_args": False})(machine.run)
+app.command()(plan.plan)
+app.command()(machine.demo)
+app.command()(machine.simulate)
+app.command()(cluster.scheduler)
+app.command()(cluster.agent)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gpuslice {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="gpuslice")
+    except InputError as error:
+        say(str(error))
+        sys.exit(2)
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str) else ""
+        say(f"{place}{error.strerror or error}")
+        sys.exit(2)

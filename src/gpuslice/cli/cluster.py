@@ -1,0 +1,109 @@
+"""The two services that run on Kubernetes."""
+
+import socket
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from gpuslice.cli.output import log_as_service
+from gpuslice.core import units
+from gpuslice.core.cards import DEFAULT_TENANTS
+from gpuslice.core.errors import InputError
+from gpuslice.core.policies import DEFAULT_POLICY, policy_named
+
+_Namespace = Annotated[str, typer.Option(help="Where the agents keep their Leases.")]
+_Policy = Annotated[str, typer.Option(help="The placement policy.")]
+
+
+def scheduler(
+    tls_cert: Annotated[Path, typer.Option(metavar="FILE", help="The webhook's certificate.")],
+    tls_key: Annotated[Path, typer.Option(metavar="FILE", help="Its private key.")],
+    webhook_address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where the API server reaches the webhook.")
+    ] = "0.0.0.0:8443",
+    extender_address: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where kube-scheduler reaches the extender. It can bind pods and has no "
+            "authentication, so keep it on loopback.",
+        ),
+    ] = "127.0.0.1:8888",
+    scheduler_name: Annotated[
+        str, typer.Option(help="The profile name of the kube-scheduler that calls the extender.")
+    ] = "gpuslice",
+    policy: _Policy = DEFAULT_POLICY,
+    namespace: _Namespace = "gpuslice",
+) -> None:
+    """Serve the admission webhook and the kube-scheduler extender."""
+    from gpuslice.kube.service import run_service
+    from gpuslice.scheduler.service import Settings, serve
+
+    settings = Settings(
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        webhook_address=_address("--webhook-address", webhook_address),
+        extender_address=_address("--extender-address", extender_address),
+        scheduler_name=scheduler_name,
+        policy=policy_named(policy),
+        namespace=namespace,
+    )
+    log_as_service()
+    run_service(serve(settings))
+
+
+def _address(flag: str, text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+        raise InputError(f"{flag} is {text!r}; write it like 127.0.0.1:8888")
+    return host.strip("[]"), int(port)
+
+
+def agent(
+    node_name: Annotated[
+        str | None, typer.Option(envvar="NODE_NAME", help="This node. Default: the host name.")
+    ] = None,
+    handover: Annotated[
+        Literal["cdi", "env"],
+        typer.Option(help="Hand cards over as CDI devices, or in NVIDIA_VISIBLE_DEVICES."),
+    ] = "cdi",
+    cdi_kind: Annotated[
+        str, typer.Option(help="The CDI kind whose devices are named by card UUID.")
+    ] = "nvidia.com/gpu",
+    headroom: Annotated[
+        str, typer.Option(metavar="SIZE", help="Memory on each card that is never booked.")
+    ] = "0",
+    tenants: Annotated[
+        int, typer.Option(min=1, max=256, help="The most containers on one card.")
+    ] = DEFAULT_TENANTS,
+    state_dir: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="Files are mounted from here, so use the host's path."),
+    ] = Path("/var/lib/gpuslice"),
+    kubelet_dir: Annotated[
+        Path, typer.Option(metavar="DIR", help="Holds device-plugins/ and pod-resources/.")
+    ] = Path("/var/lib/kubelet"),
+    policy: _Policy = DEFAULT_POLICY,
+    namespace: _Namespace = "gpuslice",
+) -> None:
+    """Publish this node's cards and hand them to containers."""
+    from gpuslice.agent.service import Settings, serve
+    from gpuslice.kube.service import run_service
+
+    try:
+        headroom_mib = units.requested_mib(headroom)
+    except InputError as error:
+        raise InputError(f"--headroom: {error}") from error
+    settings = Settings(
+        node=node_name or socket.gethostname().lower(),
+        cdi_kind=cdi_kind if handover == "cdi" else None,
+        headroom_mib=headroom_mib,
+        tenants=tenants,
+        state_dir=state_dir.absolute(),
+        kubelet_dir=kubelet_dir.absolute(),
+        policy=policy_named(policy),
+        namespace=namespace,
+    )
+    log_as_service()
+    run_service(serve(settings))

@@ -1,0 +1,142 @@
+"""Commands for one machine."""
+
+import os
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuslice.cli.output import say
+from gpuslice.core import units
+from gpuslice.core.errors import InputError
+from gpuslice.core.requests import MOST_CARDS, Request
+
+if TYPE_CHECKING:
+    from gpuslice.simulator.machine import SimulatedMachine
+
+NO_ROOM = 75
+
+_Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
+
+
+def run(
+    command: _Command,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Memory on each card, like 8Gi, 2000Mi or 25%. Default: whole cards.",
+        ),
+    ] = None,
+    compute: Annotated[
+        int, typer.Option(min=0, max=100, help="Percent of each card's time to book.")
+    ] = 0,
+    gpus: Annotated[int, typer.Option(min=1, max=MOST_CARDS, help="How many cards.")] = 1,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Queue for room, in order of arrival.")
+    ] = False,
+    simulate: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Use simulated cards: a cluster file's first node."),
+    ] = None,
+) -> None:
+    """Book part of a card and run a command under that limit.
+
+    Exits with the command's status, or 75 if there is no room.
+    """
+    from gpuslice.local.booking import NoRoom
+    from gpuslice.local.run import CannotStart
+    from gpuslice.local.run import run as run_command
+    from gpuslice.local.state import State, state_folder
+
+    request = _request(Path(command[0]).name, memory, compute, gpus)
+    folder = state_folder()
+    if simulate is not None:
+        machine = _simulated_machine(simulate, None)
+        machine.enter()
+        folder = machine.folder
+    for warning in request.warnings():
+        say(f"warning: {warning}")
+    on_wait = (lambda reason: say(f"waiting: {reason}")) if wait else None
+    try:
+        raise typer.Exit(run_command(command, request, State(folder), on_wait))
+    except NoRoom as refusal:
+        say(f"no room: {refusal}")
+        raise typer.Exit(NO_ROOM) from None
+    except CannotStart as failure:
+        say(str(failure))
+        raise typer.Exit(failure.status) from None
+
+
+def _request(program: str, memory: str | None, compute: int, gpus: int) -> Request:
+    if memory is None and compute:
+        raise InputError("--compute needs --memory beside it")
+    mib = percent = None
+    try:
+        if memory is not None and memory.endswith("%"):
+            percent = units.whole_number(memory[:-1])
+        elif memory is not None:
+            mib = units.requested_mib(memory)
+    except InputError as error:
+        raise InputError(f"--memory: {error}") from error
+    if mib == 0 or not (percent is None or 1 <= percent <= 100):
+        raise InputError(f"--memory is {memory}; it must be a size above 0, or from 1% to 100%")
+    return Request(
+        container=program, cards=gpus, memory_mib=mib, memory_percent=percent, compute=compute
+    )
+
+
+def simulate(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A cluster file or dump.")],
+    command: _Command,
+    node: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which node. Default: the first.")
+    ] = None,
+    cdi_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write a CDI spec here, for containers to get the cards."),
+    ] = None,
+) -> None:
+    """Run a command on simulated cards, as the host sees them.
+
+    Nothing is booked or limited. Use it to watch `run --simulate` from outside, or to start the
+    agent on a node without GPUs.
+    """
+    from gpuslice.local.state import STATE_VARIABLE
+    from gpuslice.simulator.cdi import write_cdi_spec
+
+    machine = _simulated_machine(file, node)
+    if cdi_dir is not None:
+        write_cdi_spec(machine, cdi_dir)
+    environment = {**machine.environment(os.environ), STATE_VARIABLE: str(machine.folder)}
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except (OSError, ValueError) as error:
+        say(f"{command[0]}: cannot be run: {getattr(error, 'strerror', error)}")
+        raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
+
+
+def _simulated_machine(file: Path, name: str | None) -> "SimulatedMachine":
+    from gpuslice.local.state import state_folder
+    from gpuslice.offline.cluster import read_cluster
+    from gpuslice.simulator.machine import SimulatedMachine
+
+    nodes = read_cluster([file]).nodes
+    name = name or next(iter(nodes))
+    if name not in nodes:
+        raise InputError(f"{file}: has no node {name}; it has {', '.join(list(nodes)[:8])}")
+    return SimulatedMachine.create(state_folder(), nodes[name])
+
+
+def demo() -> None:
+    """Watch real processes share simulated cards. Needs no GPU."""
+    from gpuslice.demo.tour import DemoFailed, tour
+
+    try:
+        tour()
+    except DemoFailed as failure:
+        say(f"the demo failed: {failure}")
+        raise typer.Exit(1) from None

@@ -1,0 +1,41 @@
+"""Tables and messages. Names come from other people's files, so they are printed as plain text."""
+
+import enum
+import logging
+import sys
+from collections.abc import Sequence
+
+
+class Format(enum.StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+def plain(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def say(message: str) -> None:
+    print(f"gpuslice: {plain(message)}", file=sys.stderr)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str | int | None]]) -> str:
+    """Numbers are set to the right, and unknown is `-`."""
+    cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in (header, *rows)]
+    columns = range(len(header))
+    widths = [max(len(row[at]) for row in cells) for at in columns]
+    numeric = [any(isinstance(row[at], int) for row in rows) for at in columns]
+    return "\n".join(
+        "  ".join(
+            row[at].rjust(widths[at]) if numeric[at] else row[at].ljust(widths[at])
+            for at in columns
+        ).rstrip()
+        for row in cells
+    )
+
+
+def log_as_service() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("gpuslice").setLevel(logging.INFO)

@@ -1,0 +1,58 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuslice.cli.output import Format, say
+from gpuslice.core.policies import DEFAULT_POLICY, policy_named
+
+
+def plan(
+    pods: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[PODS]...", help="Manifests, as YAML or JSON; - is stdin."),
+    ] = None,
+    cluster: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="A cluster file, nvidia-smi dump or kubectl dump; may be repeated. "
+            "Default: the kubeconfig's cluster, or else this machine.",
+        ),
+    ] = None,
+    policy: Annotated[str, typer.Option(help="The placement policy.")] = DEFAULT_POLICY,
+    output: Annotated[Format, typer.Option("--output", "-o", help="Format.")] = Format.TABLE,
+) -> None:
+    """Show where pods would go, changing nothing.
+
+    Exits 0 if every pod is placed, and 1 if one waits or is invalid or a card is oversold.
+    """
+    from gpuslice.cli import reports
+    from gpuslice.cli.snapshot import take_snapshot
+    from gpuslice.offline.manifests import read_pods
+    from gpuslice.offline.plan import plan as make_plan
+
+    chosen_policy = policy_named(policy)
+    snapshot = take_snapshot(cluster or [])
+    notes = snapshot.notes()
+    templates = []
+    for path in pods or []:
+        found, skipped = read_pods(path)
+        templates += found
+        notes += skipped or ([] if found else [f"{path}: holds no pods"])
+    outcomes, nodes = make_plan(snapshot, templates, chosen_policy)
+
+    for note in notes:
+        say(note)
+    pod_reports = [reports.pod_report(outcome) for outcome in outcomes]
+    cards = reports.card_reports(nodes)
+    placed = sum(outcome.status == "placed" for outcome in outcomes)
+    if output is Format.JSON:
+        print(reports.as_json({"pods": pod_reports, "cards": cards}))
+    elif outcomes:
+        print(reports.pod_table(pod_reports), reports.card_table(cards), sep="\n\n")
+        print(f"\n{placed} of {len(outcomes)} pods placed.")
+    else:
+        print(reports.card_table(cards))
+    if placed < len(outcomes) or any((card.free_mib or 0) < 0 for card in cards):
+        raise typer.Exit(1)

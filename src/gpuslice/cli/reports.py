@@ -1,0 +1,89 @@
+"""The JSON that reports print, and the same facts as tables. The field names are public."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from msgspec import Struct
+
+from gpuslice.cli.output import plain, table
+from gpuslice.core.ledger import NodeState
+from gpuslice.offline.plan import Outcome
+
+
+class GrantReport(Struct):
+    container: str
+    card: int
+    memory_mib: int | None
+    compute: int
+    mig: str | None = None
+
+
+class PodReport(Struct):
+    namespace: str
+    name: str
+    status: str
+    node: str | None
+    reason: str | None
+    grants: list[GrantReport]
+
+
+class CardReport(Struct):
+    node: str
+    index: int
+    model: str
+    numa: int | None
+    total_mib: int | None
+    bookable_mib: int | None
+    booked_mib: int | None
+    free_mib: int | None
+    uuid: str
+
+
+def pod_report(outcome: Outcome) -> PodReport:
+    grants = [GrantReport(g.container, g.index, g.memory_mib, g.compute) for g in outcome.grants]
+    pod = outcome.pod
+    return PodReport(pod.namespace, pod.name, outcome.status, outcome.node, outcome.reason, grants)
+
+
+def card_reports(nodes: Iterable[NodeState]) -> list[CardReport]:
+    reports = []
+    for node in nodes:
+        for state in node.cards:
+            card = state.card
+            unknown = card.total_mib is None and state.booked.whole > 0
+            reports.append(
+                CardReport(
+                    node=node.name,
+                    index=card.index,
+                    model=card.model,
+                    numa=card.numa,
+                    total_mib=card.total_mib,
+                    bookable_mib=card.bookable_mib,
+                    booked_mib=None if unknown else state.booked.memory_mib,
+                    free_mib=state.free_mib,
+                    uuid=card.uuid,
+                )
+            )
+    return reports
+
+
+def as_json(report: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(report), indent=2).decode()
+
+
+def pod_table(pods: Sequence[PodReport]) -> str:
+    rows: list[list[str | int | None]] = []
+    for pod in pods:
+        start: list[str | int | None] = [f"{pod.namespace}/{pod.name}", pod.status, pod.node]
+        rows += [
+            [*start, grant.container, grant.card, grant.memory_mib, grant.compute or None]
+            for grant in pod.grants
+        ] or [[*start, None, None, None, None]]
+    header = ("POD", "STATUS", "NODE", "CONTAINER", "CARD", "MEMORY_MIB", "COMPUTE")
+    reasons = [plain(pod.reason) for pod in pods if pod.reason]
+    return "\n\n".join(filter(None, [table(header, rows), "\n".join(reasons)]))
+
+
+def card_table(cards: Sequence[CardReport]) -> str:
+    header = ("NODE", "CARD", "MODEL", "NUMA", "TOTAL_MIB", "BOOKABLE", "BOOKED", "FREE")
+    return table(header, [msgspec.structs.astuple(card)[: len(header)] for card in cards])

@@ -1,0 +1,1 @@
+"""A tour of gpuslice with real processes on simulated cards."""

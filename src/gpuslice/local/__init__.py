@@ -1,0 +1,1 @@
+"""Sharing the cards of one machine, with no cluster and no daemon."""

@@ -1,0 +1,21 @@
+"""This machine as a node, with its live runs booked on it."""
+
+import socket
+
+from gpuslice.core.cards import Node
+from gpuslice.core.ledger import Booking
+from gpuslice.hardware import nvml
+from gpuslice.hardware.unmanaged import with_unmanaged
+from gpuslice.local.state import Run
+
+
+def survey(runs: list[Run]) -> tuple[Node, dict[str, Booking]]:
+    """Call inside an NVML session."""
+    grants = {run.key: run.record.grants for run in runs}
+    owners = {pid: run.key for run in runs for pid in run.pids}
+    cards = tuple(with_unmanaged(reading, grants, owners.get) for reading in nvml.read_cards())
+    node = Node(socket.gethostname(), cards)
+    return node, {
+        run.key: Booking(owner=run.record.owner, node=node.name, grants=run.record.grants)
+        for run in runs
+    }

@@ -1,0 +1,44 @@
+"""`gpuslice run`: check that the limiter will hold, book, and run."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gpuslice.core.requests import Request
+from gpuslice.limiter import files, preload
+from gpuslice.local.booking import book
+from gpuslice.local.state import State
+from gpuslice.local.supervise import Command, supervise
+
+
+class CannotStart(Exception):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def run(
+    arguments: Sequence[str], request: Request, state: State, on_wait: Callable[[str], None] | None
+) -> int:
+    preload.refuse_nesting()
+    program = _find_program(arguments[0])
+    library = files.library()
+    environment = preload.preloading(library, os.environ)
+    preload.check_program(Path(program), library)
+
+    claim, grants = book(state, request, on_wait)
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(grant.uuid for grant in grants)
+    environment[files.LIMITS_VARIABLE] = str(claim.limits_path)
+    try:
+        return supervise(Command(program, arguments, environment), claim.lock, claim.release)
+    except OSError as error:
+        raise CannotStart(f"{arguments[0]}: cannot be run: {error.strerror}", 126) from error
+
+
+def _find_program(name: str) -> str:
+    if program := shutil.which(name):
+        return program
+    if "/" in name and Path(name).exists():
+        raise CannotStart(f"{name}: not an executable file", 126)
+    raise CannotStart(f"{name}: command not found", 127)

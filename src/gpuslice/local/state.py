@@ -1,0 +1,137 @@
+"""The bookings of one machine: a folder for each, which counts while a process keeps it locked.
+
+Nothing has to be cleaned up for a booking to end. The kernel drops the locks of dead processes.
+"""
+
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpuslice.core.errors import InputError
+from gpuslice.core.grants import Grants
+from gpuslice.files import stored
+from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder
+from gpuslice.limiter.files import cuda_processes, limits_text
+
+STATE_VARIABLE = "GPUSLICE_STATE_DIR"
+_DEFAULT_FOLDER = "/var/tmp/gpuslice"
+_LOCK_PATIENCE_SECONDS = 60
+_MOST_RECORD_BYTES = 1 << 20
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get(STATE_VARIABLE) or _DEFAULT_FOLDER).absolute()
+
+
+class RunRecord(Struct, frozen=True, kw_only=True):
+    """A run without grants is in the queue, for any of the cards in `wanted`."""
+
+    turn: int
+    owner: str
+    wanted: tuple[str, ...]
+    grants: Grants = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    key: str
+    record: RunRecord
+    pids: set[int]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Our own run. It lasts while any process has `lock` open."""
+
+    folder: Path
+    lock: int
+
+    @property
+    def limits_path(self) -> Path:
+        return self.folder / "limits"
+
+    def write(self, record: RunRecord) -> None:
+        if record.grants:
+            ensure_file(self.folder / "usage", 0o644)
+            limits = limits_text(record.grants, self.folder / "usage")
+            stored.write_atomically(self.limits_path, limits)
+        stored.write_atomically(self.folder / "run.json", stored.encode(record).encode())
+
+    def release(self) -> None:
+        if not cuda_processes(self.folder / "usage"):
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class State:
+    """Hold `locked` from reading the runs until the decision is written."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        make_shared_folder(self.folder)
+        descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            give_up_at = time.monotonic() + _LOCK_PATIENCE_SECONDS
+            while not _try_lock(descriptor, fcntl.LOCK_EX):
+                if time.monotonic() > give_up_at:
+                    raise InputError(
+                        f"{self.folder} has been locked for {_LOCK_PATIENCE_SECONDS} s; look for a "
+                        "stopped gpuslice process with `lslocks`"
+                    )
+                time.sleep(0.01)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def runs(self) -> list[Run]:
+        """The live runs in order of arrival. Dead ones are removed where we may."""
+        runs = []
+        for folder in self.folder.glob("run-*"):
+            try:
+                if run := _read_run(folder):
+                    runs.append(run)
+            except (FileNotFoundError, NotADirectoryError):
+                continue  # being released, or not a run at all
+        return sorted(runs, key=lambda run: run.record.turn)
+
+    def claim(self) -> Claim:
+        folder = self.folder / f"run-{secrets.token_hex(8)}"
+        with exact_modes():
+            folder.mkdir(mode=0o755)
+        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return Claim(folder, lock)
+
+
+def _read_run(folder: Path) -> Run | None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        held = not _try_lock(descriptor, fcntl.LOCK_SH)
+    finally:
+        os.close(descriptor)
+    pids = cuda_processes(folder / "usage")
+    if not held and not pids:
+        shutil.rmtree(folder, ignore_errors=True)
+        return None
+    path = folder / "run.json"
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        text = file.read(_MOST_RECORD_BYTES) or b""
+    return Run(folder.name, stored.decode(text, RunRecord, f"the live booking {path}"), pids)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Placement on files and snapshots, changing nothing."""

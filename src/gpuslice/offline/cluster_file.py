@@ -1,0 +1,83 @@
+"""Our own description of a cluster: `nodes:` with their `cards:`."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from gpuslice.core.cards import Card, Node
+from gpuslice.core.errors import InputError
+from gpuslice.core.units import Count, Quantity, capacity_mib, parse_quantity, requested_mib
+from gpuslice.files.reading import convert
+from gpuslice.hardware.smi import made_up_uuid
+
+_Name = Annotated[str, Meta(min_length=1)]
+_Profile = Annotated[str, Meta(pattern=r"^\d+g\.\d+gb([+.-][a-z.]+)?$")]
+
+
+class _CardEntry(Struct, forbid_unknown_fields=True):
+    model: _Name
+    memory: Quantity | None = None
+    reserved: Quantity = 0
+    numa: Annotated[int, Meta(ge=-1)] | None = None
+    count: Annotated[int, Meta(ge=0, le=1024)] = 1
+    mig: Literal["dynamic"] | list[_Profile] | None = None
+
+
+class _NodeEntry(Struct, forbid_unknown_fields=True):
+    name: _Name
+    cpu: Quantity | None = None
+    memory: Quantity | None = None
+    cards: list[_CardEntry] = []
+
+
+class _ClusterFile(Struct, forbid_unknown_fields=True):
+    nodes: Annotated[list[_NodeEntry], Meta(min_length=1)]
+    version: Annotated[Count, Meta(le=1)] = 1
+
+
+def nodes_from_document(document: Any, source: str) -> list[Node]:
+    entries = convert(document, _ClusterFile, source).nodes
+    return [_node(entry, f"{source}: nodes[{at}]") for at, entry in enumerate(entries)]
+
+
+def cpu_capacity_milli(quantity: Quantity) -> int:
+    return math.floor(parse_quantity(quantity) * 1000)
+
+
+def optional_field(
+    parse: Callable[[Quantity], int], value: Quantity | None, place: str
+) -> int | None:
+    try:
+        return None if value is None else parse(value)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+
+
+def _node(entry: _NodeEntry, place: str) -> Node:
+    cards: list[Card] = []
+    for at, card in enumerate(entry.cards):
+        card_place = f"{place}.cards[{at}]"
+        total = optional_field(capacity_mib, card.memory, f"{card_place}.memory")
+        reserved = optional_field(requested_mib, card.reserved, f"{card_place}.reserved") or 0
+        if total is not None and reserved >= total:
+            raise InputError(f"{card_place}: {total} MiB less {reserved} reserved leaves nothing")
+        cards += [
+            Card(
+                index=index,
+                uuid=made_up_uuid(entry.name, index),
+                model=card.model,
+                total_mib=total,
+                reserved_mib=reserved,
+                numa=None if card.numa == -1 else card.numa,
+                mig=card.mig is not None,
+            )
+            for index in range(len(cards), len(cards) + card.count)
+        ]
+    return Node(
+        entry.name,
+        tuple(cards),
+        optional_field(cpu_capacity_milli, entry.cpu, f"{place}.cpu"),
+        optional_field(capacity_mib, entry.memory, f"{place}.memory"),
+    )
