@@ -12,16 +12,21 @@ from gpuslice.files.reading import convert, parse_documents, read_text
 from gpuslice.kube.objects import Metadata, Pod
 
 _MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
-_WORKLOADS = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet", "Job")
+_WORKLOADS = (
+    "Deployment",
+    "ReplicaSet",
+    "ReplicationController",
+    "StatefulSet",
+    "DaemonSet",
+    "Job",
+)
 _Replicas = Annotated[int, Meta(ge=0, le=_MOST_REPLICAS)]
 
 
 class _WorkloadSpec(Struct):
     template: Pod
-    replicas: _WORKLOADS = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet", "Job")
-_Replicas = 1
-    parallelism: _WORKLOADS = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet", "Job")
-_Replicas = 1
+    replicas: _Replicas = 1
+    parallelism: _Replicas = 1
     completions: int | None = None
 
 
