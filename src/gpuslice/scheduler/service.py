@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _NUDGES_AT_ONCE = 16
+_SCHEDULER_LAG_SECONDS = 0.5  # for kube-scheduler to hear of a change that we have heard of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,7 @@ class _Scheduler:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self._scheduler_name = settings.scheduler_name
+        self._allocatable: dict[str, object] = {}
         self._roomier: set[str] = set()
         self._room_appeared = asyncio.Event()
         self._books = books = Books(time.monotonic, self._note_room)
@@ -83,9 +85,9 @@ class _Scheduler:
             Watch(
                 path=NODES,
                 shape=KubeNode,
-                on_list=lambda nodes, _: books.list_nodes(nodes),
-                on_change=books.see_node,
-                on_delete=lambda node: books.forget_node(node.metadata.name),
+                on_list=self._list_nodes,
+                on_change=self._see_node,
+                on_delete=self._forget_node,
             ),
             Watch(
                 path=PODS,
@@ -119,6 +121,27 @@ class _Scheduler:
                 self._books.expire()
                 await self._wake_waiters()
 
+    def _list_nodes(self, nodes: list[KubeNode], _: float) -> None:
+        self._books.list_nodes(nodes)
+        self._allocatable = {node.metadata.name: node.status.allocatable for node in nodes}
+
+    def _see_node(self, node: KubeNode) -> None:
+        self._books.see_node(node)
+        name = node.metadata.name
+        if self._allocatable.get(name) != node.status.allocatable:
+            self._allocatable[name] = node.status.allocatable
+            asyncio.get_running_loop().call_later(_SCHEDULER_LAG_SECONDS, self._node_grew, name)
+
+    def _node_grew(self, name: str) -> None:
+        """kube-scheduler would not retry for five minutes: when it asks itself whether a changed
+        node helps a pod, it counts the limits that it was told to ignore."""
+        self.extender.count_all_as_waiting()
+        self._note_room(name)
+
+    def _forget_node(self, node: KubeNode) -> None:
+        self._books.forget_node(node.metadata.name)
+        self._allocatable.pop(node.metadata.name, None)
+
     def _list_pods(self, pods: list[Pod], asked_at: float) -> None:
         self._books.list_pods(pods, asked_at)
         self.extender.list_pods(pods, self._scheduler_name, asked_at)
@@ -126,8 +149,7 @@ class _Scheduler:
 
     def _see_pod(self, pod: Pod) -> None:
         self._books.see_pod(pod)
-        if pod.spec.node_name:
-            self.extender.forget_pod(pod)
+        self.extender.see_pod(pod, self._scheduler_name)
 
     def _forget_pod(self, pod: Pod) -> None:
         self._books.forget_pod(pod)

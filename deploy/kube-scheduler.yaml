@@ -1,0 +1,27 @@
+# For a stock kube-scheduler that runs beside `gpuslice scheduler`.
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+clientConnection:
+  kubeconfig: ${SCHEDULER_KUBECONFIG}
+  qps: 500 # the default of 50 holds it to about 60 pods a second
+  burst: 1000
+leaderElection:
+  leaderElect: false # run exactly one
+# By default the extender sees only a sample of the nodes, and a pod may wait though it fits.
+percentageOfNodesToScore: 100
+podMaxBackoffSeconds: 2
+profiles:
+  - schedulerName: gpuslice
+extenders:
+  - urlPrefix: http://127.0.0.1:8888
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    bindVerb: bind
+    weight: 1
+    nodeCacheCapable: true
+    httpTimeout: 30s
+    managedResources:
+      - {name: gpuslice.io/gpu} # slots, which kube-scheduler counts itself
+      - {name: gpuslice.io/memory, ignoredByScheduler: true}
+      - {name: gpuslice.io/memory-percent, ignoredByScheduler: true}
+      - {name: gpuslice.io/compute, ignoredByScheduler: true}

@@ -1,0 +1,168 @@
+"""Plain Kubernetes: a control plane and nodes, in a network namespace with no route out."""
+
+import hashlib
+import json
+import os
+import secrets
+import shlex
+import shutil
+from functools import partial
+from pathlib import Path
+
+from testbed import image, node, tools
+from testbed.host import BUILD, CHECKOUT, ClusterError, Command, Daemon, children, run, wait_for
+
+ADDRESS = "10.200.0.1"
+_ETCD = "http://127.0.0.1:2379"
+
+
+class Cluster:
+    def __init__(self, name: str) -> None:
+        self.folder = BUILD / name
+        self.netns = f"gpuslice-{name}-{hashlib.sha256(bytes(CHECKOUT)).hexdigest()[:6]}"
+        self.kubectl_script = self.folder / "kubectl"
+        self._kubeconfig = self.folder / "admin.kubeconfig"
+
+    def daemon(self, name: str) -> Daemon:
+        return Daemon(self.folder, name)
+
+    def in_network(self, *command: str | Path) -> Command:
+        return ["nsenter", f"--net=/run/netns/{self.netns}", *command]
+
+    def on_node(self, name: str, *command: str | Path) -> Command:
+        target = str(self.daemon(name).worker())
+        return [
+            "nsenter",
+            "--target",
+            target,
+            "--mount",
+            "--net",
+            "--pid",
+            "--uts",
+            "--ipc",
+            *command,
+        ]
+
+    def start(self, name: str, command: Command, **variables: str) -> None:
+        """The environment is built afresh, so that no proxy setting leads a client elsewhere."""
+        path = f"{tools.PATH}:{os.environ['PATH']}:/usr/sbin:/sbin"
+        environment = {"PATH": path, "KUBECONFIG": str(self._kubeconfig), **variables}
+        self.daemon(name).start(command, environment)
+
+    def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:
+        return run(self.kubectl_script, *arguments, stdin=stdin)
+
+    def kubelet_pid(self, name: str) -> int:
+        for pid in children(self.daemon(name).worker()):
+            if Path(f"/proc/{pid}/comm").read_text() == "kubelet\n":
+                return pid
+        raise ClusterError(f"kubelet is not running on {name}")
+
+    def write_kubeconfig(self, path: Path, token: str) -> None:
+        server = {
+            "server": f"https://{ADDRESS}:6443",
+            "certificate-authority": str(self.folder / "certs/apiserver.crt"),
+        }
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "testbed", "cluster": server}],
+            "users": [{"name": "user", "user": {"token": token}}],
+            "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": "user"}}],
+            "current-context": "testbed",
+        }
+        path.write_text(json.dumps(config))
+
+    def up(self, uses_cdi: dict[str, bool]) -> None:
+        """`uses_cdi` names the nodes, and says how each one's runtime is given cards."""
+        tools.install()
+        self.folder.mkdir(mode=0o700, parents=True)
+        self._create_network(len(uses_cdi))
+        self._write_credentials()
+        self._start_api_server()
+        image.build(self.folder / "image.tar")
+        wait_for(lambda: self.kubectl("get", "--raw", "/readyz"), "the API server")
+        self._start_controllers()
+        for number, (name, cdi) in enumerate(uses_cdi.items(), 1):
+            self._start_node(name, number, cdi)
+        for name in uses_cdi:
+            ready = ("wait", "--for=condition=Ready", "--timeout=1s", f"node/{name}")
+            wait_for(partial(self.kubectl, *ready), f"node {name}; see {self.folder / name}")
+        wait_for(lambda: self.kubectl("get", "serviceaccount", "default"), "the controllers")
+
+    def down(self) -> None:
+        for pid_file in self.folder.glob("*.pid"):
+            self.daemon(pid_file.stem).stop()
+        for cgroups in self.folder.glob("*.cgroups"):
+            for group in cgroups.read_text().splitlines():
+                wait_for(partial(node.remove_cgroup, Path(group)), f"{group} to empty")
+        if Path("/run/netns", self.netns).exists():
+            run("ip", "netns", "delete", self.netns)
+        if self.folder.exists():
+            shutil.rmtree(self.folder)
+
+    def _create_network(self, nodes: int) -> None:
+        run("ip", "netns", "add", self.netns)
+        addresses = [ADDRESS, *(f"10.200.0.{10 + number}" for number in range(1, nodes + 1))]
+        commands = ["link set lo up", "link add hosts type bridge", "link set hosts up"]
+        commands += [f"address add {address}/24 dev hosts" for address in addresses]
+        run("ip", "-netns", self.netns, "-batch", "-", stdin="\n".join(commands))
+
+    def _write_credentials(self) -> None:
+        token = secrets.token_hex(16)
+        (self.folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+        self.write_kubeconfig(self._kubeconfig, token)
+        run("openssl", "genrsa", "-out", self.folder / "accounts.key", "2048")
+        variables = [f"KUBECONFIG={self._kubeconfig}", f"KUBECACHEDIR={self.folder}/cache"]
+        kubectl = self.in_network(
+            "env", *variables, f"NO_PROXY={ADDRESS}", tools.program("kubectl")
+        )
+        self.kubectl_script.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, kubectl))} "$@"\n')
+        self.kubectl_script.chmod(0o755)
+
+    def start_program(self, name: str, program: str, flags: dict[str, object]) -> None:
+        arguments = [f"--{flag}={value}" for flag, value in flags.items()]
+        self.start(name, self.in_network(tools.program(program), *arguments))
+
+    def _start_api_server(self) -> None:
+        etcd: dict[str, object] = {
+            "data-dir": self.folder / "etcd",
+            "listen-client-urls": _ETCD,
+            "advertise-client-urls": _ETCD,
+            "listen-peer-urls": "http://127.0.0.1:2380",
+            "unsafe-no-fsync": "true",
+        }
+        self.start_program("etcd", "etcd", etcd)
+        api_server: dict[str, object] = {
+            "etcd-servers": _ETCD,
+            "cert-dir": self.folder / "certs",
+            "bind-address": ADDRESS,
+            "advertise-address": ADDRESS,
+            "service-cluster-ip-range": "10.201.0.0/24",
+            "service-account-key-file": self.folder / "accounts.key",
+            "service-account-signing-key-file": self.folder / "accounts.key",
+            "service-account-issuer": "https://kubernetes.default.svc",
+            "token-auth-file": self.folder / "tokens.csv",
+            "authorization-mode": "RBAC",
+            "allow-privileged": "true",
+            "kubelet-preferred-address-types": "InternalIP",
+        }
+        self.start_program("kube-apiserver", "kube-apiserver", api_server)
+
+    def _start_controllers(self) -> None:
+        common = {"kubeconfig": self._kubeconfig, "leader-elect": "false", "secure-port": 0}
+        self.start_program("kube-scheduler", "kube-scheduler", common)
+        controllers = {
+            "service-account-private-key-file": self.folder / "accounts.key",
+            "root-ca-file": self.folder / "certs/apiserver.crt",
+            "flex-volume-plugin-dir": self.folder / "flex",
+        }
+        self.start_program("controllers", "kube-controller-manager", {**common, **controllers})
+
+    def _start_node(self, name: str, number: int, uses_cdi: bool) -> None:
+        node.write_files(self.folder / name, number, uses_cdi)
+        cgroups = [str(group) for group in node.make_cgroups(f"{self.netns}-{name}")]
+        (self.folder / f"{name}.cgroups").write_text("\n".join(cgroups))
+        script = CHECKOUT / "testbed/node.sh"
+        arguments = [name, self.folder / name, self.folder / "image.tar", *cgroups]
+        self.start(name, self.in_network("bash", script, *map(str, arguments)))

@@ -1,0 +1,133 @@
+"""gpuslice on the test cluster, from the files in deploy/ and under their service accounts."""
+
+import base64
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from string import Template
+
+from testbed.cluster import ADDRESS, Cluster
+from testbed.host import CHECKOUT, ClusterError, run, wait_for
+
+CARDS = CHECKOUT / "testbed/cards.yaml"
+HANDOVERS = {"n1": "cdi", "n2": "env"}
+
+_GPUSLICE = (sys.executable, "-m", "gpuslice")
+_WEBHOOK = f"{ADDRESS}:8443"
+_TRIAL_POD = {
+    "apiVersion": "v1",
+    "kind": "Pod",
+    "metadata": {"name": "trial"},
+    "spec": {
+        "containers": [
+            {"name": "c", "image": "none", "resources": {"limits": {"gpuslice.io/gpu": 1}}}
+        ]
+    },
+}
+
+
+class Deployment:
+    def __init__(self, name: str) -> None:
+        self.cluster = Cluster(name)
+        self._folder = self.cluster.folder
+
+    def up(self) -> None:
+        cluster = self.cluster
+        cluster.up({name: handover == "cdi" for name, handover in HANDOVERS.items()})
+        self._apply("rbac.yaml")
+        self.protect_assignments()
+        for account in ("scheduler", "agent"):
+            token = cluster.kubectl(
+                "-n", "gpuslice", "create", "token", account, "--duration=8760h"
+            )
+            cluster.write_kubeconfig(self._kubeconfig(account), token.strip())
+        run(
+            *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "365"),
+            *("-subj", "/CN=gpuslice", "-addext", f"subjectAltName=IP:{ADDRESS}"),
+            *("-keyout", self._folder / "webhook.key", "-out", self._folder / "webhook.crt"),
+        )
+        self._apply("webhook.yaml")
+        config = self._folder / "kube-scheduler.yaml"
+        config.write_text(self._filled_in("kube-scheduler.yaml"))
+        flags: dict[str, object] = {"config": config, "secure-port": 0}
+        cluster.start_program("gpuslice-kube-scheduler", "kube-scheduler", flags)
+        self.ensure_running()
+
+    def protect_assignments(self) -> None:
+        self._apply("protect-assignments.yaml")
+
+    def ensure_running(self) -> None:
+        """Starts whatever part of gpuslice is down, and waits until all of it works."""
+        if self.cluster.daemon("gpuslice-scheduler").pid() is None:
+            self.start_scheduler()
+        for node in HANDOVERS:
+            if self.cluster.daemon(f"agent-{node}").pid() is None:
+                self.start_agent(node)
+        wait_for(self._webhook_answers, f"the webhook; see {self._folder}/gpuslice-scheduler.log")
+        for node in HANDOVERS:
+            wait_for(partial(self._has_slots, node), f"slots; see {self._folder}/agent-{node}.log")
+
+    def start_scheduler(self) -> None:
+        command = self.cluster.in_network(
+            *(*_GPUSLICE, "scheduler", "--webhook-address", _WEBHOOK),
+            *(
+                "--tls-cert",
+                self._folder / "webhook.crt",
+                "--tls-key",
+                self._folder / "webhook.key",
+            ),
+        )
+        self.cluster.start(
+            "gpuslice-scheduler", command, KUBECONFIG=str(self._kubeconfig("scheduler"))
+        )
+
+    def start_agent(self, node: str) -> None:
+        command = self.cluster.on_node(
+            node,
+            *(
+                *_GPUSLICE,
+                "simulate",
+                CARDS,
+                "--node",
+                node,
+                "--cdi-dir",
+                self._folder / node / "cdi",
+            ),
+            *("--", *_GPUSLICE, "agent", "--handover", HANDOVERS[node]),
+        )
+        self.cluster.start(
+            f"agent-{node}",
+            command,
+            KUBECONFIG=str(self._kubeconfig("agent")),
+            GPUSLICE_STATE_DIR=str(self._folder / node / "driver"),
+        )
+
+    def _kubeconfig(self, account: str) -> Path:
+        return self._folder / f"{account}.kubeconfig"
+
+    def _filled_in(self, name: str) -> str:
+        certificate = self._folder / "webhook.crt"
+        authority = certificate.read_bytes() if certificate.exists() else b""
+        return Template((CHECKOUT / "deploy" / name).read_text()).substitute(
+            WEBHOOK_ADDRESS=_WEBHOOK,
+            WEBHOOK_CA_BASE64=base64.b64encode(authority).decode(),
+            SCHEDULER_KUBECONFIG=self._kubeconfig("scheduler"),
+        )
+
+    def _apply(self, name: str) -> None:
+        self.cluster.kubectl("apply", "-f", "-", stdin=self._filled_in(name))
+
+    def _webhook_answers(self) -> bool:
+        create = ("create", "--dry-run=server", "--validate=false", "-o", "json", "-f", "-")
+        pod = json.loads(self.cluster.kubectl(*create, stdin=json.dumps(_TRIAL_POD)))
+        return bool(pod["spec"]["schedulerName"] == "gpuslice")
+
+    def _has_slots(self, node: str) -> bool:
+        found = json.loads(self.cluster.kubectl("get", "node", node, "-o", "json"))
+        lease = json.loads(
+            self.cluster.kubectl("-n", "gpuslice", "get", "lease", node, "-o", "json")
+        )
+        if not lease["spec"].get("holderIdentity"):
+            raise ClusterError("its agent is not serving")
+        return bool(found["status"]["allocatable"].get("gpuslice.io/gpu", "0") != "0")

@@ -1,0 +1,115 @@
+"""Commands and background processes on the host. We signal only what we started."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+BUILD = CHECKOUT / "build/testbed"
+
+Command = Sequence[str | Path]
+
+
+class ClusterError(Exception):
+    pass
+
+
+def run(*command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
+    done = subprocess.run(
+        command, input=stdin, cwd=cwd, capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        raise ClusterError(f"{' '.join(map(str, command))} failed: {done.stderr[-3000:]}")
+    return done.stdout
+
+
+def wait_for(check: Callable[[], T | None], what: str, seconds: float = 90) -> T:
+    give_up_at = time.monotonic() + seconds
+    cause = ""
+    while time.monotonic() < give_up_at:
+        try:
+            if result := check():
+                return result
+        except ClusterError as error:
+            cause = f": {error}"
+        time.sleep(0.1)
+    raise ClusterError(f"waited {seconds:g} s for {what}{cause}")
+
+
+def _status(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the state on; none once the process has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+    return [] if fields[0] == "Z" else fields
+
+
+def all_pids() -> list[int]:
+    return [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()]
+
+
+def children(parent: int) -> list[int]:
+    return [pid for pid in all_pids() if _status(pid)[1:2] == [str(parent)]]
+
+
+def kill(pid: int, number: int = signal.SIGKILL) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """Known by its pid and start time in a file, so that a later command can end it."""
+
+    folder: Path
+    name: str
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{self.name}.log"
+
+    def start(self, command: Command, environment: Mapping[str, str]) -> None:
+        arguments = [str(part) for part in command]
+        pid = os.posix_spawnp(
+            arguments[0],
+            arguments,
+            environment,
+            setsid=True,
+            file_actions=[
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                (os.POSIX_SPAWN_OPEN, 1, self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644),
+                (os.POSIX_SPAWN_DUP2, 1, 2),
+            ],
+        )
+        (self.folder / f"{self.name}.pid").write_text(" ".join([str(pid), *_status(pid)[19:20]]))
+
+    def pid(self) -> int | None:
+        try:
+            pid, started = (self.folder / f"{self.name}.pid").read_text().split()
+        except (OSError, ValueError):
+            return None
+        return int(pid) if _status(int(pid))[19:20] == [started] else None
+
+    def worker(self) -> int:
+        """The process itself, or its child where unshare or nsenter had to fork."""
+        pid = self.pid()
+        if pid is None:
+            raise ClusterError(f"{self.name} is not running; see {self.log}")
+        return next(iter(children(pid)), pid)
+
+    def stop(self, number: int = signal.SIGKILL) -> None:
+        pid = self.pid()
+        if pid is not None:
+            kill(self.worker(), number)
+            wait_for(lambda: self.pid() is None, f"{self.name} to end")
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)

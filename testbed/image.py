@@ -1,0 +1,103 @@
+"""The cluster's one image: busybox, this machine's glibc and Python, and the probe.
+
+There is no registry, so it is written as a `docker save` archive.
+"""
+
+import hashlib
+import importlib.util
+import io
+import json
+import platform
+import re
+import sys
+import sysconfig
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from testbed import tools
+from testbed.host import CHECKOUT, ClusterError, run
+
+IMAGE = "localhost/probe:1"
+PAUSE_IMAGE = "localhost/pause:1"
+
+_PYTHON_LIBRARY = f"usr/local/lib/python{sysconfig.get_python_version()}"
+_UNWANTED = re.compile(
+    r"(^|/)(tests?|site-packages|idlelib|lib2to3|ensurepip|config-.*|_?tkinter.*|_test.*)(/|$)"
+    r"|\.opt-\d\.pyc$"
+)
+
+
+def build(archive: Path) -> None:
+    busybox = tools.program("busybox")
+    applets = [f"bin/{name}" for name in run(busybox, "--list").split() if name != "busybox"]
+    base = _layer({"bin/busybox": Path(busybox)}, dict.fromkeys(applets, "busybox"))
+    python = _layer(dict(_python_files()), {"usr/local/bin/python": "python3"})
+    files: dict[str, bytes] = {"base.tar": base, "python.tar": python}
+    manifest = []
+    for tag, command, layers in (
+        (PAUSE_IMAGE, ["sleep", "2147483647"], ["base.tar"]),
+        (IMAGE, ["probe"], ["base.tar", "python.tar"]),
+    ):
+        digests = [f"sha256:{hashlib.sha256(files[layer]).hexdigest()}" for layer in layers]
+        config = {
+            "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+            "os": "linux",
+            "config": {"Env": ["PATH=/usr/local/bin:/bin"], "Cmd": command},
+            "rootfs": {"type": "layers", "diff_ids": digests},
+        }
+        files[f"{command[0]}.json"] = json.dumps(config).encode()
+        manifest.append({"Config": f"{command[0]}.json", "Layers": layers, "RepoTags": [tag]})
+    files["manifest.json"] = json.dumps(manifest).encode()
+    with tarfile.open(archive, "w") as tar:
+        for name, data in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            tar.addfile(entry, io.BytesIO(data))
+
+
+def _python_files() -> Iterator[tuple[str, Path]]:
+    interpreter = Path(sys.executable).resolve()
+    binaries = [interpreter, CHECKOUT / "src/gpuslice/_native/libgpuslice.so"]
+    standard = Path(sysconfig.get_path("stdlib"))
+    for path in standard.rglob("*"):
+        relative = str(path.relative_to(standard))
+        if not _UNWANTED.search(relative) and path.is_file():
+            yield f"{_PYTHON_LIBRARY}/{relative}", path
+            binaries += [path] if path.suffix == ".so" else []
+
+    needed = run("ldd", *binaries)
+    for name, path in re.findall(r"^\t(\S+) => (/\S+)", needed, re.M):
+        yield f"lib/{platform.machine()}-linux-gnu/{name}", Path(path)
+    for loader in re.findall(r"^\t(/\S+) \(", needed, re.M):
+        yield loader.lstrip("/"), Path(loader)
+
+    pynvml = importlib.util.find_spec("pynvml")
+    if pynvml is None or pynvml.origin is None:
+        raise ClusterError("nvidia-ml-py is not installed")
+    yield "usr/local/bin/python3", interpreter
+    yield "usr/local/bin/probe", CHECKOUT / "testbed/probe.py"
+    yield f"{_PYTHON_LIBRARY}/pynvml.py", Path(pynvml.origin)
+    yield f"{_PYTHON_LIBRARY}/tenant.py", CHECKOUT / "src/gpuslice/demo/tenant.py"
+
+
+def _layer(files: dict[str, Path], links: dict[str, str]) -> bytes:
+    folders = {str(parent) for name in files for parent in Path(name).parents} - {"."}
+    layer = io.BytesIO()
+    with tarfile.open(fileobj=layer, mode="w") as tar:
+        for folder in sorted(folders | {"etc", "tmp"}):
+            entry = tarfile.TarInfo(folder)
+            entry.type, entry.mode = tarfile.DIRTYPE, 0o1777 if folder == "tmp" else 0o755
+            tar.addfile(entry)
+        for name, path in files.items():
+            entry = tarfile.TarInfo(name)
+            status = path.stat()
+            # Python trusts its bytecode only while the source's time is unchanged.
+            entry.size, entry.mtime, entry.mode = status.st_size, int(status.st_mtime), 0o755
+            with path.open("rb") as file:
+                tar.addfile(entry, file)
+        for name, target in links.items():
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.linkname = tarfile.SYMTYPE, target
+            tar.addfile(entry)
+    return layer.getvalue()

@@ -1,0 +1,131 @@
+"""A node's files and cgroups: everything that node.sh needs."""
+
+import json
+import resource
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from testbed import tools
+from testbed.host import CHECKOUT
+from testbed.image import PAUSE_IMAGE
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_V1_CONTROLLERS = {
+    "cpu",
+    "cpuacct",
+    "cpuset",
+    "memory",
+    "devices",
+    "freezer",
+    "blkio",
+    "pids",
+    "systemd",
+}
+
+
+def make_cgroups(name: str) -> Iterator[Path]:
+    """With cgroup v1 they go below our own, which keeps the pods within our limits."""
+    if (_CGROUPS / "cgroup.controllers").exists():
+        (_CGROUPS / name).mkdir(exist_ok=True)
+        yield _CGROUPS / name
+        return
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, own = line.replace("name=", "").split(":", 2)
+        if _V1_CONTROLLERS.isdisjoint(controllers.split(",")):
+            continue
+        group = _CGROUPS / controllers / own.lstrip("/") / name
+        group.mkdir(exist_ok=True)
+        for setting in ("cpuset.cpus", "cpuset.mems") if controllers == "cpuset" else ():
+            (group / setting).write_text((group.parent / setting).read_text())
+        yield group
+
+
+def remove_cgroup(group: Path) -> bool:
+    """False while the kernel is still ending its processes."""
+    try:
+        for folder in sorted(group.glob("**/"), key=lambda path: -len(path.parts)):
+            folder.rmdir()
+    except OSError:
+        return False
+    return True
+
+
+def write_files(folder: Path, number: int, uses_cdi: bool) -> None:
+    for part in ("lib", "log", "cni", "cdi"):
+        (folder / part).mkdir(parents=True)
+    address = f"10.200.0.{10 + number}"
+    (folder / "address").write_text(address)
+    (folder / "kubelet.json").write_text(json.dumps(_kubelet_config(folder, address)))
+    (folder / "cni/10-testbed.conflist").write_text(json.dumps(_network_config(number)))
+    runtime = tools.program("runc") if uses_cdi else _nvidia_runtime(folder)
+    # Without CAP_SYS_RESOURCE a sandbox dies at once unless restrict_oom_score_adj is set.
+    (folder / "containerd.toml").write_text(f"""\
+version = 2
+disabled_plugins = [
+  "io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs",
+  "io.containerd.snapshotter.v1.btrfs", "io.containerd.snapshotter.v1.devmapper",
+  "io.containerd.snapshotter.v1.zfs",
+]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{PAUSE_IMAGE}"
+restrict_oom_score_adj = true
+disable_apparmor = true
+enable_cdi = {str(uses_cdi).lower()}
+cdi_spec_dirs = ["{folder}/cdi"]
+cni = {{bin_dir = "{tools.CNI_PLUGINS}", conf_dir = "{folder}/cni"}}
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = {{BinaryName = "{runtime}"}}
+""")
+
+
+def _nvidia_runtime(folder: Path) -> str:
+    inject = shlex.join([sys.executable, "-S", str(CHECKOUT / "testbed/nvidia_runtime.py")])
+    wrapper = folder / "nvidia-runc"
+    wrapper.write_text(f"""\
+#!/bin/sh
+for argument; do
+    if [ "$previous" = --bundle ] && grep -q NVIDIA_VISIBLE_DEVICES "$argument/config.json"; then
+        {inject} "$argument" {shlex.quote(str(folder))}/cdi/*.json || exit
+    fi
+    previous=$argument
+done
+exec {shlex.quote(tools.program("runc"))} "$@"
+""")
+    wrapper.chmod(0o755)
+    return str(wrapper)
+
+
+def _kubelet_config(folder: Path, address: str) -> dict[str, object]:
+    return {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "address": address,
+        "healthzPort": 0,
+        "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+        "authorization": {"mode": "AlwaysAllow"},
+        "cgroupDriver": "cgroupfs",
+        "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "failSwapOn": False,
+        "oomScoreAdj": 0,
+        "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        "resolvConf": "",
+        "makeIPTablesUtilChains": False,
+        "volumePluginDir": str(folder / "volume-plugins"),
+        "evictionHard": {"memory.available": "100Mi"},
+        "imageGCHighThresholdPercent": 100,
+        "imageGCLowThresholdPercent": 99,
+        "nodeStatusUpdateFrequency": "3s",
+    }
+
+
+def _network_config(number: int) -> dict[str, object]:
+    addresses = {
+        "type": "host-local",
+        "subnet": f"10.202.{number}.0/24",
+        "routes": [{"dst": "10.200.0.0/24"}],
+    }
+    bridge = {"type": "bridge", "bridge": f"pods{number}", "isGateway": True, "ipam": addresses}
+    return {"cniVersion": "1.0.0", "name": "testbed", "plugins": [bridge]}
