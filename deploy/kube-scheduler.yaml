@@ -1,4 +1,7 @@
 # For a stock kube-scheduler that runs beside `gpuslice scheduler`.
+#
+# Also give it --pod-max-in-unschedulable-pods-duration=20s. When it asks itself whether a new node
+# helps a pod that lacked CPU, it counts the limits it was told to ignore, and waits five minutes.
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 clientConnection:
@@ -21,7 +24,7 @@ extenders:
     nodeCacheCapable: true
     httpTimeout: 30s
     managedResources:
-      - {name: gpuslice.io/gpu} # slots, which kube-scheduler counts itself
+      - {name: gpuslice.io/gpu, ignoredByScheduler: true}
       - {name: gpuslice.io/memory, ignoredByScheduler: true}
       - {name: gpuslice.io/memory-percent, ignoredByScheduler: true}
       - {name: gpuslice.io/compute, ignoredByScheduler: true}

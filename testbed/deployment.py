@@ -3,12 +3,13 @@
 import base64
 import json
 import sys
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from string import Template
 
 from testbed.cluster import ADDRESS, Cluster
-from testbed.host import CHECKOUT, ClusterError, run, wait_for
+from testbed.host import CHECKOUT, run, wait_for
 
 CARDS = CHECKOUT / "testbed/cards.yaml"
 HANDOVERS = {"n1": "cdi", "n2": "env"}
@@ -50,7 +51,11 @@ class Deployment:
         self._apply("webhook.yaml")
         config = self._folder / "kube-scheduler.yaml"
         config.write_text(self._filled_in("kube-scheduler.yaml"))
-        flags: dict[str, object] = {"config": config, "secure-port": 0}
+        flags: dict[str, object] = {
+            "config": config,
+            "secure-port": 0,
+            "pod-max-in-unschedulable-pods-duration": "20s",
+        }
         cluster.start_program("gpuslice-kube-scheduler", "kube-scheduler", flags)
         self.ensure_running()
 
@@ -61,12 +66,17 @@ class Deployment:
         """Starts whatever part of gpuslice is down, and waits until all of it works."""
         if self.cluster.daemon("gpuslice-scheduler").pid() is None:
             self.start_scheduler()
+        # A killed agent's Lease looks healthy for a while, so a new agent must renew it first.
+        renewed_after = dict.fromkeys(HANDOVERS, datetime.min.replace(tzinfo=UTC))
         for node in HANDOVERS:
             if self.cluster.daemon(f"agent-{node}").pid() is None:
+                renewed_after[node] = datetime.now(UTC)
                 self.start_agent(node)
         wait_for(self._webhook_answers, f"the webhook; see {self._folder}/gpuslice-scheduler.log")
-        for node in HANDOVERS:
-            wait_for(partial(self._has_slots, node), f"slots; see {self._folder}/agent-{node}.log")
+        for node, since in renewed_after.items():
+            wait_for(
+                partial(self._serves, node, since), f"slots; see {self._folder}/agent-{node}.log"
+            )
 
     def start_scheduler(self) -> None:
         command = self.cluster.in_network(
@@ -123,11 +133,11 @@ class Deployment:
         pod = json.loads(self.cluster.kubectl(*create, stdin=json.dumps(_TRIAL_POD)))
         return bool(pod["spec"]["schedulerName"] == "gpuslice")
 
-    def _has_slots(self, node: str) -> bool:
-        found = json.loads(self.cluster.kubectl("get", "node", node, "-o", "json"))
-        lease = json.loads(
-            self.cluster.kubectl("-n", "gpuslice", "get", "lease", node, "-o", "json")
+    def _serves(self, node: str, since: datetime) -> bool:
+        wanted = ("get", "-n", "gpuslice", f"node/{node}", f"lease/{node}", "-o", "json")
+        found, lease = json.loads(self.cluster.kubectl(*wanted))["items"]
+        return bool(
+            lease["spec"].get("holderIdentity")
+            and datetime.fromisoformat(lease["spec"]["renewTime"]) > since
+            and found["status"]["allocatable"].get("gpuslice.io/gpu", "0") != "0"
         )
-        if not lease["spec"].get("holderIdentity"):
-            raise ClusterError("its agent is not serving")
-        return bool(found["status"]["allocatable"].get("gpuslice.io/gpu", "0") != "0")

@@ -39,7 +39,7 @@ class Admission:
         self._refused: set[str] = set()
 
     async def allocate(self, slots: Slots) -> Handover:
-        turn = await self._identify(len(slots))
+        turn = await self.identify(len(slots))
         try:
             record = self._guard.record_for(turn.pod)
             self._guard.note_slots(record.uid, {**turn.earlier, turn.container: slots})
@@ -65,7 +65,7 @@ class Admission:
         except ApiError as error:
             raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
 
-    async def _identify(self, slots: int) -> Turn:
+    async def identify(self, slots: int) -> Turn:
         turns: list[Turn] = []
         with suppress(TimeoutError):
             async with asyncio.timeout(_ALLOCATE_SECONDS):

@@ -3,12 +3,14 @@
 The dynamic loader skips a preload that it cannot use, and runs the program anyway.
 """
 
+import hashlib
 import os
 import stat
 import struct
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from gpuslice.core.errors import InputError
@@ -26,6 +28,7 @@ def refuse_nesting() -> None:
 
 def preloading(library: Path, environment: Mapping[str, str]) -> dict[str, str]:
     """`environment` with the limiter added, once a trial process has shown that it loads."""
+    library = _without_separators(library)
     others = environment.get("LD_PRELOAD")
     changed = {**environment, "LD_PRELOAD": f"{library}:{others}" if others else str(library)}
     trial = subprocess.run(
@@ -41,6 +44,18 @@ def preloading(library: Path, environment: Mapping[str, str]) -> dict[str, str]:
         cause = trial.stderr.partition("\n")[0] or f"a trial ended with status {trial.returncode}"
         raise InputError(f"the limiter {library} cannot be loaded, so nothing was run: {cause}")
     return changed
+
+
+def _without_separators(library: Path) -> Path:
+    """LD_PRELOAD splits at spaces and colons, and has no way to quote them."""
+    if not {" ", ":"} & set(str(library)):
+        return library
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuslice")
+    link = cache / f"limiter-{hashlib.sha256(bytes(library)).hexdigest()[:12]}.so"
+    cache.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(library)
+    return link
 
 
 def check_program(program: Path, library: Path) -> None:

@@ -134,18 +134,6 @@ class Extender:
         newer = {uid: each for uid, each in self._unbound.items() if each.since > asked_at}
         self._unbound = listed | newer
 
-    def see_pod(self, pod: Pod, scheduler_name: str) -> None:
-        if pod.spec.node_name:
-            self.forget_pod(pod)
-        elif pod.spec.scheduler_name == scheduler_name:
-            fresh = _Unbound(pod, self._books.clock(), waits_for_room=False)
-            self._unbound.setdefault(pod.metadata.uid, fresh).pod = pod
-
-    def count_all_as_waiting(self) -> None:
-        """Also the pods that kube-scheduler has turned down without asking us."""
-        for uid, unbound in self._unbound.items():
-            unbound.waits_for_room |= self._books.promise_for(uid) is None
-
     def forget_pod(self, pod: Pod) -> None:
         self._unbound.pop(pod.metadata.uid, None)
 

@@ -1,9 +1,14 @@
-"""Which agents are answering. A pod bound to a node whose agent is down fails for good."""
+"""Which agents are answering. A pod bound to a node whose agent is down fails for good.
+
+An agent answers if it renews its Lease and kubelet offers its slots. kube-scheduler could check the
+slots, but a pod that it turns down by itself is not retried when we wake it.
+"""
 
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
-from gpuslice.kube.objects import Lease
+from gpuslice.dialects import native
+from gpuslice.kube.objects import KubeNode, Lease
 
 
 class Heartbeats:
@@ -11,9 +16,19 @@ class Heartbeats:
         self._clock = clock
         self._on_return = on_return
         self._last: dict[str, tuple[str | None, float]] = {}
+        self._with_slots: set[str] = set()
 
     def is_live(self, node: str) -> bool:
-        return node in self._last and self._clock() < self._last[node][1]
+        renewed = node in self._last and self._clock() < self._last[node][1]
+        return renewed and node in self._with_slots
+
+    def see_node(self, node: KubeNode) -> None:
+        name = node.metadata.name
+        if str(node.status.allocatable.get(native.GPU, 0)) == "0":
+            self._with_slots.discard(name)
+        elif name not in self._with_slots:
+            self._with_slots.add(name)
+            self._on_return(name)
 
     def list_leases(self, leases: Iterable[Lease]) -> None:
         gone = set(self._last)

@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _NUDGES_AT_ONCE = 16
-_SCHEDULER_LAG_SECONDS = 0.5  # for kube-scheduler to hear of a change that we have heard of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +74,10 @@ class _Scheduler:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self._scheduler_name = settings.scheduler_name
-        self._allocatable: dict[str, object] = {}
         self._roomier: set[str] = set()
         self._room_appeared = asyncio.Event()
         self._books = books = Books(time.monotonic, self._note_room)
-        heartbeats = Heartbeats(time.monotonic, self._note_room)
+        self._heartbeats = heartbeats = Heartbeats(time.monotonic, self._note_room)
         self.extender = Extender(books, heartbeats.is_live, settings.policy, self._send_binding)
         self._watches = (
             Watch(
@@ -87,7 +85,7 @@ class _Scheduler:
                 shape=KubeNode,
                 on_list=self._list_nodes,
                 on_change=self._see_node,
-                on_delete=self._forget_node,
+                on_delete=lambda node: books.forget_node(node.metadata.name),
             ),
             Watch(
                 path=PODS,
@@ -123,24 +121,12 @@ class _Scheduler:
 
     def _list_nodes(self, nodes: list[KubeNode], _: float) -> None:
         self._books.list_nodes(nodes)
-        self._allocatable = {node.metadata.name: node.status.allocatable for node in nodes}
+        for node in nodes:
+            self._heartbeats.see_node(node)
 
     def _see_node(self, node: KubeNode) -> None:
         self._books.see_node(node)
-        name = node.metadata.name
-        if self._allocatable.get(name) != node.status.allocatable:
-            self._allocatable[name] = node.status.allocatable
-            asyncio.get_running_loop().call_later(_SCHEDULER_LAG_SECONDS, self._node_grew, name)
-
-    def _node_grew(self, name: str) -> None:
-        """kube-scheduler would not retry for five minutes: when it asks itself whether a changed
-        node helps a pod, it counts the limits that it was told to ignore."""
-        self.extender.count_all_as_waiting()
-        self._note_room(name)
-
-    def _forget_node(self, node: KubeNode) -> None:
-        self._books.forget_node(node.metadata.name)
-        self._allocatable.pop(node.metadata.name, None)
+        self._heartbeats.see_node(node)
 
     def _list_pods(self, pods: list[Pod], asked_at: float) -> None:
         self._books.list_pods(pods, asked_at)
@@ -149,7 +135,8 @@ class _Scheduler:
 
     def _see_pod(self, pod: Pod) -> None:
         self._books.see_pod(pod)
-        self.extender.see_pod(pod, self._scheduler_name)
+        if pod.spec.node_name:
+            self.extender.forget_pod(pod)
 
     def _forget_pod(self, pod: Pod) -> None:
         self._books.forget_pod(pod)

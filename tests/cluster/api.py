@@ -1,0 +1,173 @@
+"""The tests' view of the cluster: an API client, and an audit of the containers that run."""
+
+import json
+import threading
+from collections import Counter
+from pathlib import Path
+
+import httpx2 as httpx
+import yaml
+
+from gpuslice.hardware.smi import made_up_uuid
+from testbed.deployment import CARDS
+from testbed.host import all_pids, wait_for
+
+ASSIGNMENT = "gpuslice.io/assignment"
+PODS = "/api/v1/namespaces/default/pods"
+
+
+def _mib(text):
+    return int(text.removesuffix("Mi"))
+
+
+# From the file, and not from anything that gpuslice has published.
+CARD_TABLE = {
+    made_up_uuid(node["name"], at): (node["name"], _mib(card["memory"]) - _mib(card["reserved"]))
+    for node in yaml.safe_load(CARDS.read_text())["nodes"]
+    for at, card in enumerate(node["cards"])
+}
+
+
+class Kube:
+    def __init__(self, deployment, socket):
+        self.deployment = deployment
+        self.cluster = deployment.cluster
+        transport = httpx.HTTPTransport(uds=str(socket))
+        self.http = httpx.Client(transport=transport, base_url="http://localhost", timeout=30)
+
+    def get(self, path, **params):
+        return self.http.get(path, params=params).raise_for_status().json()
+
+    def try_create(self, manifest):
+        spec = manifest["spec"].get("template", manifest)["spec"]
+        spec.setdefault("terminationGracePeriodSeconds", 5)
+        spec.update(automountServiceAccountToken=False, dnsPolicy="Default")
+        path = PODS if manifest["kind"] == "Pod" else "/apis/apps/v1/namespaces/default/deployments"
+        return self.http.post(path, json=manifest)
+
+    def create(self, *manifests):
+        for manifest in manifests:
+            reply = self.try_create(manifest)
+            assert reply.status_code == 201, reply.text
+
+    def bind(self, name, node, annotations=None):
+        """What another scheduler would do."""
+        metadata = {"name": name, "annotations": annotations or {}}
+        body = {"metadata": metadata, "target": {"kind": "Node", "name": node}}
+        return self.http.post(f"{PODS}/{name}/binding", json=body)
+
+    def patch(self, path, body):
+        headers = {"Content-Type": "application/merge-patch+json"}
+        return self.http.patch(path, json=body, headers=headers)
+
+    def annotate(self, name, text, subresource=""):
+        body = {"metadata": {"annotations": {ASSIGNMENT: text}}}
+        return self.patch(f"{PODS}/{name}{subresource}", body)
+
+    def delete(self, name, force=False):
+        params = {"gracePeriodSeconds": 0} if force else {}
+        self.http.delete(f"{PODS}/{name}", params=params).raise_for_status()
+
+    def pods(self):
+        return {pod["metadata"]["name"]: pod for pod in self.get(PODS)["items"]}
+
+    def pod(self, name):
+        return self.get(f"{PODS}/{name}")
+
+    def phases(self):
+        return {name: pod["status"]["phase"] for name, pod in self.pods().items()}
+
+    def assignment(self, name):
+        text = self.pod(name)["metadata"].get("annotations", {}).get(ASSIGNMENT)
+        return text and json.loads(text)
+
+    def inventory(self, node):
+        annotations = self.get(f"/api/v1/nodes/{node}")["metadata"]["annotations"]
+        return json.loads(annotations["gpuslice.io/inventory"])
+
+    def report(self, name, container="main"):
+        """What the probe saw from inside, once it has started."""
+
+        def read():
+            reply = self.http.get(f"{PODS}/{name}/log", params={"container": container})
+            return reply.status_code == 200 and reply.text.endswith("\n") and reply.text
+
+        text = wait_for(read, f"{name}/{container} to start")
+        assert text.startswith("{"), text
+        return json.loads(text)
+
+    def limits_seen(self, name, container="main"):
+        return [card["total_mib"] for card in self.report(name, container)["cards"]]
+
+    def event(self, name, words):
+        def find():
+            uid = self.pod(name)["metadata"]["uid"]
+            events = self.get("/api/v1/events", fieldSelector=f"involvedObject.uid={uid}")["items"]
+            return next((e["message"] for e in events if words in e.get("message", "")), None)
+
+        return wait_for(find, f"an event on {name} with {words!r}")
+
+    def clear(self):
+        self.http.delete("/apis/apps/v1/namespaces/default/deployments").raise_for_status()
+
+        def empty():
+            self.http.delete(PODS).raise_for_status()
+            return not self.pods() and not self.get("/apis/apps/v1/replicasets")["items"]
+
+        wait_for(empty, "the pods to go", 180)
+        for node in ("n1", "n2"):
+            wait_for(lambda node=node: "lingering" not in self.inventory(node), "processes to end")
+
+
+class Audit(threading.Thread):
+    """Adds up, many times a second, the card sizes that the running probes saw from inside."""
+
+    def __init__(self, cluster):
+        super().__init__(daemon=True)
+        self._marker = cluster.netns
+        self._finished = threading.Event()
+        self.oversold = []
+        self.most_seen = 0
+
+    def running(self):
+        """By pid. Each was alive both before and after the others were read, so all at once."""
+        reports = {}
+        for pid in all_pids():
+            try:
+                if Path(f"/proc/{pid}/comm").read_text() != "probe\n":
+                    continue
+                if self._marker in Path(f"/proc/{pid}/cgroup").read_text():
+                    reports[pid] = json.loads(Path(f"/proc/{pid}/root/tmp/report.json").read_text())
+            except (OSError, ValueError):
+                continue
+        return {
+            pid: each for pid, each in reports.items() if Path(f"/proc/{pid}/root/tmp").exists()
+        }
+
+    def given(self, reports):
+        given = Counter()
+        for report in reports:
+            for card in report["cards"]:
+                given[card["uuid"]] += card["total_mib"]
+        return given
+
+    def run(self):
+        while not self._finished.wait(0.1):
+            self._sample()
+
+    def _sample(self):
+        try:
+            reports = list(self.running().values())
+        except OSError:
+            return  # a process ended under the second look
+        self.most_seen = max(self.most_seen, len(reports))
+        for uuid, mib in self.given(reports).items():
+            if mib > CARD_TABLE[uuid][1]:
+                self.oversold.append((uuid, mib, reports))
+
+    def finish(self):
+        assert self.is_alive(), "the audit has crashed"
+        self._finished.set()
+        self.join()
+        self._sample()
+        assert not self.oversold, self.oversold[0]

@@ -1,0 +1,52 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from testbed import tools
+from testbed.deployment import Deployment
+from testbed.host import wait_for
+from tests.cluster.api import Audit, Kube
+
+
+@pytest.fixture(scope="package")
+def running_cluster():
+    if reason := tools.missing():
+        if os.environ.get("CI"):
+            pytest.fail(f"under CI the cluster tests must run, but {reason}")
+        pytest.skip(reason)
+    deployment = Deployment("test")
+    cluster = deployment.cluster
+    cluster.down()
+    try:
+        deployment.up()
+        with tempfile.TemporaryDirectory() as folder:
+            socket = Path(folder, "api")
+            cluster.start("proxy", [cluster.kubectl_script, "proxy", f"--unix-socket={socket}"])
+            wait_for(socket.exists, "kubectl proxy")
+            yield Kube(deployment, socket)
+    finally:
+        cluster.down()
+
+
+@pytest.fixture
+def audit(running_cluster):
+    """Every cluster test runs under it."""
+    watcher = Audit(running_cluster.cluster)
+    watcher.start()
+    yield watcher
+    watcher.finish()
+
+
+@pytest.fixture
+def kube(running_cluster, audit):
+    cluster = running_cluster.cluster
+    logs = [cluster.daemon(name).log for name in ("gpuslice-scheduler", "agent-n1", "agent-n2")]
+    starts = [log.stat().st_size for log in logs]
+    yield running_cluster
+    written = [log.read_bytes()[at:].decode() for log, at in zip(logs, starts, strict=True)]
+    print(*written, sep="\n")
+    running_cluster.deployment.ensure_running()
+    running_cluster.clear()
+    assert not any("Traceback" in text for text in written)

@@ -1,0 +1,112 @@
+"""Kills and lost disks. The audit fixture checks all the while what running containers got."""
+
+import random
+import shutil
+import signal
+
+import pytest
+
+from testbed.host import kill, wait_for
+from tests.builders import container, manifest
+from tests.cluster.api import CARD_TABLE
+
+L40S = {"gpuslice.io/models": "L40S"}
+ON_N2 = {"nodeSelector": {"kubernetes.io/hostname": "n2"}}
+
+
+def strike(kube, victim):
+    if victim == "scheduler":
+        kube.cluster.daemon("gpuslice-scheduler").stop()
+    for node in ("n1", "n2"):
+        if victim == "agent":
+            kube.cluster.daemon(f"agent-{node}").stop()
+        elif victim == "kubelet":
+            kill(kube.cluster.kubelet_pid(node))
+
+
+@pytest.mark.parametrize("victim", ["scheduler", "agent", "kubelet"])
+def test_no_card_is_oversold_after_a_kill_in_mid_burst(kube, audit, victim):
+    chance = random.Random(victim)
+    sizes = {f"p{n}": chance.choice([3000, 5000, 7000]) + n for n in range(44)}
+    names = list(sizes)
+    # Held back and then let go, so that the kill falls among the bindings.
+    stock_scheduler = kube.cluster.daemon("gpuslice-kube-scheduler").worker()
+    kube.create(*(manifest(name, sizes[name]) for name in names[:4]))
+    for name in names[:4]:
+        kube.report(name)
+    kill(stock_scheduler, signal.SIGSTOP)
+    try:
+        kube.create(*(manifest(name, sizes[name]) for name in names[4:24]))
+        log = kube.cluster.daemon("gpuslice-scheduler").log
+        before = log.read_text().count("bound pod")
+    finally:
+        kill(stock_scheduler, signal.SIGCONT)
+    while log.read_text().count("bound pod") < before + 2:
+        pass
+    strike(kube, victim)
+    kube.deployment.ensure_running()
+    # Enough to fill every card again, even if the kill has failed all the pods in flight.
+    kube.create(*(manifest(name, sizes[name]) for name in names[24:]))
+
+    def full():
+        pods = kube.pods()
+        reports = {report["pod"]: report for report in audit.running().values()}
+        given = audit.given(reports.values())
+        most_free = max(bookable - given[uuid] for uuid, (_, bookable) in CARD_TABLE.items())
+        rest = [
+            n for n, pod in pods.items() if n not in reports and pod["status"]["phase"] != "Failed"
+        ]
+        return rest and all(sizes[name] > most_free for name in rest) and reports
+
+    reports = wait_for(full, "every pod that fits to run", 180)
+    assert set(names[:4]) <= set(reports)
+    assert len(reports) >= 12
+    for name, report in reports.items():
+        assert [card["total_mib"] for card in report["cards"]] == [sizes[name]]
+    if victim == "scheduler":
+        assert "Failed" not in kube.phases().values()
+
+
+def test_a_pod_still_counts_after_the_agents_disk_is_wiped(kube, audit):
+    """gpu-manager 140. The newcomer skips the scheduler, so only the agent stands in its way."""
+    kube.create(manifest("holder", 40000, annotations=L40S))
+    (pid,) = wait_for(audit.running, "the holder to start")
+    wait_for(lambda: kube.phases()["holder"] == "Running", "its status")
+    kube.cluster.daemon("agent-n2").stop()
+    shutil.rmtree(kube.cluster.folder / "n2/lib/gpuslice")
+    kube.deployment.ensure_running()
+
+    kube.create(manifest("newcomer", 30000, schedulerName="other"))
+    kube.bind("newcomer", "n2")
+    assert "5459 MiB" in kube.event("newcomer", "starts when there is room")
+    assert all("unmanaged_mib" not in card for card in kube.inventory("n2")["cards"])
+
+    kill(pid)
+    (report,) = wait_for(lambda: [r for p, r in audit.running().items() if p != pid], "a restart")
+    assert (report["pod"], report["cards"][0]["total_mib"]) == ("holder", 40000)
+
+
+def test_a_terminating_pod_holds_its_card_through_a_scheduler_restart(kube, audit):
+    """HAMi 2812."""
+    stubborn = container(memory=40000, command=["probe", "--stubborn"])
+    kube.create(manifest("old", stubborn, annotations=L40S, terminationGracePeriodSeconds=600))
+    (pid,) = wait_for(audit.running, "the old pod to start")
+    kube.delete("old")
+    kube.cluster.daemon("gpuslice-scheduler").stop()
+    kube.deployment.ensure_running()
+    kube.create(manifest("new", 30000, annotations=L40S))
+    assert "5459 MiB" in kube.event("new", "wants 30000 MiB")
+    kill(pid)
+    assert kube.limits_seen("new") == [30000]
+
+
+def test_pods_wait_for_a_stopped_agent_and_start_when_it_is_back(kube):
+    kube.cluster.daemon("agent-n2").stop(signal.SIGTERM)
+    kube.create(manifest("early", 1000, **ON_N2))
+    allocatable = lambda: kube.get("/api/v1/nodes/n2")["status"]["allocatable"]  # noqa: E731
+    wait_for(lambda: allocatable()["gpuslice.io/gpu"] == "0", "the slots to go")
+    kube.create(manifest("late", 2000, **ON_N2))
+    kube.event("late", "agent is not answering")
+    assert kube.phases() == {"early": "Pending", "late": "Pending"}
+    kube.deployment.ensure_running()
+    assert (kube.limits_seen("early"), kube.limits_seen("late")) == ([1000], [2000])

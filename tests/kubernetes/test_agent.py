@@ -1,0 +1,190 @@
+"""The agent's decisions, in the orders of events that a real kubelet seldom shows on demand."""
+
+import asyncio
+import shutil
+
+import pytest
+from msgspec.structs import replace
+
+from gpuslice.agent import identity
+from gpuslice.agent.admission import Admission
+from gpuslice.agent.guard import Guard, Refusal
+from gpuslice.agent.processes import pod_in_cgroups
+from gpuslice.agent.records import RecordStore
+from gpuslice.core.policies import BestFit
+from gpuslice.files.stored import NewerFormat
+from gpuslice.kube.objects import ContainerStatus
+from tests.builders import cards, container, node, pod
+from tests.kubernetes.harness import Scheduler, bound
+
+A, B = frozenset({"slot-a"}), frozenset({"slot-b"})
+
+
+class Agent:
+    def __init__(self, folder, *sizes):
+        self.folder, self.sizes, self.alive = folder, sizes, set()
+        self.start([])
+
+    def start(self, pods, lingering=()):
+        self.guard = Guard("a", RecordStore(self.folder), BestFit(), lambda: self.alive)
+        self.guard.list_pods(pods)
+        self.guard.recover(lingering)
+        self.guard.cards = cards(*self.sizes)
+        self.guard.settle()
+
+    def see(self, arriving):
+        self.guard.see_pod(arriving)
+        self.guard.settle()
+        return arriving
+
+    def state(self, known):
+        record = self.guard.records[known.metadata.uid]
+        return [grant.index for grant in record.grants], record.waiting
+
+    def turns(self, listing, slots=1):
+        found = identity.turns(listing, self.guard.pods.values(), self.guard.records, slots)
+        return [(turn.pod.name, turn.container) for turn in found]
+
+    def verify(self, listing, slots):
+        found = identity.verify(listing, self.guard.pods.values(), self.guard.records, slots)
+        return [record.pod for record in found]
+
+
+@pytest.fixture
+def agent(tmp_path):
+    return Agent(tmp_path / "agent", 8000, 8000)
+
+
+def on_card_0(name, *containers, **options):
+    """As bound by a scheduler that thinks the node is empty."""
+    return Scheduler(node(8000, 8000)).run(pod(name, *containers, **options))
+
+
+def started(running):
+    running.status.start_time = "2026-01-01T00:00:00Z"
+    running.status.container_statuses = [ContainerStatus("containerd://1")]
+    return running
+
+
+def test_an_assignment_that_would_oversell_is_moved_or_held(agent):
+    pods = [agent.see(on_card_0(name, 5000)) for name in "pqr"]
+    assert [agent.state(each) for each in pods] == [([0], False), ([1], False), ([0], True)]
+    agent.guard.forget_pod(pods[0])
+    agent.guard.settle()
+    assert agent.state(pods[2]) == ([0], False)
+
+
+def test_room_is_kept_while_a_deleted_pods_processes_live(agent):
+    old = agent.see(on_card_0("old", 8000))
+    agent.alive.add(old.metadata.uid)
+    agent.guard.forget_pod(old)
+    new = agent.see(on_card_0("new", 1000))
+    assert agent.state(new) == ([0], True)
+
+    published = agent.guard.lingering()
+    assert [each.pod for each in published] == ["default/old"]
+    shutil.rmtree(agent.folder)
+    agent.start([new], published)
+    assert agent.state(new) == ([0], True)
+    agent.alive.clear()
+    agent.guard.settle()
+    assert (agent.state(new), agent.guard.lingering()) == (([0], False), ())
+
+
+def test_a_running_pod_with_no_record_and_no_assignment_stops_all_grants(agent):
+    agent.start([started(bound(pod("mystery", 1000), "a"))])
+    new = agent.see(on_card_0("new", 100))
+    assert agent.state(new)[1]
+    assert "default/mystery" in agent.guard.why_waiting(agent.guard.records[new.metadata.uid])
+
+
+def test_a_corrupt_record_is_rebuilt_and_a_newer_one_is_left_alone(agent):
+    running = started(on_card_0("p", 1000))
+    agent.start([running])
+    (path,) = agent.folder.glob("pods/*/record.json")
+    path.write_text("{")
+    agent.start([running])
+    assert agent.state(running) == ([0], False)
+    path.write_text('{"version": 2}')
+    with pytest.raises(NewerFormat, match="upgrade gpuslice"):
+        agent.start([running])
+    assert path.read_text() == '{"version": 2}'
+
+
+def test_a_held_whole_card_follows_what_is_bookable(agent):
+    agent.guard.cards = cards(8000, unmanaged_mib=10)
+    first, held = (agent.see(bound(pod(name, container(gpu=1)), "a")) for name in "pq")
+    agent.guard.cards = (replace(agent.guard.cards[0], unmanaged_mib=30),)
+    agent.guard.forget_pod(first)
+    agent.guard.settle()
+    record = agent.guard.records[held.metadata.uid]
+    assert (record.waiting, record.grants[0].memory_mib) == (False, 7970)
+
+
+def test_containers_are_identified_in_order_with_init_containers_unlisted(agent):
+    init = [container("first", 100), container("side", 100, sidecar=True), container("last", 100)]
+    uid = agent.see(on_card_0("p", 100, init=init)).metadata.uid
+    agent.see(on_card_0("not-at-kubelet-yet", 100))
+    listing = {"default/p": {"side": frozenset(), "main": frozenset()}}
+    served = {}
+    for name in ("first", "side", "last", "main"):
+        assert agent.turns(listing) == [("p", name)]
+        assert agent.turns(listing, slots=2) == []
+        served[name] = A if name == "side" else B
+        agent.guard.note_slots(uid, dict(served))
+        listing["default/p"].update({name: served[name]} if name in ("side", "main") else {})
+    assert agent.turns(listing) == []
+    assert agent.verify(listing, B) == ["default/p"]
+    assert agent.turns({"default/p": {"side": frozenset(), "main": frozenset()}}) == [
+        ("p", "first")
+    ]
+
+
+def test_a_pod_that_was_mistaken_for_another_does_not_start(agent):
+    meant, real = agent.see(on_card_0("meant", 100)), agent.see(on_card_0("real", 200))
+    agent.guard.note_slots(meant.metadata.uid, {"main": A})
+    listing = {"default/real": {"main": A}}
+    with pytest.raises(Refusal, match="default/real was mistaken for default/meant"):
+        agent.verify(listing, A)
+    agent.guard.forget_pod(meant)
+    agent.guard.settle()
+    with pytest.raises(Refusal, match="mistaken"):
+        agent.verify(listing, A)
+    agent.guard.note_slots(real.metadata.uid, {"main": A})
+    assert agent.verify(listing, A) == ["default/real"]
+    with pytest.raises(Refusal, match="no pod"):
+        agent.verify(listing, B)
+
+
+class HungApi:
+    async def get_pod(self, namespace, name):
+        await asyncio.Event().wait()
+
+
+def test_allocate_does_not_need_the_api_server_and_refuses_when_in_doubt(agent):
+    agent.see(on_card_0("p", 100))
+    agent.see(on_card_0("q", 100))
+    listing = {"default/p": {"main": frozenset()}}
+
+    async def list_pods():
+        return listing
+
+    admission = Admission(HungApi(), agent.guard, None, None, list_pods)
+    assert asyncio.run(admission.identify(1)).pod.name == "p"
+    listing["default/q"] = {"main": frozenset()}
+    with pytest.raises(Refusal, match="could be default/p, default/q"):
+        asyncio.run(admission.identify(1))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "4:memory:/kubepods/besteffort/pod{dashes}/8f1c",
+        "0::/../../kubepods-burstable.slice/kubepods-burstable-pod{bars}.slice/cri-containerd-1.scope",
+        "0::/kubepods/pod00000000-0000-0000-0000-000000000000/1/kubepods/pod{dashes}/2",
+    ],
+)
+def test_a_process_is_traced_to_its_pod(line):
+    uid = "28bd99d0-da3c-48f3-b341-9222e47af869"
+    assert pod_in_cgroups(line.format(dashes=uid, bars=uid.replace("-", "_"))) == uid
+    assert pod_in_cgroups("0::/system.slice/podman.service") is None

@@ -1,0 +1,95 @@
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuslice.core.grants import Grant
+from gpuslice.limiter.files import library, limits_text
+from gpuslice.simulator.machine import SimulatedMachine
+from tests.builders import node
+from tests.conftest import CHECKOUT
+
+
+class Process:
+    def __init__(self, environment):
+        self.popen = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("workload.py")],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            bufsize=1,
+        )
+
+    def send(self, expression):
+        print(expression, file=self.popen.stdin)
+
+    def receive(self):
+        line = self.popen.stdout.readline()
+        assert line, self.popen.stderr.read()
+        return ast.literal_eval(line)
+
+    def __call__(self, expression):
+        self.send(expression)
+        return self.receive()
+
+    def kill(self):
+        """Returns what it wrote to stderr."""
+        self.popen.kill()
+        return self.popen.communicate()[1] if self.popen.returncode is None else ""
+
+
+class Bench:
+    """A simulated machine, and processes on it with or without the limiter."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.processes = []
+        self.use(node(16000, 16000, reserved_mib=400))
+
+    def use(self, machine, **options):
+        self.machine = SimulatedMachine.create(self.folder, machine, **options)
+
+    def bare(self):
+        return self.machine.environment(os.environ)
+
+    def limited(self, *mib, name="workload"):
+        """The environment of a workload with these limits on cards 0, 1...; 0 is no grant."""
+        grants = tuple(
+            Grant(container=name, uuid=card.uuid, index=card.index, memory_mib=size)
+            for card, size in zip(self.machine.cards, mib, strict=False)
+            if size != 0
+        )
+        limits, usage = self.folder / f"{name}.limits", self.folder / f"{name}.usage"
+        limits.write_bytes(limits_text(grants, usage))
+        usage.touch()
+        return {**self.bare(), "LD_PRELOAD": str(library()), "GPUSLICE_LIMITS": str(limits)}
+
+    def start(self, environment):
+        self.processes.append(Process(environment))
+        return self.processes[-1]
+
+    def compile(self, source, output, *flags):
+        path = self.folder / output
+        command = [
+            "cc",
+            "-D_GNU_SOURCE",
+            "-Wall",
+            "-Wextra",
+            "-Werror",
+            f"-I{CHECKOUT}/native/include",
+        ]
+        subprocess.run([*command, Path(__file__).with_name(source), "-o", path, *flags], check=True)
+        return path
+
+
+@pytest.fixture
+def bench(tmp_path):
+    made = Bench(tmp_path)
+    yield made
+    for process in made.processes:
+        process.kill()
