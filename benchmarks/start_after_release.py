@@ -88,5 +88,6 @@ if __name__ == "__main__":
     for label, values in results.items():
         median = statistics.median(values)
         print(
-            f"{label:<42} median {median:.2f} s ({median / baseline:.1f}x)  worst {max(values):.2f} s"
+            f"{label:<42} median {median:.2f} s ({median / baseline:.1f}x)  "
+            f"worst {max(values):.2f} s"
         )

@@ -138,7 +138,8 @@ def test_the_limit_holds_in_an_empty_environment_and_for_nvml(kube):
     kube.report("p")
     script = (
         "import pynvml as n; n.nvmlInit(); m = n.nvmlDeviceGetMemoryInfo("
-        "n.nvmlDeviceGetHandleByIndex(0)); print(n.nvmlDeviceGetCount(), m.total >> 20, m.used >> 20)"
+        "n.nvmlDeviceGetHandleByIndex(0)); "
+        "print(n.nvmlDeviceGetCount(), m.total >> 20, m.used >> 20)"
     )
     command = ["env", "-i", "GPUSLICE_LIMITS=/dev/null", "/usr/local/bin/python3", "-c", script]
     assert kube.cluster.kubectl("exec", "p", "--", *command) == "1 2048 2048\n"

@@ -34,7 +34,10 @@ def run(machine):
 
 
 def test_cuda_bindings(run):
-    code = "print(*(n >> 20 for n in (*driver.cuMemGetInfo()[1:], driver.cuDeviceTotalMem(device)[1])))"
+    code = (
+        "print(*(n >> 20 for n in (*driver.cuMemGetInfo()[1:], "
+        "driver.cuDeviceTotalMem(device)[1])))"
+    )
     assert run(code) == "510 1024 1024\n"
 
 

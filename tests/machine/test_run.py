@@ -41,7 +41,10 @@ def test_the_command_starts_with_the_callers_signal_state(machine):
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
 def test_signals_are_passed_on(machine, name):
-    code = f"import signal as s, sys; s.signal(s.SIG{name}, lambda *_: sys.exit(9)); print(flush=True); input()"
+    code = (
+        f"import signal as s, sys; s.signal(s.SIG{name}, lambda *_: sys.exit(9)); "
+        "print(flush=True); input()"
+    )
     process = machine.start("--memory 1Gi", *python(code))
     process.stdout.readline()
     process.send_signal(signal.Signals[f"SIG{name}"])
@@ -100,7 +103,10 @@ def test_a_daemon_that_closed_its_files_keeps_the_booking(machine):
 
 
 def test_a_process_on_the_card_keeps_the_booking_when_all_else_is_gone(machine):
-    code = f"import os; os.closerange(3, 999); print(os.getppid(), flush=True); os.execv({TENANT[0]!r}, {TENANT!r})"
+    code = (
+        "import os; os.closerange(3, 999); print(os.getppid(), flush=True); "
+        f"os.execv({TENANT[0]!r}, {TENANT!r})"
+    )
     process = machine.start("--memory 3Gi", *python(code))
     keeper = int(process.stdout.readline())
     ask(process)

@@ -43,8 +43,14 @@ def test_the_json_contract():
     assert report["pods"] == [{**placed, "grants": [grant]}]
     assert report["cards"][0].pop("uuid").startswith("GPU-")
     assert report["cards"][0] == {
-        "node": "a", "index": 0, "model": "NVIDIA L40S", "numa": 0, "total_mib": 46068,
-        "bookable_mib": 45459, "booked_mib": 2000, "free_mib": 43459,
+        "node": "a",
+        "index": 0,
+        "model": "NVIDIA L40S",
+        "numa": 0,
+        "total_mib": 46068,
+        "bookable_mib": 45459,
+        "booked_mib": 2000,
+        "free_mib": 43459,
     }
     assert report["cards"][2]["numa"] is None
 
