@@ -125,14 +125,25 @@ def test_a_kubectl_dump_brings_its_pods_labels_and_taints(file):
 
 
 def test_names_stay_plain_text_in_tables():
+    pods = json.dumps(manifest("\x1b[31mredë", 99999))
     done = gpuslice(
-        "plan", "--cluster", EXAMPLE, "-", stdin=json.dumps(manifest("\x1b[31mred", 99999))
+        "plan", "--cluster", EXAMPLE, "-", stdin=pods, env={"PYTHONIOENCODING": "ascii"}
     )
     assert "\x1b" not in done.stdout
-    assert "\\x1b[31mred" in done.stdout
+    assert "\\x1b[31mred\\xeb" in done.stdout
 
 
-@pytest.mark.parametrize("text", [XML, CSV], ids=["xml", "csv"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        XML,
+        CSV,
+        CSV.replace(",", ";"),
+        "$ nvidia-smi -q -x\n" + XML,
+        "$ nvidia-smi --query-gpu=name,memory.total,memory.free\n" + CSV,
+    ],
+    ids=["xml", "csv", "semicolons", "prompt-xml", "prompt-csv"],
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_nvidia_smi_output(file, text, encoding):
     (found,) = read_cluster(

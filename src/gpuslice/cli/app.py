@@ -1,5 +1,6 @@
 """The `gpuslice` command."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -43,6 +44,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     try:
         app(prog_name="gpuslice")
     except InputError as error:

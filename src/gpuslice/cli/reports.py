@@ -1,5 +1,6 @@
 """The JSON that reports print, and the same facts as tables. The field names are public."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -68,7 +69,7 @@ def card_reports(nodes: Iterable[NodeState]) -> list[CardReport]:
 
 
 def as_json(report: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(report), indent=2).decode()
+    return json.dumps(msgspec.to_builtins(report), indent=2)
 
 
 def pod_table(pods: Sequence[PodReport]) -> str:

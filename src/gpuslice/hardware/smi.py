@@ -40,7 +40,16 @@ def is_xml(text: str) -> bool:
 
 
 def is_csv(text: str) -> bool:
-    return "memory.total" in _header(text.lstrip().partition("\n")[0].split(","))
+    return _find_header(text) is not None
+
+
+def _find_header(text: str) -> tuple[int, str] | None:
+    """The header's line and separator. A prompt may be above it, and a spreadsheet uses `;`."""
+    for number, line in enumerate(text[:4000].splitlines()):
+        for separator in ",;\t":
+            if "memory.total" in _header(line.split(separator)) and "--query" not in line:
+                return number, separator
+    return None
 
 
 def reported_failure(text: str) -> str | None:
@@ -66,13 +75,15 @@ def cards_from_xml(text: str, node: str) -> tuple[Card, ...]:
 
 
 def cards_from_csv(text: str, node: str) -> tuple[Card, ...]:
+    start, separator = _find_header(text) or (0, ",")
     try:
-        first, *rest = csv.reader(text.strip().splitlines(), skipinitialspace=True)
+        lines = text.splitlines()[start:]
+        first, *rest = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     except csv.Error as error:
         raise InputError(f"not valid CSV: {error}") from error
     header = _header(first)
     cards: list[Card] = []
-    for line, row in enumerate(rest, 2):
+    for line, row in enumerate(rest, start + 2):
         if not "".join(row).strip():
             continue
         if len(row) != len(header):
