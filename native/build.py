@@ -21,6 +21,7 @@ FLAGS = [
     # Our own calls and function pointers must mean our own functions, whatever is preloaded.
     "-Wl,-Bsymbolic",
     f"-ffile-prefix-map={NATIVE}=.",
+    "-U_FORTIFY_SOURCE",  # its checked calls are missing from older C libraries
     "-Iinclude",
 ]
 # A new glibc has these built in, but an old one in a container needs them named.

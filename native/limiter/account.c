@@ -5,6 +5,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "libc.h"
 #include "limits_file.h"
 #include "measure.h"
 #include "old_glibc.h"
@@ -22,24 +23,27 @@ static struct {
         uint64_t counted[2]; /* by enum memory, reservations included */
         int64_t correction;  /* what the driver showed beyond counted device memory */
         unsigned contexts;
-        bool stale; /* a context came or went, and no measurement has succeeded since */
+        /* Shared by allocations and frees. A measurement needs it alone, or the driver's figure
+         * could not be compared with our count. Taken before `lock`. */
+        pthread_rwlock_t calls;
     } cards[MOST_CARDS];
     /* An allocation under a page has 0 bytes here, and its page carries the charge. */
     struct table allocations, pages, contexts;
-    /* A measurement that overlaps a driver call cannot be compared with our count. */
-    unsigned calls_under_way;
-    uint64_t calls_begun;
+    unsigned calls_under_way; /* each may add an entry to the tables */
 } own;
 
-static void forget_parent(void) {
+static void reset(void) {
     memset(&own, 0, sizeof own);
+    for (int card = 0; card < MOST_CARDS; card++)
+        own.cards[card].calls = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
     usage_forget_slot();
     pthread_mutex_init(&lock, NULL);
 }
 
 static void open_once(void) {
+    reset();
     opened = limits() && usage_open(limits()->usage_path);
-    if (opened) pthread_atfork(NULL, NULL, forget_parent);
+    if (opened) call_in_forked_children(reset);
 }
 
 bool account_open(void) {
@@ -67,25 +71,23 @@ static void count(int card, enum memory kind, int64_t change) {
     publish(card);
 }
 
-static void begin_call(void) {
-    own.calls_under_way++;
-    own.calls_begun++;
-}
-
-/* Corrects our count by the driver's figure. Drops the lock meanwhile. */
+/* Corrects our count by the driver's figure. Needs the card to itself. */
 static bool measure(int card) {
     struct card_account *account = &own.cards[card];
-    if (!account->contexts || own.calls_under_way) return false;
-    uint64_t calls_before = own.calls_begun, measured;
-    pthread_mutex_unlock(&lock);
-    bool available = measure_own_memory(card, &measured);
+    uint64_t measured;
+    if (!account->contexts || !measure_own_memory(card, &measured)) return false;
     pthread_mutex_lock(&lock);
-    if (own.calls_begun != calls_before) return false;
-    account->stale = false;
-    if (!available) return false;
     account->correction = (int64_t)measured - (int64_t)account->counted[DEVICE_MEMORY];
     publish(card);
+    pthread_mutex_unlock(&lock);
     return true;
+}
+
+/* Does not wait, because a free may take as long as the kernels before it. */
+static void measure_if_quiet(int card) {
+    if (pthread_rwlock_trywrlock(&own.cards[card].calls) != 0) return;
+    measure(card);
+    pthread_rwlock_unlock(&own.cards[card].calls);
 }
 
 static bool within_limit(int card, uint64_t more) {
@@ -118,27 +120,37 @@ static bool make_room_in_tables(void) {
            table_make_room(&own.contexts, own.calls_under_way);
 }
 
-bool account_reserve(struct reservation wanted) {
+static bool reserve(struct reservation wanted, bool clear_dead) {
     pthread_mutex_lock(&lock);
-    if (own.cards[wanted.card].stale) measure(wanted.card);
-    bool taken = take(wanted);
-    if (!taken) {
-        measure(wanted.card);
-        usage_clear_dead();
-        taken = take(wanted);
-    }
-    if (taken) begin_call();
-    bool recordable = make_room_in_tables();
+    if (clear_dead) usage_clear_dead();
+    own.calls_under_way++;
+    bool taken = make_room_in_tables() && take(wanted);
+    if (!taken) own.calls_under_way--;
     pthread_mutex_unlock(&lock);
-    if (taken && !recordable) account_cancel(wanted);
-    return taken && recordable;
+    return taken;
+}
+
+/* Called with `lock` held, and releases it. */
+static void end_call(int card) {
+    own.calls_under_way--;
+    pthread_mutex_unlock(&lock);
+    pthread_rwlock_unlock(&own.cards[card].calls);
+}
+
+bool account_reserve(struct reservation wanted) {
+    for (int tries = 0; tries < 2; tries++) {
+        if (tries) measure_if_quiet(wanted.card);
+        pthread_rwlock_rdlock(&own.cards[wanted.card].calls);
+        if (reserve(wanted, tries)) return true;
+        pthread_rwlock_unlock(&own.cards[wanted.card].calls);
+    }
+    return false;
 }
 
 void account_cancel(struct reservation reservation) {
     pthread_mutex_lock(&lock);
     count(reservation.card, reservation.kind, -(int64_t)reservation.bytes);
-    own.calls_under_way--;
-    pthread_mutex_unlock(&lock);
+    end_call(reservation.card);
 }
 
 static uint64_t page_key(uint64_t pointer) { return pointer / DRIVER_PAGE + 1; }
@@ -188,81 +200,87 @@ void account_settle_allocation(struct reservation reservation, void *context, ui
                                              context, 0, (int8_t)reservation.card,
                                              reservation.kind});
     count(reservation.card, reservation.kind, (int64_t)added - (int64_t)reservation.bytes);
-    own.calls_under_way--;
-    pthread_mutex_unlock(&lock);
+    end_call(reservation.card);
 }
 
 struct release account_begin_free(uint64_t pointer) {
     pthread_mutex_lock(&lock);
-    begin_call();
     struct release release = take_out(pointer);
+    own.calls_under_way += release.known;
     pthread_mutex_unlock(&lock);
+    if (release.known) pthread_rwlock_rdlock(&own.cards[release.allocation.card].calls);
     return release;
 }
 
 void account_end_free(struct release release, bool freed) {
+    if (!release.known) return;
     pthread_mutex_lock(&lock);
-    if (release.known && (freed || make_room_in_tables())) {
+    if (freed || make_room_in_tables()) {
         uint64_t kept = freed ? 0 : record(release.allocation);
         count(release.allocation.card, release.allocation.kind,
               (int64_t)kept - (int64_t)bytes_released(release));
     }
-    own.calls_under_way--;
-    pthread_mutex_unlock(&lock);
+    end_call(release.allocation.card);
 }
 
-uint64_t account_context_estimate(int card) {
-    uint64_t measured = usage_context_size(card);
-    return measured ? measured : FIRST_CONTEXT_ESTIMATE;
+bool account_reserve_context(int card, struct reservation *reservation) {
+    uint64_t known = usage_context_size(card);
+    *reservation = (struct reservation){card, DEVICE_MEMORY, known ? known : FIRST_CONTEXT_ESTIMATE};
+    pthread_rwlock_wrlock(&own.cards[card].calls);
+    measure(card);
+    if (reserve(*reservation, true)) return true;
+    pthread_rwlock_unlock(&own.cards[card].calls);
+    return false;
 }
 
 bool account_settle_context(struct reservation reservation, void *context) {
     int card = reservation.card;
     struct card_account *account = &own.cards[card];
+    int64_t correction_before = account->correction;
+    account->contexts++;
+    bool measured = measure(card);
+    int64_t excess = account->correction - correction_before;
+    if (measured && account->contexts == 1)
+        usage_set_context_size(card, (uint64_t)((int64_t)reservation.bytes + excess));
     pthread_mutex_lock(&lock);
     table_add(&own.contexts, (struct holding){(uintptr_t)context, reservation.bytes, context, 0,
                                               (int8_t)card, DEVICE_MEMORY});
-    own.calls_under_way--;
-    account->contexts++;
-    account->stale = true;
-    /* With nothing else on the card, what the driver shows is the size of a context. */
-    if (measure(card) && account->counted[DEVICE_MEMORY] == reservation.bytes)
-        usage_set_context_size(card, (uint64_t)((int64_t)reservation.bytes + account->correction));
-    if (!within_limit(card, 0)) usage_clear_dead();
-    bool fits = account->correction <= 0 || within_limit(card, 0);
-    pthread_mutex_unlock(&lock);
+    if (excess > 0) usage_clear_dead();
+    bool fits = excess <= 0 || within_limit(card, 0);
+    end_call(card);
     return fits;
 }
 
-void account_begin_destroy(void) {
+int account_begin_destroy(void *context) {
     pthread_mutex_lock(&lock);
-    begin_call();
+    struct holding *known = table_find(&own.contexts, (uintptr_t)context);
+    int card = known ? known->card : NOT_GRANTED;
     pthread_mutex_unlock(&lock);
+    if (card != NOT_GRANTED) pthread_rwlock_wrlock(&own.cards[card].calls);
+    return card;
 }
 
 static void uncount(const struct holding *holding) {
     count(holding->card, holding->kind, -(int64_t)holding->bytes);
 }
 
-void account_end_destroy(void *context) {
-    pthread_mutex_lock(&lock);
-    own.calls_under_way--;
-    struct holding *known = table_find(&own.contexts, (uintptr_t)context);
-    if (known) {
-        int card = known->card;
+void account_end_destroy(int card, void *destroyed_context) {
+    if (card == NOT_GRANTED) return;
+    if (destroyed_context) {
+        pthread_mutex_lock(&lock);
         if (--own.cards[card].contexts == 0) own.cards[card].correction = 0;
-        own.cards[card].stale = true;
-        table_remove_context(&own.allocations, context, uncount);
-        table_remove_context(&own.pages, context, uncount);
-        table_remove_context(&own.contexts, context, uncount);
+        table_remove_context(&own.allocations, destroyed_context, uncount);
+        table_remove_context(&own.pages, destroyed_context, uncount);
+        table_remove_context(&own.contexts, destroyed_context, uncount);
+        pthread_mutex_unlock(&lock);
         measure(card);
     }
-    pthread_mutex_unlock(&lock);
+    pthread_rwlock_unlock(&own.cards[card].calls);
 }
 
 uint64_t account_used(int card) {
+    measure_if_quiet(card);
     pthread_mutex_lock(&lock);
-    measure(card);
     usage_clear_dead();
     uint64_t used = usage_total(card);
     pthread_mutex_unlock(&lock);

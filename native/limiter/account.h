@@ -1,7 +1,7 @@
 /* This process's account: what it holds on each card, and whether the workload may take more.
  *
- * Memory is reserved before the driver is asked, and settled or cancelled after. No lock is held
- * during a driver call, since a free can wait a long time for kernels. */
+ * Memory is reserved before the driver is asked, and settled or cancelled after. Allocations and
+ * frees run side by side. A context call has its card to itself, so that it can be measured. */
 #pragma once
 
 #include <stdbool.h>
@@ -29,8 +29,8 @@ void account_cancel(struct reservation reservation);
 void account_settle_allocation(struct reservation reservation, void *context, uint64_t pointer,
                                uint64_t bytes);
 
-/* A context's size is not known beforehand, so this is what to reserve for one. */
-uint64_t account_context_estimate(int card);
+/* A context's size is not known beforehand, so this reserves an estimate. */
+bool account_reserve_context(int card, struct reservation *reservation);
 
 /* False if the context turned out to take the workload over its limit. */
 bool account_settle_context(struct reservation reservation, void *context);
@@ -45,8 +45,8 @@ struct release account_begin_free(uint64_t pointer);
 void account_end_free(struct release release, bool freed);
 
 /* Brackets a call that may destroy a context, and with it the context's allocations. */
-void account_begin_destroy(void);
-void account_end_destroy(void *destroyed_context);
+int account_begin_destroy(void *context);
+void account_end_destroy(int card, void *destroyed_context);
 
 /* What the whole workload holds, freshly measured. */
 uint64_t account_used(int card);

@@ -31,6 +31,8 @@
     X(cuMemAllocPitch_v2)                                                                          \
     X(cuMemFree_v2)                                                                                \
     X(cuMemGetInfo_v2)                                                                             \
+    X(nvmlDeviceGetCount)                                                                          \
+    X(nvmlDeviceGetHandleByIndex)                                                                  \
     X(nvmlDeviceGetCount_v2)                                                                       \
     X(nvmlDeviceGetHandleByIndex_v2)                                                               \
     X(nvmlDeviceGetIndex)                                                                          \
@@ -53,7 +55,7 @@ enum call { HOOKED_CALLS(AS_CALL_ID) OTHER_CALLS(AS_CALL_ID) CALL_COUNT };
 /* NULL if the program has not loaded that library, or the driver is too old for the call. */
 void *driver_function(enum call call);
 
-/* For measuring in programs that do not use NVML themselves. */
+void driver_find_functions(void);
 bool driver_load_nvml(void);
 
 /* Our stand-in for a function of the driver, or else the same pointer. */

@@ -3,7 +3,9 @@
 
 #include "account.h"
 #include "devices.h"
+#include "libc.h"
 #include "limits_file.h"
+#include "measure.h"
 
 /* Orders this process's context calls on one card. The driver may reuse a handle at once. */
 static pthread_mutex_t locks[MOST_CARDS] = {[0 ... MOST_CARDS - 1] = PTHREAD_MUTEX_INITIALIZER};
@@ -16,13 +18,17 @@ static void forget_parent(void) {
     }
 }
 
-static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_parent); }
+static void watch_for_forks(void) { call_in_forked_children(forget_parent); }
 
 CUresult cuInit(unsigned flags) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!REAL(cuInit)) return CUDA_ERROR_NO_DEVICE;
     if (!account_join()) return CUDA_ERROR_NOT_PERMITTED;
     pthread_once(&once, watch_for_forks);
+    /* These take the loader's lock, which a library's constructor holds when it calls us. So they
+     * must not be left until we hold a lock of our own. */
+    measure_start();
+    driver_find_functions();
     return REAL(cuInit)(flags);
 }
 
@@ -36,11 +42,6 @@ static CUresult granted_card(CUdevice device, int *card) {
     return CUDA_ERROR_INVALID_DEVICE;
 }
 
-static bool reserve_context(int card, struct reservation *reservation) {
-    *reservation = (struct reservation){card, DEVICE_MEMORY, account_context_estimate(card)};
-    return account_reserve(*reservation);
-}
-
 static bool primary_is_active(CUdevice device) {
     unsigned flags;
     int active = 0;
@@ -48,17 +49,17 @@ static bool primary_is_active(CUdevice device) {
 }
 
 static CUresult end_primary(CUresult (*call)(CUdevice), CUdevice device, int card) {
-    account_begin_destroy();
+    int held_card = account_begin_destroy(primaries[card]);
     CUresult result = call(device);
     CUcontext ended = primary_is_active(device) ? NULL : primaries[card];
     if (ended) primaries[card] = NULL;
-    account_end_destroy(ended);
+    account_end_destroy(held_card, ended);
     return result;
 }
 
 static CUresult start_primary(CUcontext *context, CUdevice device, int card) {
     struct reservation reservation;
-    if (!reserve_context(card, &reservation)) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (!account_reserve_context(card, &reservation)) return CUDA_ERROR_OUT_OF_MEMORY;
     CUresult result = CUDA(cuDevicePrimaryCtxRetain, context, device);
     if (result != CUDA_SUCCESS) {
         account_cancel(reservation);
@@ -110,13 +111,13 @@ CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) {
 }
 
 static CUresult destroy_locked(CUresult (*call)(CUcontext), CUcontext context) {
-    account_begin_destroy();
+    int card = account_begin_destroy(context);
     CUresult result = call(context);
-    account_end_destroy(result == CUDA_SUCCESS ? context : NULL);
+    account_end_destroy(card, result == CUDA_SUCCESS ? context : NULL);
     return result;
 }
 
-/* The handle does not say which card it is on, and its successor may be on any of them. */
+/* Once the handle is free, the driver may give it to a new context on any card. */
 static CUresult destroy(CUresult (*call)(CUcontext), CUcontext context) {
     if (!call || !account_open()) return CUDA_ERROR_NOT_INITIALIZED;
     for (int card = 0; card < limits()->card_count; card++) pthread_mutex_lock(&locks[card]);
@@ -133,9 +134,10 @@ static CUresult begin_create(CUdevice device, struct reservation *reservation) {
     int card;
     CUresult result = granted_card(device, &card);
     if (result != CUDA_SUCCESS) return result;
-    if (!reserve_context(card, reservation)) return CUDA_ERROR_OUT_OF_MEMORY;
     pthread_mutex_lock(&locks[card]);
-    return CUDA_SUCCESS;
+    if (account_reserve_context(card, reservation)) return CUDA_SUCCESS;
+    pthread_mutex_unlock(&locks[card]);
+    return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 static CUresult finish_create(struct reservation reservation, CUresult result, CUcontext *context) {

@@ -2,10 +2,10 @@
  * Linking needs nothing here, since our exports come first in the search order. */
 #include <dlfcn.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "driver.h"
+#include "libc.h"
 
 #define AS_NAME(name) #name,
 #define AS_POINTER(name) (void *)name,
@@ -16,17 +16,8 @@ static void *const stand_ins[] = {HOOKED_CALLS(AS_POINTER)};
 #define CUDA_LIBRARY "libcuda.so.1"
 #define NVML_LIBRARY "libnvidia-ml.so.1"
 
-typedef void *dlsym_function(void *, const char *);
-
 /* `gpuslice run` looks this up to see that the library was preloaded. */
 __attribute__((visibility("default"))) const int gpuslice_limiter_loaded = 1;
-
-static dlsym_function *real_dlsym(void) {
-    static dlsym_function *_Atomic found;
-    if (!found) found = (dlsym_function *)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
-    if (!found) abort();
-    return found;
-}
 
 /* The handle is never closed, so the functions we keep stay mapped. */
 static void *loaded_library(enum call call) {
@@ -45,6 +36,10 @@ void *driver_function(enum call call) {
     function = library ? real_dlsym()(library, names[call]) : NULL;
     if (!function) dlerror(); /* our failure must not show up in the program's next dlerror */
     return functions[call] = function;
+}
+
+void driver_find_functions(void) {
+    for (int call = 0; call < CALL_COUNT; call++) driver_function(call);
 }
 
 bool driver_load_nvml(void) {

@@ -1,6 +1,5 @@
 #include "measure.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -9,11 +8,13 @@
 
 #define NOT_AVAILABLE (~0ull)
 
-static bool nvml_started;
+static _Atomic bool nvml_started;
 
 /* Never shut down. NVML counts its users, so the program's own shutdown does not end ours. */
-static void start_nvml(void) {
-    nvml_started = driver_load_nvml() && REAL(nvmlInit_v2) && REAL(nvmlInit_v2)() == NVML_SUCCESS;
+void measure_start(void) {
+    if (!nvml_started && driver_load_nvml() && REAL(nvmlInit_v2) &&
+        REAL(nvmlInit_v2)() == NVML_SUCCESS)
+        nvml_started = true;
 }
 
 /* The caller frees the list. It may grow between asking for its size and reading it. */
@@ -32,8 +33,6 @@ static nvmlProcessInfo_t *list_processes(nvmlDevice_t device, unsigned *count) {
 }
 
 bool measure_own_memory(int card, uint64_t *bytes) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_nvml);
     nvmlDevice_t device;
     if (!nvml_started ||
         NVML(nvmlDeviceGetHandleByUUID, limits()->cards[card].uuid, &device) != NVML_SUCCESS)

@@ -5,6 +5,8 @@
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "limits_file.h"
@@ -27,11 +29,27 @@ struct usage {
 static struct usage *usage;
 static int file = -1; /* never closed: closing any descriptor of the file would drop our lock */
 static int own_slot = -1;
+static const char *file_path;
+static struct stat identity;
 
-static const char *map_file(const char *path) {
-    file = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
-    if (file < 0) return strerror(errno);
-    if (lseek(file, 0, SEEK_END) < (off_t)sizeof *usage && ftruncate(file, sizeof *usage) != 0)
+/* fstat is a symbol only from glibc 2.33 on. */
+static bool identify(struct stat *status) { return syscall(SYS_fstat, file, status) == 0; }
+
+static bool open_file(void) {
+    file = open(file_path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+    return file >= 0;
+}
+
+/* A daemon closes all its descriptors, and the number may by now be its log's. */
+static bool still_open(void) {
+    struct stat now;
+    return (identify(&now) && now.st_dev == identity.st_dev && now.st_ino == identity.st_ino) ||
+           open_file();
+}
+
+static const char *map_file(void) {
+    if (!open_file() || !identify(&identity)) return strerror(errno);
+    if (identity.st_size < (off_t)sizeof *usage && ftruncate(file, sizeof *usage) != 0)
         return strerror(errno);
     struct usage *mapped = mmap(NULL, sizeof *usage, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (mapped == MAP_FAILED) return strerror(errno);
@@ -43,7 +61,8 @@ static const char *map_file(const char *path) {
 }
 
 bool usage_open(const char *path) {
-    const char *problem = map_file(path);
+    file_path = path;
+    const char *problem = map_file();
     if (problem) complain("no GPU can be used, because of the usage file %s: %s", path, problem);
     return !problem;
 }
@@ -69,6 +88,10 @@ static bool is_clear(struct slot *slot) {
 }
 
 bool usage_claim_slot(void) {
+    if (own_slot < 0 && !still_open()) {
+        complain("the usage file %s cannot be opened again: %s", file_path, strerror(errno));
+        return false;
+    }
     for (int slot = 0; own_slot < 0 && slot < SLOT_COUNT; slot++) {
         if (!set_lock(slot, F_WRLCK)) continue;
         clear(&usage->slots[slot]);
@@ -99,6 +122,7 @@ uint64_t usage_total(int card) {
 
 /* Whoever can take a slot's lock knows that its process is dead and that nobody is moving in. */
 void usage_clear_dead(void) {
+    if (!still_open()) return;
     for (int slot = slots_used() - 1; slot >= 0; slot--) {
         if (slot == own_slot || is_clear(&usage->slots[slot]) || !set_lock(slot, F_WRLCK)) continue;
         clear(&usage->slots[slot]);

@@ -48,8 +48,8 @@ static bool read_cards(const char *folder) {
     bool readable = fscanf(file, "gpuslice-sim 1 context %llu", &context_mib) == 1;
     for (int number = 0; readable && number < SIM_MOST_CARDS; number++) {
         struct sim_card card = {.number = number};
-        if (fscanf(file, " card %47s %31s %lld %llu %llu %d %95[^\n]", card.uuid, card.bus_id,
-                   &total, &reserved, &preused, &mig, card.model) != 7)
+        if (fscanf(file, " card %47s %31s %lld %llu %llu %d %d %95[^\n]", card.uuid, card.bus_id,
+                   &total, &reserved, &preused, &mig, &card.compute_mode, card.model) != 8)
             break;
         card.size_known = total >= 0;
         /* A card that cannot tell its size shares the host's memory. */

@@ -21,6 +21,7 @@ struct sim_card {
     char model[96];
     bool size_known;
     bool mig;
+    int compute_mode; /* as NVML numbers them; reported, but not enforced */
     uint64_t total, reserved;
     uint64_t preused; /* in use by nothing that the process list shows */
 };

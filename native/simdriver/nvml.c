@@ -103,6 +103,12 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) {
+    return nvmlDeviceGetHandleByIndex_v2(index, device);
+}
+
 static nvmlReturn_t find_handle(const char *name, nvmlDevice_t *device) {
     TRY(check(name ? device : NULL));
     for (int index = 0; index < sim_machine()->card_count; index++) {
@@ -160,6 +166,12 @@ nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsign
     TRY(check_device(device, pending ? current : NULL));
     if (!card_of(device)->mig) return NVML_ERROR_NOT_SUPPORTED;
     *current = *pending = 1;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
+    TRY(check_device(device, mode));
+    *mode = (nvmlComputeMode_t)card_of(device)->compute_mode;
     return NVML_SUCCESS;
 }
 

@@ -127,6 +127,15 @@ def test_a_card_of_unknown_size_goes_only_whole_and_a_mig_card_not_at_all():
     assert desk.last.grants[0].memory_mib is None
 
 
+def test_booking_a_key_again_replaces_what_it_held():
+    desk = Desk(node(8000))
+    desk.add(1000)
+    for waiting, booked in ((False, 2000), (False, 2000), (True, 1000)):
+        desk.ledger.book("again", replace(desk.last, waiting=waiting))
+        assert desk.booked() == [booked]
+    assert (desk.add(6001), desk.add(6000)) == (None, [0])
+
+
 def test_an_oversold_card_shows_its_excess_and_takes_no_more():
     desk = Desk(node(8000))
     desk.add(6000)

@@ -24,7 +24,7 @@ HOMES = {card.uuid: each.name for each in NODES for card in each.cards}
 
 shares = st.fixed_dictionaries(
     {
-        "memory": st.sampled_from([50, 200, 350, 500, 900]),
+        "memory": st.sampled_from([50, 100, 200, 350, 500]),
         "compute": st.sampled_from([0, 0, 40, 70]),
     },
     optional={"gpu": st.sampled_from([1, 2])},

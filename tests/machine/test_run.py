@@ -23,13 +23,14 @@ def python(code):
 
 
 @pytest.mark.parametrize(
-    ("script", "status"), [("exit 0", 0), ("exit 42", 42), ("kill -9 $$", 137)]
+    ("script", "status"),
+    [("exit 0", 0), ("exit 42", 42), ("kill -9 $$", 137), ("kill -INT $$", -2)],
 )
 def test_exit_status_and_streams_are_the_commands(machine, script, status):
     arguments = machine.arguments("--memory 1Gi", "sh", "-c", f"cat; echo err >&2; {script}")
     done = gpuslice(*arguments, stdin="in")
     assert (done.returncode, done.stdout, done.stderr) == (status, "in", "err\n")
-    assert not list(machine.folder.glob("state/*/run-*"))
+    assert not list(machine.folder.glob("state/*/gpuslice-run-*"))
 
 
 def test_the_command_starts_with_the_callers_signal_state(machine):
@@ -126,7 +127,7 @@ def test_the_queue_is_in_order_of_arrival(machine):
         )
         assert waiters[name].stderr.readline().startswith("gpuslice: waiting")
     overtaker = gpuslice(*machine.arguments("--memory 1Gi", "true"))
-    assert_one_clear_error(overtaker, "behind 4 commands", status=75)
+    assert_one_clear_error(overtaker, "is behind sh (pid", status=75)
     waiters.pop("quitter").kill()
     holder.terminate()
     assert [waiter.wait() for waiter in waiters.values()] == [0, 0, 0]
@@ -207,7 +208,7 @@ def test_bad_input_is_one_error_and_books_nothing(machine, flags, command, statu
 
 def test_a_live_booking_that_cannot_be_read_stops_all_booking(machine):
     ask(machine.start("--memory 1Gi", *TENANT))
-    (record,) = machine.folder.glob("state/*/run-*/run.json")
+    (record,) = machine.folder.glob("state/*/gpuslice-run-*/run.json")
     record.write_text('{"version": 2}')
     assert_one_clear_error(gpuslice(*machine.arguments("--memory 1Gi", "true")), "upgrade gpuslice")
 
@@ -226,3 +227,64 @@ def test_a_program_for_another_processor_is_refused(machine):
     program.write_bytes(b"\x7fELF\x01" + bytes(100))
     program.chmod(0o755)
     assert_one_clear_error(gpuslice(*machine.arguments("", program)), "another kind of processor")
+
+
+def test_only_our_own_files_are_removed_from_the_state_folder(machine):
+    assert machine.has_room("1Gi")
+    (folder,) = machine.folder.glob("state/simulated-*")
+    kept = [folder / name / "model.ckpt" for name in ("run-baseline", "gpuslice-run-" + "0" * 16)]
+    for path in kept:
+        path.parent.mkdir()
+        path.touch()
+    assert machine.has_room("4Gi")
+    assert all(path.exists() for path in kept)
+
+
+def waiting(machine, memory):
+    waiter = machine.start(f"--memory {memory} --wait", "true", process_group=0)
+    assert waiter.stderr.readline().startswith("gpuslice: waiting")
+    return waiter
+
+
+def test_a_waiter_keeps_others_only_from_cards_that_it_could_use(machine):
+    machine.has(4096, 40000)
+    ask(machine.start("--memory 20000Mi", *TENANT))
+    waiting(machine, "30000Mi")
+    assert (machine.has_room("4Gi"), machine.has_room("5Gi")) == (True, False)
+
+
+def test_waiting_for_unmanaged_memory_to_go_blocks_nobody(machine):
+    stranger = machine.spawn("simulate", machine.file, "--", *TENANT)
+    ask(stranger)
+    waiter = waiting(machine, "4Gi")
+    assert machine.has_room("1Gi")
+    stranger.kill()
+    assert waiter.wait() == 0
+
+
+def test_a_stopped_waiter_blocks_nobody_for_long(machine):
+    holder = machine.start("--memory 4Gi", *TENANT)
+    ask(holder)
+    waiter = waiting(machine, "4Gi")
+    waiter.send_signal(signal.SIGTSTP)
+    try:
+        os.waitpid(waiter.pid, os.WUNTRACED)
+        holder.terminate()
+        wait_for(lambda: machine.has_room("4Gi"), "the stopped waiter to be passed over")
+    finally:
+        waiter.send_signal(signal.SIGCONT)
+    assert waiter.wait() == 0
+
+
+def test_a_card_in_exclusive_compute_mode_takes_one_tenant(machine):
+    machine.file.write_text("name, memory.total, compute_mode\nTesla T4, 4096, Exclusive_Process")
+    ask(machine.start("--memory 1Gi", *TENANT))
+    done = gpuslice(*machine.arguments("--memory 1Gi", "true"))
+    assert_one_clear_error(done, "1 of 1 tenants", status=75)
+
+
+def test_a_script_without_an_interpreter_line_runs(machine):
+    script = machine.folder / "script"
+    script.write_text("exit $1")
+    script.chmod(0o755)
+    assert gpuslice(*machine.arguments("", script, "5")).returncode == 5

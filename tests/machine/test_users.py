@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import gpuslice as package
-from tests.conftest import assert_one_clear_error, gpuslice
+from tests.conftest import GPUSLICE, assert_one_clear_error, gpuslice
+from tests.machine.conftest import TENANT, ask
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="becoming other users needs root")
 
@@ -68,7 +69,7 @@ def run_as(machine):
 def test_users_see_but_cannot_remove_each_others_bookings(run_as):
     first = run_as(60001, "3Gi", "echo $PPID $$; exec cat")
     pids = [first.pid, *map(int, first.stdout.readline().split())]
-    assert run_as(60002, "1Gi", "rm -rf state/*/run-* 2>/dev/null").wait() == 1
+    assert run_as(60002, "1Gi", "rm -rf state/*/gpuslice-run-* 2>/dev/null").wait() == 1
     assert run_as(60002, "2Gi", "true").wait() == 75
     for pid in pids:
         os.kill(pid, 9)
@@ -85,3 +86,10 @@ def test_a_program_that_would_drop_the_preload_is_refused(machine):
     script.chmod(0o755)
     for each in (program, script):
         assert_one_clear_error(gpuslice(*machine.arguments("", each)), "ignores LD_PRELOAD")
+
+
+def test_a_tenant_in_another_pid_namespace_counts_once(machine):
+    ask(machine.start("--memory 2000Mi", *TENANT), 1586)
+    apart = ["unshare", "--pid", "--fork", "--mount-proc", *GPUSLICE]
+    runs = [[*apart, *machine.arguments(f"--memory {mib}Mi", "true")] for mib in (2096, 2097)]
+    assert [subprocess.run(run, check=False).returncode for run in runs] == [0, 75]

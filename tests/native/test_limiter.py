@@ -1,10 +1,12 @@
 """The limiter on the simulated driver."""
 
 import random
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from gpuslice.simulator.machine import driver_library
 from tests.builders import node
 
 OUT_OF_MEMORY, INVALID_DEVICE, NOT_PERMITTED = -2, -101, 800
@@ -165,3 +167,21 @@ def test_racing_processes_never_pass_the_limit_together(bench):
         process.send("sum(alloc(2 * MIB) > 0 for _ in range(1500))")
     assert sum(process.receive() for process in processes) == (5000 - 6 * 414) // 2
     assert bench.start(bench.bare())("nvml()[0]") == 5000
+
+
+def test_a_process_that_has_closed_its_descriptors_still_shares_the_limit(bench):
+    environment = bench.limited(1024)
+    workers = [bench.start(environment) for _ in range(3)]
+    started = [each("nvml() and daemonise() and retain()") > 0 for each in workers]
+    assert started == [True, True, False]
+
+
+@pytest.mark.parametrize("race", ["last-block", "new-context", "reports"])
+def test_races(bench, race):
+    """races.c describes them."""
+    bench.use(node(16000, 16000), context_mib=600)
+    program = bench.compile("races.c", "races", driver_library("libcuda.so.1"), "-pthread")
+    done = subprocess.run(
+        [program, race], env=bench.limited(1300, 1300), capture_output=True, text=True, check=False
+    )
+    assert (done.stdout, done.stderr) == ("0 wrong\n", "")

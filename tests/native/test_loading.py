@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -42,6 +43,13 @@ def test_a_program_without_a_driver_notices_nothing():
     script = "import ctypes; print(hasattr(ctypes.CDLL(None), 'cuInit'))"
     environment = {**os.environ, "LD_PRELOAD": str(library())}
     assert output(sys.executable, "-c", script, env=environment) == "False\n"
+
+
+@pytest.mark.skipif(not shutil.which("musl-gcc"), reason="musl-gcc is not installed")
+def test_a_musl_program_starts_and_its_dlsym_works(tmp_path):
+    source = '#include <dlfcn.h>\nint main() { return !dlsym(RTLD_DEFAULT, "puts"); }'
+    output("musl-gcc", "-xc", "-", "-o", tmp_path / "musl", input=source)
+    assert output(tmp_path / "musl", env={"LD_PRELOAD": str(library())}) == ""
 
 
 def test_the_limiter_needs_no_symbol_newer_than_glibc_2_17():

@@ -75,6 +75,11 @@ def in_forked_child(function):
     return os.read(reader, 1000).decode()
 
 
+def daemonise():
+    os.closerange(3, 100)
+    return [os.open(os.devnull, os.O_RDWR) for _ in range(10)]
+
+
 if __name__ == "__main__":
     for line in sys.stdin:
         print(repr(eval(line)), flush=True)

@@ -174,6 +174,8 @@ BOMB = "a: &a [x, x]\n" + "".join(
         ("a: " + "[" * 100_000, "nest(ed|ing)"),
         ("a: &a [*a]", "nested"),
         (BOMB, "aliases"),
+        ("a: !!bool x", "tag"),
+        ('{"nodes": [{"name": "\\ud800"}]}', "not valid"),
         (cluster(memory=16000), r"nodes\[0\].cards\[0\].memory: .* write 16000Mi"),
         (cluster(reserved="16Gi"), "leaves nothing"),
         (cluster(count=-1), r"cards\[0\].count"),

@@ -17,7 +17,7 @@ from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.plugin import Plugin
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import RecordStore
-from gpuslice.core.cards import Card
+from gpuslice.core.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grants
 from gpuslice.core.policies import Policy
@@ -159,11 +159,10 @@ class _Agent:
         readings = nvml.read_cards()
         # Tenants may come and go during the reading, and none must pass for a stranger.
         grants = earlier | {each.uid: each.grants for each in list(self._guard.records.values())}
-        return tuple(
-            replace(
-                with_unmanaged(reading, grants, processes.pod_of),
-                headroom_mib=self._settings.headroom_mib,
-                max_tenants=self._settings.tenants,
-            )
-            for reading in readings
-        )
+        cards = (with_unmanaged(reading, grants, processes.pod_of) for reading in readings)
+        return tuple(map(self._as_configured, cards))
+
+    def _as_configured(self, card: Card) -> Card:
+        held_by_compute_mode = card.max_tenants < DEFAULT_TENANTS
+        tenants = card.max_tenants if held_by_compute_mode else self._settings.tenants
+        return replace(card, headroom_mib=self._settings.headroom_mib, max_tenants=tenants)

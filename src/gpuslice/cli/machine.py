@@ -60,13 +60,21 @@ def run(
         say(f"warning: {warning}")
     on_wait = (lambda reason: say(f"waiting: {reason}")) if wait else None
     try:
-        raise typer.Exit(run_command(command, request, State(folder), on_wait))
+        status = run_command(command, request, State(folder), on_wait)
     except NoRoom as refusal:
         say(f"no room: {refusal}")
         raise typer.Exit(NO_ROOM) from None
     except CannotStart as failure:
         say(str(failure))
         raise typer.Exit(failure.status) from None
+    except KeyboardInterrupt:
+        status = -signal.SIGINT
+    if status == -signal.SIGINT:
+        # A shell stops its loop or script only if we die of the interrupt too.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.raise_signal(signal.SIGINT)
+    raise typer.Exit(status if status >= 0 else 128 - status)
 
 
 def _request(program: str, memory: str | None, compute: int, gpus: int) -> Request:

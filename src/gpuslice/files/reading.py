@@ -63,7 +63,10 @@ def _parse(text: str, source: str) -> list[Any]:
         except json.JSONDecodeError:
             pass  # YAML may start with a bracket too, and its errors give the place
     _check_size(text, source)
-    return list(yaml.load_all(text, _Loader))
+    try:
+        return list(yaml.load_all(text, _Loader))
+    except (LookupError, AttributeError, TypeError) as error:  # PyYAML's answer to `!!bool x`
+        raise ValueError("a value does not suit its !! tag") from error
 
 
 def _check_size(text: str, source: str) -> None:
@@ -89,7 +92,13 @@ def _check_size(text: str, source: str) -> None:
 
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {
+            _without_nulls(key): _without_nulls(item)
+            for key, item in value.items()
+            if item is not None
+        }
     if isinstance(value, list):
         return [_without_nulls(item) for item in value]
+    if isinstance(value, str) and not value.isascii():
+        value.encode()  # JSON can spell half a character, which would fail wherever it is printed
     return value

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import pynvml
 from msgspec import Struct
 
-from gpuslice.core.cards import Card
+from gpuslice.core.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.errors import InputError
 from gpuslice.core.units import MIB, mib_up
 from gpuslice.hardware import sysfs
@@ -17,6 +17,10 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+_TENANTS_BY_MODE = {
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: 0,
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: 1,
+}
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
@@ -71,6 +75,7 @@ def _read_card(index: int) -> Reading:
     memory = _memory(handle)
     pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
     mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    compute_mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
     card = Card(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -78,6 +83,7 @@ def _read_card(index: int) -> Reading:
         total_mib=memory.total // MIB if memory else None,
         reserved_mib=mib_up(memory.reserved) if memory else 0,
         numa=sysfs.numa_node(pci.busId) if pci else None,
+        max_tenants=_TENANTS_BY_MODE.get(compute_mode, DEFAULT_TENANTS),
         mig=bool(mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
     )
     return Reading(card, min(before.used, memory.used) if before and memory else 0, processes)

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from gpuslice.core.cards import Card
+from gpuslice.core.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.errors import InputError
 
 _XML_FIELDS = {
@@ -18,9 +18,12 @@ _XML_FIELDS = {
     "memory.reserved": "fb_memory_usage/reserved",
     "memory.used": "fb_memory_usage/used",
     "memory.free": "fb_memory_usage/free",
+    "compute_mode": "compute_mode",
     "mig.mode.current": "mig_mode/current_mig",
 }
 _CSV_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid"}
+_TENANTS_BY_MODE = {"prohibited": 0, "exclusive_process": 1}
+_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NO_VALUE = ("", "n/a", "not supported", "insufficient permissions", "unknown error")
 _FAILURES = (
     "No devices were found",
@@ -121,9 +124,11 @@ def _card(fields: Mapping[str, str], node: str, index: int) -> Card:
             used = missing
         elif reserved is None:
             reserved = missing
+    real_uuid = _UUID.fullmatch(fields.get("uuid", ""))  # people blank them out before sharing
     return Card(
         index=index,
-        uuid=_value(fields, "uuid") or made_up_uuid(node, index),
+        uuid=real_uuid[0] if real_uuid else made_up_uuid(node, index),
+        max_tenants=_TENANTS_BY_MODE.get(fields.get("compute_mode", "").lower(), DEFAULT_TENANTS),
         model=_value(fields, "name") or "unknown",
         total_mib=total,
         reserved_mib=reserved or 0,

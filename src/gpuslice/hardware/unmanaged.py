@@ -1,6 +1,6 @@
 """Telling our tenants' memory from everyone else's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,23 +12,27 @@ from gpuslice.hardware.nvml import Reading
 
 
 def with_unmanaged(
-    reading: Reading, bookings: Mapping[str, Grants], owner_of: Callable[[int], str | None]
+    reading: Reading,
+    bookings: Mapping[str, Grants],
+    owner_of: Callable[[int], str | None],
+    out_of_sight: Iterable[str] = (),
 ) -> Card:
-    """The card with its unmanaged memory filled in. `owner_of` maps a pid to a booking's key.
+    """The card with its unmanaged memory filled in.
 
-    The process list alone is not enough: it leaves out processes in other pid namespaces. So
-    memory in use beyond what the tenants present could account for counts as unmanaged too.
+    `owner_of` maps a pid to a booking's key. `out_of_sight` names bookings that have processes in
+    another pid namespace. The process list leaves those out, and strangers there too. So memory in
+    use beyond what the tenants present could account for also counts as unmanaged.
     """
+    loads = {key: peaks(grants).get(reading.card.uuid) for key, grants in bookings.items()}
+    booked = {key: load.memory_mib * MIB for key, load in loads.items() if load is not None}
+    present = set(out_of_sight)
     strangers = 0
-    tenants: dict[str, int] = {}
     for pid, size in reading.process_bytes.items():
-        owner = owner_of(pid) or ""
-        load = peaks(bookings.get(owner, ())).get(reading.card.uuid)
-        if load is not None:
-            tenants[owner] = load.memory_mib * MIB
+        if (owner := owner_of(pid)) in booked:
+            present.add(owner)
         elif Path(f"/proc/{pid}").exists():  # a tenant that has just ended is no stranger
             strangers += size
-    unexplained = reading.used_bytes - sum(tenants.values())
+    unexplained = reading.used_bytes - sum(booked.get(key, 0) for key in present)
     # Rounded down, as nvidia-smi's `used` is, or an idle card's stray kilobytes would cost 1 MiB.
     unmanaged = max(mib_up(strangers), unexplained // MIB)
     return replace(reading.card, unmanaged_mib=unmanaged)

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError
-from gpuslice.core.grants import Grants
+from gpuslice.core.fit import misfit
+from gpuslice.core.grants import Grants, grant_for
 from gpuslice.core.ledger import CardState, Ledger, NodeState
 from gpuslice.core.placement import place
 from gpuslice.core.policies import DEFAULT_POLICY, policy_named
@@ -32,50 +33,66 @@ def book(
 ) -> tuple[Claim, Grants]:
     """Waits if `on_wait` is given, and tells it why. Otherwise raises NoRoom."""
     with nvml.session():
-        with state.locked():
+        with state.locked(patient=on_wait is not None):
             runs = state.runs()
             node = _node_state(runs)
             pod = PodRequest(requests=(request,), filter=_visible_cards(node))
             _refuse_if_hopeless(node, pod)
-            record = RunRecord(
-                turn=max((run.record.turn for run in runs), default=0) + 1,
-                owner=f"{request.container} (pid {os.getpid()})",
-                wanted=pod.filter.uuids,
-            )
-            outcome = _try(record, pod, runs)
-            if isinstance(outcome, str) and on_wait is None:
-                raise NoRoom(outcome)
+            turn = max((run.record.turn for run in runs), default=0) + 1
+            record = RunRecord(turn=turn, owner=f"{request.container} (pid {os.getpid()})")
+            record = _try(record, pod, node, runs)
+            reason = "" if record.grants else _why_not(record, pod, node, runs)
+            if reason and on_wait is None:
+                raise NoRoom(reason)
             claim = state.claim()
-            claim.write(record if isinstance(outcome, str) else replace(record, grants=outcome))
+            claim.write(record)
 
-        if isinstance(outcome, str) and on_wait is not None:
-            on_wait(outcome)
-        while isinstance(outcome, str):
+        if reason and on_wait is not None:
+            on_wait(reason)
+        while not record.grants:
             time.sleep(_POLL_SECONDS)
-            with state.locked():
-                outcome = _try(record, pod, state.runs())
-                if not isinstance(outcome, str):
-                    claim.write(replace(record, grants=outcome))
-    return claim, outcome
+            claim.show_life()
+            with state.locked(patient=True):
+                runs = state.runs()
+                if record.wanted and set(record.wanted) <= _spoken_for(record, runs).keys():
+                    continue  # not our turn on any card, so spare the driver
+                if (tried := _try(record, pod, _node_state(runs), runs)) != record:
+                    claim.write(record := tried)
+    return claim, record.grants
 
 
-def _try(record: RunRecord, pod: PodRequest, runs: list[Run]) -> Grants | str:
-    """The grants, or why there are none yet."""
-    request = pod.requests[0]
-    ahead = [run.record for run in runs if _is_ahead(run.record, record)]
-    if ahead:
-        return (
-            f"{request.container} wants {request.describe()}, and is behind "
-            f"{counted(len(ahead), 'command')} in the queue; the first is {ahead[0].owner}."
-        )
-    node = _node_state(runs)
-    placement = place([node], pod, _POLICY)
-    return placement.grants if placement else explain(request.container, pod, [node])
+def _try(record: RunRecord, pod: PodRequest, node: NodeState, runs: list[Run]) -> RunRecord:
+    """The record with grants, or else with the cards worth waiting for."""
+    spoken_for = replace(pod.filter, exclude_uuids=tuple(_spoken_for(record, runs)))
+    if placement := place([node], replace(pod, filter=spoken_for), _POLICY):
+        return replace(record, grants=placement.grants)
+    # Unmanaged memory may never go, so a card that it rules out is not kept from others.
+    (request,) = pod.requests
+    wanted = tuple(
+        state.card.uuid
+        for state in node.emptied().cards
+        if not misfit(state, [grant_for(request, state.card)], pod.filter)
+    )
+    return replace(record, wanted=wanted if len(wanted) >= request.cards else ())
 
 
-def _is_ahead(other: RunRecord, own: RunRecord) -> bool:
-    """Nobody overtakes, or a stream of small commands would starve a large one."""
-    return not other.grants and other.turn < own.turn and bool({*other.wanted} & {*own.wanted})
+def _spoken_for(own: RunRecord, runs: list[Run]) -> dict[str, str]:
+    """The first owner in the queue for each card. Without this, small runs would starve a large."""
+    return {
+        uuid: run.record.owner
+        for run in reversed(runs)
+        if not run.record.grants and not run.silent and run.record.turn < own.turn
+        for uuid in run.record.wanted
+    }
+
+
+def _why_not(record: RunRecord, pod: PodRequest, node: NodeState, runs: list[Run]) -> str:
+    (request,) = pod.requests
+    if place([node], pod, _POLICY) is None:
+        return explain(request.container, pod, [node])
+    owners = _spoken_for(record, runs)
+    first = next(owners[uuid] for uuid in record.wanted if uuid in owners)
+    return f"{request.container} wants {request.describe()}, and is behind {first} in the queue."
 
 
 def _node_state(runs: list[Run]) -> NodeState:
@@ -87,7 +104,7 @@ def _node_state(runs: list[Run]) -> NodeState:
 
 
 def _refuse_if_hopeless(node: NodeState, pod: PodRequest) -> None:
-    """Such a command would hold up the queue for ever."""
+    """Such a command would wait for ever."""
     idle = NodeState(
         node.name, tuple(CardState(replace(state.card, unmanaged_mib=0)) for state in node.cards)
     )

@@ -13,7 +13,10 @@ def survey(runs: list[Run]) -> tuple[Node, dict[str, Booking]]:
     """Call inside an NVML session."""
     grants = {run.key: run.record.grants for run in runs}
     owners = {pid: run.key for run in runs for pid in run.pids}
-    cards = tuple(with_unmanaged(reading, grants, owners.get) for reading in nvml.read_cards())
+    unseen = [run.key for run in runs if 0 in run.pids]
+    cards = tuple(
+        with_unmanaged(reading, grants, owners.get, unseen) for reading in nvml.read_cards()
+    )
     node = Node(socket.gethostname(), cards)
     return node, {
         run.key: Booking(owner=run.record.owner, node=node.name, grants=run.record.grants)

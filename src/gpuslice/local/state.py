@@ -6,10 +6,10 @@ Nothing has to be cleaned up for a booking to end. The kernel drops the locks of
 import fcntl
 import os
 import secrets
-import shutil
+import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,10 @@ from gpuslice.limiter.files import cuda_processes, limits_text
 STATE_VARIABLE = "GPUSLICE_STATE_DIR"
 _DEFAULT_FOLDER = "/var/tmp/gpuslice"
 _LOCK_PATIENCE_SECONDS = 60
+_SILENT_SECONDS = 5
+# The state folder may be one that people keep their own work in, so be exact about what is ours.
+_RUN_FOLDER = "gpuslice-run-" + "[0-9a-f]" * 16
+_RUN_FILES = ("run.json", "limits", "usage", ".new-*")
 _MOST_RECORD_BYTES = 1 << 20
 
 
@@ -36,7 +40,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     turn: int
     owner: str
-    wanted: tuple[str, ...]
+    wanted: tuple[str, ...] = ()
     grants: Grants = ()
 
 
@@ -45,6 +49,7 @@ class Run:
     key: str
     record: RunRecord
     pids: set[int]
+    silent: bool  # for a run in the queue: it has stopped asking, as after Ctrl-Z
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,10 @@ class Claim:
 
     def release(self) -> None:
         if not cuda_processes(self.folder / "usage"):
-            shutil.rmtree(self.folder, ignore_errors=True)
+            _remove(self.folder)
+
+    def show_life(self) -> None:
+        os.utime(self.folder)
 
 
 class State:
@@ -77,26 +85,25 @@ class State:
         self.folder = folder
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, patient: bool = False) -> Iterator[None]:
         make_shared_folder(self.folder)
-        descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            give_up_at = time.monotonic() + _LOCK_PATIENCE_SECONDS
-            while not _try_lock(descriptor, fcntl.LOCK_EX):
-                if time.monotonic() > give_up_at:
-                    raise InputError(
-                        f"{self.folder} has been locked for {_LOCK_PATIENCE_SECONDS} s; look for a "
-                        "stopped gpuslice process with `lslocks`"
-                    )
-                time.sleep(0.01)
-            yield
-        finally:
-            os.close(descriptor)
+        give_up_at = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while True:
+            with _unstoppable(), _opened(self.folder) as descriptor:
+                if _try_lock(descriptor, fcntl.LOCK_EX):
+                    yield
+                    return
+            if not patient and time.monotonic() > give_up_at:
+                raise InputError(
+                    f"{self.folder} has been locked for {_LOCK_PATIENCE_SECONDS} s; look for a "
+                    "stopped gpuslice process with `lslocks`"
+                )
+            time.sleep(0.01)
 
     def runs(self) -> list[Run]:
         """The live runs in order of arrival. Dead ones are removed where we may."""
         runs = []
-        for folder in self.folder.glob("run-*"):
+        for folder in self.folder.glob(_RUN_FOLDER):
             try:
                 if run := _read_run(folder):
                     runs.append(run)
@@ -105,7 +112,7 @@ class State:
         return sorted(runs, key=lambda run: run.record.turn)
 
     def claim(self) -> Claim:
-        folder = self.folder / f"run-{secrets.token_hex(8)}"
+        folder = self.folder / f"gpuslice-run-{secrets.token_hex(8)}"
         with exact_modes():
             folder.mkdir(mode=0o755)
         lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -113,20 +120,52 @@ class State:
         return Claim(folder, lock)
 
 
-def _read_run(folder: Path) -> Run | None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        held = not _try_lock(descriptor, fcntl.LOCK_SH)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _unstoppable() -> Iterator[None]:
+    """Puts off a Ctrl-Z, which would otherwise leave every user locked out."""
+    stops: list[int] = []
+    previous = signal.signal(signal.SIGTSTP, lambda number, _: stops.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, previous)
+        if stops:
+            signal.raise_signal(signal.SIGTSTP)
+
+
+def _remove(folder: Path) -> None:
+    with suppress(OSError):  # another user's, or already gone
+        for pattern in _RUN_FILES:
+            for path in folder.glob(pattern):
+                path.unlink()
+        folder.rmdir()
+
+
+def _read_run(folder: Path) -> Run | None:
+    if folder.is_symlink():
+        return None
+    with _opened(folder) as descriptor:
+        held = not _try_lock(descriptor, fcntl.LOCK_SH)
+        silent = time.time() - os.fstat(descriptor).st_mtime > _SILENT_SECONDS
     pids = cuda_processes(folder / "usage")
     if not held and not pids:
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
         return None
     path = folder / "run.json"
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         text = file.read(_MOST_RECORD_BYTES) or b""
-    return Run(folder.name, stored.decode(text, RunRecord, f"the live booking {path}"), pids)
+    return Run(
+        folder.name, stored.decode(text, RunRecord, f"the live booking {path}"), pids, silent
+    )
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

@@ -16,6 +16,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 _FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
@@ -40,7 +41,7 @@ class Command:
 
 
 def supervise(command: Command, lock: int, release: Callable[[], None]) -> int:
-    """The command's exit status, as a shell would give it. Raises OSError if it cannot start."""
+    """The command's exit status, or minus its signal. Raises OSError if it cannot start."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
     _adopt_orphans()
@@ -71,11 +72,11 @@ def _outcome(from_keeper: int, command_pid: int) -> int | None:
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == command_pid:
-                return _shell_status(ended[1])
+                return os.waitstatus_to_exitcode(ended[1])
     except ChildProcessError:
         childless = True
     status = _receive(from_keeper)
-    return 128 + signal.SIGKILL if status is None and childless else status
+    return -signal.SIGKILL if status is None and childless else status
 
 
 def _keep(
@@ -86,13 +87,7 @@ def _keep(
         _adopt_orphans()
         inherited = fcntl.fcntl(lock, fcntl.F_DUPFD, _ABOVE_SHELL_DESCRIPTORS)
         try:
-            pid = os.posix_spawn(
-                command.path,
-                list(command.arguments),
-                command.environment,
-                setsigmask=mask,
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
-            )
+            pid = _spawn(command, mask)
         except OSError as error:
             release()
             _send(to_run, -(error.errno or errno.ENOEXEC))
@@ -105,7 +100,7 @@ def _keep(
             pass
         if not _has_children():
             release()  # before `run` exits, so that the next command finds the room free
-        _send(to_run, _shell_status(ended[1]))
+        _send(to_run, os.waitstatus_to_exitcode(ended[1]))
         if os.getppid() == run_pid:
             os.kill(run_pid, signal.SIGCHLD)
         while _has_children():
@@ -113,6 +108,18 @@ def _keep(
         release()
     finally:
         os._exit(0)
+
+
+def _spawn(command: Command, mask: Iterable[int]) -> int:
+    # Python ignores these two, and the command would inherit that.
+    spawn = partial(os.posix_spawn, setsigmask=mask, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+    try:
+        return spawn(command.path, list(command.arguments), command.environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script with no #! line, which a shell would run too.
+    return spawn("/bin/sh", ["sh", command.path, *command.arguments[1:]], command.environment)
 
 
 def _adopt_orphans() -> None:
@@ -137,11 +144,6 @@ def _close_all_but(kept: set[int]) -> None:
         os.closerange(start, descriptor)
         start = descriptor + 1
     os.closerange(start, os.sysconf("SC_OPEN_MAX"))
-
-
-def _shell_status(wait_status: int) -> int:
-    code = os.waitstatus_to_exitcode(wait_status)
-    return code if code >= 0 else 128 - code
 
 
 def _send(pipe: int, number: int) -> None:

@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -11,19 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from msgspec.structs import replace
-
 from gpuslice.core.cards import Card, Node
 from gpuslice.core.errors import InputError
 from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder
 from gpuslice.files.native import native_library
 from gpuslice.hardware import sysfs
-from gpuslice.hardware.smi import made_up_uuid
 
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 CONTEXT_MIB = 414
 _MOST_CARDS = 64
-_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_COMPUTE_MODES = {0: 2, 1: 3}  # prohibited and exclusive, by the tenants they allow
 
 
 def driver_library(name: str) -> Path:
@@ -43,7 +39,7 @@ class SimulatedMachine:
                 f"node {node.name} has {len(node.cards)} cards; a simulated machine has from 1 to "
                 f"{_MOST_CARDS}"
             )
-        cards = tuple(_with_usable_uuid(card, node.name) for card in node.cards)
+        cards = node.cards
         description = _describe(cards, context_mib)
         numa_nodes = str([card.numa for card in cards])
         name = f"simulated-{hashlib.sha256((description + numa_nodes).encode()).hexdigest()[:12]}"
@@ -99,13 +95,6 @@ class SimulatedMachine:
                 raise
 
 
-def _with_usable_uuid(card: Card, node: str) -> Card:
-    """Shared dumps often have their UUIDs blanked out."""
-    return (
-        card if _UUID.fullmatch(card.uuid) else replace(card, uuid=made_up_uuid(node, card.index))
-    )
-
-
 def _bus_id(position: int) -> str:
     return f"00000000:{0x1A + position:02X}:00.0"
 
@@ -115,8 +104,9 @@ def _describe(cards: tuple[Card, ...], context_mib: int) -> str:
     for position, card in enumerate(cards):
         total = -1 if card.total_mib is None else card.total_mib
         model = " ".join(card.model.encode("ascii", "replace").decode().split())[:63] or "unknown"
+        mode = _COMPUTE_MODES.get(card.max_tenants, 0)
         lines.append(
             f"card {card.uuid} {_bus_id(position)} {total} {card.reserved_mib} "
-            f"{card.unmanaged_mib} {int(card.mig)} {model}"
+            f"{card.unmanaged_mib} {int(card.mig)} {mode} {model}"
         )
     return "\n".join([*lines, ""])

@@ -1,0 +1,52 @@
+#include "libc.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "old_glibc.h"
+
+/* A musl program cannot load NVIDIA's driver, but it must still start. musl lacks these two. */
+#pragma weak dlvsym
+int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
+
+void call_in_forked_children(void function(void)) {
+    if (__register_atfork) __register_atfork(NULL, NULL, function, NULL);
+}
+
+static const ElfW(Dyn) *dynamic_section_if_libc(const struct dl_phdr_info *object) {
+    const ElfW(Dyn) *dynamic = NULL;
+    int is_libc = 0;
+    for (int at = 0; at < object->dlpi_phnum; at++) {
+        const ElfW(Phdr) *segment = &object->dlpi_phdr[at];
+        uintptr_t start = object->dlpi_addr + segment->p_vaddr;
+        if (segment->p_type == PT_DYNAMIC) dynamic = (const ElfW(Dyn) *)start;
+        if (segment->p_type == PT_LOAD) is_libc |= (uintptr_t)dl_iterate_phdr - start < segment->p_memsz;
+    }
+    return is_libc ? dynamic : NULL;
+}
+
+static int find_in_musl(struct dl_phdr_info *object, size_t size, void *found) {
+    (void)size;
+    const ElfW(Sym) *symbol = NULL;
+    const char *names = NULL;
+    for (const ElfW(Dyn) *entry = dynamic_section_if_libc(object); entry && entry->d_tag; entry++) {
+        if (entry->d_tag == DT_SYMTAB) symbol = (void *)(object->dlpi_addr + entry->d_un.d_ptr);
+        if (entry->d_tag == DT_STRTAB) names = (void *)(object->dlpi_addr + entry->d_un.d_ptr);
+    }
+    if (!symbol || !names) return 0;
+    while (strcmp(names + symbol->st_name, "dlsym") != 0) symbol++;
+    *(uintptr_t *)found = object->dlpi_addr + symbol->st_value;
+    return 1;
+}
+
+dlsym_function *real_dlsym(void) {
+    static _Atomic uintptr_t known;
+    uintptr_t found = known;
+    if (!found && dlvsym) found = (uintptr_t)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
+    if (!found && !dlvsym) dl_iterate_phdr(find_in_musl, &found);
+    if (!found) abort();
+    return (dlsym_function *)(known = found);
+}
