@@ -15,6 +15,9 @@ percentageOfNodesToScore: 100
 podMaxBackoffSeconds: 2
 profiles:
   - schedulerName: gpuslice
+    plugins:
+      # It would evict pods for CPU on nodes where the pod then gets no card, again and again.
+      postFilter: {disabled: [{name: DefaultPreemption}]}
 extenders:
   - urlPrefix: http://127.0.0.1:8888
     filterVerb: filter

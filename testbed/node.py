@@ -117,7 +117,6 @@ def _kubelet_config(folder: Path, address: str) -> dict[str, object]:
         "evictionHard": {"memory.available": "100Mi"},
         "imageGCHighThresholdPercent": 100,
         "imageGCLowThresholdPercent": 99,
-        "nodeStatusUpdateFrequency": "3s",
     }
 
 

@@ -94,6 +94,7 @@ class Kube:
 
         text = wait_for(read, f"{name}/{container} to start")
         assert text.startswith("{"), text
+        assert "error" not in text
         return json.loads(text)
 
     def limits_seen(self, name, container="main"):
@@ -161,6 +162,7 @@ class Audit(threading.Thread):
         except OSError:
             return  # a process ended under the second look
         self.most_seen = max(self.most_seen, len(reports))
+        self.oversold += [r for r in reports if any("error" in card for card in r["cards"])]
         for uuid, mib in self.given(reports).items():
             if mib > CARD_TABLE[uuid][1]:
                 self.oversold.append((uuid, mib, reports))

@@ -3,15 +3,23 @@
 import random
 import shutil
 import signal
+import time
 
 import pytest
 
 from testbed.host import kill, wait_for
-from tests.builders import container, manifest
+from tests.builders import container, deployment, manifest
 from tests.cluster.api import CARD_TABLE
 
 L40S = {"gpuslice.io/models": "L40S"}
 ON_N2 = {"nodeSelector": {"kubernetes.io/hostname": "n2"}}
+
+
+def wait_until_slots_go(kube):
+    def gone():
+        return kube.get("/api/v1/nodes/n2")["status"]["allocatable"]["gpuslice.io/gpu"] == "0"
+
+    wait_for(gone, "the slots to go")
 
 
 def strike(kube, victim):
@@ -42,7 +50,7 @@ def test_no_card_is_oversold_after_a_kill_in_mid_burst(kube, audit, victim):
     finally:
         kill(stock_scheduler, signal.SIGCONT)
     while log.read_text().count("bound pod") < before + 2:
-        pass
+        time.sleep(0.002)
     strike(kube, victim)
     kube.deployment.ensure_running()
     # Enough to fill every card again, even if the kill has failed all the pods in flight.
@@ -103,10 +111,23 @@ def test_a_terminating_pod_holds_its_card_through_a_scheduler_restart(kube, audi
 def test_pods_wait_for_a_stopped_agent_and_start_when_it_is_back(kube):
     kube.cluster.daemon("agent-n2").stop(signal.SIGTERM)
     kube.create(manifest("early", 1000, **ON_N2))
-    allocatable = lambda: kube.get("/api/v1/nodes/n2")["status"]["allocatable"]  # noqa: E731
-    wait_for(lambda: allocatable()["gpuslice.io/gpu"] == "0", "the slots to go")
+    wait_until_slots_go(kube)
     kube.create(manifest("late", 2000, **ON_N2))
     kube.event("late", "agent is not answering")
     assert kube.phases() == {"early": "Pending", "late": "Pending"}
     kube.deployment.ensure_running()
     assert (kube.limits_seen("early"), kube.limits_seen("late")) == ([1000], [2000])
+
+
+def test_an_agents_crash_does_not_pile_up_failed_pods(kube):
+    kube.cluster.daemon("agent-n2").stop()
+    kube.create(deployment("pinned", 3, manifest("", 1000, nodeName="n2")))
+
+    def waiting():
+        pods = kube.pods()
+        return len([p for p in pods.values() if "nodeName" not in p["spec"]]) == 3 and pods
+
+    wait_until_slots_go(kube)
+    assert len(wait_for(waiting, "the replicas to wait")) <= 6
+    kube.deployment.ensure_running()
+    wait_for(lambda: list(kube.phases().values()).count("Running") == 3, "the replicas to run")

@@ -34,7 +34,8 @@ class Scheduler:
         self.failure = None
         self.books = Books(lambda: self.now, self.roomier.add)
         self.extender = Extender(self.books, lambda n: n not in self.silent, BestFit(), self._send)
-        self.books.list_nodes(map(kube_node, nodes))
+        for node in nodes:
+            self.books.see_node(kube_node(node))
 
     async def _send(self, pod, node, assignment):
         self.sent.append(bound(pod, node, assignment))

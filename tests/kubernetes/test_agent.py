@@ -188,3 +188,28 @@ def test_a_process_is_traced_to_its_pod(line):
     uid = "28bd99d0-da3c-48f3-b341-9222e47af869"
     assert pod_in_cgroups(line.format(dashes=uid, bars=uid.replace("-", "_"))) == uid
     assert pod_in_cgroups("0::/system.slice/podman.service") is None
+
+
+@pytest.mark.parametrize("for_now", [cards(8000, unmanaged_mib=7000), ()])
+def test_a_passing_condition_holds_a_pod_and_does_not_fail_it(agent, for_now):
+    agent.guard.cards = for_now
+    held = agent.see(on_card_0("p", 5000))
+    assert agent.state(held) == ([0], True)
+    held.metadata.annotations["gpuslice.io/note"] = "added while it waits"
+    agent.guard.cards = cards(8000)
+    agent.guard.settle()
+    assert agent.state(held) == ([0], False)
+
+
+def test_allocate_finds_a_pod_that_the_watch_has_not_delivered(agent):
+    late = on_card_0("late", 100)
+
+    class Api(HungApi):
+        async def list(self, path, shape, selector):
+            return [late], "1"
+
+    async def list_pods():
+        return {"default/late": {"main": frozenset()}}
+
+    admission = Admission(Api(), agent.guard, None, None, list_pods)
+    assert asyncio.run(admission.identify(1)).pod is late

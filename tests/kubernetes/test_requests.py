@@ -118,7 +118,7 @@ def test_node_name_narrows_every_term_of_the_pods_own_affinity():
         (manifest("p", 1000, schedulerName="volcano"), "volcano does not know"),
         (
             manifest("p", container(gpu=1, fields={"env": [{"name": "NVIDIA_VISIBLE_DEVICES"}]})),
-            "hide",
+            "overrides its grant",
         ),
     ],
 )

@@ -11,7 +11,8 @@ from gpuslice.agent.identity import Listing, Slots, Turn
 from gpuslice.agent.proto.device_plugin_pb2 import Handover
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import Record
-from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.api import PODS, Api, ApiError, pods_on
+from gpuslice.kube.objects import Pod
 
 # kubelet admits no other pod meanwhile, so the answer must come within 2 s.
 _ALLOCATE_SECONDS = 1.8
@@ -67,6 +68,7 @@ class Admission:
 
     async def identify(self, slots: int) -> Turn:
         turns: list[Turn] = []
+        caught_up = False
         with suppress(TimeoutError):
             async with asyncio.timeout(_ALLOCATE_SECONDS):
                 while True:
@@ -76,6 +78,8 @@ class Admission:
                     if len(turns) == 1:
                         return turns[0]
                     await asyncio.sleep(_POLL_SECONDS)  # our watch may be behind kubelet's
+                    if not caught_up and not self._turns(listing, slots):
+                        caught_up = await self._catch_up()
         could_be = ", ".join(turn.pod.full_name for turn in turns) or "no pod that it knows"
         raise Refusal(
             f"the agent cannot tell which pod kubelet is admitting: it could be {could_be}"
@@ -93,6 +97,17 @@ class Admission:
                     current = await self._api.get_pod(known.namespace, known.name)
                     if current.metadata.uid != known.metadata.uid or current.finished:
                         self._guard.forget_pod(known)
+
+    async def _catch_up(self) -> bool:
+        """For when the watch is broken, as after a restart of the API server."""
+        with suppress(TimeoutError, ApiError):
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                pods, _ = await self._api.list(PODS, Pod, pods_on(self._guard.node))
+                for pod in pods:
+                    if pod.metadata.uid not in self._guard.pods:
+                        self._guard.see_pod(pod)
+                return True
+        return False
 
     async def _until_granted(self, record: Record) -> None:
         give_up_at = asyncio.get_running_loop().time() + _HOLD_SECONDS

@@ -41,7 +41,7 @@ class Guard:
         self.cards: tuple[Card, ...] = ()
         self.records = {record.uid: record for record in store.load()}
         self.pods: dict[str, Pod] = {}  # those that take slots and have not finished
-        self._node = node
+        self.node = node
         self._store = store
         self._policy = policy
         self._pods_with_processes = pods_with_processes
@@ -122,12 +122,12 @@ class Guard:
         self._save(replace(self.records[uid], slots=slots))
 
     def why_waiting(self, record: Record) -> str:
-        request = _request(self.pods[record.uid])
+        request = self._limits_of(record)
         node = self._state(lambda other: not other.waiting)
         chosen = {grant.uuid for grant in record.grants}
         cards = tuple(state for state in node.cards if state.card.uuid in chosen)
         if len(cards) < len(chosen):
-            return f"pod {record.pod} waits for a card that is missing from {self._node}."
+            return f"pod {record.pod} waits for a card that is missing from {self.node}."
         indexes = ", ".join(str(state.card.index) for state in cards)
         reason = explain(f"pod {record.pod}", request, [replace(node, cards=cards)])
         return f"{reason} It is tied to card {indexes} and starts when there is room."
@@ -145,29 +145,33 @@ class Guard:
         node = self._state(lambda _: True)
         if placement := place([node], request, self._policy):
             return placement.grants, False
-        if placement := place([node.emptied()], replace(request, policy=None), _Emptiest(node)):
-            return placement.grants, True
+        for later in (node.emptied(), node.idle()):
+            if placement := place([later], replace(request, policy=None), _Emptiest(node)):
+                return placement.grants, True
+        if not {grant.uuid for grant in proposed} <= {card.uuid for card in self.cards}:
+            return proposed, True  # NVML may have failed just once
         raise Refusal(
-            f"{explain(f'pod {pod.full_name}', request, [node.emptied()])} That is with no other "
-            f"pod counted, so it cannot run on {self._node}."
+            f"{explain(f'pod {pod.full_name}', request, [node.idle()])} That is with nothing else "
+            f"counted, so it cannot run on {self.node}."
         )
 
     def _try_to_grant(self, record: Record) -> None:
-        try:
-            request = _request(self.pods[record.uid])
-        except Refusal:
-            return
-        if grants := regrant(self._state(lambda other: not other.waiting), request, record.grants):
+        node = self._state(lambda other: not other.waiting)
+        if grants := regrant(node, self._limits_of(record), record.grants):
             self._save(replace(record, grants=grants, waiting=False))
 
+    def _limits_of(self, record: Record) -> PodRequest:
+        """Its cards are chosen, so annotations, which can be edited, have no more to say."""
+        return PodRequest(requests=native.container_requests(self.pods[record.uid]))
+
     def _state(self, counts: Callable[[Record], bool]) -> NodeState:
-        ledger = Ledger([Node(self._node, self.cards)])
+        ledger = Ledger([Node(self.node, self.cards)])
         for record in filter(counts, self.records.values()):
-            ledger.book(record.uid, record.booking(self._node))
+            ledger.book(record.uid, record.booking(self.node))
         for uid, pod in self.pods.items():
             if pod.started and uid not in self.records:
-                ledger.book(uid, Booking(owner=pod.full_name, node=self._node, cards_unknown=True))
-        return ledger.state(self._node)
+                ledger.book(uid, Booking(owner=pod.full_name, node=self.node, cards_unknown=True))
+        return ledger.state(self.node)
 
     def _save(self, record: Record) -> None:
         before = self.records.get(record.uid)

@@ -25,7 +25,7 @@ from gpuslice.files import stored
 from gpuslice.hardware import nvml
 from gpuslice.hardware.unmanaged import with_unmanaged
 from gpuslice.kube.annotations import Lingering, read_inventory
-from gpuslice.kube.api import NODES, PODS, Api
+from gpuslice.kube.api import NODES, PODS, Api, pods_on
 from gpuslice.kube.objects import KubeNode, Pod
 from gpuslice.kube.service import woken
 from gpuslice.kube.watch import Watch
@@ -98,7 +98,7 @@ class _Agent:
         return Watch(
             path=PODS,
             shape=Pod,
-            selector={"fieldSelector": f"spec.nodeName={name}"},
+            selector=pods_on(name),
             on_list=lambda pods, _: list_pods(pods),
             on_change=self._then_settle(guard.see_pod),
             on_delete=self._then_settle(guard.forget_pod),

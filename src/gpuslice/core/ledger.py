@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.core.cards import Card, Node
 from gpuslice.core.grants import NO_LOAD, Grants, Load, peaks
@@ -54,8 +55,13 @@ class NodeState(Struct, frozen=True):
     unknown_owners: tuple[str, ...] = ()
 
     def emptied(self) -> "NodeState":
-        """The same cards with nothing on them, to tell "not now" from "never"."""
+        """The same cards once every booking has ended."""
         return NodeState(self.name, tuple(CardState(state.card) for state in self.cards))
+
+    def idle(self) -> "NodeState":
+        """The same cards without unmanaged memory either, to tell "not now" from "never"."""
+        cards = (replace(state.card, unmanaged_mib=0) for state in self.cards)
+        return NodeState(self.name, tuple(map(CardState, cards)))
 
 
 @dataclass

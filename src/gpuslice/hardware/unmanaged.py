@@ -30,8 +30,10 @@ def with_unmanaged(
     for pid, size in reading.process_bytes.items():
         if (owner := owner_of(pid)) in booked:
             present.add(owner)
-        elif Path(f"/proc/{pid}").exists():  # a tenant that has just ended is no stranger
+        elif Path(f"/proc/{pid}").exists():
             strangers += size
+        else:
+            present.update(booked)  # it has just ended, and may have been any tenant's
     unexplained = reading.used_bytes - sum(booked.get(key, 0) for key in present)
     # Rounded down, as nvidia-smi's `used` is, or an idle card's stray kilobytes would cost 1 MiB.
     unmanaged = max(mib_up(strangers), unexplained // MIB)

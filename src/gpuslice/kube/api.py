@@ -23,6 +23,10 @@ def pod_path(namespace: str, name: str) -> str:
     return f"/api/v1/namespaces/{namespace}/pods/{name}"
 
 
+def pods_on(node: str) -> dict[str, str]:
+    return {"fieldSelector": f"spec.nodeName={node}"}
+
+
 def leases_path(namespace: str) -> str:
     return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
 

@@ -107,6 +107,7 @@ class ContainerStatus(_Object):
 
 class PodStatus(_Object):
     phase: str = ""
+    reason: str = ""
     start_time: Any = None
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
@@ -162,8 +163,13 @@ class NodeSpec(_Object):
     taints: list[Taint] = []
 
 
+class NodeInfo(_Object):
+    kubelet_version: str = ""
+
+
 class NodeStatus(_Object):
     allocatable: dict[str, Quantity] = {}
+    node_info: NodeInfo = field(default_factory=NodeInfo)
 
 
 class KubeNode(_Object):

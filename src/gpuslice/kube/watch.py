@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 120
 _RELIST_SECONDS = 600
-_MOST_BACKOFF_SECONDS = 5.0
+_MOST_BACKOFF_SECONDS = 2.0
 
 
 @dataclass(kw_only=True)

@@ -10,7 +10,7 @@ from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError
 from gpuslice.core.fit import misfit
 from gpuslice.core.grants import Grants, grant_for
-from gpuslice.core.ledger import CardState, Ledger, NodeState
+from gpuslice.core.ledger import Ledger, NodeState
 from gpuslice.core.placement import place
 from gpuslice.core.policies import DEFAULT_POLICY, policy_named
 from gpuslice.core.refusals import explain
@@ -105,10 +105,7 @@ def _node_state(runs: list[Run]) -> NodeState:
 
 def _refuse_if_hopeless(node: NodeState, pod: PodRequest) -> None:
     """Such a command would wait for ever."""
-    idle = NodeState(
-        node.name, tuple(CardState(replace(state.card, unmanaged_mib=0)) for state in node.cards)
-    )
-    if place([idle], pod, _POLICY) is None:
+    if place([node.idle()], pod, _POLICY) is None:
         reason = explain(pod.requests[0].container, pod, [node])
         raise NoRoom(f"{reason} It would not fit even if the machine were idle.")
 

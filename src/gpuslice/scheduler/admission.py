@@ -40,6 +40,7 @@ def admit(pod: Pod, original: dict[str, Any], scheduler_name: str) -> Admission:
     admission.warnings += _warnings(pod, request)
     if pod.spec.node_name:
         admission.patch += _pin_by_affinity(pod, original["spec"])
+        admission.warnings.append("nodeName became a node affinity, so that the pod can wait")
     if pod.spec.node_name or pod.spec.scheduler_name in _STOCK_SCHEDULER:
         admission.patch.append(_set(scheduler_name, "spec", "schedulerName"))
     elif pod.spec.scheduler_name != scheduler_name:
@@ -97,7 +98,7 @@ def _warnings(pod: Pod, request: PodRequest) -> list[str]:
         if container.security_context.privileged:
             found.append("it is privileged, so it can see every card of the node, not only its own")
         if any(variable.name == "NVIDIA_VISIBLE_DEVICES" for variable in container.env):
-            found.append("it sets NVIDIA_VISIBLE_DEVICES, which can hide its card; remove that")
+            found.append("it sets NVIDIA_VISIBLE_DEVICES, which overrides its grant; remove that")
         warnings += [f"container {container.name}: {warning}" for warning in found]
     return warnings
 

@@ -10,7 +10,7 @@ A pod's booking comes from the first of these that exists:
 
 import enum
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 
 from gpuslice.core.cards import Node
@@ -55,12 +55,8 @@ class Books:
         self._promises: dict[str, Promise] = {}
         self._leaving: dict[str, tuple[Booking, float]] = {}
 
-    def list_nodes(self, nodes: Iterable[KubeNode]) -> None:
-        gone = set(self._lingering_on)
-        for node in nodes:
-            gone.discard(node.metadata.name)
-            self.see_node(node)
-        for name in gone:
+    def keep_only_nodes(self, names: Set[str]) -> None:
+        for name in self._lingering_on.keys() - names:
             self.forget_node(name)
 
     def see_node(self, kube_node: KubeNode) -> None:

@@ -6,7 +6,7 @@ node. Only a pod with soft preferences gets every node that fits, and is booked 
 
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from gpuslice.core.errors import InvalidRequest
@@ -18,7 +18,7 @@ from gpuslice.dialects import native
 from gpuslice.dialects.holdings import takes_slots
 from gpuslice.kube.annotations import Assignment
 from gpuslice.kube.api import ApiError
-from gpuslice.kube.objects import Pod
+from gpuslice.kube.objects import KubeNode, Pod
 from gpuslice.scheduler.books import Books, Stage
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class Extender:
         self._policy = policy
         self._send_binding = send_binding
         self._unbound: dict[str, _Unbound] = {}
+        self._old_kubelets: set[str] = set()
 
     def filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
         """The nodes that kube-scheduler may choose from. Raises Refused if there are none."""
@@ -75,7 +76,7 @@ class Extender:
             raise Refused(f"pod {pod.full_name} may be bound to {promise.booking.node} already")
         self._books.withdraw(uid)
 
-        nodes, skipped = self._open_nodes(names)
+        nodes, skipped = self._open_nodes(pod, names)
         if _has_soft_preferences(pod):
             if fitting := [found.node for found in placements(nodes, request, self._policy)]:
                 return fitting
@@ -86,7 +87,7 @@ class Extender:
         raise Refused(explain(f"pod {pod.full_name}", request, nodes, skipped))
 
     def prioritize(self, pod: Pod, names: Sequence[str]) -> dict[str, int]:
-        best = place(self._open_nodes(names)[0], native.pod_request(pod), self._policy)
+        best = place(self._open_nodes(pod, names)[0], native.pod_request(pod), self._policy)
         return {name: _BEST_SCORE if best and best.node == name else 0 for name in names}
 
     async def bind(self, uid: str, node: str) -> None:
@@ -134,15 +135,20 @@ class Extender:
         newer = {uid: each for uid, each in self._unbound.items() if each.since > asked_at}
         self._unbound = listed | newer
 
+    def see_node(self, node: KubeNode) -> None:
+        if node.status.node_info.kubelet_version.startswith("v1.30."):
+            self._old_kubelets.add(node.metadata.name)
+        else:
+            self._old_kubelets.discard(node.metadata.name)
+
     def forget_pod(self, pod: Pod) -> None:
         self._unbound.pop(pod.metadata.uid, None)
 
-    def take_waiters_that_fit(self, names: Iterable[str]) -> list[Pod]:
+    def take_waiters_that_fit(self, names: Collection[str]) -> list[Pod]:
         """Each is returned once: a pod that is refused again waits again."""
-        nodes, _ = self._open_nodes(names)
         fitting = []
         for unbound in self._unbound.values():
-            if unbound.waits_for_room and self._fits(unbound.pod, nodes):
+            if unbound.waits_for_room and self._fits(unbound.pod, names):
                 unbound.waits_for_room = False
                 fitting.append(unbound.pod)
         return fitting
@@ -151,7 +157,8 @@ class Extender:
         if unbound := self._unbound.get(pod.metadata.uid):
             unbound.waits_for_room = True
 
-    def _fits(self, pod: Pod, nodes: Sequence[NodeState]) -> bool:
+    def _fits(self, pod: Pod, names: Iterable[str]) -> bool:
+        nodes, _ = self._open_nodes(pod, names)
         try:
             return any(True for _ in placements(nodes, native.pod_request(pod), self._policy))
         except InvalidRequest:
@@ -159,12 +166,13 @@ class Extender:
 
     def _book_on(self, pod: Pod, name: str) -> Booking:
         request = native.pod_request(pod)
-        nodes, skipped = self._open_nodes([name])
+        nodes, skipped = self._open_nodes(pod, [name])
         if placement := place(nodes, request, self._policy):
             return _booking(pod, placement)
         raise Refused(explain(f"pod {pod.full_name}", request, nodes, skipped))
 
-    def _open_nodes(self, names: Iterable[str]) -> tuple[list[NodeState], Counter[str]]:
+    def _open_nodes(self, pod: Pod, names: Iterable[str]) -> tuple[list[NodeState], Counter[str]]:
+        too_old = self._old_kubelets if _has_share_in_init_container(pod) else set()
         nodes = []
         skipped: Counter[str] = Counter()
         for name in names:
@@ -172,6 +180,8 @@ class Extender:
                 skipped["with no readable gpuslice inventory"] += 1
             elif not self._agent_is_live(name):
                 skipped["whose gpuslice agent is not answering"] += 1
+            elif name in too_old:
+                skipped["whose kubelet 1.30 fails init containers and sidecars with a share"] += 1
             else:
                 nodes.append(self._books.ledger.state(name))
         return nodes, skipped
@@ -179,6 +189,12 @@ class Extender:
 
 def _booking(pod: Pod, placement: Placement) -> Booking:
     return Booking(owner=pod.full_name, node=placement.node, grants=placement.grants)
+
+
+def _has_share_in_init_container(pod: Pod) -> bool:
+    """Before 1.31, kubelet overlooks limits that the node does not offer only in app containers."""
+    shares = (native.MEMORY, native.PERCENT)
+    return any(key in each.resources.limits for each in pod.spec.init_containers for key in shares)
 
 
 def _has_soft_preferences(pod: Pod) -> bool:

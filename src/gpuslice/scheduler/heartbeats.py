@@ -50,6 +50,11 @@ class Heartbeats:
             if not was_live:
                 self._on_return(node)
 
+    def doubt(self, node: str) -> None:
+        """Until its next renewal. A crashed agent's Lease would let pod after pod fail there."""
+        if node in self._last:
+            self._last[node] = (self._last[node][0], self._clock())
+
     def forget(self, lease: Lease) -> None:
         self._last.pop(lease.metadata.name, None)
 

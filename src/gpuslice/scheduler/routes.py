@@ -91,7 +91,6 @@ def extender_app(extender: Extender, is_ready: Callable[[], bool]) -> web.Applic
         except Refused as refusal:
             reason = str(refusal)
         # One reason for all, since kube-scheduler lists each different one after a count.
-        # Unresolvable, since it cannot tell which pods to preempt for card memory.
         reason = f"node(s) refused by gpuslice: {reason.removesuffix('.')}"
         failed = dict.fromkeys(asked.node_names, reason)
         return _json({"NodeNames": [], "FailedAndUnresolvableNodes": failed})

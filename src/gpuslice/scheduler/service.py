@@ -120,13 +120,14 @@ class _Scheduler:
                 await self._wake_waiters()
 
     def _list_nodes(self, nodes: list[KubeNode], _: float) -> None:
-        self._books.list_nodes(nodes)
+        self._books.keep_only_nodes({node.metadata.name for node in nodes})
         for node in nodes:
-            self._heartbeats.see_node(node)
+            self._see_node(node)
 
     def _see_node(self, node: KubeNode) -> None:
         self._books.see_node(node)
         self._heartbeats.see_node(node)
+        self.extender.see_node(node)
 
     def _list_pods(self, pods: list[Pod], asked_at: float) -> None:
         self._books.list_pods(pods, asked_at)
@@ -134,6 +135,10 @@ class _Scheduler:
         self._roomier.update(node.name for node in self._books.ledger.states())
 
     def _see_pod(self, pod: Pod) -> None:
+        if pod.status.reason == "UnexpectedAdmissionError" and self._books.is_bound(
+            pod.metadata.uid
+        ):
+            self._heartbeats.doubt(pod.spec.node_name)
         self._books.see_pod(pod)
         if pod.spec.node_name:
             self.extender.forget_pod(pod)
