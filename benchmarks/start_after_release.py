@@ -20,17 +20,17 @@ ROUNDS = 10
 _STAMP = "import time; print(time.time(), flush=True); time.sleep(3600)"
 
 
-def create(cluster: Cluster, name: str, gpu: bool) -> None:
+def create(cluster: Cluster, name: str, mib: int = 0, exclude_models: str = "") -> None:
     container: dict[str, Any] = {"name": "c", "image": IMAGE, "command": ["python3", "-c", _STAMP]}
     container["command"].append(f"{cluster.netns}-{name}")
-    container["resources"] = {"limits": {"gpuslice.io/memory": "40000Mi"} if gpu else {}}
+    container["resources"] = {"limits": {"gpuslice.io/memory": f"{mib}Mi"} if mib else {}}
     spec = {
         "containers": [container],
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": 1,
-        "nodeSelector": {"kubernetes.io/hostname": "n2"},
     }
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+    metadata = {"name": name, "annotations": {"gpuslice.io/exclude-models": exclude_models}}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
     cluster.kubectl("create", "--validate=false", "-f", "-", stdin=json.dumps(pod))
 
 
@@ -51,18 +51,23 @@ def end_process(cluster: Cluster, name: str) -> None:
 
 
 def measure(cluster: Cluster) -> dict[str, list[float]]:
+    # 33 of these run on the three smaller cards, and 7 wait. The L40S is the one fought over.
+    for number in range(40):
+        create(cluster, f"crowd-{number}", 1500, exclude_models="L40S")
+    started_at(cluster, "crowd-32")
+
     seconds: dict[str, list[float]] = {"plain pod, from creation": []}
     for number in range(ROUNDS):
-        create(cluster, f"plain-{number}", gpu=False)
+        create(cluster, f"plain-{number}")
         created = time.time()
         seconds["plain pod, from creation"].append(started_at(cluster, f"plain-{number}") - created)
 
     holder = "gpu-0"
-    create(cluster, holder, gpu=True)
+    create(cluster, holder, 40000)
     started_at(cluster, holder)
     for number in range(1, 3 * ROUNDS + 1):
         waiter = f"gpu-{number}"
-        create(cluster, waiter, gpu=True)
+        create(cluster, waiter, 40000)
         cluster.kubectl("wait", "--for=condition=PodScheduled=false", f"pod/{waiter}")
         way = ("exit", "deletion", "forced deletion")[number % 3]
         if way != "exit":
