@@ -103,7 +103,7 @@ class Cluster:
 
     def _create_network(self, nodes: int) -> None:
         run("ip", "netns", "add", self.netns)
-        addresses = [ADDRESS, *(f"10.200.0.{10 + number}" for number in range(1, nodes + 1))]
+        addresses = [ADDRESS, *map(node.address_of, range(1, nodes + 1))]
         commands = ["link set lo up", "link add hosts type bridge", "link set hosts up"]
         commands += [f"address add {address}/24 dev hosts" for address in addresses]
         run("ip", "-netns", self.netns, "-batch", "-", stdin="\n".join(commands))

@@ -25,6 +25,10 @@ _V1_CONTROLLERS = {
 }
 
 
+def address_of(number: int) -> str:
+    return f"10.200.0.{10 + number}"
+
+
 def make_cgroups(name: str) -> Iterator[Path]:
     """With cgroup v1 they go below our own, which keeps the pods within our limits."""
     if (_CGROUPS / "cgroup.controllers").exists():
@@ -55,7 +59,7 @@ def remove_cgroup(group: Path) -> bool:
 def write_files(folder: Path, number: int, uses_cdi: bool) -> None:
     for part in ("lib", "log", "cni", "cdi"):
         (folder / part).mkdir(parents=True)
-    address = f"10.200.0.{10 + number}"
+    address = address_of(number)
     (folder / "address").write_text(address)
     (folder / "kubelet.json").write_text(json.dumps(_kubelet_config(folder, address)))
     (folder / "cni/10-testbed.conflist").write_text(json.dumps(_network_config(number)))

@@ -123,7 +123,7 @@ class Guard:
 
     def why_waiting(self, record: Record) -> str:
         request = self._limits_of(record)
-        node = self._state(lambda other: not other.waiting)
+        node = self._granted()
         chosen = {grant.uuid for grant in record.grants}
         cards = tuple(state for state in node.cards if state.card.uuid in chosen)
         if len(cards) < len(chosen):
@@ -136,7 +136,7 @@ class Guard:
         request = _request(pod)
         assignment = usable_assignment(pod)
         proposed = assignment.grants if assignment else ()
-        if grants := regrant(self._state(lambda other: not other.waiting), request, proposed):
+        if grants := regrant(self._granted(), request, proposed):
             return grants, False
         # The scheduler often hears of a pod's end before its last process has gone.
         staying = self._state(lambda other: not other.waiting and other.uid in self.pods)
@@ -156,13 +156,15 @@ class Guard:
         )
 
     def _try_to_grant(self, record: Record) -> None:
-        node = self._state(lambda other: not other.waiting)
-        if grants := regrant(node, self._limits_of(record), record.grants):
+        if grants := regrant(self._granted(), self._limits_of(record), record.grants):
             self._save(replace(record, grants=grants, waiting=False))
 
     def _limits_of(self, record: Record) -> PodRequest:
         """Its cards are chosen, so annotations, which can be edited, have no more to say."""
         return PodRequest(requests=native.container_requests(self.pods[record.uid]))
+
+    def _granted(self) -> NodeState:
+        return self._state(lambda other: not other.waiting)
 
     def _state(self, counts: Callable[[Record], bool]) -> NodeState:
         ledger = Ledger([Node(self.node, self.cards)])

@@ -4,7 +4,7 @@ The ledger records and never refuses: it is derived from pods or processes that 
 not they fit. Placement does the refusing. Bookings may arrive before their node or outlive it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -75,11 +75,15 @@ class _Totals:
 
 
 class Ledger:
-    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+    def __init__(
+        self, nodes: Iterable[Node] = (), bookings: Mapping[str, Booking] | None = None
+    ) -> None:
         self._nodes = {node.name: node for node in nodes}
         self._bookings: dict[str, Booking] = {}
         self._totals: dict[str, _Totals] = {}
         self._states: dict[str, NodeState] = {}
+        for key, booking in (bookings or {}).items():
+            self.book(key, booking)
 
     def set_node(self, node: Node) -> None:
         self._nodes[node.name] = node

@@ -97,10 +97,7 @@ def _why_not(record: RunRecord, pod: PodRequest, node: NodeState, runs: list[Run
 
 def _node_state(runs: list[Run]) -> NodeState:
     node, bookings = survey(runs)
-    ledger = Ledger([node])
-    for key, booking in bookings.items():
-        ledger.book(key, booking)
-    return ledger.state(node.name)
+    return Ledger([node], bookings).state(node.name)
 
 
 def _refuse_if_hopeless(node: NodeState, pod: PodRequest) -> None:

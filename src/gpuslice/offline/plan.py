@@ -34,10 +34,7 @@ class Outcome(Struct, frozen=True):
 def plan(
     cluster: Cluster, templates: Iterable[PodTemplate], policy: Policy
 ) -> tuple[list[Outcome], list[NodeState]]:
-    ledger = Ledger(cluster.nodes.values())
-    for key, booking in cluster.bookings.items():
-        ledger.book(key, booking)
-
+    ledger = Ledger(cluster.nodes.values(), cluster.bookings)
     outcomes = []
     for number, pod in enumerate(_pods(cluster, templates)):
         try:

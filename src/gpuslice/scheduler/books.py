@@ -42,6 +42,11 @@ class Promise:
     stage: Stage
     since: float
 
+    @property
+    def sent(self) -> bool:
+        """A Binding has gone out, and may take or have taken effect."""
+        return self.stage is not Stage.CHOSEN
+
 
 class Books:
     def __init__(self, clock: Callable[[], float], on_room: Callable[[str], None]) -> None:
@@ -138,7 +143,7 @@ class Books:
         """kubelet finishes a pod before deleting it, so one that still holds cards was forced."""
         promise = self._promises.pop(uid, None)
         booking = self._bound.pop(uid, None)
-        if booking is None and promise is not None and promise.stage is not Stage.CHOSEN:
+        if booking is None and promise is not None and promise.sent:
             booking = promise.booking
         if booking is not None and uid not in self._lingering:
             self._leaving[uid] = (booking, self.clock())

@@ -68,7 +68,7 @@ class Extender:
             raise InvalidRequest(f"it has no {native.GPU} limit; is the webhook installed?")
 
         promise = self._books.promise_for(uid)
-        if promise is not None and promise.stage is not Stage.CHOSEN:
+        if promise is not None and promise.sent:
             # The earlier Binding may yet take effect, so only the same one may be sent again.
             if promise.booking.node in names:
                 return [promise.booking.node]
@@ -100,7 +100,7 @@ class Extender:
             return
 
         earlier = self._books.promise_for(uid)
-        sent_before = earlier is not None and earlier.stage is not Stage.CHOSEN
+        sent_before = earlier is not None and earlier.sent
         if earlier is not None and sent_before and earlier.booking.node != node:
             raise Refused(f"pod {pod.full_name} may be bound to {earlier.booking.node} already")
         if earlier is not None and earlier.booking.node == node and self._agent_is_live(node):

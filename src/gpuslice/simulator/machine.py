@@ -39,11 +39,10 @@ class SimulatedMachine:
                 f"node {node.name} has {len(node.cards)} cards; a simulated machine has from 1 to "
                 f"{_MOST_CARDS}"
             )
-        cards = node.cards
-        description = _describe(cards, context_mib)
-        numa_nodes = str([card.numa for card in cards])
+        description = _describe(node.cards, context_mib)
+        numa_nodes = str([card.numa for card in node.cards])
         name = f"simulated-{hashlib.sha256((description + numa_nodes).encode()).hexdigest()[:12]}"
-        machine = cls(parent if parent.name == name else parent / name, cards)
+        machine = cls(parent if parent.name == name else parent / name, node.cards)
         if not machine.folder.exists():
             machine._lay_out(description)
         return machine
