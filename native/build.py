@@ -12,8 +12,8 @@ IN_PACKAGE = NATIVE.parent / "src/gpuslice/_native"
 
 LIBRARIES = {
     "libgpuslice.so": ["limiter/*.c"],
-    "simdriver/libcuda.so.1": ["simdriver/machine.c", "simdriver/cuda_*.c"],
-    "simdriver/libnvidia-ml.so.1": ["simdriver/machine.c", "simdriver/nvml*.c"],
+    "simdriver/libcuda.so.1": ["simdriver/machine*.c", "simdriver/cuda_*.c"],
+    "simdriver/libnvidia-ml.so.1": ["simdriver/machine*.c", "simdriver/nvml*.c"],
 }
 FLAGS = [
     *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra"),
@@ -50,4 +50,10 @@ def build(folder: Path, extra_flags: Sequence[str] = ()) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--werror", action="store_true", help="fail on any compiler warning")
-    build(IN_PACKAGE, ["-Werror"] if parser.parse_args().werror else [])
+    parser.add_argument("--into", type=Path, default=IN_PACKAGE, help="a folder for the libraries")
+    parser.add_argument("--sanitize", metavar="KINDS", help="as the compiler's -fsanitize takes")
+    options = parser.parse_args()
+    flags = ["-Werror"] if options.werror else []
+    if options.sanitize:
+        flags += [f"-fsanitize={options.sanitize}", "-fno-sanitize-recover=all", "-O1"]
+    build(options.into, flags)

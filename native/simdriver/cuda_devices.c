@@ -55,6 +55,12 @@ CUresult cuInit(unsigned flags) {
     return device_count ? check_initialized() : CUDA_ERROR_NO_DEVICE;
 }
 
+void *allocate_zeroed(size_t bytes) {
+    void *memory = calloc(1, bytes);
+    if (!memory) abort();
+    return memory;
+}
+
 CUresult check_initialized(void) {
     return initialized && !forked ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }

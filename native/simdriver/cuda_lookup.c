@@ -7,9 +7,10 @@
 static const struct {
     const char *name;
     int since;
-    void *function;
+    void *function, *per_thread;
 } calls[] = {
-#define CALL(name, suffix, since) {#name, since, (void *)name##suffix}
+#define CALL(name, suffix, since) {#name, since, (void *)name##suffix, NULL}
+#define STREAM_CALL(name, since) {#name, since, (void *)name, (void *)name##_ptsz}
     CALL(cuInit, , 2000),
     CALL(cuDriverGetVersion, , 2020),
     CALL(cuGetErrorName, , 6000),
@@ -38,10 +39,9 @@ static const struct {
     CALL(cuCtxSetCurrent, , 4000),
     CALL(cuCtxPushCurrent, _v2, 4000),
     CALL(cuCtxPopCurrent, _v2, 4000),
-    /* CUDA 13 gave these two a context argument, which is not simulated. */
-    {"cuCtxGetDevice", 13000, NULL},
+    CALL(cuCtxGetDevice, _v2, 13000),
     CALL(cuCtxGetDevice, , 2000),
-    {"cuCtxSynchronize", 13000, NULL},
+    CALL(cuCtxSynchronize, _v2, 13000),
     CALL(cuCtxSynchronize, , 2000),
     CALL(cuMemAlloc, _v2, 3020),
     CALL(cuMemAllocManaged, , 6000),
@@ -50,11 +50,94 @@ static const struct {
     CALL(cuMemGetInfo, _v2, 3020),
     CALL(cuMemcpyHtoD, _v2, 3020),
     CALL(cuMemcpyDtoH, _v2, 3020),
+    CALL(cuCtxSetLimit, , 3010),
+    CALL(cuCtxEnablePeerAccess, , 4000),
+    CALL(cuCtxDisablePeerAccess, , 4000),
+    CALL(cuDeviceGetDevResource, , 12040),
+    CALL(cuDevResourceGenerateDesc, , 12040),
+    CALL(cuGreenCtxCreate, , 12040),
+    CALL(cuGreenCtxDestroy, , 12040),
+    CALL(cuIpcGetMemHandle, , 4010),
+    CALL(cuIpcOpenMemHandle, _v2, 11000),
+    CALL(cuIpcCloseMemHandle, , 4010),
+    CALL(cuArrayCreate, _v2, 3020),
+    CALL(cuArray3DCreate, _v2, 3020),
+    CALL(cuArrayDestroy, , 2000),
+    CALL(cuMipmappedArrayCreate, , 5000),
+    CALL(cuMipmappedArrayDestroy, , 5000),
+    CALL(cuMemCreate, , 10020),
+    CALL(cuMemRelease, , 10020),
+    CALL(cuMemRetainAllocationHandle, , 11000),
+    CALL(cuMemMap, , 10020),
+    CALL(cuMemUnmap, , 10020),
+    CALL(cuMemAddressReserve, , 10020),
+    CALL(cuMemAddressFree, , 10020),
+    CALL(cuMemExportToShareableHandle, , 10020),
+    CALL(cuMemImportFromShareableHandle, , 10020),
+    STREAM_CALL(cuMemAllocAsync, 11020),
+    STREAM_CALL(cuMemAllocFromPoolAsync, 11020),
+    STREAM_CALL(cuMemFreeAsync, 11020),
+    CALL(cuMemPoolCreate, , 11020),
+    CALL(cuMemPoolDestroy, , 11020),
+    CALL(cuMemPoolTrimTo, , 11020),
+    CALL(cuMemPoolGetAttribute, , 11020),
+    CALL(cuMemPoolSetAttribute, , 11020),
+    CALL(cuDeviceGetDefaultMemPool, , 11020),
+    CALL(cuDeviceGetMemPool, , 11020),
+    CALL(cuDeviceSetMemPool, , 11020),
+    CALL(cuModuleLoad, , 2000),
+    CALL(cuModuleLoadData, , 2000),
+    CALL(cuModuleLoadDataEx, , 2010),
+    CALL(cuModuleLoadFatBinary, , 2000),
+    CALL(cuModuleUnload, , 2000),
+    CALL(cuModuleGetFunction, , 2000),
+    CALL(cuLibraryLoadData, , 12000),
+    CALL(cuLibraryLoadFromFile, , 12000),
+    CALL(cuLibraryUnload, , 12000),
+    CALL(cuLibraryGetKernel, , 12000),
+    CALL(cuLibraryGetModule, , 12000),
+    CALL(cuKernelGetFunction, , 12000),
+    CALL(cuFuncLoad, , 12040),
+    CALL(cuStreamCreate, , 2000),
+    CALL(cuStreamDestroy, _v2, 4000),
+    CALL(cuStreamQuery, , 2000),
+    CALL(cuStreamSynchronize, , 2000),
+    CALL(cuStreamBeginCapture, _v2, 10010),
+    CALL(cuStreamEndCapture, , 10000),
+    CALL(cuStreamIsCapturing, , 10000),
+    CALL(cuThreadExchangeStreamCaptureMode, , 10010),
+    CALL(cuEventCreate, , 2000),
+    CALL(cuEventDestroy, _v2, 4000),
+    CALL(cuEventRecord, , 2000),
+    CALL(cuEventQuery, , 2000),
+    CALL(cuEventSynchronize, , 2000),
+    CALL(cuEventElapsedTime, _v2, 12080),
+    CALL(cuEventElapsedTime, , 2000),
+    STREAM_CALL(cuLaunchKernel, 4000),
+    STREAM_CALL(cuLaunchKernelEx, 11060),
+    STREAM_CALL(cuLaunchCooperativeKernel, 9000),
+    CALL(cuLaunchCooperativeKernelMultiDevice, , 9000),
+    CALL(cuGraphCreate, , 10000),
+    CALL(cuGraphDestroy, , 10000),
+    CALL(cuGraphAddMemAllocNode, , 11040),
+    CALL(cuGraphAddMemFreeNode, , 11040),
+    CALL(cuGraphGetNodes, , 10000),
+    CALL(cuGraphNodeGetType, , 10000),
+    CALL(cuGraphMemAllocNodeGetParams, , 11040),
+    CALL(cuGraphInstantiate, _v2, 11000),
+    CALL(cuGraphInstantiate, , 10000),
+    CALL(cuGraphInstantiateWithFlags, , 11040),
+    STREAM_CALL(cuGraphInstantiateWithParams, 12000),
+    STREAM_CALL(cuGraphUpload, 11010),
+    STREAM_CALL(cuGraphLaunch, 10000),
+    CALL(cuGraphExecDestroy, , 10000),
+    CALL(cuDeviceGraphMemTrim, , 11040),
+    CALL(cuDeviceGetGraphMemAttribute, , 11040),
 };
 
 CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, cuuint64_t flags,
                              CUdriverProcAddressQueryResult *status) {
-    (void)flags;
+    bool per_thread = flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM;
     if (!symbol || !function || version > SIM_CUDA_VERSION) return CUDA_ERROR_INVALID_VALUE;
     CUdriverProcAddressQueryResult outcome = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
     *function = NULL;
@@ -62,8 +145,8 @@ CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, c
         if (strcmp(calls[at].name, symbol) != 0) continue;
         outcome = CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
         if (calls[at].since > version) continue;
-        *function = calls[at].function;
-        outcome = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+        *function = per_thread && calls[at].per_thread ? calls[at].per_thread : calls[at].function;
+        outcome = CU_GET_PROC_ADDRESS_SUCCESS;
         break;
     }
     if (status) *status = outcome;
@@ -87,10 +170,15 @@ static const struct {
     NAMED(CUDA_ERROR_NO_DEVICE, "no device"),
     NAMED(CUDA_ERROR_INVALID_DEVICE, "invalid device"),
     NAMED(CUDA_ERROR_INVALID_CONTEXT, "invalid context"),
+    NAMED(CUDA_ERROR_FILE_NOT_FOUND, "file not found"),
+    NAMED(CUDA_ERROR_INVALID_HANDLE, "invalid handle"),
     NAMED(CUDA_ERROR_NOT_FOUND, "symbol not found"),
+    NAMED(CUDA_ERROR_NOT_READY, "not ready"),
     NAMED(CUDA_ERROR_CONTEXT_IS_DESTROYED, "context is destroyed"),
     NAMED(CUDA_ERROR_NOT_PERMITTED, "not permitted"),
     NAMED(CUDA_ERROR_NOT_SUPPORTED, "not supported"),
+    NAMED(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "not allowed during a capture"),
+    NAMED(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "the capture was spoiled"),
 };
 
 static CUresult describe(CUresult error, int which, const char **words) {

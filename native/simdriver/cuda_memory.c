@@ -7,19 +7,20 @@
 
 #include "driver.h"
 
-#define PAGE (2 * SIM_MIB)
 #define LARGEST_SMALL SIM_MIB
 #define ALIGNMENT 512
-#define LARGEST (1ull << 44)
+#define SPARE_MAPPINGS 16
 
 struct allocation {
     uint64_t start, bytes;
     struct block *block;
-    struct allocation *next;
+    struct allocation *next, **link;
 };
 
+/* It has either a context, whose card it is taken from, or a lender. */
 struct block {
     CUcontext context;
+    struct lender *lender;
     enum sim_memory kind;
     char *mapping;
     uint64_t start, bytes, filled;
@@ -29,7 +30,23 @@ struct block {
 
 static void *allocation_tree;
 
-static uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
+/* Kept so that a loop of allocations and frees makes no system call. */
+static struct spare {
+    char *mapping;
+    uint64_t bytes;
+} spares[SPARE_MAPPINGS];
+
+#define PUSH(list, item)                                                                           \
+    do {                                                                                           \
+        if (((item)->next = (list))) (list)->link = &(item)->next;                                 \
+        (item)->link = &(list);                                                                    \
+        (list) = (item);                                                                           \
+    } while (0)
+
+#define UNLINK(item)                                                                               \
+    do {                                                                                           \
+        if ((*(item)->link = (item)->next)) (item)->next->link = (item)->link;                     \
+    } while (0)
 
 /* Ranges that overlap are equal, so a search finds the allocation around any address. */
 static int compare_ranges(const void *left, const void *right) {
@@ -43,35 +60,43 @@ static struct allocation *allocation_at(CUdeviceptr pointer) {
     return found ? *found : NULL;
 }
 
+static struct spare *spare_for(uint64_t bytes) { return &spares[bytes / PAGE % SPARE_MAPPINGS]; }
+
+static struct block *map_block(uint64_t bytes) {
+    struct spare *spare = spare_for(bytes);
+    char *mapping = spare->mapping;
+    if (spare->bytes == bytes)
+        *spare = (struct spare){0};
+    else
+        mapping = mmap(NULL, bytes + PAGE, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapping == MAP_FAILED) return NULL;
+    struct block *block = allocate_zeroed(sizeof *block);
+    *block = (struct block){
+        .mapping = mapping, .start = round_up((uintptr_t)mapping, PAGE), .bytes = bytes};
+    return block;
+}
+
 static struct block *new_block(CUcontext context, enum sim_memory kind, uint64_t bytes) {
     if (!sim_take(context->card, kind, bytes)) return NULL;
-    struct block *block = calloc(1, sizeof *block);
-    char *mapping = block ? mmap(NULL, bytes + PAGE, PROT_READ | PROT_WRITE,
-                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
-                          : MAP_FAILED;
-    if (mapping == MAP_FAILED) {
-        free(block);
-        sim_give_back(context->card, kind, bytes);
-        return NULL;
-    }
-    *block = (struct block){.context = context,
-                            .kind = kind,
-                            .mapping = mapping,
-                            .start = round_up((uintptr_t)mapping, PAGE),
-                            .bytes = bytes,
-                            .next = context->blocks,
-                            .link = &context->blocks};
-    if (block->next) block->next->link = &block->next;
-    return context->blocks = block;
+    struct block *block = map_block(bytes);
+    if (!block) return sim_give_back(context->card, kind, bytes), NULL;
+    block->context = context;
+    block->kind = kind;
+    PUSH(context->blocks, block);
+    return block;
 }
 
 static void free_block(struct block *block) {
     CUcontext context = block->context;
-    if (context->open_blocks[block->kind] == block) context->open_blocks[block->kind] = NULL;
-    *block->link = block->next;
-    if (block->next) block->next->link = block->link;
-    munmap(block->mapping, block->bytes + PAGE);
-    sim_give_back(context->card, block->kind, block->bytes);
+    if (context) {
+        if (context->open_blocks[block->kind] == block) context->open_blocks[block->kind] = NULL;
+        UNLINK(block);
+        sim_give_back(context->card, block->kind, block->bytes);
+    }
+    struct spare *spare = spare_for(block->bytes);
+    if (spare->mapping) munmap(spare->mapping, spare->bytes + PAGE);
+    *spare = (struct spare){block->mapping, block->bytes};
     free(block);
 }
 
@@ -82,43 +107,69 @@ static struct block *block_for(CUcontext context, enum sim_memory kind, uint64_t
     return *open;
 }
 
-static CUresult allocate(CUdeviceptr *pointer, uint64_t bytes, enum sim_memory kind) {
-    CUcontext context;
-    TRY(current_context(&context));
-    if (!pointer || !bytes) return CUDA_ERROR_INVALID_VALUE;
-    if (bytes > LARGEST) return CUDA_ERROR_OUT_OF_MEMORY;
-    struct block *block = block_for(context, kind, bytes);
+static CUresult carve(struct block *block, uint64_t bytes, CUdeviceptr *pointer) {
     if (!block) return CUDA_ERROR_OUT_OF_MEMORY;
-    struct allocation *allocation = malloc(sizeof *allocation);
-    if (!allocation) abort();
-    *allocation = (struct allocation){block->start + block->filled, bytes, block, block->allocations};
+    struct allocation *allocation = allocate_zeroed(sizeof *allocation);
+    *allocation =
+        (struct allocation){.start = block->start + block->filled, .bytes = bytes, .block = block};
     if (!tsearch(allocation, &allocation_tree, compare_ranges)) abort();
-    block->allocations = allocation;
+    PUSH(block->allocations, allocation);
     block->filled += round_up(bytes, ALIGNMENT);
     *pointer = allocation->start;
     return CUDA_SUCCESS;
 }
 
-static void free_allocation(struct allocation *allocation) {
+static CUresult allocate(CUdeviceptr *pointer, uint64_t bytes, enum sim_memory kind) {
+    CUcontext context;
+    TRY(current_context(&context));
+    TRY(check_allowed_during_capture());
+    REQUIRE(pointer && bytes);
+    return carve(bytes > LARGEST ? NULL : block_for(context, kind, bytes), bytes, pointer);
+}
+
+CUresult lend_addresses(struct lender *lender, uint64_t bytes, CUdeviceptr *pointer) {
+    REQUIRE(pointer && bytes);
+    struct block *block = bytes > LARGEST ? NULL : map_block(round_up(bytes, PAGE));
+    if (block) block->lender = lender;
+    return carve(block, bytes, pointer);
+}
+
+static void free_allocation(struct allocation *allocation, CUstream stream) {
     struct block *block = allocation->block;
-    struct allocation **link = &block->allocations;
-    while (*link != allocation) link = &(*link)->next;
-    *link = allocation->next;
+    if (block->lender) block->lender->release(block->lender, allocation->bytes, stream);
+    UNLINK(allocation);
     tdelete(allocation, &allocation_tree, compare_ranges);
     free(allocation);
     if (!block->allocations) free_block(block);
 }
 
 void free_allocations(CUcontext context) {
-    while (context->blocks) free_allocation(context->blocks->allocations);
+    while (context->blocks) free_allocation(context->blocks->allocations, NULL);
 }
 
-static CUresult free_pointer(CUdeviceptr pointer) {
-    if (!pointer) return CUDA_SUCCESS;
+CUresult free_pointer(CUdeviceptr pointer, CUstream stream) {
+    if (!pointer || free_graph_allocation(pointer)) return CUDA_SUCCESS;
     struct allocation *allocation = allocation_at(pointer);
-    if (!allocation || allocation->start != pointer) return CUDA_ERROR_INVALID_VALUE;
-    free_allocation(allocation);
+    REQUIRE(allocation && allocation->start == pointer);
+    free_allocation(allocation, stream);
     return CUDA_SUCCESS;
+}
+
+/* The importer gets addresses and no charge. The data is not shared. */
+static CUresult export_pointer(CUipcMemHandle *handle, CUdeviceptr pointer) {
+    struct allocation *allocation = allocation_at(pointer);
+    REQUIRE(handle && allocation && allocation->block->context);
+    *handle = (CUipcMemHandle){0};
+    memcpy(handle->reserved, &allocation->block->bytes, sizeof allocation->block->bytes);
+    return CUDA_SUCCESS;
+}
+
+static CUresult import_pointer(CUdeviceptr *pointer, const CUipcMemHandle *handle) {
+    CUcontext context;
+    uint64_t bytes;
+    TRY(current_context(&context));
+    memcpy(&bytes, handle->reserved, sizeof bytes);
+    return lend_addresses(NULL, bytes, pointer);
 }
 
 static CUresult memory_info(size_t *free_bytes, size_t *total_bytes) {
@@ -150,31 +201,42 @@ static CUresult allocate_pitched(CUdeviceptr *pointer, size_t *pitch, size_t wid
 }
 
 CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
-    RETURN_LOCKED(allocate(pointer, bytes, SIM_DEVICE));
+    return LOCKED(allocate(pointer, bytes, SIM_DEVICE));
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t bytes, unsigned flags) {
     if (flags != 1 && flags != 2) return CUDA_ERROR_INVALID_VALUE;
-    RETURN_LOCKED(allocate(pointer, bytes, SIM_MANAGED));
+    return LOCKED(allocate(pointer, bytes, SIM_MANAGED));
 }
 
 CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, size_t height,
                             unsigned element_bytes) {
     if (!pitch || (element_bytes != 4 && element_bytes != 8 && element_bytes != 16))
         return CUDA_ERROR_INVALID_VALUE;
-    RETURN_LOCKED(allocate_pitched(pointer, pitch, width, height));
+    return LOCKED(allocate_pitched(pointer, pitch, width, height));
 }
 
-CUresult cuMemFree_v2(CUdeviceptr pointer) { RETURN_LOCKED(free_pointer(pointer)); }
+CUresult cuMemFree_v2(CUdeviceptr pointer) { return LOCKED(free_pointer(pointer, NULL)); }
 
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
-    RETURN_LOCKED(memory_info(free_bytes, total_bytes));
+    return LOCKED(memory_info(free_bytes, total_bytes));
 }
 
 CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t bytes) {
-    RETURN_LOCKED(copy((void *)(uintptr_t)to, from, bytes, to));
+    return LOCKED(copy((void *)(uintptr_t)to, from, bytes, to));
 }
 
 CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t bytes) {
-    RETURN_LOCKED(copy(to, (const void *)(uintptr_t)from, bytes, from));
+    return LOCKED(copy(to, (const void *)(uintptr_t)from, bytes, from));
 }
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer) {
+    return LOCKED(export_pointer(handle, pointer));
+}
+
+CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *pointer, CUipcMemHandle handle, unsigned flags) {
+    REQUIRE(flags <= 1);
+    return LOCKED(import_pointer(pointer, &handle));
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr pointer) { return LOCKED(free_pointer(pointer, NULL)); }

@@ -27,20 +27,24 @@ struct sim_card {
 };
 
 struct sim_machine {
-    uint64_t context_bytes;
-    int card_count; /* of the cards this process can see */
+    uint64_t context_bytes, context_ns;
+    char driver[32];
+    int driver_major, driver_minor;
+    bool in_container; /* the cards were handed over by a container runtime */
+    int card_count;    /* of the cards this process can see */
     struct sim_card cards[SIM_MOST_CARDS];
 };
 
+/* NULL if there is no simulated machine. */
+const struct sim_machine *sim_machine(void);
+
 struct sim_process {
-    unsigned pid;
+    int row;
+    unsigned pid; /* as the caller sees it, or 0 if it cannot */
     uint64_t bytes;
 };
 
 enum sim_memory { SIM_DEVICE, SIM_MANAGED };
-
-/* NULL if there is no simulated machine. */
-const struct sim_machine *sim_machine(void);
 
 /* Managed memory always succeeds: the real driver pages it out to the host. */
 bool sim_take(const struct sim_card *card, enum sim_memory kind, uint64_t bytes);
@@ -49,6 +53,11 @@ void sim_give_back(const struct sim_card *card, enum sim_memory kind, uint64_t b
 /* Without reserved memory. */
 uint64_t sim_used(const struct sim_card *card);
 
-/* The processes in the caller's pid namespace, less their managed memory. Fills at most `room`
- * entries and returns how many there are. */
-unsigned sim_processes(const struct sim_card *card, struct sim_process *found, unsigned room);
+/* The processes on a card, less their managed memory. Returns how many there are. */
+unsigned sim_processes(const struct sim_card *card, struct sim_process found[SIM_MOST_PROCESSES]);
+
+/* A cgroup is known by its folder's inode, which is the same in every namespace. 0 is none. */
+uint64_t sim_cgroup_at(const char *path);
+bool sim_set_cgroup_limit(const struct sim_card *card, uint64_t cgroup, uint64_t bytes);
+bool sim_get_cgroup_limit(const struct sim_card *card, uint64_t cgroup, uint64_t *limit,
+                          uint64_t *used);

@@ -1,22 +1,11 @@
-/* The simulated libnvidia-ml. It shows the process list as drivers from 570 on do. */
+/* The simulated libnvidia-ml: its start, and the facts of each card. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-#include "nvml_types.h"
-
-#include "machine.h"
-#include "nvml_calls.h"
-
-#define DRIVER_VERSION "580.65.06"
-
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        nvmlReturn_t tried = (call);                                                               \
-        if (tried != NVML_SUCCESS) return tried;                                                   \
-    } while (0)
+#include "nvml.h"
 
 static atomic_int sessions;
 
@@ -54,11 +43,9 @@ static nvmlReturn_t check(const void *argument) {
     return argument ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
 }
 
-static const struct sim_card *card_of(nvmlDevice_t device) { return (const struct sim_card *)device; }
-
 static nvmlDevice_t handle_at(int index) { return (nvmlDevice_t)&sim_machine()->cards[index]; }
 
-static nvmlReturn_t check_device(nvmlDevice_t device, const void *argument) {
+nvmlReturn_t check_device(nvmlDevice_t device, const void *argument) {
     TRY(check(argument));
     for (int index = 0; index < sim_machine()->card_count; index++)
         if (device == handle_at(index)) return NVML_SUCCESS;
@@ -73,11 +60,15 @@ static nvmlReturn_t copy_text(char *to, unsigned size, const char *text) {
 }
 
 nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned size) {
-    return copy_text(version, size, DRIVER_VERSION);
+    TRY(check(version));
+    return copy_text(version, size, sim_machine()->driver);
 }
 
 nvmlReturn_t nvmlSystemGetNVMLVersion(char *version, unsigned size) {
-    return copy_text(version, size, "13." DRIVER_VERSION);
+    char text[64];
+    TRY(check(version));
+    snprintf(text, sizeof text, "13.%s", sim_machine()->driver);
+    return copy_text(version, size, text);
 }
 
 nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) {
@@ -183,7 +174,8 @@ nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *is_insta
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
     TRY(check_device(device, rates));
-    *rates = (nvmlUtilization_t){0}; /* no kernel runs on a simulated card */
+    uint64_t end;
+    *rates = (nvmlUtilization_t){.gpu = engine_utilisation(card_of(device), -1, UINT64_MAX, &end)};
     return NVML_SUCCESS;
 }
 
@@ -206,34 +198,4 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
     TRY(nvmlDeviceGetMemoryInfo_v2(device, &parts));
     *memory = (nvmlMemory_t){parts.total, parts.free, parts.used + parts.reserved};
     return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
-                                                     nvmlProcessInfo_t *processes) {
-    TRY(check_device(device, count));
-    struct sim_process found[SIM_MOST_PROCESSES];
-    unsigned room = processes ? *count : 0;
-    *count = sim_processes(card_of(device), found, SIM_MOST_PROCESSES);
-    if (*count > room) return NVML_ERROR_INSUFFICIENT_SIZE;
-    for (unsigned at = 0; at < *count; at++)
-        processes[at] = (nvmlProcessInfo_t){found[at].pid, found[at].bytes, ~0u, ~0u};
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
-                                                      nvmlProcessInfo_t *processes) {
-    (void)processes;
-    TRY(check_device(device, count));
-    *count = 0;
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned *count,
-                                                     nvmlProcessInfo_t *processes) {
-    return nvmlDeviceGetComputeRunningProcesses_v3(device, count, processes);
-}
-
-nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v2(nvmlDevice_t device, unsigned *count,
-                                                      nvmlProcessInfo_t *processes) {
-    return nvmlDeviceGetGraphicsRunningProcesses_v3(device, count, processes);
 }

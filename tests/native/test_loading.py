@@ -70,7 +70,7 @@ def nvidia_header(package, name):
 
 def facts(types):
     """C expressions for every constant, size and offset that a types header declares."""
-    found = re.findall(r"^    ([A-Z_]+) = ", types, re.M) + re.findall(r"#define (\w+) ", types)
+    found = re.findall(r"^    ([A-Z_0-9]+) = ", types, re.M) + re.findall(r"#define (\w+) ", types)
     found += [
         f"sizeof({name})" for name in re.findall(r"^typedef (?!struct)[\w ]+ (\w+);", types, re.M)
     ]
@@ -96,7 +96,7 @@ def test_our_declarations_match_nvidias_headers(api, package, tmp_path):
         output("cc", "-xc", *flags, "-", "-o", tmp_path / "facts", input=source)
         results.append(output(tmp_path / "facts"))
     assert results[0] == results[1]
-    for call in re.findall(
-        r"(\w+)\(", (INCLUDE / f"{api}_calls.h").read_text().split("push(default)")[1]
-    ):
-        assert re.search(rf"\b{call}\b", theirs.read_text()), call
+    known = set(re.findall(r"\w+", theirs.read_text()))
+    declared = re.findall(r"\b(?:cu|nvml)[A-Z]\w+", (INCLUDE / f"{api}_calls.h").read_text())
+    # cuda.h makes the per-thread names with a macro.
+    assert {call.removesuffix("_ptsz") for call in declared} <= known

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from gpuslice.hardware import sysfs
 
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 CONTEXT_MIB = 414
+DRIVER = "580.65.06"
 _MOST_CARDS = 64
 _COMPUTE_MODES = {0: 2, 1: 3}  # prohibited and exclusive, by the tenants they allow
 
@@ -32,14 +34,23 @@ class SimulatedMachine:
     cards: tuple[Card, ...]
 
     @classmethod
-    def create(cls, parent: Path, node: Node, context_mib: int = CONTEXT_MIB) -> Self:
+    def create(
+        cls,
+        parent: Path,
+        node: Node,
+        context_mib: int = CONTEXT_MIB,
+        context_ms: int = 0,
+        driver: str = DRIVER,
+    ) -> Self:
         """Everyone who describes the same node in `parent` gets the same machine."""
         if not 0 < len(node.cards) <= _MOST_CARDS:
             raise InputError(
                 f"node {node.name} has {len(node.cards)} cards; a simulated machine has from 1 to "
                 f"{_MOST_CARDS}"
             )
-        description = _describe(node.cards, context_mib)
+        if not re.fullmatch(r"\d{3,4}(\.\d{1,3}){1,2}", driver, re.ASCII):
+            raise InputError(f"{driver!r} is not a driver version; write it like {DRIVER}")
+        description = _describe(node.cards, f"driver {driver}\ncontext {context_mib} {context_ms}")
         numa_nodes = str([card.numa for card in node.cards])
         name = f"simulated-{hashlib.sha256((description + numa_nodes).encode()).hexdigest()[:12]}"
         machine = cls(parent if parent.name == name else parent / name, node.cards)
@@ -98,8 +109,8 @@ def _bus_id(position: int) -> str:
     return f"00000000:{0x1A + position:02X}:00.0"
 
 
-def _describe(cards: tuple[Card, ...], context_mib: int) -> str:
-    lines = ["gpuslice-sim 1", f"context {context_mib}"]
+def _describe(cards: tuple[Card, ...], settings: str) -> str:
+    lines = ["gpuslice-sim 2", settings]
     for position, card in enumerate(cards):
         total = -1 if card.total_mib is None else card.total_mib
         model = " ".join(card.model.encode("ascii", "replace").decode().split())[:63] or "unknown"

@@ -1,0 +1,98 @@
+/* What NVML tells of processes. In a container that differs with the driver (docs/simulator.md). */
+#include <unistd.h>
+
+#include "nvml.h"
+
+#define NO_LIMIT UINT64_MAX
+
+static bool before(int major, int minor) {
+    const struct sim_machine *machine = sim_machine();
+    return machine->driver_major < major ||
+           (machine->driver_major == major && machine->driver_minor < minor);
+}
+
+/* A container cannot learn real host pids. These are small, so that they clash with its own. */
+static unsigned shown_pid(struct sim_process process, bool host_pids) {
+    return host_pids && sim_machine()->in_container ? (unsigned)process.row + 1 : process.pid;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                     nvmlProcessInfo_t *processes) {
+    TRY(check_device(device, count));
+    struct sim_process found[SIM_MOST_PROCESSES];
+    unsigned room = processes ? *count : 0, present = sim_processes(card_of(device), found);
+    bool host_pids = before(535, 129);
+    bool reads_zero = sim_machine()->in_container && !host_pids && before(565, 0);
+    *count = 0;
+    for (unsigned at = 0; at < present; at++) {
+        unsigned pid = shown_pid(found[at], host_pids);
+        if (pid && ++*count <= room)
+            processes[*count - 1] = (nvmlProcessInfo_t){pid, reads_zero ? 0 : found[at].bytes, ~0u, ~0u};
+    }
+    return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                      nvmlProcessInfo_t *processes) {
+    (void)processes;
+    TRY(check_device(device, count));
+    *count = 0;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned *count,
+                                                     nvmlProcessInfo_t *processes) {
+    return nvmlDeviceGetComputeRunningProcesses_v3(device, count, processes);
+}
+
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v2(nvmlDevice_t device, unsigned *count,
+                                                      nvmlProcessInfo_t *processes) {
+    return nvmlDeviceGetGraphicsRunningProcesses_v3(device, count, processes);
+}
+
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
+                                             nvmlProcessUtilizationSample_t *samples,
+                                             unsigned *count, unsigned long long since) {
+    TRY(check_device(device, count));
+    if (card_of(device)->mig) return NVML_ERROR_NOT_SUPPORTED;
+    struct sim_process found[SIM_MOST_PROCESSES];
+    unsigned room = samples ? *count : 0, present = sim_processes(card_of(device), found);
+    *count = samples ? 0 : present;
+    for (unsigned at = 0; samples && at < present; at++) {
+        uint64_t end;
+        unsigned percent = engine_utilisation(card_of(device), found[at].row, since * 1000, &end);
+        unsigned pid = shown_pid(found[at], before(570, 0));
+        unsigned long long stamp = (end + 999) / 1000;
+        if (pid && percent && stamp > since && ++*count <= room)
+            samples[*count - 1] =
+                (nvmlProcessUtilizationSample_t){.pid = pid, .timeStamp = stamp, .smUtil = percent};
+    }
+    return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : *count ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+
+static nvmlReturn_t find_cgroup(nvmlDevice_t device, const char *path, uint64_t *cgroup) {
+    if (before(615, 0)) return NVML_ERROR_FUNCTION_NOT_FOUND;
+    if (card_of(device)->mig) return NVML_ERROR_NOT_SUPPORTED;
+    return path && (*cgroup = sim_cgroup_at(path)) ? NVML_SUCCESS : NVML_ERROR_OPERATING_SYSTEM;
+}
+
+nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t device, nvmlSetMemoryLimits_v1_t *limits) {
+    uint64_t cgroup;
+    TRY(check_device(device, limits));
+    TRY(find_cgroup(device, limits->nameSpace, &cgroup));
+    if (geteuid() != 0 || sim_machine()->in_container) return NVML_ERROR_NO_PERMISSION;
+    if (limits->softLimit > limits->hardLimit ||
+        (limits->hardLimit != NO_LIMIT && limits->hardLimit > card_of(device)->total))
+        return NVML_ERROR_INVALID_ARGUMENT;
+    bool set = sim_set_cgroup_limit(card_of(device), cgroup, limits->hardLimit);
+    return set ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t device, nvmlGetMemoryLimits_v1_t *limits) {
+    uint64_t cgroup, limit, used;
+    TRY(check_device(device, limits));
+    TRY(find_cgroup(device, limits->nameSpace, &cgroup));
+    if (!sim_get_cgroup_limit(card_of(device), cgroup, &limit, &used)) return NVML_ERROR_NOT_FOUND;
+    *limits = (nvmlGetMemoryLimits_v1_t){limits->nameSpace, 0, limit, used};
+    return NVML_SUCCESS;
+}

@@ -1,0 +1,39 @@
+/* The `state` file, and each process's row in it. Only the machine's own files include this. */
+#pragma once
+
+#include <stdatomic.h>
+#include <sys/types.h>
+
+#include "engine.h"
+#include "machine.h"
+
+#define MOST_CGROUPS 256
+
+/* Byte 0 of the file is the lock for changing who has which row. Byte 1 + n is locked by the
+ * process in row n, so the kernel tells us when it dies, and its pid as the asker would see it. */
+struct state {
+    _Atomic int rows_used;
+    struct row {
+        _Atomic uint64_t occupied, cgroup;
+        _Atomic uint64_t bytes[SIM_MOST_CARDS][2];
+    } rows[SIM_MOST_PROCESSES];
+    struct cgroup_limit {
+        _Atomic uint64_t cgroup, bytes;
+    } limits[SIM_MOST_CARDS][MOST_CGROUPS];
+    struct engine engines[SIM_MOST_CARDS];
+};
+
+extern struct state *state;
+
+bool open_state(const char *folder);
+
+/* Claims one at the first call. -1 if all are taken. */
+int own_row(void);
+
+/* -1 if the row's process is dead, 0 if it is in a pid namespace that we cannot see. */
+pid_t row_pid(int row);
+
+void clear_dead_rows(void);
+
+void lock_state(void);
+void unlock_state(void);
