@@ -25,6 +25,7 @@ metadata: {name: gpuslice-agent}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -22,6 +22,7 @@ FLAGS = [
     "-Wl,-Bsymbolic",
     f"-ffile-prefix-map={NATIVE}=.",
     "-U_FORTIFY_SOURCE",  # its checked calls are missing from older C libraries
+    "-fno-strict-aliasing",  # the limiter's tables hold structs of several types
     "-Iinclude",
 ]
 # A new glibc has these built in, but an old one in a container needs them named.

@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.agent.records import Record
 from gpuslice.files import stored
-from gpuslice.kube.annotations import Assignment, Inventory
+from gpuslice.kube.annotations import Assignment, Inventory, UsageSources
 from gpuslice.limiter.files import CONTAINER_FOLDER, limits_text
 from gpuslice.local.state import RunRecord
 from tests.conftest import CHECKOUT
@@ -17,6 +18,7 @@ SHAPES = {
     "inventory": Inventory,
     "agent-record": Record,
     "run": RunRecord,
+    "usage-source": UsageSources,
 }
 
 
@@ -28,6 +30,11 @@ def test_a_sample_opens_whole_and_a_newer_version_is_refused(name):
         stored.decode('{"version": 2, "other": []}', SHAPES[name], name)
 
 
-def test_the_limits_file():
+def test_the_limits_file_is_written_in_the_oldest_version_that_can_hold_it():
+    """tests/native has the limiter read both."""
     grants = stored.decode((SAMPLES / "run.json").read_text(), RunRecord, "run").grants
-    assert limits_text(grants, CONTAINER_FOLDER / "usage") == (SAMPLES / "limits").read_bytes()
+    usage, readings = CONTAINER_FOLDER / "usage", CONTAINER_FOLDER / "readings"
+    uncapped = tuple(replace(grant, compute=0) for grant in grants)
+    assert limits_text(uncapped, usage, burst=True) == (SAMPLES / "limits").read_bytes()
+    second = SAMPLES.with_name("v2") / "limits"
+    assert limits_text(grants, usage, readings, burst=True) == second.read_bytes()

@@ -15,8 +15,5 @@
 USE_FIRST_VERSION(dlerror);
 USE_FIRST_VERSION(dlopen);
 USE_FIRST_VERSION(dlvsym);
+USE_FIRST_VERSION(pthread_mutex_trylock);
 USE_FIRST_VERSION(pthread_once);
-USE_FIRST_VERSION(pthread_rwlock_rdlock);
-USE_FIRST_VERSION(pthread_rwlock_trywrlock);
-USE_FIRST_VERSION(pthread_rwlock_unlock);
-USE_FIRST_VERSION(pthread_rwlock_wrlock);

@@ -1,16 +1,22 @@
-/* This process's account: what it holds on each card, and whether the workload may take more.
+/* This process's account: how much it holds on each card, and whether the workload may take more.
  *
- * Memory is reserved before the driver is asked, and settled or cancelled after. Allocations and
- * frees run side by side. A context call has its card to itself, so that it can be measured. */
+ * Memory is reserved before the driver is asked, and settled after. A change whose size we cannot
+ * know raises a doubt, and the workload's next allocation, in any process, measures first. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "table.h"
+#include "limits_file.h"
+#include "process.h"
 
 /* The driver hands out memory in pages of this size, and packs small allocations into them. */
 #define DRIVER_PAGE (2ull << 20)
+
+/* No card is near this size, and sums of such numbers cannot overflow. */
+#define LARGEST (1ull << 50)
+
+enum memory { DEVICE_MEMORY, MANAGED_MEMORY };
 
 struct reservation {
     int card;
@@ -21,32 +27,32 @@ struct reservation {
 /* False if the limits cannot be enforced. Nothing else here may be called then. */
 bool account_open(void);
 
-/* Gets this process a slot. Needed to hold memory, not to report it. */
-bool account_join(void);
+/* Starts a call to the driver, unless it returns false. account_settle must end it. */
+bool account_reserve(const struct reservation *reservation);
+bool account_extend(struct reservation *reservation, uint64_t more_bytes);
 
-bool account_reserve(struct reservation reservation);
-void account_cancel(struct reservation reservation);
-void account_settle_allocation(struct reservation reservation, void *context, uint64_t pointer,
-                               uint64_t bytes);
+/* Ends a call. `kept` takes the reservation's place, and is negative if memory was given back. */
+void account_settle(const struct reservation *reservation, int64_t kept);
 
-/* A context's size is not known beforehand, so this reserves an estimate. */
-bool account_reserve_context(int card, struct reservation *reservation);
+/* For those who keep tables of what is counted: they share the account's lock, and with it held
+ * use these three. A release is a call with an empty reservation. */
+void account_lock(void);
+void account_unlock(void);
+void account_begin_locked(int card);
+void account_count_locked(int card, enum memory kind, int64_t change);
+void account_settle_locked(const struct reservation *reservation, int64_t kept);
 
-/* False if the context turned out to take the workload over its limit. */
-bool account_settle_context(struct reservation reservation, void *context);
+void account_doubt(int card);
+void account_doubt_all(void);
 
-/* A release is noted before the driver is asked, because from then on another thread may be given
- * the same address. The memory stays counted until the driver has really let it go. */
-struct release {
-    struct holding allocation;
-    bool known, last_in_page;
-};
-struct release account_begin_free(uint64_t pointer);
-void account_end_free(struct release release, bool freed);
+/* Measures, and says whether the workload is within its limit. */
+bool account_check(int card);
 
-/* Brackets a call that may destroy a context, and with it the context's allocations. */
-int account_begin_destroy(void *context);
-void account_end_destroy(int card, void *destroyed_context);
+/* The same, but waits briefly for the agent's next reading where that is the source. */
+bool account_check_patiently(int card);
+
+/* This process's device memory, or 0 unless it has been measured since the last doubt. */
+uint64_t account_measured(int card);
 
 /* What the whole workload holds, freshly measured. */
 uint64_t account_used(int card);

@@ -16,30 +16,71 @@ static void format_uuid(const CUuuid *uuid, char text[UUID_SIZE]) {
     }
 }
 
-CUresult card_of_device(CUdevice device, int *card) {
-    static _Atomic int cache[CACHED_DEVICES];
+static __attribute__((noinline)) CUresult look_up(CUdevice device, int *card) {
     if (!account_open()) return CUDA_ERROR_NOT_INITIALIZED;
-    bool cacheable = device >= 0 && device < CACHED_DEVICES;
-    if (cacheable && cache[device]) {
-        *card = cache[device] - CACHE_BIAS;
-        return CUDA_SUCCESS;
-    }
     CUuuid uuid;
     CUresult result = CUDA(cuDeviceGetUuid, &uuid, device);
     if (result != CUDA_SUCCESS) return result;
     char text[UUID_SIZE];
     format_uuid(&uuid, text);
     *card = card_with_uuid(text);
-    if (cacheable) cache[device] = *card + CACHE_BIAS;
     return CUDA_SUCCESS;
 }
 
-CUresult current_card(CUcontext *context, int *card) {
-    CUdevice device;
-    CUresult result = CUDA(cuCtxGetDevice, &device);
-    if (result == CUDA_SUCCESS) result = CUDA(cuCtxGetCurrent, context);
-    return result == CUDA_SUCCESS ? card_of_device(device, card) : result;
+CUresult card_of_device(CUdevice device, int *card) {
+    static _Atomic int cache[CACHED_DEVICES];
+    bool cacheable = device >= 0 && device < CACHED_DEVICES;
+    if (cacheable && cache[device]) {
+        *card = cache[device] - CACHE_BIAS;
+        return CUDA_SUCCESS;
+    }
+    CUresult result = look_up(device, card);
+    if (cacheable && result == CUDA_SUCCESS) cache[device] = *card + CACHE_BIAS;
+    return result;
 }
+
+CUresult current_place(struct place *place) {
+    CUresult result = CUDA(cuCtxGetDevice, &place->device);
+    if (result == CUDA_SUCCESS) result = CUDA(cuCtxGetCurrent, &place->context);
+    return result == CUDA_SUCCESS ? card_of_device(place->device, &place->card) : result;
+}
+
+CUresult place_of_stream(CUstream stream, struct place *place) {
+    CUresult current = current_place(place);
+    if ((uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD) return current;
+    CUcontext context;
+    CUresult result = CUDA(cuStreamGetCtx, stream, &context);
+    if (result != CUDA_SUCCESS || (current == CUDA_SUCCESS && context == place->context)) return result;
+    result = CUDA(cuCtxPushCurrent_v2, context);
+    if (result != CUDA_SUCCESS) return result;
+    result = current_place(place);
+    (void)CUDA(cuCtxPopCurrent_v2, &context);
+    return result;
+}
+
+bool device_of_location(const CUmemLocation *location, CUdevice *device) {
+    if (!location) return false;
+    bool part_of_device = location->type == CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN;
+    if (!part_of_device && location->type != CU_MEM_LOCATION_TYPE_DEVICE) return false;
+    *device = part_of_device ? location->id & 0xff : location->id;
+    return true;
+}
+
+/* The legacy stream cannot be captured. */
+bool is_capturing(CUstream stream) {
+    CUstreamCaptureStatus status;
+    return (uintptr_t)stream > (uintptr_t)CU_STREAM_LEGACY &&
+           CUDA(cuStreamIsCapturing, stream, &status) == CUDA_SUCCESS &&
+           status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+CUstreamCaptureMode allow_during_capture(void) {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    (void)CUDA(cuThreadExchangeStreamCaptureMode, &mode);
+    return mode;
+}
+
+void restore_capture_mode(CUstreamCaptureMode mode) { (void)CUDA(cuThreadExchangeStreamCaptureMode, &mode); }
 
 nvmlReturn_t card_of_nvml_device(nvmlDevice_t device, int *card) {
     if (!account_open()) return NVML_ERROR_NO_PERMISSION;

@@ -1,59 +1,28 @@
 /* The real driver's functions, and which of them we stand in for. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #include "cuda_types.h"
 #include "nvml_types.h"
 
+#include "calls.h"
 #include "cuda_calls.h"
 #include "nvml_calls.h"
 #include "old_glibc.h"
 
-/* We export a function under each of these names. */
-#define HOOKED_CALLS(X)                                                                            \
-    X(cuInit)                                                                                      \
-    X(cuGetProcAddress)                                                                            \
-    X(cuGetProcAddress_v2)                                                                         \
-    X(cuDeviceTotalMem_v2)                                                                         \
-    X(cuDevicePrimaryCtxRetain)                                                                    \
-    X(cuDevicePrimaryCtxRelease)                                                                   \
-    X(cuDevicePrimaryCtxRelease_v2)                                                                \
-    X(cuDevicePrimaryCtxReset)                                                                     \
-    X(cuDevicePrimaryCtxReset_v2)                                                                  \
-    X(cuCtxCreate_v2)                                                                              \
-    X(cuCtxCreate_v3)                                                                              \
-    X(cuCtxCreate_v4)                                                                              \
-    X(cuCtxDestroy)                                                                                \
-    X(cuCtxDestroy_v2)                                                                             \
-    X(cuMemAlloc_v2)                                                                               \
-    X(cuMemAllocManaged)                                                                           \
-    X(cuMemAllocPitch_v2)                                                                          \
-    X(cuMemFree_v2)                                                                                \
-    X(cuMemGetInfo_v2)                                                                             \
-    X(nvmlDeviceGetCount)                                                                          \
-    X(nvmlDeviceGetHandleByIndex)                                                                  \
-    X(nvmlDeviceGetCount_v2)                                                                       \
-    X(nvmlDeviceGetHandleByIndex_v2)                                                               \
-    X(nvmlDeviceGetIndex)                                                                          \
-    X(nvmlDeviceGetMemoryInfo)                                                                     \
-    X(nvmlDeviceGetMemoryInfo_v2)
-
-#define OTHER_CALLS(X)                                                                             \
-    X(cuCtxGetCurrent)                                                                             \
-    X(cuCtxGetDevice)                                                                              \
-    X(cuDeviceGetUuid)                                                                             \
-    X(cuDevicePrimaryCtxGetState)                                                                  \
-    X(nvmlInit_v2)                                                                                 \
-    X(nvmlDeviceGetHandleByUUID)                                                                   \
-    X(nvmlDeviceGetUUID)                                                                           \
-    X(nvmlDeviceGetComputeRunningProcesses_v2)
-
 #define AS_CALL_ID(name) CALL_##name,
 enum call { HOOKED_CALLS(AS_CALL_ID) OTHER_CALLS(AS_CALL_ID) CALL_COUNT };
 
+extern void *_Atomic driver_functions[CALL_COUNT];
+void *driver_look_up(enum call call);
+
 /* NULL if the program has not loaded that library, or the driver is too old for the call. */
-void *driver_function(enum call call);
+static inline void *driver_function(enum call call) {
+    void *function = atomic_load_explicit(&driver_functions[call], memory_order_acquire);
+    return __builtin_expect(function != NULL, 1) ? function : driver_look_up(call);
+}
 
 void driver_find_functions(void);
 bool driver_load_nvml(void);
@@ -62,5 +31,10 @@ bool driver_load_nvml(void);
 void *stand_in_for(void *function);
 
 #define REAL(name) ((__typeof__(&name))driver_function(CALL_##name))
-#define CUDA(name, ...) (REAL(name) ? REAL(name)(__VA_ARGS__) : CUDA_ERROR_NOT_INITIALIZED)
-#define NVML(name, ...) (REAL(name) ? REAL(name)(__VA_ARGS__) : NVML_ERROR_FUNCTION_NOT_FOUND)
+#define CALL_OR(missing, name, ...)                                                                \
+    ({                                                                                             \
+        __typeof__(&name) real_function = REAL(name);                                              \
+        real_function ? real_function(__VA_ARGS__) : missing;                                      \
+    })
+#define CUDA(name, ...) CALL_OR(CUDA_ERROR_NOT_INITIALIZED, name, __VA_ARGS__)
+#define NVML(name, ...) CALL_OR(NVML_ERROR_FUNCTION_NOT_FOUND, name, __VA_ARGS__)

@@ -1,10 +1,8 @@
-/* Allocations whose size is known beforehand. */
-#include "account.h"
+/* Plain allocations. */
 #include "devices.h"
-#include "limits_file.h"
+#include "holdings.h"
+#include "pools.h"
 
-/* No card is near this size, and sums of such numbers cannot overflow. */
-#define LARGEST (1ull << 50)
 #define USUAL_PITCH_STEP 512
 
 struct attempt {
@@ -12,23 +10,21 @@ struct attempt {
     CUcontext context;
 };
 
-static uint64_t round_up(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
-
 static CUresult begin(struct attempt *attempt, enum memory kind, uint64_t bytes) {
-    int card;
-    CUresult result = current_card(&attempt->context, &card);
+    struct place place;
+    CUresult result = current_place(&place);
     if (result != CUDA_SUCCESS) return result;
-    if (card == NOT_GRANTED || bytes > LARGEST) return CUDA_ERROR_OUT_OF_MEMORY;
-    attempt->reservation = (struct reservation){card, kind, round_up(bytes, DRIVER_PAGE)};
-    return account_reserve(attempt->reservation) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    if (bytes > LARGEST) return CUDA_ERROR_OUT_OF_MEMORY;
+    *attempt = (struct attempt){{place.card, kind, round_up(bytes, DRIVER_PAGE)}, place.context};
+    return reserve_or_trim(&attempt->reservation) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 static CUresult finish(const struct attempt *attempt, CUresult result, const CUdeviceptr *pointer,
                        uint64_t bytes) {
     if (result == CUDA_SUCCESS && bytes)
-        account_settle_allocation(attempt->reservation, attempt->context, *pointer, bytes);
+        holdings_add(POINTER, &attempt->reservation, attempt->context, *pointer, bytes);
     else
-        account_cancel(attempt->reservation);
+        account_settle(&attempt->reservation, 0);
     return result;
 }
 
@@ -64,15 +60,39 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, s
             return finish(&attempt, result, pointer, area(expected, height));
         expected = *pitch;
         (void)CUDA(cuMemFree_v2, *pointer);
-        account_cancel(attempt.reservation);
+        account_settle(&attempt.reservation, 0);
     }
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
+/* A pointer that we do not know may be a pool's or a graph's. */
 CUresult cuMemFree_v2(CUdeviceptr pointer) {
-    if (!account_open()) return CUDA(cuMemFree_v2, pointer);
-    struct release release = account_begin_free(pointer);
+    struct release release;
+    bool known = holdings_begin_release(POINTER, pointer, &release);
     CUresult result = CUDA(cuMemFree_v2, pointer);
-    account_end_free(release, result == CUDA_SUCCESS);
+    if (known) holdings_end_release(&release, result == CUDA_SUCCESS);
     return result;
+}
+
+/* The 32-bit calls would go round the limit. A program only gets them by looking up the bare name. */
+static CUresult refuse_32_bit(const char *name) {
+    complain("%s is the 32-bit call from before CUDA 3.2, and is refused; call %s_v2", name, name);
+    return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+CUresult cuMemAlloc(CUdeviceptr_v1 *pointer, unsigned bytes) { return refuse_32_bit(__func__); }
+
+CUresult cuMemAllocPitch(CUdeviceptr_v1 *pointer, unsigned *pitch, unsigned width, unsigned height,
+                         unsigned element_bytes) {
+    return refuse_32_bit(__func__);
+}
+
+CUresult cuArrayCreate(CUarray *array, const CUDA_ARRAY_DESCRIPTOR_v1 *shape) {
+    return refuse_32_bit(__func__);
+}
+
+CUresult cuArray3DCreate(CUarray *array, const CUDA_ARRAY3D_DESCRIPTOR_v1 *shape) {
+    return refuse_32_bit(__func__);
 }

@@ -1,7 +1,8 @@
 /* What a workload is told: each card is the size of its limit, and other cards are not listed. */
 #include "account.h"
 #include "devices.h"
-#include "limits_file.h"
+#include "measure.h"
+#include "pools.h"
 
 struct view {
     uint64_t total, used, free;
@@ -13,6 +14,8 @@ static uint64_t limit_of(int card) { return card == NOT_GRANTED ? 0 : limits()->
 static bool view_of(int card, struct view *view) {
     view->total = limit_of(card);
     if (view->total == NO_LIMIT) return false;
+    measure_start();
+    pools_recount();
     view->used = card == NOT_GRANTED ? 0 : account_used(card);
     view->free = view->total > view->used ? view->total - view->used : 0;
     return true;
@@ -27,12 +30,11 @@ CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) {
 }
 
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
-    CUcontext context;
-    int card;
+    struct place place;
     struct view view;
     CUresult result = CUDA(cuMemGetInfo_v2, free_bytes, total_bytes);
-    if (result == CUDA_SUCCESS) result = current_card(&context, &card);
-    if (result == CUDA_SUCCESS && view_of(card, &view)) {
+    if (result == CUDA_SUCCESS) result = current_place(&place);
+    if (result == CUDA_SUCCESS && view_of(place.card, &view)) {
         if (free_bytes) *free_bytes = view.free;
         if (total_bytes) *total_bytes = view.total;
     }

@@ -28,14 +28,16 @@ static void *loaded_library(enum call call) {
     return handles[is_nvml];
 }
 
-void *driver_function(enum call call) {
-    static void *_Atomic functions[CALL_COUNT];
-    void *function = atomic_load_explicit(&functions[call], memory_order_acquire);
-    if (function) return function;
+void *_Atomic driver_functions[CALL_COUNT];
+
+void *driver_look_up(enum call call) {
+    static atomic_bool missing[CALL_COUNT];
+    if (missing[call]) return NULL;
     void *library = loaded_library(call);
-    function = library ? real_dlsym()(library, names[call]) : NULL;
+    void *function = library ? real_dlsym()(library, names[call]) : NULL;
     if (!function) dlerror(); /* our failure must not show up in the program's next dlerror */
-    return functions[call] = function;
+    if (library && !function) missing[call] = true;
+    return driver_functions[call] = function;
 }
 
 void driver_find_functions(void) {
@@ -68,8 +70,8 @@ CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, c
     return result;
 }
 
-static int hook_named(const char *name) {
-    if (strncmp(name, "cu", 2) != 0 && strncmp(name, "nvml", 4) != 0) return -1;
+static BEFORE_SANITIZERS int hook_named(const char *name) {
+    if (!(name[0] == 'c' && name[1] == 'u') && !(name[0] == 'n' && name[1] == 'v')) return -1;
     for (size_t call = 0; call < HOOK_COUNT; call++)
         if (strcmp(names[call], name) == 0) return (int)call;
     return -1;
@@ -85,7 +87,7 @@ static void *dlsym_of_hooked_name(void *handle, const char *name) {
 }
 
 /* Where dlsym, below, jumps to. */
-__attribute__((used)) dlsym_function *route_dlsym(void *handle, const char *name) {
+__attribute__((used)) BEFORE_SANITIZERS dlsym_function *route_dlsym(void *handle, const char *name) {
     return handle != RTLD_NEXT && name && hook_named(name) >= 0 ? dlsym_of_hooked_name : real_dlsym();
 }
 

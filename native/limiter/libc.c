@@ -42,7 +42,7 @@ static int find_in_musl(struct dl_phdr_info *object, size_t size, void *found) {
     return 1;
 }
 
-dlsym_function *real_dlsym(void) {
+BEFORE_SANITIZERS dlsym_function *real_dlsym(void) {
     static _Atomic uintptr_t known;
     uintptr_t found = known;
     if (!found && dlvsym) found = (uintptr_t)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);

@@ -3,6 +3,9 @@
 
 typedef void *dlsym_function(void *, const char *);
 
+/* A sanitizer's runtime calls dlsym while it is starting, when instrumented code would crash. */
+#define BEFORE_SANITIZERS __attribute__((no_sanitize_address, no_sanitize_thread))
+
 /* Ours hides it. */
 dlsym_function *real_dlsym(void);
 

@@ -16,7 +16,7 @@
 /* Where this exists the environment is not consulted, so it cannot raise a container's limit. */
 #define CONTAINER_PATH "/etc/gpuslice/limits"
 #define PATH_VARIABLE "GPUSLICE_LIMITS"
-#define MOST_TEXT 8192
+#define MOST_TEXT 16384
 
 static struct limits loaded;
 static bool usable;
@@ -41,9 +41,18 @@ static bool parse_bytes(const char *text, uint64_t *bytes) {
     return true;
 }
 
-static bool parse_card(char *fields) {
+static bool parse_share(const char *text, int *share) {
+    uint64_t percent;
+    if (!parse_bytes(text, &percent) || percent < 1 || percent > 99) return false;
+    *share = (int)percent;
+    return loaded.any_share = true;
+}
+
+static bool parse_card(char *fields, bool may_have_share) {
     const char *uuid = strsep(&fields, " "), *bytes = strsep(&fields, " ");
-    if (loaded.card_count == MOST_CARDS || !bytes || fields) return false;
+    if (loaded.card_count == MOST_CARDS || !bytes) return false;
+    if (fields && !(may_have_share && parse_share(fields, &loaded.cards[loaded.card_count].share)))
+        return false;
     if (strlen(uuid) != UUID_SIZE - 1 || card_with_uuid(uuid) != NOT_GRANTED) return false;
     strcpy(loaded.cards[loaded.card_count].uuid, uuid);
     return parse_bytes(bytes, &loaded.cards[loaded.card_count++].bytes);
@@ -53,25 +62,34 @@ static char *after(const char *keyword, char *line) {
     return line && strncmp(line, keyword, strlen(keyword)) == 0 ? line + strlen(keyword) : NULL;
 }
 
+static bool parse_path(const char *text, char path[sizeof loaded.usage_path]) {
+    return text && *text == '/' && strlen(text) < sizeof loaded.usage_path && strcpy(path, text);
+}
+
 /* Returns what is wrong, or NULL. The `end` line is there to catch a file that was cut short. */
 static const char *parse(char *text) {
     const char *version = after("gpuslice-limits ", strsep(&text, "\n"));
     if (!version) return "it is not a limits file";
-    if (strcmp(version, "1") != 0) return "its format version is not 1";
-    const char *usage = after("usage ", strsep(&text, "\n"));
-    if (!usage || *usage != '/' || strlen(usage) >= sizeof loaded.usage_path)
+    bool second = strcmp(version, "2") == 0;
+    if (!second && strcmp(version, "1") != 0) return "its format version is not 1 or 2";
+    if (!parse_path(after("usage ", strsep(&text, "\n")), loaded.usage_path))
         return "its usage line is wrong";
-    strcpy(loaded.usage_path, usage);
-    char *line, *fields;
-    while ((fields = after("card ", line = strsep(&text, "\n"))))
-        if (!parse_card(fields)) return "a card line is wrong";
+    char *line = strsep(&text, "\n"), *fields;
+    if (second && (fields = after("readings ", line))) {
+        if (!parse_path(fields, loaded.readings_path)) return "its readings line is wrong";
+        line = strsep(&text, "\n");
+    }
+    loaded.burst = second && line && strcmp(line, "burst") == 0;
+    if (loaded.burst) line = strsep(&text, "\n");
+    for (; (fields = after("card ", line)); line = strsep(&text, "\n"))
+        if (!parse_card(fields, second)) return "a card line is wrong";
     if (!line || strcmp(line, "end") != 0 || (text && *text)) return "it does not end with `end`";
     return loaded.card_count ? NULL : "it names no card";
 }
 
 static const char *read_file(const char *path) {
     static char text[MOST_TEXT];
-    int file = open(path, O_RDONLY | O_CLOEXEC);
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     ssize_t length = file < 0 ? -1 : read(file, text, sizeof text);
     int failure = errno;
     if (file >= 0) close(file);
@@ -83,7 +101,8 @@ static const char *read_file(const char *path) {
 
 static void load(void) {
     const char *path = getenv(PATH_VARIABLE);
-    if (!path || access(CONTAINER_PATH, F_OK) == 0) path = CONTAINER_PATH;
+    loaded.in_container = !path || access(CONTAINER_PATH, F_OK) == 0;
+    if (loaded.in_container) path = CONTAINER_PATH;
     const char *problem = read_file(path);
     if (problem) complain("no GPU can be used, because of the limits file %s: %s", path, problem);
     usable = !problem;

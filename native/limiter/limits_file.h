@@ -1,6 +1,7 @@
 /* The limits file, which says what this workload may use. docs/formats.md has its format. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #define MOST_CARDS 16
@@ -10,10 +11,14 @@
 
 struct limits {
     char usage_path[4096];
+    char readings_path[4096]; /* empty without an agent */
+    bool in_container;
+    bool any_share, burst;
     int card_count;
     struct {
         char uuid[UUID_SIZE];
         uint64_t bytes;
+        int share; /* percent of the card's time, or 0 for no cap */
     } cards[MOST_CARDS];
 };
 

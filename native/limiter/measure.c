@@ -1,47 +1,114 @@
 #include "measure.h"
 
+#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
+#include "account.h"
 #include "driver.h"
-#include "limits_file.h"
 
-#define NOT_AVAILABLE (~0ull)
+/* The first drivers to show a pid namespace its own pids, with their figures. */
+#define FIRST_WITH_MEMORY 565
+#define FIRST_WITH_CARD_TIME 570
+#define HOST_PID_NAMESPACE "pid:[4026531836]"
+#define MOST_CGROUP_TEXT 4096
 
-static _Atomic bool nvml_started;
+struct session {
+    atomic_int driver; /* its major version, once NVML has started */
+    atomic_bool host_pids;
+    nvmlDevice_t _Atomic devices[MOST_CARDS];
+};
+OWN_STATE(struct session, own)
 
 /* Never shut down. NVML counts its users, so the program's own shutdown does not end ours. */
 void measure_start(void) {
-    if (!nvml_started && driver_load_nvml() && REAL(nvmlInit_v2) &&
-        REAL(nvmlInit_v2)() == NVML_SUCCESS)
-        nvml_started = true;
+    char version[96] = "", namespace[32] = "";
+    if (own()->driver || !driver_load_nvml() || NVML(nvmlInit_v2) != NVML_SUCCESS) return;
+    int major = 0;
+    (void)NVML(nvmlSystemGetDriverVersion, version, sizeof version);
+    for (int at = 0; at < 5 && version[at] >= '0' && version[at] <= '9'; at++)
+        major = major * 10 + version[at] - '0';
+    own()->host_pids = readlink("/proc/self/ns/pid", namespace, sizeof namespace - 1) > 0 &&
+                       strcmp(namespace, HOST_PID_NAMESPACE) == 0;
+    own()->driver = major ? major : 1;
 }
 
-/* The caller frees the list. It may grow between asking for its size and reading it. */
-static nvmlProcessInfo_t *list_processes(nvmlDevice_t device, unsigned *count) {
-    for (unsigned room = 64; room <= 1 << 16; room *= 4) {
-        nvmlProcessInfo_t *processes = malloc(room * sizeof *processes);
-        if (!processes) break;
-        *count = room;
-        nvmlReturn_t result = NVML(nvmlDeviceGetComputeRunningProcesses_v2, device, count, processes);
-        if (result == NVML_SUCCESS) return processes;
-        free(processes);
+static nvmlDevice_t device_of(int card) {
+    nvmlDevice_t device = own()->devices[card];
+    if (device || !own()->driver) return device;
+    if (NVML(nvmlDeviceGetHandleByUUID, limits()->cards[card].uuid, &device) != NVML_SUCCESS)
+        return NULL;
+    return own()->devices[card] = device;
+}
+
+static nvmlReturn_t ask(nvmlDevice_t device, const uint64_t *since, void *list, unsigned *count) {
+    return since ? NVML(nvmlDeviceGetProcessUtilization, device, list, count, *since)
+                 : NVML(nvmlDeviceGetComputeRunningProcesses_v2, device, count, list);
+}
+
+/* A list may grow between asking for its size and reading it. */
+static void *fetch(int card, int first_driver, const uint64_t *since, size_t size, unsigned *count) {
+    nvmlDevice_t device = own()->driver >= first_driver || own()->host_pids ? device_of(card) : NULL;
+    for (unsigned room = 128; device && room <= 1 << 16; room *= 4) {
+        void *list = calloc(*count = room, size);
+        if (!list) break;
+        nvmlReturn_t result = ask(device, since, list, count);
+        if (result == NVML_ERROR_NOT_FOUND && since) *count = 0, result = NVML_SUCCESS;
+        if (result == NVML_SUCCESS && *count <= room) return list;
+        free(list);
         if (result != NVML_ERROR_INSUFFICIENT_SIZE) break;
     }
     *count = 0;
     return NULL;
 }
 
-bool measure_own_memory(int card, uint64_t *bytes) {
-    nvmlDevice_t device;
-    if (!nvml_started ||
-        NVML(nvmlDeviceGetHandleByUUID, limits()->cards[card].uuid, &device) != NVML_SUCCESS)
-        return false;
-    unsigned count, pid = (unsigned)getpid();
-    nvmlProcessInfo_t *processes = list_processes(device, &count);
-    *bytes = 0;
-    for (unsigned at = 0; at < count; at++)
-        if (processes[at].pid == pid) *bytes = processes[at].usedGpuMemory;
-    free(processes);
-    return *bytes != 0 && *bytes != NOT_AVAILABLE;
+nvmlProcessInfo_t *measure_processes(int card, unsigned *count) {
+    return fetch(card, FIRST_WITH_MEMORY, NULL, sizeof(nvmlProcessInfo_t), count);
+}
+
+nvmlProcessUtilizationSample_t *measure_card_time(int card, uint64_t since, unsigned *count) {
+    return fetch(card, FIRST_WITH_CARD_TIME, &since, sizeof(nvmlProcessUtilizationSample_t), count);
+}
+
+bool measure_utilisation(int card, unsigned *percent) {
+    nvmlUtilization_t rates;
+    nvmlDevice_t device = device_of(card);
+    if (!device || NVML(nvmlDeviceGetUtilizationRates, device, &rates) != NVML_SUCCESS) return false;
+    *percent = rates.gpu;
+    return true;
+}
+
+/* The text starts with a line break, so that each of its lines does. A pid of 0 is ours. */
+static bool read_cgroups(pid_t pid, char text[MOST_CGROUP_TEXT]) {
+    char path[32] = "/proc/self/cgroup";
+    if (pid) snprintf(path, sizeof path, "/proc/%d/cgroup", pid);
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    ssize_t length = read(file, text + 1, MOST_CGROUP_TEXT - 2);
+    close(file);
+    text[0] = '\n';
+    text[length > 0 ? length + 1 : 1] = 0;
+    return length > 0;
+}
+
+bool is_in_container(pid_t pid) {
+    char ours[MOST_CGROUP_TEXT], theirs[MOST_CGROUP_TEXT];
+    return limits()->in_container && pid > 0 && read_cgroups(pid, theirs) && read_cgroups(0, ours) &&
+           strcmp(ours, theirs) == 0;
+}
+
+bool measure_cgroup(int card, uint64_t *bytes) {
+    char text[MOST_CGROUP_TEXT], path[MOST_CGROUP_TEXT + 32];
+    if (!limits()->in_container || !REAL(nvmlDeviceGetMemoryLimits_v1) || !device_of(card)) return false;
+    const char *line = read_cgroups(0, text) ? strstr(text, "\n0::") : NULL;
+    if (!line) return false;
+    snprintf(path, sizeof path, "/sys/fs/cgroup%.*s", (int)strcspn(line + 4, "\n"), line + 4);
+    nvmlGetMemoryLimits_v1_t found = {.nameSpace = path};
+    if (NVML(nvmlDeviceGetMemoryLimits_v1, device_of(card), &found) != NVML_SUCCESS) return false;
+    *bytes = found.currentUsed;
+    /* Any other limit is someone else's, and their cgroup may hold more than this container. */
+    uint64_t limit = limits()->cards[card].bytes;
+    return (found.hardLimit > limit ? found.hardLimit - limit : limit - found.hardLimit) < DRIVER_PAGE;
 }

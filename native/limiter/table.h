@@ -1,33 +1,26 @@
-/* A hash table of what this process holds. Callers provide the locking. */
+/* A hash table of small structs that start with a uint64_t key, which is never 0.
+ * All zeros is an empty table. Callers provide the locking. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-enum memory { DEVICE_MEMORY, MANAGED_MEMORY };
-
-struct holding {
-    uint64_t key; /* never 0 */
-    uint64_t bytes;
-    void *context;
-    uint32_t sharers; /* of a page, how many small allocations are in it */
-    int8_t card;
-    uint8_t kind;
-};
-
 struct table {
-    struct holding *entries;
+    struct table_entry {
+        uint64_t key, rest[3];
+    } *entries;
     size_t capacity, count;
 };
 
-/* Makes sure that the next `more` calls of table_add succeed. */
-bool table_make_room(struct table *table, size_t more);
+#define FITS_TABLE(type) _Static_assert(sizeof(type) <= sizeof(struct table_entry), "too large")
 
 /* Pointers into the table last until its next change. */
-struct holding *table_add(struct table *table, struct holding holding);
-struct holding *table_find(struct table *table, uint64_t key);
-void table_remove(struct table *table, struct holding *holding);
+void *table_find(struct table *table, uint64_t key);
 
-/* Removes everything of one context, and shows each entry to `removed` first. */
-void table_remove_context(struct table *table, void *context, void removed(const struct holding *));
+/* The key's entry, which is zeroed if it is new. NULL if the host has no memory. */
+void *table_put(struct table *table, uint64_t key);
+
+void table_remove(struct table *table, void *entry);
+void table_remove_if(struct table *table, bool unwanted(void *entry, void *argument), void *argument);
+void table_clear(struct table *table);

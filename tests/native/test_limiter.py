@@ -108,7 +108,7 @@ def test_without_nvml_a_context_is_charged_by_estimate(bench):
         lambda text: "",
         lambda text: text.removesuffix("end\n"),
         lambda text: text + "card",
-        lambda text: text.replace("limits 1", "limits 2"),
+        lambda text: text.replace("limits 1", "limits 3"),
         lambda text: text.replace("1073741824", "1Gi"),
         lambda text: text.replace("1073741824", "-1"),
         lambda text: text.replace("1073741824", "9" * 30),

@@ -11,10 +11,17 @@ from gpuslice.agent.records import Record, RecordStore
 from gpuslice.files.folders import ensure_file
 from gpuslice.files.stored import write_atomically
 from gpuslice.limiter.files import CONTAINER_FOLDER, LIBRARY_NAME, library, limits_text
+from gpuslice.limiter.readings import ensure_readings
+
+_USAGE = CONTAINER_FOLDER / "usage"
+_READINGS = CONTAINER_FOLDER / "readings"
 
 
 class Handovers:
-    def __init__(self, state_dir: Path, store: RecordStore, cdi_kind: str | None) -> None:
+    def __init__(
+        self, state_dir: Path, store: RecordStore, cdi_kind: str | None, burst: bool = False
+    ) -> None:
+        self._burst = burst
         self._library = state_dir / LIBRARY_NAME
         self._preload = state_dir / "ld.so.preload"
         self._store = store
@@ -28,12 +35,13 @@ class Handovers:
     def describe(self, record: Record, container: str) -> Handover:
         """kubelet keeps this answer for the pod's whole life."""
         uuids = [grant.uuid for grant in record.grants_of(container)]
-        limits, usage = self._files(record, container)
+        files = self._store.files(record.uid, container)
         mounts = [
             _mount(self._library, str(CONTAINER_FOLDER / LIBRARY_NAME)),
             _mount(self._preload, "/etc/ld.so.preload"),
-            _mount(limits, str(CONTAINER_FOLDER / "limits")),
-            _mount(usage, str(CONTAINER_FOLDER / "usage"), read_only=False),
+            _mount(files.limits, str(CONTAINER_FOLDER / "limits")),
+            _mount(files.readings, str(_READINGS)),
+            _mount(files.usage, str(_USAGE), read_only=False),
         ]
         if self._cdi_kind is None:
             return Handover(env={"NVIDIA_VISIBLE_DEVICES": ",".join(uuids)}, mounts=mounts)
@@ -46,17 +54,14 @@ class Handovers:
         if not (self._library.is_file() and self._preload.is_file()):
             self.install_limiter()
         self._store.save(record)
-        for container in {grant.container for grant in record.grants}:
-            limits, usage = self._files(record, container)
-            text = limits_text(record.grants_of(container), CONTAINER_FOLDER / "usage")
+        for container in record.containers():
+            files = self._store.files(record.uid, container)
+            text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
             # Replacing the file would fail a sibling container that is mounting it right now.
-            if not limits.is_file() or limits.read_bytes() != text:
-                write_atomically(limits, text)
-            ensure_file(usage, 0o666)
-
-    def _files(self, record: Record, container: str) -> tuple[Path, Path]:
-        folder = self._store.folder_of(record.uid)
-        return folder / f"{container}.limits", folder / f"{container}.usage"
+            if not files.limits.is_file() or files.limits.read_bytes() != text:
+                write_atomically(files.limits, text)
+            ensure_file(files.usage, 0o666)
+            ensure_readings(files.readings)
 
 
 def _mount(source: Path, target: str, read_only: bool = True) -> Mount:

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct
@@ -34,6 +35,16 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def grants_of(self, container: str) -> Grants:
         return tuple(grant for grant in self.grants if grant.container == container)
 
+    def containers(self) -> list[str]:
+        return list(dict.fromkeys(grant.container for grant in self.grants))
+
+
+@dataclass(frozen=True)
+class LimiterFiles:
+    limits: Path
+    usage: Path
+    readings: Path
+
 
 class RecordStore:
     def __init__(self, state_dir: Path) -> None:
@@ -41,6 +52,10 @@ class RecordStore:
 
     def folder_of(self, uid: str) -> Path:
         return self._folder / uid
+
+    def files(self, uid: str, container: str) -> LimiterFiles:
+        kinds = ("limits", "usage", "readings")
+        return LimiterFiles(*(self.folder_of(uid) / f"{container}.{kind}" for kind in kinds))
 
     def load(self) -> list[Record]:
         records = []

@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 from gpuslice.agent import processes
 from gpuslice.agent.admission import Admission
+from gpuslice.agent.backstop import Backstop
 from gpuslice.agent.guard import Guard
 from gpuslice.agent.handover import Handovers
 from gpuslice.agent.kubelet import Kubelet
+from gpuslice.agent.meter import Meter
 from gpuslice.agent.plugin import Plugin
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import RecordStore
@@ -48,6 +50,9 @@ class Settings:
     kubelet_dir: Path
     policy: Policy
     namespace: str
+    burst: bool
+    over_limit_grace_seconds: int
+    evict_over_limit: bool
 
 
 async def serve(settings: Settings) -> None:
@@ -67,7 +72,10 @@ class _Agent:
         store = RecordStore(settings.state_dir)
         kubelet = Kubelet(settings.kubelet_dir)
         self._guard = Guard(settings.node, store, settings.policy, processes.pods_with_processes)
-        self._handovers = Handovers(settings.state_dir, store, settings.cdi_kind)
+        self._handovers = Handovers(settings.state_dir, store, settings.cdi_kind, settings.burst)
+        self._meter = Meter(store)
+        grace = settings.over_limit_grace_seconds
+        self._backstop = Backstop(api, self._guard, grace, settings.evict_over_limit)
         self._publisher = Publisher(api, self._guard, settings.node, settings.namespace)
         admission = Admission(api, self._guard, self._handovers, self._publisher, kubelet.list_pods)
         self._plugin = Plugin(kubelet, admission, self._publisher.set_serving)
@@ -89,6 +97,8 @@ class _Agent:
             # 3. Serve.
             tasks.create_task(self._keep_settled())
             tasks.create_task(self._keep_surveying())
+            tasks.create_task(self._backstop.keep_measuring(self._meter))
+            tasks.create_task(self._backstop.keep_acting())
             tasks.create_task(self._publisher.run())
             tasks.create_task(self._plugin.run())
 

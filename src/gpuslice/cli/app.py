@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(context_settings={"allow_interspersed_args": False})(machine.run)
+app.command()(machine.usage)
 app.command()(plan.plan)
 app.command()(machine.demo)
 app.command()(machine.simulate)

@@ -84,6 +84,24 @@ def agent(
     kubelet_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="Holds device-plugins/ and pod-resources/.")
     ] = Path("/var/lib/kubelet"),
+    burst: Annotated[
+        bool,
+        typer.Option(
+            "--burst", help="Let containers pass their compute share on an otherwise idle card."
+        ),
+    ] = False,
+    over_limit_grace: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=86400,
+            metavar="SECONDS",
+            help="How long a container may hold more than its limit before it gets an event.",
+        ),
+    ] = 30,
+    evict_over_limit: Annotated[
+        bool, typer.Option("--evict-over-limit", help="Also evict such a container's pod.")
+    ] = False,
     policy: _Policy = DEFAULT_POLICY,
     namespace: _Namespace = "gpuslice",
 ) -> None:
@@ -102,6 +120,9 @@ def agent(
         tenants=tenants,
         state_dir=state_dir.absolute(),
         kubelet_dir=kubelet_dir.absolute(),
+        burst=burst,
+        over_limit_grace_seconds=over_limit_grace,
+        evict_over_limit=evict_over_limit,
         policy=policy_named(policy),
         namespace=namespace,
     )

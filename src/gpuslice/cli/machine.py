@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuslice.cli.output import say
+from gpuslice.cli.output import Format, say, table
 from gpuslice.core import units
 from gpuslice.core.errors import InputError
 from gpuslice.core.requests import MOST_CARDS, Request
@@ -30,8 +30,11 @@ def run(
         ),
     ] = None,
     compute: Annotated[
-        int, typer.Option(min=0, max=100, help="Percent of each card's time to book.")
+        int, typer.Option(min=0, max=100, help="Percent of each card's time, on average.")
     ] = 0,
+    burst: Annotated[
+        bool, typer.Option("--burst", help="Pass that share while the card is otherwise idle.")
+    ] = False,
     gpus: Annotated[int, typer.Option(min=1, max=MOST_CARDS, help="How many cards.")] = 1,
     wait: Annotated[
         bool, typer.Option("--wait", help="Queue for room, in order of arrival.")
@@ -50,6 +53,8 @@ def run(
     from gpuslice.local.run import run as run_command
     from gpuslice.local.state import State, state_folder
 
+    if burst and not compute:
+        raise InputError("--burst needs --compute beside it")
     request = _request(Path(command[0]).name, memory, compute, gpus)
     folder = state_folder()
     if simulate is not None:
@@ -60,7 +65,7 @@ def run(
         say(f"warning: {warning}")
     on_wait = (lambda reason: say(f"waiting: {reason}")) if wait else None
     try:
-        status = run_command(command, request, State(folder), on_wait)
+        status = run_command(command, request, State(folder), on_wait, burst)
     except NoRoom as refusal:
         say(f"no room: {refusal}")
         raise typer.Exit(NO_ROOM) from None
@@ -95,6 +100,24 @@ def _request(program: str, memory: str | None, compute: int, gpus: int) -> Reque
     )
 
 
+def usage(
+    output: Annotated[
+        Format, typer.Option("--output", "-o", help="How to print it.")
+    ] = Format.TABLE,
+) -> None:
+    """Show what each run holds, and where its limiter gets that figure from."""
+    from msgspec.structs import astuple
+
+    from gpuslice.cli.reports import as_json
+    from gpuslice.local.state import State, state_folder
+    from gpuslice.local.usage import run_usages
+
+    runs = run_usages(State(state_folder()))
+    header = ("RUN", "CARD", "LIMIT_MIB", "USED", "MANAGED", "COMPUTE", "SOURCE")
+    rows = [astuple(each) for each in runs]
+    print(as_json({"runs": runs}) if output is Format.JSON else table(header, rows))
+
+
 def simulate(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A cluster file or dump.")],
     command: _Command,
@@ -105,6 +128,10 @@ def simulate(
         Path | None,
         typer.Option(metavar="DIR", help="Write a CDI spec here, for containers to get the cards."),
     ] = None,
+    driver: Annotated[
+        str | None,
+        typer.Option(metavar="VERSION", help="The driver to behave like. Default: 580.65.06."),
+    ] = None,
 ) -> None:
     """Run a command on simulated cards, as the host sees them.
 
@@ -114,7 +141,7 @@ def simulate(
     from gpuslice.local.state import STATE_VARIABLE
     from gpuslice.simulator.cdi import write_cdi_spec
 
-    machine = _simulated_machine(file, node)
+    machine = _simulated_machine(file, node, driver)
     if cdi_dir is not None:
         write_cdi_spec(machine, cdi_dir)
     environment = {**machine.environment(os.environ), STATE_VARIABLE: str(machine.folder)}
@@ -127,16 +154,18 @@ def simulate(
         raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
 
 
-def _simulated_machine(file: Path, name: str | None) -> "SimulatedMachine":
+def _simulated_machine(
+    file: Path, name: str | None, driver: str | None = None
+) -> "SimulatedMachine":
     from gpuslice.local.state import state_folder
     from gpuslice.offline.cluster import read_cluster
-    from gpuslice.simulator.machine import SimulatedMachine
+    from gpuslice.simulator.machine import DRIVER, SimulatedMachine
 
     nodes = read_cluster([file]).nodes
     name = name or next(iter(nodes))
     if name not in nodes:
         raise InputError(f"{file}: has no node {name}; it has {', '.join(list(nodes)[:8])}")
-    return SimulatedMachine.create(state_folder(), nodes[name])
+    return SimulatedMachine.create(state_folder(), nodes[name], driver=driver or DRIVER)
 
 
 def demo() -> None:

@@ -53,14 +53,9 @@ class Request(Struct, frozen=True, kw_only=True):
         return f"{share} on " + ("one card" if self.cards == 1 else f"each of {self.cards} cards")
 
     def warnings(self) -> list[str]:
-        found = []
-        if self.memory_mib is not None and self.memory_mib < SMALL_SHARE_MIB:
-            found.append(
-                f"{self.memory_mib} MiB is very little: a CUDA context alone takes about 400 MiB"
-            )
-        if self.compute:
-            found.append("compute is booked, but the limiter does not cap it yet")
-        return found
+        if self.memory_mib is None or self.memory_mib >= SMALL_SHARE_MIB:
+            return []
+        return [f"{self.memory_mib} MiB is very little: a CUDA context alone takes about 400 MiB"]
 
 
 class CardFilter(Struct, frozen=True, kw_only=True):

@@ -71,7 +71,7 @@ def _read_card(index: int) -> Reading:
     # Memory is read on both sides of the process list. Otherwise a tenant that starts or ends
     # in between would look like memory that nobody we know holds.
     before = _memory(handle)
-    processes = _processes(handle)
+    processes = process_bytes(handle)
     memory = _memory(handle)
     pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
     mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)
@@ -97,7 +97,7 @@ def _memory(handle: Any) -> _Memory | None:
     return _Memory(info.total, 0, info.used) if info else None
 
 
-def _processes(handle: Any) -> dict[int, int]:
+def process_bytes(handle: Any) -> dict[int, int]:
     lists = (
         pynvml.nvmlDeviceGetComputeRunningProcesses,
         pynvml.nvmlDeviceGetGraphicsRunningProcesses,

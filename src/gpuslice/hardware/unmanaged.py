@@ -1,5 +1,6 @@
 """Telling our tenants' memory from everyone else's."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -21,19 +22,23 @@ def with_unmanaged(
 
     `owner_of` maps a pid to a booking's key. `out_of_sight` names bookings that have processes in
     another pid namespace. The process list leaves those out, and strangers there too. So memory in
-    use beyond what the tenants present could account for also counts as unmanaged.
+    use beyond what the tenants present could account for also counts as unmanaged. So does
+    what a tenant holds beyond its booking.
     """
     loads = {key: peaks(grants).get(reading.card.uuid) for key, grants in bookings.items()}
     booked = {key: load.memory_mib * MIB for key, load in loads.items() if load is not None}
     present = set(out_of_sight)
     strangers = 0
+    held: Counter[str] = Counter()
     for pid, size in reading.process_bytes.items():
         if (owner := owner_of(pid)) in booked:
             present.add(owner)
+            held[owner] += size
         elif Path(f"/proc/{pid}").exists():
             strangers += size
         else:
             present.update(booked)  # it has just ended, and may have been any tenant's
+    strangers += sum(max(0, size - booked[key]) for key, size in held.items() if booked[key])
     unexplained = reading.used_bytes - sum(booked.get(key, 0) for key in present)
     # Rounded down, as nvidia-smi's `used` is, or an idle card's stray kilobytes would cost 1 MiB.
     unmanaged = max(mib_up(strangers), unexplained // MIB)

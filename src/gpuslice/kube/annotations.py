@@ -10,6 +10,7 @@ from gpuslice.kube.objects import KubeNode, Pod
 
 INVENTORY = "gpuslice.io/inventory"
 ASSIGNMENT = "gpuslice.io/assignment"
+USAGE_SOURCE = "gpuslice.io/usage-source"
 RETRY = "gpuslice.io/retry"
 AGENT_LEASE_LABEL = "gpuslice.io/agent"
 
@@ -36,6 +37,12 @@ class Lingering(Struct, frozen=True, kw_only=True):
 class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cards: tuple[Card, ...]
     lingering: tuple[Lingering, ...] = ()
+
+
+class UsageSources(Struct, frozen=True, kw_only=True):
+    """Where each container's limiter says that it gets its usage from."""
+
+    containers: dict[str, str]
 
 
 def read_inventory(node: KubeNode) -> Inventory | None:

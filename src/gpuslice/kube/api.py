@@ -97,6 +97,16 @@ class Api:
         """The UID keeps the patch off a newer object of the same name."""
         await self.patch(path, {"metadata": {"uid": uid, "annotations": annotations}})
 
+    async def evict(self, pod: Pod) -> None:
+        """Unlike a delete, this respects disruption budgets."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name, "namespace": pod.namespace},
+            "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
+        }
+        await self.create(f"{pod_path(pod.namespace, pod.name)}/eviction", eviction)
+
     async def list(
         self, path: str, shape: type[T], selector: Mapping[str, str] | None = None
     ) -> tuple[list[T], str]:

@@ -19,6 +19,7 @@ class Metadata(_Object):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    deletion_timestamp: Any = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
@@ -103,6 +104,7 @@ class PodSpec(_Object):
 
 class ContainerStatus(_Object):
     container_id: str = field(default="", name="containerID")
+    name: str = ""
 
 
 class PodStatus(_Object):
@@ -143,6 +145,11 @@ class Pod(_Object):
     def started(self) -> bool:
         statuses = self.status.init_container_statuses + self.status.container_statuses
         return any(status.container_id for status in statuses)
+
+    def container_names(self) -> dict[str, str]:
+        """By the runtime's ID."""
+        statuses = self.status.init_container_statuses + self.status.container_statuses
+        return {status.container_id.rpartition("/")[2]: status.name for status in statuses}
 
     def containers(self) -> Iterator[tuple[Container, Role]]:
         """In the order they start, which is also the order kubelet allocates devices in."""

@@ -1,12 +1,11 @@
-"""The limiter's library, limits file and usage file. docs/formats.md describes the files."""
+"""The limiter's library and limits file. docs/formats.md describes the file."""
 
-import fcntl
 import os
-import struct
 from pathlib import Path, PurePath
 
+from gpuslice.core.cards import FULL_COMPUTE
 from gpuslice.core.errors import InputError
-from gpuslice.core.grants import Grants
+from gpuslice.core.grants import Grant, Grants
 from gpuslice.core.units import MIB
 from gpuslice.files.native import native_library
 
@@ -14,44 +13,28 @@ LIBRARY_NAME = "libgpuslice.so"
 LIMITS_VARIABLE = "GPUSLICE_LIMITS"
 CONTAINER_FOLDER = PurePath("/etc/gpuslice")
 
-_SLOTS = 1024
-_FLOCK = struct.Struct("hhqqi4x")
-
 
 def library() -> Path:
     return native_library(LIBRARY_NAME)
 
 
-def limits_text(grants: Grants, usage_path: PurePath) -> bytes:
-    """For one container's grants. `usage_path` is as the workload sees it."""
+def limits_text(
+    grants: Grants, usage_path: PurePath, readings_path: PurePath | None = None, burst: bool = False
+) -> bytes:
+    """For one container's grants. The paths are as the workload sees them."""
     if "\n" in str(usage_path):
         raise InputError(f"the path {str(usage_path)!r} holds a line break")
-    cards = [
-        f"card {grant.uuid} {'unknown' if grant.memory_mib is None else grant.memory_mib * MIB}"
-        for grant in grants
-    ]
-    return os.fsencode("\n".join(["gpuslice-limits 1", f"usage {usage_path}", *cards, "end", ""]))
+    capped = any(map(_is_capped, grants))
+    lines = [f"gpuslice-limits {2 if capped or readings_path else 1}", f"usage {usage_path}"]
+    lines += [f"readings {readings_path}"] if readings_path else []
+    lines += ["burst"] if capped and burst else []
+    return os.fsencode("\n".join([*lines, *map(_card_line, grants), "end", ""]))
 
 
-def cuda_processes(usage_path: Path) -> set[int]:
-    """The live processes that have a slot in a usage file. 0 stands for any we cannot see."""
-    try:
-        descriptor = os.open(usage_path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except FileNotFoundError:
-        return set()
-    pids = set()
-    try:
-        # The kernel names any one lock in a range, so look on both sides of each one it names.
-        ranges = [(0, _SLOTS)]
-        while ranges:
-            start, end = ranges.pop()
-            if start >= end:
-                continue
-            query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
-            kind, _, at, length, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
-            if kind != fcntl.F_UNLCK:
-                pids.add(max(pid, 0))
-                ranges += [(start, at), (at + length if length else end, end)]
-    finally:
-        os.close(descriptor)
-    return pids
+def _is_capped(grant: Grant) -> bool:
+    return 0 < grant.compute < FULL_COMPUTE
+
+
+def _card_line(grant: Grant) -> str:
+    size = "unknown" if grant.memory_mib is None else grant.memory_mib * MIB
+    return f"card {grant.uuid} {size}" + (f" {grant.compute}" if _is_capped(grant) else "")

@@ -19,7 +19,11 @@ class CannotStart(Exception):
 
 
 def run(
-    arguments: Sequence[str], request: Request, state: State, on_wait: Callable[[str], None] | None
+    arguments: Sequence[str],
+    request: Request,
+    state: State,
+    on_wait: Callable[[str], None] | None,
+    burst: bool,
 ) -> int:
     preload.refuse_nesting()
     program = _find_program(arguments[0])
@@ -28,6 +32,7 @@ def run(
     preload.check_program(Path(program), library)
 
     claim, grants = book(state, request, on_wait)
+    claim.write_limits(grants, burst)
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(grant.uuid for grant in grants)
     environment[files.LIMITS_VARIABLE] = str(claim.limits_path)
     try:

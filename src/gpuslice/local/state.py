@@ -19,7 +19,8 @@ from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grants
 from gpuslice.files import stored
 from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder
-from gpuslice.limiter.files import cuda_processes, limits_text
+from gpuslice.limiter.files import limits_text
+from gpuslice.limiter.usage import cuda_processes
 
 STATE_VARIABLE = "GPUSLICE_STATE_DIR"
 _DEFAULT_FOLDER = "/var/tmp/gpuslice"
@@ -63,11 +64,12 @@ class Claim:
     def limits_path(self) -> Path:
         return self.folder / "limits"
 
+    def write_limits(self, grants: Grants, burst: bool) -> None:
+        ensure_file(self.folder / "usage", 0o644)
+        limits = limits_text(grants, self.folder / "usage", burst=burst)
+        stored.write_atomically(self.limits_path, limits)
+
     def write(self, record: RunRecord) -> None:
-        if record.grants:
-            ensure_file(self.folder / "usage", 0o644)
-            limits = limits_text(record.grants, self.folder / "usage")
-            stored.write_atomically(self.limits_path, limits)
         stored.write_atomically(self.folder / "run.json", stored.encode(record).encode())
 
     def release(self) -> None:

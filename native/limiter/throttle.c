@@ -1,0 +1,73 @@
+#include "throttle.h"
+
+#include "budget.h"
+#include "card_time.h"
+#include "process.h"
+
+#define LOOK_INTERVAL (100 * MILLISECOND)
+#define LONGEST_NAP (10 * MILLISECOND)
+/* Short kernels go in batches, since a sleep before each would cost more than they do. */
+#define SHORTEST_WAIT (2 * MILLISECOND)
+/* The kernel may be waiting for one that is still to be launched, so this must be bounded. */
+#define PATIENCE_WITH_NEW_KERNEL (100 * MILLISECOND)
+
+/* Under the card's timing lock. */
+struct looks {
+    struct {
+        int64_t at;
+        struct card_time last;
+    } cards[MOST_CARDS];
+};
+OWN_STATE(struct looks, own)
+
+/* Swaps provisional charges for real ones. Without a sample the provisional ones stand. */
+static void look_if_due(int card, int64_t now) {
+    if (now - own()->cards[card].at < LOOK_INTERVAL) return;
+    own()->cards[card].at = now;
+    timing_collect(card);
+    struct card_news news = card_time_look(card, &own()->cards[card].last);
+    if (news.restarted) timing_take_provisional(card);
+    if (news.busy) budget_charge(card, news.busy - timing_take_provisional(card));
+    budget_set_idle(card, news.others_idle, timing_busy_until(card));
+}
+
+static int64_t nap(int card, int64_t nanoseconds) {
+    timing_unlock(card);
+    pause_for(nanoseconds < LONGEST_NAP ? nanoseconds : LONGEST_NAP);
+    timing_lock(card);
+    timing_collect(card);
+    int64_t now = steady_time();
+    look_if_due(card, now);
+    return now;
+}
+
+static void wait_to_know(int card, const void *kernel) {
+    if (timing_awaits_first(card, kernel)) timing_collect(card);
+    int64_t start = steady_time();
+    for (int64_t waited = 0; timing_awaits_first(card, kernel);) {
+        if (waited > PATIENCE_WITH_NEW_KERNEL) return timing_assume(card, kernel, waited);
+        waited = nap(card, waited / 4 + MILLISECOND / 50) - start;
+    }
+}
+
+/* Only for the debt that it found: a kernel that never ends adds to it faster than it is paid. */
+static void wait_for_budget(int card) {
+    int64_t now = steady_time();
+    look_if_due(card, now);
+    int64_t until = budget_paid_until(card);
+    if (until - now < SHORTEST_WAIT) return;
+    while (now < until) {
+        now = nap(card, until - now);
+        int64_t after_refunds = budget_paid_until(card);
+        if (after_refunds < until) until = after_refunds;
+    }
+}
+
+struct timing *throttle(const struct place *place, const void *kernel, CUstream stream) {
+    timing_lock(place->card);
+    wait_to_know(place->card, kernel);
+    wait_for_budget(place->card);
+    struct timing *timing = timing_begin(place, kernel, stream);
+    timing_unlock(place->card);
+    return timing;
+}

@@ -1,0 +1,154 @@
+"""The backstop: what happens to a container that the limiter has not held to its limit."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NoReturn
+
+from gpuslice.agent.guard import Guard
+from gpuslice.agent.meter import Meter, Tenant, Usage
+from gpuslice.core.units import MIB, mib_up
+from gpuslice.files import stored
+from gpuslice.kube.annotations import USAGE_SOURCE, UsageSources
+from gpuslice.kube.api import Api, ApiError, pod_path
+from gpuslice.kube.objects import Pod
+from gpuslice.kube.service import woken
+from gpuslice.limiter.usage import Source
+
+log = logging.getLogger(__name__)
+
+OVER_LIMIT = "GpuMemoryOverLimit"
+EVICTED = "GpuMemoryEvicted"
+
+_REPEAT_EVENT_SECONDS = 600.0
+_RETRY_SECONDS = 10.0
+# A container decides what its source is said to be, and must not make us write at its own pace.
+_ANNOTATE_SECONDS = 10.0
+
+
+@dataclass
+class _Excess:
+    usage: Usage
+    since: float
+    seen_at: float
+    warn_at: float
+    evict_at: float
+
+
+class Backstop:
+    def __init__(self, api: Api, guard: Guard, grace_seconds: float, evict: bool) -> None:
+        self._api = api
+        self._guard = guard
+        self._grace = grace_seconds
+        self._evict = evict
+        self._usages: list[Usage] = []
+        self._measured = asyncio.Event()
+        self._excesses: dict[tuple[str, str, str], _Excess] = {}
+        self._annotate_at: dict[str, float] = {}
+
+    async def keep_measuring(self, meter: Meter) -> NoReturn:
+        """Apart from `keep_acting`, so that limiters get their readings while the API is down."""
+        while True:
+            usages = await asyncio.to_thread(meter.measure, self._tenants(), self._guard.cards)
+            self.see(usages, time.monotonic())
+            await asyncio.sleep(meter.interval_seconds)
+
+    async def keep_acting(self) -> NoReturn:
+        while True:
+            await woken(self._measured, _RETRY_SECONDS)
+            await self.act(time.monotonic())
+
+    def see(self, usages: list[Usage], now: float) -> None:
+        before, self._excesses = self._excesses, {}
+        for usage in usages:
+            if usage.limit_bytes is not None and usage.used_bytes > usage.limit_bytes:
+                key = (usage.pod, usage.container, usage.card.uuid)
+                due = now + self._grace
+                excess = self._excesses[key] = before.get(key) or _Excess(usage, now, now, due, due)
+                excess.usage, excess.seen_at = usage, now
+        self._usages = usages
+        self._measured.set()
+
+    async def act(self, now: float) -> None:
+        for excess in list(self._excesses.values()):
+            if (pod := self._guard.pods.get(excess.usage.pod)) is not None:
+                await self._answer(pod, excess)
+        self._annotate_at = {uid: at for uid, at in self._annotate_at.items() if at > now}
+        for uid, sources in _worst_sources(self._usages).items():
+            if (pod := self._guard.pods.get(uid)) and uid not in self._annotate_at:
+                await self._show_sources(pod, sources, now)
+
+    def _tenants(self) -> dict[str, Tenant]:
+        pods = self._guard.pods
+        return {
+            uid: Tenant(record, pods[uid].container_names() if uid in pods else {})
+            for uid, record in self._guard.records.items()
+            if not record.waiting
+        }
+
+    async def _answer(self, pod: Pod, excess: _Excess) -> None:
+        """By the time of the last measurement, so that a hung NVML condemns nobody."""
+        now, usage = excess.seen_at, excess.usage
+        facts = (
+            f"container {usage.container} holds {mib_up(usage.used_bytes)} MiB on card "
+            f"{usage.card.index}, and has been over its limit of {(usage.limit_bytes or 0) // MIB} "
+            f"MiB for {now - excess.since:.0f} s"
+        )
+        if now >= excess.warn_at:
+            log.warning("pod %s: %s", pod.full_name, facts)
+            posted = await self._post_event(pod, OVER_LIMIT, facts)
+            excess.warn_at = now + (_REPEAT_EVENT_SECONDS if posted else _RETRY_SECONDS)
+        if self._evict and now >= excess.evict_at and not pod.metadata.deletion_timestamp:
+            excess.evict_at = now + _RETRY_SECONDS
+            try:
+                await self._api.evict(pod)
+            except ApiError as error:
+                log.warning("cannot evict pod %s: %s", pod.full_name, error)
+                return
+            log.warning("evicted pod %s", pod.full_name)
+            await self._post_event(pod, EVICTED, f"evicted, because {facts}")
+
+    async def _post_event(self, pod: Pod, reason: str, message: str) -> bool:
+        stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        about = {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name}
+        event = {
+            "metadata": {"name": f"{pod.name[:200].rstrip('.-')}.{time.time_ns():x}"},
+            "involvedObject": {**about, "uid": pod.metadata.uid},
+            "type": "Warning",
+            "reason": reason,
+            "message": message,
+            "source": {"component": "gpuslice-agent", "host": self._guard.node},
+            "firstTimestamp": stamp,
+            "lastTimestamp": stamp,
+            "count": 1,
+        }
+        try:
+            await self._api.create(f"/api/v1/namespaces/{pod.namespace}/events", event)
+        except ApiError as error:
+            log.warning("cannot post an event on pod %s: %s", pod.full_name, error)
+            return False
+        return True
+
+    async def _show_sources(self, pod: Pod, sources: Mapping[str, Source], now: float) -> None:
+        text = stored.encode(UsageSources(containers=dict(sorted(sources.items()))))
+        if pod.metadata.annotations.get(USAGE_SOURCE) == text:
+            return
+        self._annotate_at[pod.metadata.uid] = now + _ANNOTATE_SECONDS
+        try:
+            path = pod_path(pod.namespace, pod.name)
+            await self._api.annotate(path, pod.metadata.uid, {USAGE_SOURCE: text})
+        except ApiError as error:
+            log.debug("cannot show the usage source of pod %s: %s", pod.full_name, error)
+
+
+def _worst_sources(usages: list[Usage]) -> dict[str, dict[str, Source]]:
+    """By pod and container."""
+    worst: dict[str, dict[str, Source]] = {}
+    for source in Source:
+        for usage in usages:
+            if usage.source is source:
+                worst.setdefault(usage.pod, {})[usage.container] = source
+    return worst

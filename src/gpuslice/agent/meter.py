@@ -1,0 +1,163 @@
+"""Measuring each container from the host: NVML's processes, to their cgroups, to containers.
+
+Each container is told its own figures, for drivers that do not show them inside. Nothing here is
+safe to call from the event loop, since NVML can hang.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from gpuslice.agent import processes
+from gpuslice.agent.records import Record, RecordStore
+from gpuslice.core.cards import Card
+from gpuslice.core.errors import InputError
+from gpuslice.core.units import MIB
+from gpuslice.hardware import activity
+from gpuslice.hardware.activity import CardActivity
+from gpuslice.limiter import readings
+from gpuslice.limiter.usage import Source, Told, read_usage
+
+log = logging.getLogger(__name__)
+
+_FIRST_DRIVER_WITH_ALL_INSIDE = 570
+_FIRST_DRIVER_WITH_CGROUP_LIMITS = 615
+
+_Container = tuple[str, str]  # a pod's UID, and the container's name
+
+
+@dataclass(frozen=True)
+class Tenant:
+    record: Record
+    names: Mapping[str, str]  # by container ID, as far as the pod's status has told them
+
+    def container(self, container_id: str) -> str | None:
+        """The status lags behind a container's start, but most pods have only one with cards."""
+        granted = self.record.containers()
+        return self.names.get(container_id) or (granted[0] if len(granted) == 1 else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    pod: str  # its UID
+    container: str
+    card: Card
+    used_bytes: int
+    limit_bytes: int | None  # 0 on a card that the container was not given
+    source: Source | None
+
+
+class Meter:
+    def __init__(self, store: RecordStore) -> None:
+        self._store = store
+        self._driver = activity.driver_major()
+        self._cards: dict[str, CardActivity] = {}
+        self._limited: set[tuple[str, str]] = set()
+        self._warned: set[str] = set()
+
+    @property
+    def interval_seconds(self) -> float:
+        """Short where limiters depend on our readings."""
+        return 2.0 if self._driver >= _FIRST_DRIVER_WITH_ALL_INSIDE else 0.25
+
+    def measure(self, tenants: Mapping[str, Tenant], cards: Sequence[Card]) -> list[Usage]:
+        granted = [
+            (uid, name) for uid, each in tenants.items() for name in each.record.containers()
+        ]
+        rounds = {}
+        for container in granted:
+            with suppress(OSError):  # it has not started
+                rounds[container] = readings.begin_round(self._store.files(*container).readings)
+        shown = {card.uuid: card for card in cards if tenants and self._refresh(card)}
+        pids: dict[_Container, dict[str, set[int]]] = {each: defaultdict(set) for each in granted}
+        for uuid in shown:
+            for pid in self._cards[uuid].bytes:
+                found = processes.container_of(pid, tenants)
+                if found and (name := tenants[found.pod].container(found.container_id)):
+                    pids.setdefault((found.pod, name), defaultdict(set))[uuid].add(pid)
+        usages = []
+        for container, on_cards in pids.items():
+            record = tenants[container[0]].record
+            usages += self._usages(record, container[1], on_cards, shown)
+            if container in rounds:
+                self._tell(record, container[1], rounds[container], on_cards, shown)
+        if self._driver >= _FIRST_DRIVER_WITH_CGROUP_LIMITS:
+            self._limit_cgroups(tenants)
+        return usages
+
+    def _refresh(self, card: Card) -> bool:
+        try:
+            self._cards.setdefault(card.uuid, CardActivity(card.uuid)).refresh()
+        except InputError as error:
+            self._warn_once(str(error))
+            return False
+        return True
+
+    def _usages(
+        self, record: Record, name: str, pids: Mapping[str, set[int]], shown: Mapping[str, Card]
+    ) -> list[Usage]:
+        grants = record.grants_of(name)
+        told = read_usage(self._store.files(record.uid, name).usage, grants) if grants else {}
+        limits = {g.uuid: None if g.memory_mib is None else g.memory_mib * MIB for g in grants}
+        return [
+            Usage(
+                pod=record.uid,
+                container=name,
+                card=card,
+                used_bytes=sum(self._cards[uuid].bytes[pid] for pid in pids.get(uuid, ()))
+                + told.get(uuid, Told()).managed_bytes,
+                limit_bytes=limits.get(uuid, 0),
+                source=told.get(uuid, Told()).source,
+            )
+            for uuid, card in shown.items()
+            if uuid in limits or pids.get(uuid)
+        ]
+
+    def _tell(
+        self,
+        record: Record,
+        name: str,
+        round_number: int,
+        pids: Mapping[str, set[int]],
+        shown: Mapping[str, Card],
+    ) -> None:
+        found, others = [], []
+        for position, grant in enumerate(record.grants_of(name)):
+            card, own = self._cards.get(grant.uuid), pids.get(grant.uuid, set())
+            if card is None or grant.uuid not in shown:
+                others.append(100)
+                continue
+            others.append(card.percent_besides(own))
+            for pid in own:
+                inside, busy = processes.pid_in_container(pid), card.busy_nanoseconds[pid]
+                found.append(readings.ProcessReading(position, inside, card.bytes[pid], busy))
+        with suppress(OSError):  # the pod has just gone
+            path = self._store.files(record.uid, name).readings
+            readings.finish_round(path, round_number, found, others)
+
+    def _limit_cgroups(self, tenants: Mapping[str, Tenant]) -> None:
+        """From every process and not only NVML's, so that most are limited before they allocate."""
+        root = processes.cgroup_v2_root()
+        wanted = {}
+        for found in {processes.container_of(pid, tenants) for pid in processes.all_pids()}:
+            if found and found.cgroup:
+                tenant = tenants[found.pod]
+                for grant in tenant.record.grants_of(tenant.names.get(found.container_id, "")):
+                    if grant.memory_mib is not None:
+                        wanted[found.cgroup, grant.uuid] = grant.memory_mib * MIB
+        self._limited &= wanted.keys()
+        for cgroup, uuid in wanted.keys() - self._limited:
+            try:
+                if root is None or ".." in cgroup.split("/"):
+                    raise InputError("the agent does not have the host's cgroup v2 hierarchy")
+                activity.set_cgroup_limit(uuid, root / cgroup.lstrip("/"), wanted[cgroup, uuid])
+                self._limited.add((cgroup, uuid))
+            except InputError as error:
+                self._warn_once(f"the driver's own memory limit cannot be set on {uuid}: {error}")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)

@@ -1,0 +1,97 @@
+"""Reading a usage file, which native/limiter/usage_file.h lays out.
+
+The workload can write anything to it, cut it short and lock it. So it is never mapped or waited
+for, and what it says is bounded before use.
+"""
+
+import enum
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuslice.core.grants import Grants
+from gpuslice.core.requests import MOST_CARDS
+from gpuslice.core.units import MIB
+
+_SLOTS = 1024
+_FLOCK = struct.Struct("hhqqi4x")
+_WORD = struct.Struct("Q")
+_COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * _WORD.size
+_CARDS_AT, _CARD_SIZE = _COUNTS_AT + _SLOTS * _COUNTS_SIZE, 128
+
+
+class Source(enum.StrEnum):
+    """Where a workload's limiter gets its usage from, best first."""
+
+    CGROUP = "cgroup"
+    PROCESS_LIST = "process-list"
+    AGENT = "agent"
+    ESTIMATE = "estimate"
+
+
+@dataclass(frozen=True)
+class Told:
+    """What a workload says of one card."""
+
+    managed_bytes: int = 0
+    source: Source | None = None  # None until it has used the card
+
+
+def cuda_processes(usage_path: Path) -> set[int]:
+    """The live processes that have a slot in a usage file. 0 stands for any we cannot see."""
+    with suppress(FileNotFoundError), _opened(usage_path) as descriptor:
+        return set(_live_slots(descriptor).values())
+    return set()
+
+
+def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
+    """By card UUID. `grants` are one container's, in the order of its limits file."""
+    with suppress(OSError), _opened(usage_path) as descriptor:
+        if _word(descriptor, 0) == 1:
+            slots = list(_live_slots(descriptor))
+            return {
+                grant.uuid: _told(descriptor, slots, card, (grant.memory_mib or 0) * MIB)
+                for card, grant in enumerate(grants)
+            }
+    return dict.fromkeys((grant.uuid for grant in grants), Told())
+
+
+def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
+    managed_at = _COUNTS_AT + (MOST_CARDS + card) * _WORD.size
+    managed = sum(_word(descriptor, managed_at + slot * _COUNTS_SIZE) for slot in slots)
+    source = dict(enumerate(Source, 1)).get(_word(descriptor, _CARDS_AT + card * _CARD_SIZE))
+    return Told(min(managed, limit), source)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _word(descriptor: int, offset: int) -> int:
+    return int(_WORD.unpack(os.pread(descriptor, _WORD.size, offset).ljust(_WORD.size, b"\0"))[0])
+
+
+def _live_slots(descriptor: int) -> dict[int, int]:
+    """Each one's pid."""
+    pids = {}
+    # The kernel names any one lock in a range, so look on both sides of each one it names.
+    ranges = [(0, _SLOTS)]
+    while ranges:
+        start, end = ranges.pop()
+        if start >= end:
+            continue
+        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
+        kind, _, at, length, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
+        if kind != fcntl.F_UNLCK:
+            pids[max(at, start)] = max(pid, 0)
+            ranges += [(start, at), (at + length if length else end, end)]
+    return pids
