@@ -1,7 +1,5 @@
-import ast
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,36 +9,7 @@ from gpuslice.limiter.files import library, limits_text
 from gpuslice.simulator.machine import SimulatedMachine
 from tests.builders import node
 from tests.conftest import CHECKOUT
-
-
-class Process:
-    def __init__(self, environment):
-        self.popen = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("workload.py")],
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            bufsize=1,
-        )
-
-    def send(self, expression):
-        print(expression, file=self.popen.stdin)
-
-    def receive(self):
-        line = self.popen.stdout.readline()
-        assert line, self.popen.stderr.read()
-        return ast.literal_eval(line)
-
-    def __call__(self, expression):
-        self.send(expression)
-        return self.receive()
-
-    def kill(self):
-        """Returns what it wrote to stderr."""
-        self.popen.kill()
-        return self.popen.communicate()[1] if self.popen.returncode is None else ""
+from tests.native.process import Process
 
 
 class Bench:
@@ -57,10 +26,12 @@ class Bench:
     def bare(self):
         return self.machine.environment(os.environ)
 
-    def limited(self, *mib, name="workload"):
+    def limited(self, *mib, name="workload", compute=0):
         """The environment of a workload with these limits on cards 0, 1...; 0 is no grant."""
         grants = tuple(
-            Grant(container=name, uuid=card.uuid, index=card.index, memory_mib=size)
+            Grant(
+                container=name, uuid=card.uuid, index=card.index, memory_mib=size, compute=compute
+            )
             for card, size in zip(self.machine.cards, mib, strict=False)
             if size != 0
         )
@@ -69,14 +40,15 @@ class Bench:
         usage.touch()
         return {**self.bare(), "LD_PRELOAD": str(library()), "GPUSLICE_LIMITS": str(limits)}
 
-    def start(self, environment):
-        self.processes.append(Process(environment))
+    def start(self, environment, prefix=()):
+        self.processes.append(Process(environment, prefix))
         return self.processes[-1]
 
-    def compile(self, source, output, *flags):
+    def compile(self, source, output, *flags, compiler="cc"):
         path = self.folder / output
         command = [
-            "cc",
+            compiler,
+            "-g",
             "-D_GNU_SOURCE",
             "-Wall",
             "-Wextra",

@@ -1,29 +1,80 @@
-"""Evaluates each line of input against the driver, and prints the result. Run as a script."""
+"""Evaluates each line of input against the driver, and prints the result. Run as a script.
+
+It works on real and simulated cards alike. A call that fails returns its error, negated.
+"""
 
 import ctypes
 import os
+import socket
+import struct
 import sys
+import time
+from contextlib import suppress
 
 MIB = 1 << 20
+DEVICE, HOST_NUMA = 1, 3
 cuda = ctypes.CDLL("libcuda.so.1")
 
-
-def out(name, *arguments, kind=ctypes.c_uint64):
-    """Calls a function whose first argument is its result. An error comes back negated."""
-    value = kind()
-    error = getattr(cuda, name)(ctypes.byref(value), *arguments)
-    return -error if error else value.value
+# `spin` counts only short steps of the clock, so time that it is switched out does not count.
+PTX = """
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .global .b8 table[%(table)d];
+.visible .entry spin(.param .u64 nanoseconds) {
+    .reg .u64 left, before, now, step;
+    .reg .pred short_step, more;
+    ld.param.u64 left, [nanoseconds];
+    mov.u64 before, %%globaltimer;
+again:
+    mov.u64 now, %%globaltimer;
+    sub.u64 step, now, before;
+    mov.u64 before, now;
+    setp.lt.u64 short_step, step, 50000;
+    @short_step sub.s64 left, left, step;
+    setp.gt.s64 more, left, 0;
+    @more bra again;
+    ret;
+}
+.visible .entry hungry(.param .u64 place) {
+    .local .b8 scratch[%(local)d];
+    .reg .u64 at, address;
+    .reg .u16 value;
+    ld.param.u64 at, [place];
+    mov.u64 address, scratch;
+    add.u64 address, address, at;
+    st.local.u8 [address], 1;
+    ld.local.u8 value, [scratch];
+    st.global.u8 [table], value;
+    ret;
+}
+"""
 
 
 def handle(number):
     return ctypes.c_uint64(number)
 
 
+def call(name, *arguments):
+    """Passes every int as 64 bits, which also serves for narrower parameters."""
+    return -getattr(cuda, name)(*(handle(a) if isinstance(a, int) else a for a in arguments))
+
+
+def out(name, *arguments):
+    """Calls a function whose first argument is its result."""
+    value = handle(0)
+    return call(name, ctypes.byref(value), *arguments) or value.value
+
+
+def packed(layout, *values, size=256):
+    return ctypes.create_string_buffer(struct.pack(layout, *values), size)
+
+
 def retain(device=0):
     cuda.cuInit(0)
     context = out("cuDevicePrimaryCtxRetain", device)
     if context > 0:
-        cuda.cuCtxSetCurrent(handle(context))
+        call("cuCtxSetCurrent", context)
     return context
 
 
@@ -32,20 +83,234 @@ def create(device=0):
     return out("cuCtxCreate_v2", 0, device)
 
 
+def green(device=0):
+    cuda.cuInit(0)
+    resource = packed("", size=4096)
+    call("cuDeviceGetDevResource", device, resource, 1)
+    return out("cuGreenCtxCreate", out("cuDevResourceGenerateDesc", resource, 1), device, 1)
+
+
+def sync():
+    return call("cuCtxSynchronize")
+
+
 def alloc(size):
-    return out("cuMemAlloc_v2", handle(size))
+    return out("cuMemAlloc_v2", size)
 
 
 def managed(size):
-    return out("cuMemAllocManaged", handle(size), 1)
+    return out("cuMemAllocManaged", size, 1)
 
 
 def pitched(width, height):
-    return out("cuMemAllocPitch_v2", ctypes.byref(handle(0)), handle(width), handle(height), 4)
+    return out("cuMemAllocPitch_v2", ctypes.byref(handle(0)), width, height, 4)
 
 
 def free(pointer):
     return cuda.cuMemFree_v2(handle(pointer))
+
+
+def new_stream():
+    return out("cuStreamCreate", 1)
+
+
+def new_pool(device=0, keep=2**64 - 1):
+    pool = out("cuMemPoolCreate", packed("4i", 1, 0, DEVICE, device))
+    call("cuMemPoolSetAttribute", pool, 4, ctypes.byref(handle(keep)))
+    return pool
+
+
+def physical(size, device=0, place=DEVICE, shareable=0):
+    return out("cuMemCreate", size, packed("4i", 1, shareable, place, device), 0)
+
+
+def mapped(size, *handles):
+    """The address at which they now lie, one after another."""
+    start = out("cuMemAddressReserve", size * len(handles), 0, 0, 0)
+    for at, each in enumerate(handles):
+        assert call("cuMemMap", start + at * size, size, 0, each, 0) == 0
+    return start
+
+
+def array(width, height, depth=0, levels=0):
+    """Of floats."""
+    shape = packed("3Q3I", width, height, depth, 0x20, 1, 0)
+    if levels:
+        return out("cuMipmappedArrayCreate", shape, levels)
+    if depth:
+        return out("cuArray3DCreate_v2", shape)
+    return out("cuArrayCreate_v2", packed("2Q2I", width, height, 0x20, 1))
+
+
+def image(table=1, local=1):
+    return (PTX % {"table": table, "local": local}).encode()
+
+
+def module(**sizes):
+    return out("cuModuleLoadData", image(**sizes))
+
+
+def function(name="spin", **sizes):
+    return out("cuModuleGetFunction", module(**sizes), name.encode())
+
+
+def library_kernel(name="spin", **sizes):
+    library = out("cuLibraryLoadData", image(**sizes), None, None, 0, None, None, 0)
+    return out("cuLibraryGetKernel", library, name.encode())
+
+
+def launcher(kernel, argument=0, stream=0, way="cuLaunchKernel"):
+    """A function that launches the kernel once."""
+    value = handle(argument)
+    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(value))
+    arguments.value = value
+    if way == "cuGraphLaunch":
+        side = new_stream()
+        given = (handle(captured(side, launcher(kernel, argument, side))), handle(stream))
+    elif "Ex" in way:
+        config = packed("7IQ", 1, 1, 1, 1, 1, 1, 0, stream)
+        given = (config, handle(kernel), arguments, None)
+    else:
+        given = (handle(kernel), 1, 1, 1, 1, 1, 1, 0, handle(stream), arguments, None)
+    launch = getattr(cuda, way)
+    return lambda: -launch(*given)
+
+
+def captured(stream, work):
+    """An instantiated graph of what `work` puts into the stream."""
+    graph = handle(0)
+    assert call("cuStreamBeginCapture_v2", stream, 0) == 0
+    work()
+    error = call("cuStreamEndCapture", stream, ctypes.byref(graph))
+    return error or out("cuGraphInstantiateWithFlags", graph, 0)
+
+
+def graph_of(size, times=1, frees=True, device=0):
+    """A graph that allocates `size`, and frees it, so many times over. Also the last address."""
+    graph, last, count = out("cuGraphCreate", 0), handle(0), 0
+    for _ in range(times):
+        node = packed("4i72x3Q", 1, 0, DEVICE, device, 0, 0, size)
+        last.value = out("cuGraphAddMemAllocNode", graph, ctypes.byref(last), count, node)
+        (pointer,), count = struct.unpack_from("Q", node, 112), 1
+        if frees:
+            last.value = out("cuGraphAddMemFreeNode", graph, ctypes.byref(last), 1, pointer)
+    return graph, pointer
+
+
+def take(way, size, device=0):
+    """Takes about `size` bytes. Returns the calls that give them back, or the error."""
+    trim_graphs = [("cuCtxSynchronize",), ("cuDeviceGraphMemTrim", device)]
+    rows = -(-size // (64 * 1024))
+    if way in ("alloc", "managed", "pitched"):
+        got = pitched(size // 7 + 1, 7) if way == "pitched" else globals()[way](size)
+        undo = [("cuMemFree_v2", got)]
+    elif way in ("async", "async_ptsz"):
+        suffix = way.removeprefix("async")
+        got = out(f"cuMemAllocAsync{suffix}", size, 0)
+        undo = [(f"cuMemFreeAsync{suffix}", got, 0), ("cuCtxSynchronize",)]
+    elif way == "pool":
+        pool = new_pool(device)
+        got = out("cuMemAllocFromPoolAsync", size, pool, 0)
+        undo = [("cuMemFreeAsync", got, 0), ("cuCtxSynchronize",), ("cuMemPoolDestroy", pool)]
+    elif way == "virtual":
+        got = physical(-(-size // (2 * MIB)) * 2 * MIB, device)
+        undo = [("cuMemRelease", got)]
+    elif way in ("array", "array3d"):
+        got = array(16384, rows) if way == "array" else array(512, 512, -(-size // MIB))
+        undo = [("cuArrayDestroy", got)]
+    elif way == "mipmap":
+        got = array(16384, -(-rows * 3 // 4), levels=4)
+        undo = [("cuMipmappedArrayDestroy", got)]
+    elif way == "graph_uploaded_at_once":
+        got = out("cuGraphInstantiateWithParams", graph_of(size, device=device)[0], packed("Q", 2))
+        undo = [("cuGraphExecDestroy", got), *trim_graphs]
+    else:
+        graph, pointer = graph_of(size, frees=way != "graph_kept", device=device)
+        ready = out("cuGraphInstantiateWithFlags", graph, 0)
+        use = "cuGraphUpload" if way == "graph_upload" else "cuGraphLaunch"
+        got = min(ready, 0) or call(use, ready, 0)
+        undo = [("cuCtxSynchronize",), ("cuMemFree_v2", pointer)] if way == "graph_kept" else []
+        undo += [("cuGraphExecDestroy", ready), *trim_graphs]
+        if got < 0 < ready:
+            call("cuGraphExecDestroy", ready)
+    return got if got < 0 else undo
+
+
+def grow(way, size):
+    """Makes the driver take at least `size` bytes without being asked for them."""
+    per_thread = -(-size // 65536 // 16) * 16
+    if way == "module":
+        return min(function(table=size), 0)
+    if way == "library":
+        return launcher(library_kernel(table=size))() or sync()
+    if way == "local_memory":
+        return launcher(function("hungry", local=per_thread))() or sync()
+    return call("cuCtxSetLimit", 0, per_thread)
+
+
+def run(calls):
+    return [error for each in calls if (error := call(*each))]
+
+
+def share_of_card(nanoseconds, start, end, way="cuLaunchKernel", unit=None):
+    """Launches without pause, and gives the percent of the time between two times of day that its
+    kernels ran. `unit` is what one really takes."""
+    launch = launcher(function(), nanoseconds, way=way)
+    batch = range(max(1, 1_000_000 // nanoseconds))
+
+    def until(moment):
+        count = 0
+        while time.time() < moment:
+            for _ in batch:
+                assert launch() == 0
+            count += len(batch)
+        assert sync() == 0
+        return count, time.time()
+
+    _, began = until(start)
+    count, ended = until(end)
+    until(ended + 1)  # so that a neighbour is not left alone while it is still counting
+    return 100 * count * (unit or nanoseconds) / 1e9 / (ended - began)
+
+
+def kernel_nanoseconds(nanoseconds):
+    launch, count = launcher(function(), nanoseconds), 1_000_000_000 // nanoseconds
+    launch(), sync()
+    start = time.perf_counter_ns()
+    [launch() for _ in range(count)], sync()
+    return (time.perf_counter_ns() - start) / count
+
+
+def export_pointer(pointer):
+    name = packed("", size=64)
+    return call("cuIpcGetMemHandle", name, pointer) or name.raw
+
+
+def import_pointer(name):
+    class Name(ctypes.Structure):
+        _fields_ = [("bytes", ctypes.c_char * 64)]
+
+    return out("cuIpcOpenMemHandle_v2", Name.from_buffer_copy(name), 1)
+
+
+def export_physical(memory, path):
+    descriptor = out("cuMemExportToShareableHandle", memory, 1, 0)
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.connect(path)
+        socket.send_fds(channel, [b"."], [descriptor])
+    os.close(descriptor)
+
+
+def import_physical(path):
+    """Prints an empty result once it is listening."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        listener.listen()
+        print(None, flush=True)
+        (descriptor,) = socket.recv_fds(listener.accept()[0], 1, 1)[1]
+    memory = out("cuMemImportFromShareableHandle", descriptor, 1)
+    os.close(descriptor)
+    return memory
 
 
 def info():
@@ -55,24 +320,66 @@ def info():
     return (total.value - free_bytes) / MIB, total.value / MIB
 
 
-def nvml(index=0):
-    """Used and total MiB, and what each process holds."""
+def nvml_card(index):
     import pynvml
 
     pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByIndex(index)
+    return pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)
+
+
+def nvml(index=0):
+    """Used and total MiB, and what each process holds."""
+    pynvml, card = nvml_card(index)
     memory = pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2)
     processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-    return memory.used / MIB, memory.total / MIB, {p.pid: p.usedGpuMemory / MIB for p in processes}
+    held = {each.pid: (each.usedGpuMemory or 0) / MIB for each in processes}
+    return memory.used / MIB, memory.total / MIB, held
 
 
-def in_forked_child(function):
+def uuid(index=0):
+    pynvml, card = nvml_card(index)
+    return pynvml.nvmlDeviceGetUUID(card)
+
+
+def samples(index=0):
+    """Each process's percent of the last second."""
+    pynvml, card = nvml_card(index)
+    with suppress(pynvml.NVMLError_NotFound):
+        found = pynvml.nvmlDeviceGetProcessUtilization(card, time.time_ns() // 1000 - 1_000_000)
+        return {each.pid: each.smUtil for each in found}
+    return {}
+
+
+def bypass_limiter():
+    """From now on, calls go straight to the driver, as they would from a private loader."""
+    find = ctypes.CDLL("libdl.so.2").dlsym
+    find.restype, library = ctypes.c_void_p, handle(cuda._handle)
+
+    class Driver:
+        def __getattr__(self, name):
+            return ctypes.CFUNCTYPE(ctypes.c_int)(find(library, name.encode()))
+
+    globals()["cuda"] = Driver()
+
+
+def bare_clone():
+    """Unlike fork, this runs no handlers of the C library's."""
+    number = {"x86_64": 56, "aarch64": 220}[os.uname().machine]
+    return ctypes.PyDLL(None).syscall(number, 17, 0, 0, 0, 0)
+
+
+def in_forked_child(function, fork=os.fork):
     reader, writer = os.pipe()
-    if (pid := os.fork()) == 0:
+    if (pid := fork()) == 0:
         os.write(writer, repr(function()).encode())
         os._exit(0)
     os.waitpid(pid, 0)
     return os.read(reader, 1000).decode()
+
+
+def start_again():
+    print(None, flush=True)
+    os.execv(sys.executable, [sys.executable, __file__])
 
 
 def daemonise():

@@ -1,0 +1,66 @@
+import os
+import time
+from functools import cached_property
+
+from tests.conftest import CHECKOUT
+from tests.native.process import Process
+
+LIMITER = CHECKOUT / "src/gpuslice/_native/libgpuslice.so"
+
+
+class Rig:
+    """One card, processes on it with or without the limiter, and the host's view of them."""
+
+    def __init__(self, folder, real):
+        self.folder, self.real, self.processes = folder, real, []
+        self.index = int(os.environ.get("GPUSLICE_TEST_CARD", 0))
+        self._machine = dict(os.environ) if real else self._simulated()
+        self._host = self.start(self._machine)
+        self.uuid = self._host(f"uuid({self.index})")
+
+    def _simulated(self):
+        from gpuslice.simulator.machine import SimulatedMachine
+        from tests.builders import node
+
+        return SimulatedMachine.create(self.folder, node(16000)).environment(os.environ)
+
+    def bare(self):
+        return {**self._machine, "CUDA_VISIBLE_DEVICES": self.uuid}
+
+    def limited(self, mib, share="", burst=False, name="workload"):
+        limits, usage = self.folder / f"{name}.limits", self.folder / f"{name}.usage"
+        card = f"card {self.uuid} {int(mib) << 20} {share}".strip()
+        lines = ["gpuslice-limits 2", f"usage {usage}", *["burst"] * burst, card, "end", ""]
+        limits.write_text("\n".join(lines))
+        usage.touch()
+        return {**self.bare(), "LD_PRELOAD": str(LIMITER), "GPUSLICE_LIMITS": str(limits)}
+
+    def start(self, environment):
+        self.processes.append(Process(environment))
+        return self.processes[-1]
+
+    def with_context(self, environment):
+        process = self.start(environment)
+        assert process("retain()") > 0
+        return process
+
+    @cached_property
+    def context_mib(self):
+        process = self.with_context(self.bare())
+        size = self.host_mib(process)
+        assert size, "NVML does not show our processes' memory, so there is nothing to compare with"
+        self.kill(process)
+        return size
+
+    def host_mib(self, *processes):
+        listed = self._host(f"nvml({self.index})")[2]
+        return sum(listed.get(process.popen.pid, 0) for process in processes)
+
+    def kill(self, process):
+        process.kill()
+        while self.host_mib(process):
+            time.sleep(0.05)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()

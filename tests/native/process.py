@@ -1,0 +1,38 @@
+"""The tests' end of workload.py. It needs nothing of gpuslice, so it runs on any GPU machine."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+OUT_OF_MEMORY = -2
+
+
+class Process:
+    def __init__(self, environment, prefix=()):
+        self.popen = subprocess.Popen(
+            [*prefix, sys.executable, Path(__file__).with_name("workload.py")],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            bufsize=1,
+        )
+
+    def send(self, expression):
+        print(expression, file=self.popen.stdin)
+
+    def receive(self):
+        line = self.popen.stdout.readline()
+        assert line, self.popen.stderr.read()
+        return ast.literal_eval(line)
+
+    def __call__(self, expression):
+        self.send(expression)
+        return self.receive()
+
+    def kill(self):
+        """Returns what it wrote to stderr."""
+        self.popen.kill()
+        return self.popen.communicate()[1] if self.popen.returncode is None else ""
