@@ -16,13 +16,14 @@ LIBRARIES = {
     "simdriver/libnvidia-ml.so.1": ["simdriver/machine*.c", "simdriver/nvml*.c"],
 }
 FLAGS = [
-    *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra"),
+    *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-flto=auto", "-g", "-Wall", "-Wextra"),
     *("-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-z,nodelete,-z,defs,-z,noexecstack"),
     # Our own calls and function pointers must mean our own functions, whatever is preloaded.
     "-Wl,-Bsymbolic",
     f"-ffile-prefix-map={NATIVE}=.",
     "-U_FORTIFY_SOURCE",  # its checked calls are missing from older C libraries
     "-fno-strict-aliasing",  # the limiter's tables hold structs of several types
+    "-fno-tree-vectorize",  # wide loads of a struct that was just filled in stall the processor
     "-Iinclude",
 ]
 # A new glibc has these built in, but an old one in a container needs them named.

@@ -133,7 +133,7 @@ static bool needs_survey(int card) {
            (shared->source != FROM_AGENT || own()->cards[card].readings_tried != readings_written());
 }
 
-static bool reserve_slowly(const struct reservation *wanted) {
+static RARE bool reserve_slowly(const struct reservation *wanted) {
     if (wanted->card == NOT_GRANTED || wanted->bytes > LARGEST) return false;
     uint64_t since_survey = (uint64_t)(steady_time() - usage->cards[wanted->card].surveyed_at);
     if (needs_survey(wanted->card) || since_survey > GROWTH_SURVEY_INTERVAL) {
@@ -161,7 +161,7 @@ bool account_reserve(const struct reservation *wanted) {
     return reserve_slowly(wanted);
 }
 
-bool account_extend(struct reservation *reservation, uint64_t more_bytes) {
+RARE bool account_extend(struct reservation *reservation, uint64_t more_bytes) {
     struct reservation more = {reservation->card, reservation->kind, more_bytes};
     if (!try_to_take(&more)) {
         survey(more.card);
@@ -194,7 +194,7 @@ void account_settle(const struct reservation *reservation, int64_t kept) {
     account_unlock();
 }
 
-void account_doubt(int card) {
+RARE void account_doubt(int card) {
     struct card_account *account = &own()->cards[card];
     account_lock();
     if (account->tab) {

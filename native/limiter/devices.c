@@ -16,7 +16,7 @@ static void format_uuid(const CUuuid *uuid, char text[UUID_SIZE]) {
     }
 }
 
-static __attribute__((noinline)) CUresult look_up(CUdevice device, int *card) {
+static RARE CUresult look_up(CUdevice device, int *card) {
     if (!account_open()) return CUDA_ERROR_NOT_INITIALIZED;
     CUuuid uuid;
     CUresult result = CUDA(cuDeviceGetUuid, &uuid, device);
@@ -39,9 +39,27 @@ CUresult card_of_device(CUdevice device, int *card) {
     return result;
 }
 
-CUresult current_place(struct place *place) {
+/* The context last seen on each device, to spare each allocation a call to the driver. */
+static CUcontext _Atomic contexts[CACHED_DEVICES];
+static _Atomic CUdevice last_device;
+
+void forget_places(void) {
+    for (CUdevice device = 0; device < CACHED_DEVICES; device++) contexts[device] = NULL;
+}
+
+static RARE CUresult ask_for_device(struct place *place) {
     CUresult result = CUDA(cuCtxGetDevice, &place->device);
-    if (result == CUDA_SUCCESS) result = CUDA(cuCtxGetCurrent, &place->context);
+    if (result != CUDA_SUCCESS || place->device < 0 || place->device >= CACHED_DEVICES) return result;
+    contexts[place->device] = place->context;
+    last_device = place->device;
+    return result;
+}
+
+CUresult current_place(struct place *place) {
+    CUresult result = CUDA(cuCtxGetCurrent, &place->context);
+    place->device = last_device;
+    if (result == CUDA_SUCCESS && (!place->context || contexts[place->device] != place->context))
+        result = ask_for_device(place);
     return result == CUDA_SUCCESS ? card_of_device(place->device, &place->card) : result;
 }
 

@@ -16,6 +16,9 @@ nvmlReturn_t card_of_nvml_device(nvmlDevice_t device, int *card);
 CUresult current_place(struct place *place);
 CUresult place_of_stream(CUstream stream, struct place *place);
 
+/* For when a context is made, since it may get the handle of one that was on another card. */
+void forget_places(void);
+
 /* False for the host's memory. */
 bool device_of_location(const CUmemLocation *location, CUdevice *device);
 

@@ -30,7 +30,7 @@ static uint64_t join_page(const struct holding *holding) {
     return page && page->sharers++ ? 0 : DRIVER_PAGE;
 }
 
-static void uncount(enum holding_type type, const struct holding *holding) {
+static RARE void uncount(enum holding_type type, const struct holding *holding) {
     uint64_t bytes = shares_page(type, holding) ? leave_page(holding) : holding->bytes;
     account_count_locked(holding->card, holding->kind, -(int64_t)bytes);
 }

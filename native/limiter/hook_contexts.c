@@ -72,6 +72,7 @@ static bool begin_start(int card, struct start *start) {
 /* Returns whether the context fits. */
 static bool finish_start(const struct start *start, CUcontext context) {
     int card = start->reservation.card;
+    forget_places();
     account_doubt(card);
     holdings_add(CONTEXT, &start->reservation, context, (uintptr_t)context, start->reservation.bytes);
     bool fits = account_check_patiently(card);
@@ -238,6 +239,7 @@ CUresult cuGreenCtxCreate(CUgreenCtx *green, CUdevResourceDesc description, CUde
     result = retain_primary(&primary, device, card);
     if (result != CUDA_SUCCESS) return unlocked(card, result);
     result = CUDA(cuGreenCtxCreate, green, description, device, flags);
+    forget_places();
     account_doubt(card);
     if (result == CUDA_SUCCESS && !account_check_patiently(card)) {
         (void)CUDA(cuGreenCtxDestroy, *green);

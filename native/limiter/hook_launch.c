@@ -25,11 +25,11 @@ CUresult launch_end(const struct launch *launch, CUresult result) {
 
 /* The routine case is a jump to the driver, so the rest is kept out of its function. */
 #define LAUNCH_HOOK(name, kernel, stream, parameters, ...)                                         \
-    static __attribute__((noinline)) CUresult watched_##name parameters {                          \
+    static RARE CUresult watched_##name parameters {                                               \
         struct launch launch = launch_begin(kernel, stream);                                       \
         return launch_end(&launch, CUDA(name, __VA_ARGS__));                                       \
     }                                                                                              \
-    CUresult name parameters {                                                                     \
+    TIMED CUresult name parameters {                                                               \
         return is_routine(kernel) ? CUDA(name, __VA_ARGS__) : watched_##name(__VA_ARGS__);         \
     }
 

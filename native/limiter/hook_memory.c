@@ -28,7 +28,7 @@ static CUresult finish(const struct attempt *attempt, CUresult result, const CUd
     return result;
 }
 
-CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
+TIMED CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
     struct attempt attempt;
     CUresult result = begin(&attempt, DEVICE_MEMORY, bytes);
     if (result != CUDA_SUCCESS) return result;
@@ -66,7 +66,7 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr *pointer, size_t *pitch, size_t width, s
 }
 
 /* A pointer that we do not know may be a pool's or a graph's. */
-CUresult cuMemFree_v2(CUdeviceptr pointer) {
+TIMED CUresult cuMemFree_v2(CUdeviceptr pointer) {
     struct release release;
     bool known = holdings_begin_release(POINTER, pointer, &release);
     CUresult result = CUDA(cuMemFree_v2, pointer);

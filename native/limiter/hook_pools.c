@@ -4,7 +4,7 @@
 #include "pools.h"
 
 /* In a capture these calls only add nodes, and the graph is charged when it gets its memory. */
-static CUresult allocate(CUdeviceptr *pointer, size_t bytes, const CUmemoryPool *chosen, CUstream stream) {
+static TIMED CUresult allocate(CUdeviceptr *pointer, size_t bytes, const CUmemoryPool *chosen, CUstream stream) {
     if (!bytes || !pointer || (chosen && !*chosen) || is_capturing(stream))
         return chosen ? CUDA(cuMemAllocFromPoolAsync, pointer, bytes, *chosen, stream)
                       : CUDA(cuMemAllocAsync, pointer, bytes, stream);
@@ -16,7 +16,7 @@ static CUresult allocate(CUdeviceptr *pointer, size_t bytes, const CUmemoryPool 
 }
 
 /* Plain allocations may be freed this way too. They leave the card when the stream gets there. */
-static CUresult free_in(CUdeviceptr pointer, CUstream stream) {
+static TIMED CUresult free_in(CUdeviceptr pointer, CUstream stream) {
     struct release release;
     bool plain = holdings_begin_release(POINTER, pointer, &release);
     CUresult result = CUDA(cuMemFreeAsync, pointer, stream);

@@ -6,6 +6,7 @@
 
 #include "driver.h"
 #include "libc.h"
+#include "process.h"
 
 #define AS_NAME(name) #name,
 #define AS_POINTER(name) (void *)name,
@@ -30,7 +31,7 @@ static void *loaded_library(enum call call) {
 
 void *_Atomic driver_functions[CALL_COUNT];
 
-void *driver_look_up(enum call call) {
+RARE void *driver_look_up(enum call call) {
     static atomic_bool missing[CALL_COUNT];
     if (missing[call]) return NULL;
     void *library = loaded_library(call);

@@ -90,7 +90,7 @@ static void trim(struct pool *pool) {
     restore_capture_mode(mode);
 }
 
-static bool trim_all(int card) {
+static RARE bool trim_all(int card) {
     bool shrank = false;
     for (struct pool *pool = own()->first; pool; pool = pool->next) {
         uint64_t before = pool->counted;
@@ -108,7 +108,7 @@ static CUresult call_driver(const struct pool *pool, const struct taking *taking
                                taking->stream);
 }
 
-static void undo(struct pool *pool, const struct taking *taking) {
+static RARE void undo(struct pool *pool, const struct taking *taking) {
     if (taking->pointer) {
         (void)CUDA(cuMemFreeAsync, *taking->pointer, taking->stream);
         *taking->pointer = 0;

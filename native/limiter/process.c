@@ -25,7 +25,7 @@ static void wipe(void) {
         if (unwiped[at].start) memset(unwiped[at].start, 0, unwiped[at].bytes);
 }
 
-void *map_own_state(void *_Atomic *place, size_t bytes) {
+RARE void *map_own_state(void *_Atomic *place, size_t bytes) {
     void *state = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (state == MAP_FAILED) abort();
     bool wiped_by_kernel = madvise(state, bytes, WIPE_ON_FORK) == 0;
@@ -57,7 +57,7 @@ void pause_for(int64_t nanoseconds) {
 }
 
 /* It sleeps in the end, because the holder may be waiting for our processor. */
-void wait_for_spin_lock(spin_lock *lock) {
+RARE void wait_for_spin_lock(spin_lock *lock) {
     do {
         for (int spins = 0; atomic_load_explicit(lock, memory_order_relaxed); spins++)
             if (spins >= SPINS_BEFORE_SLEEP) pause_for(10000);

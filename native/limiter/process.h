@@ -6,6 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* A hook that is timed in nanoseconds has all that it calls compiled into it, but for rare ways. */
+#define TIMED __attribute__((flatten))
+#define RARE __attribute__((noinline, cold))
+
 #define MILLISECOND 1000000ll
 #define SECOND (1000 * MILLISECOND)
 

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "process.h"
+
 static size_t home(const struct table *table, uint64_t key) {
     return (size_t)(((key ^ key >> 21) * 0x9e3779b97f4a7c15ull) >> 32) & (table->capacity - 1);
 }
@@ -15,7 +17,7 @@ static struct table_entry *place_of(const struct table *table, uint64_t key) {
     return &table->entries[at];
 }
 
-static bool grow(struct table *table) {
+static RARE bool grow(struct table *table) {
     size_t capacity = table->capacity ? 2 * table->capacity : 64;
     struct table grown = {calloc(capacity, sizeof *grown.entries), capacity, table->count};
     if (!grown.entries) return false;

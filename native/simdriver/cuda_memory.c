@@ -1,6 +1,5 @@
 /* Allocations. Memory comes off the card in 2 MiB pages, and small allocations share a page.
  * Each is backed by host memory that costs nothing until it is written. */
-#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -10,11 +9,12 @@
 #define LARGEST_SMALL SIM_MIB
 #define ALIGNMENT 512
 #define SPARE_MAPPINGS 16
+#define BUCKETS 131071
 
 struct allocation {
     uint64_t start, bytes;
     struct block *block;
-    struct allocation *next, **link;
+    struct allocation *next, **link, *next_in_bucket;
 };
 
 /* It has either a context, whose card it is taken from, or a lender. */
@@ -28,7 +28,7 @@ struct block {
     struct block *next, **link;
 };
 
-static void *allocation_tree;
+static struct allocation *buckets[BUCKETS];
 
 /* Kept so that a loop of allocations and frees makes no system call. */
 static struct spare {
@@ -48,16 +48,19 @@ static struct spare {
         if ((*(item)->link = (item)->next)) (item)->next->link = (item)->link;                     \
     } while (0)
 
-/* Ranges that overlap are equal, so a search finds the allocation around any address. */
-static int compare_ranges(const void *left, const void *right) {
-    const struct allocation *a = left, *b = right;
-    return a->start + a->bytes <= b->start ? -1 : b->start + b->bytes <= a->start;
+static struct allocation **link_to(CUdeviceptr start) {
+    struct allocation **link = &buckets[start / ALIGNMENT % BUCKETS];
+    while (*link && (*link)->start != start) link = &(*link)->next_in_bucket;
+    return link;
 }
 
+/* Slow for an address that is not an allocation's first. */
 static struct allocation *allocation_at(CUdeviceptr pointer) {
-    struct allocation key = {.start = pointer, .bytes = 1};
-    struct allocation **found = tfind(&key, &allocation_tree, compare_ranges);
-    return found ? *found : NULL;
+    struct allocation *found = *link_to(pointer);
+    for (int bucket = 0; !found && bucket < BUCKETS; bucket++)
+        for (found = buckets[bucket]; found && pointer - found->start >= found->bytes;)
+            found = found->next_in_bucket;
+    return found;
 }
 
 static struct spare *spare_for(uint64_t bytes) { return &spares[bytes / PAGE % SPARE_MAPPINGS]; }
@@ -112,7 +115,7 @@ static CUresult carve(struct block *block, uint64_t bytes, CUdeviceptr *pointer)
     struct allocation *allocation = allocate_zeroed(sizeof *allocation);
     *allocation =
         (struct allocation){.start = block->start + block->filled, .bytes = bytes, .block = block};
-    if (!tsearch(allocation, &allocation_tree, compare_ranges)) abort();
+    *link_to(allocation->start) = allocation;
     PUSH(block->allocations, allocation);
     block->filled += round_up(bytes, ALIGNMENT);
     *pointer = allocation->start;
@@ -138,7 +141,7 @@ static void free_allocation(struct allocation *allocation, CUstream stream) {
     struct block *block = allocation->block;
     if (block->lender) block->lender->release(block->lender, allocation->bytes, stream);
     UNLINK(allocation);
-    tdelete(allocation, &allocation_tree, compare_ranges);
+    *link_to(allocation->start) = allocation->next_in_bucket;
     free(allocation);
     if (!block->allocations) free_block(block);
 }
@@ -149,8 +152,8 @@ void free_allocations(CUcontext context) {
 
 CUresult free_pointer(CUdeviceptr pointer, CUstream stream) {
     if (!pointer || free_graph_allocation(pointer)) return CUDA_SUCCESS;
-    struct allocation *allocation = allocation_at(pointer);
-    REQUIRE(allocation && allocation->start == pointer);
+    struct allocation *allocation = *link_to(pointer);
+    REQUIRE(allocation);
     free_allocation(allocation, stream);
     return CUDA_SUCCESS;
 }
