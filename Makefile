@@ -1,15 +1,21 @@
 PYTHON ?= python3
+CARD ?= 0
 VENV := .venv
 BIN := $(VENV)/bin
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
-.PHONY: demo test lint native proto wheel cluster-up cluster-down clean
+.PHONY: demo test test-gpu lint native native-arm64 proto wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
 
 test: $(VENV)/installed-dev $(LIMITER)
 	$(BIN)/pytest $(ARGS)
+
+# With the machine's own Python, which has PyTorch, and installing nothing.
+test-gpu:
+	$(PYTHON) native/build.py
+	GPUSLICE_TEST_CARD=$(CARD) $(PYTHON) -m pytest tests/conformance $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -19,6 +25,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/python native/build.py --werror
 
 native: $(LIMITER)
+
+native-arm64:
+	CC=aarch64-linux-gnu-gcc $(PYTHON) native/build.py --into build/arm64
 
 proto: $(VENV)/installed-dev
 	cd src && ../$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \

@@ -36,7 +36,8 @@ static void small(void) {
 /* The hardest case for a table: no entry is in the processor's cache. */
 static void replace_at_random(void) {
     static unsigned chance = 1;
-    CUdeviceptr *victim = &live[((chance = chance * 1664525 + 1013904223) >> 8) % (unsigned)live_count];
+    CUdeviceptr *victim =
+        &live[((chance = chance * 1664525 + 1013904223) >> 8) % (unsigned)live_count];
     CHECK(cuMemFree_v2(*victim));
     CHECK(cuMemAlloc_v2(victim, PAGE));
 }

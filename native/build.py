@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ LIBRARIES = {
     "simdriver/libnvidia-ml.so.1": ["simdriver/machine*.c", "simdriver/nvml*.c"],
 }
 FLAGS = [
-    *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-flto=auto", "-g", "-Wall", "-Wextra"),
+    *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra"),
     *("-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-z,nodelete,-z,defs,-z,noexecstack"),
     # Our own calls and function pointers must mean our own functions, whatever is preloaded.
     "-Wl,-Bsymbolic",
@@ -28,6 +29,16 @@ FLAGS = [
 ]
 # A new glibc has these built in, but an old one in a container needs them named.
 SYSTEM_LIBRARIES = ["-Wl,--no-as-needed", "-l:libdl.so.2", "-l:libpthread.so.0"]
+# Inlining across files halves what the limiter adds to an allocation. It must be one partition,
+# or old_glibc.h's assembly is lost, and only GCC can be told so.
+WHOLE_PROGRAM = ["-flto", "-flto-partition=one"]
+
+
+def _accepts(compiler: list[str], flags: list[str]) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        trial = [*compiler, *flags, "-Werror", "-shared", "-xc", "-", "-o", f"{folder}/trial.so"]
+        done = subprocess.run(trial, input=b"int x;", capture_output=True, check=False)
+    return done.returncode == 0
 
 
 def build(folder: Path, extra_flags: Sequence[str] = ()) -> None:
@@ -41,6 +52,8 @@ def build(folder: Path, extra_flags: Sequence[str] = ()) -> None:
         command = [*compiler, *FLAGS, *extra_flags, f"-Wl,-soname,{library.name}"]
         command += ["-o", str(unfinished), *sources, *SYSTEM_LIBRARIES]
         try:
+            if name == "libgpuslice.so" and _accepts(compiler, WHOLE_PROGRAM):
+                command += WHOLE_PROGRAM
             subprocess.run(command, cwd=NATIVE, check=True)
         except FileNotFoundError:
             raise SystemExit(f"building gpuslice needs a C compiler: no {compiler[0]}") from None

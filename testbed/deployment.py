@@ -9,10 +9,13 @@ from pathlib import Path
 from string import Template
 
 from testbed.cluster import ADDRESS, Cluster
-from testbed.host import CHECKOUT, run, wait_for
+from testbed.host import CHECKOUT, Command, run, wait_for
 
 CARDS = CHECKOUT / "testbed/cards.yaml"
 HANDOVERS = {"n1": "cdi", "n2": "env"}
+# n2's driver shows containers no usage, so its limiters depend on the agent.
+DRIVERS = {"n1": "580.65.06", "n2": "550.54.15"}
+_AGENT_FLAGS = {"n1": ("--burst",), "n2": ("--evict-over-limit",)}
 
 _GPUSLICE = (sys.executable, "-m", "gpuslice")
 _WEBHOOK = f"{ADDRESS}:8443"
@@ -37,6 +40,7 @@ class Deployment:
         cluster = self.cluster
         cluster.up({name: handover == "cdi" for name, handover in HANDOVERS.items()})
         self._apply("rbac.yaml")
+        self._apply("evict-over-limit.yaml")
         self.protect_assignments()
         for account in ("scheduler", "agent"):
             token = cluster.kubectl(
@@ -93,24 +97,17 @@ class Deployment:
         )
 
     def start_agent(self, node: str) -> None:
-        command = self.cluster.on_node(
+        flags = ("--handover", HANDOVERS[node], "--over-limit-grace", "3", *_AGENT_FLAGS[node])
+        command = self.on_host(node, *_GPUSLICE, "agent", *flags)
+        self.cluster.start(f"agent-{node}", command, KUBECONFIG=str(self._kubeconfig("agent")))
+
+    def on_host(self, node: str, *command: str | Path) -> Command:
+        """Runs on the node with its cards, outside any container."""
+        return self.cluster.on_node(
             node,
-            *(
-                *_GPUSLICE,
-                "simulate",
-                CARDS,
-                "--node",
-                node,
-                "--cdi-dir",
-                self._folder / node / "cdi",
-            ),
-            *("--", *_GPUSLICE, "agent", "--handover", HANDOVERS[node]),
-        )
-        self.cluster.start(
-            f"agent-{node}",
-            command,
-            KUBECONFIG=str(self._kubeconfig("agent")),
-            GPUSLICE_STATE_DIR=str(self._folder / node / "driver"),
+            *("env", f"GPUSLICE_STATE_DIR={self._folder / node / 'driver'}"),
+            *(*_GPUSLICE, "simulate", CARDS, "--node", node, "--driver", DRIVERS[node]),
+            *("--cdi-dir", self._folder / node / "cdi", "--", *command),
         )
 
     def _kubeconfig(self, account: str) -> Path:

@@ -78,6 +78,7 @@ def _python_files() -> Iterator[tuple[str, Path]]:
     yield "usr/local/bin/python3", interpreter
     yield "usr/local/bin/probe", CHECKOUT / "testbed/probe.py"
     yield f"{_PYTHON_LIBRARY}/pynvml.py", Path(pynvml.origin)
+    yield f"{_PYTHON_LIBRARY}/workload.py", CHECKOUT / "tests/native/workload.py"
     yield f"{_PYTHON_LIBRARY}/tenant.py", CHECKOUT / "src/gpuslice/demo/tenant.py"
 
 

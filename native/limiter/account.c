@@ -57,10 +57,13 @@ static void count(struct card_account *account, enum memory kind, int64_t change
 }
 
 /* After the driver has made the change, or a reading from before it could pass for a later one. */
-static void date_change(struct card_account *account) { put(&account->tab->round, readings_round_begun()); }
+static void date_change(struct card_account *account) {
+    put(&account->tab->round, readings_round_begun());
+}
 
 static uint64_t held(const struct card_account *account) {
-    int64_t device = (int64_t)(account->counted[DEVICE_MEMORY] + (uint64_t)account->tab->correction);
+    int64_t device =
+        (int64_t)(account->counted[DEVICE_MEMORY] + (uint64_t)account->tab->correction);
     return (device > 0 ? (uint64_t)device : 0) + account->counted[MANAGED_MEMORY];
 }
 
@@ -130,7 +133,8 @@ static void survey_when_quiet(int card) {
 static bool needs_survey(int card) {
     struct shared_card *shared = &usage->cards[card];
     return shared->doubts != shared->settled &&
-           (shared->source != FROM_AGENT || own()->cards[card].readings_tried != readings_written());
+           (shared->source != FROM_AGENT ||
+            own()->cards[card].readings_tried != readings_written());
 }
 
 static RARE bool reserve_slowly(const struct reservation *wanted) {

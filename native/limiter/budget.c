@@ -25,7 +25,8 @@ void budget_charge(int card, int64_t card_time) {
     int64_t cost = own()->idle[card] ? card_time : card_time * 100 / limits()->cards[card].share;
     int64_t now = steady_time(), earliest = now - MOST_CREDIT, before = shared->paid_until;
     shared->paid_at = now;
-    while (!atomic_compare_exchange_weak(&shared->paid_until, &before, (before > earliest ? before : earliest) + cost))
+    while (!atomic_compare_exchange_weak(&shared->paid_until, &before,
+                                         (before > earliest ? before : earliest) + cost))
         continue;
 }
 
@@ -33,6 +34,7 @@ void budget_set_idle(int card, bool idle, int64_t busy_until) {
     own()->idle[card] = idle;
     _Atomic int64_t *paid_until = &usage->cards[card].paid_until;
     int64_t before = *paid_until;
-    while (idle && before > busy_until && !atomic_compare_exchange_weak(paid_until, &before, busy_until))
+    while (idle && before > busy_until &&
+           !atomic_compare_exchange_weak(paid_until, &before, busy_until))
         continue;
 }

@@ -1,7 +1,8 @@
 /* The workload's budget of time on a card, which all its processes draw on.
  *
  * It is one number in the usage file: the time until which the card has been paid for. Using a
- * millisecond at a share of 25% moves it on by four, and launches wait while it is in the future. */
+ * millisecond at a share of 25% moves it on by four, and launches wait while it is in the future.
+ */
 #pragma once
 
 #include <stdbool.h>

@@ -21,7 +21,8 @@ static unsigned workload_percent(const nvmlProcessUtilizationSample_t *samples, 
     for (int slot = 0; slot < slots; slot++) {
         const nvmlProcessUtilizationSample_t *latest = NULL;
         for (unsigned at = 0; pids[slot] && at < count; at++)
-            if ((pid_t)samples[at].pid == pids[slot] && (!latest || samples[at].timeStamp > latest->timeStamp))
+            if ((pid_t)samples[at].pid == pids[slot] &&
+                (!latest || samples[at].timeStamp > latest->timeStamp))
                 latest = &samples[at];
         if (latest) percent += latest->smUtil;
     }
@@ -34,7 +35,8 @@ static bool look_in_nvml(int card, struct card_time *last, struct card_news *new
     nvmlProcessUtilizationSample_t *samples = measure_card_time(card, since, &count);
     if (!samples) return false;
     for (unsigned at = 0; at < count; at++) {
-        if (samples[at].pid != pid || samples[at].timeStamp <= since || samples[at].smUtil > 100) continue;
+        if (samples[at].pid != pid || samples[at].timeStamp <= since || samples[at].smUtil > 100)
+            continue;
         if (samples[at].timeStamp > until) until = samples[at].timeStamp;
         sum += samples[at].smUtil;
         found++;
@@ -73,6 +75,7 @@ struct card_news card_time_look(int card, struct card_time *last) {
     if (news.restarted) last->known_until = now;
     if (!look_in_nvml(card, last, &news) && look_in_readings(card, last, &news)) return news;
     unsigned ours = now - last->workload_seen_at < LONGEST_SAMPLE ? last->workload_percent : 0, all;
-    news.others_idle = limits()->burst && measure_utilisation(card, &all) && all <= ours + IDLE_PERCENT;
+    news.others_idle =
+        limits()->burst && measure_utilisation(card, &all) && all <= ours + IDLE_PERCENT;
     return news;
 }

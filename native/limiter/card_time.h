@@ -1,4 +1,5 @@
-/* How long this process has really had a card, from NVML's samples or the agent's reading of them. */
+/* How long this process has really had a card, from NVML's samples or the agent's reading of them.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -13,8 +14,8 @@ struct card_time {
 };
 
 struct card_news {
-    bool restarted;  /* the time since the last look will never be known */
-    int64_t busy;    /* since the last look, or 0 if there is no new sample */
+    bool restarted; /* the time since the last look will never be known */
+    int64_t busy;   /* since the last look, or 0 if there is no new sample */
     bool others_idle;
 };
 

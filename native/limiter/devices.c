@@ -49,7 +49,8 @@ void forget_places(void) {
 
 static RARE CUresult ask_for_device(struct place *place) {
     CUresult result = CUDA(cuCtxGetDevice, &place->device);
-    if (result != CUDA_SUCCESS || place->device < 0 || place->device >= CACHED_DEVICES) return result;
+    if (result != CUDA_SUCCESS || place->device < 0 || place->device >= CACHED_DEVICES)
+        return result;
     contexts[place->device] = place->context;
     last_device = place->device;
     return result;
@@ -68,7 +69,8 @@ CUresult place_of_stream(CUstream stream, struct place *place) {
     if ((uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD) return current;
     CUcontext context;
     CUresult result = CUDA(cuStreamGetCtx, stream, &context);
-    if (result != CUDA_SUCCESS || (current == CUDA_SUCCESS && context == place->context)) return result;
+    if (result != CUDA_SUCCESS || (current == CUDA_SUCCESS && context == place->context))
+        return result;
     result = CUDA(cuCtxPushCurrent_v2, context);
     if (result != CUDA_SUCCESS) return result;
     result = current_place(place);
@@ -98,7 +100,9 @@ CUstreamCaptureMode allow_during_capture(void) {
     return mode;
 }
 
-void restore_capture_mode(CUstreamCaptureMode mode) { (void)CUDA(cuThreadExchangeStreamCaptureMode, &mode); }
+void restore_capture_mode(CUstreamCaptureMode mode) {
+    (void)CUDA(cuThreadExchangeStreamCaptureMode, &mode);
+}
 
 nvmlReturn_t card_of_nvml_device(nvmlDevice_t device, int *card) {
     if (!account_open()) return NVML_ERROR_NO_PERMISSION;

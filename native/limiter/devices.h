@@ -23,7 +23,9 @@ void forget_places(void);
 bool device_of_location(const CUmemLocation *location, CUdevice *device);
 
 /* What a `_ptsz` call means by a stream. */
-static inline CUstream per_thread(CUstream stream) { return stream ? stream : CU_STREAM_PER_THREAD; }
+static inline CUstream per_thread(CUstream stream) {
+    return stream ? stream : CU_STREAM_PER_THREAD;
+}
 
 bool is_capturing(CUstream stream);
 

@@ -29,7 +29,9 @@ static void note(const void *handle, bool launch, bool routine) {
     drop_spin_lock(&own()->lock);
 }
 
-void note_launch(const void *handle, bool routine_from_now_on) { note(handle, true, routine_from_now_on); }
+void note_launch(const void *handle, bool routine_from_now_on) {
+    note(handle, true, routine_from_now_on);
+}
 void note_lookup(const void *handle) { note(handle, false, false); }
 
 static bool forget_if_of(void *entry, void *handle) {

@@ -86,9 +86,10 @@ struct ended {
 static bool drop_if_ended(void *entry, void *argument) {
     const struct holding *holding = entry;
     const struct ended *ended = argument;
-    bool gone = holding->card == ended->card &&
-                (holding->context == ended->context ||
-                 (ended->primary && !table_find(&own()->tables[CONTEXT], (uintptr_t)holding->context)));
+    bool gone =
+        holding->card == ended->card &&
+        (holding->context == ended->context ||
+         (ended->primary && !table_find(&own()->tables[CONTEXT], (uintptr_t)holding->context)));
     if (gone) uncount(ended->type, holding);
     return gone;
 }
@@ -96,7 +97,8 @@ static bool drop_if_ended(void *entry, void *argument) {
 void holdings_drop_context(int card, void *context, bool primary) {
     account_lock();
     for (enum holding_type type = POINTER; type <= ARRAY; type++)
-        table_remove_if(&own()->tables[type], drop_if_ended, &(struct ended){type, card, context, primary});
+        table_remove_if(&own()->tables[type], drop_if_ended,
+                        &(struct ended){type, card, context, primary});
     own()->several_contexts = own()->tables[CONTEXT].count > 1;
     account_unlock();
 }

@@ -32,7 +32,9 @@ static unsigned element_bytes(const CUDA_ARRAY3D_DESCRIPTOR *shape) {
     return 1u << ((format - FIRST_NORMALISED) % 3 + (format - FIRST_NORMALISED) / 3 % 2);
 }
 
-static double side(size_t length, unsigned level) { return length >> level ? (double)(length >> level) : 1; }
+static double side(size_t length, unsigned level) {
+    return length >> level ? (double)(length >> level) : 1;
+}
 
 static uint64_t estimate(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
     if (shape->Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING)) return 0;
@@ -46,33 +48,38 @@ static uint64_t estimate(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) 
     return bytes > (double)LARGEST ? 2 * LARGEST : (uint64_t)bytes;
 }
 
-static CUresult begin(struct attempt *attempt, const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
+static CUresult begin(struct attempt *attempt, const CUDA_ARRAY3D_DESCRIPTOR *shape,
+                      unsigned levels) {
     struct place place;
     CUresult result = current_place(&place);
     if (result != CUDA_SUCCESS) return result;
     if (!shape) return CUDA_ERROR_INVALID_VALUE;
     uint64_t bytes = estimate(shape, levels);
-    *attempt = (struct attempt){{place.card, DEVICE_MEMORY, round_up(bytes, DRIVER_PAGE)}, place.context, bytes};
+    *attempt = (struct attempt){
+        {place.card, DEVICE_MEMORY, round_up(bytes, DRIVER_PAGE)}, place.context, bytes};
     return reserve_or_trim(&attempt->reservation) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 static CUresult destroy(void *array, bool mipmapped) {
     struct release release;
     bool known = holdings_begin_release(ARRAY, (uintptr_t)array, &release);
-    CUresult result = mipmapped ? CUDA(cuMipmappedArrayDestroy, array) : CUDA(cuArrayDestroy, array);
+    CUresult result =
+        mipmapped ? CUDA(cuMipmappedArrayDestroy, array) : CUDA(cuArrayDestroy, array);
     if (!known) return result;
     account_doubt(release.holding.card);
     holdings_end_release(&release, result == CUDA_SUCCESS);
     return result;
 }
 
-static CUresult finish(const struct attempt *attempt, CUresult result, void **array, bool mipmapped) {
+static CUresult finish(const struct attempt *attempt, CUresult result, void **array,
+                       bool mipmapped) {
     if (result != CUDA_SUCCESS) {
         account_settle(&attempt->reservation, 0);
         return result;
     }
     account_doubt(attempt->reservation.card);
-    holdings_add(ARRAY, &attempt->reservation, attempt->context, (uintptr_t)*array, attempt->estimate);
+    holdings_add(ARRAY, &attempt->reservation, attempt->context, (uintptr_t)*array,
+                 attempt->estimate);
     if (account_check(attempt->reservation.card)) return CUDA_SUCCESS;
     destroy(*array, mipmapped);
     *array = NULL;
@@ -82,7 +89,8 @@ static CUresult finish(const struct attempt *attempt, CUresult result, void **ar
 CUresult cuArrayCreate_v2(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *shape) {
     if (!shape) return CUDA(cuArrayCreate_v2, array, shape);
     struct attempt attempt;
-    CUDA_ARRAY3D_DESCRIPTOR flat = {shape->Width, shape->Height, 0, shape->Format, shape->NumChannels, 0};
+    CUDA_ARRAY3D_DESCRIPTOR flat = {shape->Width,  shape->Height,      0,
+                                    shape->Format, shape->NumChannels, 0};
     CUresult result = begin(&attempt, &flat, 1);
     if (result != CUDA_SUCCESS) return result;
     return finish(&attempt, CUDA(cuArrayCreate_v2, array, shape), (void **)array, false);
@@ -100,7 +108,8 @@ CUresult cuMipmappedArrayCreate(CUmipmappedArray *array, const CUDA_ARRAY3D_DESC
     struct attempt attempt;
     CUresult result = begin(&attempt, shape, levels);
     if (result != CUDA_SUCCESS) return result;
-    return finish(&attempt, CUDA(cuMipmappedArrayCreate, array, shape, levels), (void **)array, true);
+    return finish(&attempt, CUDA(cuMipmappedArrayCreate, array, shape, levels), (void **)array,
+                  true);
 }
 
 CUresult cuArrayDestroy(CUarray array) { return destroy(array, false); }

@@ -74,7 +74,8 @@ static bool finish_start(const struct start *start, CUcontext context) {
     int card = start->reservation.card;
     forget_places();
     account_doubt(card);
-    holdings_add(CONTEXT, &start->reservation, context, (uintptr_t)context, start->reservation.bytes);
+    holdings_add(CONTEXT, &start->reservation, context, (uintptr_t)context,
+                 start->reservation.bytes);
     bool fits = account_check_patiently(card);
     uint64_t size = start->alone ? account_measured(card) : 0;
     if (size && usage->counts[usage_own_slot()].device[card] == start->reservation.bytes)
@@ -213,10 +214,15 @@ static CUresult finish_create(const struct start *start, CUresult result, CUcont
 #define CREATE(name, ...)                                                                          \
     struct start start;                                                                            \
     CUresult result = begin_create(device, &start);                                                \
-    return result ? result : finish_create(&start, CUDA(name, context, __VA_ARGS__, device), context)
+    return result ? result                                                                         \
+                  : finish_create(&start, CUDA(name, context, __VA_ARGS__, device), context)
 
-CUresult cuCtxCreate(CUcontext *context, unsigned flags, CUdevice device) { CREATE(cuCtxCreate, flags); }
-CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) { CREATE(cuCtxCreate_v2, flags); }
+CUresult cuCtxCreate(CUcontext *context, unsigned flags, CUdevice device) {
+    CREATE(cuCtxCreate, flags);
+}
+CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) {
+    CREATE(cuCtxCreate_v2, flags);
+}
 
 CUresult cuCtxCreate_v3(CUcontext *context, CUexecAffinityParam *affinity, int count,
                         unsigned flags, CUdevice device) {

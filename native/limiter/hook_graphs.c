@@ -51,20 +51,23 @@ static void add_range(struct ranges *ranges, CUgraphNode node) {
         ranges->all = grown;
         ranges->room = 2 * ranges->room + 16;
     }
-    ranges->all[ranges->count++] = (struct range){device, allocation.dptr, allocation.dptr + allocation.bytesize};
+    ranges->all[ranges->count++] =
+        (struct range){device, allocation.dptr, allocation.dptr + allocation.bytesize};
 }
 
 static void find_ranges(struct ranges *ranges, CUgraph graph) {
     size_t count = 0;
     if (CUDA(cuGraphGetNodes, graph, NULL, &count) != CUDA_SUCCESS || !count) return;
     CUgraphNode *nodes = calloc(count, sizeof *nodes);
-    if (!nodes || CUDA(cuGraphGetNodes, graph, nodes, &count) != CUDA_SUCCESS) count = 0, ranges->incomplete = true;
+    if (!nodes || CUDA(cuGraphGetNodes, graph, nodes, &count) != CUDA_SUCCESS)
+        count = 0, ranges->incomplete = true;
     for (size_t at = 0; at < count; at++) {
         CUgraphNodeType type;
         CUgraph child;
         if (CUDA(cuGraphNodeGetType, nodes[at], &type) != CUDA_SUCCESS) continue;
         if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC) add_range(ranges, nodes[at]);
-        if (type == CU_GRAPH_NODE_TYPE_GRAPH && CUDA(cuGraphChildGraphNodeGetGraph, nodes[at], &child) == CUDA_SUCCESS)
+        if (type == CU_GRAPH_NODE_TYPE_GRAPH &&
+            CUDA(cuGraphChildGraphNodeGetGraph, nodes[at], &child) == CUDA_SUCCESS)
             find_ranges(ranges, child);
     }
     free(nodes);
@@ -72,7 +75,8 @@ static void find_ranges(struct ranges *ranges, CUgraph graph) {
 
 static int compare_ranges(const void *left, const void *right) {
     const struct range *a = left, *b = right;
-    return a->device != b->device ? a->device - b->device : (a->start > b->start) - (a->start < b->start);
+    return a->device != b->device ? a->device - b->device
+                                  : (a->start > b->start) - (a->start < b->start);
 }
 
 /* Nodes that do not live at the same time share addresses, so what counts is the ground covered. */
@@ -86,7 +90,8 @@ static bool add_up(struct ranges *ranges, struct needs *needs) {
             covered_to = 0;
         }
         if (range->end <= covered_to) continue;
-        needs->devices[needs->count - 1].bytes += range->end - (range->start > covered_to ? range->start : covered_to);
+        needs->devices[needs->count - 1].bytes +=
+            range->end - (range->start > covered_to ? range->start : covered_to);
         covered_to = range->end;
     }
     return true;
@@ -108,7 +113,8 @@ static bool set_needs(CUgraphExec exec, struct needs *needs) {
     forget_uses(exec);
     timing_forget_kernel(exec);
     take_spin_lock(&own()->lock);
-    struct allocating_graph *graph = (needs ? table_put : table_find)(&own()->table, (uintptr_t)exec);
+    struct allocating_graph *graph =
+        (needs ? table_put : table_find)(&own()->table, (uintptr_t)exec);
     free(graph ? graph->needs : needs);
     if (graph) graph->needs = needs;
     if (graph && !needs) table_remove(&own()->table, graph);
@@ -126,7 +132,8 @@ static struct needs *needs_of(CUgraphExec exec) {
 
 static CUresult back(CUgraphExec exec, struct needs *needs, CUstream stream) {
     CUresult result = CUDA_SUCCESS;
-    for (struct need *need = needs->devices; !result && need < needs->devices + needs->count; need++)
+    for (struct need *need = needs->devices; !result && need < needs->devices + needs->count;
+         need++)
         result = pools_back_graph(exec, need->device, need->bytes, stream, &need->backed);
     if (result != CUDA_SUCCESS) pools_recount();
     return result;
@@ -152,7 +159,8 @@ static CUresult instantiated(CUresult result, CUgraphExec *exec, struct needs *n
     CUresult result = find_needs(graph, &needs);                                                   \
     return result ? result : instantiated(CUDA(name, exec, graph, __VA_ARGS__), exec, needs)
 
-CUresult cuGraphInstantiate(CUgraphExec *exec, CUgraph graph, CUgraphNode *failed, char *log, size_t log_size) {
+CUresult cuGraphInstantiate(CUgraphExec *exec, CUgraph graph, CUgraphNode *failed, char *log,
+                            size_t log_size) {
     INSTANTIATE(cuGraphInstantiate, failed, log, log_size);
 }
 
@@ -166,8 +174,8 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *exec, CUgraph graph, unsigned 
 }
 
 /* An upload that is asked for here is done as a step of its own, so that it can be refused. */
-static CUresult instantiate_with(CUgraphExec *exec, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *given,
-                                 bool per_thread_stream) {
+static CUresult instantiate_with(CUgraphExec *exec, CUgraph graph,
+                                 CUDA_GRAPH_INSTANTIATE_PARAMS *given, bool per_thread_stream) {
     struct needs *needs;
     CUresult result = given ? find_needs(graph, &needs) : CUDA_ERROR_INVALID_VALUE;
     if (result != CUDA_SUCCESS) return result;
@@ -178,7 +186,8 @@ static CUresult instantiate_with(CUgraphExec *exec, CUgraph graph, CUDA_GRAPH_IN
     given->flags += upload;
     result = instantiated(result, exec, needs);
     if (result != CUDA_SUCCESS || !upload) return result;
-    result = back(*exec, needs, per_thread_stream ? per_thread(given->hUploadStream) : given->hUploadStream);
+    result = back(*exec, needs,
+                  per_thread_stream ? per_thread(given->hUploadStream) : given->hUploadStream);
     if (result == CUDA_SUCCESS) return result;
     cuGraphExecDestroy(*exec);
     *exec = NULL;
@@ -186,7 +195,8 @@ static CUresult instantiate_with(CUgraphExec *exec, CUgraph graph, CUDA_GRAPH_IN
     return result;
 }
 
-CUresult cuGraphInstantiateWithParams(CUgraphExec *exec, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *parameters) {
+CUresult cuGraphInstantiateWithParams(CUgraphExec *exec, CUgraph graph,
+                                      CUDA_GRAPH_INSTANTIATE_PARAMS *parameters) {
     return instantiate_with(exec, graph, parameters, false);
 }
 
@@ -202,7 +212,9 @@ CUresult cuGraphUpload(CUgraphExec exec, CUstream stream) {
     return result;
 }
 
-CUresult cuGraphUpload_ptsz(CUgraphExec exec, CUstream stream) { return cuGraphUpload(exec, per_thread(stream)); }
+CUresult cuGraphUpload_ptsz(CUgraphExec exec, CUstream stream) {
+    return cuGraphUpload(exec, per_thread(stream));
+}
 
 CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
     if (is_routine(exec)) return CUDA(cuGraphLaunch, exec, stream);
@@ -216,4 +228,6 @@ CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
     return result;
 }
 
-CUresult cuGraphLaunch_ptsz(CUgraphExec exec, CUstream stream) { return cuGraphLaunch(exec, per_thread(stream)); }
+CUresult cuGraphLaunch_ptsz(CUgraphExec exec, CUstream stream) {
+    return cuGraphLaunch(exec, per_thread(stream));
+}

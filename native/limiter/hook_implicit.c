@@ -20,22 +20,28 @@ static CUresult looked_up(CUresult result, const void *handle_place) {
     return result;
 }
 
-CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return doubted(CUDA(cuCtxSetLimit, limit, value)); }
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
+    return doubted(CUDA(cuCtxSetLimit, limit, value));
+}
 
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
     return doubted(CUDA(cuCtxEnablePeerAccess, peer, flags));
 }
 
-CUresult cuCtxDisablePeerAccess(CUcontext peer) { return doubted(CUDA(cuCtxDisablePeerAccess, peer)); }
+CUresult cuCtxDisablePeerAccess(CUcontext peer) {
+    return doubted(CUDA(cuCtxDisablePeerAccess, peer));
+}
 
-CUresult cuModuleLoad(CUmodule *module, const char *path) { return doubted(CUDA(cuModuleLoad, module, path)); }
+CUresult cuModuleLoad(CUmodule *module, const char *path) {
+    return doubted(CUDA(cuModuleLoad, module, path));
+}
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     return doubted(CUDA(cuModuleLoadData, module, image));
 }
 
-CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options,
-                            void **values) {
+CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
+                            CUjit_option *options, void **values) {
     return doubted(CUDA(cuModuleLoadDataEx, module, image, count, options, values));
 }
 
@@ -43,15 +49,16 @@ CUresult cuModuleLoadFatBinary(CUmodule *module, const void *image) {
     return doubted(CUDA(cuModuleLoadFatBinary, module, image));
 }
 
-CUresult cuModuleGetGlobal_v2(CUdeviceptr *pointer, size_t *bytes, CUmodule module, const char *name) {
+CUresult cuModuleGetGlobal_v2(CUdeviceptr *pointer, size_t *bytes, CUmodule module,
+                              const char *name) {
     return doubted(CUDA(cuModuleGetGlobal_v2, pointer, bytes, module, name));
 }
 
 CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *jit_options,
                            void **jit_values, unsigned jit_count, CUlibraryOption *options,
                            void **values, unsigned count) {
-    return doubted(CUDA(cuLibraryLoadData, library, image, jit_options, jit_values, jit_count, options,
-                        values, count));
+    return doubted(CUDA(cuLibraryLoadData, library, image, jit_options, jit_values, jit_count,
+                        options, values, count));
 }
 
 CUresult cuLibraryLoadFromFile(CUlibrary *library, const char *path, CUjit_option *jit_options,
@@ -61,11 +68,13 @@ CUresult cuLibraryLoadFromFile(CUlibrary *library, const char *path, CUjit_optio
                         options, values, count));
 }
 
-CUresult cuLibraryGetGlobal(CUdeviceptr *pointer, size_t *bytes, CUlibrary library, const char *name) {
+CUresult cuLibraryGetGlobal(CUdeviceptr *pointer, size_t *bytes, CUlibrary library,
+                            const char *name) {
     return doubted(CUDA(cuLibraryGetGlobal, pointer, bytes, library, name));
 }
 
-CUresult cuLibraryGetManaged(CUdeviceptr *pointer, size_t *bytes, CUlibrary library, const char *name) {
+CUresult cuLibraryGetManaged(CUdeviceptr *pointer, size_t *bytes, CUlibrary library,
+                             const char *name) {
     return doubted(CUDA(cuLibraryGetManaged, pointer, bytes, library, name));
 }
 

@@ -74,7 +74,8 @@ TIMED CUresult cuMemFree_v2(CUdeviceptr pointer) {
     return result;
 }
 
-/* The 32-bit calls would go round the limit. A program only gets them by looking up the bare name. */
+/* The 32-bit calls would go round the limit. A program only gets them by looking up the bare name.
+ */
 static CUresult refuse_32_bit(const char *name) {
     complain("%s is the 32-bit call from before CUDA 3.2, and is refused; call %s_v2", name, name);
     return CUDA_ERROR_NOT_SUPPORTED;

@@ -4,7 +4,8 @@
 #include "pools.h"
 
 /* In a capture these calls only add nodes, and the graph is charged when it gets its memory. */
-static TIMED CUresult allocate(CUdeviceptr *pointer, size_t bytes, const CUmemoryPool *chosen, CUstream stream) {
+static TIMED CUresult allocate(CUdeviceptr *pointer, size_t bytes, const CUmemoryPool *chosen,
+                               CUstream stream) {
     if (!bytes || !pointer || (chosen && !*chosen) || is_capturing(stream))
         return chosen ? CUDA(cuMemAllocFromPoolAsync, pointer, bytes, *chosen, stream)
                       : CUDA(cuMemAllocAsync, pointer, bytes, stream);
@@ -12,7 +13,8 @@ static TIMED CUresult allocate(CUdeviceptr *pointer, size_t bytes, const CUmemor
     CUmemoryPool pool = chosen ? *chosen : NULL;
     CUresult result = place_of_stream(stream, &place);
     if (result == CUDA_SUCCESS && !chosen) result = CUDA(cuDeviceGetMemPool, &pool, place.device);
-    return result == CUDA_SUCCESS ? pools_allocate(pool, place.device, pointer, bytes, stream) : result;
+    return result == CUDA_SUCCESS ? pools_allocate(pool, place.device, pointer, bytes, stream)
+                                  : result;
 }
 
 /* Plain allocations may be freed this way too. They leave the card when the stream gets there. */
@@ -34,7 +36,8 @@ CUresult cuMemAllocAsync_ptsz(CUdeviceptr *pointer, size_t bytes, CUstream strea
     return allocate(pointer, bytes, NULL, per_thread(stream));
 }
 
-CUresult cuMemAllocFromPoolAsync(CUdeviceptr *pointer, size_t bytes, CUmemoryPool pool, CUstream stream) {
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *pointer, size_t bytes, CUmemoryPool pool,
+                                 CUstream stream) {
     return allocate(pointer, bytes, &pool, stream);
 }
 
@@ -55,7 +58,8 @@ static CUresult noted(CUresult result, const CUmemoryPool *pool, const CUmemLoca
     if (result != CUDA_SUCCESS) return result;
     bool managed = type == CU_MEM_ALLOCATION_TYPE_MANAGED;
     CUdevice device = HOST;
-    if (!device_of_location(location, &device) && managed && CUDA(cuCtxGetDevice, &device) != CUDA_SUCCESS)
+    if (!device_of_location(location, &device) && managed &&
+        CUDA(cuCtxGetDevice, &device) != CUDA_SUCCESS)
         device = 0;
     pools_note(*pool, device, managed ? MANAGED_MEMORY : DEVICE_MEMORY);
     return result;
@@ -71,7 +75,8 @@ CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
     return properties ? noted(result, pool, &properties->location, properties->allocType) : result;
 }
 
-CUresult cuMemGetDefaultMemPool(CUmemoryPool *pool, CUmemLocation *location, CUmemAllocationType type) {
+CUresult cuMemGetDefaultMemPool(CUmemoryPool *pool, CUmemLocation *location,
+                                CUmemAllocationType type) {
     return noted(CUDA(cuMemGetDefaultMemPool, pool, location, type), pool, location, type);
 }
 

@@ -49,7 +49,8 @@ static void let_go(struct physical *physical) {
     account_begin_locked(physical->card);
     account_unlock();
     account_doubt(physical->card);
-    account_settle(&(struct reservation){physical->card, DEVICE_MEMORY, 0}, -(int64_t)physical->bytes);
+    account_settle(&(struct reservation){physical->card, DEVICE_MEMORY, 0},
+                   -(int64_t)physical->bytes);
     free(physical);
 }
 

@@ -88,8 +88,10 @@ static void *dlsym_of_hooked_name(void *handle, const char *name) {
 }
 
 /* Where dlsym, below, jumps to. */
-__attribute__((used)) BEFORE_SANITIZERS dlsym_function *route_dlsym(void *handle, const char *name) {
-    return handle != RTLD_NEXT && name && hook_named(name) >= 0 ? dlsym_of_hooked_name : real_dlsym();
+__attribute__((used)) BEFORE_SANITIZERS dlsym_function *route_dlsym(void *handle,
+                                                                    const char *name) {
+    return handle != RTLD_NEXT && name && hook_named(name) >= 0 ? dlsym_of_hooked_name
+                                                                : real_dlsym();
 }
 
 /* glibc's dlsym reads its return address to learn who is asking, for RTLD_NEXT and RTLD_DEFAULT.

@@ -7,7 +7,7 @@
 struct launch {
     const void *kernel; /* or graph */
     CUstream stream;
-    bool runs; /* it does not in a capture */
+    bool runs;      /* it does not in a capture */
     bool allocates; /* such a graph is never routine */
     int card;
     struct timing *timing;

@@ -16,14 +16,15 @@ void call_in_forked_children(void function(void)) {
     if (__register_atfork) __register_atfork(NULL, NULL, function, NULL);
 }
 
-static const ElfW(Dyn) *dynamic_section_if_libc(const struct dl_phdr_info *object) {
+static const ElfW(Dyn) * dynamic_section_if_libc(const struct dl_phdr_info *object) {
     const ElfW(Dyn) *dynamic = NULL;
     int is_libc = 0;
     for (int at = 0; at < object->dlpi_phnum; at++) {
         const ElfW(Phdr) *segment = &object->dlpi_phdr[at];
         uintptr_t start = object->dlpi_addr + segment->p_vaddr;
         if (segment->p_type == PT_DYNAMIC) dynamic = (const ElfW(Dyn) *)start;
-        if (segment->p_type == PT_LOAD) is_libc |= (uintptr_t)dl_iterate_phdr - start < segment->p_memsz;
+        if (segment->p_type == PT_LOAD)
+            is_libc |= (uintptr_t)dl_iterate_phdr - start < segment->p_memsz;
     }
     return is_libc ? dynamic : NULL;
 }

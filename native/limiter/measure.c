@@ -49,8 +49,10 @@ static nvmlReturn_t ask(nvmlDevice_t device, const uint64_t *since, void *list, 
 }
 
 /* A list may grow between asking for its size and reading it. */
-static void *fetch(int card, int first_driver, const uint64_t *since, size_t size, unsigned *count) {
-    nvmlDevice_t device = own()->driver >= first_driver || own()->host_pids ? device_of(card) : NULL;
+static void *fetch(int card, int first_driver, const uint64_t *since, size_t size,
+                   unsigned *count) {
+    nvmlDevice_t device =
+        own()->driver >= first_driver || own()->host_pids ? device_of(card) : NULL;
     for (unsigned room = 128; device && room <= 1 << 16; room *= 4) {
         void *list = calloc(*count = room, size);
         if (!list) break;
@@ -75,7 +77,8 @@ nvmlProcessUtilizationSample_t *measure_card_time(int card, uint64_t since, unsi
 bool measure_utilisation(int card, unsigned *percent) {
     nvmlUtilization_t rates;
     nvmlDevice_t device = device_of(card);
-    if (!device || NVML(nvmlDeviceGetUtilizationRates, device, &rates) != NVML_SUCCESS) return false;
+    if (!device || NVML(nvmlDeviceGetUtilizationRates, device, &rates) != NVML_SUCCESS)
+        return false;
     *percent = rates.gpu;
     return true;
 }
@@ -95,13 +98,14 @@ static bool read_cgroups(pid_t pid, char text[MOST_CGROUP_TEXT]) {
 
 bool is_in_container(pid_t pid) {
     char ours[MOST_CGROUP_TEXT], theirs[MOST_CGROUP_TEXT];
-    return limits()->in_container && pid > 0 && read_cgroups(pid, theirs) && read_cgroups(0, ours) &&
-           strcmp(ours, theirs) == 0;
+    return limits()->in_container && pid > 0 && read_cgroups(pid, theirs) &&
+           read_cgroups(0, ours) && strcmp(ours, theirs) == 0;
 }
 
 bool measure_cgroup(int card, uint64_t *bytes) {
     char text[MOST_CGROUP_TEXT], path[MOST_CGROUP_TEXT + 32];
-    if (!limits()->in_container || !REAL(nvmlDeviceGetMemoryLimits_v1) || !device_of(card)) return false;
+    if (!limits()->in_container || !REAL(nvmlDeviceGetMemoryLimits_v1) || !device_of(card))
+        return false;
     const char *line = read_cgroups(0, text) ? strstr(text, "\n0::") : NULL;
     if (!line) return false;
     snprintf(path, sizeof path, "/sys/fs/cgroup%.*s", (int)strcspn(line + 4, "\n"), line + 4);
@@ -110,5 +114,6 @@ bool measure_cgroup(int card, uint64_t *bytes) {
     *bytes = found.currentUsed;
     /* Any other limit is someone else's, and their cgroup may hold more than this container. */
     uint64_t limit = limits()->cards[card].bytes;
-    return (found.hardLimit > limit ? found.hardLimit - limit : limit - found.hardLimit) < DRIVER_PAGE;
+    return (found.hardLimit > limit ? found.hardLimit - limit : limit - found.hardLimit) <
+           DRIVER_PAGE;
 }

@@ -45,14 +45,17 @@ static struct pool *find_or_add(CUmemoryPool handle, CUdevice device, enum memor
     int card = NOT_GRANTED;
     if (*link || (device != HOST && card_of_device(device, &card) != CUDA_SUCCESS)) return *link;
     if ((*link = malloc(sizeof **link)))
-        **link = (struct pool){.handle = handle, .device = device, .card = card, .kind = kind, .shrinks = 1};
+        **link = (struct pool){
+            .handle = handle, .device = device, .card = card, .kind = kind, .shrinks = 1};
     return *link;
 }
 
-static uint64_t ask(const struct pool *pool, CUmemPool_attribute of_pool, CUgraphMem_attribute of_store) {
+static uint64_t ask(const struct pool *pool, CUmemPool_attribute of_pool,
+                    CUgraphMem_attribute of_store) {
     uint64_t bytes;
-    CUresult result = pool->handle ? CUDA(cuMemPoolGetAttribute, pool->handle, of_pool, &bytes)
-                                   : CUDA(cuDeviceGetGraphMemAttribute, pool->device, of_store, &bytes);
+    CUresult result = pool->handle
+                          ? CUDA(cuMemPoolGetAttribute, pool->handle, of_pool, &bytes)
+                          : CUDA(cuDeviceGetGraphMemAttribute, pool->device, of_store, &bytes);
     return result == CUDA_SUCCESS ? bytes : pool->counted;
 }
 
@@ -86,7 +89,8 @@ static void count(struct pool *pool, uint64_t bytes, const struct reservation *r
 
 static void trim(struct pool *pool) {
     CUstreamCaptureMode mode = allow_during_capture();
-    (void)(pool->handle ? CUDA(cuMemPoolTrimTo, pool->handle, 0) : CUDA(cuDeviceGraphMemTrim, pool->device));
+    (void)(pool->handle ? CUDA(cuMemPoolTrimTo, pool->handle, 0)
+                        : CUDA(cuDeviceGraphMemTrim, pool->device));
     restore_capture_mode(mode);
 }
 
@@ -104,8 +108,8 @@ static RARE bool trim_all(int card) {
 
 static CUresult call_driver(const struct pool *pool, const struct taking *taking) {
     return taking->exec ? CUDA(cuGraphUpload, taking->exec, taking->stream)
-                        : CUDA(cuMemAllocFromPoolAsync, taking->pointer, taking->bytes, pool->handle,
-                               taking->stream);
+                        : CUDA(cuMemAllocFromPoolAsync, taking->pointer, taking->bytes,
+                               pool->handle, taking->stream);
 }
 
 static RARE void undo(struct pool *pool, const struct taking *taking) {
@@ -122,7 +126,8 @@ static RARE void undo(struct pool *pool, const struct taking *taking) {
 /* The driver may be unable to use what is idle, and grow by more than we expect. */
 static CUresult try_to_take(struct pool *pool, const struct taking *taking) {
     count(pool, reserved(pool), NULL);
-    uint64_t reusable = taking->backed && *taking->backed == pool->shrinks ? taking->bytes : idle(pool);
+    uint64_t reusable =
+        taking->backed && *taking->backed == pool->shrinks ? taking->bytes : idle(pool);
     uint64_t lacking = taking->bytes > reusable ? taking->bytes - reusable : 0;
     struct reservation growth = {pool->card, pool->kind, round_up(lacking, USUAL_GROWTH_STEP)};
     if (!account_reserve(&growth)) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -159,12 +164,14 @@ static CUresult take(CUmemoryPool handle, CUdevice device, const struct taking *
 
 CUresult pools_allocate(CUmemoryPool pool, CUdevice device, CUdeviceptr *pointer, uint64_t bytes,
                         CUstream stream) {
-    return take(pool, device, &(struct taking){.bytes = bytes, .stream = stream, .pointer = pointer});
+    return take(pool, device,
+                &(struct taking){.bytes = bytes, .stream = stream, .pointer = pointer});
 }
 
 CUresult pools_back_graph(CUgraphExec exec, CUdevice device, uint64_t bytes, CUstream stream,
                           uint64_t *backed) {
-    return take(NULL, device, &(struct taking){.bytes = bytes, .stream = stream, .exec = exec, .backed = backed});
+    return take(NULL, device,
+                &(struct taking){.bytes = bytes, .stream = stream, .exec = exec, .backed = backed});
 }
 
 void pools_note(CUmemoryPool pool, CUdevice device, enum memory kind) {

@@ -19,7 +19,8 @@ void readings_open(const char *path) {
     int file = *path ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
     if (file < 0) return;
     if (lseek(file, 0, SEEK_END) >= (off_t)sizeof *readings_file) {
-        const struct readings_file *mapped = mmap(NULL, sizeof *mapped, PROT_READ, MAP_SHARED, file, 0);
+        const struct readings_file *mapped =
+            mmap(NULL, sizeof *mapped, PROT_READ, MAP_SHARED, file, 0);
         if (mapped != MAP_FAILED && mapped->version == VERSION) readings_file = mapped;
     }
     close(file);

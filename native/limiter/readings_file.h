@@ -43,4 +43,6 @@ static inline uint64_t readings_round_begun(void) {
 }
 
 /* Changes with each new reading. */
-static inline uint64_t readings_written(void) { return readings_file ? readings_file->writes / 2 : 0; }
+static inline uint64_t readings_written(void) {
+    return readings_file ? readings_file->writes / 2 : 0;
+}

@@ -25,7 +25,9 @@ struct survey {
 };
 OWN_STATE(struct survey, own)
 
-static struct tab *tab_of(const struct survey *found, int slot) { return &usage->tabs[found->card][slot]; }
+static struct tab *tab_of(const struct survey *found, int slot) {
+    return &usage->tabs[found->card][slot];
+}
 
 static bool was_quiet(const struct survey *found, int slot) {
     struct tab *tab = tab_of(found, slot);
@@ -74,7 +76,8 @@ static enum source read_best_source(struct survey *found) {
     found->round = readings->round;
     found->outsiders = 0;
     for (struct process_reading *each = readings->processes; readings->count--; each++)
-        if (each->card == (uint64_t)found->card) note(found, slots, (pid_t)each->pid, each->bytes, is_alive);
+        if (each->card == (uint64_t)found->card)
+            note(found, slots, (pid_t)each->pid, each->bytes, is_alive);
     free(readings);
     return FROM_AGENT;
 }

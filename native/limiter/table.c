@@ -8,7 +8,9 @@ static size_t home(const struct table *table, uint64_t key) {
     return (size_t)(((key ^ key >> 21) * 0x9e3779b97f4a7c15ull) >> 32) & (table->capacity - 1);
 }
 
-static size_t next(const struct table *table, size_t at) { return (at + 1) & (table->capacity - 1); }
+static size_t next(const struct table *table, size_t at) {
+    return (at + 1) & (table->capacity - 1);
+}
 
 /* The key's entry, or the gap where it belongs. */
 static struct table_entry *place_of(const struct table *table, uint64_t key) {

@@ -22,5 +22,6 @@ void *table_find(struct table *table, uint64_t key);
 void *table_put(struct table *table, uint64_t key);
 
 void table_remove(struct table *table, void *entry);
-void table_remove_if(struct table *table, bool unwanted(void *entry, void *argument), void *argument);
+void table_remove_if(struct table *table, bool unwanted(void *entry, void *argument),
+                     void *argument);
 void table_clear(struct table *table);

@@ -64,7 +64,8 @@ static void learn(struct kernel *kernel, int64_t duration) {
 
 bool timing_awaits_first(int card, const void *handle) {
     struct kernel *kernel = known(card, handle);
-    return kernel && kernel->launched && !kernel->timings && own()->cards[card].oldest != own()->cards[card].next;
+    return kernel && kernel->launched && !kernel->timings &&
+           own()->cards[card].oldest != own()->cards[card].next;
 }
 
 void timing_assume(int card, const void *handle, int64_t duration) {
@@ -100,7 +101,9 @@ void timing_collect(int card) {
         float milliseconds;
         CUresult result = CUDA(cuEventQuery, timing->end);
         if (result == CUDA_ERROR_NOT_READY) break;
-        if (result || CUDA(cuEventElapsedTime, &milliseconds, timing->start, timing->end) || milliseconds < 0) continue;
+        if (result || CUDA(cuEventElapsedTime, &milliseconds, timing->start, timing->end) ||
+            milliseconds < 0)
+            continue;
         int64_t duration = (int64_t)(milliseconds * MILLISECOND);
         charge(card, duration - timing->charged);
         timing_assume(card, timing->kernel, duration);
@@ -161,7 +164,8 @@ void timing_drop_events(int card) {
     if (!limits()->cards[card].share) return;
     timing_lock(card);
     timing_collect(card);
-    for (struct timing *each = own()->cards[card].timings, *end = each + MOST_TIMINGS; each < end; each++) {
+    for (struct timing *each = own()->cards[card].timings, *end = each + MOST_TIMINGS; each < end;
+         each++) {
         if (each->launching)
             each->drop_events = true;
         else
@@ -171,7 +175,8 @@ void timing_drop_events(int card) {
 }
 
 void timing_forget_kernel(const void *handle) {
-    for (int card = 0; account_open() && limits()->any_share && card < limits()->card_count; card++) {
+    for (int card = 0; account_open() && limits()->any_share && card < limits()->card_count;
+         card++) {
         timing_lock(card);
         struct kernel *kernel = handle ? known(card, handle) : NULL;
         if (kernel) table_remove(&own()->cards[card].kernels, kernel);

@@ -69,7 +69,8 @@ int usage_slots(void);
 void usage_find_processes(int count, pid_t *pids);
 
 static inline uint64_t usage_device(int slot, int card) {
-    int64_t bytes = (int64_t)(usage->counts[slot].device[card] + (uint64_t)usage->tabs[card][slot].correction);
+    int64_t bytes =
+        (int64_t)(usage->counts[slot].device[card] + (uint64_t)usage->tabs[card][slot].correction);
     return bytes > 0 ? (uint64_t)bytes : 0;
 }
 

@@ -14,13 +14,16 @@ static uint64_t element_bytes(const CUDA_ARRAY3D_DESCRIPTOR *shape) {
     return size * shape->NumChannels;
 }
 
-static uint64_t side(uint64_t length, unsigned level) { return length >> level ? length >> level : 1; }
+static uint64_t side(uint64_t length, unsigned level) {
+    return length >> level ? length >> level : 1;
+}
 
 static CUresult create(void *out, const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
     CUcontext context;
     TRY(current_context(&context));
     REQUIRE(out && shape && shape->Width && shape->NumChannels && shape->NumChannels <= 4);
-    REQUIRE(shape->Width <= LONGEST_SIDE && shape->Height <= LONGEST_SIDE && shape->Depth <= LONGEST_SIDE);
+    REQUIRE(shape->Width <= LONGEST_SIDE && shape->Height <= LONGEST_SIDE &&
+            shape->Depth <= LONGEST_SIDE);
     bool layers = shape->Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP);
     uint64_t bytes = 0;
     for (unsigned level = 0; level < (levels ? levels : 1) && level < 18; level++)
@@ -44,7 +47,8 @@ static CUresult destroy(void *array) {
 
 CUresult cuArrayCreate_v2(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *shape) {
     REQUIRE(shape);
-    CUDA_ARRAY3D_DESCRIPTOR flat = {shape->Width, shape->Height, 0, shape->Format, shape->NumChannels, 0};
+    CUDA_ARRAY3D_DESCRIPTOR flat = {shape->Width,  shape->Height,      0,
+                                    shape->Format, shape->NumChannels, 0};
     return LOCKED(create(array, &flat, 1));
 }
 

@@ -186,8 +186,8 @@ CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) {
     return LOCKED(create(context, device));
 }
 
-SAME_AS(cuCtxCreate, cuCtxCreate_v2, (CUcontext * context, unsigned flags, CUdevice device), context,
-        flags, device)
+SAME_AS(cuCtxCreate, cuCtxCreate_v2, (CUcontext * context, unsigned flags, CUdevice device),
+        context, flags, device)
 
 CUresult cuCtxCreate_v3(CUcontext *context, CUexecAffinityParam *affinity, int count,
                         unsigned flags, CUdevice device) {

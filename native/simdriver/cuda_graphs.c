@@ -41,7 +41,7 @@ static struct {
     uint64_t outstanding;
 } stores[SIM_MOST_CARDS];
 
-#define EACH_NODE(node, graph) (CUgraphNode node = (graph)->first; node; node = node->next)
+#define EACH_NODE(node, graph) for (CUgraphNode node = (graph)->first; node; node = node->next)
 
 static CUgraphNode append(CUgraph graph, struct CUgraphNode_st node) {
     CUgraphNode added = allocate_zeroed(sizeof node);
@@ -56,16 +56,19 @@ static void clear(CUgraph graph) {
 }
 
 void add_kernel_node(CUgraph graph, uint64_t nanoseconds) {
-    append(graph, (struct CUgraphNode_st){.type = CU_GRAPH_NODE_TYPE_KERNEL, .nanoseconds = nanoseconds});
+    append(graph,
+           (struct CUgraphNode_st){.type = CU_GRAPH_NODE_TYPE_KERNEL, .nanoseconds = nanoseconds});
 }
 
 CUresult add_allocation_node(CUgraph graph, CUdevice device, uint64_t bytes, CUdeviceptr *pointer) {
     const struct sim_card *card;
     TRY(device_card(device, &card));
     REQUIRE(graph && bytes && bytes <= LARGEST);
-    struct CUgraphNode_st made = {.type = CU_GRAPH_NODE_TYPE_MEM_ALLOC, .device = device, .bytes = bytes};
-    for EACH_NODE(node, graph)
-        if (!made.reuses && node->freed && !node->reused && node->device == device && node->bytes >= bytes) {
+    struct CUgraphNode_st made = {
+        .type = CU_GRAPH_NODE_TYPE_MEM_ALLOC, .device = device, .bytes = bytes};
+    EACH_NODE (node, graph)
+        if (!made.reuses && node->freed && !node->reused && node->device == device &&
+            node->bytes >= bytes) {
             node->reused = made.reuses = true;
             made.pointer = node->pointer;
         }
@@ -79,8 +82,9 @@ CUresult add_allocation_node(CUgraph graph, CUdevice device, uint64_t bytes, CUd
 
 CUresult add_free_node(CUgraph graph, CUdeviceptr pointer) {
     REQUIRE(graph && pointer >= FIRST_ADDRESS);
-    for EACH_NODE(node, graph)
-        if (node->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC && node->pointer == pointer) node->freed = true;
+    EACH_NODE (node, graph)
+        if (node->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC && node->pointer == pointer)
+            node->freed = true;
     append(graph, (struct CUgraphNode_st){.type = CU_GRAPH_NODE_TYPE_MEM_FREE, .pointer = pointer});
     return CUDA_SUCCESS;
 }
@@ -108,7 +112,8 @@ static CUresult set_store(CUdevice device, uint64_t beyond_outstanding, bool may
     uint64_t before = stores[device].reserved;
     if (size < before && !may_shrink) return CUDA_SUCCESS;
     if (size < before) sim_give_back(card, SIM_DEVICE, before - size);
-    if (size > before && !sim_take(card, SIM_DEVICE, size - before)) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (size > before && !sim_take(card, SIM_DEVICE, size - before))
+        return CUDA_ERROR_OUT_OF_MEMORY;
     stores[device].reserved = size;
     return CUDA_SUCCESS;
 }
@@ -116,8 +121,9 @@ static CUresult set_store(CUdevice device, uint64_t beyond_outstanding, bool may
 static CUresult upload(CUgraphExec exec) {
     uint64_t needed[SIM_MOST_CARDS] = {0};
     REQUIRE(exec && is_alive(&exec->memory));
-    for EACH_NODE(node, &exec->graph) {
-        if (node->type != CU_GRAPH_NODE_TYPE_MEM_ALLOC || node->reuses || *link_to(node->pointer)) continue;
+    EACH_NODE (node, &exec->graph) {
+        if (node->type != CU_GRAPH_NODE_TYPE_MEM_ALLOC || node->reuses || *link_to(node->pointer))
+            continue;
         needed[node->device] += round_up(node->bytes, PAGE);
     }
     for (CUdevice device = 0; device < SIM_MOST_CARDS; device++)
@@ -127,16 +133,17 @@ static CUresult upload(CUgraphExec exec) {
 
 static CUresult run(CUgraphExec exec, uint64_t *nanoseconds) {
     TRY(upload(exec));
-    for EACH_NODE(node, &exec->graph)
+    EACH_NODE (node, &exec->graph)
         if (node->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC && *link_to(node->pointer)) {
             REQUIRE(exec->frees_on_launch);
             free_graph_allocation(node->pointer);
         }
-    for EACH_NODE(node, &exec->graph) {
+    EACH_NODE (node, &exec->graph) {
         *nanoseconds += node->nanoseconds;
         if (node->type == CU_GRAPH_NODE_TYPE_MEM_FREE) free_graph_allocation(node->pointer);
         if (node->type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) continue;
-        struct outstanding made = {node->pointer, node->device, round_up(node->bytes, PAGE), outstanding};
+        struct outstanding made = {node->pointer, node->device, round_up(node->bytes, PAGE),
+                                   outstanding};
         *(outstanding = allocate_zeroed(sizeof made)) = made;
         stores[node->device].outstanding += made.bytes;
     }
@@ -157,7 +164,7 @@ static CUresult instantiate(CUgraphExec *out, CUgraph graph, uint64_t flags) {
     REQUIRE(out && graph);
     CUgraphExec exec = allocate_zeroed(sizeof *exec);
     exec->frees_on_launch = flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-    for EACH_NODE(node, graph) append(&exec->graph, *node);
+    EACH_NODE (node, graph) append(&exec->graph, *node);
     CUresult result = own(&exec->memory, context, PAGE);
     if (result == CUDA_SUCCESS && flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) result = upload(exec);
     if (result != CUDA_SUCCESS) return destroy_exec(exec), result;
@@ -200,7 +207,7 @@ CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
     REQUIRE(graph && count);
     size_t room = nodes ? *count : SIZE_MAX;
     *count = 0;
-    for EACH_NODE(node, graph) {
+    EACH_NODE (node, graph) {
         if (*count == room) break;
         if (nodes) nodes[*count] = node;
         ++*count;
@@ -262,7 +269,8 @@ CUresult cuGraphExecDestroy(CUgraphExec exec) { return LOCKED(destroy_exec(exec)
 CUresult cuDeviceGraphMemTrim(CUdevice device) { return LOCKED(set_store(device, 0, true)); }
 
 /* Memory counts as used while a graph is tied to it, which is until the store is trimmed. */
-CUresult cuDeviceGetGraphMemAttribute(CUdevice device, CUgraphMem_attribute attribute, void *value) {
+CUresult cuDeviceGetGraphMemAttribute(CUdevice device, CUgraphMem_attribute attribute,
+                                      void *value) {
     const struct sim_card *card;
     TRY(device_card(device, &card));
     REQUIRE(value && (attribute == CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT ||
@@ -277,5 +285,7 @@ SAME_AS(cuGraphInstantiate, cuGraphInstantiate_v2,
 SAME_AS(cuGraphInstantiateWithParams_ptsz, cuGraphInstantiateWithParams,
         (CUgraphExec * exec, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *parameters), exec, graph,
         parameters)
-SAME_AS(cuGraphUpload_ptsz, cuGraphUpload, (CUgraphExec exec, CUstream stream), exec, OWN_STREAM(stream))
-SAME_AS(cuGraphLaunch_ptsz, cuGraphLaunch, (CUgraphExec exec, CUstream stream), exec, OWN_STREAM(stream))
+SAME_AS(cuGraphUpload_ptsz, cuGraphUpload, (CUgraphExec exec, CUstream stream), exec,
+        OWN_STREAM(stream))
+SAME_AS(cuGraphLaunch_ptsz, cuGraphLaunch, (CUgraphExec exec, CUstream stream), exec,
+        OWN_STREAM(stream))

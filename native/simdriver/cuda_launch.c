@@ -58,8 +58,8 @@ SAME_AS(cuLaunchKernel_ptsz, cuLaunchKernel,
         (CUfunction function, LAUNCH_SHAPE, CUstream stream, void **parameters, void **extra),
         function, SHAPE, OWN_STREAM(stream), parameters, extra)
 SAME_AS(cuLaunchKernelEx_ptsz, cuLaunchKernelEx,
-        (const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra), config,
-        function, parameters, extra)
+        (const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra),
+        config, function, parameters, extra)
 SAME_AS(cuLaunchCooperativeKernel, cuLaunchKernel,
         (CUfunction function, LAUNCH_SHAPE, CUstream stream, void **parameters), function, SHAPE,
         stream, parameters, NULL)

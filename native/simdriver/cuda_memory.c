@@ -207,6 +207,12 @@ CUresult cuMemAlloc_v2(CUdeviceptr *pointer, size_t bytes) {
     return LOCKED(allocate(pointer, bytes, SIM_DEVICE));
 }
 
+/* Programs find this by its bare name, but the 32-bit contexts that it needs are not simulated. */
+CUresult cuMemAlloc(CUdeviceptr_v1 *pointer, unsigned bytes) {
+    REQUIRE(pointer && bytes);
+    return CUDA_ERROR_INVALID_CONTEXT;
+}
+
 CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t bytes, unsigned flags) {
     if (flags != 1 && flags != 2) return CUDA_ERROR_INVALID_VALUE;
     return LOCKED(allocate(pointer, bytes, SIM_MANAGED));

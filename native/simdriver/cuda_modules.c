@@ -1,7 +1,8 @@
 /* Modules and libraries, which take memory bit by bit, as lazy loading makes them.
  *
  * Of PTX we read three things: the sizes of `.global .b8` and `.local .b8` arrays, and whether a
- * kernel's first parameter is called `nanoseconds`. Other images are empty and have every kernel. */
+ * kernel's first parameter is called `nanoseconds`. Other images are empty and have every kernel.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,7 +33,8 @@ static uint64_t declared_bytes(const char *text, const char *end, const char *sp
     uint64_t sum = 0;
     unsigned long long bytes;
     for (; (text = strstr(text, space)) && (!end || text < end); text++)
-        if (sscanf(text + strlen(space), "%*[^[;][%llu]", &bytes) == 1 && bytes <= LARGEST) sum += bytes;
+        if (sscanf(text + strlen(space), "%*[^[;][%llu]", &bytes) == 1 && bytes <= LARGEST)
+            sum += bytes;
     return sum;
 }
 
@@ -53,7 +55,8 @@ static CUresult load_module(CUmodule module, CUcontext context) {
     if (!module) return CUDA_ERROR_INVALID_HANDLE;
     if (is_loaded(module->loads, context)) return CUDA_SUCCESS;
     if (!module->is_library && module->loads->context) return CUDA_ERROR_INVALID_HANDLE;
-    return load_once(module->loads, context, PAGE + declared_bytes(module->text, NULL, ".global .b8"));
+    return load_once(module->loads, context,
+                     PAGE + declared_bytes(module->text, NULL, ".global .b8"));
 }
 
 static CUresult load_function(CUfunction function, CUcontext context) {
@@ -124,16 +127,20 @@ CUresult prepare_kernel(CUfunction function, CUcontext context, void **parameter
     REQUIRE(parameters || !function->timed);
     *nanoseconds = function->timed ? *(uint64_t *)parameters[0] : 0;
     uint64_t local = function->local_bytes * RESIDENT_THREADS;
-    return local > context->local_memory ? resize(context, &context->local_memory, local) : CUDA_SUCCESS;
+    return local > context->local_memory ? resize(context, &context->local_memory, local)
+                                         : CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoad(CUmodule *module, const char *path) { return LOCKED(open_file(module, path, false)); }
+CUresult cuModuleLoad(CUmodule *module, const char *path) {
+    return LOCKED(open_file(module, path, false));
+}
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     return LOCKED(open_image(module, image, false));
 }
 
-SAME_AS(cuModuleLoadFatBinary, cuModuleLoadData, (CUmodule * module, const void *image), module, image)
+SAME_AS(cuModuleLoadFatBinary, cuModuleLoadData, (CUmodule * module, const void *image), module,
+        image)
 
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
                             CUjit_option *options, void **values) {

@@ -1,5 +1,6 @@
 /* Stream-ordered pools. A pool grows in steps and keeps what is freed. It shrinks to its threshold
- * when the program waits for the card, and until then only the stream that freed may use it again. */
+ * when the program waits for the card, and until then only the stream that freed may use it again.
+ */
 #include <stdlib.h>
 
 #include "driver.h"
@@ -44,7 +45,8 @@ static void take_back(struct lender *lender, uint64_t bytes, CUstream stream) {
 
 static CUresult create(CUmemoryPool *out, CUmemLocation location, CUmemAllocationType type) {
     const struct sim_card *card = NULL;
-    REQUIRE(out && (type == CU_MEM_ALLOCATION_TYPE_PINNED || type == CU_MEM_ALLOCATION_TYPE_MANAGED));
+    REQUIRE(out &&
+            (type == CU_MEM_ALLOCATION_TYPE_PINNED || type == CU_MEM_ALLOCATION_TYPE_MANAGED));
     if (location.type == CU_MEM_LOCATION_TYPE_DEVICE) TRY(device_card(location.id, &card));
     CUmemoryPool pool = allocate_zeroed(sizeof *pool);
     pool->lender.release = take_back;
@@ -118,7 +120,8 @@ CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t kept_bytes) {
 CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
     REQUIRE(pool && value);
     switch (attribute) {
-    case CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT: return *(uint64_t *)value = pool->reserved, CUDA_SUCCESS;
+    case CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT:
+        return *(uint64_t *)value = pool->reserved, CUDA_SUCCESS;
     case CU_MEMPOOL_ATTR_USED_MEM_CURRENT: return *(uint64_t *)value = pool->used, CUDA_SUCCESS;
     case CU_MEMPOOL_ATTR_RELEASE_THRESHOLD:
         return LOCKED((*(uint64_t *)value = pool->threshold, CUDA_SUCCESS));
@@ -173,8 +176,8 @@ CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream) {
     return LOCKED(free_in(pointer, stream ? stream : CU_STREAM_LEGACY));
 }
 
-SAME_AS(cuMemAllocAsync_ptsz, cuMemAllocAsync, (CUdeviceptr * pointer, size_t bytes, CUstream stream),
-        pointer, bytes, OWN_STREAM(stream))
+SAME_AS(cuMemAllocAsync_ptsz, cuMemAllocAsync,
+        (CUdeviceptr * pointer, size_t bytes, CUstream stream), pointer, bytes, OWN_STREAM(stream))
 SAME_AS(cuMemAllocFromPoolAsync_ptsz, cuMemAllocFromPoolAsync,
         (CUdeviceptr * pointer, size_t bytes, CUmemoryPool pool, CUstream stream), pointer, bytes,
         pool, OWN_STREAM(stream))

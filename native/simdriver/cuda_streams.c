@@ -21,7 +21,9 @@ struct CUevent_st {
 static _Atomic unsigned global_captures, spoilings;
 static _Thread_local CUstreamCaptureMode thread_mode;
 
-static bool is_default(CUstream stream) { return (uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD; }
+static bool is_default(CUstream stream) {
+    return (uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD;
+}
 
 CUresult stream_context(CUstream stream, CUcontext *context) {
     TRY(check_initialized());
@@ -197,5 +199,5 @@ CUresult cuEventElapsedTime_v2(float *milliseconds, CUevent start, CUevent end) 
     return CUDA_SUCCESS;
 }
 
-SAME_AS(cuEventElapsedTime, cuEventElapsedTime_v2, (float *milliseconds, CUevent start, CUevent end),
-        milliseconds, start, end)
+SAME_AS(cuEventElapsedTime, cuEventElapsedTime_v2,
+        (float *milliseconds, CUevent start, CUevent end), milliseconds, start, end)

@@ -11,7 +11,8 @@ struct physical {
     const struct sim_card *card; /* NULL for host memory and imports */
     uint64_t bytes;
     unsigned handles, mappings;
-    /* A shareable handle is a pipe's read end. The exporter's write end shows when all are closed. */
+    /* A shareable handle is a pipe's read end. The exporter's write end shows when all are closed.
+     */
     int pipe;
     bool imported;
     struct physical *next;
@@ -58,7 +59,8 @@ static CUresult add(CUmemGenericAllocationHandle *handle, struct physical made) 
     return CUDA_SUCCESS;
 }
 
-static CUresult create(CUmemGenericAllocationHandle *handle, uint64_t bytes, CUmemLocation location) {
+static CUresult create(CUmemGenericAllocationHandle *handle, uint64_t bytes,
+                       CUmemLocation location) {
     const struct sim_card *card = NULL;
     if (location.type == CU_MEM_LOCATION_TYPE_DEVICE) TRY(device_card(location.id, &card));
     if (bytes > LARGEST || (card && !sim_take(card, SIM_DEVICE, bytes)))
@@ -155,7 +157,8 @@ CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t bytes, size_t alignmen
 }
 
 CUresult cuMemAddressFree(CUdeviceptr pointer, size_t bytes) {
-    return LOCKED(mapping_in(pointer, bytes) ? CUDA_ERROR_INVALID_VALUE : free_pointer(pointer, NULL));
+    return LOCKED(mapping_in(pointer, bytes) ? CUDA_ERROR_INVALID_VALUE
+                                             : free_pointer(pointer, NULL));
 }
 
 CUresult cuMemExportToShareableHandle(void *shareable, CUmemGenericAllocationHandle handle,

@@ -17,7 +17,9 @@ void sim_sleep(uint64_t nanoseconds) {
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
-static bool has_work(const struct queue *queue) { return queue->owner && queue->done < queue->submitted; }
+static bool has_work(const struct queue *queue) {
+    return queue->owner && queue->done < queue->submitted;
+}
 
 static void run_queue(struct queue *queue, uint64_t start, uint64_t work, unsigned sharers) {
     for (; queue->marks_reached < queue->marks_set; queue->marks_reached++) {
@@ -60,7 +62,8 @@ static struct engine *lock_engine(const struct sim_card *card) {
     static _Atomic uint64_t looked_for_dead;
     struct engine *engine = &state->engines[card->number];
     int own = own_row() + 1;
-    for (int none = 0, tries = 1; !atomic_compare_exchange_weak(&engine->holder, &none, own); tries++) {
+    for (int none = 0, tries = 1; !atomic_compare_exchange_weak(&engine->holder, &none, own);
+         tries++) {
         none = 0;
         if (tries > 200) sim_sleep(20000);
         if (tries % 300 == 0) clear_dead_rows();
@@ -140,7 +143,8 @@ uint64_t engine_time_to(const struct sim_card *card, struct mark *mark) {
         remaining = queue->marks[mark->number % KEPT_MARKS].position - queue->done;
     } else {
         bool overwritten = queue->marks_set - mark->number > KEPT_MARKS;
-        mark->time = queue->marks[(overwritten ? queue->marks_set : mark->number) % KEPT_MARKS].time;
+        mark->time =
+            queue->marks[(overwritten ? queue->marks_set : mark->number) % KEPT_MARKS].time;
     }
     unlock_engine(engine);
     return remaining;
@@ -151,8 +155,10 @@ unsigned engine_utilisation(const struct sim_card *card, int row, uint64_t since
     struct queue *queue = row < 0 ? NULL : queue_of(engine, row);
     const uint64_t *busy = row < 0 ? engine->busy : queue ? queue->busy : NULL;
     uint64_t current = engine->clock / SAMPLE_NS, sum = 0;
-    uint64_t count = since / SAMPLE_NS < current ? least(current - since / SAMPLE_NS, KEPT_SAMPLES - 1) : 1;
-    for (uint64_t back = 1; busy && back <= count; back++) sum += busy[(current - back) % KEPT_SAMPLES];
+    uint64_t count =
+        since / SAMPLE_NS < current ? least(current - since / SAMPLE_NS, KEPT_SAMPLES - 1) : 1;
+    for (uint64_t back = 1; busy && back <= count; back++)
+        sum += busy[(current - back) % KEPT_SAMPLES];
     unlock_engine(engine);
     *end = current * SAMPLE_NS;
     return (unsigned)((sum * 100 + count * SAMPLE_NS / 2) / (count * SAMPLE_NS));

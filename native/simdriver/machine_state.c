@@ -66,7 +66,8 @@ void clear_dead_rows(void) {
         lock_state();
         if (is_dead(row)) {
             for (int card = 0; card < SIM_MOST_CARDS; card++)
-                state->rows[row].bytes[card][SIM_DEVICE] = state->rows[row].bytes[card][SIM_MANAGED] = 0;
+                state->rows[row].bytes[card][SIM_DEVICE] =
+                    state->rows[row].bytes[card][SIM_MANAGED] = 0;
             engines_forget(row);
             state->rows[row].occupied = 0;
         }

@@ -27,7 +27,8 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
     for (unsigned at = 0; at < present; at++) {
         unsigned pid = shown_pid(found[at], host_pids);
         if (pid && ++*count <= room)
-            processes[*count - 1] = (nvmlProcessInfo_t){pid, reads_zero ? 0 : found[at].bytes, ~0u, ~0u};
+            processes[*count - 1] =
+                (nvmlProcessInfo_t){pid, reads_zero ? 0 : found[at].bytes, ~0u, ~0u};
     }
     return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
@@ -67,7 +68,9 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
             samples[*count - 1] =
                 (nvmlProcessUtilizationSample_t){.pid = pid, .timeStamp = stamp, .smUtil = percent};
     }
-    return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : *count ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+    return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE
+           : *count      ? NVML_SUCCESS
+                         : NVML_ERROR_NOT_FOUND;
 }
 
 static nvmlReturn_t find_cgroup(nvmlDevice_t device, const char *path, uint64_t *cgroup) {

@@ -13,7 +13,7 @@ class Rig:
 
     def __init__(self, folder, real):
         self.folder, self.real, self.processes = folder, real, []
-        self.index = int(os.environ.get("GPUSLICE_TEST_CARD", 0))
+        self.index = int(os.environ.get("GPUSLICE_TEST_CARD", "0"))
         self._machine = dict(os.environ) if real else self._simulated()
         self._host = self.start(self._machine)
         self.uuid = self._host(f"uuid({self.index})")

@@ -30,7 +30,7 @@ def test_small_pieces_stop_at_the_limit(rig, way):
     process = rig.with_context(rig.limited(1024))
     kept = "graph_kept" if way.startswith("graph") else way
     if kept != way:  # such graphs share their memory, so something else must fill the card
-        process(f"[take('alloc', 70 * MIB) for _ in range(15)]")
+        process("[take('alloc', 70 * MIB) for _ in range(15)]")
     results = process(f"[take({way!r}, 70 * MIB) for _ in range(15)]")
     assert results[-1] == OUT_OF_MEMORY
     granted = sum(result != OUT_OF_MEMORY for result in results)

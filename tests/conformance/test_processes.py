@@ -65,6 +65,7 @@ def test_cu_get_proc_address_hands_out_the_limiters_functions(rig):
         ("cuMemCreate", 0, "cuMemCreate"),
         ("cuGetProcAddress", 0, "cuGetProcAddress_v2"),
     ]:
-        find = f"call('cuGetProcAddress_v2', b'{name}', ctypes.byref(p := handle(0)), 12000, {flags}, 0)"
+        place = "ctypes.byref(p := handle(0))"
+        find = f"call('cuGetProcAddress_v2', b'{name}', {place}, 12000, {flags}, 0)"
         own = f"ctypes.cast(ctypes.CDLL(os.environ['LD_PRELOAD']).{ours}, ctypes.c_void_p).value"
         assert process(f"{find} or p.value == {own}") is True, ours

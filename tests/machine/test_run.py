@@ -288,3 +288,23 @@ def test_a_script_without_an_interpreter_line_runs(machine):
     script.write_text("exit $1")
     script.chmod(0o755)
     assert gpuslice(*machine.arguments("", script, "5")).returncode == 5
+
+
+def test_usage_shows_each_run_with_its_source(machine):
+    tenant = machine.start("--memory 1Gi --compute 30 --burst", *TENANT)
+    assert ask(tenant, 100)["used_mib"] == 514
+    limits = (
+        Path(f"/proc/{ask(tenant)['pid']}/environ").read_text().partition("GPUSLICE_LIMITS=")[2]
+    )
+    assert "\nburst\n" in Path(limits.partition("\0")[0]).read_text()
+    shown = machine.spawn("simulate", machine.file, "--", *GPUSLICE, "usage", "-o", "json")
+    (run,) = json.load(shown.stdout)["runs"]
+    assert run == {
+        "owner": f"{Path(TENANT[0]).name} (pid {tenant.pid})",
+        "card": 0,
+        "limit_mib": 1024,
+        "used_mib": 514,
+        "managed_mib": 0,
+        "compute": 30,
+        "source": "process-list",
+    }

@@ -28,3 +28,11 @@ def test_a_card_with_4000_mib_booked(used, processes, unmanaged):
     reading = Reading(card, used << 20, {pid: mib << 20 for pid, mib in processes.items()})
     found = with_unmanaged(reading, {"ours": (grant,)}, {TENANT: "ours"}.get)
     assert found.unmanaged_mib == unmanaged
+
+
+def test_a_tenants_excess_is_not_hidden_by_what_a_neighbour_leaves_unused():
+    (card,) = cards(16000)
+    grants = (Grant(container="c", uuid=card.uuid, index=0, memory_mib=4000),)
+    reading = Reading(card, 5500 << 20, {TENANT: 5000 << 20, STRANGER: 500 << 20})
+    found = with_unmanaged(reading, {"a": grants, "b": grants}, {TENANT: "a", STRANGER: "b"}.get)
+    assert found.unmanaged_mib == 1000

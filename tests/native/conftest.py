@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import subprocess
 from pathlib import Path
@@ -10,6 +11,18 @@ from gpuslice.simulator.machine import SimulatedMachine
 from tests.builders import node
 from tests.conftest import CHECKOUT
 from tests.native.process import Process
+
+ROUTES = ["linked", "handle", "default", "next", "lookup", "lookup-of-lookup"]
+
+
+def output(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def nvidia_header(package, name):
+    return next(f.locate() for f in importlib.metadata.files(package) if f.name == name)
 
 
 class Bench:

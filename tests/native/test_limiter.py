@@ -2,14 +2,19 @@
 
 import random
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from gpuslice.simulator.machine import driver_library
+from testbed.host import wait_for
 from tests.builders import node
+from tests.conformance.mix import COUNTED_WAYS, Mix
+from tests.conftest import CHECKOUT
+from tests.native.process import OUT_OF_MEMORY, Process
 
-OUT_OF_MEMORY, INVALID_DEVICE, NOT_PERMITTED = -2, -101, 800
+INVALID_DEVICE, NOT_PERMITTED = -101, 800
 
 
 @pytest.mark.parametrize("take", ["alloc({} * MIB)", "managed({} * MIB)", "pitched(MIB - 100, {})"])
@@ -87,17 +92,21 @@ def test_a_whole_card_of_unknown_size_is_not_limited(bench):
     assert bench.start(bench.limited(None))("retain() > 0 and alloc(100000 * MIB) > 0")
 
 
-def test_a_forked_child_does_not_disturb_its_parents_account(bench):
+@pytest.mark.parametrize("fork", ["os.fork", "bare_clone"])
+def test_a_child_cannot_free_its_parents_memory_in_the_account(bench, fork):
     process = bench.start(bench.limited(1024))
-    pointer = process("retain() and alloc(100 * MIB)")
-    assert process(f"in_forked_child(lambda: (free({pointer}), nvml()[0]))") == "(3, 514.0)"
+    pointer = process("retain() and managed(100 * MIB)")
+    assert process(f"in_forked_child(lambda: free({pointer}) * 0 + nvml()[0], {fork})") == "514.0"
     assert process("info()") == (514, 1024)
 
 
-def test_without_nvml_a_context_is_charged_by_estimate(bench):
+def without_nvml(bench, environment):
     (bench.folder / "libnvidia-ml.so.1").write_text("not a library")
-    environment = bench.limited(1024)
-    environment["LD_LIBRARY_PATH"] = f"{bench.folder}:{environment['LD_LIBRARY_PATH']}"
+    return environment | {"LD_LIBRARY_PATH": f"{bench.folder}:{environment['LD_LIBRARY_PATH']}"}
+
+
+def test_without_nvml_a_context_is_charged_by_estimate(bench):
+    environment = without_nvml(bench, bench.limited(1024))
     assert bench.start(environment)("retain() and alloc(100 * MIB) and info()") == (548, 1024)
 
 
@@ -113,6 +122,13 @@ def test_without_nvml_a_context_is_charged_by_estimate(bench):
         lambda text: text.replace("1073741824", "-1"),
         lambda text: text.replace("1073741824", "9" * 30),
         lambda text: text.replace("workload.usage", "missing"),
+        lambda text: text.replace("1073741824", "1073741824 30"),
+        *(
+            lambda text, share=share: text.replace("limits 1", "limits 2").replace(
+                "824\n", f"824 {share}\n"
+            )
+            for share in ("0", "100", "unknown", "30 30", "")
+        ),
     ],
 )
 def test_a_bad_limits_file_never_means_unlimited(bench, spoil):
@@ -125,38 +141,108 @@ def test_a_bad_limits_file_never_means_unlimited(bench, spoil):
     assert process.kill().count("gpuslice: no GPU can be used") == 1
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_usage_inside_equals_the_hosts_through_a_random_mix_with_kills(bench, seed):
-    chance, environment = random.Random(seed), bench.limited(2500)
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_the_stored_samples_of_the_limits_file_are_read(bench, version):
+    environment = bench.limited(1)
+    text = (CHECKOUT / f"tests/samples/{version}/limits").read_text()
+    text = text.replace("/etc/gpuslice/usage", str(bench.folder / "workload.usage"))
+    text = text.replace("GPU-00000000-0000-0000-0000-000000000001", bench.machine.cards[0].uuid)
+    Path(environment["GPUSLICE_LIMITS"]).write_text(text)
+    assert bench.start(environment)("retain() and info()") == (414, 2000)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_counting_alone_follows_the_host_through_a_random_mix_on_two_cards(bench, seed):
+    """No measurement can cover a mistake here. The context is as large as its estimate."""
+    bench.use(node(16000, 16000), context_mib=448)
+    environment = without_nvml(bench, bench.limited(2500, 2500))
     host, watcher = bench.start(bench.bare()), bench.start(environment)
-    held = {}
-    refusals = 0
-    for _ in range(400):
-        if len(held) < 3:
-            held[fresh := bench.start(environment)] = []
-            fresh("retain()")
-        process = chance.choice(list(held))
-        size = chance.choice(
-            [1, 70_000, 1 << 20, (1 << 20) + 1, 3 << 20, chance.randrange(300 << 20)]
-        )
-        roll = chance.random()
-        if roll < 0.02:
+    assert watcher("retain(0), retain(1)") > (0, 0)
+    mix = Mix(
+        random.Random(seed),
+        lambda: bench.start(environment),
+        Process.kill,
+        COUNTED_WAYS,
+        [],
+        cards=2,
+    )
+    for _ in range(500):
+        mix.step()
+        # Only its own process can tell that a pool has shrunk.
+        [process("cuda.cuMemPoolTrimTo(None, 0)") for process in mix.held]
+        for card in (0, 1):
+            assert watcher(f"retain({card}) and info()[0]") == host(f"nvml({card})[0]") <= 2500
+    assert {"killed", "refused", *COUNTED_WAYS} <= mix.outcomes
+
+
+def test_hami_1662_none_of_300_starting_processes_waits_for_another(bench):
+    """A context takes an hour here, and all must be in the middle of making theirs at once."""
+    bench.use(node(141000), context_ms=3_600_000)
+    environment = bench.limited(140000)
+    program = bench.compile(
+        "routes.c", "routes", driver_library("libcuda.so.1"), "-ldl", "-pthread"
+    )
+    watcher = bench.start(environment)
+    processes = [subprocess.Popen([program], env=environment) for _ in range(300)]
+    try:
+        wait_for(lambda: watcher("nvml()[0]") == 300 * 448, "300 contexts to be under way")
+    finally:
+        for process in processes:
             process.kill()
-            del held[process]
-        elif roll < 0.05:
-            process("cuda.cuDevicePrimaryCtxReset_v2(0), retain()")
-            held[process].clear()
-        elif roll < 0.3 and held[process]:
-            assert process(f"free({held[process].pop(chance.randrange(len(held[process])))})") == 0
-        else:
-            call = chance.choice(
-                [f"alloc({size})", f"managed({size})", f"pitched({size // 7 + 1}, 7)"]
-            )
-            pointer = process(call)
-            held[process] += [pointer] if pointer > 0 else []
-            refusals += pointer == OUT_OF_MEMORY
-        assert watcher("nvml()[0]") == host("nvml()[0]") <= 2500
-    assert refusals
+            process.wait()
+    assert watcher("nvml()[0]") == 0
+
+
+def test_memory_is_charged_to_the_card_that_it_is_on_and_not_the_current_one(bench):
+    process = bench.start(bench.limited(4000, 1000))
+    stream = process("retain(1) and new_stream()")
+    peer = process("retain(1)")
+    assert process(f"retain(0) and call('cuCtxEnablePeerAccess', {peer}, 0)") == 0
+    for take in (
+        "physical({} * MIB, device=1)",
+        "out('cuMemAllocFromPoolAsync', {} * MIB, new_pool(1), 0)",
+        "out('cuMemAllocFromPoolAsync', {} * MIB, out('cuDeviceGetDefaultMemPool', 1), 0)",
+        f"out('cuMemAllocAsync', {{}} * MIB, {stream})",
+        "take('graph', {} * MIB, device=1)",
+    ):
+        assert process(take.format(1000)) == OUT_OF_MEMORY, take
+        assert process(take.format(64)) != OUT_OF_MEMORY, take
+    assert process("nvml(0)[0], nvml(1)[0]") == (414 + 4 + 2, 414 + 5 * 64)
+
+
+def test_a_library_kernel_is_measured_again_in_each_context(bench):
+    process = bench.start(bench.limited(1300))
+    first, second = process("create(), create()")
+    kernel = process("library_kernel(table=300 * MIB)")
+    steps = f"launcher({kernel})(), launcher({kernel})(), free(alloc(MIB))"
+    assert process(steps) == (0, 0, 0)
+    assert process(f"call('cuCtxSetCurrent', {first}), launcher({kernel})(), alloc(MIB)") == (
+        0,
+        0,
+        -2,
+    )
+    assert process(f"call('cuCtxDestroy_v2', {second}) or alloc(MIB)") > 0
+
+
+def test_an_array_that_turns_out_too_large_is_undone(bench):
+    process = bench.start(bench.limited(500))
+    assert process("retain() and array(4096, 1, 100), info()") == (OUT_OF_MEMORY, (414, 500))
+
+
+def test_the_32_bit_calls_are_refused_with_a_message(bench):
+    process = bench.start(bench.limited(1024))
+    assert process("retain() and out('cuMemAlloc', 100)") == -801
+    assert "call cuMemAlloc_v2" in process.kill()
+
+
+def test_a_program_that_launches_once_and_exits_still_pays(bench):
+    environment = bench.limited(1024, compute=10)
+    once = bench.start(environment)
+    assert once("retain() and launcher(function(), 300_000_000)() or sync()") == 0
+    exited = time.monotonic()
+    once.popen.communicate()
+    assert bench.start(environment)("retain() and launcher(function(), 1)()") == 0
+    assert time.monotonic() - exited > 1.9  # 3 s, less the second of credit
 
 
 def test_racing_processes_never_pass_the_limit_together(bench):
@@ -174,14 +260,3 @@ def test_a_process_that_has_closed_its_descriptors_still_shares_the_limit(bench)
     workers = [bench.start(environment) for _ in range(3)]
     started = [each("nvml() and daemonise() and retain()") > 0 for each in workers]
     assert started == [True, True, False]
-
-
-@pytest.mark.parametrize("race", ["last-block", "new-context", "reports"])
-def test_races(bench, race):
-    """races.c describes them."""
-    bench.use(node(16000, 16000), context_mib=600)
-    program = bench.compile("races.c", "races", driver_library("libcuda.so.1"), "-pthread")
-    done = subprocess.run(
-        [program, race], env=bench.limited(1300, 1300), capture_output=True, text=True, check=False
-    )
-    assert (done.stdout, done.stderr) == ("0 wrong\n", "")

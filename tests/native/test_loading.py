@@ -1,41 +1,40 @@
 """How the libraries meet other programs: lookup routes, old systems and NVIDIA's headers."""
 
-import importlib.metadata
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
 
 from gpuslice.limiter.files import library
 from gpuslice.simulator.machine import LIBRARIES, driver_library
+from testbed.host import run
 from tests.conftest import CHECKOUT
+from tests.native.conftest import ROUTES, nvidia_header, output
 
 INCLUDE = CHECKOUT / "native/include"
-ROUTES = ["linked", "handle", "default", "next", "lookup", "lookup-of-lookup"]
 
 
-def output(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
+def needs(*programs):
+    """CI has them all, so there a missing one fails."""
+    missing = [name for name in programs if not shutil.which(name) and "CI" not in os.environ]
+    return pytest.mark.skipif(bool(missing), reason=f"not installed: {', '.join(missing)}")
 
 
-def test_every_route_to_the_driver_is_limited(bench):
+def test_without_the_limiter_every_route_gets_what_it_asks(bench):
     program = bench.compile(
         "routes.c", "routes", driver_library("libcuda.so.1"), "-ldl", "-pthread"
     )
-    limited = output(program, env=bench.limited(1024)).splitlines()
-    assert limited == [*(f"{route} 2 0" for route in ROUTES), "used 414"]
     assert output(program, env=bench.bare()).splitlines()[:6] == [f"{r} 0 0" for r in ROUTES]
 
 
-def test_other_interposers_resolve_as_without_us(bench):
+def test_hami_core_174_279_and_315_other_interposers_resolve_as_without_us(bench):
     other = bench.compile("other_preload.c", "other.so", "-shared", "-fPIC", "-ldl")
     environment = {**os.environ, "LD_PRELOAD": f"{library()}:{other}"}
-    printed = output(sys.executable, "-c", "import os; print(os.getuid())", env=environment)
+    printed = output(
+        sys.executable, "-c", "import os; print(*{os.getuid() for _ in range(9)})", env=environment
+    )
     assert int(printed) == os.getuid() + 4000
 
 
@@ -45,16 +44,52 @@ def test_a_program_without_a_driver_notices_nothing():
     assert output(sys.executable, "-c", script, env=environment) == "False\n"
 
 
-@pytest.mark.skipif(not shutil.which("musl-gcc"), reason="musl-gcc is not installed")
+@needs("musl-gcc")
 def test_a_musl_program_starts_and_its_dlsym_works(tmp_path):
     source = '#include <dlfcn.h>\nint main() { return !dlsym(RTLD_DEFAULT, "puts"); }'
     output("musl-gcc", "-xc", "-", "-o", tmp_path / "musl", input=source)
     assert output(tmp_path / "musl", env={"LD_PRELOAD": str(library())}) == ""
 
 
+def newest_glibc_needed(path):
+    versions = re.findall(r"GLIBC_([\w.]+)", output("readelf", "--version-info", path))
+    return max(tuple(map(int, version.split("."))) for version in versions)
+
+
 def test_the_limiter_needs_no_symbol_newer_than_glibc_2_17():
-    versions = re.findall(r"GLIBC_(\S+?)\)?\s", output("objdump", "-T", library()))
-    assert max(tuple(map(int, version.split("."))) for version in versions) <= (2, 17)
+    assert newest_glibc_needed(library()) <= (2, 17)
+
+
+@needs("micromamba")
+def test_hami_716_the_limit_holds_on_the_real_glibc_2_17(bench):
+    prefix = CHECKOUT / "build/glibc-2.17"
+    if not (prefix / "done").exists():
+        package = f"sysroot_linux-{'64' if os.uname().machine == 'x86_64' else 'aarch64'}=2.17"
+        run("micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", package)
+        (prefix / "done").touch()
+    (root,) = prefix.glob("*/sysroot")
+    old = [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/lib64", "-ldl", "-pthread"]
+    driver = driver_library("libcuda.so.1")
+    program = bench.compile("routes.c", "routes", driver, *old, "-Wl,--allow-shlib-undefined")
+    loader = [root / "lib64/ld-2.17.so", "--library-path", f"{root}/lib64:{driver.parent}"]
+    limited = output(*loader, program, env=bench.limited(1024)).splitlines()
+    assert limited == [*(f"{route} 2 0" for route in ROUTES), "used 414"]
+
+
+@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_the_arm64_build_holds_the_limit_in_an_emulator(bench):
+    folder, compiler = bench.folder / "arm64", "aarch64-linux-gnu-gcc"
+    build = (sys.executable, CHECKOUT / "native/build.py", "--werror", "--into", folder)
+    output(*build, env={**os.environ, "CC": compiler})
+    assert newest_glibc_needed(folder / "libgpuslice.so") == (2, 17)
+    driver = folder / "simdriver/libcuda.so.1"
+    program = bench.compile("routes.c", "routes", driver, "-ldl", "-pthread", compiler=compiler)
+    environment = bench.limited(1024)
+    del environment["LD_PRELOAD"]
+    inside = f"LD_PRELOAD={folder}/libgpuslice.so,LD_LIBRARY_PATH={driver.parent}"
+    emulator = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-E", inside)
+    limited = output(*emulator, program, env=environment).splitlines()
+    assert limited == [*(f"{route} 2 0" for route in ROUTES), "used 414"]
 
 
 def test_the_simulated_libraries_carry_the_real_names():
@@ -62,10 +97,6 @@ def test_the_simulated_libraries_carry_the_real_names():
         assert re.search(
             rf"SONAME\s+{re.escape(name)}", output("objdump", "-p", driver_library(name))
         )
-
-
-def nvidia_header(package, name):
-    return next(f.locate() for f in importlib.metadata.files(package) if f.name == name)
 
 
 def facts(types):

@@ -1,0 +1,137 @@
+"""The backstop's decisions on a fake clock, and its reading of what containers control."""
+
+import asyncio
+import fcntl
+import os
+import random
+import struct
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from gpuslice.agent.backstop import EVICTED, OVER_LIMIT, Backstop
+from gpuslice.agent.meter import Usage
+from gpuslice.agent.processes import Membership, container_in_cgroups
+from gpuslice.core.grants import Grant
+from gpuslice.kube.api import ApiError
+from gpuslice.limiter import readings
+from gpuslice.limiter.usage import Source, Told, read_usage
+from tests.builders import cards, pod
+
+(CARD,) = cards(8000)
+GRANTS = (Grant(container="main", uuid=CARD.uuid, index=0, memory_mib=1000),)
+
+
+class Node:
+    def __init__(self, evict):
+        self.pod, self.calls, self.refused = pod("p", 1000), [], set()
+        guard = SimpleNamespace(node="a", pods={self.pod.metadata.uid: self.pod})
+        self.backstop = Backstop(self, guard, 30, evict)
+
+    def _note(self, call):
+        self.calls.append(call)
+        if call in self.refused:
+            raise ApiError("no", 429)
+
+    async def create(self, path, event):
+        self._note(event["reason"])
+
+    async def evict(self, evicted):
+        self._note("evict")
+
+    async def annotate(self, path, uid, annotations):
+        self._note("annotate")
+        self.pod.metadata.annotations.update(annotations)
+
+    def at(self, now, mib=None, source=None):
+        """What the backstop does then. Without `mib` there is no new measurement."""
+        if mib is not None:
+            facts = {"card": CARD, "used_bytes": mib << 20, "limit_bytes": 1000 << 20}
+            self.backstop.see(
+                [Usage(pod=self.pod.metadata.uid, container="main", source=source, **facts)], now
+            )
+        self.calls = []
+        asyncio.run(self.backstop.act(now))
+        return self.calls
+
+
+def test_only_an_unbroken_excess_counts_and_it_is_told_once_in_a_while():
+    node = Node(evict=False)
+    assert [
+        node.at(*step) for step in [(0, 1001), (29, 1001), (30, 1000), (31, 1001), (60, 1001)]
+    ] == [[]] * 5
+    assert node.at(500) == []
+    assert [node.at(now, 1001) for now in (501, 502, 1101)] == [[OVER_LIMIT], [], [OVER_LIMIT]]
+
+
+def test_a_refused_eviction_is_tried_again_until_the_pod_is_going():
+    node = Node(evict=True)
+    node.refused = {"evict"}
+    assert [node.at(now, 1001) for now in (0, 30, 31)] == [[], [OVER_LIMIT, "evict"], []]
+    node.refused = set()
+    assert node.at(40, 1001) == ["evict", EVICTED]
+    node.pod.metadata.deletion_timestamp = "now"
+    assert node.at(50, 1001) == []
+
+
+def test_a_container_cannot_make_the_agent_write_at_its_own_pace():
+    node = Node(evict=False)
+    calls = [node.at(now / 4, 1, list(Source)[now % 3]) for now in range(80)]
+    assert calls.count(["annotate"]) == 2
+
+
+UID, OTHER, ID = (
+    "0b7a3c1e-1111-2222-3333-444455556666",
+    "f" * 8 + "-ffff" * 3 + "-" + "f" * 12,
+    "a" * 64,
+)
+SYSTEMD = f"/kubepods.slice/kubepods-pod{UID.replace('-', '_')}.slice/cri-containerd-{ID}.scope"
+
+
+@pytest.mark.parametrize(
+    ("text", "cgroup"),
+    [
+        (f"0::{SYSTEMD}\n", SYSTEMD),
+        (f"0::{SYSTEMD}/pod{OTHER}/{'b' * 64}\n", SYSTEMD),
+        (f"4:memory:/kubepods/pod{UID}/{ID}\n0::/\n", None),
+        (f"4:memory:/kubepods/pod{UID}/{ID}\n0::/k/pod{UID}/crio-{ID}\n", f"/k/pod{UID}/crio-{ID}"),
+    ],
+)
+def test_a_container_is_found_by_its_cgroup_whatever_it_makes_below(text, cgroup):
+    assert container_in_cgroups(text, {UID, OTHER}) == Membership(UID, ID, cgroup)
+    assert container_in_cgroups(text, set()) is None
+
+
+def holding(path, code):
+    script = f"import fcntl, signal, sys; f = open(sys.argv[1], {code}; print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen([sys.executable, "-c", script, path], **pipes)
+    assert process.stdout.readline()
+    return process
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_nothing_in_a_usage_file_takes_the_agent_out_of_bounds(tmp_path, seed):
+    chance, path = random.Random(seed), tmp_path / "usage"
+    path.write_bytes(struct.pack("Q", 1) + chance.randbytes(chance.choice([400, 300_000])))
+    if seed % 3 == 0:
+        os.truncate(path, chance.choice([3, 1 << 40]))
+    with holding(path, f"'r+'); fcntl.lockf(f, fcntl.LOCK_EX, {chance.choice([0, 1])})"):
+        (told,) = read_usage(path, GRANTS).values()
+    assert told.managed_bytes == (1000 << 20 if path.stat().st_size > 3 else 0)
+    assert told.source is None
+    assert read_usage(path, GRANTS) == {CARD.uuid: Told()}
+
+
+def test_a_lease_on_its_files_does_not_hold_the_agent_up(tmp_path):
+    path = tmp_path / "file"
+    readings.ensure_readings(path)
+    lease = (
+        f"'r'); signal.signal(signal.SIGIO, signal.SIG_IGN); fcntl.fcntl(f, {fcntl.F_SETLEASE}, 1)"
+    )
+    with holding(path, lease):
+        assert read_usage(path, GRANTS) == {CARD.uuid: Told()}
+        with pytest.raises(BlockingIOError):
+            readings.begin_round(path)
