@@ -11,7 +11,7 @@
 #define MOST_COLLISIONS 8
 /* A free takes as long as the kernels before it, so we cannot wait for every call to end. */
 #define PATIENCE_WITH_THREADS (100 * MILLISECOND)
-#define PATIENCE_WITH_AGENT (1500 * MILLISECOND)
+#define MOST_READINGS_AWAITED 3
 /* A workload that grows is measured this often, for what no call that we see has taken. */
 #define GROWTH_SURVEY_INTERVAL (100 * MILLISECOND)
 
@@ -21,7 +21,8 @@ struct account {
         struct tab *tab; /* NULL until the process has used the card */
         _Atomic uint64_t *published[2];
         uint64_t counted[2]; /* by enum memory */
-        _Atomic uint64_t readings_tried;
+        int64_t handed_back; /* to the correction, by account_settle_pool */
+        _Atomic uint64_t doubts_waited_out;
     } cards[MOST_CARDS];
 };
 OWN_STATE(struct account, own)
@@ -119,22 +120,35 @@ static struct tab *own_tab(int card) {
     return usage_own_slot() < 0 ? NULL : &usage->tabs[card][usage_own_slot()];
 }
 
-/* Our other threads' next allocations wait here too, so a quiet moment comes. */
-static void survey_when_quiet(int card) {
-    struct tab *tab = own_tab(card);
-    int64_t give_up_at = steady_time() + PATIENCE_WITH_THREADS;
-    while (tab && tab->doubts != tab->settled && CALLS_UNDER_WAY(tab->activity) &&
-           steady_time() < give_up_at)
-        pause_for(MILLISECOND / 20);
-    own()->cards[card].readings_tried = readings_written();
-    survey(card);
-}
+static bool has_doubt(const struct tab *tab) { return tab && tab->doubts != tab->settled; }
 
 static bool needs_survey(int card) {
-    struct shared_card *shared = &usage->cards[card];
-    return shared->doubts != shared->settled &&
-           (shared->source != FROM_AGENT ||
-            own()->cards[card].readings_tried != readings_written());
+    return usage->cards[card].doubts != usage->cards[card].settled;
+}
+
+/* The agent's last reading will not do if something has changed since by an unknown amount. */
+static void survey_now(int card, bool afresh) {
+    uint64_t round = readings_round_begun();
+    survey(card);
+    bool wanted = afresh || needs_survey(card);
+    for (int awaited = 0; wanted && awaited < MOST_READINGS_AWAITED; awaited++) {
+        if (usage->cards[card].source != FROM_AGENT || !readings_wait_for_one_after(round)) return;
+        round = readings_round_begun();
+        survey(card);
+        wanted = has_doubt(own_tab(card)) && !CALLS_UNDER_WAY(own_tab(card)->activity);
+    }
+}
+
+/* Our other threads' next allocations wait here too, so a quiet moment comes. */
+static void survey_when_quiet(int card, bool afresh) {
+    struct tab *tab = own_tab(card);
+    _Atomic uint64_t *waited_out = &own()->cards[card].doubts_waited_out;
+    int64_t give_up_at = steady_time() + PATIENCE_WITH_THREADS;
+    while (has_doubt(tab) && CALLS_UNDER_WAY(tab->activity) && *waited_out != tab->doubts) {
+        if (steady_time() > give_up_at) *waited_out = tab->doubts;
+        pause_for(MILLISECOND / 20);
+    }
+    survey_now(card, afresh);
 }
 
 static RARE bool reserve_slowly(const struct reservation *wanted) {
@@ -142,10 +156,11 @@ static RARE bool reserve_slowly(const struct reservation *wanted) {
     uint64_t since_survey = (uint64_t)(steady_time() - usage->cards[wanted->card].surveyed_at);
     if (needs_survey(wanted->card) || since_survey > GROWTH_SURVEY_INTERVAL) {
         usage->cards[wanted->card].surveyed_at = steady_time();
-        survey_when_quiet(wanted->card);
+        survey_when_quiet(wanted->card, false);
     }
     if (try_to_take(wanted)) return true;
-    survey_when_quiet(wanted->card);
+    if (wanted->bytes > limits()->cards[wanted->card].bytes) return false;
+    survey_when_quiet(wanted->card, true);
     return try_to_take(wanted);
 }
 
@@ -198,15 +213,50 @@ void account_settle(const struct reservation *reservation, int64_t kept) {
     account_unlock();
 }
 
-RARE void account_doubt(int card) {
+static RARE void doubt_locked(int card) {
     struct card_account *account = &own()->cards[card];
+    date_change(account);
+    stir(account, 0);
+    account->tab->doubts++;
+    usage->cards[card].doubts++;
+}
+
+/* A survey may have seen the pool shrink before we did, and taken it off the correction. That part
+ * goes back, or it would come off twice. Where we cannot tell how much it was, all of it does. */
+static RARE void hand_back(int card, int64_t shrunk_by, const struct checkpoint *last) {
+    struct card_account *account = &own()->cards[card];
+    atomic_fetch_add(&account->tab->activity, ONE_CHANGE); /* before we read what surveys wrote */
+    if (account->tab->checks == last->checks) return;
+    int64_t seen = last->correction - (account->tab->correction - account->handed_back);
+    if (account->tab->doubts != last->doubts) {
+        seen = shrunk_by;
+        doubt_locked(card);
+    }
+    seen = seen < 0 ? 0 : seen < shrunk_by ? seen : shrunk_by;
+    account->tab->correction += seen;
+    account->handed_back += seen;
+}
+
+void account_settle_pool(const struct reservation *reservation, bool reserved, int64_t change,
+                         struct checkpoint *last) {
+    struct card_account *account = &own()->cards[reservation->card];
+    if (!reserved && !change) return;
     account_lock();
     if (account->tab) {
-        date_change(account);
-        stir(account, 0);
-        account->tab->doubts++;
-        usage->cards[card].doubts++;
+        if (!reserved) stir(account, 1);
+        if (change < 0 && reservation->kind == DEVICE_MEMORY)
+            hand_back(reservation->card, -change, last);
+        if (change > (int64_t)reservation->bytes) doubt_locked(reservation->card);
+        *last = (struct checkpoint){account->tab->checks, account->tab->doubts,
+                                    account->tab->correction - account->handed_back};
+        account_settle_locked(reservation, change);
     }
+    account_unlock();
+}
+
+RARE void account_doubt(int card) {
+    account_lock();
+    if (own()->cards[card].tab) doubt_locked(card);
     account_unlock();
 }
 
@@ -215,20 +265,8 @@ void account_doubt_all(void) {
 }
 
 bool account_check(int card) {
-    survey_when_quiet(card);
+    survey_when_quiet(card, false);
     return usage_total(card) <= limits()->cards[card].bytes;
-}
-
-bool account_check_patiently(int card) {
-    struct tab *tab = own_tab(card);
-    int64_t give_up_at = steady_time() + PATIENCE_WITH_AGENT;
-    bool fits = account_check(card);
-    while (tab && tab->doubts != tab->settled && usage->cards[card].source == FROM_AGENT &&
-           steady_time() < give_up_at) {
-        pause_for(5 * MILLISECOND);
-        if (own()->cards[card].readings_tried != readings_written()) fits = account_check(card);
-    }
-    return fits;
 }
 
 uint64_t account_measured(int card) {
@@ -239,6 +277,6 @@ uint64_t account_measured(int card) {
 }
 
 uint64_t account_used(int card) {
-    survey(card);
+    survey_now(card, false);
     return usage_total(card);
 }

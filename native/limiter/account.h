@@ -34,6 +34,15 @@ bool account_extend(struct reservation *reservation, uint64_t more_bytes);
 /* Ends a call. `kept` takes the reservation's place, and is negative if memory was given back. */
 void account_settle(const struct reservation *reservation, int64_t kept);
 
+/* The same for a pool, whose size also changes between our calls. `reserved` says whether a call
+ * is under way, and `last` is how the account stood when the pool was last counted. */
+struct checkpoint {
+    uint64_t checks, doubts;
+    int64_t correction;
+};
+void account_settle_pool(const struct reservation *reservation, bool reserved, int64_t change,
+                         struct checkpoint *last);
+
 /* For those who keep tables of what is counted: they share the account's lock, and with it held
  * use these three. A release is a call with an empty reservation. */
 void account_lock(void);
@@ -47,9 +56,6 @@ void account_doubt_all(void);
 
 /* Measures, and says whether the workload is within its limit. */
 bool account_check(int card);
-
-/* The same, but waits briefly for the agent's next reading where that is the source. */
-bool account_check_patiently(int card);
 
 /* This process's device memory, or 0 unless it has been measured since the last doubt. */
 uint64_t account_measured(int card);

@@ -120,9 +120,11 @@
     X(cuMemPoolGetAttribute)                                                                       \
     X(cuStreamGetCtx)                                                                              \
     X(cuStreamIsCapturing)                                                                         \
+    X(cuStreamQuery)                                                                               \
     X(cuStreamSynchronize)                                                                         \
     X(cuThreadExchangeStreamCaptureMode)                                                           \
     X(nvmlDeviceGetComputeRunningProcesses_v2)                                                     \
+    X(nvmlDeviceGetGraphicsRunningProcesses_v2)                                                    \
     X(nvmlDeviceGetHandleByUUID)                                                                   \
     X(nvmlDeviceGetMemoryLimits_v1)                                                                \
     X(nvmlDeviceGetProcessUtilization)                                                             \

@@ -76,7 +76,7 @@ static bool finish_start(const struct start *start, CUcontext context) {
     account_doubt(card);
     holdings_add(CONTEXT, &start->reservation, context, (uintptr_t)context,
                  start->reservation.bytes);
-    bool fits = account_check_patiently(card);
+    bool fits = account_check(card);
     uint64_t size = start->alone ? account_measured(card) : 0;
     if (size && usage->counts[usage_own_slot()].device[card] == start->reservation.bytes)
         usage->context_size[card] = size;
@@ -247,7 +247,7 @@ CUresult cuGreenCtxCreate(CUgreenCtx *green, CUdevResourceDesc description, CUde
     result = CUDA(cuGreenCtxCreate, green, description, device, flags);
     forget_places();
     account_doubt(card);
-    if (result == CUDA_SUCCESS && !account_check_patiently(card)) {
+    if (result == CUDA_SUCCESS && !account_check(card)) {
         (void)CUDA(cuGreenCtxDestroy, *green);
         account_doubt(card);
         *green = NULL;

@@ -1,8 +1,13 @@
 /* What a workload is told: each card is the size of its limit, and other cards are not listed. */
 #include "account.h"
 #include "devices.h"
+#include "libc.h"
 #include "measure.h"
 #include "pools.h"
+
+/* NVML calls its own exports, and must get its own answers. */
+#define PASS_ON_IF_FROM_NVML(name, ...)                                                            \
+    if (in_same_library(__builtin_return_address(0), REAL(name))) return NVML(name, __VA_ARGS__)
 
 struct view {
     uint64_t total, used, free;
@@ -42,6 +47,7 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
+    PASS_ON_IF_FROM_NVML(nvmlDeviceGetMemoryInfo, device, memory);
     int card;
     struct view view;
     nvmlReturn_t result = NVML(nvmlDeviceGetMemoryInfo, device, memory);
@@ -52,6 +58,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    PASS_ON_IF_FROM_NVML(nvmlDeviceGetMemoryInfo_v2, device, memory);
     int card;
     struct view view;
     nvmlReturn_t result = NVML(nvmlDeviceGetMemoryInfo_v2, device, memory);
@@ -76,11 +83,13 @@ static nvmlReturn_t granted_devices(nvmlDevice_t devices[MOST_CARDS], unsigned *
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
+    PASS_ON_IF_FROM_NVML(nvmlDeviceGetCount_v2, count);
     nvmlDevice_t devices[MOST_CARDS];
     return count ? granted_devices(devices, count) : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
+    PASS_ON_IF_FROM_NVML(nvmlDeviceGetHandleByIndex_v2, index, device);
     nvmlDevice_t devices[MOST_CARDS];
     unsigned count;
     nvmlReturn_t result = granted_devices(devices, &count);
@@ -90,13 +99,18 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
+nvmlReturn_t nvmlDeviceGetCount(unsigned *count) {
+    PASS_ON_IF_FROM_NVML(nvmlDeviceGetCount, count);
+    return nvmlDeviceGetCount_v2(count);
+}
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) {
+    PASS_ON_IF_FROM_NVML(nvmlDeviceGetHandleByIndex, index, device);
     return nvmlDeviceGetHandleByIndex_v2(index, device);
 }
 
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) {
+    PASS_ON_IF_FROM_NVML(nvmlDeviceGetIndex, device, index);
     nvmlDevice_t devices[MOST_CARDS];
     unsigned count;
     nvmlReturn_t result = NVML(nvmlDeviceGetIndex, device, index);

@@ -17,14 +17,15 @@ struct physical {
 struct reference {
     uint64_t key;
     struct physical *physical; /* NULL for a mapping of memory that is not charged */
-    uint64_t mapped_bytes;
+    uint64_t mapped_bytes, serial;
 };
 FITS_TABLE(struct reference);
 
-/* The lock is held across the driver's calls, so that a name cannot be reused under us. */
+/* The lock is held across most of the driver's calls, so that a name cannot be reused under us. */
 struct references {
     pthread_mutex_t lock;
     struct table handles, mappings;
+    _Atomic uint64_t mappings_made;
 };
 OWN_STATE(struct references, own)
 
@@ -100,18 +101,24 @@ CUresult cuMemMap(CUdeviceptr pointer, size_t bytes, size_t offset,
     if (result == CUDA_SUCCESS) {
         struct physical *physical = physical_of(handle);
         struct reference *mapping = table_put(&own()->mappings, pointer);
-        if (mapping) *mapping = (struct reference){pointer, physical, bytes};
         if (physical) physical->references++;
+        if (mapping) {
+            let_go(mapping->physical); /* of an unmapping that has not got its lock yet */
+            *mapping = (struct reference){pointer, physical, bytes, ++own()->mappings_made};
+        }
     }
     return unlocked(result);
 }
 
-/* One call may cover many mappings. */
+/* One call may cover many mappings. It may wait for the card, so it is made without the lock, and
+ * the addresses may have been mapped again by the time that we look. */
 CUresult cuMemUnmap(CUdeviceptr pointer, size_t bytes) {
-    lock();
+    uint64_t newest = own()->mappings_made;
     CUresult result = CUDA(cuMemUnmap, pointer, bytes);
+    lock();
     for (uint64_t done = 0; result == CUDA_SUCCESS && done < bytes;) {
         struct reference *mapping = table_find(&own()->mappings, pointer + done);
+        if (mapping && mapping->serial > newest) mapping = NULL;
         done += mapping && mapping->mapped_bytes ? mapping->mapped_bytes : DRIVER_PAGE;
         if (!mapping) continue;
         let_go(mapping->physical);

@@ -16,17 +16,29 @@ void call_in_forked_children(void function(void)) {
     if (__register_atfork) __register_atfork(NULL, NULL, function, NULL);
 }
 
+static bool holds(const struct dl_phdr_info *object, const void *address) {
+    for (const ElfW(Phdr) *segment = object->dlpi_phdr;
+         segment < object->dlpi_phdr + object->dlpi_phnum; segment++)
+        if (segment->p_type == PT_LOAD &&
+            (uintptr_t)address - object->dlpi_addr - segment->p_vaddr < segment->p_memsz)
+            return true;
+    return false;
+}
+
+static int holds_both(struct dl_phdr_info *object, size_t size, void *addresses) {
+    (void)size;
+    return holds(object, ((void **)addresses)[0]) && holds(object, ((void **)addresses)[1]);
+}
+
+bool in_same_library(const void *one_address, const void *other_address) {
+    return dl_iterate_phdr(holds_both, (const void *[]){one_address, other_address});
+}
+
 static const ElfW(Dyn) * dynamic_section_if_libc(const struct dl_phdr_info *object) {
-    const ElfW(Dyn) *dynamic = NULL;
-    int is_libc = 0;
-    for (int at = 0; at < object->dlpi_phnum; at++) {
-        const ElfW(Phdr) *segment = &object->dlpi_phdr[at];
-        uintptr_t start = object->dlpi_addr + segment->p_vaddr;
-        if (segment->p_type == PT_DYNAMIC) dynamic = (const ElfW(Dyn) *)start;
-        if (segment->p_type == PT_LOAD)
-            is_libc |= (uintptr_t)dl_iterate_phdr - start < segment->p_memsz;
-    }
-    return is_libc ? dynamic : NULL;
+    for (int at = 0; at < object->dlpi_phnum && holds(object, dl_iterate_phdr); at++)
+        if (object->dlpi_phdr[at].p_type == PT_DYNAMIC)
+            return (const ElfW(Dyn) *)(object->dlpi_addr + object->dlpi_phdr[at].p_vaddr);
+    return NULL;
 }
 
 static int find_in_musl(struct dl_phdr_info *object, size_t size, void *found) {

@@ -22,7 +22,7 @@ struct session {
 };
 OWN_STATE(struct session, own)
 
-/* Never shut down. NVML counts its users, so the program's own shutdown does not end ours. */
+/* Never shut down. NVML counts its users, so the program's own shutdown should not end ours. */
 void measure_start(void) {
     char version[96] = "", namespace[32] = "";
     if (own()->driver || !driver_load_nvml() || NVML(nvmlInit_v2) != NVML_SUCCESS) return;
@@ -38,40 +38,56 @@ void measure_start(void) {
 static nvmlDevice_t device_of(int card) {
     nvmlDevice_t device = own()->devices[card];
     if (device || !own()->driver) return device;
-    if (NVML(nvmlDeviceGetHandleByUUID, limits()->cards[card].uuid, &device) != NVML_SUCCESS)
-        return NULL;
-    return own()->devices[card] = device;
+    const char *uuid = limits()->cards[card].uuid;
+    nvmlReturn_t result = NVML(nvmlDeviceGetHandleByUUID, uuid, &device);
+    /* The program has shut NVML down more often than it started it. */
+    if (result == NVML_ERROR_UNINITIALIZED && NVML(nvmlInit_v2) == NVML_SUCCESS)
+        result = NVML(nvmlDeviceGetHandleByUUID, uuid, &device);
+    return result == NVML_SUCCESS ? own()->devices[card] = device : NULL;
 }
 
-static nvmlReturn_t ask(nvmlDevice_t device, const uint64_t *since, void *list, unsigned *count) {
-    return since ? NVML(nvmlDeviceGetProcessUtilization, device, list, count, *since)
-                 : NVML(nvmlDeviceGetComputeRunningProcesses_v2, device, count, list);
+enum list { COMPUTING, DRAWING, SAMPLES };
+
+static nvmlReturn_t ask(nvmlDevice_t device, enum list kind, uint64_t since, void *list,
+                        unsigned *count) {
+    if (kind == COMPUTING)
+        return NVML(nvmlDeviceGetComputeRunningProcesses_v2, device, count, list);
+    if (kind == DRAWING) return NVML(nvmlDeviceGetGraphicsRunningProcesses_v2, device, count, list);
+    nvmlReturn_t result = NVML(nvmlDeviceGetProcessUtilization, device, list, count, since);
+    if (result != NVML_ERROR_NOT_FOUND) return result;
+    *count = 0;
+    return NVML_SUCCESS;
 }
 
 /* A list may grow between asking for its size and reading it. */
-static void *fetch(int card, int first_driver, const uint64_t *since, size_t size,
-                   unsigned *count) {
-    nvmlDevice_t device =
-        own()->driver >= first_driver || own()->host_pids ? device_of(card) : NULL;
-    for (unsigned room = 128; device && room <= 1 << 16; room *= 4) {
+static void *fetch(int card, enum list kind, uint64_t since, size_t size, unsigned *count) {
+    bool our_pids = own()->host_pids ||
+                    own()->driver >= (kind == SAMPLES ? FIRST_WITH_CARD_TIME : FIRST_WITH_MEMORY);
+    for (unsigned room = 128; our_pids && device_of(card) && room <= 1 << 16; room *= 4) {
         void *list = calloc(*count = room, size);
         if (!list) break;
-        nvmlReturn_t result = ask(device, since, list, count);
-        if (result == NVML_ERROR_NOT_FOUND && since) *count = 0, result = NVML_SUCCESS;
+        nvmlReturn_t result = ask(device_of(card), kind, since, list, count);
         if (result == NVML_SUCCESS && *count <= room) return list;
         free(list);
-        if (result != NVML_ERROR_INSUFFICIENT_SIZE) break;
+        if (result == NVML_ERROR_UNINITIALIZED || result == NVML_ERROR_INVALID_ARGUMENT)
+            own()->devices[card] = NULL;
+        else if (result != NVML_ERROR_INSUFFICIENT_SIZE)
+            break;
     }
     *count = 0;
     return NULL;
 }
 
 nvmlProcessInfo_t *measure_processes(int card, unsigned *count) {
-    return fetch(card, FIRST_WITH_MEMORY, NULL, sizeof(nvmlProcessInfo_t), count);
+    return fetch(card, COMPUTING, 0, sizeof(nvmlProcessInfo_t), count);
+}
+
+nvmlProcessInfo_t *measure_graphics_processes(int card, unsigned *count) {
+    return fetch(card, DRAWING, 0, sizeof(nvmlProcessInfo_t), count);
 }
 
 nvmlProcessUtilizationSample_t *measure_card_time(int card, uint64_t since, unsigned *count) {
-    return fetch(card, FIRST_WITH_CARD_TIME, &since, sizeof(nvmlProcessUtilizationSample_t), count);
+    return fetch(card, SAMPLES, since, sizeof(nvmlProcessUtilizationSample_t), count);
 }
 
 bool measure_utilisation(int card, unsigned *percent) {

@@ -13,6 +13,7 @@ void measure_start(void);
 /* These lists are the caller's to free. They are NULL where the driver has no answer, or names
  * processes by pids that are not ours. */
 nvmlProcessInfo_t *measure_processes(int card, unsigned *count);
+nvmlProcessInfo_t *measure_graphics_processes(int card, unsigned *count);
 nvmlProcessUtilizationSample_t *measure_card_time(int card, uint64_t since_microseconds,
                                                   unsigned *count);
 

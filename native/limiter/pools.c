@@ -4,9 +4,10 @@
 #include <stdlib.h>
 
 #include "devices.h"
-#include "usage_file.h"
 
 #define USUAL_GROWTH_STEP (32ull << 20)
+/* The stream may be waiting for another of the program's threads, which may be waiting for us. */
+#define PATIENCE_WITH_STREAM (100 * MILLISECOND)
 
 struct pool {
     CUmemoryPool handle; /* NULL for a device's graph store */
@@ -14,7 +15,7 @@ struct pool {
     int card;
     enum memory kind;
     uint64_t counted, shrinks;
-    uint64_t surveys_at_count;
+    struct checkpoint last_count;
     struct pool *next;
 };
 
@@ -71,18 +72,8 @@ static uint64_t idle(const struct pool *pool) {
 /* Settles `reservation`, if there is one. */
 static void count(struct pool *pool, uint64_t bytes, const struct reservation *reservation) {
     int64_t change = (int64_t)(bytes - pool->counted);
-    if (reservation) {
-        account_settle(reservation, change);
-    } else if (change) {
-        account_lock();
-        account_count_locked(pool->card, pool->kind, change);
-        account_unlock();
-    }
-    uint64_t surveys = usage->cards[pool->card].surveys;
-    /* A survey may have found the change before us, and it would then be counted twice. */
-    if ((change < 0 && surveys != pool->surveys_at_count) || (change > 0 && !reservation))
-        account_doubt(pool->card);
-    pool->surveys_at_count = surveys;
+    struct reservation none = {pool->card, pool->kind, 0};
+    account_settle_pool(reservation ? reservation : &none, reservation, change, &pool->last_count);
     pool->shrinks += change < 0;
     pool->counted = bytes;
 }
@@ -118,16 +109,24 @@ static RARE void undo(struct pool *pool, const struct taking *taking) {
         *taking->pointer = 0;
     }
     CUstreamCaptureMode mode = allow_during_capture();
-    (void)CUDA(cuStreamSynchronize, taking->stream);
+    int64_t give_up_at = steady_time() + PATIENCE_WITH_STREAM;
+    CUresult state;
+    while ((state = CUDA(cuStreamQuery, taking->stream)) == CUDA_ERROR_NOT_READY &&
+           steady_time() < give_up_at)
+        pause_for(MILLISECOND);
+    if (state == CUDA_SUCCESS) (void)CUDA(cuStreamSynchronize, taking->stream);
     restore_capture_mode(mode);
     trim(pool);
 }
 
-/* The driver may be unable to use what is idle, and grow by more than we expect. */
-static CUresult try_to_take(struct pool *pool, const struct taking *taking) {
+/* The driver may be unable to use what is idle, and grow by more than we expect. It may also give a
+ * graph memory that it calls used: the graph's own, or that of one before it in the stream. */
+static CUresult try_to_take(struct pool *pool, const struct taking *taking, bool last_try) {
     count(pool, reserved(pool), NULL);
-    uint64_t reusable =
-        taking->backed && *taking->backed == pool->shrinks ? taking->bytes : idle(pool);
+    uint64_t reusable = !taking->exec                      ? idle(pool)
+                        : *taking->backed == pool->shrinks ? taking->bytes
+                        : last_try                         ? pool->counted
+                                                           : idle(pool);
     uint64_t lacking = taking->bytes > reusable ? taking->bytes - reusable : 0;
     struct reservation growth = {pool->card, pool->kind, round_up(lacking, USUAL_GROWTH_STEP)};
     if (!account_reserve(&growth)) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -138,9 +137,7 @@ static CUresult try_to_take(struct pool *pool, const struct taking *taking) {
         size = reserved(pool);
         result = CUDA_ERROR_OUT_OF_MEMORY;
     }
-    bool unreserved = size > pool->counted + growth.bytes;
     count(pool, size, &growth);
-    if (unreserved) account_doubt(pool->card);
     if (result == CUDA_SUCCESS && taking->backed) *taking->backed = pool->shrinks;
     return result;
 }
@@ -152,10 +149,10 @@ static CUresult take(CUmemoryPool handle, CUdevice device, const struct taking *
     if (pool && pool->device == HOST) {
         result = call_driver(pool, taking);
     } else if (pool && pool->card != NOT_GRANTED && taking->bytes <= LARGEST) {
-        result = try_to_take(pool, taking);
+        result = try_to_take(pool, taking, false);
         if (result == CUDA_ERROR_OUT_OF_MEMORY) {
             trim_all(pool->card);
-            result = try_to_take(pool, taking);
+            result = try_to_take(pool, taking, true);
         }
     }
     pthread_mutex_unlock(&own()->lock);

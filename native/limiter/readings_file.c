@@ -7,9 +7,11 @@
 #include <unistd.h>
 
 #include "process.h"
+#include "usage_file.h"
 
 #define VERSION 1
 #define OLDEST (5 * SECOND)
+#define PATIENCE (1500 * MILLISECOND)
 #define MOST_TRIES 20
 
 const struct readings_file *readings_file;
@@ -47,4 +49,14 @@ struct readings *readings_latest(void) {
     }
     free(copy);
     return NULL;
+}
+
+bool readings_wait_for_one_after(uint64_t round) {
+    int64_t give_up_at = steady_time() + PATIENCE;
+    usage->readings_wanted++;
+    while (readings_file && steady_time() < give_up_at) {
+        if (readings_file->latest.round > round && readings_file->writes % 2 == 0) return true;
+        pause_for(2 * MILLISECOND);
+    }
+    return false;
 }

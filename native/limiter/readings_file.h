@@ -16,7 +16,7 @@ struct process_reading {
 };
 
 struct readings {
-    uint64_t round;
+    _Atomic uint64_t round;
     int64_t taken_at;
     uint64_t count;
     uint64_t others_percent[MOST_CARDS]; /* of the card's time, lately */
@@ -42,7 +42,5 @@ static inline uint64_t readings_round_begun(void) {
     return readings_file ? readings_file->round_begun : 0;
 }
 
-/* Changes with each new reading. */
-static inline uint64_t readings_written(void) {
-    return readings_file ? readings_file->writes / 2 : 0;
-}
+/* Asks the agent for a reading that begins after `round`, and waits for it, though not for long. */
+bool readings_wait_for_one_after(uint64_t round);

@@ -45,7 +45,7 @@ static void note(struct survey *found, int slots, pid_t pid, uint64_t bytes, boo
     if (belongs(pid)) found->outsiders += bytes;
 }
 
-/* Some drivers list processes without their memory, and that cannot be told from the version. */
+/* A driver may list processes without their memory, and an agent may be unable to see them. */
 static bool shows_our_memory(const struct survey *found) {
     bool holds_any = false;
     for (int slot = 0; slot < found->slots; slot++) {
@@ -57,16 +57,28 @@ static bool shows_our_memory(const struct survey *found) {
 
 static bool is_alive(pid_t pid) { return kill(pid, 0) == 0 || errno == EPERM; }
 
+static bool is_among(const nvmlProcessInfo_t *list, unsigned count, unsigned pid) {
+    while (count && list[count - 1].pid != pid) count--;
+    return count;
+}
+
 static enum source read_best_source(struct survey *found) {
-    unsigned count;
+    unsigned count, drawing_count = 0;
     nvmlProcessInfo_t *list = measure_processes(found->card, &count);
-    /* After the list, so that a process that has just joined is not taken for an outsider. */
+    nvmlProcessInfo_t *drawing = list && limits()->in_container
+                                     ? measure_graphics_processes(found->card, &drawing_count)
+                                     : NULL;
+    /* After the lists, so that a process that has just joined is not taken for an outsider. */
     int slots = usage_slots();
     usage_find_processes(slots, found->pids);
     found->round = UINT64_MAX;
     found->outsiders = 0;
     for (unsigned at = 0; at < count; at++)
         note(found, slots, (pid_t)list[at].pid, list[at].usedGpuMemory, is_in_container);
+    for (unsigned at = 0; at < drawing_count; at++)
+        if (!is_among(list, count, drawing[at].pid))
+            note(found, slots, (pid_t)drawing[at].pid, drawing[at].usedGpuMemory, is_in_container);
+    free(drawing);
     bool usable = list && shows_our_memory(found);
     free(list);
     if (usable) return FROM_PROCESS_LIST;
@@ -79,7 +91,7 @@ static enum source read_best_source(struct survey *found) {
         if (each->card == (uint64_t)found->card)
             note(found, slots, (pid_t)each->pid, each->bytes, is_alive);
     free(readings);
-    return FROM_AGENT;
+    return shows_our_memory(found) ? FROM_AGENT : FROM_COUNTING;
 }
 
 /* Returns false if the slot was too busy to be judged. */
@@ -88,6 +100,7 @@ static bool correct(struct survey *found, int slot) {
     uint64_t counted = usage->counts[slot].device[found->card], listed = found->seen[slot].listed;
     if (!was_quiet(found, slot)) return false;
     int64_t correction = (int64_t)(listed - counted);
+    if (listed) tab->checks++;
     if ((listed || !counted) && tab->correction != correction) {
         tab->correction = correction;
         /* We may have been put to sleep since the check, and have undone a newer correction. */
@@ -125,7 +138,6 @@ void survey(int card) {
         found->seen[slot].listed = 0;
     }
     enum source source = read_best_source(found);
-    shared->surveys++;
     bool conclusive = true;
     for (int slot = 0; slot < found->slots; slot++) {
         struct tab *tab = tab_of(found, slot);

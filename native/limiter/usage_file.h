@@ -2,7 +2,7 @@
  *
  * Each process has a slot, and holds a POSIX lock on one byte for it. The kernel drops that lock
  * however the process ends, so there is nothing a killed process can leave held.
- * Python reads `managed` and `source`, in gpuslice/limiter/usage.py. */
+ * Python reads `managed`, `source` and `readings_wanted`, in gpuslice/limiter/usage.py. */
 #pragma once
 
 #include <stdatomic.h>
@@ -34,13 +34,13 @@ struct tab {
     _Atomic uint64_t activity;
     _Atomic uint64_t round;           /* the agent's round at the last change */
     _Atomic uint64_t doubts, settled; /* these differ after a change of unknown size */
+    _Atomic uint64_t checks;          /* how often it has been compared with the driver's figure */
 };
 
 struct shared_card {
     _Alignas(64) _Atomic uint64_t source;
     _Atomic uint64_t doubts, settled; /* these differ while any slot's do */
     _Atomic uint64_t outsiders;       /* held by the container's processes that have no slot */
-    _Atomic uint64_t surveys;
     _Atomic int64_t surveyed_at;
     _Alignas(64) _Atomic int64_t paid_until, paid_at; /* budget.c */
 };
@@ -50,6 +50,7 @@ struct usage {
     _Atomic uint64_t version;
     _Atomic uint64_t slots_used;
     _Atomic uint64_t context_size[MOST_CARDS]; /* as last measured, or 0 */
+    _Atomic uint64_t readings_wanted;          /* raised to hurry the agent */
     _Alignas(256) struct counts counts[SLOT_COUNT];
     struct shared_card cards[MOST_CARDS];
     struct tab tabs[MOST_CARDS][SLOT_COUNT];

@@ -39,6 +39,8 @@ static uint64_t next_address = FIRST_ADDRESS;
 static struct {
     _Atomic uint64_t reserved;
     uint64_t outstanding;
+    uint64_t running; /* what the last graph to run needs besides, until its mark */
+    struct mark end_of_run;
 } stores[SIM_MOST_CARDS];
 
 #define EACH_NODE(node, graph) for (CUgraphNode node = (graph)->first; node; node = node->next)
@@ -148,6 +150,24 @@ static CUresult run(CUgraphExec exec, uint64_t *nanoseconds) {
         stores[node->device].outstanding += made.bytes;
     }
     return CUDA_SUCCESS;
+}
+
+static CUresult note_running(CUgraphExec exec, CUcontext context) {
+    uint64_t bytes = 0;
+    EACH_NODE (node, &exec->graph)
+        if (node->freed && !node->reuses) bytes += round_up(node->bytes, PAGE);
+    if (!bytes) return CUDA_SUCCESS;
+    stores[context->device].running = bytes;
+    stores[context->device].end_of_run = engine_mark(context->card);
+    return CUDA_SUCCESS;
+}
+
+static CUresult trim(CUdevice device) {
+    const struct sim_card *card;
+    TRY(device_card(device, &card));
+    if (stores[device].running && !engine_time_to(card, &stores[device].end_of_run))
+        stores[device].running = 0;
+    return set_store(device, stores[device].running, true);
 }
 
 static CUresult destroy_exec(CUgraphExec exec) {
@@ -262,11 +282,12 @@ CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
     TRY(stream_context(stream, &context));
     if (capture_of(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     TRY(LOCKED(run(exec, &nanoseconds)));
-    return submit(context, nanoseconds);
+    TRY(submit(context, nanoseconds));
+    return nanoseconds ? LOCKED(note_running(exec, context)) : CUDA_SUCCESS;
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec exec) { return LOCKED(destroy_exec(exec)); }
-CUresult cuDeviceGraphMemTrim(CUdevice device) { return LOCKED(set_store(device, 0, true)); }
+CUresult cuDeviceGraphMemTrim(CUdevice device) { return LOCKED(trim(device)); }
 
 /* Memory counts as used while a graph is tied to it, which is until the store is trimmed. */
 CUresult cuDeviceGetGraphMemAttribute(CUdevice device, CUgraphMem_attribute attribute,

@@ -29,7 +29,7 @@ static bool read_cards(const char *folder) {
     bool readable =
         fscanf(file, "gpuslice-sim 2 driver %31s context %llu %llu", machine.driver, &context_mib,
                &context_ms) == 3 &&
-        sscanf(machine.driver, "%d.%d", &machine.driver_major, &machine.driver_minor) == 2;
+        sscanf(machine.driver, "%d.%d", &machine.driver_major, &machine.driver_minor) >= 1;
     machine.in_container = is_handed_over(folder, "");
     for (int number = 0; readable && number < SIM_MOST_CARDS; number++) {
         struct sim_card card = {.number = number};

@@ -42,6 +42,7 @@ struct sim_process {
     int row;
     unsigned pid; /* as the caller sees it, or 0 if it cannot */
     uint64_t bytes;
+    bool draws; /* it is listed as a graphics process */
 };
 
 enum sim_memory { SIM_DEVICE, SIM_MANAGED };

@@ -72,7 +72,9 @@ unsigned sim_processes(const struct sim_card *card, struct sim_process found[SIM
     for (int row = 0; row < state->rows_used; row++) {
         uint64_t bytes = state->rows[row].bytes[card->number][SIM_DEVICE];
         pid_t pid = bytes ? row_pid(row) : -1;
-        if (pid >= 0) found[count++] = (struct sim_process){row, (unsigned)pid, bytes};
+        if (pid >= 0)
+            found[count++] =
+                (struct sim_process){row, (unsigned)pid, bytes, state->rows[row].draws};
     }
     return count;
 }

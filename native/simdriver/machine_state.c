@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -100,6 +101,7 @@ int own_row(void) {
         /* The locks do not keep out this process's other library. */
         if (atomic_exchange(&state->rows[row].occupied, 1)) continue;
         state->rows[row].cgroup = cgroup;
+        state->rows[row].draws = getenv("GPUSLICE_SIM_GRAPHICS") != NULL;
         claimed_row = row;
     }
     unlock_state();

@@ -16,8 +16,8 @@ static unsigned shown_pid(struct sim_process process, bool host_pids) {
     return host_pids && sim_machine()->in_container ? (unsigned)process.row + 1 : process.pid;
 }
 
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
-                                                     nvmlProcessInfo_t *processes) {
+static nvmlReturn_t list(nvmlDevice_t device, bool graphics, unsigned *count,
+                         nvmlProcessInfo_t *processes) {
     TRY(check_device(device, count));
     struct sim_process found[SIM_MOST_PROCESSES];
     unsigned room = processes ? *count : 0, present = sim_processes(card_of(device), found);
@@ -26,19 +26,21 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
     *count = 0;
     for (unsigned at = 0; at < present; at++) {
         unsigned pid = shown_pid(found[at], host_pids);
-        if (pid && ++*count <= room)
+        if (pid && found[at].draws == graphics && ++*count <= room)
             processes[*count - 1] =
                 (nvmlProcessInfo_t){pid, reads_zero ? 0 : found[at].bytes, ~0u, ~0u};
     }
     return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                     nvmlProcessInfo_t *processes) {
+    return list(device, false, count, processes);
+}
+
 nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
                                                       nvmlProcessInfo_t *processes) {
-    (void)processes;
-    TRY(check_device(device, count));
-    *count = 0;
-    return NVML_SUCCESS;
+    return list(device, true, count, processes);
 }
 
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned *count,

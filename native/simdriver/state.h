@@ -14,7 +14,7 @@
 struct state {
     _Atomic int rows_used;
     struct row {
-        _Atomic uint64_t occupied, cgroup;
+        _Atomic uint64_t occupied, cgroup, draws;
         _Atomic uint64_t bytes[SIM_MOST_CARDS][2];
     } rows[SIM_MOST_PROCESSES];
     struct cgroup_limit {

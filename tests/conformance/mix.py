@@ -3,7 +3,7 @@
 from tests.native.process import OUT_OF_MEMORY
 
 COUNTED_WAYS = [
-    *("alloc", "managed", "pitched", "async", "async_ptsz", "pool", "virtual"),
+    *("alloc", "managed", "pitched", "async", "async_ptsz", "pool", "virtual", "mapped"),
 ]
 WAYS = [
     *COUNTED_WAYS,
@@ -47,7 +47,15 @@ class Mix:
             assert process(f"retain({on}) and run({undo})") == []
         elif roll < 0.38 and self.growths:
             assert process(f"grow({chance.choice(self.growths)!r}, {size // 4 + 1})") == 0
-        elif roll < 0.42:
+        elif roll < 0.40:
+            assert process("in_forked_child(lambda: 1)") == "1"
+        elif roll < 0.41:
+            process("start_again()")
+            process("0")
+            held.clear()
+        elif roll < 0.44:
+            return self._share(process, card, size)
+        elif roll < 0.48:
             return self._note("context", self._extra_context(process, card), held, card)
         else:
             way = chance.choice(self.ways)
@@ -55,6 +63,14 @@ class Mix:
             size = -(-size // PAGE) * PAGE if way == "managed" else size
             return self._note(way, process(f"take({way!r}, {size}, {card})"), held, card, size)
         return None
+
+    def _share(self, owner, card, size):
+        guest = next(each for each in self.held if each is not owner)
+        undo = owner(f"take('alloc', {size}, {card})")
+        if undo != OUT_OF_MEMORY and guest(f"retain({card})") > 0:
+            name = owner(f"export_pointer({undo[0][1]})")
+            assert guest(f"call('cuIpcCloseMemHandle', import_pointer({name!r}))") == 0
+        return self._note("shared", undo, self.held[owner], card)
 
     def _extra_context(self, process, card):
         made, end = ("create", "cuCtxDestroy_v2")

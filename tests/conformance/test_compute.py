@@ -8,10 +8,10 @@ SHORT, LONG = 10_000, 200_000_000
 SETTLING_SECONDS = 4
 
 
-def shares(tenants, nanoseconds, seconds, unit=None, way="cuLaunchKernel"):
-    start = time.time() + SETTLING_SECONDS
+def shares(tenants, nanoseconds, seconds, unit=None, settling=SETTLING_SECONDS):
+    start = time.time() + settling
     for tenant in tenants:
-        tenant.send(f"share_of_card({nanoseconds}, {start}, {start + seconds}, {way!r}, {unit})")
+        tenant.send(f"share_of_card({nanoseconds}, {start}, {start + seconds}, unit={unit})")
     found = [tenant.receive() for tenant in tenants]
     print("shares:", *(f"{share:.1f}" for share in found))
     return found
@@ -21,10 +21,10 @@ def capped(rig, share, name="workload", **options):
     return rig.with_context(rig.limited(2048, share, name=name, **options))
 
 
-def measure(rig, tenants, nanoseconds, **options):
+def measure(rig, tenants, nanoseconds):
     # A real card adds a gap to each kernel, which is card time too.
     unit = rig.with_context(rig.bare())(f"kernel_nanoseconds({nanoseconds})") if rig.real else None
-    return shares(tenants, nanoseconds, 16 if nanoseconds == LONG else 6, unit, **options)
+    return shares(tenants, nanoseconds, 16 if nanoseconds == LONG else 6, unit)
 
 
 @pytest.mark.parametrize("nanoseconds", [SHORT, LONG])

@@ -104,7 +104,8 @@ def test_hami_core_187_and_169_physical_memory_on_the_host_or_without_a_context(
     assert process("cuda.cuInit(0), physical(2048 * MIB)") == (0, OUT_OF_MEMORY)
     assert process("physical(100 * MIB) > 0 and nvml()[0]") >= 100
     before = process("retain() and info()")
-    assert process("physical(1200 * MIB, place=HOST_NUMA) > 0 and info()") == before
+    on_host = "physical(1200 * MIB, place=HOST_NUMA) > 0"
+    assert process(f"{on_host}, info()") == (rig.with_context(rig.bare())(on_host), before)
 
 
 def test_physical_memory_is_charged_once_and_until_it_is_unmapped_and_released(rig):
@@ -132,7 +133,9 @@ def test_shared_memory_is_not_charged_twice(rig):
     owner(f"export_physical({memory}, {channel!r})")
     assert guest(f"mapped(200 * MIB, {guest.receive()})") > 0
     assert guest("info()")[0] == rig.host_mib(owner, guest) < 2 * rig.context_mib + 500
-    assert owner(f"call('cuMemRelease', {memory}), alloc(200 * MIB)") == (0, OUT_OF_MEMORY)
+    assert owner(f"call('cuMemRelease', {memory})") == 0
+    room = 2 * rig.context_mib + 500 - rig.host_mib(owner, guest)
+    assert (owner("alloc(200 * MIB)") > 0) == (room >= 200)
 
 
 def test_a_graph_needs_only_what_it_holds_at_one_time(rig):
@@ -142,6 +145,25 @@ def test_a_graph_needs_only_what_it_holds_at_one_time(rig):
     assert process("info()")[0] == rig.host_mib(process) >= rig.context_mib + 300
     assert process("alloc(300 * MIB)") > 0
     assert process(f"call('cuGraphLaunch', {graph}, 0)") == OUT_OF_MEMORY
+
+
+def test_graphs_that_run_one_after_another_share_their_memory(rig):
+    process = rig.with_context(rig.limited(rig.context_mib + 1000))
+    graphs = process("[busy_graph(600 * MIB, 500_000_000) for _ in range(2)]")
+    assert process(f"[call('cuGraphLaunch', graph, 0) for graph in {graphs}], sync()") == (
+        [0, 0],
+        0,
+    )
+    assert rig.host_mib(process) <= rig.context_mib + 1000
+
+
+def test_a_graph_that_frees_on_launch_keeps_its_memory_through_a_trim(rig):
+    process = rig.with_context(rig.limited(rig.context_mib + 1200))
+    make = "out('cuGraphInstantiateWithFlags', graph_of({} * MIB, frees={})[0], {})"
+    large, small = process(make.format(900, False, 1)), process(make.format(100, True, 0))
+    steps = [("cuGraphLaunch", graph, 0) for graph in (large, large, small)]
+    steps += [("cuCtxSynchronize",), ("cuDeviceGraphMemTrim", 0), ("cuGraphLaunch", large, 0)]
+    assert process(f"run({steps})") == []
 
 
 def test_a_captured_allocation_is_charged_when_its_graph_runs(rig):

@@ -69,11 +69,17 @@ def test_only_an_unbroken_excess_counts_and_it_is_told_once_in_a_while():
 def test_a_refused_eviction_is_tried_again_until_the_pod_is_going():
     node = Node(evict=True)
     node.refused = {"evict"}
-    assert [node.at(now, 1001) for now in (0, 30, 31)] == [[], [OVER_LIMIT, "evict"], []]
+    assert [node.at(now, 1065) for now in (0, 30, 31)] == [[], [OVER_LIMIT, "evict"], []]
     node.refused = set()
-    assert node.at(40, 1001) == ["evict", EVICTED]
+    assert node.at(40, 1065) == ["evict", EVICTED]
     node.pod.metadata.deletion_timestamp = "now"
-    assert node.at(50, 1001) == []
+    assert node.at(50, 1065) == []
+
+
+def test_a_slight_excess_is_told_but_does_not_count_towards_eviction():
+    node = Node(evict=True)
+    assert [node.at(now, 1064) for now in (0, 100)] == [[], [OVER_LIMIT]]
+    assert [node.at(now, 2000) for now in (101, 130, 131)] == [[], [], ["evict", EVICTED]]
 
 
 def test_a_container_cannot_make_the_agent_write_at_its_own_pace():

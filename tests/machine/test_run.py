@@ -297,7 +297,7 @@ def test_usage_shows_each_run_with_its_source(machine):
         Path(f"/proc/{ask(tenant)['pid']}/environ").read_text().partition("GPUSLICE_LIMITS=")[2]
     )
     assert "\nburst\n" in Path(limits.partition("\0")[0]).read_text()
-    shown = machine.spawn("simulate", machine.file, "--", *GPUSLICE, "usage", "-o", "json")
+    shown = machine.spawn("usage", "--simulate", machine.file, "-o", "json")
     (run,) = json.load(shown.stdout)["runs"]
     assert run == {
         "owner": f"{Path(TENANT[0]).name} (pid {tenant.pid})",

@@ -3,11 +3,11 @@
 Run as a script, it is that agent: the real meter, without Kubernetes.
 """
 
+import asyncio
 import os
 import secrets
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -125,9 +125,9 @@ class ContainerNode:
         self._containers.append(Container(self, grants, own_pids))
         return self._containers[-1]
 
-    def start_agent(self):
+    def start_agent(self, *prefix):
         """Returns once it has measured every container that there is."""
-        command = [sys.executable, "-m", __name__, self.state]
+        command = [*prefix, sys.executable, "-m", __name__, self.state]
         self._agent = subprocess.Popen(
             command, env=self.bench.bare(), cwd=CHECKOUT, stdout=subprocess.PIPE
         )
@@ -162,7 +162,7 @@ def _be_agent(state):
             meter.measure(tenants, cards)
             if not rounds:
                 print(flush=True)
-            time.sleep(meter.interval_seconds)
+            asyncio.run(meter.until_due())
 
 
 if __name__ == "__main__":

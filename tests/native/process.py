@@ -34,5 +34,6 @@ class Process:
 
     def kill(self):
         """Returns what it wrote to stderr."""
+        was_alive = self.popen.poll() is None
         self.popen.kill()
-        return self.popen.communicate()[1] if self.popen.returncode is None else ""
+        return self.popen.communicate()[1] if was_alive else "(it had ended)"

@@ -78,9 +78,11 @@ def test_contexts_take_their_allocations_with_them(bench):
     assert process("retain() and info()") == (414, 4096)
 
 
-def test_cards_are_matched_by_uuid_and_others_are_closed(bench):
+@pytest.mark.parametrize("names", ["2,0,1", "{2},{0},{1}", "{2:.12},{0:.12},1"])
+def test_hami_1218_cards_are_matched_by_uuid_and_others_are_closed(bench, names):
     bench.use(node(16000, 16000, 16000))
-    process = bench.start({**bench.limited(0, 1000, 2000), "CUDA_VISIBLE_DEVICES": "2,0,1"})
+    names = names.format(*(card.uuid for card in bench.machine.cards))
+    process = bench.start({**bench.limited(0, 1000, 2000), "CUDA_VISIBLE_DEVICES": names})
     assert process("retain(0) and alloc(100 * MIB) and info()") == (514, 2000)
     assert process("retain(1), out('cuDeviceTotalMem_v2', 1)") == (INVALID_DEVICE, 0)
     assert process("nvml(0)[:2], nvml(1)[:2]") == ((0, 1000), (514, 2000))
@@ -222,6 +224,34 @@ def test_a_library_kernel_is_measured_again_in_each_context(bench):
         -2,
     )
     assert process(f"call('cuCtxDestroy_v2', {second}) or alloc(MIB)") > 0
+
+
+def test_one_nvml_shutdown_too_many_does_not_end_measuring(bench):
+    process = bench.start(bench.limited(1000))
+    assert process("retain() and ctypes.CDLL('libnvidia-ml.so.1').nvmlShutdown()") == 0
+    assert process("grow('module', 500 * MIB), alloc(500 * MIB)") == (0, OUT_OF_MEMORY)
+
+
+def test_pools_that_shrink_in_two_processes_do_not_keep_them_measuring(bench):
+    environment = bench.limited(4000)
+    pair = [bench.start(environment) for _ in range(2)]
+    assert all(each("retain() and run(take('async', MIB))") == [] for each in pair * 2)
+    assert pair[0]("info()") == (828, 4000)
+    assert all(each("run(take('async', MIB))") == [] for each in pair * 2)
+    usage = bench.folder / "workload.usage"
+    card_section = slice(256 + 1024 * 256, 256 + 1024 * 256 + 64)  # holds the last survey's time
+    before = usage.read_bytes()[card_section]
+    assert all(each("run(take('async', MIB))") == [] for each in pair * 20)
+    assert usage.read_bytes()[card_section] == before != bytes(64)
+
+
+def test_a_pool_is_not_undone_at_the_price_of_waiting_for_its_stream(bench):
+    process = bench.start(bench.limited(820))
+    pool, first, second = process("retain() and (new_pool(), new_stream(), new_stream())")
+    allocate = f"out('cuMemAllocFromPoolAsync', 320 * MIB, {pool}, {{}})"
+    assert process(f"call('cuMemFreeAsync', {allocate.format(first)}, {first})") == 0
+    assert process(f"launcher(function(), 3600 * 10**9, {second})()") == 0
+    assert process(f"{allocate.format(second)}, alloc(MIB)") == (OUT_OF_MEMORY, OUT_OF_MEMORY)
 
 
 def test_an_array_that_turns_out_too_large_is_undone(bench):

@@ -1,5 +1,6 @@
 """How the libraries meet other programs: lookup routes, old systems and NVIDIA's headers."""
 
+import itertools
 import os
 import re
 import shutil
@@ -20,6 +21,31 @@ def needs(*programs):
     """CI has them all, so there a missing one fails."""
     missing = [name for name in programs if not shutil.which(name) and "CI" not in os.environ]
     return pytest.mark.skipif(bool(missing), reason=f"not installed: {', '.join(missing)}")
+
+
+def installed(package):
+    prefix = CHECKOUT / "build" / package.replace("=", "-")
+    if not (prefix / "done").exists():
+        run("micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", package)
+        (prefix / "done").touch()
+    return prefix
+
+
+@needs("micromamba")
+def test_nvidias_own_libcuda_hands_out_our_hooks_for_every_name_version_and_flag(bench):
+    """It answers these without a card. Versions before 3.2 mean the 32-bit forms."""
+    (driver,) = installed("cuda-compat=13.2").glob("**/libcuda.so.1")
+    process = bench.start(bench.limited(1024) | {"LD_LIBRARY_PATH": str(driver.parent)})
+    hooks = re.findall(r" T (cu\w+)", output("nm", "-D", "--defined-only", library()))
+    ours = set(process(f"[exported_by_limiter(name) for name in {hooks}]"))
+    asked = itertools.product(
+        sorted({re.sub(r"(_v\d)?(_ptsz)?$", "", name) for name in hooks}),
+        [3020, 4000, 7000, 10000, 11000, 11040, 12000, 12050, 12080, 13000, 13020],
+        [0, 1, 2],
+    )
+    found = process(f"{{each: looked_up(*each) for each in {list(asked)}}}")
+    assert sum(address in ours for address in found.values()) > 1000
+    assert [each for each, address in found.items() if address and address not in ours] == []
 
 
 def test_without_the_limiter_every_route_gets_what_it_asks(bench):
@@ -62,11 +88,8 @@ def test_the_limiter_needs_no_symbol_newer_than_glibc_2_17():
 
 @needs("micromamba")
 def test_hami_716_the_limit_holds_on_the_real_glibc_2_17(bench):
-    prefix = CHECKOUT / "build/glibc-2.17"
-    if not (prefix / "done").exists():
-        package = f"sysroot_linux-{'64' if os.uname().machine == 'x86_64' else 'aarch64'}=2.17"
-        run("micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", package)
-        (prefix / "done").touch()
+    processor = "64" if os.uname().machine == "x86_64" else "aarch64"
+    prefix = installed(f"sysroot_linux-{processor}=2.17")
     (root,) = prefix.glob("*/sysroot")
     old = [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/lib64", "-ldl", "-pthread"]
     driver = driver_library("libcuda.so.1")

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from gpuslice.agent.handover import Handovers
 from gpuslice.limiter.usage import Source, read_usage
 from testbed.host import wait_for
 from tests.builders import node
@@ -78,10 +79,10 @@ def test_usage_inside_equals_the_hosts_through_a_random_mix_with_kills(on, drive
     for step in range(1, 161):
         granted = mix.step()
         hosts = [container.host_mib(card) + mix.managed_mib(card) for card in (0, 1)]
+        assert granted is None or hosts[granted] <= 2500
         if expected is not Source.AGENT:
-            assert granted is None or hosts[granted] <= 2500
             assert step % 4 or watcher("[nvml(0)[0], nvml(1)[0]]") == hosts
-        elif step % 20 == 0:
+        elif step % 8 == 0:
             wait_for(
                 lambda h=hosts: watcher("[nvml(0)[0], nvml(1)[0]]") == h, "the next reading", 20
             )
@@ -98,14 +99,43 @@ def test_through_the_agent_a_context_is_measured_before_it_is_granted(on, bench)
     assert container.host_mib() == 0
 
 
-def test_through_the_agent_implicit_growth_refuses_allocations_from_the_next_reading_on(on):
+def test_through_the_agent_the_next_allocation_waits_for_implicit_growth_to_be_measured(on):
     machine = on(R550)
     container = machine.container(1000)
     machine.start_agent()
     grower, sibling = container.start_with_context(), container.start_with_context()
-    assert sibling("free(alloc(2 * MIB))") == grower("grow('module', 400 * MIB)") == 0
-    once = "free(p) if (p := alloc(2 * MIB)) > 0 else p"
-    wait_for(lambda: sibling(once) == OUT_OF_MEMORY, "a refusal", 20)
+    assert sibling("array(4096, 1, 100), free(alloc(2 * MIB))") == (OUT_OF_MEMORY, 0)
+    assert grower("grow('module', 400 * MIB)") == 0
+    assert sibling("alloc(2 * MIB)") == OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize("between", ["0", "function()"])
+def test_a_pools_shrinking_is_not_taken_off_twice(on, between):
+    machine = on(R550)
+    container = machine.container(2000)
+    machine.start_agent()
+    process, watcher = container.start_with_context(), container.start()
+    assert process("run(take('async', 1500 * MIB))") == []
+    process(between)
+    wait_for(lambda: watcher("nvml()[0]") < 500, "the agent's reading", 20)
+    granted = process("take('async', MIB) and [alloc(500 * MIB) > 0 for _ in range(6)]")
+    assert granted == [True] * 3 + [False] * 3
+
+
+def test_an_agent_that_cannot_see_the_processes_is_not_taken_for_a_source(on):
+    machine = on(R550)
+    container = machine.container(1000)
+    machine.start_agent("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
+    assert container.start_with_context()("info()") == (448, 1000)
+    assert source(container) is Source.ESTIMATE
+
+
+def test_a_graphics_process_counts_for_its_container(on):
+    container = on(R570).container(2000)
+    drawing = container.start("env", "GPUSLICE_SIM_GRAPHICS=1")
+    assert drawing("bypass_limiter() or retain() and alloc(500 * MIB)") > 0
+    process = container.start_with_context()
+    assert process("len(nvml()[2]), info()") == (1, (1328, 2000))
 
 
 @pytest.mark.parametrize("driver", [EARLY_535, R550])
@@ -166,3 +196,14 @@ def test_shares_on_a_driver_whose_samples_have_host_pids(on, agent):
         machine.start_agent()
     tenants = [container.start_with_context() for container in containers]
     assert shares(tenants, LONG, 16) == pytest.approx(caps, abs=3)
+
+
+@pytest.mark.parametrize("driver", [R550, R570])
+def test_a_container_bursts_only_while_the_card_is_otherwise_idle(on, driver):
+    machine = on(driver)
+    machine.handovers = Handovers(machine.state, machine.store, None, burst=True)
+    burster, neighbour = machine.container(2000, compute=20), machine.container(2000)
+    machine.start_agent()
+    tenants = [burster.start_with_context(), neighbour.start_with_context()]
+    assert shares(tenants[:1], 2_000_000, 2, settling=1)[0] > 90
+    assert shares(tenants, 2_000_000, 6)[0] == pytest.approx(20, abs=3)

@@ -185,6 +185,19 @@ def captured(stream, work):
     return error or out("cuGraphInstantiateWithFlags", graph, 0)
 
 
+def busy_graph(size, nanoseconds):
+    """An instantiated graph that holds `size` while a kernel runs."""
+    stream = new_stream()
+    launch = launcher(function(), nanoseconds, stream)
+
+    def work():
+        pointer = out("cuMemAllocAsync", size, stream)
+        launch()
+        call("cuMemFreeAsync", pointer, stream)
+
+    return captured(stream, work)
+
+
 def graph_of(size, times=1, frees=True, device=0):
     """A graph that allocates `size`, and frees it, so many times over. Also the last address."""
     graph, last, count = out("cuGraphCreate", 0), handle(0), 0
@@ -212,9 +225,14 @@ def take(way, size, device=0):
         pool = new_pool(device)
         got = out("cuMemAllocFromPoolAsync", size, pool, 0)
         undo = [("cuMemFreeAsync", got, 0), ("cuCtxSynchronize",), ("cuMemPoolDestroy", pool)]
-    elif way == "virtual":
-        got = physical(-(-size // (2 * MIB)) * 2 * MIB, device)
+    elif way in ("virtual", "mapped"):
+        size = -(-size // (2 * MIB)) * 2 * MIB
+        got = physical(size, device)
         undo = [("cuMemRelease", got)]
+        if way == "mapped" and got > 0:
+            start = mapped(size, got)
+            run(undo)
+            undo = [("cuMemUnmap", start, size), ("cuMemAddressFree", start, size)]
     elif way in ("array", "array3d"):
         got = array(16384, rows) if way == "array" else array(512, 512, -(-size // MIB))
         undo = [("cuArrayDestroy", got)]
@@ -350,6 +368,18 @@ def samples(index=0):
     return {}
 
 
+def looked_up(name, version, flags):
+    place = handle(0)
+    call("cuGetProcAddress_v2", name.encode(), ctypes.byref(place), version, flags, 0)
+    return place.value
+
+
+def exported_by_limiter(name):
+    with suppress(AttributeError):  # the driver has no such call, so neither has the limiter
+        found = getattr(ctypes.CDLL(os.environ["LD_PRELOAD"]), name)
+        return ctypes.cast(found, ctypes.c_void_p).value
+
+
 def bypass_limiter():
     """From now on, calls go straight to the driver, as they would from a private loader."""
     find = ctypes.CDLL("libdl.so.2").dlsym
@@ -373,6 +403,7 @@ def in_forked_child(function, fork=os.fork):
     if (pid := fork()) == 0:
         os.write(writer, repr(function()).encode())
         os._exit(0)
+    os.close(writer)
     os.waitpid(pid, 0)
     return os.read(reader, 1000).decode()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 OVER_LIMIT = "GpuMemoryOverLimit"
 EVICTED = "GpuMemoryEvicted"
 
+# The limiter lets a full container load a kernel, and that is no reason to end it.
+_SPARED_BYTES = 64 * MIB
 _REPEAT_EVENT_SECONDS = 600.0
 _RETRY_SECONDS = 10.0
 # A container decides what its source is said to be, and must not make us write at its own pace.
@@ -52,9 +55,14 @@ class Backstop:
     async def keep_measuring(self, meter: Meter) -> NoReturn:
         """Apart from `keep_acting`, so that limiters get their readings while the API is down."""
         while True:
-            usages = await asyncio.to_thread(meter.measure, self._tenants(), self._guard.cards)
+            try:
+                usages = await asyncio.to_thread(meter.measure, self._tenants(), self._guard.cards)
+            except Exception:  # whatever it is, kubelet must go on getting its answers
+                log.exception("cannot measure the containers")
+                usages = []
+                await asyncio.sleep(_RETRY_SECONDS)
             self.see(usages, time.monotonic())
-            await asyncio.sleep(meter.interval_seconds)
+            await meter.until_due()
 
     async def keep_acting(self) -> NoReturn:
         while True:
@@ -69,6 +77,10 @@ class Backstop:
                 due = now + self._grace
                 excess = self._excesses[key] = before.get(key) or _Excess(usage, now, now, due, due)
                 excess.usage, excess.seen_at = usage, now
+                if usage.used_bytes <= usage.limit_bytes + _SPARED_BYTES:
+                    excess.evict_at = math.inf
+                elif excess.evict_at == math.inf:
+                    excess.evict_at = due
         self._usages = usages
         self._measured.set()
 
@@ -137,6 +149,8 @@ class Backstop:
         if pod.metadata.annotations.get(USAGE_SOURCE) == text:
             return
         self._annotate_at[pod.metadata.uid] = now + _ANNOTATE_SECONDS
+        if Source.ESTIMATE in sources.values():
+            log.warning("pod %s can only estimate its usage; do we have host pids?", pod.full_name)
         try:
             path = pod_path(pod.namespace, pod.name)
             await self._api.annotate(path, pod.metadata.uid, {USAGE_SOURCE: text})

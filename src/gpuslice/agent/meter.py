@@ -1,12 +1,13 @@
 """Measuring each container from the host: NVML's processes, to their cgroups, to containers.
 
-Each container is told its own figures, for drivers that do not show them inside. Nothing here is
-safe to call from the event loop, since NVML can hang.
+Each container is told its own figures, for drivers that do not show them inside.
 """
 
+import asyncio
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,12 +19,13 @@ from gpuslice.core.units import MIB
 from gpuslice.hardware import activity
 from gpuslice.hardware.activity import CardActivity
 from gpuslice.limiter import readings
-from gpuslice.limiter.usage import Source, Told, read_usage
+from gpuslice.limiter.usage import Source, Told, read_usage, readings_wanted
 
 log = logging.getLogger(__name__)
 
 _FIRST_DRIVER_WITH_ALL_INSIDE = 570
 _FIRST_DRIVER_WITH_CGROUP_LIMITS = 615
+_POLL_SECONDS = 0.02
 
 _Container = tuple[str, str]  # a pod's UID, and the container's name
 
@@ -56,16 +58,27 @@ class Meter:
         self._cards: dict[str, CardActivity] = {}
         self._limited: set[tuple[str, str]] = set()
         self._warned: set[str] = set()
+        self._wanted: dict[_Container, int] = {}
+        self._took = 0.0
 
-    @property
-    def interval_seconds(self) -> float:
-        """Short where limiters depend on our readings."""
-        return 2.0 if self._driver >= _FIRST_DRIVER_WITH_ALL_INSIDE else 0.25
+    async def until_due(self) -> None:
+        """Soon, if a limiter is waiting. They cannot keep us busy over a quarter of the time."""
+        if self._driver >= _FIRST_DRIVER_WITH_ALL_INSIDE:
+            await asyncio.sleep(2)
+            return
+        await asyncio.sleep(min(3 * self._took, 2))
+        for _ in range(round(0.25 / _POLL_SECONDS)):
+            await asyncio.sleep(_POLL_SECONDS)
+            if self._wishes(self._wanted) != self._wanted:
+                return
 
     def measure(self, tenants: Mapping[str, Tenant], cards: Sequence[Card]) -> list[Usage]:
+        """Not for the event loop, since NVML can hang."""
+        start = time.monotonic()
         granted = [
             (uid, name) for uid, each in tenants.items() for name in each.record.containers()
         ]
+        self._wanted = self._wishes(granted)
         rounds = {}
         for container in granted:
             with suppress(OSError):  # it has not started
@@ -85,7 +98,11 @@ class Meter:
                 self._tell(record, container[1], rounds[container], on_cards, shown)
         if self._driver >= _FIRST_DRIVER_WITH_CGROUP_LIMITS:
             self._limit_cgroups(tenants)
+        self._took = time.monotonic() - start
         return usages
+
+    def _wishes(self, containers: Iterable[_Container]) -> dict[_Container, int]:
+        return {each: readings_wanted(self._store.files(*each).usage) for each in containers}
 
     def _refresh(self, card: Card) -> bool:
         try:

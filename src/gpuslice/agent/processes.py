@@ -1,5 +1,6 @@
 """Which pod and container a process is in. The agent needs the host's pid namespace to see them."""
 
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -64,5 +65,5 @@ def pods_with_processes() -> set[str]:
 
 
 def cgroup_v2_root() -> Path | None:
-    mounts = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
-    return next((Path(fields[1]) for fields in mounts if fields[2] == "cgroup2"), None)
+    mounts = (line.split(" ") for line in _read(os.getpid(), "mounts").split("\n"))
+    return next((Path(fields[1]) for fields in mounts if fields[2:3] == ["cgroup2"]), None)

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 NO_ROOM = 75
 
 _Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
+_Simulate = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Use simulated cards: a cluster file's first node."),
+]
 
 
 def run(
@@ -39,10 +43,7 @@ def run(
     wait: Annotated[
         bool, typer.Option("--wait", help="Queue for room, in order of arrival.")
     ] = False,
-    simulate: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Use simulated cards: a cluster file's first node."),
-    ] = None,
+    simulate: _Simulate = None,
 ) -> None:
     """Book part of a card and run a command under that limit.
 
@@ -51,16 +52,12 @@ def run(
     from gpuslice.local.booking import NoRoom
     from gpuslice.local.run import CannotStart
     from gpuslice.local.run import run as run_command
-    from gpuslice.local.state import State, state_folder
+    from gpuslice.local.state import State
 
     if burst and not compute:
         raise InputError("--burst needs --compute beside it")
     request = _request(Path(command[0]).name, memory, compute, gpus)
-    folder = state_folder()
-    if simulate is not None:
-        machine = _simulated_machine(simulate, None)
-        machine.enter()
-        folder = machine.folder
+    folder = _bookings_folder(simulate)
     for warning in request.warnings():
         say(f"warning: {warning}")
     on_wait = (lambda reason: say(f"waiting: {reason}")) if wait else None
@@ -80,6 +77,17 @@ def run(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         signal.raise_signal(signal.SIGINT)
     raise typer.Exit(status if status >= 0 else 128 - status)
+
+
+def _bookings_folder(simulated: Path | None) -> Path:
+    """Also moves this process onto the simulated machine, if there is one."""
+    from gpuslice.local.state import state_folder
+
+    if simulated is None:
+        return state_folder()
+    machine = _simulated_machine(simulated, None)
+    machine.enter()
+    return machine.folder
 
 
 def _request(program: str, memory: str | None, compute: int, gpus: int) -> Request:
@@ -104,15 +112,16 @@ def usage(
     output: Annotated[
         Format, typer.Option("--output", "-o", help="How to print it.")
     ] = Format.TABLE,
+    simulate: _Simulate = None,
 ) -> None:
     """Show what each run holds, and where its limiter gets that figure from."""
     from msgspec.structs import astuple
 
     from gpuslice.cli.reports import as_json
-    from gpuslice.local.state import State, state_folder
+    from gpuslice.local.state import State
     from gpuslice.local.usage import run_usages
 
-    runs = run_usages(State(state_folder()))
+    runs = run_usages(State(_bookings_folder(simulate)))
     header = ("RUN", "CARD", "LIMIT_MIB", "USED", "MANAGED", "COMPUTE", "SOURCE")
     rows = [astuple(each) for each in runs]
     print(as_json({"runs": runs}) if output is Format.JSON else table(header, rows))
@@ -165,7 +174,8 @@ def _simulated_machine(
     name = name or next(iter(nodes))
     if name not in nodes:
         raise InputError(f"{file}: has no node {name}; it has {', '.join(list(nodes)[:8])}")
-    return SimulatedMachine.create(state_folder(), nodes[name], driver=driver or DRIVER)
+    version = DRIVER if driver is None else driver
+    return SimulatedMachine.create(state_folder(), nodes[name], driver=version)
 
 
 def demo() -> None:

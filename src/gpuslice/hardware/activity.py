@@ -82,7 +82,8 @@ def set_cgroup_limit(uuid: str, cgroup: Path, limit_bytes: int) -> None:
     if not hasattr(pynvml, "nvmlDeviceSetMemoryLimits_v1"):
         raise InputError("the installed nvidia-ml-py is too old to set it")
     limits = pynvml.c_nvmlSetMemoryLimits_v1_t()
-    limits.nameSpace, limits.softLimit, limits.hardLimit = bytes(cgroup), 0, limit_bytes
+    limits.nameSpace = bytes(cgroup)
+    limits.softLimit = limits.hardLimit = limit_bytes  # the soft limit is what it is guaranteed
     try:
         pynvml.nvmlDeviceSetMemoryLimits_v1(pynvml.nvmlDeviceGetHandleByUUID(uuid), limits)
     except pynvml.NVMLError as error:

@@ -98,9 +98,10 @@ def _memory(handle: Any) -> _Memory | None:
 
 
 def process_bytes(handle: Any) -> dict[int, int]:
+    # Early 535 drivers changed the layout of the third version's entries without saying so.
     lists = (
-        pynvml.nvmlDeviceGetComputeRunningProcesses,
-        pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        pynvml.nvmlDeviceGetComputeRunningProcesses_v2,
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses_v2,
     )
     return {
         process.pid: process.usedGpuMemory or 0

@@ -113,6 +113,7 @@ class PodStatus(_Object):
     start_time: Any = None
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
+    ephemeral_container_statuses: list[ContainerStatus] = []
 
 
 class Pod(_Object):
@@ -149,6 +150,7 @@ class Pod(_Object):
     def container_names(self) -> dict[str, str]:
         """By the runtime's ID."""
         statuses = self.status.init_container_statuses + self.status.container_statuses
+        statuses += self.status.ephemeral_container_statuses
         return {status.container_id.rpartition("/")[2]: status.name for status in statuses}
 
     def containers(self) -> Iterator[tuple[Container, Role]]:

@@ -20,6 +20,7 @@ from gpuslice.core.units import MIB
 _SLOTS = 1024
 _FLOCK = struct.Struct("hhqqi4x")
 _WORD = struct.Struct("Q")
+_READINGS_WANTED_AT = (2 + MOST_CARDS) * _WORD.size
 _COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * _WORD.size
 _CARDS_AT, _CARD_SIZE = _COUNTS_AT + _SLOTS * _COUNTS_SIZE, 128
 
@@ -58,6 +59,13 @@ def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
                 for card, grant in enumerate(grants)
             }
     return dict.fromkeys((grant.uuid for grant in grants), Told())
+
+
+def readings_wanted(usage_path: Path) -> int:
+    """A number that changes when a process starts to wait for the agent's next reading."""
+    with suppress(OSError), _opened(usage_path) as descriptor:
+        return _word(descriptor, _READINGS_WANTED_AT)
+    return 0
 
 
 def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:

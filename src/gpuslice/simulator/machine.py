@@ -48,7 +48,7 @@ class SimulatedMachine:
                 f"node {node.name} has {len(node.cards)} cards; a simulated machine has from 1 to "
                 f"{_MOST_CARDS}"
             )
-        if not re.fullmatch(r"\d{3,4}(\.\d{1,3}){1,2}", driver, re.ASCII):
+        if not re.fullmatch(r"\d{3,4}(\.\d{1,3}){0,2}", driver, re.ASCII):
             raise InputError(f"{driver!r} is not a driver version; write it like {DRIVER}")
         description = _describe(node.cards, f"driver {driver}\ncontext {context_mib} {context_ms}")
         numa_nodes = str([card.numa for card in node.cards])
