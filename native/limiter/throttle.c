@@ -10,11 +10,14 @@
 #define SHORTEST_WAIT (2 * MILLISECOND)
 /* The kernel may be waiting for one that is still to be launched, so this must be bounded. */
 #define PATIENCE_WITH_NEW_KERNEL (100 * MILLISECOND)
+/* What is queued cannot be taken back when a neighbour starts. */
+#define LONGEST_BURST_QUEUE (50 * MILLISECOND)
 
 /* Under the card's timing lock. */
 struct looks {
     struct {
         int64_t at;
+        bool bursting;
         struct card_time last;
     } cards[MOST_CARDS];
 };
@@ -28,6 +31,7 @@ static void look_if_due(int card, int64_t now) {
     struct card_news news = card_time_look(card, &own()->cards[card].last);
     if (news.restarted) timing_take_provisional(card);
     if (news.busy) budget_charge(card, news.busy - timing_take_provisional(card));
+    own()->cards[card].bursting = news.others_idle;
     budget_set_idle(card, news.others_idle, timing_busy_until(card));
 }
 
@@ -63,10 +67,19 @@ static void wait_for_budget(int card) {
     }
 }
 
+static void keep_burst_short(int card) {
+    if (!own()->cards[card].bursting) return;
+    int64_t now = steady_time(), until = timing_busy_until(card) - LONGEST_BURST_QUEUE;
+    if (until - now < SHORTEST_WAIT) return;
+    while (now < until && now < timing_busy_until(card) - LONGEST_BURST_QUEUE)
+        now = nap(card, until - now);
+}
+
 struct timing *throttle(const struct place *place, const void *kernel, CUstream stream) {
     timing_lock(place->card);
     wait_to_know(place->card, kernel);
     wait_for_budget(place->card);
+    keep_burst_short(place->card);
     struct timing *timing = timing_begin(place, kernel, stream);
     timing_unlock(place->card);
     return timing;

@@ -109,6 +109,9 @@ void timing_collect(int card) {
         timing_assume(card, timing->kernel, duration);
     }
     restore_capture_mode(mode);
+    /* Only short kernels can be left, whatever their estimates have added up to. */
+    int64_t latest = steady_time() + SHORT_KERNELS_PER_TIMING * ALWAYS_TIMED_FROM;
+    if (all->oldest == all->next && all->busy_until > latest) all->busy_until = latest;
 }
 
 /* By chance, so that it cannot fall in step with the program's loop. */
