@@ -28,7 +28,7 @@ class Mix:
 
     def step(self):
         """Returns the card on which it was granted an allocation or a context, if it was."""
-        if len(self.held) < 3:
+        while len(self.held) < 3:
             self.held[self._start()] = []
         chance = self.chance
         process, card = chance.choice(list(self.held)), chance.randrange(self.cards)

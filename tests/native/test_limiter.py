@@ -226,6 +226,18 @@ def test_a_library_kernel_is_measured_again_in_each_context(bench):
     assert process(f"call('cuCtxDestroy_v2', {second}) or alloc(MIB)") > 0
 
 
+def test_a_kernel_that_gets_an_unloaded_ones_handle_is_measured_too(bench):
+    process = bench.start(bench.limited(600))
+    load = "(m := module(local={})) and out('cuModuleGetFunction', m, b'hungry')"
+    handles = set()
+    for _ in range(20):
+        handles.add(kernel := process(f"retain() and {load.format(1)}"))
+        assert process(f"launcher({kernel})(), call('cuModuleUnload', m)") == (0, 0)
+    assert (kernel := process(load.format(6400))) in handles
+    steps = f"free(alloc(MIB)), launcher({kernel})(), alloc(MIB)"
+    assert process(steps) == (0, 0, OUT_OF_MEMORY)
+
+
 def test_one_nvml_shutdown_too_many_does_not_end_measuring(bench):
     process = bench.start(bench.limited(1000))
     assert process("retain() and ctypes.CDLL('libnvidia-ml.so.1').nvmlShutdown()") == 0

@@ -64,6 +64,20 @@ def test_hami_core_174_279_and_315_other_interposers_resolve_as_without_us(bench
     assert int(printed) == os.getuid() + 4000
 
 
+def test_nvml_gets_its_own_answers_when_it_calls_its_own_exports(bench):
+    """NVIDIA's does, through the dynamic loader. The simulated one is linked not to."""
+    source = """
+        int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 8, 0; }
+        int count_inside(void) { unsigned count = 0; nvmlDeviceGetCount_v2(&count); return count; }
+    """
+    path = bench.folder / "libnvidia-ml.so.1"
+    output(
+        "cc", "-xc", "-", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, input=source
+    )
+    script = f"import ctypes; print(ctypes.CDLL('{path}').count_inside())"
+    assert output(sys.executable, "-c", script, env=bench.limited(1024)) == "8\n"
+
+
 def test_a_program_without_a_driver_notices_nothing():
     script = "import ctypes; print(hasattr(ctypes.CDLL(None), 'cuInit'))"
     environment = {**os.environ, "LD_PRELOAD": str(library())}
