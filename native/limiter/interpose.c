@@ -38,7 +38,8 @@ RARE void *driver_look_up(enum call call) {
     void *function = library ? real_dlsym()(library, names[call]) : NULL;
     if (!function) dlerror(); /* our failure must not show up in the program's next dlerror */
     if (library && !function) missing[call] = true;
-    return driver_functions[call] = function;
+    driver_functions[call] = function;
+    return function;
 }
 
 void driver_find_functions(void) {

@@ -61,5 +61,6 @@ BEFORE_SANITIZERS dlsym_function *real_dlsym(void) {
     if (!found && dlvsym) found = (uintptr_t)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
     if (!found && !dlvsym) dl_iterate_phdr(find_in_musl, &found);
     if (!found) abort();
-    return (dlsym_function *)(known = found);
+    known = found;
+    return (dlsym_function *)found;
 }

@@ -43,7 +43,9 @@ static nvmlDevice_t device_of(int card) {
     /* The program has shut NVML down more often than it started it. */
     if (result == NVML_ERROR_UNINITIALIZED && NVML(nvmlInit_v2) == NVML_SUCCESS)
         result = NVML(nvmlDeviceGetHandleByUUID, uuid, &device);
-    return result == NVML_SUCCESS ? own()->devices[card] = device : NULL;
+    if (result != NVML_SUCCESS) return NULL;
+    own()->devices[card] = device;
+    return device;
 }
 
 enum list { COMPUTING, DRAWING, SAMPLES };

@@ -233,7 +233,8 @@ def test_a_kernel_that_gets_an_unloaded_ones_handle_is_measured_too(bench):
     for _ in range(20):
         handles.add(kernel := process(f"retain() and {load.format(1)}"))
         assert process(f"launcher({kernel})(), call('cuModuleUnload', m)") == (0, 0)
-    assert (kernel := process(load.format(6400))) in handles
+    kernel = process(load.format(6400))
+    assert kernel in handles
     steps = f"free(alloc(MIB)), launcher({kernel})(), alloc(MIB)"
     assert process(steps) == (0, 0, OUT_OF_MEMORY)
 
