@@ -9,8 +9,14 @@ LIMITER := src/gpuslice/_native/libgpuslice.so
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
 
+# Many tests mostly wait, so they run side by side. The cluster gets the machine to itself.
 test: $(VENV)/installed-dev $(LIMITER)
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest --ignore tests/cluster --numprocesses 4 --dist loadfile
+	$(BIN)/pytest tests/cluster
+endif
 
 # With the machine's own Python, which has PyTorch, and installing nothing.
 test-gpu:
