@@ -271,7 +271,7 @@ bool account_check(int card) {
 
 uint64_t account_measured(int card) {
     struct tab *tab = own_tab(card);
-    bool measured = tab && tab->doubts == tab->settled && !CALLS_UNDER_WAY(tab->activity) &&
+    bool measured = tab && !has_doubt(tab) && !CALLS_UNDER_WAY(tab->activity) &&
                     usage->cards[card].source != FROM_COUNTING;
     return measured ? usage_device(usage_own_slot(), card) : 0;
 }

@@ -142,10 +142,10 @@ class Meter:
     ) -> None:
         found, others = [], []
         for position, grant in enumerate(record.grants_of(name)):
-            card, own = self._cards.get(grant.uuid), pids.get(grant.uuid, set())
-            if card is None or grant.uuid not in shown:
+            if grant.uuid not in shown:
                 others.append(100)
                 continue
+            card, own = self._cards[grant.uuid], pids.get(grant.uuid, set())
             others.append(card.percent_besides(own))
             for pid in own:
                 inside, busy = processes.pid_in_container(pid), card.busy_nanoseconds[pid]

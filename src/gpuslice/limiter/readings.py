@@ -6,15 +6,14 @@ It is changed in place, because the container has it mounted and mapped.
 import os
 import struct
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuslice.core.requests import MOST_CARDS
+from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
 from gpuslice.files.stored import write_atomically
 
-_WORD = struct.Struct("Q")
 _ROUND_BEGUN_AT, _WRITES_AT, _LATEST_AT = 8, 16, 24
 _LATEST = struct.Struct(f"QqQ{MOST_CARDS}Q")
 _PROCESS = struct.Struct("4Q")
@@ -31,14 +30,14 @@ class ProcessReading(NamedTuple):
 
 def ensure_readings(path: Path) -> None:
     if not path.is_file() or path.stat().st_size < _SIZE:
-        write_atomically(path, _WORD.pack(1).ljust(_SIZE, b"\0"))
+        write_atomically(path, WORD.pack(1).ljust(_SIZE, b"\0"))
 
 
 def begin_round(path: Path) -> int:
     """Call before asking the driver, so that the limiter knows which changes the answer holds."""
-    with _opened(path) as descriptor:
-        number = _read(descriptor, _ROUND_BEGUN_AT) + 1
-        os.pwrite(descriptor, _WORD.pack(number), _ROUND_BEGUN_AT)
+    with opened(path, os.O_RDWR | UNTRUSTED) as descriptor:
+        number = read_word(descriptor, _ROUND_BEGUN_AT) + 1
+        os.pwrite(descriptor, WORD.pack(number), _ROUND_BEGUN_AT)
     return number
 
 
@@ -48,22 +47,8 @@ def finish_round(
     processes = processes[:_MOST_PROCESSES]
     others = [*others_percent, *[0] * (MOST_CARDS - len(others_percent))]
     latest = _LATEST.pack(number, time.time_ns(), len(processes), *others)
-    with _opened(path) as descriptor:
-        writing = _read(descriptor, _WRITES_AT) | 1
-        os.pwrite(descriptor, _WORD.pack(writing), _WRITES_AT)
+    with opened(path, os.O_RDWR | UNTRUSTED) as descriptor:
+        writing = read_word(descriptor, _WRITES_AT) | 1
+        os.pwrite(descriptor, WORD.pack(writing), _WRITES_AT)
         os.pwrite(descriptor, latest + b"".join(_PROCESS.pack(*p) for p in processes), _LATEST_AT)
-        os.pwrite(descriptor, _WORD.pack(writing + 1), _WRITES_AT)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    # Without O_NONBLOCK, a container that took a lease on the file would hold us up.
-    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _read(descriptor: int, offset: int) -> int:
-    return int.from_bytes(os.pread(descriptor, _WORD.size, offset), "little")
+        os.pwrite(descriptor, WORD.pack(writing + 1), _WRITES_AT)

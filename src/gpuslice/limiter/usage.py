@@ -8,20 +8,20 @@ import enum
 import fcntl
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpuslice.core.grants import Grants
 from gpuslice.core.requests import MOST_CARDS
 from gpuslice.core.units import MIB
+from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
 
+_READ = os.O_RDONLY | UNTRUSTED
 _SLOTS = 1024
 _FLOCK = struct.Struct("hhqqi4x")
-_WORD = struct.Struct("Q")
-_READINGS_WANTED_AT = (2 + MOST_CARDS) * _WORD.size
-_COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * _WORD.size
+_READINGS_WANTED_AT = (2 + MOST_CARDS) * WORD.size
+_COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * WORD.size
 _CARDS_AT, _CARD_SIZE = _COUNTS_AT + _SLOTS * _COUNTS_SIZE, 128
 
 
@@ -44,15 +44,15 @@ class Told:
 
 def cuda_processes(usage_path: Path) -> set[int]:
     """The live processes that have a slot in a usage file. 0 stands for any we cannot see."""
-    with suppress(FileNotFoundError), _opened(usage_path) as descriptor:
+    with suppress(FileNotFoundError), opened(usage_path, _READ) as descriptor:
         return set(_live_slots(descriptor).values())
     return set()
 
 
 def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
     """By card UUID. `grants` are one container's, in the order of its limits file."""
-    with suppress(OSError), _opened(usage_path) as descriptor:
-        if _word(descriptor, 0) == 1:
+    with suppress(OSError), opened(usage_path, _READ) as descriptor:
+        if read_word(descriptor, 0) == 1:
             slots = list(_live_slots(descriptor))
             return {
                 grant.uuid: _told(descriptor, slots, card, (grant.memory_mib or 0) * MIB)
@@ -63,29 +63,16 @@ def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
 
 def readings_wanted(usage_path: Path) -> int:
     """A number that changes when a process starts to wait for the agent's next reading."""
-    with suppress(OSError), _opened(usage_path) as descriptor:
-        return _word(descriptor, _READINGS_WANTED_AT)
+    with suppress(OSError), opened(usage_path, _READ) as descriptor:
+        return read_word(descriptor, _READINGS_WANTED_AT)
     return 0
 
 
 def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
-    managed_at = _COUNTS_AT + (MOST_CARDS + card) * _WORD.size
-    managed = sum(_word(descriptor, managed_at + slot * _COUNTS_SIZE) for slot in slots)
-    source = dict(enumerate(Source, 1)).get(_word(descriptor, _CARDS_AT + card * _CARD_SIZE))
+    managed_at = _COUNTS_AT + (MOST_CARDS + card) * WORD.size
+    managed = sum(read_word(descriptor, managed_at + slot * _COUNTS_SIZE) for slot in slots)
+    source = dict(enumerate(Source, 1)).get(read_word(descriptor, _CARDS_AT + card * _CARD_SIZE))
     return Told(min(managed, limit), source)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _word(descriptor: int, offset: int) -> int:
-    return int(_WORD.unpack(os.pread(descriptor, _WORD.size, offset).ljust(_WORD.size, b"\0"))[0])
 
 
 def _live_slots(descriptor: int) -> dict[int, int]:

@@ -18,6 +18,7 @@ from msgspec import Struct
 from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grants
 from gpuslice.files import stored
+from gpuslice.files.descriptors import UNTRUSTED, opened
 from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder
 from gpuslice.limiter.files import limits_text
 from gpuslice.limiter.usage import cuda_processes
@@ -30,6 +31,7 @@ _SILENT_SECONDS = 5
 _RUN_FOLDER = "gpuslice-run-" + "[0-9a-f]" * 16
 _RUN_FILES = ("run.json", "limits", "usage", ".new-*")
 _MOST_RECORD_BYTES = 1 << 20
+_AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
 def state_folder() -> Path:
@@ -91,7 +93,7 @@ class State:
         make_shared_folder(self.folder)
         give_up_at = time.monotonic() + _LOCK_PATIENCE_SECONDS
         while True:
-            with _unstoppable(), _opened(self.folder) as descriptor:
+            with _unstoppable(), opened(self.folder, _AS_FOLDER) as descriptor:
                 if _try_lock(descriptor, fcntl.LOCK_EX):
                     yield
                     return
@@ -117,18 +119,9 @@ class State:
         folder = self.folder / f"gpuslice-run-{secrets.token_hex(8)}"
         with exact_modes():
             folder.mkdir(mode=0o755)
-        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        lock = os.open(folder, _AS_FOLDER | os.O_NOFOLLOW)
         fcntl.flock(lock, fcntl.LOCK_EX)
         return Claim(folder, lock)
-
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -155,7 +148,7 @@ def _remove(folder: Path) -> None:
 def _read_run(folder: Path) -> Run | None:
     if folder.is_symlink():
         return None
-    with _opened(folder) as descriptor:
+    with opened(folder, _AS_FOLDER) as descriptor:
         held = not _try_lock(descriptor, fcntl.LOCK_SH)
         silent = time.time() - os.fstat(descriptor).st_mtime > _SILENT_SECONDS
     pids = cuda_processes(folder / "usage")
@@ -163,7 +156,7 @@ def _read_run(folder: Path) -> Run | None:
         _remove(folder)
         return None
     path = folder / "run.json"
-    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+    with os.fdopen(os.open(path, os.O_RDONLY | UNTRUSTED), "rb") as file:
         text = file.read(_MOST_RECORD_BYTES) or b""
     return Run(
         folder.name, stored.decode(text, RunRecord, f"the live booking {path}"), pids, silent
