@@ -27,14 +27,15 @@ static bool read_cards(const char *folder) {
     long long total;
     int mig;
     bool readable =
-        fscanf(file, "gpuslice-sim 2 driver %31s context %llu %llu", machine.driver, &context_mib,
+        fscanf(file, "gpuslice-sim 3 driver %31s context %llu %llu", machine.driver, &context_mib,
                &context_ms) == 3 &&
         sscanf(machine.driver, "%d.%d", &machine.driver_major, &machine.driver_minor) >= 1;
     machine.in_container = is_handed_over(folder, "");
     for (int number = 0; readable && number < SIM_MOST_CARDS; number++) {
         struct sim_card card = {.number = number};
-        if (fscanf(file, " card %47s %31s %lld %llu %llu %d %d %95[^\n]", card.uuid, card.bus_id,
-                   &total, &reserved, &preused, &mig, &card.compute_mode, card.model) != 8)
+        if (fscanf(file, " card %47s %31s %lld %llu %llu %d %d %d.%d %95[^\n]", card.uuid,
+                   card.bus_id, &total, &reserved, &preused, &mig, &card.compute_mode,
+                   &card.capability_major, &card.capability_minor, card.model) != 10)
             break;
         card.size_known = total >= 0;
         /* A card that cannot tell its size shares the host's memory. */

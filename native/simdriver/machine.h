@@ -22,6 +22,7 @@ struct sim_card {
     bool size_known;
     bool mig;
     int compute_mode; /* as NVML numbers them; reported, but not enforced */
+    int capability_major, capability_minor; /* 0.0 if not known */
     uint64_t total, reserved;
     uint64_t preused; /* in use by nothing that the process list shows */
 };

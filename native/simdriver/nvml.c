@@ -133,6 +133,15 @@ nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned *minor) {
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int *major, int *minor) {
+    TRY(check_device(device, major));
+    TRY(check(minor));
+    if (!card_of(device)->capability_major) return NVML_ERROR_NOT_SUPPORTED;
+    *major = card_of(device)->capability_major;
+    *minor = card_of(device)->capability_minor;
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned size) {
     TRY(check_device(device, name));
     return copy_text(name, size, card_of(device)->model);

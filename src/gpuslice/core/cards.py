@@ -21,6 +21,12 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tenants: Count = DEFAULT_TENANTS
     numa: Count | None = None
     mig: bool = False
+    minor: Count | None = None  # the N of /dev/nvidiaN, which need not be the index
+    capability: tuple[Count, Count] | None = None
+
+    @property
+    def device_number(self) -> int:
+        return self.index if self.minor is None else self.minor
 
     @property
     def usable_mib(self) -> int | None:

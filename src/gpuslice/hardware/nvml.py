@@ -76,6 +76,7 @@ def _read_card(index: int) -> Reading:
     pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
     mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     compute_mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
+    capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     card = Card(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -85,6 +86,8 @@ def _read_card(index: int) -> Reading:
         numa=sysfs.numa_node(pci.busId) if pci else None,
         max_tenants=_TENANTS_BY_MODE.get(compute_mode, DEFAULT_TENANTS),
         mig=bool(mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
+        minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+        capability=tuple(capability) if capability else None,
     )
     return Reading(card, min(before.used, memory.used) if before and memory else 0, processes)
 

@@ -110,13 +110,14 @@ def _bus_id(position: int) -> str:
 
 
 def _describe(cards: tuple[Card, ...], settings: str) -> str:
-    lines = ["gpuslice-sim 2", settings]
+    lines = ["gpuslice-sim 3", settings]
     for position, card in enumerate(cards):
         total = -1 if card.total_mib is None else card.total_mib
         model = " ".join(card.model.encode("ascii", "replace").decode().split())[:63] or "unknown"
         mode = _COMPUTE_MODES.get(card.max_tenants, 0)
+        major, minor = card.capability or (0, 0)
         lines.append(
             f"card {card.uuid} {_bus_id(position)} {total} {card.reserved_mib} "
-            f"{card.unmanaged_mib} {int(card.mig)} {mode} {model}"
+            f"{card.unmanaged_mib} {int(card.mig)} {mode} {major}.{minor} {model}"
         )
     return "\n".join([*lines, ""])
