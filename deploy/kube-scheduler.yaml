@@ -31,3 +31,10 @@ extenders:
       - {name: gpuslice.io/memory, ignoredByScheduler: true}
       - {name: gpuslice.io/memory-percent, ignoredByScheduler: true}
       - {name: gpuslice.io/compute, ignoredByScheduler: true}
+      - {name: nvidia.com/gpu, ignoredByScheduler: true}
+      - {name: nvidia.com/gpumem, ignoredByScheduler: true}
+      - {name: nvidia.com/gpumem-percentage, ignoredByScheduler: true}
+      - {name: nvidia.com/gpucores, ignoredByScheduler: true}
+      - {name: tencent.com/vcuda-core, ignoredByScheduler: true}
+      - {name: tencent.com/vcuda-memory, ignoredByScheduler: true}
+      - {name: aliyun.com/gpu-mem, ignoredByScheduler: true}

@@ -15,7 +15,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: gpuslice-scheduler}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
 ---
@@ -24,6 +24,8 @@ kind: ClusterRole
 metadata: {name: gpuslice-agent}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  # To remove another system's resource once it stands at 0.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---

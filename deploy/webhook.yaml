@@ -9,14 +9,19 @@ webhooks:
       caBundle: ${WEBHOOK_CA_BASE64}
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
-    # Only pods that mention gpuslice depend on the webhook being up.
+    # Only pods that mention a GPU depend on the webhook being up.
     matchConditions:
-      - name: mentions-gpuslice
+      - name: mentions-a-gpu
         expression: >-
-          object.metadata.?annotations.orValue({}).exists(key, key.startsWith('gpuslice.io/')) ||
+          object.metadata.?annotations.orValue({}).exists(key, key.startsWith('gpuslice.io/') || key in [
+            'gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices', 'gpu-fraction-container-name',
+            'nvidia.com/gpu', 'nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores',
+            'tencent.com/vcuda-core', 'tencent.com/vcuda-memory', 'aliyun.com/gpu-mem',
+            'hami.io/vgpu-devices-allocated']) ||
           (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
-            c.?resources.?limits.orValue({}).exists(key, key.startsWith('gpuslice.io/')) ||
-            c.?resources.?requests.orValue({}).exists(key, key.startsWith('gpuslice.io/')))
+            [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(asked,
+              asked.exists(key, key.startsWith('gpuslice.io/') || (string(asked[key]) != '0' &&
+                key.matches('^(nvidia.com/(gpu|mig-)|tencent.com/vcuda-|aliyun.com/gpu-)')))))
     failurePolicy: Fail
     reinvocationPolicy: IfNeeded
     sideEffects: None

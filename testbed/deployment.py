@@ -15,6 +15,8 @@ CARDS = CHECKOUT / "testbed/cards.yaml"
 HANDOVERS = {"n1": "cdi", "n2": "env"}
 # n2's driver shows containers no usage, so its limiters depend on the agent.
 DRIVERS = {"n1": "580.65.06", "n2": "550.54.15"}
+# The namespace whose pods stay with the system that they were written for.
+LEFT_ALONE = "legacy"
 _AGENT_FLAGS = {"n1": ("--burst",), "n2": ("--evict-over-limit",)}
 
 _GPUSLICE = (sys.executable, "-m", "gpuslice")
@@ -85,6 +87,7 @@ class Deployment:
     def start_scheduler(self) -> None:
         command = self.cluster.in_network(
             *(*_GPUSLICE, "scheduler", "--webhook-address", _WEBHOOK),
+            *("--namespace-dialects", f"{LEFT_ALONE}=none"),
             *(
                 "--tls-cert",
                 self._folder / "webhook.crt",

@@ -31,8 +31,8 @@ def node(*sizes, name="a", **fields):
     return Node(name, cards(*sizes, node=name, **fields))
 
 
-def kube_node(node, lingering=()):
-    text = stored.encode(Inventory(cards=node.cards, lingering=tuple(lingering)))
+def kube_node(node, lingering=(), **inventory):
+    text = stored.encode(Inventory(cards=node.cards, lingering=tuple(lingering), **inventory))
     metadata = {"name": node.name, "annotations": {INVENTORY: text}}
     return msgspec.convert({"metadata": metadata}, KubeNode)
 
@@ -50,6 +50,11 @@ def container(name="main", memory=None, *, sidecar=False, command=None, fields=N
         **({"command": command} if command else {}),
         **(fields or {}),
     }
+
+
+def asking(limits, name="main", **options):
+    """A container with these limits, by their full names."""
+    return {**container(name, **options), "resources": {"limits": limits}}
 
 
 def manifest(name, *containers, init=(), annotations=None, **spec):

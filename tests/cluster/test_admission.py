@@ -5,7 +5,7 @@ import json
 import pytest
 
 from testbed.host import wait_for
-from tests.builders import container, manifest
+from tests.builders import asking, container, manifest
 from tests.cluster.api import ASSIGNMENT, PODS
 
 L40S = {"gpuslice.io/models": "L40S"}
@@ -45,10 +45,11 @@ def test_a_privileged_share_gets_a_warning(kube):
 def test_with_the_webhook_down_only_gpu_pods_are_refused(kube):
     """HAMi 653."""
     kube.cluster.daemon("gpuslice-scheduler").stop()
-    refused = kube.try_create(manifest("gpu", 1000))
-    assert refused.is_error
-    assert "pods.gpuslice.io" in refused.text
-    plain = container(command=["echo", '{"cards": []}'])
+    for gpu in (manifest("gpu", 1000), manifest("gpu", asking({"nvidia.com/gpu": 1}))):
+        refused = kube.try_create(gpu)
+        assert refused.is_error
+        assert "pods.gpuslice.io" in refused.text
+    plain = asking({"nvidia.com/gpu": 0}, command=["echo", '{"cards": []}'])
     kube.create(manifest("plain", plain, restartPolicy="Never"))
     assert kube.limits_seen("plain") == []
 

@@ -10,7 +10,7 @@ from gpuslice.core.ledger import Booking, Ledger
 from gpuslice.core.placement import place, regrant
 from gpuslice.core.policies import BestFit
 from gpuslice.core.refusals import explain
-from gpuslice.dialects.native import pod_request
+from gpuslice.dialects.pods import pod_request
 from tests.builders import cards, container, node, pod
 
 

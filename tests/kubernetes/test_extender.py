@@ -190,7 +190,7 @@ def test_a_share_in_an_init_container_avoids_kubelet_1_30():
     scheduler = Scheduler(machine := node(8000))
     old = kube_node(machine)
     old.status.node_info.kubelet_version = "v1.30.3"
-    scheduler.extender.see_node(old)
+    scheduler.books.see_node(old)
     assert scheduler.filter(pod("app", 100, init=[container("plain")])) == ["a"]
     assert scheduler.filter(pod("side", 100, init=[container("s", 100, sidecar=True)])) == []
     assert "kubelet 1.30" in scheduler.reason

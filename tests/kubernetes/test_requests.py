@@ -6,14 +6,14 @@ import pytest
 
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.requests import Request
-from gpuslice.dialects.native import pod_request
+from gpuslice.dialects.pods import pod_request
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.admission import admit
+from gpuslice.scheduler.admission import Rules, admit
 from tests.builders import container, manifest
 
 
 def admitted(raw):
-    admission = admit(msgspec.convert(raw, Pod), raw, "gpuslice")
+    admission = admit(msgspec.convert(raw, Pod), raw, Rules("gpuslice"))
     return jsonpatch.apply_patch(raw, admission.patch), admission.warnings
 
 
@@ -67,7 +67,7 @@ def test_an_invalid_request_names_the_field_and_the_fix(limits, annotations, wor
     [
         ({"requests": {"gpuslice.io/memory": "1Gi"}}, "put it under limits"),
         ({"requests": {"gpuslice.io/gpu": 1}, "limits": {"gpuslice.io/gpu": 2}}, "but the limit 2"),
-        ({"limits": {"gpuslice.io/gpu": 1, "nvidia.com/gpu": 1}}, "nvidia.com/gpu asks another"),
+        ({"limits": {"gpuslice.io/gpu": 1, "nvidia.com/gpu": 2}}, "nvidia.com/gpu asks for 2"),
     ],
 )
 def test_resources_that_disagree_are_refused(resources, words):

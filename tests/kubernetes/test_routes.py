@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
+from gpuslice.scheduler.admission import Rules
 from gpuslice.scheduler.routes import extender_app, webhook_app
 from tests.builders import container, node, pod
 from tests.kubernetes.harness import Scheduler
@@ -43,7 +44,7 @@ def test_a_malformed_body(path, caplog):
     scheduler.filter(pod("p", 1000))
     app = extender_app(scheduler.extender, lambda: True)
     for status, text in post(
-        webhook_app("gpuslice") if path == "/mutate" else app, path, *BAD_BODIES
+        webhook_app(Rules("gpuslice")) if path == "/mutate" else app, path, *BAD_BODIES
     ):
         assert status == 400
         assert json.loads(text)["Error"].startswith(f"the body of {path} is unusable: ")
@@ -52,7 +53,7 @@ def test_a_malformed_body(path, caplog):
 
 def test_a_malformed_pod_is_denied_by_the_webhook():
     review = {"request": {"uid": "u", "object": {"spec": {"containers": [{"name": 5}]}}}}
-    ((status, text),) = post(webhook_app("gpuslice"), "/mutate", json.dumps(review))
+    ((status, text),) = post(webhook_app(Rules("gpuslice")), "/mutate", json.dumps(review))
     answer = json.loads(text)["response"]
     assert (status, answer["uid"], answer["allowed"]) == (200, "u", False)
     assert "spec.containers[0].name" in answer["status"]["message"]

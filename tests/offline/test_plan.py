@@ -16,16 +16,6 @@ XML = (CHECKOUT / "tests/samples/nvidia-smi.xml").read_text()
 CSV = (CHECKOUT / "tests/samples/nvidia-smi.csv").read_text()
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(content, name="input.txt"):
-        text = content if isinstance(content, str | bytes) else json.dumps(content)
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return tmp_path / name
-
-    return write
-
-
 def plan(*documents, cluster=EXAMPLE):
     done = gpuslice("plan", "--cluster", cluster, "-o", "json", "-", stdin=yaml.dump_all(documents))
     return done.returncode, json.loads(done.stdout)
@@ -56,7 +46,7 @@ def test_the_json_contract():
 
 
 def test_waiting_and_invalid_pods_have_reasons_and_do_not_stop_the_rest():
-    foreign = container(fields={"resources": {"limits": {"nvidia.com/gpu": 1}}})
+    foreign = container(fields={"resources": {"limits": {"nvidia.com/gpumem": "1Gi"}}})
     status, report = plan(
         manifest("large", 50000),
         manifest("typo", container(memory=None, memory_percent="many")),

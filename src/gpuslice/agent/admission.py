@@ -11,6 +11,7 @@ from gpuslice.agent.identity import Listing, Slots, Turn
 from gpuslice.agent.proto.device_plugin_pb2 import Handover
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import Record
+from gpuslice.dialects.pods import environment
 from gpuslice.kube.api import PODS, Api, ApiError, pods_on
 from gpuslice.kube.objects import Pod
 
@@ -49,7 +50,9 @@ class Admission:
             self._refused = {*self._refused, turn.pod.metadata.uid} & self._guard.pods.keys()
             raise
         self._publisher.wake()
-        return self._handovers.describe(record, turn.container)
+        grants = record.grants_of(turn.container)
+        variables = environment(turn.pod, turn.container, grants, self._guard.cards)
+        return self._handovers.describe(record, turn.container, variables)
 
     async def pre_start(self, slots: Slots) -> None:
         try:

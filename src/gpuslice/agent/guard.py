@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
+from gpuslice.agent.guests import Guests
 from gpuslice.agent.records import Record, RecordStore
 from gpuslice.core.cards import Card, Node
 from gpuslice.core.errors import InvalidRequest
@@ -18,9 +19,9 @@ from gpuslice.core.placement import place, regrant
 from gpuslice.core.policies import Policy
 from gpuslice.core.refusals import explain
 from gpuslice.core.requests import PodRequest
-from gpuslice.dialects import native
 from gpuslice.dialects.holdings import takes_slots, usable_assignment
-from gpuslice.kube.annotations import Lingering
+from gpuslice.dialects.pods import container_requests, pod_request
+from gpuslice.kube.annotations import Inventory, Lingering
 from gpuslice.kube.objects import Pod
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Guard:
         self.cards: tuple[Card, ...] = ()
         self.records = {record.uid: record for record in store.load()}
         self.pods: dict[str, Pod] = {}  # those that take slots and have not finished
+        self.guests = Guests(node)
         self.node = node
         self._store = store
         self._policy = policy
@@ -50,19 +52,26 @@ class Guard:
     def list_pods(self, pods: Iterable[Pod]) -> None:
         self.pods = {}
         self._ended = set()
+        listed = set()
         for pod in pods:
+            listed.add(pod.metadata.uid)
             self.see_pod(pod)
+        for uid in self.guests.by_uid.keys() - listed:
+            self._see_guest_off(uid)
 
     def see_pod(self, pod: Pod) -> None:
         if pod.finished:
             self.forget_pod(pod)
         elif takes_slots(pod) and pod.metadata.uid not in self._ended:
             self.pods[pod.metadata.uid] = pod
+        elif pod.metadata.uid not in self._ended:
+            self.guests.see(pod)
 
     def forget_pod(self, pod: Pod) -> None:
         # Remembered, because a direct read can tell us before the watch has caught up.
         self._ended.add(pod.metadata.uid)
         self.pods.pop(pod.metadata.uid, None)
+        self._see_guest_off(pod.metadata.uid)
 
     def recover(self, published: Iterable[Lingering]) -> None:
         """Rebuilds what a wiped disk lost. Call once, after the first list."""
@@ -104,6 +113,14 @@ class Guard:
             if uid not in self.pods and not record.waiting
         )
 
+    def inventory(self) -> Inventory:
+        return Inventory(
+            cards=self.cards,
+            lingering=self.lingering(),
+            located=self.guests.located,
+            held_resources=self.guests.held_resources,
+        )
+
     def record_for(self, pod: Pod) -> Record:
         if pod.metadata.uid not in self.records:
             grants, waiting = self._decide(pod)
@@ -131,6 +148,13 @@ class Guard:
         indexes = ", ".join(str(state.card.index) for state in cards)
         reason = explain(f"pod {record.pod}", request, [replace(node, cards=cards)])
         return f"{reason} It is tied to card {indexes} and starts when there is room."
+
+    def _see_guest_off(self, uid: str) -> None:
+        """From here on it is like a pod of ours that has left: booked until its processes end."""
+        booking = self.guests.remove(uid, self.cards)
+        if booking is not None and booking.grants and not booking.cards_unknown:
+            record = Record(uid=uid, pod=booking.owner, grants=booking.grants, recovered=True)
+            self.records[uid] = record
 
     def _decide(self, pod: Pod) -> tuple[Grants, bool]:
         request = _request(pod)
@@ -161,13 +185,13 @@ class Guard:
 
     def _limits_of(self, record: Record) -> PodRequest:
         """Its cards are chosen, so annotations, which can be edited, have no more to say."""
-        return PodRequest(requests=native.container_requests(self.pods[record.uid]))
+        return PodRequest(requests=container_requests(self.pods[record.uid]))
 
     def _granted(self) -> NodeState:
         return self._state(lambda other: not other.waiting)
 
     def _state(self, counts: Callable[[Record], bool]) -> NodeState:
-        ledger = Ledger([Node(self.node, self.cards)])
+        ledger = Ledger([Node(self.node, self.cards)], self.guests.bookings(self.cards))
         for record in filter(counts, self.records.values()):
             ledger.book(record.uid, record.booking(self.node))
         for uid, pod in self.pods.items():
@@ -186,7 +210,7 @@ class Guard:
 
 def _request(pod: Pod) -> PodRequest:
     try:
-        return native.pod_request(pod)
+        return pod_request(pod)
     except InvalidRequest as error:
         raise Refusal(f"pod {pod.full_name}: {error}") from error
 

@@ -13,6 +13,7 @@ from gpuslice.files.stored import write_atomically
 from gpuslice.limiter.files import CONTAINER_FOLDER, LIBRARY_NAME, library, limits_text
 from gpuslice.limiter.readings import ensure_readings
 
+_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 _USAGE = CONTAINER_FOLDER / "usage"
 _READINGS = CONTAINER_FOLDER / "readings"
 
@@ -32,7 +33,7 @@ class Handovers:
         write_atomically(self._library, library().read_bytes(), 0o755)
         write_atomically(self._preload, f"{CONTAINER_FOLDER / LIBRARY_NAME}\n".encode())
 
-    def describe(self, record: Record, container: str) -> Handover:
+    def describe(self, record: Record, container: str, variables: dict[str, str]) -> Handover:
         """kubelet keeps this answer for the pod's whole life."""
         uuids = [grant.uuid for grant in record.grants_of(container)]
         files = self._store.files(record.uid, container)
@@ -44,10 +45,10 @@ class Handovers:
             _mount(files.usage, str(_USAGE), read_only=False),
         ]
         if self._cdi_kind is None:
-            return Handover(env={"NVIDIA_VISIBLE_DEVICES": ",".join(uuids)}, mounts=mounts)
+            return Handover(env=variables | {_VISIBLE: ",".join(uuids)}, mounts=mounts)
         # CUDA images set the variable to `all`, which NVIDIA's runtime would act on.
         devices = [CdiDevice(name=f"{self._cdi_kind}={uuid}") for uuid in uuids]
-        return Handover(env={"NVIDIA_VISIBLE_DEVICES": "void"}, mounts=mounts, cdi_devices=devices)
+        return Handover(env=variables | {_VISIBLE: "void"}, mounts=mounts, cdi_devices=devices)
 
     def prepare(self, record: Record) -> None:
         """Creates the files that `describe` named, before any container of the pod starts."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import grpc
 
+from gpuslice.agent.guests import Devices
 from gpuslice.agent.identity import Listing
 from gpuslice.agent.proto.device_plugin_pb2 import Empty, Options, Registration
 from gpuslice.agent.proto.pod_resources_pb2 import Container, ListRequest, ListResponse
@@ -34,6 +35,12 @@ class Kubelet:
         Empty.FromString(await _call(self._registry, method, registration.SerializeToString()))
 
     async def list_pods(self) -> Listing:
+        return {
+            pod: {name: each.get(native.GPU, frozenset()) for name, each in containers.items()}
+            for pod, containers in (await self.list_devices()).items()
+        }
+
+    async def list_devices(self) -> Devices:
         """Retries until cancelled: the API is rate limited, and starts late after a restart."""
         method = "/v1.PodResourcesLister/List"
         while True:
@@ -43,14 +50,16 @@ class Kubelet:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             return {
-                f"{pod.namespace}/{pod.name}": {each.name: _slots(each) for each in pod.containers}
+                f"{pod.namespace}/{pod.name}": {each.name: _ids(each) for each in pod.containers}
                 for pod in ListResponse.FromString(reply).pods
             }
 
 
-def _slots(container: Container) -> frozenset[str]:
-    ours = (devices for devices in container.devices if devices.resource == native.GPU)
-    return frozenset(slot for devices in ours for slot in devices.ids)
+def _ids(container: Container) -> dict[str, frozenset[str]]:
+    ids: dict[str, frozenset[str]] = {}
+    for devices in container.devices:
+        ids[devices.resource] = ids.get(devices.resource, frozenset()).union(devices.ids)
+    return ids
 
 
 async def _call(socket: Path, method: str, request: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Keeping the API server's picture of this node true: inventory, assignments and heartbeat."""
+"""Keeping the API server's picture of this node true: inventory, labels, assignments, heartbeat."""
 
 import asyncio
 import logging
@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from gpuslice.agent.guard import Guard
+from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
-from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, INVENTORY, Inventory
+from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, INVENTORY
 from gpuslice.kube.api import NODES, Api, ApiError, leases_path, pod_path
 from gpuslice.kube.objects import KubeNode, Metadata
 from gpuslice.kube.service import woken
@@ -24,6 +25,8 @@ _RETRY_SECONDS = 1.0
 class Publisher:
     def __init__(self, api: Api, guard: Guard, node: str, namespace: str) -> None:
         self.node: KubeNode | None = None
+        # As we last derived them, which tells ours from others'. None leaves labels alone.
+        self.labels: dict[str, str] | None = None
         self._api = api
         self._guard = guard
         self._name = node
@@ -50,7 +53,7 @@ class Publisher:
         try:
             while True:
                 try:
-                    await self._publish()
+                    await self.publish()
                 except ApiError as error:
                     log.warning("cannot publish: %s", error)
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -68,13 +71,13 @@ class Publisher:
             path = pod_path(pod.namespace, pod.name)
             await self._annotate(path, pod.metadata, ASSIGNMENT, stored.encode(record.assignment()))
 
-    async def _publish(self) -> None:
-        if self.node is None:
+    async def publish(self) -> None:
+        if (node := self.node) is None:
             return
         # The inventory goes first, so that the scheduler never hears us and trusts an old one.
-        inventory = Inventory(cards=self._guard.cards, lingering=self._guard.lingering())
-        path = f"{NODES}/{self._name}"
-        await self._annotate(path, self.node.metadata, INVENTORY, stored.encode(inventory))
+        path, inventory = f"{NODES}/{self._name}", self._guard.inventory()
+        await self._label(path, node.metadata, node_labels(inventory.cards))
+        await self._annotate(path, node.metadata, INVENTORY, stored.encode(inventory))
         if self._announced != self._serving or time.monotonic() >= self._renew_at:
             await self._heartbeat()
         for uid in list(self._guard.records):
@@ -89,6 +92,27 @@ class Publisher:
             for uid, write in self._written.items()
             if uid in self._guard.pods or (self.node and uid == self.node.metadata.uid)
         }
+
+    async def _label(self, path: str, seen: Metadata, labels: dict[str, str]) -> None:
+        """A value that someone else has set stays, and so does everything while no card answers."""
+        if self.labels is None or not labels:
+            return
+        changes = {
+            key: labels.get(key)
+            for key in labels | self.labels
+            if seen.labels.get(key) in (None, self.labels.get(key))
+            and seen.labels.get(key) != labels.get(key)
+        }
+        try:
+            if changes:
+                await self._api.patch(path, {"metadata": {"uid": seen.uid, "labels": changes}})
+        except ApiError as error:
+            if error.status not in (400, 403, 422):
+                raise
+            log.warning("the node's labels are left alone from now on: %s", error)
+            self.labels = None
+        else:
+            self.labels = labels
 
     async def _annotate(self, path: str, seen: Metadata, key: str, text: str) -> None:
         version, written = self._written.get(seen.uid, (None, None))

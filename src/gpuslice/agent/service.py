@@ -19,14 +19,16 @@ from gpuslice.agent.meter import Meter
 from gpuslice.agent.plugin import Plugin
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import RecordStore
+from gpuslice.agent.takeover import Takeover
 from gpuslice.core.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grants
 from gpuslice.core.policies import Policy
+from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
 from gpuslice.hardware import nvml
 from gpuslice.hardware.unmanaged import with_unmanaged
-from gpuslice.kube.annotations import Lingering, read_inventory
+from gpuslice.kube.annotations import Inventory, read_inventory
 from gpuslice.kube.api import NODES, PODS, Api, pods_on
 from gpuslice.kube.objects import KubeNode, Pod
 from gpuslice.kube.service import woken
@@ -53,6 +55,7 @@ class Settings:
     burst: bool
     over_limit_grace_seconds: int
     evict_over_limit: bool
+    node_labels: bool
 
 
 async def serve(settings: Settings) -> None:
@@ -62,6 +65,16 @@ async def serve(settings: Settings) -> None:
             await _Agent(api, settings).run()
         finally:
             await api.close()
+
+
+def survey_cards(guard: Guard, earlier: dict[str, Grants]) -> list[Card]:
+    readings = nvml.read_cards()
+    # Tenants may come and go during the reading, and none must pass for a stranger.
+    grants = earlier | {each.uid: each.grants for each in list(guard.records.values())}
+    # On the bare cards, or a whole card's booking would shrink by its own tenant's memory.
+    guests = guard.guests.bookings(tuple(reading.card for reading in readings))
+    grants |= {uid: booking.grants for uid, booking in guests.items()}
+    return [with_unmanaged(reading, grants, processes.pod_of) for reading in readings]
 
 
 class _Agent:
@@ -79,6 +92,9 @@ class _Agent:
         self._publisher = Publisher(api, self._guard, settings.node, settings.namespace)
         admission = Admission(api, self._guard, self._handovers, self._publisher, kubelet.list_pods)
         self._plugin = Plugin(kubelet, admission, self._publisher.set_serving)
+        self._takeover = Takeover(
+            api, self._guard.guests, lambda: self._publisher.node, kubelet.list_devices
+        )
 
     async def run(self) -> None:
         pods, node = self._watches()
@@ -88,7 +104,11 @@ class _Agent:
             tasks.create_task(node.run(self._api))
             await pods.listed.wait()
             await node.listed.wait()
-            self._guard.recover(self._published_lingering())
+            published = self._published_inventory()
+            self._guard.recover(published.lingering)
+            self._guard.guests.recover(published.located, published.held_resources)
+            if self._settings.node_labels:
+                self._publisher.labels = node_labels(published.cards)
             # 2. Read the cards. Only now can our tenants' memory be told from strangers'.
             await self._survey()
             self._handovers.install_limiter()
@@ -99,6 +119,7 @@ class _Agent:
             tasks.create_task(self._keep_surveying())
             tasks.create_task(self._backstop.keep_measuring(self._meter))
             tasks.create_task(self._backstop.keep_acting())
+            tasks.create_task(self._takeover.run(self._changed.set))
             tasks.create_task(self._publisher.run())
             tasks.create_task(self._plugin.run())
 
@@ -128,7 +149,7 @@ class _Agent:
 
         return handle
 
-    def _published_lingering(self) -> tuple[Lingering, ...]:
+    def _published_inventory(self) -> Inventory:
         node = self._publisher.node
         if node is None:
             raise InputError(f"the cluster has no node {self._settings.node}; see --node-name")
@@ -138,8 +159,8 @@ class _Agent:
             raise
         except stored.UnreadableRecord as error:
             log.warning("%s; it will be replaced", error)
-            return ()
-        return inventory.lingering if inventory else ()
+            inventory = None
+        return inventory or Inventory(cards=())
 
     async def _keep_settled(self) -> NoReturn:
         while True:
@@ -159,18 +180,12 @@ class _Agent:
     async def _survey(self) -> None:
         # In a thread, because NVML can hang for seconds and Allocate must not.
         before = {uid: record.grants for uid, record in self._guard.records.items()}
-        cards = await asyncio.to_thread(self._read_cards, before)
+        found = await asyncio.to_thread(survey_cards, self._guard, before)
+        cards = tuple(map(self._as_configured, found))
         if cards != self._guard.cards:
             self._guard.cards = cards
             self._plugin.advertise(cards)
             self._changed.set()
-
-    def _read_cards(self, earlier: dict[str, Grants]) -> tuple[Card, ...]:
-        readings = nvml.read_cards()
-        # Tenants may come and go during the reading, and none must pass for a stranger.
-        grants = earlier | {each.uid: each.grants for each in list(self._guard.records.values())}
-        cards = (with_unmanaged(reading, grants, processes.pod_of) for reading in readings)
-        return tuple(map(self._as_configured, cards))
 
     def _as_configured(self, card: Card) -> Card:
         held_by_compute_mode = card.max_tenants < DEFAULT_TENANTS

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gpuslice import __version__
-from gpuslice.cli import cluster, machine, plan
+from gpuslice.cli import audit, cluster, machine, plan
 from gpuslice.cli.output import say
 from gpuslice.core.errors import InputError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(machine.run)
 app.command()(machine.usage)
 app.command()(plan.plan)
+app.command()(audit.audit)
 app.command()(machine.demo)
 app.command()(machine.simulate)
 app.command()(cluster.scheduler)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from gpuslice.cli.options import AliyunUnit, Dialects, NamespaceDialects
 from gpuslice.cli.output import log_as_service
 from gpuslice.core import units
 from gpuslice.core.cards import DEFAULT_TENANTS
@@ -35,8 +36,12 @@ def scheduler(
     ] = "gpuslice",
     policy: _Policy = DEFAULT_POLICY,
     namespace: _Namespace = "gpuslice",
+    dialects: Dialects = "all",
+    namespace_dialects: NamespaceDialects = None,
+    aliyun_unit: AliyunUnit = "GiB",
 ) -> None:
     """Serve the admission webhook and the kube-scheduler extender."""
+    from gpuslice.dialects.switches import Switches
     from gpuslice.kube.service import run_service
     from gpuslice.scheduler.service import Settings, serve
 
@@ -48,6 +53,7 @@ def scheduler(
         scheduler_name=scheduler_name,
         policy=policy_named(policy),
         namespace=namespace,
+        switches=Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit),
     )
     log_as_service()
     run_service(serve(settings))
@@ -102,6 +108,9 @@ def agent(
     evict_over_limit: Annotated[
         bool, typer.Option("--evict-over-limit", help="Also evict such a container's pod.")
     ] = False,
+    node_labels: Annotated[
+        bool, typer.Option(help="Set the nvidia.com/gpu.* labels that the node lacks.")
+    ] = True,
     policy: _Policy = DEFAULT_POLICY,
     namespace: _Namespace = "gpuslice",
 ) -> None:
@@ -123,6 +132,7 @@ def agent(
         burst=burst,
         over_limit_grace_seconds=over_limit_grace,
         evict_over_limit=evict_over_limit,
+        node_labels=node_labels,
         policy=policy_named(policy),
         namespace=namespace,
     )

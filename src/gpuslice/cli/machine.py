@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpuslice.cli.options import Output
 from gpuslice.cli.output import Format, say, table
 from gpuslice.core import units
 from gpuslice.core.errors import InputError
@@ -109,9 +110,7 @@ def _request(program: str, memory: str | None, compute: int, gpus: int) -> Reque
 
 
 def usage(
-    output: Annotated[
-        Format, typer.Option("--output", "-o", help="How to print it.")
-    ] = Format.TABLE,
+    output: Output = Format.TABLE,
     simulate: _Simulate = None,
 ) -> None:
     """Show what each run holds, and where its limiter gets that figure from."""

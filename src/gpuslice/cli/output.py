@@ -5,6 +5,8 @@ import logging
 import sys
 from collections.abc import Sequence
 
+_MOST_WIDTH = 100  # a longer cell pushes its own row out of line, and not every row
+
 
 class Format(enum.StrEnum):
     TABLE = "table"
@@ -25,7 +27,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str | int | None]]) -> 
     """Numbers are set to the right, and unknown is `-`."""
     cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in (header, *rows)]
     columns = range(len(header))
-    widths = [max(len(row[at]) for row in cells) for at in columns]
+    widths = [min(_MOST_WIDTH, max(len(row[at]) for row in cells)) for at in columns]
     numeric = [any(isinstance(row[at], int) for row in rows) for at in columns]
     return "\n".join(
         "  ".join(

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from gpuslice.cli.options import AliyunUnit, ClusterFiles, Dialects, NamespaceDialects, Output
 from gpuslice.cli.output import Format, say
 from gpuslice.core.policies import DEFAULT_POLICY, policy_named
 
@@ -12,16 +13,12 @@ def plan(
         list[Path] | None,
         typer.Argument(metavar="[PODS]...", help="Manifests, as YAML or JSON; - is stdin."),
     ] = None,
-    cluster: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="FILE",
-            help="A cluster file, nvidia-smi dump or kubectl dump; may be repeated. "
-            "Default: the kubeconfig's cluster, or else this machine.",
-        ),
-    ] = None,
+    cluster: ClusterFiles = None,
     policy: Annotated[str, typer.Option(help="The placement policy.")] = DEFAULT_POLICY,
-    output: Annotated[Format, typer.Option("--output", "-o", help="Format.")] = Format.TABLE,
+    dialects: Dialects = "all",
+    namespace_dialects: NamespaceDialects = None,
+    aliyun_unit: AliyunUnit = "GiB",
+    output: Output = Format.TABLE,
 ) -> None:
     """Show where pods would go, changing nothing.
 
@@ -29,18 +26,24 @@ def plan(
     """
     from gpuslice.cli import reports
     from gpuslice.cli.snapshot import take_snapshot
+    from gpuslice.dialects.switches import Switches
     from gpuslice.offline.manifests import read_pods
     from gpuslice.offline.plan import plan as make_plan
 
     chosen_policy = policy_named(policy)
+    switches = Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit)
     snapshot = take_snapshot(cluster or [])
     notes = snapshot.notes()
     templates = []
     for path in pods or []:
-        found, skipped = read_pods(path)
-        templates += found
-        notes += skipped or ([] if found else [f"{path}: holds no pods"])
-    outcomes, nodes = make_plan(snapshot, templates, chosen_policy)
+        wanted = read_pods(path)
+        templates += wanted.pods
+        for quota in wanted.quotas:
+            snapshot.quotas.see(quota)
+        notes += wanted.notes or (
+            [] if wanted.pods or wanted.quotas else [f"{path}: holds no pods"]
+        )
+    outcomes, nodes = make_plan(snapshot, templates, chosen_policy, switches)
 
     for note in notes:
         say(note)

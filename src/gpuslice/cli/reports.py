@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from gpuslice.cli.output import plain, table
-from gpuslice.core.ledger import NodeState
+from gpuslice.core.ledger import CardState, NodeState
+from gpuslice.dialects.records.nodes import MADE_UP
 from gpuslice.offline.plan import Outcome
 
 
@@ -37,7 +38,7 @@ class CardReport(Struct):
     bookable_mib: int | None
     booked_mib: int | None
     free_mib: int | None
-    uuid: str
+    uuid: str | None
 
 
 def pod_report(outcome: Outcome) -> PodReport:
@@ -47,29 +48,29 @@ def pod_report(outcome: Outcome) -> PodReport:
 
 
 def card_reports(nodes: Iterable[NodeState]) -> list[CardReport]:
-    reports = []
-    for node in nodes:
-        for state in node.cards:
-            card = state.card
-            unknown = card.total_mib is None and state.booked.whole > 0
-            reports.append(
-                CardReport(
-                    node=node.name,
-                    index=card.index,
-                    model=card.model,
-                    numa=card.numa,
-                    total_mib=card.total_mib,
-                    bookable_mib=card.bookable_mib,
-                    booked_mib=None if unknown else state.booked.memory_mib,
-                    free_mib=state.free_mib,
-                    uuid=card.uuid,
-                )
-            )
-    return reports
+    return [card_report(node.name, state) for node in nodes for state in node.cards]
+
+
+def card_report(node: str, state: CardState) -> CardReport:
+    card = state.card
+    unknown = card.total_mib is None and state.booked.whole > 0
+    return CardReport(
+        node=node,
+        index=card.index,
+        model=card.model,
+        numa=card.numa,
+        total_mib=card.total_mib,
+        bookable_mib=card.bookable_mib,
+        booked_mib=None if unknown else state.booked.memory_mib,
+        free_mib=state.free_mib,
+        uuid=None if card.uuid.startswith(MADE_UP) else card.uuid,
+    )
 
 
 def as_json(report: object) -> str:
-    return json.dumps(msgspec.to_builtins(report), indent=2)
+    """Always ASCII, so that no name can act on a terminal or fail in a locale."""
+    text = msgspec.json.format(msgspec.json.encode(report), indent=2)
+    return text.decode() if text.isascii() else json.dumps(json.loads(text), indent=2)
 
 
 def pod_table(pods: Sequence[PodReport]) -> str:

@@ -35,6 +35,8 @@ def misfit(state: CardState, grants: Sequence[Grant], accepted: CardFilter) -> M
         return Misfit.MIG
     if taken.whole:
         return Misfit.TAKEN_WHOLE
+    if accepted.only_unused and taken.tenants:
+        return Misfit.SHARED
     bookable = card.bookable_mib
     if bookable is None and not all(grant.whole for grant in grants):
         return Misfit.UNKNOWN_SIZE

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from gpuslice.core.cards import Card
+from gpuslice.core.cards import FULL_COMPUTE, Card
+from gpuslice.core.quotas import Charge
 from gpuslice.core.requests import Request, Role
 from gpuslice.core.units import Count
 
@@ -49,11 +50,12 @@ NO_LOAD = Load()
 def grant_for(request: Request, card: Card) -> Grant:
     """What `request` would get on `card`, whether or not there is room."""
     memory = request.memory_mib
-    all_of_it = request.memory_percent == 100 and card.unmanaged_mib <= card.tolerated_mib
-    if request.whole or all_of_it:
+    undisturbed = card.unmanaged_mib <= card.tolerated_mib
+    whole = request.whole or (undisturbed and _means_all(request, card))
+    if whole or (undisturbed and request.memory_percent == 100):
         memory = card.bookable_mib
     elif request.memory_percent is not None and card.usable_mib is not None:
-        memory = card.usable_mib * request.memory_percent // 100
+        memory = max(1, card.usable_mib * request.memory_percent // 100)
     return Grant(
         container=request.container,
         role=request.role,
@@ -61,8 +63,14 @@ def grant_for(request: Request, card: Card) -> Grant:
         index=card.index,
         memory_mib=memory,
         compute=request.compute,
-        whole=request.whole,
+        whole=whole or request.exclusive,
     )
+
+
+def _means_all(request: Request, card: Card) -> bool:
+    if not request.up_to_total or request.memory_mib is None or card.total_mib is None:
+        return False
+    return (card.bookable_mib or 0) < request.memory_mib <= card.total_mib
 
 
 def stages(grants: Iterable[Grant]) -> Iterator[Load]:
@@ -99,6 +107,16 @@ def peaks(grants: Iterable[Grant]) -> dict[str, Load]:
     return {uuid: peak(on_card) for uuid, on_card in by_card(grants).items()}
 
 
+def charge(grants: Grants) -> Charge:
+    """A pod's peak on each card. A card that it has to itself counts for all its compute."""
+    loads = peaks(grants).values()
+    return Charge(
+        sum(load.memory_mib for load in loads),
+        sum(FULL_COMPUTE if load.whole else load.compute for load in loads),
+        sum(grant.memory_mib is None for grant in grants),
+    )
+
+
 def answers(grants: Sequence[Grant], requests: Sequence[Request]) -> bool:
     """Whether `grants` could be the result of placing `requests`."""
     wanted = [request for request in requests for _ in range(request.cards)]
@@ -106,10 +124,21 @@ def answers(grants: Sequence[Grant], requests: Sequence[Request]) -> bool:
         return False
     if len({(grant.container, grant.uuid) for grant in grants}) != len(grants):
         return False
-    return all(
-        (grant.container, grant.role, grant.compute, grant.whole)
-        == (request.container, request.role, request.compute, request.whole)
+    pairs = list(zip(grants, wanted, strict=True))
+    if len({grant.uuid for grant, request in pairs if request.together}) > 1:
+        return False
+    return all(_could_answer(grant, request) for grant, request in pairs)
+
+
+def _could_answer(grant: Grant, request: Request) -> bool:
+    if (grant.container, grant.role) != (request.container, request.role):
+        return False
+    if grant.compute != request.compute:
+        return False
+    if grant.whole and request.up_to_total and request.memory_mib is not None:
+        return grant.memory_mib is not None and grant.memory_mib <= request.memory_mib
+    return (
+        grant.whole == (request.whole or request.exclusive)
         and request.memory_mib in (None, grant.memory_mib)
         and (grant.whole or grant.memory_mib is not None)
-        for grant, request in zip(grants, wanted, strict=True)
     )

@@ -11,7 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.core.cards import Card, Node
-from gpuslice.core.grants import NO_LOAD, Grants, Load, peaks
+from gpuslice.core.grants import NO_LOAD, Grants, Load, charge, peaks
+from gpuslice.core.quotas import NO_CHARGE, Charge
 
 
 class Booking(Struct, frozen=True, kw_only=True):
@@ -24,6 +25,9 @@ class Booking(Struct, frozen=True, kw_only=True):
     waiting: bool = False
     # The owner may be using any card of the node, so the node takes no more.
     cards_unknown: bool = False
+    # Whose quotas it counts against, and the traits by which a quota may leave it out.
+    namespace: str = ""
+    traits: frozenset[str] = frozenset()
 
 
 class CardState(Struct, frozen=True):
@@ -82,6 +86,7 @@ class Ledger:
         self._bookings: dict[str, Booking] = {}
         self._totals: dict[str, _Totals] = {}
         self._states: dict[str, NodeState] = {}
+        self._charges: dict[str, dict[frozenset[str], Charge]] = {}
         for key, booking in (bookings or {}).items():
             self.book(key, booking)
 
@@ -117,7 +122,21 @@ class Ledger:
     def states(self) -> list[NodeState]:
         return [self.state(name) for name in self._nodes]
 
+    def charges(self, namespace: str) -> Mapping[frozenset[str], Charge]:
+        """Added up for each set of traits."""
+        return self._charges.get(namespace, {})
+
+    def _charge(self, booking: Booking, sign: int) -> None:
+        charges = self._charges.setdefault(booking.namespace, {})
+        total = charges.pop(booking.traits, NO_CHARGE).plus(charge(booking.grants), sign)
+        if total != NO_CHARGE:
+            charges[booking.traits] = total
+        elif not charges:
+            del self._charges[booking.namespace]
+
     def _count(self, key: str, booking: Booking, sign: int) -> None:
+        if booking.namespace and booking.grants:
+            self._charge(booking, sign)
         totals = self._totals.setdefault(booking.node, _Totals())
         totals.bookings += sign
         totals.cpu_milli += sign * booking.cpu_milli

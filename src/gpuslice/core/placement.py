@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 from itertools import combinations
 
 from msgspec import Struct
 
 from gpuslice.core.fit import misfit, node_is_open
-from gpuslice.core.grants import Grant, Grants, answers, by_card, grant_for, peak
+from gpuslice.core.grants import Grant, Grants, answers, by_card, charge, grant_for, peak
 from gpuslice.core.ledger import CardState, NodeState
 from gpuslice.core.policies import Policy, policy_named
 from gpuslice.core.requests import Numa, PodRequest, Request, Role
@@ -30,8 +31,9 @@ def placements(nodes: Iterable[NodeState], pod: PodRequest, policy: Policy) -> I
     """The best placement on each node that has one."""
     if pod.policy is not None:
         policy = policy_named(pod.policy)
+    for_cards = policy if pod.card_policy is None else policy_named(pod.card_policy)
     for node in nodes:
-        if node_is_open(node, pod) and (grants := _Search(node, pod, policy).run()) is not None:
+        if node_is_open(node, pod) and (grants := _Search(node, pod, for_cards).run()) is not None:
             yield Placement(node.name, grants, policy.node_cost(node, grants))
 
 
@@ -60,6 +62,7 @@ class _Search:
         self._pod = pod
         self._policy = policy
         self._position = {request.container: at for at, request in enumerate(pod.requests)}
+        self._together = {request.container for request in pod.requests if request.together}
         self._tries = 0
 
     def run(self) -> Grants | None:
@@ -72,13 +75,24 @@ class _Search:
             self._tries += 1
             if self._tries > _MOST_TRIES:
                 break
-            if (found := self._extend([*chosen, *grants], requests[1:])) is not None:
+            more = [*chosen, *grants]
+            if self._allowed(more) and (found := self._extend(more, requests[1:])) is not None:
                 return found
         return None
 
+    def _allowed(self, grants: list[Grant]) -> bool:
+        """Part of the search, since what a percentage or a whole card costs depends on the card."""
+        if not self._pod.allowances:
+            return True
+        cost = charge(tuple(self._in_start_order(grants)))
+        return all(allowance.admits(cost) for allowance in self._pod.allowances)
+
     def _candidates(self, request: Request, chosen: list[Grant]) -> list[tuple[CardState, Grant]]:
         ranked = []
+        tied_to = {old.uuid for old in chosen if old.container in self._together}
         for state in self._node.cards:
+            if request.together and tied_to and state.card.uuid not in tied_to:
+                continue
             grant = grant_for(request, state.card)
             siblings = self._in_start_order(old for old in chosen if old.uuid == grant.uuid)
             together = self._in_start_order([*siblings, grant])
@@ -108,7 +122,7 @@ class _Search:
         return sorted(grants, key=lambda grant: (self._position[grant.container], grant.index))
 
 
-def _hardest_first(request: Request) -> tuple[int, ...]:
+def _hardest_first(request: Request) -> tuple[int | Fraction, ...]:
     return (
         request.role is Role.INIT,
         not request.whole,

@@ -31,8 +31,22 @@ class BestFit:
         return left_on_cards, sum(state.room_mib for state in node.cards)
 
 
-DEFAULT_POLICY = "best-fit"
-_POLICIES: dict[str, Policy] = {"best-fit": BestFit()}
+class Spread:
+    """Takes the emptiest node, and its cards with most room."""
+
+    def card_cost(self, state: CardState, grant: Grant) -> int:
+        return -state.room_mib
+
+    def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
+        room = sum(state.room_mib for state in node.cards)
+        bookable = sum(state.card.bookable_mib or 0 for state in node.cards)
+        return -(room * 1000 // max(1, bookable)), -room
+
+
+BEST_FIT = "best-fit"
+SPREAD = "spread"
+DEFAULT_POLICY = BEST_FIT
+_POLICIES: dict[str, Policy] = {BEST_FIT: BestFit(), SPREAD: Spread()}
 
 
 def policy_named(name: str) -> Policy:

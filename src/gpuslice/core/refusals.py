@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from gpuslice.core.cards import FULL_COMPUTE
 from gpuslice.core.fit import Misfit, lacks_cpu, lacks_host_memory, misfit, node_is_open
-from gpuslice.core.grants import grant_for
+from gpuslice.core.grants import charge, grant_for
 from gpuslice.core.ledger import CardState, NodeState
-from gpuslice.core.placement import place
+from gpuslice.core.placement import place, placements
 from gpuslice.core.policies import BestFit
 from gpuslice.core.requests import PodRequest, Request
 from gpuslice.core.units import counted
@@ -26,7 +28,7 @@ def explain(
     open_nodes = [node for node in nodes if node_is_open(node, pod)]
     sentences = [f"{subject} wants {_wish(pod)}."]
     if open_nodes:
-        sentences += _about_cards(pod, open_nodes)
+        sentences += _about_quota(pod, open_nodes) or _about_cards(pod, open_nodes)
     sentences += _about_closed_nodes(pod, nodes)
     if skipped:
         left_out = ", ".join(f"{counted(n, 'node')} {why}" for why, n in skipped.items())
@@ -64,6 +66,26 @@ def _about_closed_nodes(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str
     return sentences
 
 
+def _about_quota(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
+    """Nothing, unless the pod would have a place without its quotas."""
+    if not pod.allowances:
+        return []
+    possible = placements(nodes, replace(pod, allowances=()), BestFit())
+    costs = [charge(placement.grants) for placement in possible]
+    if not costs:
+        return []
+    cost = min(costs, key=lambda each: (each.unsized_cards, each.memory_mib))
+    for allowance in pod.allowances:
+        unit = allowance.metered.value
+        allows = f"{allowance.source} allows {allowance.limit}{unit}"
+        if allowance.cannot_measure(cost):
+            return [f"{allows}, and the size of the cards that it could have is not known."]
+        if not allowance.admits(cost):
+            more = cost.of(allowance.metered)
+            return [f"{allows}; {allowance.granted}{unit} is granted, and it needs {more}{unit}."]
+    return []
+
+
 def _about_cards(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
     if not any(node.cards for node in nodes):
         return [f"There is no card on {counted(len(nodes), 'node')}."]
@@ -74,8 +96,9 @@ def _about_cards(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
             return lead + _about_request(request, pod, nodes)
     roomiest = max(nodes, key=lambda node: sum(state.room_mib for state in node.cards))
     free = ", ".join(str(state.room_mib) for state in roomiest.cards)
+    place_for_all = "card" if all(request.together for request in pod.requests) else "node"
     return [
-        "Each container fits alone, but no node has room for them together.",
+        f"Each container fits alone, but no {place_for_all} has room for them together.",
         f"The cards of the emptiest node ({roomiest.name}) have {free} MiB free.",
     ]
 
@@ -128,7 +151,7 @@ def _nearest_miss(request: Request, misses: list[_Miss]) -> str:
             f"The emptiest card has {state.card.unmanaged_mib} MiB used outside gpuslice, and at "
             f"most {state.card.tolerated_mib} MiB lets it be given whole ({where})."
         )
-    if request.whole:
+    if request.whole or (why in (Misfit.SHARED, Misfit.TAKEN_WHOLE) and state.room_mib > 0):
         return (
             f"The emptiest card has {counted(taken.tenants, 'tenant')} with "
             f"{taken.memory_mib} MiB ({where})."

@@ -2,10 +2,12 @@
 
 import enum
 import re
+from fractions import Fraction
 
 from msgspec import Struct
 
 from gpuslice.core.cards import Card
+from gpuslice.core.quotas import Allowance
 from gpuslice.core.units import counted
 
 MOST_CARDS = 16
@@ -33,8 +35,14 @@ class Request(Struct, frozen=True, kw_only=True):
     role: Role = Role.APP
     cards: int = 1
     memory_mib: int | None = None
-    memory_percent: int | None = None
+    memory_percent: int | Fraction | None = None
     compute: int = 0
+    # A share that still keeps everyone else off its cards.
+    exclusive: bool = False
+    # The size was written against a card's total, so more than is bookable means all of it.
+    up_to_total: bool = False
+    # The pod's requests that have this set go on one card.
+    together: bool = False
 
     @property
     def whole(self) -> bool:
@@ -44,13 +52,14 @@ class Request(Struct, frozen=True, kw_only=True):
         if self.whole:
             return counted(self.cards, "whole card")
         share = (
-            f"{self.memory_percent}% of the memory"
+            f"{float(self.memory_percent or 0):g}% of the memory"
             if self.memory_mib is None
             else f"{self.memory_mib} MiB"
         )
         if self.compute:
             share += f" and {self.compute}% compute"
-        return f"{share} on " + ("one card" if self.cards == 1 else f"each of {self.cards} cards")
+        where = "one card" if self.cards == 1 else f"each of {self.cards} cards"
+        return f"{share} on {where}" + (", with no other tenant" if self.exclusive else "")
 
     def warnings(self) -> list[str]:
         if self.memory_mib is None or self.memory_mib >= SMALL_SHARE_MIB:
@@ -65,8 +74,16 @@ class CardFilter(Struct, frozen=True, kw_only=True):
     exclude_models: tuple[str, ...] = ()
     uuids: tuple[str, ...] = ()
     exclude_uuids: tuple[str, ...] = ()
+    # Unlike `models`, these match any part of a name.
+    model_parts: tuple[str, ...] = ()
+    exclude_model_parts: tuple[str, ...] = ()
+    only_unused: bool = False
 
     def accepts_model(self, card: Card) -> bool:
+        if self.model_parts and not _has_part(card.model, self.model_parts):
+            return False
+        if self.exclude_model_parts and _has_part(card.model, self.exclude_model_parts):
+            return False
         if self.models and not any(_names_model(name, card.model) for name in self.models):
             return False
         return not any(_names_model(name, card.model) for name in self.exclude_models)
@@ -82,6 +99,12 @@ def model_words(text: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", text.lower())
 
 
+def _has_part(model: str, parts: tuple[str, ...]) -> bool:
+    """The maker is put first, since people write `NVIDIA-Tesla T4`."""
+    name = f"nvidia-{model}".lower()
+    return any(part.lower() in name for part in parts)
+
+
 def _names_model(name: str, model: str) -> bool:
     """Whole words only, so that A10 is not A100, while `A100 80GB` is an A100-SXM4-80GB."""
     return set(model_words(name)) <= set(model_words(model))
@@ -94,5 +117,7 @@ class PodRequest(Struct, frozen=True, kw_only=True):
     filter: CardFilter = CardFilter()
     numa: Numa = Numa.PREFER
     policy: str | None = None
+    card_policy: str | None = None  # chooses a node's cards in the place of `policy`
+    allowances: tuple[Allowance, ...] = ()
     cpu_milli: int = 0
     host_memory_mib: int = 0

@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta
@@ -27,6 +28,7 @@ _QUANTITY = re.compile(
 )
 
 
+@lru_cache(maxsize=4096, typed=True)  # a cluster's pods repeat the same few
 def parse_quantity(quantity: Quantity) -> Fraction:
     """The exact value of a quantity such as `8Gi`, `3k` or `500m`."""
     text = str(quantity).strip()

@@ -1,9 +1,13 @@
-"""What a pod that is already on a node holds there."""
+"""What a pod of ours holds on its node."""
+
+from msgspec.structs import replace
 
 from gpuslice.core.errors import InputError
-from gpuslice.core.grants import answers
+from gpuslice.core.grants import Grants, answers
 from gpuslice.core.ledger import Booking
 from gpuslice.dialects import native
+from gpuslice.dialects.pods import container_requests
+from gpuslice.dialects.quotas import traits
 from gpuslice.kube.annotations import Assignment, read_assignment
 from gpuslice.kube.objects import Pod
 
@@ -20,7 +24,7 @@ def usable_assignment(pod: Pod) -> Assignment | None:
     """The pod's assignment, unless it is unreadable, another pod's, or not what the pod asked."""
     try:
         assignment = read_assignment(pod)
-        requests = native.container_requests(pod)
+        requests = container_requests(pod)
     except InputError:
         return None
     if assignment is None or assignment.uid != pod.metadata.uid:
@@ -35,7 +39,11 @@ def holding(pod: Pod) -> Booking | None:
         return None
     assignment = usable_assignment(pod)
     if assignment is None:
-        return Booking(owner=pod.full_name, node=node, cards_unknown=True)
+        return replace(booking_for(pod, node, ()), cards_unknown=True)
+    return replace(booking_for(pod, node, assignment.grants), waiting=assignment.waiting)
+
+
+def booking_for(pod: Pod, node: str, grants: Grants) -> Booking:
     return Booking(
-        owner=pod.full_name, node=node, grants=assignment.grants, waiting=assignment.waiting
+        owner=pod.full_name, node=node, grants=grants, namespace=pod.namespace, traits=traits(pod)
     )

@@ -1,22 +1,13 @@
 """The `gpuslice.io/*` limits and annotations."""
 
-import difflib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 
 from gpuslice.core import units
-from gpuslice.core.errors import InputError, InvalidRequest
+from gpuslice.core.errors import InputError
 from gpuslice.core.policies import policy_named
-from gpuslice.core.requests import (
-    MOST_CARDS,
-    CardFilter,
-    Numa,
-    PodRequest,
-    Request,
-    Role,
-    model_words,
-)
-from gpuslice.core.units import Quantity
-from gpuslice.kube.annotations import ASSIGNMENT, RETRY
+from gpuslice.core.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request, Role
+from gpuslice.dialects.fields import Dialect, hint, names, number
+from gpuslice.kube.annotations import ASSIGNMENT, RETRY, USAGE_SOURCE
 from gpuslice.kube.objects import Container, Pod
 
 PREFIX = "gpuslice.io/"
@@ -24,7 +15,6 @@ GPU = PREFIX + "gpu"
 MEMORY = PREFIX + "memory"
 PERCENT = PREFIX + "memory-percent"
 COMPUTE = PREFIX + "compute"
-LIMITS = (GPU, MEMORY, PERCENT, COMPUTE)
 
 MODELS = PREFIX + "models"
 EXCLUDE_MODELS = PREFIX + "exclude-models"
@@ -33,53 +23,16 @@ EXCLUDE_CARDS = PREFIX + "exclude-cards"
 NUMA = PREFIX + "numa"
 ISOLATION = PREFIX + "isolation"
 POLICY = PREFIX + "policy"
-ANNOTATIONS = (MODELS, EXCLUDE_MODELS, CARDS, EXCLUDE_CARDS, NUMA, ISOLATION, POLICY)
-
-_MOST_GPU_CONTAINERS = 64
-
-
-def pod_request(pod: Pod) -> PodRequest:
-    annotations = pod.metadata.annotations
-    _check_annotations(annotations)
-    return PodRequest(
-        requests=container_requests(pod),
-        filter=CardFilter(
-            models=_names(annotations, MODELS),
-            exclude_models=_names(annotations, EXCLUDE_MODELS),
-            uuids=_names(annotations, CARDS),
-            exclude_uuids=_names(annotations, EXCLUDE_CARDS),
-        ),
-        numa=_numa(annotations),
-        policy=_policy(annotations),
-    )
+ALIYUN_UNIT = PREFIX + "aliyun-unit"
+ANNOTATIONS = (MODELS, EXCLUDE_MODELS, CARDS, EXCLUDE_CARDS, NUMA, ISOLATION, POLICY, ALIYUN_UNIT)
 
 
-def container_requests(pod: Pod) -> tuple[Request, ...]:
-    """From the limits alone, which unlike annotations cannot change after creation."""
-    requests = []
-    for container, role in pod.containers():
-        try:
-            request = _container_request(container, role)
-        except InputError as error:
-            raise InvalidRequest(f"container {container.name}: {error}") from error
-        if request is not None:
-            requests.append(request)
-    if len(requests) > _MOST_GPU_CONTAINERS:
-        raise InvalidRequest(
-            f"{len(requests)} containers ask for cards; the most is {_MOST_GPU_CONTAINERS}"
-        )
-    if len({request.container for request in requests}) < len(requests):
-        raise InvalidRequest("two containers have the same name")
-    return tuple(requests)
-
-
-def _container_request(container: Container, role: Role) -> Request | None:
+def _request(_: Pod, container: Container, role: Role) -> Request | None:
     limits = container.resources.limits
-    _check_resources(limits, container.resources.requests)
-    cards = _limit(limits, GPU, units.whole_number, 0, MOST_CARDS)
-    memory = _limit(limits, MEMORY, units.requested_mib, 1, None)
-    percent = _limit(limits, PERCENT, units.whole_number, 1, 100)
-    compute = _limit(limits, COMPUTE, units.whole_number, 0, 100)
+    cards = number(limits, GPU, 0, MOST_CARDS)
+    memory = number(limits, MEMORY, 1, parse=units.requested_mib)
+    percent = number(limits, PERCENT, 1, 100)
+    compute = number(limits, COMPUTE, 0, 100)
 
     is_share = memory is not None or percent is not None
     if memory is not None and percent is not None:
@@ -100,71 +53,31 @@ def _container_request(container: Container, role: Role) -> Request | None:
     )
 
 
-def _limit(
-    limits: Mapping[str, Quantity],
-    key: str,
-    parse: Callable[[Quantity], int],
-    least: int,
-    most: int | None,
-) -> int | None:
-    if key not in limits:
-        return None
-    try:
-        value = parse(limits[key])
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from error
-    if value < least or (most is not None and value > most):
-        allowed = "more than 0" if most is None else f"from {least} to {most}"
-        raise InputError(f"{key} is {limits[key]}; it must be {allowed}")
-    return value
-
-
-def _check_resources(limits: Mapping[str, Quantity], requests: Mapping[str, Quantity]) -> None:
-    for key in (*limits, *requests):
-        if key in ANNOTATIONS:
-            raise InputError(f"{key} is an annotation; move it to the pod's metadata.annotations")
-        if key.startswith(PREFIX) and key not in LIMITS:
-            raise InputError(f"{key} is not a limit that gpuslice knows{_hint(key, LIMITS)}")
-    for key in LIMITS:
-        if key in requests and key not in limits:
-            raise InputError(f"{key} is under resources.requests only; put it under limits")
-        if key in requests and not _same(requests[key], limits[key]):
-            raise InputError(f"{key} has the request {requests[key]} but the limit {limits[key]}")
-
-
-def _same(first: Quantity, second: Quantity) -> bool:
-    return first == second or units.parse_quantity(first) == units.parse_quantity(second)
+def options(annotations: Mapping[str, str]) -> PodRequest:
+    _check_annotations(annotations)
+    return PodRequest(
+        filter=CardFilter(
+            models=names(annotations, MODELS),
+            exclude_models=names(annotations, EXCLUDE_MODELS),
+            uuids=names(annotations, CARDS),
+            exclude_uuids=names(annotations, EXCLUDE_CARDS),
+        ),
+        numa=_numa(annotations),
+        policy=_policy(annotations),
+    )
 
 
 def _check_annotations(annotations: Mapping[str, str]) -> None:
     for key in annotations:
-        if key in LIMITS:
-            raise InvalidRequest(
-                f"{key} is written as an annotation; move it to the container's resources.limits"
-            )
-        if key.startswith(PREFIX) and key not in (*ANNOTATIONS, ASSIGNMENT, RETRY):
-            raise InvalidRequest(
-                f"{key} is not an annotation that gpuslice knows{_hint(key, ANNOTATIONS)}"
+        if key.startswith(PREFIX) and key not in (*ANNOTATIONS, ASSIGNMENT, RETRY, USAGE_SOURCE):
+            raise InputError(
+                f"{key} is not an annotation that gpuslice knows{hint(key, ANNOTATIONS)}"
             )
     isolation = annotations.get(ISOLATION, "limiter").strip().lower()
     if isolation == "mig":
-        raise InvalidRequest(f"{ISOLATION}: mig is not supported yet; remove it to use the limiter")
+        raise InputError(f"{ISOLATION}: mig is not supported yet; remove it to use the limiter")
     if isolation != "limiter":
-        raise InvalidRequest(f"{ISOLATION} is {isolation!r}; it must be limiter or mig")
-
-
-def _hint(key: str, known: Iterable[str]) -> str:
-    names = [name.removeprefix(PREFIX) for name in known]
-    close = difflib.get_close_matches(key.removeprefix(PREFIX), names, n=1)
-    return f"; did you mean {PREFIX}{close[0]}?" if close else f"; it knows {', '.join(names)}"
-
-
-def _names(annotations: Mapping[str, str], key: str) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in annotations.get(key, "").split(",") if name.strip())
-    for name in names:
-        if not model_words(name):
-            raise InvalidRequest(f"{key}: {name!r} is not a name")
-    return names
+        raise InputError(f"{ISOLATION} is {isolation!r}; it must be limiter or mig")
 
 
 def _numa(annotations: Mapping[str, str]) -> Numa:
@@ -172,7 +85,7 @@ def _numa(annotations: Mapping[str, str]) -> Numa:
     try:
         return Numa(text.strip().lower())
     except ValueError:
-        raise InvalidRequest(f"{NUMA} is {text!r}; it must be prefer, strict or none") from None
+        raise InputError(f"{NUMA} is {text!r}; it must be prefer, strict or none") from None
 
 
 def _policy(annotations: Mapping[str, str]) -> str | None:
@@ -180,6 +93,15 @@ def _policy(annotations: Mapping[str, str]) -> str | None:
     if name is not None:
         try:
             policy_named(name)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"{POLICY}: {error}") from error
+        except InputError as error:
+            raise InputError(f"{POLICY}: {error}") from error
     return name
+
+
+DIALECT = Dialect(
+    name="gpuslice",
+    prefixes=(PREFIX,),
+    limits=(GPU, MEMORY, PERCENT, COMPUTE),
+    option_annotations=ANNOTATIONS,
+    request=_request,
+)

@@ -10,6 +10,7 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from gpuslice.core.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.errors import InputError
+from gpuslice.hardware.models import capability_of
 
 _XML_FIELDS = {
     "name": "product_name",
@@ -24,6 +25,8 @@ _XML_FIELDS = {
 _CSV_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid"}
 _TENANTS_BY_MODE = {"prohibited": 0, "exclusive_process": 1}
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_ROW = re.compile(r'"?(\d+"?[,;] ?"?)?(NVIDIA|Tesla|Quadro|GeForce|GPU-)[^:{]*[,;].*')
+_OTHER_HEADER = re.compile(r'"?(index|name|uuid|timestamp|memory\.\w+ \[MiB\])"?[,;][^:]*')
 _NO_VALUE = ("", "n/a", "not supported", "insufficient permissions", "unknown error")
 _FAILURES = (
     "No devices were found",
@@ -59,6 +62,19 @@ def reported_failure(text: str) -> str | None:
     """nvidia-smi's own message, when that is what was saved in place of a report."""
     lines = (line.strip() for line in text[:1000].splitlines())
     return next((line for line in lines if line.startswith(_FAILURES)), None)
+
+
+def wrong_output(text: str) -> str | None:
+    """Other things that nvidia-smi prints, with the command to use in their place."""
+    query = "`nvidia-smi --query-gpu=name,memory.total,memory.reserved,memory.used --format=csv`"
+    for line in text[:4000].splitlines()[:12]:
+        if line.startswith(("| NVIDIA-SMI", "==============NVSMI LOG", "GPU 0: ")):
+            return "this output of nvidia-smi is meant for people; save `nvidia-smi -q -x`"
+        if _ROW.fullmatch(line):
+            return f"this CSV has no header, so its columns are unknown; save {query}"
+        if _OTHER_HEADER.fullmatch(line):
+            return f"this CSV has no column memory.total; save {query}"
+    return None
 
 
 def cards_from_xml(text: str, node: str) -> tuple[Card, ...]:
@@ -125,11 +141,13 @@ def _card(fields: Mapping[str, str], node: str, index: int) -> Card:
         elif reserved is None:
             reserved = missing
     real_uuid = _UUID.fullmatch(fields.get("uuid", ""))  # people blank them out before sharing
+    model = _value(fields, "name") or "unknown"
     return Card(
         index=index,
         uuid=real_uuid[0] if real_uuid else made_up_uuid(node, index),
         max_tenants=_TENANTS_BY_MODE.get(fields.get("compute_mode", "").lower(), DEFAULT_TENANTS),
-        model=_value(fields, "name") or "unknown",
+        model=model,
+        capability=capability_of(model),
         total_mib=total,
         reserved_mib=reserved or 0,
         unmanaged_mib=used or 0,

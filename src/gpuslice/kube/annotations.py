@@ -14,6 +14,8 @@ USAGE_SOURCE = "gpuslice.io/usage-source"
 RETRY = "gpuslice.io/retry"
 AGENT_LEASE_LABEL = "gpuslice.io/agent"
 
+Located = dict[str, dict[str, tuple[str, ...]]]
+
 
 class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A pod's cards. It names the pod's UID, so a copy on another pod means nothing."""
@@ -31,12 +33,17 @@ class Lingering(Struct, frozen=True, kw_only=True):
     grants: Grants
 
     def booking(self, node: str) -> Booking:
-        return Booking(owner=self.pod, node=node, grants=self.grants)
+        namespace = self.pod.partition("/")[0]
+        return Booking(owner=self.pod, node=node, grants=self.grants, namespace=namespace)
 
 
 class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cards: tuple[Card, ...]
     lingering: tuple[Lingering, ...] = ()
+    # For pods that NVIDIA's plugin served, by UID and container: the cards that kubelet gave them.
+    located: Located = {}
+    # Other systems' resources of which kubelet has given out devices.
+    held_resources: tuple[str, ...] = ()
 
 
 class UsageSources(Struct, frozen=True, kw_only=True):

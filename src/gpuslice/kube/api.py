@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
+QUOTAS = "/api/v1/resourcequotas"
 _PAGE_SIZE = 500
 _TIMEOUT_SECONDS = 10
 

@@ -94,6 +94,8 @@ class PodSpec(_Object):
     init_containers: list[Container] = []
     node_name: str = ""
     scheduler_name: str = ""
+    priority_class_name: str = ""
+    active_deadline_seconds: int | None = None
     node_selector: dict[str, str] = {}
     affinity: Affinity = field(default_factory=Affinity)
     tolerations: list[Toleration] = []
@@ -178,6 +180,7 @@ class NodeInfo(_Object):
 
 class NodeStatus(_Object):
     allocatable: dict[str, Quantity] = {}
+    capacity: dict[str, Quantity] = {}
     node_info: NodeInfo = field(default_factory=NodeInfo)
 
 
@@ -185,6 +188,27 @@ class KubeNode(_Object):
     metadata: Metadata
     spec: NodeSpec = field(default_factory=NodeSpec)
     status: NodeStatus = field(default_factory=NodeStatus)
+
+
+class ScopeRequirement(_Object):
+    scope_name: str
+    operator: str = "Exists"
+    values: list[str] = []
+
+
+class ScopeSelector(_Object):
+    match_expressions: list[ScopeRequirement] = []
+
+
+class QuotaSpec(_Object):
+    hard: dict[str, Quantity] = {}
+    scopes: list[str] = []
+    scope_selector: ScopeSelector = field(default_factory=ScopeSelector)
+
+
+class ResourceQuota(_Object):
+    metadata: Metadata
+    spec: QuotaSpec = field(default_factory=QuotaSpec)
 
 
 class LeaseSpec(_Object):

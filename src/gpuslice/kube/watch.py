@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Generic, NoReturn, TypeVar
 
 from gpuslice.kube.api import Api, ApiError
-from gpuslice.kube.objects import KubeNode, Lease, Pod
+from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
 
-T = TypeVar("T", Pod, KubeNode, Lease)
+T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota)
 
 log = logging.getLogger(__name__)
 

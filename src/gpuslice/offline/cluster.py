@@ -1,33 +1,52 @@
-"""A snapshot to plan on: from files, from a live cluster, or from this machine."""
+"""A snapshot to plan on or audit: from files, from a live cluster, or from this machine."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from gpuslice.core.cards import Node
 from gpuslice.core.errors import InputError
 from gpuslice.core.ledger import Booking
 from gpuslice.core.units import capacity_mib, counted
-from gpuslice.dialects.foreign import foreign_field
 from gpuslice.dialects.holdings import holding
-from gpuslice.files.reading import convert, parse_documents, read_text
+from gpuslice.dialects.kubelets import Kubelet, kubelet_of
+from gpuslice.dialects.quotas import Quotas
+from gpuslice.dialects.records.bookings import Holding, holdings
+from gpuslice.dialects.records.guests import Guest, guest
+from gpuslice.dialects.records.nodes import OURS, NodeCards, our_cards, recorded_cards
+from gpuslice.files.documents import convert, parse_documents
+from gpuslice.files.reading import read_utf8
 from gpuslice.hardware import smi
 from gpuslice.kube import resources
-from gpuslice.kube.annotations import Inventory, read_inventory
-from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.kube.annotations import read_inventory
+from gpuslice.kube.objects import KubeNode, Pod, ResourceQuota
 from gpuslice.offline.cluster_file import cpu_capacity_milli, nodes_from_document, optional_field
 from gpuslice.offline.manifests import manifests
+
+_HEAD_BYTES = 16_384
 
 
 @dataclass
 class Cluster:
+    """Add nodes and pods in any order, then call `finish`."""
+
     nodes: dict[str, Node] = field(default_factory=dict)
     bookings: dict[str, Booking] = field(default_factory=dict)
-    # Labels and taints, for the nodes that came from Kubernetes.
+    # An audit needs no CPU or host memory, and reports what a plan must refuse.
+    for_audit: bool = False
+    quotas: Quotas = field(default_factory=Quotas)
+    # These three are for the nodes that came from Kubernetes; the last for those with our agent.
     kube_nodes: dict[str, KubeNode] = field(default_factory=dict)
-    without_agent: list[str] = field(default_factory=list)
+    records: dict[str, NodeCards] = field(default_factory=dict)
+    kubelets: dict[str, Kubelet] = field(default_factory=dict)
+    # The bookings of pods that another system placed.
+    holdings: dict[str, Holding] = field(default_factory=dict)
+    namespaces_seen: set[str] = field(default_factory=set)
+    _guests: dict[str, dict[str, Guest]] = field(default_factory=lambda: defaultdict(dict))
 
     def add_node(self, node: Node, source: str) -> None:
         if node.name in self.nodes:
@@ -42,91 +61,131 @@ class Cluster:
         name, allocatable = kube_node.metadata.name, kube_node.status.allocatable
         try:
             inventory = read_inventory(kube_node)
+            cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)
         except InputError as error:
-            raise InputError(f"{source}: {error}") from error
-        if inventory is None:
-            self.without_agent.append(name)
-            inventory = Inventory(cards=())
-        place = f"{source}: status.allocatable"
-        cpu = optional_field(cpu_capacity_milli, allocatable.get("cpu"), f"{place}.cpu")
-        memory = optional_field(capacity_mib, allocatable.get("memory"), f"{place}.memory")
-        self.add_node(Node(name, inventory.cards, cpu, memory), source)
-        self.kube_nodes[name] = kube_node
-        for lingering in inventory.lingering:
-            self.bookings.setdefault(lingering.uid, lingering.booking(name))
+            if not self.for_audit:
+                raise InputError(f"{source}: {error}") from error
+            inventory, cards = None, NodeCards(doubt=str(error))
+        node = Node(name, cards.cards)
+        if not self.for_audit:
+            place = f"{source}: status.allocatable"
+            cpu = optional_field(cpu_capacity_milli, allocatable.get("cpu"), f"{place}.cpu")
+            memory = optional_field(capacity_mib, allocatable.get("memory"), f"{place}.memory")
+            node = Node(name, cards.cards, cpu, memory)
+        self.add_node(node, source)
+        self.kube_nodes[name], self.records[name] = kube_node, cards
+        if inventory is not None:
+            self.kubelets[name] = kubelet_of(kube_node, inventory)
+            for lingering in inventory.lingering:
+                self.bookings.setdefault(lingering.uid, lingering.booking(name))
 
     def add_running_pod(self, pod: Pod, source: str) -> None:
-        if not pod.spec.node_name or pod.finished:
+        self.namespaces_seen.add(pod.namespace)
+        node, key = pod.spec.node_name, pod.metadata.uid or pod.full_name
+        if not node or pod.finished:
             return
-        booking = holding(pod) or Booking(
-            owner=pod.full_name,
-            node=pod.spec.node_name,
-            cards_unknown=foreign_field(pod) is not None,
-        )
-        try:
-            cpu, memory = resources.cpu_milli(pod), resources.host_memory_mib(pod)
-        except InputError as error:
-            raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
-        key = pod.metadata.uid or pod.full_name
-        self.bookings[key] = replace(booking, cpu_milli=cpu, host_memory_mib=memory)
+        if found := guest(pod):
+            self._guests[node][key] = found
+        booking = (None if found else holding(pod)) or Booking(owner=pod.full_name, node=node)
+        if not self.for_audit:
+            try:
+                cpu, memory = resources.cpu_milli(pod), resources.host_memory_mib(pod)
+            except InputError as error:
+                raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
+            booking = replace(booking, cpu_milli=cpu, host_memory_mib=memory)
+        self.bookings[key] = booking
+
+    def finish(self) -> None:
+        for node, guests in self._guests.items():
+            self.holdings |= holdings(node, self._cards_of(node), guests)
+        for key, held in self.holdings.items():
+            plain = self.bookings[key]
+            self.bookings[key] = replace(
+                held.booking, cpu_milli=plain.cpu_milli, host_memory_mib=plain.host_memory_mib
+            )
+        if self.kubelets and not self.for_audit:
+            for name in self._without_agent():
+                self.nodes[name] = replace(self.nodes[name], cards=())
 
     def notes(self) -> list[str]:
-        if not self.without_agent:
+        if not (names := self._without_agent()):
             return []
-        nodes = f"{counted(len(self.without_agent), 'node')} ({self.without_agent[0]} is one)"
+        nodes = f"{counted(len(names), 'node')} ({names[0]} is one)"
+        if any(self.nodes[name].cards for name in names):
+            return [
+                f"no gpuslice agent has published cards for {nodes}, so the plan uses other "
+                "systems' records, which leave out the memory that the driver reserves"
+            ]
         return [f"no gpuslice agent has published cards for {nodes}, so none are counted there"]
 
+    def _cards_of(self, name: str) -> NodeCards:
+        if name in self.nodes:
+            return self.records.get(name) or NodeCards(self.nodes[name].cards)
+        return NodeCards()
 
-def read_cluster(paths: Iterable[Path]) -> Cluster:
-    cluster = Cluster()
+    def _without_agent(self) -> list[str]:
+        return [name for name, cards in self.records.items() if cards.source != OURS]
+
+
+def read_cluster(paths: Iterable[Path], for_audit: bool = False) -> Cluster:
+    cluster = Cluster(for_audit=for_audit)
     for path in paths:
         _read_into(cluster, path)
         source = path
     if not cluster.nodes:
         raise InputError(f"{source}: holds no nodes; save `kubectl get nodes,pods -A -o json`")
-    return cluster
-
-
-def from_objects(nodes: Sequence[KubeNode], pods: Sequence[Pod]) -> Cluster:
-    cluster = Cluster()
-    for node in nodes:
-        cluster.add_kube_node(node, "the cluster")
-    for pod in pods:
-        cluster.add_running_pod(pod, "the cluster")
+    cluster.finish()
     return cluster
 
 
 def _read_into(cluster: Cluster, path: Path) -> None:
-    text, source = read_text(path), str(path)
-    if failure := smi.reported_failure(text):
+    data, source = read_utf8(path), str(path)
+    head = data[:_HEAD_BYTES].decode(errors="replace")
+    if failure := smi.reported_failure(head):
         raise InputError(f"{source}: holds no cards: nvidia-smi said {failure!r}")
-    if smi.is_xml(text) or smi.is_csv(text):
-        read_cards = smi.cards_from_xml if smi.is_xml(text) else smi.cards_from_csv
+    if smi.is_xml(head) or smi.is_csv(head):
+        read_cards = smi.cards_from_xml if smi.is_xml(head) else smi.cards_from_csv
         try:
-            node = Node(path.stem, read_cards(text, path.stem))
+            node = Node(path.stem, read_cards(data.decode(), path.stem))
         except InputError as error:
             raise InputError(f"{source}: {error}") from error
         cluster.add_node(node, source)
         return
+    if mistake := smi.wrong_output(head) or _wrong_kubectl_output(head):
+        raise InputError(f"{source}: {mistake}")
 
-    documents = parse_documents(text, source)
+    documents = parse_documents(data, source)
     if not documents or not all(map(_is_recognised, documents)):
         raise InputError(
             f"{source}: not a cluster file. Expected `nodes:` in YAML or JSON, or the output of "
             "`nvidia-smi -q -x`, `nvidia-smi --query-gpu=name,memory.total --format=csv` or "
             "`kubectl get nodes,pods -A -o json`"
         )
-    for document in documents:
-        if "kind" not in document:
-            for node in nodes_from_document(document, source):
-                cluster.add_node(node, source)
-    for manifest in manifests([each for each in documents if "kind" in each], source):
+    for document in filter(_is_ours, documents):
+        for node in nodes_from_document(document, source):
+            cluster.add_node(node, source)
+    for manifest in manifests([each for each in documents if not _is_ours(each)], source):
         place = manifest.place
         if manifest.kind == "Node":
             cluster.add_kube_node(convert(manifest.body, KubeNode, place), place)
         elif manifest.kind == "Pod":
             cluster.add_running_pod(convert(manifest.body, Pod, place), place)
+        elif manifest.kind == "ResourceQuota" and not cluster.for_audit:
+            cluster.quotas.see(convert(manifest.body, ResourceQuota, place))
+
+
+def _wrong_kubectl_output(head: str) -> str | None:
+    if any(line.startswith(("NAME  ", "NAMESPACE  ")) for line in head.splitlines()[:10]):
+        return "this is a table from kubectl; save `kubectl get nodes,pods -A -o json`"
+    return None
+
+
+def _is_ours(document: object) -> bool:
+    return isinstance(document, dict) and "nodes" in document and "kind" not in document
 
 
 def _is_recognised(document: object) -> bool:
-    return isinstance(document, dict) and ("nodes" in document or "kind" in document)
+    if isinstance(document, dict):
+        return bool({"nodes", "kind", "items"} & document.keys())
+    # `jq .items` gives a bare list.
+    return isinstance(document, list) and all(isinstance(item, Raw) for item in document)

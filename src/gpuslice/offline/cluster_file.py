@@ -9,8 +9,11 @@ from msgspec import Meta, Struct
 from gpuslice.core.cards import Card, Node
 from gpuslice.core.errors import InputError
 from gpuslice.core.units import Count, Quantity, capacity_mib, parse_quantity, requested_mib
-from gpuslice.files.reading import convert
+from gpuslice.files.documents import convert
+from gpuslice.hardware.models import capability_of
 from gpuslice.hardware.smi import made_up_uuid
+
+MOST_CARDS = 1_000_000
 
 _Name = Annotated[str, Meta(min_length=1)]
 _Profile = Annotated[str, Meta(pattern=r"^\d+g\.\d+gb([+.-][a-z.]+)?$")]
@@ -39,6 +42,8 @@ class _ClusterFile(Struct, forbid_unknown_fields=True):
 
 def nodes_from_document(document: Any, source: str) -> list[Node]:
     entries = convert(document, _ClusterFile, source).nodes
+    if sum(card.count for entry in entries for card in entry.cards) > MOST_CARDS:
+        raise InputError(f"{source}: describes more than {MOST_CARDS} cards")
     return [_node(entry, f"{source}: nodes[{at}]") for at, entry in enumerate(entries)]
 
 
@@ -72,6 +77,7 @@ def _node(entry: _NodeEntry, place: str) -> Node:
                 reserved_mib=reserved,
                 numa=None if card.numa == -1 else card.numa,
                 mig=card.mig is not None,
+                capability=capability_of(card.model),
             )
             for index in range(len(cards), len(cards) + card.count)
         ]

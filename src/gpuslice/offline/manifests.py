@@ -1,17 +1,21 @@
 """Kubernetes objects in files: streams, Lists, and the pods that workloads would create."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+import msgspec
+from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from gpuslice.core.errors import InputError
-from gpuslice.files.reading import convert, parse_documents, read_text
-from gpuslice.kube.objects import Metadata, Pod
+from gpuslice.files.documents import convert, fields_of, parse_documents
+from gpuslice.files.reading import read_utf8
+from gpuslice.kube.objects import Metadata, Pod, ResourceQuota
 
-_MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
+MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
+MOST_PODS = 500_000
 _WORKLOADS = (
     "Deployment",
     "ReplicaSet",
@@ -20,7 +24,7 @@ _WORKLOADS = (
     "DaemonSet",
     "Job",
 )
-_Replicas = Annotated[int, Meta(ge=0, le=_MOST_REPLICAS)]
+_Replicas = Annotated[int, Meta(ge=0, le=MOST_REPLICAS)]
 
 
 class _WorkloadSpec(Struct):
@@ -32,7 +36,7 @@ class _WorkloadSpec(Struct):
 
 class _Workload(Struct):
     spec: _WorkloadSpec
-    metadata: Metadata = field(default_factory=Metadata)
+    metadata: Metadata = msgspec.field(default_factory=Metadata)
 
 
 class _CronJobSpec(Struct, rename="camel"):
@@ -41,12 +45,18 @@ class _CronJobSpec(Struct, rename="camel"):
 
 class _CronJob(Struct):
     spec: _CronJobSpec
-    metadata: Metadata = field(default_factory=Metadata)
+    metadata: Metadata = msgspec.field(default_factory=Metadata)
+
+
+class _Header(Struct, rename="camel"):
+    kind: Any = None
+    api_version: Any = None
 
 
 class Manifest(Struct, frozen=True):
+    # A custom resource has its group before its kind: some are called Node or Job too.
     kind: str
-    body: dict[str, Any]
+    body: dict[str, Any] | Raw
     place: str
 
 
@@ -55,21 +65,38 @@ class PodTemplate(Struct, frozen=True):
     on_every_node: bool = False
 
 
+@dataclass
+class Wanted:
+    """What a file of manifests would create."""
+
+    pods: list[PodTemplate] = field(default_factory=list)
+    quotas: list[ResourceQuota] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
 def manifests(documents: Sequence[Any], source: str) -> Iterator[Manifest]:
     for number, document in enumerate(documents, 1):
         yield from _flatten(document, f"{source}: document {number}", "")
 
 
 def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]:
+    if isinstance(document, Raw) and memoryview(document)[0] != ord("{"):
+        document = fields_of(document, place)
     if isinstance(document, list):
         document = {"kind": "List", "items": document}
-    kind = document.get("kind", implied_kind) if isinstance(document, dict) else None
-    if not kind or not isinstance(kind, str):
-        raise InputError(f"{place} is not a Kubernetes object: it has no `kind`")
-    if not kind.endswith("List"):
-        yield Manifest(kind, document, place)
+    header = convert(document, _Header, place) if isinstance(document, dict | Raw) else None
+    kind = header and (header.kind or implied_kind)
+    if not header or not kind or not isinstance(kind, str):
+        cut_off = isinstance(document, dict) and "items" in document
+        raise InputError(
+            f"{place} is not a Kubernetes object: it has no `kind`"
+            + (". kubectl prints that last, so the file may be cut off" if cut_off else "")
+        )
+    group = str(header.api_version or "").rpartition("/")[0]
+    if "." in group or not kind.endswith("List"):
+        yield Manifest(f"{group}/{kind}" if "." in group else kind, document, place)
         return
-    items = document.get("items", [])
+    items = fields_of(document, place).get("items", [])
     if not isinstance(items, list):
         raise InputError(f"{place}: `items` is not a list")
     for at, item in enumerate(items):
@@ -77,28 +104,36 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
         yield from _flatten(item, f"{place}, items[{at}]", kind.removesuffix("List"))
 
 
-def read_pods(path: Path) -> tuple[list[PodTemplate], list[str]]:
-    """The pods in file order, and notes on workloads that we cannot expand."""
-    pods: list[PodTemplate] = []
-    notes = []
-    for manifest in manifests(parse_documents(read_text(path), str(path)), str(path)):
-        expanded = _expand(manifest)
-        if expanded is not None:
-            pods += expanded
-        elif _has_containers(manifest.body):
-            notes.append(f"{manifest.place}: pods of the kind {manifest.kind} are not planned")
-    return pods, notes
+def read_pods(path: Path) -> Wanted:
+    wanted = Wanted()
+    counted: list[tuple[PodTemplate, int | None]] = []
+    for manifest in manifests(parse_documents(read_utf8(path), str(path)), str(path)):
+        if manifest.kind == "ResourceQuota":
+            wanted.quotas.append(convert(manifest.body, ResourceQuota, manifest.place))
+        elif found := _template(manifest):
+            counted.append(found)
+        elif _has_containers(fields_of(manifest.body, manifest.place)):
+            kind = manifest.kind.rpartition("/")[2]
+            wanted.notes.append(f"{manifest.place}: pods of the kind {kind} are not planned")
+    if sum(replicas or 0 for _, replicas in counted) > MOST_PODS:
+        raise InputError(f"{path}: its workloads have more than {MOST_PODS} replicas together")
+    for template, replicas in counted:
+        if replicas is None:
+            wanted.pods.append(template)
+        else:
+            wanted.pods += (PodTemplate(with_suffix(template.pod, str(n))) for n in range(replicas))
+    return wanted
 
 
-def _expand(manifest: Manifest) -> list[PodTemplate] | None:
+def _template(manifest: Manifest) -> tuple[PodTemplate, int | None] | None:
+    """With the number of its replicas, if it has such."""
     kind, body, place = manifest.kind, manifest.body, manifest.place
     if kind == "Pod":
-        return [PodTemplate(_checked(convert(body, Pod, place), place))]
+        return PodTemplate(_checked(convert(body, Pod, place), place)), None
     if kind == "CronJob":
         cron_job = convert(body, _CronJob, place)
         workload = _Workload(cron_job.spec.job_template.spec, cron_job.metadata)
-    elif kind in _WORKLOADS and "." not in str(body.get("apiVersion", "")):
-        # A dot marks a custom resource, and some of those are called Job too.
+    elif kind in _WORKLOADS:
         workload = convert(body, _Workload, place)
     else:
         return None
@@ -109,12 +144,12 @@ def _expand(manifest: Manifest) -> list[PodTemplate] | None:
     )
     pod = _checked(Pod(metadata, spec.template.spec), place)
     if kind == "DaemonSet":
-        return [PodTemplate(pod, on_every_node=True)]
+        return PodTemplate(pod, on_every_node=True), None
     count = spec.replicas
     if kind in ("Job", "CronJob"):
         count = spec.parallelism
         count = count if spec.completions is None else min(count, spec.completions)
-    return [PodTemplate(with_suffix(pod, str(number))) for number in range(count)]
+    return PodTemplate(pod), max(0, count)
 
 
 def with_suffix(pod: Pod, suffix: str) -> Pod:

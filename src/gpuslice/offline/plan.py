@@ -9,18 +9,22 @@ from msgspec.structs import replace
 
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.grants import Grants
-from gpuslice.core.ledger import Booking, Ledger, NodeState
+from gpuslice.core.ledger import Ledger, NodeState
 from gpuslice.core.placement import place
 from gpuslice.core.policies import Policy
 from gpuslice.core.refusals import explain
 from gpuslice.core.requests import PodRequest
-from gpuslice.dialects import native
-from gpuslice.dialects.foreign import foreign_field
+from gpuslice.dialects import labels
+from gpuslice.dialects.holdings import booking_for
+from gpuslice.dialects.kubelets import would_fail
+from gpuslice.dialects.pods import pod_request
+from gpuslice.dialects.quotas import UnreadableQuota
+from gpuslice.dialects.switches import Switches
 from gpuslice.kube import resources
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.cluster import Cluster
 from gpuslice.offline.manifests import PodTemplate, with_suffix
-from gpuslice.offline.selectors import ruled_out
+from gpuslice.offline.selectors import unselected, untolerated
 
 
 class Outcome(Struct, frozen=True):
@@ -32,74 +36,88 @@ class Outcome(Struct, frozen=True):
 
 
 def plan(
-    cluster: Cluster, templates: Iterable[PodTemplate], policy: Policy
+    cluster: Cluster, templates: Iterable[PodTemplate], policy: Policy, switches: Switches
 ) -> tuple[list[Outcome], list[NodeState]]:
-    ledger = Ledger(cluster.nodes.values(), cluster.bookings)
-    outcomes = []
-    for number, pod in enumerate(_pods(cluster, templates)):
+    planner = _Planner(cluster, policy, switches)
+    outcomes = [planner.add(pod, f"planned {n}") for n, pod in enumerate(planner.pods(templates))]
+    return outcomes, planner.ledger.states()
+
+
+class _Planner:
+    def __init__(self, cluster: Cluster, policy: Policy, switches: Switches) -> None:
+        self.ledger = Ledger(cluster.nodes.values(), cluster.bookings)
+        self._cluster = cluster
+        self._policy = policy
+        self._switches = switches
+        # A node from any other file has just the labels that its agent would set.
+        self._card_labels = {
+            name: labels.node_labels(node.cards)
+            for name, node in cluster.nodes.items()
+            if name not in cluster.kube_nodes
+        }
+
+    def pods(self, templates: Iterable[PodTemplate]) -> Iterator[Pod]:
+        for template in templates:
+            if not template.on_every_node:
+                yield template.pod
+                continue
+            for name in self._candidates(template.pod)[0]:
+                pod = with_suffix(template.pod, name)
+                yield replace(pod, spec=replace(pod.spec, node_name=name))
+
+    def add(self, pod: Pod, key: str) -> Outcome:
+        subject = f"pod {pod.full_name}"
         try:
-            request = _request(pod)
+            if system := self._switches.left_to(pod):
+                reason = f"{subject} is left to another system, since it is {system}'s."
+                return Outcome(pod, "waiting", reason=reason)
+            request = self._request(pod)
         except InvalidRequest as error:
-            outcomes.append(Outcome(pod, "invalid", reason=f"pod {pod.full_name}: {error}"))
-            continue
-        outcome = _place(cluster, ledger, pod, request, policy)
-        outcomes.append(outcome)
-        if outcome.node is not None:
-            booking = Booking(
-                owner=pod.full_name,
-                node=outcome.node,
-                grants=outcome.grants,
-                cpu_milli=request.cpu_milli,
-                host_memory_mib=request.host_memory_mib,
-            )
-            ledger.book(f"planned {number}", booking)
-    return outcomes, ledger.states()
-
-
-def _pods(cluster: Cluster, templates: Iterable[PodTemplate]) -> Iterator[Pod]:
-    for template in templates:
-        if not template.on_every_node:
-            yield template.pod
-            continue
-        for name in _candidates(cluster, template.pod)[0]:
-            pod = with_suffix(template.pod, name)
-            yield replace(pod, spec=replace(pod.spec, node_name=name))
-
-
-def _request(pod: Pod) -> PodRequest:
-    if key := foreign_field(pod):
-        raise InvalidRequest(
-            f"{key} is not supported yet; ask with {native.GPU} or {native.MEMORY}"
+            return Outcome(pod, "invalid", reason=f"{subject}: {error}")
+        except UnreadableQuota as error:
+            return Outcome(pod, "waiting", reason=f"{subject} waits because {error}")
+        if pod.spec.node_name and pod.spec.node_name not in self._cluster.nodes:
+            reason = f"{subject} names the node {pod.spec.node_name}, which is not in the cluster."
+            return Outcome(pod, "waiting", reason=reason)
+        names, skipped = self._candidates(pod)
+        nodes = [self.ledger.state(name) for name in names]
+        placement = place(nodes, request, self._policy)
+        if placement is None:
+            return Outcome(pod, "waiting", reason=explain(subject, request, nodes, skipped))
+        booking = booking_for(pod, placement.node, placement.grants)
+        self.ledger.book(
+            key,
+            replace(booking, cpu_milli=request.cpu_milli, host_memory_mib=request.host_memory_mib),
         )
-    return replace(
-        native.pod_request(pod),
-        cpu_milli=resources.cpu_milli(pod),
-        host_memory_mib=resources.host_memory_mib(pod),
-    )
-
-
-def _place(
-    cluster: Cluster, ledger: Ledger, pod: Pod, request: PodRequest, policy: Policy
-) -> Outcome:
-    subject = f"pod {pod.full_name}"
-    if pod.spec.node_name and pod.spec.node_name not in cluster.nodes:
-        reason = f"{subject} names the node {pod.spec.node_name}, which is not in the cluster."
-        return Outcome(pod, "waiting", reason=reason)
-    names, skipped = _candidates(cluster, pod)
-    nodes = [ledger.state(name) for name in names]
-    if placement := place(nodes, request, policy):
         return Outcome(pod, "placed", placement.node, grants=placement.grants)
-    return Outcome(pod, "waiting", reason=explain(subject, request, nodes, skipped))
 
+    def _request(self, pod: Pod) -> PodRequest:
+        request = pod_request(self._switches.stamped(pod))
+        quotas = self._cluster.quotas
+        return replace(
+            request,
+            allowances=quotas.allowances(pod, self.ledger) if request.requests else (),
+            cpu_milli=resources.cpu_milli(pod),
+            host_memory_mib=resources.host_memory_mib(pod),
+        )
 
-def _candidates(cluster: Cluster, pod: Pod) -> tuple[list[str], Counter[str]]:
-    pinned = pod.spec.node_name
-    names = []
-    skipped: Counter[str] = Counter()
-    for name in [pinned] if pinned else cluster.nodes:
-        kube_node = cluster.kube_nodes.get(name)
-        if why := kube_node and ruled_out(pod, kube_node, bool(pinned)):
-            skipped[why] += 1
-        else:
-            names.append(name)
-    return names, skipped
+    def _candidates(self, pod: Pod) -> tuple[list[str], Counter[str]]:
+        pinned = pod.spec.node_name
+        names = []
+        skipped: Counter[str] = Counter()
+        for name in [pinned] if pinned else self._cluster.nodes:
+            if why := self._ruled_out(pod, name):
+                skipped[why] += 1
+            else:
+                names.append(name)
+        return names, skipped
+
+    def _ruled_out(self, pod: Pod, name: str) -> str | None:
+        node, kubelet = self._cluster.kube_nodes.get(name), self._cluster.kubelets.get(name)
+        if node is None:
+            return unselected(pod, name, self._card_labels.get(name, {}), only=labels.KEYS)
+        return (
+            unselected(pod, name, node.metadata.labels)
+            or untolerated(pod, node, bool(pod.spec.node_name))
+            or (None if kubelet is None else would_fail(kubelet, pod))
+        )

@@ -1,21 +1,28 @@
-"""Whether a pod's selectors and tolerations let it onto a node of a cluster dump."""
+"""Whether a pod's selectors and tolerations let it onto a node."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from gpuslice.kube.objects import KubeNode, Pod, Requirement, SelectorTerm, Taint, Toleration
 
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
-def ruled_out(pod: Pod, node: KubeNode, pinned: bool) -> str | None:
-    """A phrase that completes "2 nodes ...". A pod `pinned` by nodeName ignores NoSchedule."""
-    labels = node.metadata.labels
-    if any(labels.get(key) != value for key, value in pod.spec.node_selector.items()):
-        return "not matching its nodeSelector"
+def unselected(
+    pod: Pod, name: str, labels: Mapping[str, str], only: Collection[str] | None = None
+) -> str | None:
+    """A phrase that completes "2 nodes ...". `only` names the labels that are known, if not all."""
+    for key, value in pod.spec.node_selector.items():
+        if (only is None or key in only) and labels.get(key) != value:
+            return "not matching its nodeSelector"
     required = pod.spec.affinity.node_affinity.required
-    if required and not any(_matches(term, node) for term in required.node_selector_terms):
+    if required and not any(_matches(t, name, labels, only) for t in required.node_selector_terms):
         return "not matching its node affinity"
+    return None
+
+
+def untolerated(pod: Pod, node: KubeNode, pinned: bool) -> str | None:
+    """Such a phrase too. A pod `pinned` by nodeName ignores NoSchedule."""
     effects = ("NoExecute",) if pinned else ("NoExecute", "NoSchedule")
     for taint in [*([_CORDON] if node.spec.unschedulable else []), *node.spec.taints]:
         if taint.effect in effects and not any(_tolerates(t, taint) for t in pod.spec.tolerations):
@@ -31,10 +38,13 @@ def _tolerates(toleration: Toleration, taint: Taint) -> bool:
     )
 
 
-def _matches(term: SelectorTerm, node: KubeNode) -> bool:
-    fields = {"metadata.name": node.metadata.name}
-    results = [_holds(each, node.metadata.labels) for each in term.match_expressions]
-    results += [_holds(each, fields) for each in term.match_fields]
+def _matches(
+    term: SelectorTerm, name: str, labels: Mapping[str, str], only: Collection[str] | None
+) -> bool:
+    if only is not None:
+        return all(_holds(each, labels) for each in term.match_expressions if each.key in only)
+    results = [_holds(each, labels) for each in term.match_expressions]
+    results += [_holds(each, {"metadata.name": name}) for each in term.match_fields]
     return bool(results) and all(results)
 
 

@@ -7,13 +7,16 @@ import msgspec
 
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.requests import PodRequest
-from gpuslice.dialects import native
-from gpuslice.dialects.foreign import foreign_field
+from gpuslice.dialects import kai, native
+from gpuslice.dialects.pods import FOREIGN, pod_request
+from gpuslice.dialects.quotas import Quotas
+from gpuslice.dialects.records.hami import ALLOCATED
+from gpuslice.dialects.switches import Switches
 from gpuslice.kube.annotations import ASSIGNMENT
 from gpuslice.kube.objects import NodeSelector, Pod, Requirement, SelectorTerm
 
 _MIRROR = "kubernetes.io/config.mirror"
-_STOCK_SCHEDULER = ("", "default-scheduler")
+_REPLACED_SCHEDULERS = ("", "default-scheduler", *(dialect.scheduler for dialect in FOREIGN))
 
 Patch = list[dict[str, Any]]
 
@@ -24,45 +27,76 @@ class Admission:
     warnings: list[str] = field(default_factory=list)
 
 
-def admit(pod: Pod, original: dict[str, Any], scheduler_name: str) -> Admission:
-    """`original` is the same pod with all its fields. Raises InvalidRequest."""
-    request = native.pod_request(pod)
-    admission = Admission()
-    if ASSIGNMENT in pod.metadata.annotations:
-        admission.patch.append(_remove("metadata", "annotations", ASSIGNMENT))
-    # A mirror pod only reports a static pod, which kubelet runs as its file says.
-    if not request.requests or _MIRROR in pod.metadata.annotations:
-        return admission
-    if key := foreign_field(pod):
-        raise InvalidRequest(f"{key} asks another system for a GPU too; keep only one request")
+@dataclass(frozen=True)
+class Rules:
+    scheduler_name: str
+    switches: Switches = field(default_factory=Switches)
+    quotas: Quotas = field(default_factory=Quotas)
 
-    admission.patch += _slots(pod, request)
+
+def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
+    """`original` is the same pod with all its fields. Raises InvalidRequest."""
+    annotations = pod.metadata.annotations
+    admission = Admission(_removals(pod, ASSIGNMENT))
+    # A mirror pod only reports a static pod, which kubelet runs as its file says.
+    if _MIRROR in annotations or rules.switches.left_to(pod):
+        return admission
+    # It would count as the record of a pod that HAMi has placed.
+    admission.patch += _removals(pod, ALLOCATED)
+    stamped = rules.switches.stamped(pod)
+    request = pod_request(stamped)
+    if not request.requests:
+        return admission
+
+    admission.patch += _stamps(stamped, original.get("metadata", {})) if stamped != pod else []
+    admission.patch += _slots(pod, request, original["spec"])
     admission.warnings += _warnings(pod, request)
     if pod.spec.node_name:
         admission.patch += _pin_by_affinity(pod, original["spec"])
         admission.warnings.append("nodeName became a node affinity, so that the pod can wait")
-    if pod.spec.node_name or pod.spec.scheduler_name in _STOCK_SCHEDULER:
-        admission.patch.append(_set(scheduler_name, "spec", "schedulerName"))
-    elif pod.spec.scheduler_name != scheduler_name:
+    named = pod.spec.scheduler_name
+    if pod.spec.node_name or named in _REPLACED_SCHEDULERS:
+        admission.patch.append(_set(rules.scheduler_name, "spec", "schedulerName"))
+    elif named != rules.scheduler_name:
+        if rules.quotas.limits(pod.namespace):
+            raise InvalidRequest(
+                f"schedulerName is {named}, which would not keep to the GPU quota of namespace "
+                f"{pod.namespace}; remove schedulerName to let gpuslice place it"
+            )
         admission.warnings.append(
-            f"{pod.spec.scheduler_name} does not know which cards have room, so the pod may wait "
-            "on its node or never be placed; remove schedulerName to let gpuslice place it"
+            f"{named} does not know which cards have room, so the pod may wait on its node or "
+            "never be placed; remove schedulerName to let gpuslice place it"
         )
     return admission
 
 
-def _slots(pod: Pod, request: PodRequest) -> Patch:
+def _removals(pod: Pod, key: str) -> Patch:
+    return [_remove("metadata", "annotations", key)] if key in pod.metadata.annotations else []
+
+
+def _stamps(stamped: Pod, metadata: dict[str, Any]) -> Patch:
+    before = metadata.get("annotations") or {}
+    added = {key: text for key, text in stamped.metadata.annotations.items() if key not in before}
+    if not before:
+        return [_set(added, "metadata", "annotations")]
+    return [_set(text, "metadata", "annotations", key) for key, text in added.items()]
+
+
+def _slots(pod: Pod, request: PodRequest, spec: dict[str, Any]) -> Patch:
     """kubelet calls the agent only for containers with this limit."""
-    asking = {each.container for each in request.requests}
+    cards = {each.container: str(each.cards) for each in request.requests}
     groups = {"initContainers": pod.spec.init_containers, "containers": pod.spec.containers}
     patch = []
     for group, containers in groups.items():
         for at, container in enumerate(containers):
-            if container.name in asking and native.GPU not in container.resources.limits:
-                resources = ("spec", group, str(at), "resources")
-                requests = {**container.resources.requests, native.GPU: "1"}
-                patch.append(_set("1", *resources, "limits", native.GPU))
-                patch.append(_set(requests, *resources, "requests"))
+            if container.name in cards and native.GPU not in container.resources.limits:
+                slots = {native.GPU: cards[container.name]}
+                resources = {
+                    **(spec[group][at].get("resources") or {}),
+                    "limits": container.resources.limits | slots,
+                    "requests": container.resources.requests | slots,
+                }
+                patch.append(_set(resources, "spec", group, str(at), "resources"))
     return patch
 
 
@@ -92,6 +126,8 @@ def _pin_by_affinity(pod: Pod, spec: dict[str, Any]) -> Patch:
 def _warnings(pod: Pod, request: PodRequest) -> list[str]:
     containers = {container.name: container for container, _ in pod.containers()}
     warnings = []
+    if pod.spec.scheduler_name == kai.DIALECT.scheduler:
+        warnings.append("gpuslice places this pod, so KAI's queues and pod groups do not apply")
     for each in request.requests:
         container = containers[each.container]
         found = each.warnings()

@@ -2,7 +2,7 @@
 
 A pod's booking comes from the first of these that exists:
 
-1. the pod, bound and not finished;
+1. the pod, bound and not finished, whichever system placed it;
 2. its node's inventory, which lists deleted pods whose processes live;
 3. our promise, made in `filter` or `bind` and not yet seen on the watch;
 4. its last booking, for a moment after a forced delete, until the agent can publish (2).
@@ -16,6 +16,11 @@ from dataclasses import dataclass
 from gpuslice.core.cards import Node
 from gpuslice.core.ledger import Booking, Ledger
 from gpuslice.dialects.holdings import holding
+from gpuslice.dialects.kubelets import Kubelet, kubelet_of
+from gpuslice.dialects.quotas import Quotas
+from gpuslice.dialects.records.bookings import holdings
+from gpuslice.dialects.records.guests import Guest, guest
+from gpuslice.dialects.records.nodes import NodeCards, our_cards, recorded_cards
 from gpuslice.files.stored import UnreadableRecord
 from gpuslice.kube.annotations import read_inventory
 from gpuslice.kube.objects import KubeNode, Pod
@@ -52,6 +57,8 @@ class Books:
     def __init__(self, clock: Callable[[], float], on_room: Callable[[str], None]) -> None:
         """`on_room` is told of each node that may have more room than before."""
         self.ledger = Ledger()
+        self.quotas = Quotas()
+        self.kubelets: dict[str, Kubelet] = {}
         self.clock = clock
         self._on_room = on_room
         self._bound: dict[str, Booking] = {}
@@ -59,9 +66,12 @@ class Books:
         self._lingering_on: dict[str, set[str]] = {}
         self._promises: dict[str, Promise] = {}
         self._leaving: dict[str, tuple[Booking, float]] = {}
+        self._cards: dict[str, NodeCards] = {}
+        self._guests: dict[str, dict[str, Guest]] = {}
+        self._eased: set[str] = set()
 
     def keep_only_nodes(self, names: Set[str]) -> None:
-        for name in self._lingering_on.keys() - names:
+        for name in self._cards.keys() - names:
             self.forget_node(name)
 
     def see_node(self, kube_node: KubeNode) -> None:
@@ -71,44 +81,54 @@ class Books:
         except UnreadableRecord as error:
             log.warning("nothing is placed on node %s: %s", name, error)
             inventory = None
+        # Pods on another system's node count too, against their quotas.
+        cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)
+        if cards != self._cards.get(name):
+            self._cards[name] = cards
+            self._book_guests(name)
         if inventory is None:
-            self.forget_node(name)
+            self._close_node(name)
             return
-        node = Node(name, inventory.cards)
-        if node != self.ledger.node(name):
+        node, kubelet = Node(name, inventory.cards), kubelet_of(kube_node, inventory)
+        if (node, kubelet) != (self.ledger.node(name), self.kubelets.get(name)):
             self.ledger.set_node(node)
+            self.kubelets[name] = kubelet
             self._on_room(name)
         self._set_lingering(name, {each.uid: each.booking(name) for each in inventory.lingering})
 
     def forget_node(self, name: str) -> None:
-        self.ledger.remove_node(name)
-        self._set_lingering(name, {})
-        del self._lingering_on[name]
+        self._cards.pop(name, None)
+        self._close_node(name)
 
     def list_pods(self, pods: Iterable[Pod], asked_at: float) -> None:
         # A promise made since the list was asked for may be for a pod too new to be in it.
         gone = set(self._bound)
         gone.update(uid for uid, promise in self._promises.items() if promise.since < asked_at)
+        changed = set()
         for pod in pods:
             gone.discard(pod.metadata.uid)
-            self.see_pod(pod)
+            if self._note_pod(pod):
+                changed.add(pod.spec.node_name)
         for uid in gone:
             self._drop(uid)
+        for node in changed:
+            self._book_guests(node)
 
     def see_pod(self, pod: Pod) -> None:
-        uid = pod.metadata.uid
-        if not pod.spec.node_name and not pod.finished:
-            return
-        self._promises.pop(uid, None)
-        if booking := holding(pod):
-            self._bound[uid] = booking
-        else:
-            self._bound.pop(uid, None)
-        self._refresh(uid)
+        if self._note_pod(pod):
+            self._book_guests(pod.spec.node_name)
 
     def forget_pod(self, pod: Pod) -> None:
         self.see_pod(pod)
         self._drop(pod.metadata.uid)
+
+    def ease(self, namespaces: Iterable[str]) -> None:
+        self._eased.update(namespaces)
+
+    def take_eased(self) -> set[str]:
+        """The namespaces whose quotas may allow more than at the last call."""
+        eased, self._eased = self._eased, set()
+        return eased
 
     def is_bound(self, uid: str) -> bool:
         return uid in self._bound
@@ -139,10 +159,49 @@ class Books:
                 del self._leaving[uid]
                 self._refresh(uid)
 
+    def _close_node(self, name: str) -> None:
+        self.ledger.remove_node(name)
+        self.kubelets.pop(name, None)
+        self._set_lingering(name, {})
+        del self._lingering_on[name]
+
+    def _note_pod(self, pod: Pod) -> bool:
+        """Whether its node's guests have changed. They are booked together, as one may locate
+        another."""
+        uid, node = pod.metadata.uid, pod.spec.node_name
+        if not node and not pod.finished:
+            return False
+        self._promises.pop(uid, None)
+        if found := guest(pod):
+            guests = self._guests.setdefault(node, {})
+            before, guests[uid] = guests.get(uid), found
+            return found != before
+        if booking := holding(pod):
+            self._bound[uid] = booking
+        else:
+            self._bound.pop(uid, None)
+        self._refresh(uid)
+        return self._forget_guest(node, uid)
+
+    def _forget_guest(self, node: str, uid: str) -> bool:
+        guests = self._guests.get(node, {})
+        was_guest = guests.pop(uid, None) is not None
+        if was_guest and not guests:
+            del self._guests[node]
+        return was_guest
+
+    def _book_guests(self, node: str) -> None:
+        cards = self._cards.get(node) or NodeCards()
+        for uid, held in holdings(node, cards, self._guests.get(node, {})).items():
+            self._bound[uid] = held.booking
+            self._refresh(uid)
+
     def _drop(self, uid: str) -> None:
         """kubelet finishes a pod before deleting it, so one that still holds cards was forced."""
         promise = self._promises.pop(uid, None)
         booking = self._bound.pop(uid, None)
+        if booking is not None and self._forget_guest(booking.node, uid):
+            self._book_guests(booking.node)
         if booking is None and promise is not None and promise.sent:
             booking = promise.booking
         if booking is not None and uid not in self._lingering:
@@ -175,3 +234,5 @@ class Books:
             self.ledger.book(uid, booking)
         if before is not None:
             self._on_room(before.node)
+            if self.quotas.limits(before.namespace):
+                self._eased.add(before.namespace)

@@ -9,16 +9,22 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.ledger import Booking, NodeState
-from gpuslice.core.placement import Placement, place, placements
+from gpuslice.core.placement import place, placements
 from gpuslice.core.policies import Policy
 from gpuslice.core.refusals import explain
+from gpuslice.core.requests import PodRequest
 from gpuslice.dialects import native
-from gpuslice.dialects.holdings import takes_slots
+from gpuslice.dialects.holdings import booking_for, takes_slots
+from gpuslice.dialects.kubelets import would_fail
+from gpuslice.dialects.pods import pod_request
+from gpuslice.dialects.quotas import UnreadableQuota
 from gpuslice.kube.annotations import Assignment
 from gpuslice.kube.api import ApiError
-from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.books import Books, Stage
 
 log = logging.getLogger(__name__)
@@ -53,7 +59,6 @@ class Extender:
         self._policy = policy
         self._send_binding = send_binding
         self._unbound: dict[str, _Unbound] = {}
-        self._old_kubelets: set[str] = set()
 
     def filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
         """The nodes that kube-scheduler may choose from. Raises Refused if there are none."""
@@ -61,8 +66,7 @@ class Extender:
         if self._books.is_bound(uid):
             raise Refused(f"pod {pod.full_name} is bound already")
         unbound = self._unbound[uid] = _Unbound(pod, self._books.clock(), False)
-        request = native.pod_request(pod)
-        if not request.requests:
+        if not pod_request(pod).requests:
             return list(names)
         if not takes_slots(pod):
             raise InvalidRequest(f"it has no {native.GPU} limit; is the webhook installed?")
@@ -76,18 +80,23 @@ class Extender:
             raise Refused(f"pod {pod.full_name} may be bound to {promise.booking.node} already")
         self._books.withdraw(uid)
 
-        nodes, skipped = self._open_nodes(pod, names)
-        if _has_soft_preferences(pod):
-            if fitting := [found.node for found in placements(nodes, request, self._policy)]:
-                return fitting
-        elif placement := place(nodes, request, self._policy):
-            self._books.promise(uid, _booking(pod, placement), Stage.CHOSEN)
-            return [placement.node]
         unbound.waits_for_room = True
+        request = self._request(pod)
+        nodes, skipped = self._open_nodes(pod, names)
+        fitting = []
+        if _has_soft_preferences(pod):
+            fitting = [found.node for found in placements(nodes, request, self._policy)]
+        elif placement := place(nodes, request, self._policy):
+            booking = booking_for(pod, placement.node, placement.grants)
+            self._books.promise(uid, booking, Stage.CHOSEN)
+            fitting = [placement.node]
+        if fitting:
+            unbound.waits_for_room = False
+            return fitting
         raise Refused(explain(f"pod {pod.full_name}", request, nodes, skipped))
 
     def prioritize(self, pod: Pod, names: Sequence[str]) -> dict[str, int]:
-        best = place(self._open_nodes(pod, names)[0], native.pod_request(pod), self._policy)
+        best = place(self._open_nodes(pod, names)[0], self._request(pod), self._policy)
         return {name: _BEST_SCORE if best and best.node == name else 0 for name in names}
 
     async def bind(self, uid: str, node: str) -> None:
@@ -135,20 +144,21 @@ class Extender:
         newer = {uid: each for uid, each in self._unbound.items() if each.since > asked_at}
         self._unbound = listed | newer
 
-    def see_node(self, node: KubeNode) -> None:
-        if node.status.node_info.kubelet_version.startswith("v1.30."):
-            self._old_kubelets.add(node.metadata.name)
-        else:
-            self._old_kubelets.discard(node.metadata.name)
-
     def forget_pod(self, pod: Pod) -> None:
         self._unbound.pop(pod.metadata.uid, None)
 
-    def take_waiters_that_fit(self, names: Collection[str]) -> list[Pod]:
-        """Each is returned once: a pod that is refused again waits again."""
+    def take_waiters_that_fit(
+        self, names: Collection[str], eased: Collection[str] = ()
+    ) -> list[Pod]:
+        """Each is returned once: a pod that is refused again waits again.
+
+        Pods of the `eased` namespaces may have waited for their quota, and so fit on any node.
+        """
+        everywhere = list(self._books.kubelets) if eased else []
         fitting = []
         for unbound in self._unbound.values():
-            if unbound.waits_for_room and self._fits(unbound.pod, names):
+            among = everywhere if unbound.pod.namespace in eased else names
+            if unbound.waits_for_room and among and self._fits(unbound.pod, among):
                 unbound.waits_for_room = False
                 fitting.append(unbound.pod)
         return fitting
@@ -157,44 +167,40 @@ class Extender:
         if unbound := self._unbound.get(pod.metadata.uid):
             unbound.waits_for_room = True
 
+    def _request(self, pod: Pod) -> PodRequest:
+        try:
+            allowances = self._books.quotas.allowances(pod, self._books.ledger)
+        except UnreadableQuota as error:
+            raise Refused(f"pod {pod.full_name} waits because {error}") from error
+        return replace(pod_request(pod), allowances=allowances)
+
     def _fits(self, pod: Pod, names: Iterable[str]) -> bool:
         nodes, _ = self._open_nodes(pod, names)
         try:
-            return any(True for _ in placements(nodes, native.pod_request(pod), self._policy))
-        except InvalidRequest:
+            return any(True for _ in placements(nodes, self._request(pod), self._policy))
+        except (InvalidRequest, Refused):
             return False
 
     def _book_on(self, pod: Pod, name: str) -> Booking:
-        request = native.pod_request(pod)
+        request = self._request(pod)
         nodes, skipped = self._open_nodes(pod, [name])
         if placement := place(nodes, request, self._policy):
-            return _booking(pod, placement)
+            return booking_for(pod, placement.node, placement.grants)
         raise Refused(explain(f"pod {pod.full_name}", request, nodes, skipped))
 
     def _open_nodes(self, pod: Pod, names: Iterable[str]) -> tuple[list[NodeState], Counter[str]]:
-        too_old = self._old_kubelets if _has_share_in_init_container(pod) else set()
         nodes = []
         skipped: Counter[str] = Counter()
         for name in names:
-            if self._books.ledger.node(name) is None:
+            if (kubelet := self._books.kubelets.get(name)) is None:
                 skipped["with no readable gpuslice inventory"] += 1
             elif not self._agent_is_live(name):
                 skipped["whose gpuslice agent is not answering"] += 1
-            elif name in too_old:
-                skipped["whose kubelet 1.30 fails init containers and sidecars with a share"] += 1
+            elif why := would_fail(kubelet, pod):
+                skipped[why] += 1
             else:
                 nodes.append(self._books.ledger.state(name))
         return nodes, skipped
-
-
-def _booking(pod: Pod, placement: Placement) -> Booking:
-    return Booking(owner=pod.full_name, node=placement.node, grants=placement.grants)
-
-
-def _has_share_in_init_container(pod: Pod) -> bool:
-    """Before 1.31, kubelet overlooks limits that the node does not offer only in app containers."""
-    shares = (native.MEMORY, native.PERCENT)
-    return any(key in each.resources.limits for each in pod.spec.init_containers for key in shares)
 
 
 def _has_soft_preferences(pod: Pod) -> bool:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.admission import admit
+from gpuslice.scheduler.admission import Rules, admit
 from gpuslice.scheduler.extender import Extender, Refused
 
 T = TypeVar("T")
@@ -45,10 +45,10 @@ class _BindArguments(Struct, rename="pascal"):
     node: _Name
 
 
-def webhook_app(scheduler_name: str) -> web.Application:
+def webhook_app(rules: Rules) -> web.Application:
     async def mutate(request: web.Request) -> web.Response:
         asked = (await _body(request, _Review)).request
-        answer = {"uid": asked.uid, **_review(asked, scheduler_name)}
+        answer = {"uid": asked.uid, **_review(asked, rules)}
         return _json(
             {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
         )
@@ -56,7 +56,7 @@ def webhook_app(scheduler_name: str) -> web.Application:
     return _app(web.post("/mutate", mutate))
 
 
-def _review(asked: _AdmissionRequest, scheduler_name: str) -> dict[str, Any]:
+def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
     if asked.operation != "CREATE":
         return {"allowed": True}
     try:
@@ -65,7 +65,7 @@ def _review(asked: _AdmissionRequest, scheduler_name: str) -> dict[str, Any]:
         return _denied(f"the pod is malformed: {error}")
     pod.metadata.namespace = pod.metadata.namespace or asked.namespace
     try:
-        admission = admit(pod, asked.object, scheduler_name)
+        admission = admit(pod, asked.object, rules)
     except InvalidRequest as error:
         return _denied(f"pod {pod.full_name}: {error}")
     answer: dict[str, Any] = {"allowed": True, "warnings": admission.warnings}
@@ -92,14 +92,15 @@ def extender_app(extender: Extender, is_ready: Callable[[], bool]) -> web.Applic
             reason = str(refusal)
         # One reason for all, since kube-scheduler lists each different one after a count.
         reason = f"node(s) refused by gpuslice: {reason.removesuffix('.')}"
-        failed = dict.fromkeys(asked.node_names, reason)
+        # It also uses the reason as a format string, which would garble a percent sign.
+        failed = dict.fromkeys(asked.node_names, reason.replace("%", " percent"))
         return _json({"NodeNames": [], "FailedAndUnresolvableNodes": failed})
 
     async def prioritize(request: web.Request) -> web.Response:
         asked = await _body(request, _FilterArguments)
         try:
             scores = extender.prioritize(asked.pod, asked.node_names)
-        except InvalidRequest:
+        except (InvalidRequest, Refused):
             scores = {}
         return _json([{"Host": name, "Score": score} for name, score in scores.items()])
 

@@ -13,12 +13,16 @@ from aiohttp import web
 
 from gpuslice.core.errors import InputError
 from gpuslice.core.policies import Policy
+from gpuslice.dialects.holdings import takes_slots
+from gpuslice.dialects.quotas import namespace_of
+from gpuslice.dialects.switches import Switches
 from gpuslice.files import stored
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, RETRY, Assignment
-from gpuslice.kube.api import NODES, PODS, Api, ApiError, leases_path, pod_path
-from gpuslice.kube.objects import KubeNode, Lease, Pod
+from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError, leases_path, pod_path
+from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
 from gpuslice.kube.service import woken
 from gpuslice.kube.watch import Watch
+from gpuslice.scheduler.admission import Rules
 from gpuslice.scheduler.books import Books
 from gpuslice.scheduler.extender import Extender
 from gpuslice.scheduler.heartbeats import Heartbeats
@@ -39,6 +43,7 @@ class Settings:
     scheduler_name: str
     policy: Policy
     namespace: str
+    switches: Switches
 
 
 async def serve(settings: Settings) -> None:
@@ -48,7 +53,7 @@ async def serve(settings: Settings) -> None:
         cleanup.push_async_callback(api.close)
         scheduler = _Scheduler(api, settings)
         servers = (
-            (webhook_app(settings.scheduler_name), settings.webhook_address, tls),
+            (webhook_app(scheduler.rules), settings.webhook_address, tls),
             (extender_app(scheduler.extender, scheduler.is_ready), settings.extender_address, None),
         )
         for app, (host, port), context in servers:
@@ -79,6 +84,7 @@ class _Scheduler:
         self._books = books = Books(time.monotonic, self._note_room)
         self._heartbeats = heartbeats = Heartbeats(time.monotonic, self._note_room)
         self.extender = Extender(books, heartbeats.is_live, settings.policy, self._send_binding)
+        self.rules = Rules(settings.scheduler_name, settings.switches, books.quotas)
         self._watches = (
             Watch(
                 path=NODES,
@@ -101,6 +107,13 @@ class _Scheduler:
                 on_list=lambda leases, _: heartbeats.list_leases(leases),
                 on_change=heartbeats.see,
                 on_delete=heartbeats.forget,
+            ),
+            Watch(
+                path=QUOTAS,
+                shape=ResourceQuota,
+                on_list=self._list_quotas,
+                on_change=self._see_quota,
+                on_delete=self._forget_quota,
             ),
         )
 
@@ -127,7 +140,18 @@ class _Scheduler:
     def _see_node(self, node: KubeNode) -> None:
         self._books.see_node(node)
         self._heartbeats.see_node(node)
-        self.extender.see_node(node)
+
+    def _list_quotas(self, quotas: list[ResourceQuota], _: float) -> None:
+        self._books.ease(self._books.quotas.namespaces())
+        self._books.quotas.replace_all(quotas)
+
+    def _see_quota(self, quota: ResourceQuota) -> None:
+        if self._books.quotas.see(quota):
+            self._books.ease([namespace_of(quota)])
+
+    def _forget_quota(self, quota: ResourceQuota) -> None:
+        if self._books.quotas.forget(quota):
+            self._books.ease([namespace_of(quota)])
 
     def _list_pods(self, pods: list[Pod], asked_at: float) -> None:
         self._books.list_pods(pods, asked_at)
@@ -135,9 +159,8 @@ class _Scheduler:
         self._roomier.update(node.name for node in self._books.ledger.states())
 
     def _see_pod(self, pod: Pod) -> None:
-        if pod.status.reason == "UnexpectedAdmissionError" and self._books.is_bound(
-            pod.metadata.uid
-        ):
+        turned_away = pod.status.reason == "UnexpectedAdmissionError" and takes_slots(pod)
+        if turned_away and self._books.is_bound(pod.metadata.uid):
             self._heartbeats.doubt(pod.spec.node_name)
         self._books.see_pod(pod)
         if pod.spec.node_name:
@@ -154,11 +177,13 @@ class _Scheduler:
     async def _wake_waiters(self) -> None:
         """kube-scheduler cannot see cards come free, but it retries a pod that has changed."""
         nodes, self._roomier = self._roomier, set()
-        pods = self.extender.take_waiters_that_fit(nodes) if nodes else []
+        eased = self._books.take_eased()
+        pods = self.extender.take_waiters_that_fit(nodes, eased) if nodes or eased else []
         for start in range(0, len(pods), _NUDGES_AT_ONCE):
             sent = await asyncio.gather(*map(self._nudge, pods[start : start + _NUDGES_AT_ONCE]))
             if not all(sent):
                 self._roomier |= nodes
+                self._books.ease(eased)
 
     async def _nudge(self, pod: Pod) -> bool:
         now = datetime.now(UTC).isoformat(timespec="microseconds")

@@ -1,0 +1,156 @@
+"""One request from a pod, whichever dialects it is written in."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gpuslice.core import units
+from gpuslice.core.cards import Card
+from gpuslice.core.errors import InputError, InvalidRequest
+from gpuslice.core.grants import Grants
+from gpuslice.core.requests import PodRequest, Request, Role
+from gpuslice.core.units import Quantity
+from gpuslice.dialects import aliyun, hami, kai, native, nvidia, tencent
+from gpuslice.dialects.fields import Dialect, hint, number
+from gpuslice.kube.objects import Container, Pod
+
+# HAMi comes before NVIDIA, because its limits start with the same letters.
+FOREIGN = (hami.DIALECT, nvidia.DIALECT, kai.DIALECT, tencent.DIALECT, aliyun.DIALECT)
+_ALL = (native.DIALECT, *FOREIGN)
+_LIMITS = {key for dialect in _ALL for key in dialect.limits}
+_HONOURED = _LIMITS - {hami.PRIORITY}
+_ANNOTATIONS = {key for d in _ALL for key in (*d.asking_annotations, *d.option_annotations)}
+FOREIGN_PREFIXES = tuple(prefix for dialect in FOREIGN for prefix in dialect.prefixes)
+
+_MOST_GPU_CONTAINERS = 64
+
+
+def pod_request(pod: Pod) -> PodRequest:
+    annotations = pod.metadata.annotations
+    try:
+        for key in annotations:
+            if key in _LIMITS:
+                raise InputError(
+                    f"{key} is written as an annotation; move it to the container's "
+                    "resources.limits"
+                )
+        request = replace(native.options(annotations), requests=container_requests(pod))
+        return hami.with_options(request, annotations) if request.requests else request
+    except InputError as error:
+        raise InvalidRequest(str(error)) from error
+
+
+def container_requests(pod: Pod) -> tuple[Request, ...]:
+    """From limits, which cannot change, and from annotations that the admission policy fixes."""
+    requests = []
+    place = ""
+    try:
+        kai.check(pod)
+        for container, role in pod.containers():
+            place = f"container {container.name}: "
+            _check_resources(container)
+            if request := _agreed(container, list(_readings(pod, container, role))):
+                requests.append(request)
+    except InputError as error:
+        raise InvalidRequest(f"{place}{error}") from error
+    if len(requests) > _MOST_GPU_CONTAINERS:
+        raise InvalidRequest(
+            f"{len(requests)} containers ask for cards; the most is {_MOST_GPU_CONTAINERS}"
+        )
+    if len({request.container for request in requests}) < len(requests):
+        raise InvalidRequest("two containers have the same name")
+    return tuple(requests)
+
+
+def environment(pod: Pod, name: str, grants: Grants, cards: Sequence[Card]) -> dict[str, str]:
+    """The variables that a program written for another system expects beside its `grants`."""
+    by_uuid = {card.uuid: card for card in cards}
+    given = [
+        (g, by_uuid.get(g.uuid) or Card(index=g.index, uuid=g.uuid, model="", total_mib=None))
+        for g in grants
+    ]
+    variables: dict[str, str] = {}
+    for container, role in pod.containers():
+        if container.name == name:
+            for dialect, _ in _readings(pod, container, role):
+                variables |= dialect.environment(pod, container, given)
+    return variables
+
+
+def dialect_of(limit: str) -> Dialect | None:
+    return next((dialect for dialect in _ALL if limit.startswith(dialect.prefixes)), None)
+
+
+def foreign_limits(pod: Pod) -> dict[str, Quantity]:
+    """Each with a value that is not 0, if any container has one."""
+    found: dict[str, Quantity] = {}
+    for container, _ in pod.containers():
+        resources = container.resources
+        for key, value in (*resources.requests.items(), *resources.limits.items()):
+            if key.startswith(FOREIGN_PREFIXES) and str(found.get(key, 0)) == "0":
+                found[key] = value
+    return found
+
+
+def _readings(pod: Pod, container: Container, role: Role) -> Iterator[tuple[Dialect, Request]]:
+    counts_shares = False
+    for dialect in _ALL:
+        if dialect is nvidia.DIALECT and counts_shares:
+            continue
+        if request := dialect.request(pod, container, role):
+            counts_shares = dialect is hami.DIALECT
+            yield dialect, request
+
+
+def _agreed(container: Container, readings: list[tuple[Dialect, Request]]) -> Request | None:
+    theirs = [reading for reading in readings if reading[0] is not native.DIALECT]
+    if not theirs:
+        return readings[0][1] if readings else None
+    dialect, request = theirs[0]
+    slots = number(container.resources.limits, native.GPU)
+    if slots not in (None, request.cards):
+        raise InputError(
+            f"{native.GPU} is {slots}, but {_field(dialect, container)} asks for "
+            f"{request.describe()}; remove one of them"
+        )
+    for other, reading in readings:
+        # Beside another dialect, our count alone is the slots that the webhook adds.
+        if not (other is native.DIALECT and reading.whole) and _share(reading) != _share(request):
+            raise InputError(
+                f"{_field(dialect, container)} asks for {request.describe()}, but "
+                f"{_field(other, container)} for {reading.describe()}; remove one of them"
+            )
+    return replace(request, together=any(reading.together for _, reading in readings))
+
+
+def _share(request: Request) -> tuple[object, ...]:
+    return request.cards, request.memory_mib, request.memory_percent, request.compute
+
+
+def _field(dialect: Dialect, container: Container) -> str:
+    given = [key for key in dialect.limits if key in container.resources.limits]
+    return " with ".join(given) or " or ".join(dialect.asking_annotations[:2])
+
+
+def _check_resources(container: Container) -> None:
+    limits, requests = container.resources.limits, container.resources.requests
+    for key, value in (*limits.items(), *requests.items()):
+        if key in _ANNOTATIONS:
+            raise InputError(f"{key} is an annotation; move it to the pod's metadata.annotations")
+        dialect = None if key in _LIMITS else dialect_of(key)
+        if dialect is native.DIALECT or (dialect is not None and str(value) != "0"):
+            nvidia.refuse_mig(key)
+            known = sorted(each for each in _HONOURED if each.split("/")[0] == key.split("/")[0])
+            raise InputError(f"{key} is not a limit that gpuslice knows{hint(key, known)}")
+    for key in sorted(_LIMITS & requests.keys()):
+        if key not in limits:
+            raise InputError(f"{key} is under resources.requests only; put it under limits")
+        if not _same(requests[key], limits[key]):
+            raise InputError(
+                f"{key} has the request {requests[key]} but the limit {limits[key]}; remove the "
+                "request"
+            )
+
+
+def _same(first: Quantity, second: Quantity) -> bool:
+    return first == second or units.parse_quantity(first) == units.parse_quantity(second)

@@ -1,0 +1,1 @@
+"""What other systems have written down: a node's cards, and which pod they put on which."""

@@ -1,0 +1,122 @@
+"""The guests of one node as bookings on its cards. One whose card is unknown closes the node."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuslice.core.cards import Card
+from gpuslice.core.grants import Grant, grant_for
+from gpuslice.core.ledger import Booking
+from gpuslice.dialects.records.guests import Claim, Guest
+from gpuslice.dialects.records.nodes import MADE_UP, NodeCards
+
+_NO_RECORD = {
+    "hami": "it has no hami.io/vgpu-devices-allocated for every card that it asks for",
+    "kai": "it has no runai-gpu-group label for every card that it asks for",
+    "tencent": "it has no tencent.com/predicate-gpu-idx annotation for every card that it asks for",
+    "aliyun": "it has no ALIYUN_COM_GPU_MEM_IDX annotation",
+    "nvidia": "NVIDIA's device plugin does not record which card it gave",
+}
+_ON_MIG = "it has a MIG instance, and those are not counted yet"
+_NO_CARD = Card(index=0, uuid="", model="unknown", total_mib=None)
+
+
+class Holding(Struct, frozen=True):
+    booking: Booking
+    system: str
+    # Why some of what it holds is shown on no card.
+    doubt: str | None = None
+
+
+class _Unknown(Exception):
+    pass
+
+
+def holdings(node: str, cards: NodeCards, guests: Mapping[str, Guest]) -> dict[str, Holding]:
+    finder = _Finder(cards, guests)
+    return {key: _holding(node, key, each, finder) for key, each in guests.items()}
+
+
+def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
+    grants: list[Grant] = []
+    unknown, on_mig = guest.unreadable, guest.has_mig
+    for claim in finder.claims_of(key, guest):
+        try:
+            card = finder.card_of(claim, guest)
+        except _Unknown as why:
+            # It is on no card of the ledger, and still counts against its quota.
+            unknown = str(why)
+            card = replace(finder.largest, uuid=f"{MADE_UP}unknown-{len(grants)}", mig=False)
+        if card.mig:
+            on_mig = True
+        else:
+            grants.append(grant_for(claim.request, card))
+    booking = Booking(
+        owner=guest.owner,
+        node=node,
+        grants=tuple(grants),
+        cards_unknown=unknown is not None,
+        namespace=guest.namespace,
+        traits=guest.traits,
+    )
+    return Holding(booking, guest.system, unknown or (_ON_MIG if on_mig else None))
+
+
+class _Finder:
+    def __init__(self, node: NodeCards, guests: Mapping[str, Guest]) -> None:
+        self.largest = max(node.cards, key=lambda card: card.total_mib or 0, default=_NO_CARD)
+        self._node = node
+        self._by_name: dict[str | int, Card] = {card.uuid: card for card in node.cards}
+        self._by_name |= {card.device_number: card for card in node.cards}
+        self._spare = iter(node.cards)
+        self._groups: dict[str, Card] = {}
+        if not node.anonymous:
+            # Early releases of KAI wrote an index where later ones write the UUID.
+            named = {name: card for card in node.cards for name in (card.uuid, str(card.index))}
+            reserved = (guest.reserves for guest in guests.values() if guest.reserves)
+            self._groups = {group: named[name] for group, name in reserved if name in named}
+
+    def claims_of(self, key: str, guest: Guest) -> Iterator[Claim]:
+        """With what the node knows of pods whose system keeps no record."""
+        if guest.system != "nvidia":
+            yield from guest.claims
+            return
+        located = self._node.located.get(key, {})
+        done = set()
+        for claim in guest.claims:
+            container = claim.request.container
+            if container not in located:
+                yield claim
+            elif container not in done:
+                done.add(container)
+                yield from (Claim(claim.request, uuid) for uuid in located[container])
+
+    def card_of(self, claim: Claim, guest: Guest) -> Card:
+        node = self._node
+        if not node.cards:
+            raise _Unknown("nothing records the cards of its node")
+        if claim.card is not None:
+            if claim.card not in self._by_name:
+                raise _Unknown(f"its card {claim.card} is not among those recorded for its node")
+            return self._by_name[claim.card]
+        if guest.system == "nvidia" and node.time_sliced:
+            raise _Unknown("its card is time-sliced, with no memory set aside for any pod")
+        if len(node.cards) == 1:
+            return node.cards[0]
+        if claim.group is not None:
+            if claim.group not in self._groups:
+                self._groups[claim.group] = self._any_spare(
+                    "no reservation pod says which card its group is on"
+                )
+            return self._groups[claim.group]
+        if guest.system == "nvidia":
+            return self._any_spare(_NO_RECORD[guest.system])
+        raise _Unknown(_NO_RECORD[guest.system])
+
+    def _any_spare(self, otherwise: str) -> Card:
+        if not self._node.anonymous:
+            raise _Unknown(otherwise)
+        if (card := next(self._spare, None)) is None:
+            raise _Unknown("its node's pods hold more cards than the node has")
+        return card

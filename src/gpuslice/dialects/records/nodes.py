@@ -1,0 +1,134 @@
+"""A node's cards, from the best record of them that it carries."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuslice.core.cards import FULL_COMPUTE, Card
+from gpuslice.core.errors import InputError
+from gpuslice.core.units import MIB, Quantity
+from gpuslice.dialects import aliyun, labels, nvidia, tencent
+from gpuslice.dialects.fields import number
+from gpuslice.dialects.records import hami
+from gpuslice.hardware.models import capability_of
+from gpuslice.kube.annotations import Inventory, Located
+from gpuslice.kube.objects import KubeNode
+
+OURS = "gpuslice"
+MADE_UP = "?"  # starts the stand-in for a UUID that no record gives
+
+_ALIYUN_COUNT = "aliyun.com/gpu-count"
+_REPLICAS = "nvidia.com/gpu.replicas"
+_MOST_CARDS = 128
+
+
+class NodeCards(Struct, frozen=True):
+    cards: tuple[Card, ...] = ()
+    source: str | None = None
+    located: Located = {}
+    # Nothing tells one card from another, so a pod may be shown on any that is free.
+    anonymous: bool = False
+    time_sliced: bool = False
+    # Completes "on 3 nodes, ...".
+    doubt: str | None = None
+
+
+def our_cards(inventory: Inventory) -> NodeCards:
+    return NodeCards(inventory.cards, OURS, inventory.located)
+
+
+def recorded_cards(node: KubeNode) -> NodeCards:
+    """For a node without our agent. A record that cannot be read gives way to the next."""
+    doubt = None
+    for read in (_hami, _tencent, _aliyun, _nvidia):
+        try:
+            if found := read(node):
+                return replace(found, doubt=doubt or found.doubt)
+        except InputError as error:
+            doubt = doubt or f"the record of the cards is unreadable: {error}"
+    return NodeCards(doubt=doubt)
+
+
+def _hami(node: KubeNode) -> NodeCards | None:
+    key = next((key for key in hami.REGISTERS if key in node.metadata.annotations), None)
+    if key is None:
+        return None
+    try:
+        cards = hami.registered_cards(node.metadata.annotations[key])
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from error
+    # With deviceMemoryScaling HAMi registers memory that is not there. The label is one card's.
+    real = _labelled_mib(node)
+    sizes = {card.total_mib for card in cards}
+    if real and len(sizes) == 1 and (sizes.pop() or 0) > real and not any(c.mig for c in cards):
+        doubt = f"HAMi registers more memory than the label {labels.MEMORY}, which is used instead"
+        return NodeCards(tuple(replace(c, total_mib=real) for c in cards), "hami", doubt=doubt)
+    return NodeCards(cards, "hami") if cards else None
+
+
+def _tencent(node: KubeNode) -> NodeCards | None:
+    count = _offered(node, tencent.CORE) // FULL_COMPUTE
+    if not count:
+        return None
+    size = _offered(node, tencent.MEMORY) // count * tencent.BLOCK_MIB
+    return NodeCards(_alike(node, count, size), "tencent")
+
+
+def _aliyun(node: KubeNode) -> NodeCards | None:
+    count, memory = _offered(node, _ALIYUN_COUNT), _offered(node, aliyun.MEMORY)
+    if not memory:
+        return None
+    count = count or _labelled(node.metadata.labels, labels.COUNT)
+    if not count:
+        raise InputError(f"it offers {aliyun.MEMORY} without {_ALIYUN_COUNT}")
+    size = memory // count
+    return NodeCards(_alike(node, count, size * aliyun.UNITS_MIB[aliyun_unit(size)]), "aliyun")
+
+
+def aliyun_unit(size: int) -> str:
+    """No record names it. No card has over 300 GiB, and nothing runs in 300 MiB."""
+    return "MiB" if size > 300 else "GiB"
+
+
+def _nvidia(node: KubeNode) -> NodeCards | None:
+    offered = _offered(node, nvidia.GPU)
+    replicas = max(1, _labelled(node.metadata.labels, _REPLICAS))
+    count = _labelled(node.metadata.labels, labels.COUNT) or offered // replicas
+    if not count:
+        return None
+    cards = _alike(node, count, _labelled_mib(node))
+    doubt = None if cards[0].total_mib else f"no label {labels.MEMORY} gives the cards' size"
+    time_sliced = replicas > 1 or offered > count
+    return NodeCards(cards, "nvidia", anonymous=True, time_sliced=time_sliced, doubt=doubt)
+
+
+def _alike(node: KubeNode, count: int, size_mib: int) -> tuple[Card, ...]:
+    if count > _MOST_CARDS:
+        raise InputError(f"it gives {count} cards, and the most is {_MOST_CARDS}")
+    model = node.metadata.labels.get(labels.PRODUCT, "unknown").removesuffix("-SHARED")
+    capability = capability_of(model)
+    return tuple(
+        Card(
+            index=index,
+            uuid=f"{MADE_UP}{index}",
+            model=model,
+            total_mib=size_mib or None,
+            capability=capability,
+        )
+        for index in range(count)
+    )
+
+
+def _offered(node: KubeNode, resource: str) -> int:
+    return number(node.status.capacity, resource) or number(node.status.allocatable, resource) or 0
+
+
+def _labelled(node_labels: Mapping[str, Quantity], key: str) -> int:
+    return (number(node_labels, key) or 0) if node_labels.get(key) else 0
+
+
+def _labelled_mib(node: KubeNode) -> int:
+    """One old release wrote bytes."""
+    size = _labelled(node.metadata.labels, labels.MEMORY)
+    return size // MIB if size >= MIB else size

@@ -1,0 +1,94 @@
+"""Which dialects are served where, so that gpuslice can run beside another system."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from msgspec.structs import replace
+
+from gpuslice.core.errors import InputError, InvalidRequest
+from gpuslice.dialects import aliyun, hami, kai, native, nvidia
+from gpuslice.dialects.pods import FOREIGN, dialect_of, foreign_limits
+from gpuslice.kube.objects import Pod
+
+_NAMES = frozenset(dialect.name for dialect in FOREIGN)
+
+
+@dataclass(frozen=True)
+class Switches:
+    served: frozenset[str] = _NAMES
+    by_namespace: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    aliyun_unit: str = aliyun.DEFAULT_UNIT
+
+    @classmethod
+    def from_flags(cls, dialects: str, by_namespace: Iterable[str], aliyun_unit: str) -> Self:
+        exceptions = {}
+        for text in by_namespace:
+            namespace, equals, names = text.partition("=")
+            if not (namespace.strip() and equals):
+                raise InputError(f"--namespace-dialects is {text!r}; write it like ml=hami,kai")
+            exceptions[namespace.strip()] = _listed("--namespace-dialects", names)
+        return cls(_listed("--dialects", dialects), exceptions, aliyun_unit)
+
+    def left_to(self, pod: Pod) -> str | None:
+        """The other system whose pod this is to stay. Raises InvalidRequest if it asks us too."""
+        served = self.by_namespace.get(pod.namespace, self.served)
+        off = {name: key for name, key in _spoken(pod).items() if name not in served}
+        if _has_native_limit(pod):
+            # Naming a scheduler or an option is no request, and such a pod is ours.
+            for name, key in off.items():
+                if key:
+                    raise InvalidRequest(
+                        f"{key} asks another system for a GPU too, since the {name} dialect is "
+                        f"off in namespace {pod.namespace}; keep only one request"
+                    )
+            return None
+        return kai.DIALECT.name if kai.is_reservation(pod) else next(iter(off), None)
+
+    def stamped(self, pod: Pod) -> Pod:
+        """With annotations for what its request leaves open and must not change later."""
+        stamps = {}
+        if self.aliyun_unit != aliyun.DEFAULT_UNIT and aliyun.MEMORY in foreign_limits(pod):
+            stamps[native.ALIYUN_UNIT] = self.aliyun_unit
+        if kai.asks_for_share(pod):
+            # A later webhook may put a proxy before the first container.
+            stamps[kai.CONTAINER] = kai.sharing_container(pod)
+        if not stamps:
+            return pod
+        annotations = stamps | pod.metadata.annotations
+        return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
+
+
+def _listed(flag: str, text: str) -> frozenset[str]:
+    names = frozenset(name.strip().lower() for name in text.split(","))
+    if names in ({"all"}, {"none"}):
+        return _NAMES if "all" in names else frozenset()
+    if unknown := sorted(names - _NAMES):
+        choices = ", ".join(sorted(_NAMES))
+        raise InputError(f"{flag} has {unknown[0]!r}; write all, none, or some of {choices}")
+    return names
+
+
+def _has_native_limit(pod: Pod) -> bool:
+    return any(
+        key.startswith(native.PREFIX) and str(value) != "0"
+        for container, _ in pod.containers()
+        for key, value in container.resources.limits.items()
+    )
+
+
+def _spoken(pod: Pod) -> dict[str, str]:
+    """Each dialect of the pod, with the field by which it asks for a card in it, if any."""
+    annotations = pod.metadata.annotations
+    limits = foreign_limits(pod)
+    spoken: dict[str, str] = {}
+    for dialect in FOREIGN:
+        named = [key for key in limits if dialect_of(key) is dialect]
+        asking = [key for key in named if str(limits[key]) != "0"]
+        asking += [key for key in dialect.asking_annotations if key in annotations]
+        hinted = any(key in annotations for key in (*dialect.limits, *dialect.option_annotations))
+        if asking or hinted or (limits and pod.spec.scheduler_name == dialect.scheduler):
+            spoken[dialect.name] = asking[0] if asking else ""
+    if spoken.get(hami.DIALECT.name) and spoken.get(nvidia.DIALECT.name) == nvidia.GPU:
+        del spoken[nvidia.DIALECT.name]  # there it counts HAMi's cards
+    return spoken

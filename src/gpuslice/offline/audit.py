@@ -1,0 +1,154 @@
+"""Booked against bookable on every card, whichever system placed the pods."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from gpuslice.core.cards import FULL_COMPUTE
+from gpuslice.core.grants import Load, peaks
+from gpuslice.core.ledger import Booking, CardState, Ledger
+from gpuslice.core.units import counted
+from gpuslice.dialects.records.nodes import OURS
+from gpuslice.offline.cluster import Cluster
+
+_NO_RESERVED = (
+    "card sizes are from another system's records, which leave out memory that the driver reserves "
+    "or that is used outside Kubernetes"
+)
+_ANONYMOUS = (
+    "no record says which card a pod has, so whole cards and KAI's groups are numbered in the "
+    "order found"
+)
+_MIG = "cards in MIG mode are not counted"
+
+
+class Status(enum.StrEnum):
+    OK = "ok"
+    OVERSOLD = "oversold"
+    UNSURE = "unsure"  # what is known fits, and something is not known
+
+
+class Tenant(Struct, frozen=True):
+    """The field names are public, as are `Unplaced`'s."""
+
+    pod: str
+    system: str
+    memory_mib: int | None
+    compute: int
+    whole: bool
+
+
+class Unplaced(Struct, frozen=True):
+    pod: str
+    node: str
+    system: str
+    reason: str
+
+
+class CardAudit(Struct, frozen=True):
+    node: str
+    state: CardState
+    source: str | None
+    tenants: list[Tenant]
+    status: Status
+    # Completes "card 0 is oversold ...".
+    excess: str | None
+
+
+class Audit(Struct, frozen=True):
+    cards: list[CardAudit]
+    unknown: list[Unplaced]
+    notes: list[str]
+
+
+def audit(cluster: Cluster) -> Audit:
+    bookings = {
+        key: booking
+        for key, booking in cluster.bookings.items()
+        if booking.grants or booking.cards_unknown or key in cluster.holdings
+    }
+    tenants: dict[tuple[str, str], list[Tenant]] = defaultdict(list)
+    unknown = []
+    for key, booking in bookings.items():
+        held = cluster.holdings.get(key)
+        system = held.system if held else OURS
+        if not booking.waiting:
+            for uuid, load in peaks(booking.grants).items():
+                tenants[booking.node, uuid].append(_tenant(booking, system, load))
+        if reason := _doubt(cluster, booking, held.doubt if held else None):
+            unknown.append(Unplaced(booking.owner, booking.node, system, reason))
+
+    unsure_nodes = {each.node for each in unknown}
+    cards = []
+    for node in Ledger(cluster.nodes.values(), bookings).states():
+        source = cluster.records[node.name].source if node.name in cluster.records else None
+        for state in node.cards:
+            on_card = tenants.get((node.name, state.card.uuid), [])
+            excess = _excess(state, on_card)
+            unsized = state.card.total_mib is None and not all(each.whole for each in on_card)
+            status = Status.OK
+            if excess:
+                status = Status.OVERSOLD
+            elif node.name in unsure_nodes or state.card.mig or unsized:
+                status = Status.UNSURE
+            cards.append(CardAudit(node.name, state, source, on_card, status, excess))
+    return Audit(cards, unknown, list(_notes(cluster, bool(cards))))
+
+
+def _tenant(booking: Booking, system: str, load: Load) -> Tenant:
+    return Tenant(booking.owner, system, load.memory_mib or None, load.compute, load.whole > 0)
+
+
+def _doubt(cluster: Cluster, booking: Booking, recorded: str | None) -> str | None:
+    node = cluster.nodes.get(booking.node)
+    if node is None:
+        return "its node is not in the snapshot"
+    if recorded:
+        return recorded
+    if booking.cards_unknown:
+        return "it has no usable gpuslice.io/assignment"
+    missing = {grant.uuid for grant in booking.grants} - {card.uuid for card in node.cards}
+    return f"its card {min(missing)} is not among those recorded for its node" if missing else None
+
+
+def _excess(state: CardState, tenants: list[Tenant]) -> str | None:
+    booked, free = state.booked, state.free_mib or 0
+    ways = []
+    if free < 0:
+        ways.append(f"by {-free} MiB ({booked.memory_mib} booked of {state.card.bookable_mib})")
+    if booked.compute > FULL_COMPUTE:
+        ways.append(f"by {booked.compute - FULL_COMPUTE}% compute")
+    if not ways and booked.whole and len(tenants) > 1:
+        ways.append(f"in that {len(tenants)} pods have it, and one was to have it alone")
+    return " and ".join(ways) or None
+
+
+def _notes(cluster: Cluster, has_cards: bool) -> Iterator[str]:
+    """What could not be determined, other than a pod's card."""
+    occupied = {held.booking.node for held in cluster.holdings.values() if held.booking.grants}
+    nodes_by_doubt: dict[str, list[str]] = defaultdict(list)
+    for name, record in cluster.records.items():
+        doubts = [
+            record.doubt,
+            record.cards and record.source != OURS and _NO_RESERVED,
+            record.anonymous and len(record.cards) > 1 and name in occupied and _ANONYMOUS,
+        ]
+        for doubt in doubts:
+            if doubt:
+                nodes_by_doubt[str(doubt)].append(name)
+    for name, node in cluster.nodes.items():
+        if any(card.mig for card in node.cards):
+            nodes_by_doubt[_MIG].append(name)
+    for doubt, names in nodes_by_doubt.items():
+        more = f" and {counted(len(names) - 1, 'other node')}" if len(names) > 1 else ""
+        yield f"On {names[0]}{more}, {doubt}."
+    if not has_cards:
+        yield "No node has a record of any card."
+    if cluster.kube_nodes and len(cluster.namespaces_seen) < 2:
+        seen = f"only pods of namespace {min(cluster.namespaces_seen, default='')}"
+        yield (
+            f"The snapshot has {seen if cluster.namespaces_seen else 'no pods'}. If there are "
+            "others, save `kubectl get nodes,pods -A -o json`."
+        )

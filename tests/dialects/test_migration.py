@@ -1,0 +1,229 @@
+"""Pods that another system placed, as the scheduler and the agent count them."""
+
+import asyncio
+import os
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from gpuslice.agent import service
+from gpuslice.agent.publisher import Publisher
+from gpuslice.agent.takeover import Takeover
+from gpuslice.core.cards import Node
+from gpuslice.core.units import MIB
+from gpuslice.dialects.labels import node_labels
+from gpuslice.hardware.nvml import Reading
+from gpuslice.kube.objects import KubeNode
+from tests.builders import cards, kube_node, node, pod
+from tests.dialects.others import (
+    aliyun,
+    by_aliyun,
+    by_hami,
+    by_kai,
+    by_tencent,
+    created,
+    hami,
+    kai,
+    kai_reservation,
+    nvidia,
+    running,
+    tencent,
+    their_node,
+    typed,
+    written,
+)
+from tests.kubernetes.harness import Scheduler
+from tests.kubernetes.test_agent import Agent, on_card_0
+
+FIRST, SECOND = (card.uuid for card in cards(8000, 8000))
+ON_SECOND_CARD = {
+    "hami": [by_hami(hami("old", 5120, cards=1), f"{SECOND},NVIDIA,5120,0:;")],
+    "kai": [by_kai(kai("old", memory=5120), "g"), kai_reservation("g", SECOND)],
+    "tencent": [by_tencent(tencent("old", 10, 20), 1)],
+    "aliyun": [by_aliyun(aliyun("old", 5), 1)],
+}
+ON_UNKNOWN_CARD = [
+    running(nvidia("old")),
+    running(hami("old", 100)),
+    by_hami(hami("old", 100), "GPU-gone,NVIDIA,100,0:;"),
+    by_hami(hami("old", 100), "garbled"),
+    by_hami(hami("old", 100, cards=2), f"{SECOND},NVIDIA,100,0:;"),
+    by_kai(kai("old", memory=100), "no-reservation"),
+    running(kai("old", fraction="half")),
+    by_tencent(tencent("old", 10, 1), 7),
+    by_aliyun(aliyun("old", 1), -1),
+    running(written("old", {"aliyun.com/gpu-core.percentage": 30})),
+]
+
+
+@pytest.mark.parametrize("system", ON_SECOND_CARD)
+@pytest.mark.parametrize("node_first", [True, False])
+def test_the_scheduler_books_them_by_their_records(system, node_first):
+    machine = node(8000, 8000)
+    scheduler = Scheduler(*[machine] * node_first)
+    pods = [typed(raw) for raw in ON_SECOND_CARD[system]]
+    for each in pods:
+        scheduler.books.see_pod(each)
+    scheduler.books.see_node(kube_node(machine))
+    scheduler.names = ["a"]
+    assert scheduler.booked() == [0, 5120]
+    scheduler.run(pod("first", 5000))
+    assert scheduler.filter(pod("second", 5000)) == []
+    pods[0].status.phase = "Succeeded"
+    scheduler.books.see_pod(pods[0])
+    assert scheduler.filter(pod("third", 5000)) == ["a"]
+
+
+def test_a_list_finds_them_and_frees_those_that_it_lacks():
+    scheduler = Scheduler(node(8000, 8000))
+    pods = [typed(raw) for system in ("kai", "aliyun") for raw in ON_SECOND_CARD[system]]
+    scheduler.books.list_pods(pods, 0)
+    assert scheduler.booked() == [0, 10240]
+    scheduler.books.list_pods(pods[:2], 0)
+    scheduler.wait(10)
+    assert scheduler.booked() == [0, 5120]
+
+
+@pytest.mark.parametrize("raw", ON_UNKNOWN_CARD)
+def test_one_on_an_unknown_card_closes_its_node_at_both_guards(raw, tmp_path):
+    scheduler = Scheduler(node(8000, 8000))
+    scheduler.books.see_pod(typed(raw))
+    assert scheduler.filter(pod("p", 1)) == []
+    assert "default/old on a" in scheduler.reason
+    agent = Agent(tmp_path, 8000, 8000)
+    agent.see(typed(raw))
+    assert agent.state(agent.see(on_card_0("p", 1)))[1] is True
+
+
+def test_with_one_card_the_card_is_known():
+    scheduler = Scheduler(node(8000))
+    scheduler.books.see_pod(typed(running(hami("old", 5000))))
+    assert (scheduler.booked(), scheduler.filter(pod("p", 3000))) == ([5000], ["a"])
+
+
+def test_tencent_and_aliyun_number_cards_by_their_device_files():
+    swapped = tuple(replace(card, minor=1 - card.index) for card in cards(8000, 8000))
+    scheduler = Scheduler(Node("a", swapped))
+    scheduler.books.list_pods(map(typed, ON_SECOND_CARD["tencent"] + ON_SECOND_CARD["aliyun"]), 0)
+    assert scheduler.booked() == [10240, 0]
+
+
+def test_annotations_alone_neither_shrink_a_booking_nor_make_one():
+    scheduler = Scheduler(node(8000, 8000))
+    scheduler.books.see_pod(typed(by_hami(hami("edited", 5000), f"{SECOND},NVIDIA,1,0:;")))
+    plain = written("plain", schedulerName="default-scheduler")
+    scheduler.books.see_pod(typed(by_hami(plain, f"{FIRST},NVIDIA,8000,0:;")))
+    assert (scheduler.booked(), scheduler.filter(pod("p", 8000))) == ([0, 5000], ["a"])
+
+
+@pytest.mark.parametrize("system", ON_SECOND_CARD)
+def test_the_agent_counts_them_until_their_processes_end(system, tmp_path):
+    agent = Agent(tmp_path, 8000, 8000)
+    old, *_ = [agent.see(typed(raw)) for raw in ON_SECOND_CARD[system]]
+    first, second = (agent.see(on_card_0(name, 5000)) for name in "pq")
+    assert (agent.state(first), agent.state(second)[1]) == (([0], False), True)
+
+    agent.guard.forget_pod(first)
+    agent.guard.forget_pod(second)
+    agent.alive.add(old.metadata.uid)
+    agent.guard.forget_pod(old)
+    agent.guard.settle()
+    assert [each.grants[0].memory_mib for each in agent.guard.lingering()] == [5120]
+    agent.alive.clear()
+    agent.guard.settle()
+    assert agent.guard.lingering() == ()
+
+
+def test_their_memory_is_not_counted_twice(tmp_path, monkeypatch):
+    agent = Agent(tmp_path, 8000)
+    old = agent.see(typed(running(nvidia("old"))))
+    reading = Reading(cards(8000)[0], 7000 * MIB, {os.getpid(): 7000 * MIB})
+    monkeypatch.setattr(service.nvml, "read_cards", lambda: [reading])
+    monkeypatch.setattr(service.processes, "pod_of", lambda _: old.metadata.uid)
+    # As after a survey that did not know the pod yet.
+    agent.guard.cards = cards(8000, unmanaged_mib=7000)
+    assert service.survey_cards(agent.guard, {})[0].unmanaged_mib == 0
+    agent.guard.list_pods([])
+    agent.guard.settle()
+    assert service.survey_cards(agent.guard, {})[0].unmanaged_mib == 7000
+
+
+def test_kubelet_tells_which_cards_nvidias_plugin_gave(tmp_path):
+    agent = Agent(tmp_path, 8000, 8000)
+    old = agent.see(typed(running(nvidia("old"))))
+    for devices in ({"nvidia.com/gpu": {f"{SECOND}::3"}}, {}):
+        agent.guard.guests.see_devices({"default/old": {"main": devices}})
+        inventory = agent.guard.inventory()
+        assert inventory.held_resources == tuple(devices)
+        scheduler = Scheduler(machine := node(8000, 8000))
+        scheduler.books.see_pod(old)
+        scheduler.books.see_node(kube_node(machine, located=inventory.located))
+        assert (scheduler.booked(), scheduler.filter(pod("p", 8000))) == ([0, 8000], ["a"])
+
+
+@pytest.mark.parametrize("trace", ["listed", "held"])
+def test_a_pod_that_kubelet_would_fail_waits_until_the_old_resource_has_gone(trace):
+    scheduler = Scheduler(machine := node(8000))
+    stale = kube_node(machine, held_resources=("nvidia.com/gpu",) * (trace == "held"))
+    stale.status.allocatable = {"nvidia.com/gpu": "0"} if trace == "listed" else {}
+    scheduler.books.see_node(stale)
+    waiting = created(hami("p", 1000, cards=1))
+    assert scheduler.filter(waiting) == []
+    assert "1 node whose kubelet still has nvidia.com/gpu" in scheduler.reason
+    assert scheduler.filter(created(kai("other", memory=1000))) == ["a"]
+    scheduler.roomier.clear()
+    scheduler.books.see_node(kube_node(machine))
+    assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == [waiting]
+
+
+class Patches(list):
+    async def patch(self, path, body):
+        self.append(body)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "pods", "devices", "removed"),
+    [
+        ("0", [], {}, True),
+        ("2", [], {}, False),
+        ("0", [running(nvidia("old"))], {}, False),
+        ("0", [], {"default/old": {"main": {"nvidia.com/gpu": {"x"}}}}, False),
+    ],
+)
+def test_the_agent_removes_a_resource_only_once_kubelet_is_done_with_it(
+    tmp_path, capacity, pods, devices, removed
+):
+    agent, patches = Agent(tmp_path, 8000), Patches()
+    agent.guard.list_pods(map(typed, pods))
+    raw = their_node(capacity={"nvidia.com/gpu": "0", "example.com/other": "0"})
+    raw["status"]["capacity"] = {"nvidia.com/gpu": capacity, "example.com/other": "0"}
+
+    async def list_devices():
+        return devices
+
+    seen = msgspec.convert(raw, KubeNode)
+    asyncio.run(Takeover(patches, agent.guard.guests, lambda: seen, list_devices).look())
+    gone = {"nvidia.com/gpu": None}
+    assert [each["status"] for each in patches] == [
+        {"capacity": gone, "allocatable": gone}
+    ] * removed
+
+
+def test_the_agent_updates_its_own_labels_and_leaves_anyone_elses(tmp_path):
+    class Api(Patches):
+        async def annotate(self, path, uid, annotations):
+            pass
+
+    agent, api = Agent(tmp_path, 8000), Api()
+    publisher = Publisher(api, agent.guard, "a", "gpuslice")
+    publisher.labels = node_labels(cards(4000, 4000, model="Old", capability=(7, 5)))
+    seen = their_node(labels={"count": 2, "memory": 4000, "product": "Theirs", "family": "turing"})
+    publisher.see_node(msgspec.convert(seen, KubeNode))
+    asyncio.run(publisher.publish())
+    assert api[0]["metadata"]["labels"] == {
+        "nvidia.com/gpu.count": "1",
+        "nvidia.com/gpu.memory": "8000",
+        "nvidia.com/gpu.family": None,
+        "nvidia.com/mig.strategy": "none",
+    }
