@@ -10,6 +10,7 @@ import yaml
 from benchmarks import dumps
 from gpuslice.core.errors import InputError
 from gpuslice.files import reading, yaml_documents
+from gpuslice.kube.api import Api
 from gpuslice.offline.cluster import read_cluster
 from gpuslice.offline.manifests import read_pods
 from tests.builders import deployment, manifest
@@ -109,6 +110,8 @@ def test_csv_with_or_without_units_in_any_order(file, content):
         (AS_YAML.replace("kind: List\n", ""), "may be cut off"),
         (yaml.dump(NODES) + yaml.dump(PODS), "`apiVersion` is there twice; put ---"),
         (AS_JSON + "Error from server (Forbidden): pods is forbidden\n", "pods is forbidden"),
+        (AS_JSON.replace('"Pod"', '"pod"'), r"items\[1\]: the kind is 'pod'; write Pod"),
+        (AS_YAML.replace("name: gpu-1", "name:"), "no metadata.name"),
         ("error: You must be logged in to the server\n", "must be logged in"),
         ("NAME    STATUS   ROLES\nn1      Ready    <none>\n", "a table from kubectl"),
         ("Fri Dec 25\n+-----+\n| NVIDIA-SMI 580.65.06   Driver |\n", "save `nvidia-smi -q -x`"),
@@ -123,6 +126,18 @@ def test_csv_with_or_without_units_in_any_order(file, content):
 def test_what_cannot_be_read_is_named(file, content, words):
     with pytest.raises(InputError, match=rf"^\S+input.txt: .*{words}"):
         read_cluster([file(content)])
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_kubeconfig_saved_each_way(file, monkeypatch, way):
+    config = {
+        "current-context": "c",
+        "clusters": [{"name": "c", "cluster": {"server": "http://cluster.invalid"}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "users": [{"name": "u", "user": {"token": "made-up"}}],
+    }
+    monkeypatch.setenv("KUBECONFIG", str(file(SAVED[way](yaml.dump(config)))))
+    assert Api.connect()._client.base_url.host == "cluster.invalid"
 
 
 def test_an_error_in_a_large_yaml_dump_has_its_line(file, tmp_path):

@@ -32,7 +32,7 @@ def read_utf8(path: Path) -> bytes:
             raise InputError(
                 f"{path}: byte {error.start} is not UTF-8 or UTF-16 text; save it as UTF-8"
             ) from error
-    if b"\0" in data[:100]:
+    if b"\0" in data[:4]:
         raise InputError(
             f"{path}: is not UTF-8, or UTF-16 with a byte order mark; save it as UTF-8"
         )

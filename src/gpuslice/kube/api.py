@@ -1,14 +1,18 @@
 """Calls to the API server: lightkube's credentials, with our own small structs on the wire."""
 
+import os
 from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import httpx2 as httpx
 import msgspec
-from lightkube import KubeConfig
+from lightkube import ConfigError, KubeConfig
 from lightkube.config import client_adapter
 
 from gpuslice.core.errors import InputError
+from gpuslice.files.documents import parse_documents
+from gpuslice.files.reading import read_utf8
 from gpuslice.kube.objects import Pod
 
 T = TypeVar("T")
@@ -72,9 +76,11 @@ class Api:
         """With the pod's service account, or else the current kubeconfig."""
         params = client_adapter.ConnectionParams(timeout=httpx.Timeout(_TIMEOUT_SECONDS))
         try:
-            config = KubeConfig.from_env().get()
+            config = _credentials().get()
             assert config is not None
             return cls(client_adapter.AsyncClient(config, params))
+        except InputError as error:
+            raise InputError(f"no usable kubeconfig or service account: {error}") from error
         except Exception as error:  # lightkube lets any parsing error of a kubeconfig through
             cause = " ".join(str(error).split())
             raise InputError(
@@ -164,6 +170,15 @@ class Api:
     def _unreachable(self, error: Exception) -> ApiError:
         cause = str(error) or type(error).__name__
         return ApiError(f"no answer from the API server at {self._client.base_url}: {cause}")
+
+
+def _credentials() -> KubeConfig:
+    try:
+        return KubeConfig.from_service_account()
+    except ConfigError:
+        # lightkube's own reader takes only the locale's encoding, and kubectl takes UTF-16 too.
+        path = Path(os.environ.get("KUBECONFIG") or "~/.kube/config").expanduser()
+        return KubeConfig.from_dict(parse_documents(read_utf8(path), str(path))[0], path)
 
 
 def _metadata_only(bookmark: msgspec.Raw) -> bytes:

@@ -59,6 +59,8 @@ class Cluster:
 
     def add_kube_node(self, kube_node: KubeNode, source: str) -> None:
         name, allocatable = kube_node.metadata.name, kube_node.status.allocatable
+        if not name:
+            raise InputError(f"{source}: a Node has no metadata.name")
         try:
             inventory = read_inventory(kube_node)
             cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)

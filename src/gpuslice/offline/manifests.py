@@ -24,6 +24,8 @@ _WORKLOADS = (
     "DaemonSet",
     "Job",
 )
+_READ_KINDS = (*_WORKLOADS, "CronJob", "Pod", "Node", "ResourceQuota", "List")
+_BY_LETTERS = {kind.lower(): kind for kind in _READ_KINDS}
 _Replicas = Annotated[int, Meta(ge=0, le=MOST_REPLICAS)]
 
 
@@ -93,6 +95,8 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
             + (". kubectl prints that last, so the file may be cut off" if cut_off else "")
         )
     group = str(header.api_version or "").rpartition("/")[0]
+    if "." not in group and (meant := _BY_LETTERS.get(kind.strip(" .").lower(), kind)) != kind:
+        raise InputError(f"{place}: the kind is {kind!r}; write {meant}")
     if "." in group or not kind.endswith("List"):
         yield Manifest(f"{group}/{kind}" if "." in group else kind, document, place)
         return
