@@ -16,6 +16,7 @@ SAMPLES = CHECKOUT / "tests/samples/v1"
 SHAPES = {
     "assignment": Assignment,
     "inventory": Inventory,
+    "inventory-with-guests": Inventory,
     "agent-record": Record,
     "run": RunRecord,
     "usage-source": UsageSources,

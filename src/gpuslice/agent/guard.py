@@ -169,8 +169,9 @@ class Guard:
         node = self._state(lambda _: True)
         if placement := place([node], request, self._policy):
             return placement.grants, False
+        any_policy = replace(request, policy=None, card_policy=None)
         for later in (node.emptied(), node.idle()):
-            if placement := place([later], replace(request, policy=None), _Emptiest(node)):
+            if placement := place([later], any_policy, _Emptiest(node)):
                 return placement.grants, True
         if not {grant.uuid for grant in proposed} <= {card.uuid for card in self.cards}:
             return proposed, True  # NVML may have failed just once

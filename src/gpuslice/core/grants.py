@@ -87,6 +87,8 @@ def stages(grants: Iterable[Grant]) -> Iterator[Load]:
 
 def peak(grants: Iterable[Grant]) -> Load:
     loads = list(stages(grants))
+    if len(loads) == 1:
+        return loads[0]
     return Load(
         max(load.memory_mib for load in loads),
         max(load.compute for load in loads),
