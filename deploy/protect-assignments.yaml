@@ -30,27 +30,41 @@ spec:
       expression: >-
         variables.updated && (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([]))
           .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({}))
-    - name: placed
-      expression: variables.updated && oldObject.spec.?nodeName.orValue('') != ''
+    # The other systems complete their records from these namespaces. Add yours if it differs.
+    - name: guarded
+      expression: >-
+        variables.updated && oldObject.spec.?nodeName.orValue('') != '' &&
+        !request.userInfo.username.matches('^system:serviceaccount:(kube-system|hami-system):')
+    - name: annotations
+      expression: object.metadata.?annotations.orValue({})
+    - name: oldAnnotations
+      expression: oldObject.metadata.?annotations.orValue({})
+    - name: changed
+      expression: >-
+        variables.annotations.filter(key, !(key in variables.oldAnnotations)) +
+        variables.oldAnnotations.filter(key, !(key in variables.annotations) ||
+          variables.annotations[key] != variables.oldAnnotations[key])
   validations:
     - expression: variables.after == variables.before
       message: only gpuslice may set, change or remove the annotation gpuslice.io/assignment
       reason: Forbidden
     - expression: >-
-        !variables.ours || ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices',
-          'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit'].all(key,
-          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key])
+        !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',
+          'gpu-fraction-num-devices', 'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit'])
       message: >-
         gpu-fraction, gpu-memory, gpu-fraction-num-devices, gpu-fraction-container-name and
         gpuslice.io/aliyun-unit size a pod's share, and cannot change; create a new pod
       reason: Forbidden
     - expression: >-
-        !variables.placed || ['gpu-fraction', 'gpu-memory', 'hami.io/vgpu-devices-allocated'].all(key,
-          object.metadata.?annotations[?key].hasValue() ==
-          oldObject.metadata.?annotations[?key].hasValue())
+        !variables.guarded || !(
+          variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices',
+            'hami.io/vgpu-devices-allocated', 'ALIYUN_COM_GPU_MEM_IDX', 'ALIYUN_COM_GPU_MEM_DEV'] ||
+            (key.startsWith('tencent.com/predicate-gpu-idx-') && key in variables.oldAnnotations)) ||
+          oldObject.metadata.?labels.orValue({}).exists(key, key.startsWith('runai-gpu-group') &&
+            object.metadata.?labels.orValue({})[?key].orValue('') != oldObject.metadata.labels[key]))
       message: >-
-        gpu-fraction, gpu-memory and hami.io/vgpu-devices-allocated say that a pod holds a card, and
-        cannot be added or removed once it is on a node
+        the annotations and labels in which HAMi, KAI, gpu-manager and gpushare record a pod's card
+        cannot be added or changed once it is on a node
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -79,14 +79,20 @@ def test_invalid_forms_are_refused_as_the_api_server_rewrites_them(kube):
         assert (reply.status_code, words in reply.json()["message"]) == (400, True), reply.text
 
 
-def test_a_pod_without_a_card_cannot_claim_one_later(kube):
+def test_a_tenant_cannot_write_another_systems_record(kube):
     forged = {"hami.io/vgpu-devices-allocated": f"{made_up_uuid('n1', 0)},NVIDIA,9000,0:;"}
-    plain = container(command=["sleep", "600"])
-    kube.create(manifest("plain", plain, annotations=forged, nodeName="n1", schedulerName="other"))
-    assert "annotations" not in kube.pod("plain")["metadata"]
-    for annotations in (forged, {"gpu-fraction": "0.5"}):
-        reply = kube.patch(f"{PODS}/plain", {"metadata": {"annotations": annotations}})
-        assert (reply.status_code, "cannot be added" in reply.text) == (403, True)
+    recorded = {"ALIYUN_COM_GPU_MEM_IDX": "0", "tencent.com/predicate-gpu-idx-0": "0"}
+    plain = manifest("plain", container(command=["true"]), annotations=forged | recorded)
+    plain["metadata"]["labels"] = {"runai-gpu-group": "g"}
+    plain["spec"] |= {"nodeName": "n1", "schedulerName": "other"}
+    kube.create(plain)
+    assert kube.pod("plain")["metadata"]["annotations"] == recorded
+    edits = [forged, {"gpu-fraction": "0.5"}, *({key: "1"} for key in recorded)]
+    for edit in (*({"annotations": each} for each in edits), {"labels": {"runai-gpu-group": None}}):
+        reply = kube.patch(f"{PODS}/plain", {"metadata": edit})
+        assert (reply.status_code, "cannot be added or changed" in reply.text) == (403, True)
+    harmless = {"annotations": {"note": "x"}, "labels": {"app": "x"}}
+    kube.patch(f"{PODS}/plain", {"metadata": harmless}).raise_for_status()
 
 
 def test_a_quota_holds_pods_until_it_is_raised_or_freed(kube):

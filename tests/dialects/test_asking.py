@@ -76,7 +76,7 @@ def test_the_same_share_gets_the_same_memory_in_all_five_dialects():
         (kai("p", memory=15000), [(14912, 0, True)]),
         (tencent("p", 30, 10), [(2560, 30, False)]),
         (tencent("p", 30, 60), [(14912, 30, True)]),
-        (tencent("p", 200, 60), [(14912, 0, True)] * 2),
+        (tencent("p", 200, 4492), [(14912, 0, True)] * 2),
         (aliyun("p", 15), [(14912, 0, True)]),
         (
             written("p", {"gpuslice.io/memory": "2Gi", "nvidia.com/gpumem": 2048}),
@@ -105,7 +105,8 @@ def annotated(key, value, cards=1):
 @pytest.mark.parametrize(
     ("raw", "words"),
     [
-        (nvidia("p", "500m"), "nvidia.com/gpu: 500m is not a whole number"),
+        (nvidia("p", "500m"), "nvidia.com/gpu: 500m is not a whole .* gpuslice.io/memory-percent"),
+        (aliyun("p", "1500m"), "gpu-mem: 1500m is not a whole number; write one, like 2"),
         (nvidia("p", 17), "nvidia.com/gpu is 17; it must be from 0 to 16"),
         (written("p", {"nvidia.com/mig-1g.5gb": 1}), "mig-1g.5gb: .* gpuslice.io/memory"),
         (written("p", {"nvidia.com/gpu.shared": 1}), "gpu.shared is not .* nvidia.com/gpu"),
@@ -317,6 +318,7 @@ def rules(dialects, *by_namespace):
         (hami("p", 1000, cards=1), rules("hami"), True),
         (nvidia("p"), rules("hami"), False),
         (nvidia("p"), rules("nvidia"), True),
+        (nvidia("p", schedulerName="kai-scheduler"), rules("kai"), True),
         (nvidia("p", schedulerName="kai-scheduler"), rules("nvidia"), False),
         (nvidia("p", annotations={"nvidia.com/use-gputype": "T4"}), rules("nvidia"), False),
         (kai("p", fraction=0.5), rules("all", "default=none"), False),
@@ -339,6 +341,8 @@ def test_a_pod_cannot_ask_both_us_and_a_system_that_still_runs():
 def test_kais_reservation_pod_is_kais_own():
     raw = nvidia("gpu-reservation-a", nodeName="a")
     raw["metadata"]["labels"] = {"runai-gpu-group": "g"}
+    assert admitted(raw)[0]["spec"]["schedulerName"] == "gpuslice"
+    raw["metadata"]["namespace"] = "kai-resource-reservation"
     assert admitted(raw) == (raw, [])
 
 

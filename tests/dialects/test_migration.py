@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.agent import service
+from gpuslice.agent.guard import Refusal
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.takeover import Takeover
 from gpuslice.core.cards import Node
@@ -15,7 +16,7 @@ from gpuslice.core.units import MIB
 from gpuslice.dialects.labels import node_labels
 from gpuslice.hardware.nvml import Reading
 from gpuslice.kube.objects import KubeNode
-from tests.builders import cards, kube_node, node, pod
+from tests.builders import asking, cards, kube_node, node, pod
 from tests.dialects.others import (
     aliyun,
     by_aliyun,
@@ -46,6 +47,7 @@ ON_SECOND_CARD = {
 ON_UNKNOWN_CARD = [
     running(nvidia("old")),
     running(hami("old", 100)),
+    running(nvidia("old"), labels={"runai-gpu-group": "no-reservation-for-all-that"}),
     by_hami(hami("old", 100), "GPU-gone,NVIDIA,100,0:;"),
     by_hami(hami("old", 100), "garbled"),
     by_hami(hami("old", 100, cards=2), f"{SECOND},NVIDIA,100,0:;"),
@@ -160,6 +162,31 @@ def test_kubelet_tells_which_cards_nvidias_plugin_gave(tmp_path):
         scheduler.books.see_pod(old)
         scheduler.books.see_node(kube_node(machine, located=inventory.located))
         assert (scheduler.booked(), scheduler.filter(pod("p", 8000))) == ([0, 8000], ["a"])
+
+
+@pytest.mark.parametrize(
+    ("init_cards", "phase", "is_open"),
+    [(1, "Pending", True), (2, "Pending", False), (2, "Running", True)],
+)
+def test_an_init_container_with_cards_of_its_own_counts_while_it_may_run(
+    init_cards, phase, is_open
+):
+    old = typed(running(nvidia("old", init=[asking({"nvidia.com/gpu": init_cards}, "first")])))
+    old.status.phase = phase
+    scheduler = Scheduler(machine := node(8000, 8000))
+    scheduler.books.see_node(kube_node(machine, located={old.metadata.uid: {"main": (FIRST,)}}))
+    scheduler.books.see_pod(old)
+    assert bool(scheduler.filter(pod("p", 8000))) == is_open
+
+
+def test_a_held_pod_whose_request_became_unreadable_does_not_stop_the_agent(tmp_path):
+    agent = Agent(tmp_path, 8000)
+    first, held = (agent.see(on_card_0(name, 5000)) for name in "pq")
+    held.metadata.annotations["gpu-memory"] = "high"
+    agent.guard.forget_pod(first)
+    agent.guard.settle()
+    with pytest.raises(Refusal, match="gpu-memory"):
+        agent.guard.why_waiting(agent.guard.records[held.metadata.uid])
 
 
 @pytest.mark.parametrize("trace", ["listed", "held"])

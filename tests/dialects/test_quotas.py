@@ -7,7 +7,7 @@ from gpuslice.core.errors import InvalidRequest
 from gpuslice.kube.objects import KubeNode, ResourceQuota
 from gpuslice.scheduler.admission import Rules
 from gpuslice.scheduler.extender import Refused
-from tests.builders import container, manifest, node
+from tests.builders import cards, container, manifest, node
 from tests.dialects.others import (
     admitted,
     aliyun,
@@ -23,6 +23,7 @@ from tests.dialects.others import (
 )
 from tests.dialects.test_asking import plan
 from tests.kubernetes.harness import Scheduler
+from tests.kubernetes.test_agent import Agent
 
 MEMORY, COMPUTE = "limits.gpuslice.io/memory", "limits.gpuslice.io/compute"
 
@@ -122,7 +123,8 @@ def test_pods_that_another_system_placed_count_even_on_its_own_nodes():
     capacity = {"tencent.com/vcuda-core": 200, "tencent.com/vcuda-memory": 118}
     scheduler.books.see_node(msgspec.convert(their_node("old", capacity), KubeNode))
     scheduler.books.see_pod(typed(by_tencent(tencent("known", 10, 16), 1, node="old")))
-    scheduler.books.see_pod(typed(by_tencent(tencent("unknown", 10, 12), "", node="old")))
+    scheduler.books.see_pod(typed(by_tencent(tencent("unknown", 10, 8), "", node="old")))
+    scheduler.books.see_pod(typed(by_tencent(tencent("garbled", 10, 4), "x", node="old")))
     assert scheduler.filter(created(hami("p", 1025))) == []
     assert "7168 MiB is granted" in scheduler.reason
 
@@ -153,3 +155,12 @@ def test_another_scheduler_is_no_way_round():
     rules = Rules("gpuslice", quotas=limited({MEMORY: "1Gi"}).books.quotas)
     with pytest.raises(InvalidRequest, match=r"volcano, .* GPU quota"):
         admitted(nvidia("p", schedulerName="volcano"), rules)
+    with pytest.raises(InvalidRequest, match="has not read the GPU quotas"):
+        admitted(nvidia("p", schedulerName="volcano"), Rules("gpuslice", quotas_are_known=bool))
+
+
+def test_the_agent_does_not_move_a_percentage_to_a_larger_card(tmp_path):
+    scheduler = limited({MEMORY: "5000Mi"}, node(8000, 40000))
+    agent = Agent(tmp_path, 8000, 40000)
+    agent.guard.cards = (cards(8000, unmanaged_mib=7000)[0], agent.guard.cards[1])
+    assert agent.state(agent.see(scheduler.run(created(hami("p", percent=50))))) == ([0], True)

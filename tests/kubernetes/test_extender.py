@@ -4,7 +4,15 @@ import pytest
 
 from gpuslice.kube.annotations import ASSIGNMENT, INVENTORY, Lingering, read_assignment
 from gpuslice.kube.api import ApiError
-from gpuslice.kube.objects import KubeNode, Lease, LeaseSpec, Metadata, NodeStatus
+from gpuslice.kube.objects import (
+    Container,
+    KubeNode,
+    Lease,
+    LeaseSpec,
+    Metadata,
+    NodeStatus,
+    Resources,
+)
 from gpuslice.scheduler.extender import Refused
 from gpuslice.scheduler.heartbeats import Heartbeats
 from tests.builders import container, kube_node, node, pod
@@ -192,5 +200,8 @@ def test_a_share_in_an_init_container_avoids_kubelet_1_30():
     old.status.node_info.kubelet_version = "v1.30.3"
     scheduler.books.see_node(old)
     assert scheduler.filter(pod("app", 100, init=[container("plain")])) == ["a"]
+    none = pod("none", 100)
+    none.spec.init_containers = [Container("first", Resources({"nvidia.com/gpu": "0"}))]
+    assert scheduler.filter(none) == ["a"]
     assert scheduler.filter(pod("side", 100, init=[container("s", 100, sidecar=True)])) == []
     assert "kubelet 1.30" in scheduler.reason

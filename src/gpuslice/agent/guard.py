@@ -166,7 +166,7 @@ class Guard:
         staying = self._state(lambda other: not other.waiting and other.uid in self.pods)
         if grants := regrant(staying, request, proposed):
             return grants, True
-        node = self._state(lambda _: True)
+        node = _with_no_larger_cards(self._state(lambda _: True), request, proposed)
         if placement := place([node], request, self._policy):
             return placement.grants, False
         any_policy = replace(request, policy=None, card_policy=None)
@@ -181,12 +181,19 @@ class Guard:
         )
 
     def _try_to_grant(self, record: Record) -> None:
-        if grants := regrant(self._granted(), self._limits_of(record), record.grants):
+        try:
+            request = self._limits_of(record)
+        except Refusal:
+            return  # PreStartContainer will say why
+        if grants := regrant(self._granted(), request, record.grants):
             self._save(replace(record, grants=grants, waiting=False))
 
     def _limits_of(self, record: Record) -> PodRequest:
-        """Its cards are chosen, so annotations, which can be edited, have no more to say."""
-        return PodRequest(requests=container_requests(self.pods[record.uid]))
+        """Its cards are chosen, so the annotations that steer the choice have no more to say."""
+        try:
+            return PodRequest(requests=container_requests(self.pods[record.uid]))
+        except InvalidRequest as error:
+            raise Refusal(f"pod {record.pod}: {error}") from error
 
     def _granted(self) -> NodeState:
         return self._state(lambda other: not other.waiting)
@@ -214,6 +221,16 @@ def _request(pod: Pod) -> PodRequest:
         return pod_request(pod)
     except InvalidRequest as error:
         raise Refusal(f"pod {pod.full_name}: {error}") from error
+
+
+def _with_no_larger_cards(node: NodeState, pod: PodRequest, proposed: Grants) -> NodeState:
+    """A percentage or a whole card would grow on them, past what its quota was charged."""
+    sizes = {state.card.uuid: state.card.total_mib or 0 for state in node.cards}
+    known = proposed and all(grant.uuid in sizes for grant in proposed)
+    if not known or all(request.memory_mib is not None for request in pod.requests):
+        return node
+    most = max(sizes[grant.uuid] for grant in proposed)
+    return replace(node, cards=tuple(s for s in node.cards if sizes[s.card.uuid] <= most))
 
 
 class _Emptiest:

@@ -42,7 +42,7 @@ def parse_quantity(quantity: Quantity) -> Fraction:
         raise InputError(f"{text[:40]!r} has the unknown unit {suffix[:10]!r}; write {example}")
     value = Fraction(number) * _SUFFIXES[suffix] * Fraction(10) ** int(match["exponent"] or 0)
     if value < 0:
-        raise InputError(f"{text!r} is negative")
+        raise InputError(f"{text!r} is negative; remove the minus sign")
     if value >= 1 << 63:
         raise InputError(f"{text!r} is too large")
     return value
@@ -51,7 +51,7 @@ def parse_quantity(quantity: Quantity) -> Fraction:
 def whole_number(quantity: Quantity) -> int:
     value = parse_quantity(quantity)
     if value.denominator != 1:
-        raise InputError(f"{quantity} is not a whole number")
+        raise InputError(f"{quantity} is not a whole number; write one, like {math.ceil(value)}")
     return value.numerator
 
 

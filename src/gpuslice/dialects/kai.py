@@ -16,6 +16,7 @@ DEVICES = "gpu-fraction-num-devices"
 CONTAINER = "gpu-fraction-container-name"
 GROUP_LABEL = "runai-gpu-group"
 
+_RESERVATION_NAMESPACES = ("kai-resource-reservation", "runai-reservation")
 _DECIMAL = re.compile(r"\+?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][+-]?\d{1,2})?", re.ASCII)
 
 
@@ -24,8 +25,11 @@ def asks_for_share(pod: Pod) -> bool:
 
 
 def is_reservation(pod: Pod) -> bool:
-    """KAI's own pod, which takes a card from NVIDIA's plugin on behalf of a group of shares."""
-    return GROUP_LABEL in pod.metadata.labels and not asks_for_share(pod)
+    """KAI's own pod, which takes a card from NVIDIA's plugin on behalf of a group of shares.
+
+    It is known by its namespace, since any tenant can write the label.
+    """
+    return pod.namespace in _RESERVATION_NAMESPACES and not asks_for_share(pod)
 
 
 def sharing_container(pod: Pod) -> str:

@@ -33,9 +33,9 @@ def would_fail(kubelet: Kubelet, pod: Pod) -> str | None:
     if kubelet.knows and (clashing := kubelet.knows & foreign_limits(pod).keys()):
         return f"whose kubelet still has {min(clashing)} from another device plugin"
     if kubelet.checks_init_containers and any(
-        key.startswith(_SHARES)
+        key.startswith(_SHARES) and str(value) != "0"
         for each in pod.spec.init_containers
-        for key in each.resources.limits
+        for key, value in each.resources.limits.items()
     ):
         return "whose kubelet 1.30 fails init containers and sidecars with a share"
     return None

@@ -12,7 +12,10 @@ WHOLE_CARD_LIMITS = (GPU, f"{GPU}.shared")
 
 
 def _request(_: Pod, container: Container, role: Role) -> Request | None:
-    cards = number(container.resources.limits, GPU, 0, MOST_CARDS)
+    try:
+        cards = number(container.resources.limits, GPU, 0, MOST_CARDS)
+    except InputError as error:
+        raise InputError(f"{error}. For part of a card, use gpuslice.io/memory-percent") from error
     return Request(container=container.name, role=role, cards=cards) if cards else None
 
 

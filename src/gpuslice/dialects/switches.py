@@ -89,6 +89,9 @@ def _spoken(pod: Pod) -> dict[str, str]:
         hinted = any(key in annotations for key in (*dialect.limits, *dialect.option_annotations))
         if asking or hinted or (limits and pod.spec.scheduler_name == dialect.scheduler):
             spoken[dialect.name] = asking[0] if asking else ""
-    if spoken.get(hami.DIALECT.name) and spoken.get(nvidia.DIALECT.name) == nvidia.GPU:
-        del spoken[nvidia.DIALECT.name]  # there it counts HAMi's cards
+    # Beside a sign of HAMi or KAI, the count of cards is theirs.
+    owner = next((each.name for each in (hami.DIALECT, kai.DIALECT) if each.name in spoken), None)
+    if owner and spoken.get(nvidia.DIALECT.name) == nvidia.GPU:
+        spoken[owner] = spoken[owner] or nvidia.GPU
+        del spoken[nvidia.DIALECT.name]
     return spoken

@@ -14,11 +14,6 @@ BLOCK_MIB = 256
 def _request(_: Pod, container: Container, role: Role) -> Request | None:
     limits = container.resources.limits
     core = number(limits, CORE, 0, MOST_CARDS * FULL_COMPUTE) or 0
-    memory = plain_size_mib(limits, MEMORY, BLOCK_MIB, f"{BLOCK_MIB} MiB blocks")
-    if not core and not memory:
-        return None
-    if not core:
-        raise InputError(f"{MEMORY} needs {CORE} beside it, from 1 to 99 for a share")
     cards, part = divmod(core, FULL_COMPUTE)
     if cards and part:
         raise InputError(
@@ -27,6 +22,11 @@ def _request(_: Pod, container: Container, role: Role) -> Request | None:
         )
     if cards:
         return Request(container=container.name, role=role, cards=cards)
+    memory = plain_size_mib(limits, MEMORY, BLOCK_MIB, f"{BLOCK_MIB} MiB blocks")
+    if not core and not memory:
+        return None
+    if not core:
+        raise InputError(f"{MEMORY} needs {CORE} beside it, from 1 to 99 for a share")
     if not memory:
         raise InputError(f"{CORE} is a share, so add {MEMORY}, in blocks of {BLOCK_MIB} MiB")
     return Request(

@@ -1,5 +1,6 @@
 """What the webhook does to a new pod: refuse it, or ready it for our scheduler and agent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,17 +33,17 @@ class Rules:
     scheduler_name: str
     switches: Switches = field(default_factory=Switches)
     quotas: Quotas = field(default_factory=Quotas)
+    quotas_are_known: Callable[[], bool] = lambda: True
 
 
 def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     """`original` is the same pod with all its fields. Raises InvalidRequest."""
     annotations = pod.metadata.annotations
-    admission = Admission(_removals(pod, ASSIGNMENT))
+    # Either would count as the record of a pod that has been placed.
+    admission = Admission(_removals(pod, ASSIGNMENT) + _removals(pod, ALLOCATED))
     # A mirror pod only reports a static pod, which kubelet runs as its file says.
     if _MIRROR in annotations or rules.switches.left_to(pod):
         return admission
-    # It would count as the record of a pod that HAMi has placed.
-    admission.patch += _removals(pod, ALLOCATED)
     stamped = rules.switches.stamped(pod)
     request = pod_request(stamped)
     if not request.requests:
@@ -58,6 +59,10 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     if pod.spec.node_name or named in _REPLACED_SCHEDULERS:
         admission.patch.append(_set(rules.scheduler_name, "spec", "schedulerName"))
     elif named != rules.scheduler_name:
+        if not rules.quotas_are_known():
+            raise InvalidRequest(
+                f"schedulerName is {named}, and gpuslice has not read the GPU quotas yet; try again"
+            )
         if rules.quotas.limits(pod.namespace):
             raise InvalidRequest(
                 f"schedulerName is {named}, which would not keep to the GPU quota of namespace "

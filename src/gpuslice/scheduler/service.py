@@ -84,7 +84,7 @@ class _Scheduler:
         self._books = books = Books(time.monotonic, self._note_room)
         self._heartbeats = heartbeats = Heartbeats(time.monotonic, self._note_room)
         self.extender = Extender(books, heartbeats.is_live, settings.policy, self._send_binding)
-        self.rules = Rules(settings.scheduler_name, settings.switches, books.quotas)
+        self.rules = Rules(settings.scheduler_name, settings.switches, books.quotas, self.is_ready)
         self._watches = (
             Watch(
                 path=NODES,

@@ -1,5 +1,6 @@
 """What a pod that another system placed claims, by its limits and that system's record."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -15,9 +16,9 @@ from gpuslice.dialects.pods import dialect_of, foreign_limits
 from gpuslice.dialects.quotas import traits
 from gpuslice.dialects.records.hami import ALLOCATED, Allocated, allocated_cards
 from gpuslice.dialects.records.nodes import aliyun_unit
-from gpuslice.kube.objects import Container, Pod
+from gpuslice.kube.objects import Container, Metadata, Pod
 
-RESERVED_CARD = "run.ai/reserve_for_gpu_index"
+_RESERVED_CARD = "run.ai/reserve_for_gpu_index"
 _TENCENT_CARDS = "tencent.com/predicate-gpu-idx-"
 _ALIYUN_CARD = aliyun.VARIABLE_PREFIX + "IDX"
 _ALIYUN_CARD_SIZE = aliyun.VARIABLE_PREFIX + "DEV"
@@ -65,19 +66,44 @@ def guest(pod: Pod) -> Guest | None:
         system=system,
         resources=resources,
     )
-    if kai.is_reservation(pod):
-        card = pod.metadata.annotations.get(RESERVED_CARD, "")
-        return replace(found, system="kai", reserves=(pod.metadata.labels[kai.GROUP_LABEL], card))
+    if _reserves(pod, system):
+        group = pod.metadata.labels.get(kai.GROUP_LABEL, "")
+        card = pod.metadata.annotations.get(_RESERVED_CARD, "")
+        return replace(found, system="kai", reserves=(group, card))
     try:
         claims = list(_READERS[system](pod))
     except InputError as error:
-        return replace(found, unreadable=str(error))
+        return replace(found, unreadable=str(error), claims=_by_limits_alone(pod, system))
     if not claims and not found.has_mig:
         return replace(found, unreadable="nothing says how much of a card it has")
-    # A plain init container whose card is not recorded has finished, or borrows its pod's.
-    if pod.status.phase == "Running" or any(c.request.role is not Role.INIT for c in claims):
-        claims = [c for c in claims if c.request.role is not Role.INIT or c.card is not None]
-    return replace(found, claims=tuple(claims))
+    return replace(found, claims=tuple(_without_idle_init_containers(pod, system, claims)))
+
+
+def _reserves(pod: Pod, system: str) -> bool:
+    """KAI can be given another namespace for these pods, and their names stay the same."""
+    named = pod.name.startswith("gpu-reservation-") and kai.GROUP_LABEL in pod.metadata.labels
+    return system == "nvidia" and (named or kai.is_reservation(pod))
+
+
+def _by_limits_alone(pod: Pod, system: str) -> tuple[Claim, ...]:
+    """So that a garbled record still counts against a quota."""
+    try:
+        return tuple(_READERS[system](replace(pod, metadata=Metadata())))
+    except InputError:
+        return ()
+
+
+def _without_idle_init_containers(pod: Pod, system: str, claims: list[Claim]) -> Iterator[Claim]:
+    """Few records have a plain init container's card. That matters only while it may run, and
+    NVIDIA's plugin gives it the app containers' cards if those are enough."""
+    counts = Counter(c.request.container for c in claims if c.request.role is Role.INIT)
+    apps = sum(claim.request.role is Role.APP for claim in claims)
+    for claim in claims:
+        if claim.request.role is Role.INIT and claim.card is None:
+            borrows = system == "nvidia" and counts[claim.request.container] <= apps
+            if borrows or pod.status.phase == "Running":
+                continue
+        yield claim
 
 
 def _system(pod: Pod, resources: frozenset[str]) -> str | None:
