@@ -58,7 +58,8 @@ spec:
     - expression: >-
         !variables.guarded || !(
           variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices',
-            'hami.io/vgpu-devices-allocated', 'ALIYUN_COM_GPU_MEM_IDX', 'ALIYUN_COM_GPU_MEM_DEV'] ||
+            'hami.io/vgpu-devices-allocated', '4pd.io/vgpu-ids-new',
+            'ALIYUN_COM_GPU_MEM_IDX', 'ALIYUN_COM_GPU_MEM_DEV'] ||
             (key.startsWith('tencent.com/predicate-gpu-idx-') && key in variables.oldAnnotations)) ||
           oldObject.metadata.?labels.orValue({}).exists(key, key.startsWith('runai-gpu-group') &&
             object.metadata.?labels.orValue({})[?key].orValue('') != oldObject.metadata.labels[key]))

@@ -155,6 +155,7 @@ X, Y = "GPU-x,NVIDIA,1000,0:", "GPU-x,NVIDIA,2000,0:"
     [
         (manifest("p", container("s"), gpumem("x", 1000), gpumem("y", 2000)), f";{X};{Y};", 3000),
         (manifest("p", container("s"), gpumem("x", 1000), gpumem("y", 2000)), f"{X};{Y};", 3000),
+        (manifest("p", gpumem("x", 1000), container("s")), f"{X};,,0,0:;", 1000),
         (manifest("p", gpumem("x", 1000), gpumem("y", 2000)), f"{X};{Y}", 3000),
         (manifest("p", gpumem("x", 1000), gpumem("y", 2000)), f"{X}{Y};", 3000),
         (manifest("p", gpumem("x", 1000), init=[gpumem("y", 2000)]), f"{Y};{X};", 2000),
@@ -181,6 +182,7 @@ def test_hamis_scaled_memory_and_cores_are_oversold(audited):
         "by 20% compute",
     ]
     assert any("HAMi registers more" in note for note in found.notes)
+    assert all(card.state.oversold for card in found.cards)
 
 
 @pytest.mark.parametrize("unit", [1, 1024])
@@ -208,14 +210,40 @@ def test_kais_groups_and_whole_cards_share_a_nodes_cards(audited):
         by_kai(kai("one", fraction=0.5), "h"),
         kai_reservation("g", "GPU-x"),
         running(nvidia("whole")),
-        running(nvidia("too-many", 2)),
+        running(nvidia("one-too-many", 2)),
     )
-    assert booked(found) == [6000, 10000, 8000, 8000]
-    assert [(each.pod, "more cards" in each.reason) for each in found.unknown] == [
-        ("default/too-many", True)
-    ]
+    assert (booked(found), found.unknown) == ([14000, 10000, 8000, 8000], [])
     assert any("numbered in the order found" in note for note in found.notes)
     assert card_report(found.cards[0]).uuid is None
+
+
+def test_a_group_is_oversold_whichever_card_it_is_on_and_whatever_its_size(run):
+    shares = [by_kai(kai(name, fraction=0.5), "g") for name in "pqr"]
+    done = run(HAMI_NODE, *shares)
+    assert (done.returncode, "oversold by at least 7680 MiB" in done.stdout) == (1, True)
+    assert run(HAMI_NODE, *shares[1:]).returncode == 0
+    done = run(their_node(labels={"count": 2}), *shares, flags=("-o", "json"))
+    card = json.loads(done.stdout)["cards"][0]
+    assert (done.returncode, card["status"], card["booked_mib"]) == (1, "oversold", None)
+
+
+def test_hamis_first_name_for_a_pods_record(audited):
+    old = running(hami("p", 2000), annotations={"4pd.io/vgpu-ids-new": Y})
+    assert booked(audited(HAMI_NODE, old)) == [2000, 0]
+
+
+def test_slots_and_mig_instances_are_not_taken_for_cards(audited):
+    found = audited(
+        their_node("garbled", {"nvidia.com/gpu": 20}, annotations={REGISTER: "x"}),
+        their_node("single", {"nvidia.com/gpu": 7}, {"count": 7, "product": "A100-MIG-1g.5gb"}),
+        their_node(
+            "mixed",
+            {"nvidia.com/gpu": 1, "nvidia.com/mig-1g.5gb": 7},
+            {"count": 2, "memory": 40960},
+        ),
+    )
+    facts = [(card.node, card.state.free_mib, card.status) for card in found.cards]
+    assert facts == [("mixed", 40960, "ok"), ("mixed", 0, "unsure")]
 
 
 def test_our_own_pods_beside_anothers(audited):
@@ -262,6 +290,7 @@ def test_only_pods_that_still_hold_a_card_count(audited):
         ([HAMI_NODE, running(written("p"))], "only pods of namespace default"),
         ([HAMI_NODE, running(nvidia("p"), node="gone")], "its node is not in the snapshot"),
         ([their_node(), running(nvidia("p"))], "nothing records the cards of its node"),
+        ([HAMI_NODE, running(written("p", {"volcano.sh/vgpu-memory": 1}))], "does not read"),
         ([HAMI_NODE, running(nvidia("p", "1T"))], "nvidia.com/gpu is 1T"),
         ([HAMI_NODE, running(written("p", {"nvidia.com/mig-1g.5gb": 1}))], "MIG instance"),
         ([their_node(labels={"count": 1, "replicas": 4}), running(nvidia("p"))], "time-sliced"),

@@ -9,7 +9,7 @@ import yaml
 
 from benchmarks import dumps
 from gpuslice.core.errors import InputError
-from gpuslice.files import reading, yaml_documents
+from gpuslice.files import reading, trees
 from gpuslice.kube.api import Api
 from gpuslice.offline.cluster import read_cluster
 from gpuslice.offline.manifests import read_pods
@@ -39,6 +39,10 @@ SAVED = {
     "bracket prompt": lambda text: f"[root@box ~]# cat it\n{text}[root@box ~]# ",
     "ps prompt": lambda text: f"PS C:\\Users\\me> cat it\r\n{text}PS C:\\Users\\me> ",
     "warnings": lambda text: f"Warning: v1 is old\n{KLOG}\n{text}Warning: v1 is old\n",
+    "ssh": lambda text: (
+        f"bash: warning: setlocale: no\n{text}me@box:~$ exit\nlogout\n"
+        "Connection to box closed.\n\u279c  ~ \n"
+    ),
     "fenced": lambda text: f"```\n{text}```\n",
 }
 
@@ -78,8 +82,11 @@ MIXED = {**DUMP, "items": OTHER_KINDS + DUMP["items"]}
         "\n".join(map(json.dumps, DUMP["items"])),
         AS_JSON.replace('"name": "train"', '"labels": null, "name": "train"'),
         AS_JSON.replace('"kind": "List"', "kind: List"),
+        f"nohup: ignoring input\n\ufeff{json.dumps(NODES)}\n\ufeff{json.dumps(PODS)}",
+        "metadata:\n  resourceVersion: x\n" + AS_YAML,
+        ".list: &list List\n" + AS_YAML.replace("kind: List", "kind: *list"),
     ],
-    ids=["empty", "stream", "kinds", "jq", "joined", "two commands", "lines", "null", "flow yaml"],
+    ids=lambda content: content[:12],
 )
 def test_dumps_put_together_in_other_ways(file, content):
     assert result(file, content) == result(file, AS_JSON)
@@ -91,6 +98,7 @@ def test_dumps_put_together_in_other_ways(file, content):
         "memory.used, memory.total, name\n1448, 15360, Tesla T4\n[N/A], [N/A], NVIDIA GB10\n",
         "name, memory.total [MiB], memory.free [MiB]\nTesla T4, 15360, 13912\n"
         "NVIDIA GB10, N/A, N/A",
+        '"name, memory.total, memory.used"\n"Tesla T4, 15360, 1448"\n"NVIDIA GB10, N/A, N/A"\n',
         'sep=;\n"memory.total [MiB]";"name";"memory.used [MiB]"\n"15360 MiB";"Tesla T4";1448 MiB\n'
         "[N/A];NVIDIA GB10;[N/A]\n;;\n",
     ],
@@ -108,10 +116,13 @@ def test_csv_with_or_without_units_in_any_order(file, content):
         (AS_JSON.replace('"gpu-1",', '"gpu-1"]', 1), "line 8: not valid JSON"),
         (AS_JSON + "and so on\n", r"line \d+: not valid JSON"),
         (AS_YAML.replace("kind: List\n", ""), "may be cut off"),
-        (yaml.dump(NODES) + yaml.dump(PODS), "`apiVersion` is there twice; put ---"),
+        (yaml.dump(NODES) + yaml.dump(PODS), "`items` is there twice; put ---"),
         (AS_JSON + "Error from server (Forbidden): pods is forbidden\n", "pods is forbidden"),
         (AS_JSON.replace('"Pod"', '"pod"'), r"items\[1\]: the kind is 'pod'; write Pod"),
         (AS_YAML.replace("name: gpu-1", "name:"), "no metadata.name"),
+        (f"Kind: Pod\n---\n{AS_YAML}", "not a cluster file"),
+        (AS_JSON + '{"kind": "Status", "message": "pods is forbidden"}', "pods is forbidden"),
+        (json.dumps({**DUMP, "metadata": {"continue": "x"}}), "one page of a longer list"),
         ("error: You must be logged in to the server\n", "must be logged in"),
         ("NAME    STATUS   ROLES\nn1      Ready    <none>\n", "a table from kubectl"),
         ("Fri Dec 25\n+-----+\n| NVIDIA-SMI 580.65.06   Driver |\n", "save `nvidia-smi -q -x`"),
@@ -182,7 +193,8 @@ def test_the_other_limits(file):
     cards = [{"model": "T4", "count": 1000}] * 1001
     with pytest.raises(InputError, match="more than 1000000 cards"):
         read_cluster([file({"nodes": [{"name": "a", "cards": cards}]})])
-    with pytest.raises(InputError, match=r"limited to 32 MiB.* save it as JSON"):
-        read_cluster([file("a: " + "x" * yaml_documents.MOST_YAML_BYTES)])
+    for start, end in (("a: ", ""), ('{"a": "', '"}'), ("<a>", "</a>")):
+        with pytest.raises(InputError, match="larger than 32 MiB"):
+            read_cluster([file(start + "x" * trees.MOST_DOCUMENT_BYTES + end)])
     with pytest.raises(InputError, match="nested more than 100 levels"):
         read_cluster([file('{"kind": "List", "items": [{"a": ' + "[" * 100_000)])

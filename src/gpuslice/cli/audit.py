@@ -29,8 +29,9 @@ def audit(
     shown = [card for card in found.cards if not problems or card.status is not Status.OK]
     if output is Format.JSON:
         cards = [audit_report.card_report(card) for card in shown]
-        print(as_json({"cards": cards, "unknown": found.unknown, "notes": found.notes}))
+        notes = found.notes + found.oversold_groups
+        print(as_json({"cards": cards, "unknown": found.unknown, "notes": notes}))
     else:
         print(audit_report.as_text(found, shown))
-    if any(card.status is Status.OVERSOLD for card in found.cards):
+    if found.oversold:
         raise typer.Exit(1)

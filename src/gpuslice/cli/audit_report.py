@@ -34,11 +34,13 @@ def as_text(audit: Audit, shown: Sequence[CardAudit]) -> str:
         f"Card {card.state.card.index} of {card.node} is oversold {card.excess}."
         for card in oversold
     ]
+    findings += audit.oversold_groups
     findings += [
         f"The card of pod {each.pod} on {each.node} is unknown: {each.reason}."
         for each in audit.unknown
     ]
-    summary = f"Oversold: {len(oversold)} of {counted(len(audit.cards), 'card')}."
+    number = len(oversold) + len(audit.oversold_groups)
+    summary = f"Oversold: {number} of {counted(len(audit.cards), 'card')}."
     if audit.unknown:
         summary += f" On an unknown card: {counted(len(audit.unknown), 'pod')}."
     parts = [
@@ -61,8 +63,17 @@ def _tenant_table(cards: Sequence[CardAudit]) -> str:
 
 def _card_table(cards: Sequence[CardAudit]) -> str:
     rows = [
-        (c.node, c.index, c.model, c.bookable_mib, c.booked_mib, c.free_mib, c.status.value)
+        (
+            c.node,
+            c.index,
+            c.model,
+            c.bookable_mib,
+            c.booked_mib,
+            c.free_mib,
+            c.booked_compute,
+            c.status.value,
+        )
         for c in map(card_report, cards)
     ]
-    header = ("NODE", "CARD", "MODEL", "BOOKABLE_MIB", "BOOKED", "FREE", "STATUS")
+    header = ("NODE", "CARD", "MODEL", "BOOKABLE_MIB", "BOOKED", "FREE", "COMPUTE", "STATUS")
     return table(header, rows) if rows else ""

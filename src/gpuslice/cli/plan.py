@@ -57,5 +57,5 @@ def plan(
         print(f"\n{placed} of {len(outcomes)} pods placed.")
     else:
         print(reports.card_table(cards))
-    if placed < len(outcomes) or any((card.free_mib or 0) < 0 for card in cards):
+    if placed < len(outcomes) or any(state.oversold for node in nodes for state in node.cards):
         raise typer.Exit(1)

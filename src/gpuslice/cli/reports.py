@@ -53,7 +53,10 @@ def card_reports(nodes: Iterable[NodeState]) -> list[CardReport]:
 
 def card_report(node: str, state: CardState) -> CardReport:
     card = state.card
-    unknown = card.total_mib is None and state.booked.whole > 0
+    booked = state.booked
+    unknown = card.total_mib is None and (
+        booked.whole or (booked.tenants and not booked.memory_mib)
+    )
     return CardReport(
         node=node,
         index=card.index,
@@ -61,7 +64,7 @@ def card_report(node: str, state: CardState) -> CardReport:
         numa=card.numa,
         total_mib=card.total_mib,
         bookable_mib=card.bookable_mib,
-        booked_mib=None if unknown else state.booked.memory_mib,
+        booked_mib=None if unknown else booked.memory_mib,
         free_mib=state.free_mib,
         uuid=None if card.uuid.startswith(MADE_UP) else card.uuid,
     )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Card, Node
+from gpuslice.core.cards import FULL_COMPUTE, Card, Node
 from gpuslice.core.grants import NO_LOAD, Grants, Load, charge, peaks
 from gpuslice.core.quotas import NO_CHARGE, Charge
 
@@ -44,6 +44,10 @@ class CardState(Struct, frozen=True):
         """Negative on an oversold card."""
         bookable = self.card.bookable_mib
         return None if bookable is None else bookable - self.booked.memory_mib
+
+    @property
+    def oversold(self) -> bool:
+        return (self.free_mib or 0) < 0 or self.booked.compute > FULL_COMPUTE
 
     @property
     def room_mib(self) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from gpuslice.core.errors import InputError
 from gpuslice.files.pasted import content_start
-from gpuslice.files.trees import line_at, without_nulls
+from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE, line_at, without_nulls
 
 JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*[][{"])')
 _BLANK = re.compile(rb"\s*\Z")
@@ -38,7 +39,11 @@ def _json_document(text: memoryview) -> Any:
     if isinstance(outer, list):
         return outer
     items = outer.get("items")
-    if items is None or memoryview(items)[0] != ord("["):
+    if items is not None and memoryview(items)[0] != ord("["):
+        items = None
+    if len(text) - len(items or b"") > MOST_DOCUMENT_BYTES:
+        raise InputError(TOO_LARGE)
+    if items is None:
         return without_nulls(msgspec.json.decode(text))
     rest = {key: msgspec.json.decode(value) for key, value in outer.items() if key != "items"}
     return {**without_nulls(rest), "items": msgspec.json.decode(items, type=list[Raw])}

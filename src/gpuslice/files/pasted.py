@@ -3,11 +3,15 @@
 import re
 
 _EDGE_BYTES = 16_384
+_MOST_ENDING_LINES = 20
 
-_CONTENT = re.compile(
+_JSON_LINE = re.compile(rb'^(\{\s*["}]|\[\s*[][{"])', re.M)
+_STRUCTURE = re.compile(rb"^(---|[ ]+[\w./-]+:\s|kind:|nodes:)", re.M)
+# A key whose value is not itself `words: words`, as in `bash: warning: setlocale`.
+_YAML_LINE = re.compile(
     rb"""^[ \t]*(
         --- | -[ ] | %YAML | \{ | \[\s*[][{"]
-        | (?!warning:) ["']?[a-z][\w./-]*["']?[ ]*:\s
+        | (?!(?i:warning):) ["']?[\w./<-]+["']?: ([\r\n\t] | [ ](?![ ]*\w[^\n\#]*:[ ]))
     )""",
     re.M | re.X,
 )
@@ -15,15 +19,23 @@ _FAILURE = re.compile(
     rb"^(Error from server|error: |Unable to connect to the server|The connection to the server).*",
     re.M,
 )
-# A prompt ends in one of these signs, and has none of the marks of YAML, CSV or XML.
 _ENDING = re.compile(
-    rb"\n((?![\s<-])((?!: )[^\n,;\t])*([$#%>]|\xe2\x9d\xaf)|(?i:warning): .*|```)\s*\Z"
+    r"""
+    (?![\s<-]) ((?!:[ ])[^,;\t])* [$\#%>]      # a prompt, with no mark of YAML, CSV or XML
+    | (\(\S+\)[ ])? \[?[\w.-]+@[\w.-]+[: ] [^$\#]* [$\#][ ] .*    # one with a command
+    | [$\u276f\u279c].* | (?i:warning):[ ].* | ``` | exit | logout
+    | Connection[ ]to[ ].*closed\. | Script[ ]done.*
+    """,
+    re.X,
 )
 
 
 def content_start(data: bytes, start: int = 0) -> int:
     """Where YAML or JSON begins, after whatever stands above it. `start`, if that is not plain."""
-    found = _CONTENT.search(data[start : start + _EDGE_BYTES])
+    head = data[start : start + _EDGE_BYTES]
+    found = _JSON_LINE.search(head)
+    if not found or _STRUCTURE.search(head, 0, found.start()):
+        found = _YAML_LINE.search(head)
     return start + found.start() if found else start
 
 
@@ -35,8 +47,12 @@ def failure_in(data: bytes) -> str | None:
 
 
 def without_ending(data: bytes) -> bytes:
-    kept = len(data)
-    start = max(0, kept - _EDGE_BYTES)
-    while found := _ENDING.search(data, start, kept):
-        kept = found.start()
-    return data if kept == len(data) else data[: kept + 1]
+    _, *lines = data[-_EDGE_BYTES:].rsplit(b"\n", _MOST_ENDING_LINES)
+    kept = end = len(data)
+    for line in reversed(lines):
+        end -= len(line) + 1
+        if text := line.decode(errors="replace").rstrip():
+            if not _ENDING.fullmatch(text):
+                break
+            kept = end + 1
+    return data[:kept]

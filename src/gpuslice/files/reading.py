@@ -28,6 +28,7 @@ def read_utf8(path: Path) -> bytes:
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
             data = data.decode("utf-16" if utf16 else "utf-8-sig").encode()
+            data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # as when files are joined
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{path}: byte {error.start} is not UTF-8 or UTF-16 text; save it as UTF-8"

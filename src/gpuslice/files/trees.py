@@ -1,9 +1,15 @@
-"""Tidying what a parser returns."""
+"""Limits on what is parsed whole, and tidying the result."""
 
 from typing import Any
 
 from gpuslice.core.errors import InputError
 
+# Parsed whole, a document takes up to sixty times its size. So kubectl's Lists are not.
+MOST_DOCUMENT_BYTES = 32 << 20
+TOO_LARGE = (
+    f"larger than {MOST_DOCUMENT_BYTES >> 20} MiB, the limit for anything but a List as kubectl "
+    "prints it"
+)
 MOST_DEPTH = 100
 TOO_DEEP = f"nested more than {MOST_DEPTH} levels deep"
 

@@ -9,17 +9,23 @@ import yaml
 from msgspec import Raw
 
 from gpuslice.core.errors import InputError
-from gpuslice.files.trees import MOST_DEPTH, TOO_DEEP, line_at, without_nulls
+from gpuslice.files.trees import (
+    MOST_DEPTH,
+    MOST_DOCUMENT_BYTES,
+    TOO_DEEP,
+    TOO_LARGE,
+    line_at,
+    without_nulls,
+)
 
 MOST_ALIASED_VALUES = 5_000_000
-# PyYAML needs some sixty times a document's size, so kubectl's lists are parsed in pieces.
-MOST_YAML_BYTES = 32 << 20
 _PIECE_BYTES = 256 << 10
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _LIST_ITEMS = re.compile(rb"^items:\r?\n(?=- )", re.M)
 _AFTER_ITEMS = re.compile(rb"\n(?=[^-\s#]|---)")
-_ANCHOR = re.compile(rb" &[\w-]+\s")
+_ANCHOR = re.compile(rb"[:-] &[\w-]+\s")
+_ONCE_IN_A_DOCUMENT = ("items", "metadata", "nodes")
 
 
 def yaml_documents(data: bytes, start: int) -> list[Any]:
@@ -57,11 +63,8 @@ def _yaml_items(data: bytes, start: int, end: int) -> Iterator[Raw]:
 
 
 def _load_yaml(text: bytes, lines_above: int) -> list[Any]:
-    if len(text) - text.count(b"\n") > MOST_YAML_BYTES:
-        raise InputError(
-            f"YAML is limited to {MOST_YAML_BYTES >> 20} MiB, unless it is a List as kubectl "
-            "prints it and has no anchors; save it as JSON"
-        )
+    if len(text) - text.count(b"\n") > MOST_DOCUMENT_BYTES:
+        raise InputError(f"{TOO_LARGE}, without YAML anchors")
     try:
         _check_yaml(text, lines_above)
         return [without_nulls(each) for each in yaml.load_all(text, _Loader) if each is not None]
@@ -94,11 +97,10 @@ def _check_yaml(text: bytes, lines_above: int) -> None:
         elif len(open_collections) == 1 and top_keys is not None:
             top_children += 1
             if top_children % 2 and isinstance(event, yaml.ScalarEvent):
-                if event.value in top_keys:
+                if event.value in top_keys and event.value in _ONCE_IN_A_DOCUMENT:
                     line = lines_above + (event.start_mark.line if event.start_mark else 0) + 1
                     raise InputError(
-                        f"line {line}: `{event.value[:40]}` is there twice; put --- between "
-                        "documents"
+                        f"line {line}: `{event.value}` is there twice; put --- between documents"
                     )
                 top_keys.add(event.value)
         if isinstance(event, yaml.CollectionStartEvent):

@@ -100,6 +100,9 @@ def cards_from_csv(text: str, node: str) -> tuple[Card, ...]:
         first, *rest = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     except csv.Error as error:
         raise InputError(f"not valid CSV: {error}") from error
+    if len(first) == 1 and separator in first[0]:
+        # A spreadsheet that expected another separator has put each row in one cell.
+        return cards_from_csv("\n" * start + "\n".join("".join(r) for r in (first, *rest)), node)
     header = _header(first)
     cards: list[Card] = []
     for line, row in enumerate(rest, start + 2):

@@ -178,6 +178,10 @@ def _credentials() -> KubeConfig:
     except ConfigError:
         # lightkube's own reader takes only the locale's encoding, and kubectl takes UTF-16 too.
         path = Path(os.environ.get("KUBECONFIG") or "~/.kube/config").expanduser()
+        if os.pathsep in str(path) and not path.exists():
+            raise InputError(
+                "KUBECONFIG names several files; make one with `kubectl config view --flatten`"
+            ) from None
         return KubeConfig.from_dict(parse_documents(read_utf8(path), str(path))[0], path)
 
 

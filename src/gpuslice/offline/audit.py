@@ -3,15 +3,20 @@
 import enum
 from collections import defaultdict
 from collections.abc import Iterator
+from fractions import Fraction
+from typing import TypeVar
 
 from msgspec import Struct
 
 from gpuslice.core.cards import FULL_COMPUTE
 from gpuslice.core.grants import Load, peaks
 from gpuslice.core.ledger import Booking, CardState, Ledger
-from gpuslice.core.units import counted
+from gpuslice.dialects.records.bookings import UNKNOWN_CARD, Holding
 from gpuslice.dialects.records.nodes import OURS
-from gpuslice.offline.cluster import Cluster
+from gpuslice.offline.cluster import Cluster, some
+
+T = TypeVar("T")
+_ByCard = dict[tuple[str, str], T]  # by node and UUID
 
 _NO_RESERVED = (
     "card sizes are from another system's records, which leave out memory that the driver reserves "
@@ -61,6 +66,12 @@ class Audit(Struct, frozen=True):
     cards: list[CardAudit]
     unknown: list[Unplaced]
     notes: list[str]
+    # Sentences on groups of pods that are too much for their card, whichever that is.
+    oversold_groups: list[str]
+
+    @property
+    def oversold(self) -> bool:
+        return bool(self.oversold_groups) or any(card.excess for card in self.cards)
 
 
 def audit(cluster: Cluster) -> Audit:
@@ -69,16 +80,18 @@ def audit(cluster: Cluster) -> Audit:
         for key, booking in cluster.bookings.items()
         if booking.grants or booking.cards_unknown or key in cluster.holdings
     }
-    tenants: dict[tuple[str, str], list[Tenant]] = defaultdict(list)
-    unknown = []
+    tenants: _ByCard[list[Tenant]] = defaultdict(list)
+    percents: _ByCard[int | Fraction] = defaultdict(int)
+    unknown = list(_strangers(cluster))
     for key, booking in bookings.items():
-        held = cluster.holdings.get(key)
-        system = held.system if held else OURS
+        held = cluster.holdings.get(key) or Holding(booking, OURS)
         if not booking.waiting:
             for uuid, load in peaks(booking.grants).items():
-                tenants[booking.node, uuid].append(_tenant(booking, system, load))
-        if reason := _doubt(cluster, booking, held.doubt if held else None):
-            unknown.append(Unplaced(booking.owner, booking.node, system, reason))
+                tenants[booking.node, uuid].append(_tenant(booking, held.system, load))
+        for uuid, percent in held.percents.items():
+            percents[booking.node, uuid] += percent
+        if reason := _doubt(cluster, booking, held.doubt):
+            unknown.append(Unplaced(booking.owner, booking.node, held.system, reason))
 
     unsure_nodes = {each.node for each in unknown}
     cards = []
@@ -86,15 +99,36 @@ def audit(cluster: Cluster) -> Audit:
         source = cluster.records[node.name].source if node.name in cluster.records else None
         for state in node.cards:
             on_card = tenants.get((node.name, state.card.uuid), [])
-            excess = _excess(state, on_card)
-            unsized = state.card.total_mib is None and not all(each.whole for each in on_card)
+            excess = _excess(state, len(on_card), percents.get((node.name, state.card.uuid), 0))
             status = Status.OK
             if excess:
                 status = Status.OVERSOLD
-            elif node.name in unsure_nodes or state.card.mig or unsized:
+            elif node.name in unsure_nodes or state.card.mig or state.card.total_mib is None:
                 status = Status.UNSURE
             cards.append(CardAudit(node.name, state, source, on_card, status, excess))
-    return Audit(cards, unknown, list(_notes(cluster, bool(cards))))
+    notes = list(_notes(cluster, bool(cards)))
+    return Audit(cards, unknown, notes, list(_oversold_groups(cluster, tenants)))
+
+
+def _strangers(cluster: Cluster) -> Iterator[Unplaced]:
+    for key, limit in cluster.strangers.items():
+        booking = cluster.bookings[key]
+        # On a node without NVIDIA's cards it is another maker's.
+        if (node := cluster.nodes.get(booking.node)) and node.cards:
+            reason = f"it asks for {limit}, which gpuslice does not read"
+            yield Unplaced(booking.owner, booking.node, "other", reason)
+
+
+def _oversold_groups(cluster: Cluster, tenants: _ByCard[list[Tenant]]) -> Iterator[str]:
+    for (name, uuid), together in tenants.items():
+        if uuid.startswith(UNKNOWN_CARD) and len(together) > 1 and name in cluster.nodes:
+            most = max((card.bookable_mib or 0 for card in cluster.nodes[name].cards), default=0)
+            booked = sum(tenant.memory_mib or 0 for tenant in together)
+            if booked > most > 0:
+                yield (
+                    f"A card of {name} is oversold by at least {booked - most} MiB: the group "
+                    f"{uuid.removeprefix(UNKNOWN_CARD)} has {booked} MiB booked."
+                )
 
 
 def _tenant(booking: Booking, system: str, load: Load) -> Tenant:
@@ -113,15 +147,17 @@ def _doubt(cluster: Cluster, booking: Booking, recorded: str | None) -> str | No
     return f"its card {min(missing)} is not among those recorded for its node" if missing else None
 
 
-def _excess(state: CardState, tenants: list[Tenant]) -> str | None:
+def _excess(state: CardState, tenants: int, percent: int | Fraction) -> str | None:
     booked, free = state.booked, state.free_mib or 0
     ways = []
     if free < 0:
         ways.append(f"by {-free} MiB ({booked.memory_mib} booked of {state.card.bookable_mib})")
+    if percent > 100:
+        ways.append(f"by {float(percent - 100):g}% of its memory")
     if booked.compute > FULL_COMPUTE:
         ways.append(f"by {booked.compute - FULL_COMPUTE}% compute")
-    if not ways and booked.whole and len(tenants) > 1:
-        ways.append(f"in that {len(tenants)} pods have it, and one was to have it alone")
+    if not ways and booked.whole and tenants > 1:
+        ways.append(f"in that {tenants} pods have it, and one was to have it alone")
     return " and ".join(ways) or None
 
 
@@ -142,8 +178,7 @@ def _notes(cluster: Cluster, has_cards: bool) -> Iterator[str]:
         if any(card.mig for card in node.cards):
             nodes_by_doubt[_MIG].append(name)
     for doubt, names in nodes_by_doubt.items():
-        more = f" and {counted(len(names) - 1, 'other node')}" if len(names) > 1 else ""
-        yield f"On {names[0]}{more}, {doubt}."
+        yield f"On {some(names)}, {doubt}."
     if not has_cards:
         yield "No node has a record of any card."
     if cluster.kube_nodes and len(cluster.namespaces_seen) < 2:

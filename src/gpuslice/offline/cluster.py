@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from gpuslice.core.cards import Node
 from gpuslice.core.errors import InputError
 from gpuslice.core.ledger import Booking
-from gpuslice.core.units import capacity_mib, counted
-from gpuslice.dialects.holdings import holding
+from gpuslice.core.units import capacity_mib
+from gpuslice.dialects.holdings import holding, takes_slots
 from gpuslice.dialects.kubelets import Kubelet, kubelet_of
 from gpuslice.dialects.quotas import Quotas
 from gpuslice.dialects.records.bookings import Holding, holdings
@@ -20,6 +20,7 @@ from gpuslice.dialects.records.guests import Guest, guest
 from gpuslice.dialects.records.nodes import OURS, NodeCards, our_cards, recorded_cards
 from gpuslice.files.documents import convert, parse_documents
 from gpuslice.files.reading import read_utf8
+from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
 from gpuslice.hardware import smi
 from gpuslice.kube import resources
 from gpuslice.kube.annotations import read_inventory
@@ -45,6 +46,8 @@ class Cluster:
     kubelets: dict[str, Kubelet] = field(default_factory=dict)
     # The bookings of pods that another system placed.
     holdings: dict[str, Holding] = field(default_factory=dict)
+    # For an audit, the pods that ask for a GPU in no dialect that we read, with that limit.
+    strangers: dict[str, str] = field(default_factory=dict)
     namespaces_seen: set[str] = field(default_factory=set)
     _guests: dict[str, dict[str, Guest]] = field(default_factory=lambda: defaultdict(dict))
 
@@ -95,6 +98,8 @@ class Cluster:
             except InputError as error:
                 raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
             booking = replace(booking, cpu_milli=cpu, host_memory_mib=memory)
+        elif not (found or takes_slots(pod)) and (limit := _any_gpu_limit(pod)):
+            self.strangers[key] = limit
         self.bookings[key] = booking
 
     def finish(self) -> None:
@@ -110,15 +115,18 @@ class Cluster:
                 self.nodes[name] = replace(self.nodes[name], cards=())
 
     def notes(self) -> list[str]:
-        if not (names := self._without_agent()):
-            return []
-        nodes = f"{counted(len(names), 'node')} ({names[0]} is one)"
-        if any(self.nodes[name].cards for name in names):
-            return [
-                f"no gpuslice agent has published cards for {nodes}, so the plan uses other "
-                "systems' records, which leave out the memory that the driver reserves"
-            ]
-        return [f"no gpuslice agent has published cards for {nodes}, so none are counted there"]
+        """What a plan's reader should know."""
+        notes = []
+        if names := self._without_agent():
+            then = "none are counted there"
+            if any(self.nodes[name].cards for name in names):
+                then = "other systems' records are used, which leave out reserved memory"
+            notes.append(f"no gpuslice agent has published cards for {some(names)}, so {then}")
+        if names := [name for name in names if self.records[name].doubt and not self.kubelets]:
+            notes.append(f"on {some(names)}, something is not known; `gpuslice audit` says what")
+        if owners := [each.owner for each in self.bookings.values() if each.cards_unknown]:
+            notes.append(f"the cards of {some(owners, 'pod')} are not known, so are not shown")
+        return notes
 
     def _cards_of(self, name: str) -> NodeCards:
         if name in self.nodes:
@@ -127,6 +135,11 @@ class Cluster:
 
     def _without_agent(self) -> list[str]:
         return [name for name, cards in self.records.items() if cards.source != OURS]
+
+
+def some(names: list[str], noun: str = "node") -> str:
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return f"{noun} {names[0]}{others}"
 
 
 def read_cluster(paths: Iterable[Path], for_audit: bool = False) -> Cluster:
@@ -146,6 +159,8 @@ def _read_into(cluster: Cluster, path: Path) -> None:
     if failure := smi.reported_failure(head):
         raise InputError(f"{source}: holds no cards: nvidia-smi said {failure!r}")
     if smi.is_xml(head) or smi.is_csv(head):
+        if len(data) > MOST_DOCUMENT_BYTES:
+            raise InputError(f"{source}: {TOO_LARGE}")
         read_cards = smi.cards_from_xml if smi.is_xml(head) else smi.cards_from_csv
         try:
             node = Node(path.stem, read_cards(data.decode(), path.stem))
@@ -174,6 +189,11 @@ def _read_into(cluster: Cluster, path: Path) -> None:
             cluster.add_running_pod(convert(manifest.body, Pod, place), place)
         elif manifest.kind == "ResourceQuota" and not cluster.for_audit:
             cluster.quotas.see(convert(manifest.body, ResourceQuota, place))
+
+
+def _any_gpu_limit(pod: Pod) -> str | None:
+    limits = (item for each, _ in pod.containers() for item in each.resources.limits.items())
+    return next((key for key, value in limits if "gpu" in key.lower() and str(value) != "0"), None)
 
 
 def _wrong_kubectl_output(head: str) -> str | None:

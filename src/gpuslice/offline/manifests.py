@@ -26,7 +26,7 @@ _WORKLOADS = (
 )
 _READ_KINDS = (*_WORKLOADS, "CronJob", "Pod", "Node", "ResourceQuota", "List")
 _BY_LETTERS = {kind.lower(): kind for kind in _READ_KINDS}
-_Replicas = Annotated[int, Meta(ge=0, le=MOST_REPLICAS)]
+_Replicas = Annotated[int, Meta(ge=0)]
 
 
 class _WorkloadSpec(Struct):
@@ -97,10 +97,16 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
     group = str(header.api_version or "").rpartition("/")[0]
     if "." not in group and (meant := _BY_LETTERS.get(kind.strip(" .").lower(), kind)) != kind:
         raise InputError(f"{place}: the kind is {kind!r}; write {meant}")
+    if kind == "Status" and "." not in group:
+        said = fields_of(document, place).get("message", "it gives no reason")
+        raise InputError(f"{place} is an error from the API server: {said!s:.200}")
     if "." in group or not kind.endswith("List"):
         yield Manifest(f"{group}/{kind}" if "." in group else kind, document, place)
         return
-    items = fields_of(document, place).get("items", [])
+    fields = fields_of(document, place)
+    if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("continue"):
+        raise InputError(f"{place} is one page of a longer list; save it whole, with kubectl get")
+    items = fields.get("items", [])
     if not isinstance(items, list):
         raise InputError(f"{place}: `items` is not a list")
     for at, item in enumerate(items):
@@ -153,6 +159,8 @@ def _template(manifest: Manifest) -> tuple[PodTemplate, int | None] | None:
     if kind in ("Job", "CronJob"):
         count = spec.parallelism
         count = count if spec.completions is None else min(count, spec.completions)
+    if count > MOST_REPLICAS:
+        raise InputError(f"{place}: {count} replicas are more than the limit of {MOST_REPLICAS}")
     return PodTemplate(pod), max(0, count)
 
 

@@ -1,6 +1,8 @@
 """The guests of one node as bookings on its cards. One whose card is unknown closes the node."""
 
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from itertools import cycle
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +12,9 @@ from gpuslice.core.grants import Grant, grant_for
 from gpuslice.core.ledger import Booking
 from gpuslice.dialects.records.guests import Claim, Guest
 from gpuslice.dialects.records.nodes import MADE_UP, NodeCards
+
+# Starts the stand-in for a card that is not known. The pods of one KAI group share theirs.
+UNKNOWN_CARD = f"{MADE_UP}unknown-"
 
 _NO_RECORD = {
     "hami": "it has no hami.io/vgpu-devices-allocated for every card that it asks for",
@@ -27,6 +32,8 @@ class Holding(Struct, frozen=True):
     system: str
     # Why some of what it holds is shown on no card.
     doubt: str | None = None
+    # Percentages of cards whose size is unknown, by UUID.
+    percents: dict[str, int | Fraction] = {}
 
 
 class _Unknown(Exception):
@@ -40,6 +47,7 @@ def holdings(node: str, cards: NodeCards, guests: Mapping[str, Guest]) -> dict[s
 
 def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
     grants: list[Grant] = []
+    percents: dict[str, int | Fraction] = {}
     unknown, on_mig = guest.unreadable, guest.has_mig
     for claim in finder.claims_of(key, guest):
         try:
@@ -47,11 +55,14 @@ def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
         except _Unknown as why:
             # It is on no card of the ledger, and still counts against its quota.
             unknown = str(why)
-            card = replace(finder.largest, uuid=f"{MADE_UP}unknown-{len(grants)}", mig=False)
+            name = f"{key}-{len(grants)}" if claim.group is None else claim.group
+            card = replace(finder.largest, uuid=f"{UNKNOWN_CARD}{name}", mig=False)
         if card.mig:
             on_mig = True
         else:
             grants.append(grant_for(claim.request, card))
+            if card.total_mib is None and claim.request.memory_percent:
+                percents[card.uuid] = percents.get(card.uuid, 0) + claim.request.memory_percent
     booking = Booking(
         owner=guest.owner,
         node=node,
@@ -60,7 +71,7 @@ def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
         namespace=guest.namespace,
         traits=guest.traits,
     )
-    return Holding(booking, guest.system, unknown or (_ON_MIG if on_mig else None))
+    return Holding(booking, guest.system, unknown or (_ON_MIG if on_mig else None), percents)
 
 
 class _Finder:
@@ -69,7 +80,8 @@ class _Finder:
         self._node = node
         self._by_name: dict[str | int, Card] = {card.uuid: card for card in node.cards}
         self._by_name |= {card.device_number: card for card in node.cards}
-        self._spare = iter(node.cards)
+        # If more cards are held than there are, some card is held twice.
+        self._spare = cycle([card for card in node.cards if not card.mig] or node.cards)
         self._groups: dict[str, Card] = {}
         if not node.anonymous:
             # Early releases of KAI wrote an index where later ones write the UUID.
@@ -117,6 +129,4 @@ class _Finder:
     def _any_spare(self, otherwise: str) -> Card:
         if not self._node.anonymous:
             raise _Unknown(otherwise)
-        if (card := next(self._spare, None)) is None:
-            raise _Unknown("its node's pods hold more cards than the node has")
-        return card
+        return next(self._spare)

@@ -14,7 +14,7 @@ from gpuslice.dialects.fields import number
 from gpuslice.dialects.holdings import takes_slots
 from gpuslice.dialects.pods import dialect_of, foreign_limits
 from gpuslice.dialects.quotas import traits
-from gpuslice.dialects.records.hami import ALLOCATED, Allocated, allocated_cards
+from gpuslice.dialects.records.hami import ALLOCATED, ALLOCATED_AT_FIRST, Allocated, allocated_cards
 from gpuslice.dialects.records.nodes import aliyun_unit
 from gpuslice.kube.objects import Container, Metadata, Pod
 
@@ -95,13 +95,13 @@ def _by_limits_alone(pod: Pod, system: str) -> tuple[Claim, ...]:
 
 def _without_idle_init_containers(pod: Pod, system: str, claims: list[Claim]) -> Iterator[Claim]:
     """Few records have a plain init container's card. That matters only while it may run, and
-    NVIDIA's plugin gives it the app containers' cards if those are enough."""
-    counts = Counter(c.request.container for c in claims if c.request.role is Role.INIT)
-    apps = sum(claim.request.role is Role.APP for claim in claims)
+    NVIDIA's plugin gives it the app containers' cards first."""
+    lent = sum(claim.request.role is Role.APP for claim in claims) if system == "nvidia" else 0
+    seen: Counter[str] = Counter()
     for claim in claims:
         if claim.request.role is Role.INIT and claim.card is None:
-            borrows = system == "nvidia" and counts[claim.request.container] <= apps
-            if borrows or pod.status.phase == "Running":
+            seen[claim.request.container] += 1
+            if seen[claim.request.container] <= lent or pod.status.phase == "Running":
                 continue
         yield claim
 
@@ -109,6 +109,8 @@ def _without_idle_init_containers(pod: Pod, system: str, claims: list[Claim]) ->
 def _system(pod: Pod, resources: frozenset[str]) -> str | None:
     annotated = bool(resources) or pod.spec.scheduler_name not in _PLAIN_SCHEDULERS
     if annotated and ALLOCATED in pod.metadata.annotations:
+        return "hami"
+    if resources and ALLOCATED_AT_FIRST in pod.metadata.annotations:
         return "hami"
     if annotated and kai.asks_for_share(pod):
         return "kai"
@@ -124,7 +126,8 @@ def _each_card(request: Request, cards: list[str] | list[int]) -> Iterator[Claim
 
 
 def _hami(pod: Pod) -> Iterator[Claim]:
-    recorded = allocated_cards(pod.metadata.annotations.get(ALLOCATED, ""))
+    annotations = pod.metadata.annotations
+    recorded = allocated_cards(annotations.get(ALLOCATED, annotations.get(ALLOCATED_AT_FIRST, "")))
     asked = [(container, _hami_request(container, role)) for container, role in pod.containers()]
     owners = _hami_owners(pod, asked, recorded)
     for (container, request), devices in zip(owners, recorded, strict=True):

@@ -12,6 +12,7 @@ from gpuslice.hardware.models import capability_of
 
 REGISTERS = ("hami.io/node-nvidia-register", "4pd.io/node-nvidia-register")
 ALLOCATED = "hami.io/vgpu-devices-allocated"
+ALLOCATED_AT_FIRST = "4pd.io/vgpu-ids-new"
 
 _Number = Annotated[int, Meta(ge=0, lt=1 << 31)]
 # A MIG instance has its place after the card's UUID, in brackets.
@@ -51,7 +52,7 @@ def registered_cards(text: str) -> tuple[Card, ...]:
 
 def _from_fields(fields: list[str]) -> _Registered:
     if not 6 <= len(fields) <= 9:
-        raise InputError(f"a card has {len(fields)} fields, where HAMi writes 7 or 9")
+        raise InputError(f"{','.join(fields)[:80]!r} does not have the 7 or 9 fields of a card")
     named = {"id": fields[0], "devmem": fields[2], "type": fields[4]}
     named |= {"numa": fields[5]} if len(fields) > 6 else {"numa": "-1"}
     named |= dict(zip(("index", "mode"), fields[7:], strict=False))
@@ -75,7 +76,8 @@ def _card(entry: _Registered, index: int) -> Card:
 def allocated_cards(text: str) -> list[list[Allocated]]:
     """A list for each container that the record has a place for."""
     return [
-        [_allocated(entry) for entry in _parts(container)]
+        # Some releases write `,,0,0` for a container without a card.
+        [_allocated(entry) for entry in _parts(container) if entry != ",,0,0"]
         for container in text.strip().removesuffix(";").split(";")
     ]
 
@@ -83,7 +85,7 @@ def allocated_cards(text: str) -> list[list[Allocated]]:
 def _allocated(entry: str) -> Allocated:
     match = _DEVICE.fullmatch(entry)
     if not match:
-        raise InputError(f"{ALLOCATED} has {entry[:80]!r}, which is not UUID,type,MiB,cores")
+        raise InputError(f"HAMi's record has {entry[:80]!r}, which is not UUID,type,MiB,cores")
     return Allocated(match[1], int(match[2]), int(match[3]))
 
 

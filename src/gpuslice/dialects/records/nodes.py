@@ -19,7 +19,7 @@ OURS = "gpuslice"
 MADE_UP = "?"  # starts the stand-in for a UUID that no record gives
 
 _ALIYUN_COUNT = "aliyun.com/gpu-count"
-_REPLICAS = "nvidia.com/gpu.replicas"
+_REPLICAS = ("nvidia.com/gpu.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu")
 _MOST_CARDS = 128
 
 
@@ -92,12 +92,21 @@ def aliyun_unit(size: int) -> str:
 
 
 def _nvidia(node: KubeNode) -> NodeCards | None:
-    offered = _offered(node, nvidia.GPU)
-    replicas = max(1, _labelled(node.metadata.labels, _REPLICAS))
-    count = _labelled(node.metadata.labels, labels.COUNT) or offered // replicas
+    node_labels = node.metadata.labels
+    if "-MIG-" in node_labels.get(labels.PRODUCT, ""):
+        return NodeCards(doubt="the labels describe MIG instances, and those are not counted yet")
+    # HAMi offers several of this resource for each card.
+    by_hami = any(key in node.metadata.annotations for key in hami.REGISTERS)
+    offered = 0 if by_hami else _offered(node, nvidia.GPU)
+    replicas = max(1, *(_labelled(node_labels, key) for key in _REPLICAS))
+    count = _labelled(node_labels, labels.COUNT) or offered // replicas
     if not count:
         return None
     cards = _alike(node, count, _labelled_mib(node))
+    if any(
+        key.startswith(nvidia.MIG_PREFIX) and _offered(node, key) for key in node.status.capacity
+    ):
+        cards = tuple(replace(card, mig=card.index >= offered // replicas) for card in cards)
     doubt = None if cards[0].total_mib else f"no label {labels.MEMORY} gives the cards' size"
     time_sliced = replicas > 1 or offered > count
     return NodeCards(cards, "nvidia", anonymous=True, time_sliced=time_sliced, doubt=doubt)
