@@ -2,8 +2,11 @@
 
 import msgspec
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gpuslice.core.errors import InvalidRequest
+from gpuslice.kube.annotations import read_assignment
 from gpuslice.kube.objects import KubeNode, ResourceQuota
 from gpuslice.scheduler.admission import Rules
 from gpuslice.scheduler.extender import Refused
@@ -164,3 +167,33 @@ def test_the_agent_does_not_move_a_percentage_to_a_larger_card(tmp_path):
     agent = Agent(tmp_path, 8000, 40000)
     agent.guard.cards = (cards(8000, unmanaged_mib=7000)[0], agent.guard.cards[1])
     assert agent.state(agent.see(scheduler.run(created(hami("p", percent=50))))) == ([0], True)
+
+
+_WISHES = st.one_of(
+    st.builds(hami, st.just("p"), st.integers(1, 9000), cards=st.integers(1, 2)),
+    st.builds(hami, st.just("p"), percent=st.integers(1, 100), cores=st.integers(0, 100)),
+    st.builds(kai, st.just("p"), fraction=st.sampled_from([0.1, 0.5, 0.875])),
+    st.builds(tencent, st.just("p"), st.sampled_from([10, 60, 100]), st.integers(1, 32)),
+    st.builds(aliyun, st.just("p"), st.integers(1, 8)),
+    st.builds(nvidia, st.just("p"), st.integers(1, 2)),
+)
+
+
+@given(st.lists(_WISHES | st.none(), max_size=25), st.integers(0, 30000), st.integers(0, 300))
+def test_no_mix_of_dialects_passes_a_quota_or_oversells_a_card(steps, memory, compute):
+    """None ends the oldest pod. The sums come from the Bindings, and not from the ledger."""
+    machines = node(8192, 8192, reserved_mib=400), node(16384, name="b")
+    bookable = {card.uuid: card.bookable_mib for each in machines for card in each.cards}
+    scheduler = limited({MEMORY: f"{memory}Mi", COMPUTE: compute}, *machines)
+    live = []
+    for raw in steps:
+        if raw is None and live:
+            live[0].status.phase = "Succeeded"
+            scheduler.books.see_pod(live.pop(0))
+        elif raw is not None and scheduler.filter(pod := created(raw)):
+            live.append(scheduler.run(pod))
+        grants = [grant for each in live for grant in read_assignment(each).grants]
+        assert sum(grant.memory_mib for grant in grants) <= memory
+        assert sum(100 if grant.whole else grant.compute for grant in grants) <= compute
+        for uuid, room in bookable.items():
+            assert sum(grant.memory_mib for grant in grants if grant.uuid == uuid) <= room
