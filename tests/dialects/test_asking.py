@@ -5,12 +5,14 @@ import re
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from gpuslice.core.cards import Node
 from gpuslice.core.errors import InputError, InvalidRequest
+from gpuslice.core.grants import answers
 from gpuslice.dialects.holdings import usable_assignment
 from gpuslice.dialects.labels import node_labels
-from gpuslice.dialects.pods import FOREIGN, environment
+from gpuslice.dialects.pods import FOREIGN, container_requests, environment
 from gpuslice.dialects.switches import Switches
 from gpuslice.scheduler.admission import Rules
 from tests.builders import asking, cards, container, manifest, node
@@ -95,7 +97,30 @@ def test_more_than_the_total_waits_and_our_own_dialect_means_what_it_says(raw):
 
 
 def test_a_whole_card_by_its_total_is_not_cut_down_to_what_strangers_leave():
-    assert Scheduler(node(15360, unmanaged_mib=9000)).filter(created(hami("p", 8000))) == []
+    scheduler = Scheduler(node(15360, unmanaged_mib=9000))
+    assert scheduler.filter(created(hami("p", 8000))) == []
+    assert "The most any card has free is 6360 MiB" in scheduler.reason
+
+
+def test_an_assignment_must_keep_to_the_dialects_own_rules():
+    two = manifest("p", *(asking({"aliyun.com/gpu-mem": 1}, name) for name in "xy"))
+    first, second = given = grants(Scheduler(node(8192)), two)
+    requests = container_requests(created(two))
+    assert answers(given, requests)
+    assert not answers((first, replace(second, uuid="another")), requests)
+    assert not answers((first, replace(second, whole=True, memory_mib=8192)), requests)
+
+
+def test_our_annotations_and_hamis_both_hold():
+    x, y, z = (card.uuid for card in cards(1, 1, 1))
+    both = {"gpuslice.io/cards": f"{y},{z}", "nvidia.com/use-gpuuuid": f"{x},{z}"}
+    assert grants(Scheduler(node(8000, 8000, 8000)), hami("p", 1, annotations=both))[0].uuid == z
+    for ours, theirs, words in (
+        ({"gpuslice.io/cards": x}, {"nvidia.com/use-gpuuuid": y}, "no card in common"),
+        ({"gpuslice.io/policy": "spread"}, {"hami.io/gpu-scheduler-policy": "binpack"}, "disagree"),
+    ):
+        with pytest.raises(InvalidRequest, match=words):
+            admitted(hami("p", 1, annotations=ours | theirs))
 
 
 def annotated(key, value, cards=1):

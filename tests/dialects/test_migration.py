@@ -41,6 +41,7 @@ FIRST, SECOND = (card.uuid for card in cards(8000, 8000))
 ON_SECOND_CARD = {
     "hami": [by_hami(hami("old", 5120, cards=1), f"{SECOND},NVIDIA,5120,0:;")],
     "kai": [by_kai(kai("old", memory=5120), "g"), kai_reservation("g", SECOND)],
+    "early kai": [by_kai(kai("old", memory=5120), "g"), kai_reservation("g", "1")],
     "tencent": [by_tencent(tencent("old", 10, 20), 1)],
     "aliyun": [by_aliyun(aliyun("old", 5), 1)],
 }
@@ -96,6 +97,32 @@ def test_one_on_an_unknown_card_closes_its_node_at_both_guards(raw, tmp_path):
     agent = Agent(tmp_path, 8000, 8000)
     agent.see(typed(raw))
     assert agent.state(agent.see(on_card_0("p", 1)))[1] is True
+
+
+@pytest.mark.parametrize("phase", ["Running", "Succeeded"])
+def test_one_that_has_gone_stays_gone_and_a_group_goes_unknown_with_its_reservation(phase):
+    scheduler = Scheduler(node(8000, 8000))
+    share, reservation, other = map(typed, ON_SECOND_CARD["kai"] + ON_SECOND_CARD["aliyun"])
+    scheduler.books.list_pods([share, reservation, other], 0)
+    other.status.phase = reservation.status.phase = phase
+    scheduler.books.forget_pod(other)
+    scheduler.books.forget_pod(reservation)
+    scheduler.wait(10)
+    assert (scheduler.booked(), scheduler.filter(pod("p", 1))) == ([0, 0], [])
+    scheduler.books.forget_pod(share)
+    scheduler.wait(10)
+    assert (scheduler.booked(), scheduler.filter(pod("p", 1))) == ([0, 0], ["a"])
+
+
+def test_all_of_hamis_cores_keep_the_card_and_kais_init_container_its_share():
+    early = kai("early", memory=3000, container="first")
+    early["spec"]["initContainers"] = [asking({}, "first")]
+    alone = by_hami(hami("alone", 100, cores=100), f"{FIRST},NVIDIA,100,100:;")
+    scheduler = Scheduler(node(8000, 8000))
+    scheduler.books.list_pods(
+        map(typed, [alone, by_kai(early, "g"), kai_reservation("g", SECOND)]), 0
+    )
+    assert (scheduler.booked(), scheduler.filter(pod("p", 5001))) == ([100, 3000], [])
 
 
 def test_with_one_card_the_card_is_known():

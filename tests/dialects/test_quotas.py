@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuslice.core.errors import InvalidRequest
-from gpuslice.kube.annotations import read_assignment
+from gpuslice.kube.annotations import Lingering, read_assignment
 from gpuslice.kube.objects import KubeNode, ResourceQuota
 from gpuslice.scheduler.admission import Rules
 from gpuslice.scheduler.extender import Refused
-from tests.builders import cards, container, manifest, node
+from tests.builders import cards, container, kube_node, manifest, node
 from tests.dialects.others import (
     admitted,
     aliyun,
@@ -130,6 +130,18 @@ def test_pods_that_another_system_placed_count_even_on_its_own_nodes():
     scheduler.books.see_pod(typed(by_tencent(tencent("garbled", 10, 4), "x", node="old")))
     assert scheduler.filter(created(hami("p", 1025))) == []
     assert "7168 MiB is granted" in scheduler.reason
+
+
+def test_a_deleted_pod_counts_while_its_processes_live():
+    scheduler = limited({MEMORY: "1000Mi"}, machine := node(8000), scopes=["NotTerminating"])
+    gone = scheduler.run(created(hami("gone", 1000)))
+    lingering = Lingering(
+        uid=gone.metadata.uid, pod=gone.full_name, grants=read_assignment(gone).grants
+    )
+    scheduler.books.forget_pod(gone)
+    scheduler.books.see_node(kube_node(machine, [lingering]))
+    scheduler.wait(10)
+    assert scheduler.filter(created(hami("p", 1))) == []
 
 
 def test_a_scoped_quota_covers_and_counts_only_its_pods():

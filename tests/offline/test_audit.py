@@ -20,6 +20,7 @@ from tests.dialects.others import (
     kai,
     kai_reservation,
     nvidia,
+    quota,
     running,
     tencent,
     their_node,
@@ -333,6 +334,25 @@ def test_plan_tries_pods_on_another_systems_cluster(file):
     outcomes = json.loads(done.stdout)["pods"]
     assert [[g["card"] for g in each["grants"]] for each in outcomes] == [[1], []]
     assert "other systems' records" in done.stderr
+
+
+def test_plan_on_a_cluster_in_mid_migration_does_as_the_scheduler_would(file):
+    ours = {"kind": "Node", **msgspec.to_builtins(kube_node(node(8000, name="new")))}
+    ours["status"] = {"allocatable": {"nvidia.com/gpu": "0"}}
+    limited = manifest("limited", 7000) | {"metadata": {"name": "limited", "namespace": "ml"}}
+    dump = file(listed(HAMI_NODE, ours, quota({"limits.nvidia.com/gpumem": 10}, namespace="ml")))
+    pods = yaml.dump_all([manifest("large", 10000), nvidia("whole"), limited, hami("fine", 1000)])
+    done = gpuslice("plan", "--cluster", dump, "-o", "json", "-", stdin=pods)
+    *waiting, fine = json.loads(done.stdout)["pods"]
+    words = ("8000 MiB (new", "still has nvidia.com/gpu", "ResourceQuota ml/gpus")
+    assert [word in each["reason"] for word, each in zip(words, waiting, strict=True)] == [True] * 3
+    assert fine["node"] == "new"
+
+
+def test_a_card_that_one_pod_was_to_have_alone(audited):
+    alone = by_hami(hami("alone", 100, cores=100), "GPU-x,NVIDIA,100,100:;")
+    found = audited(HAMI_NODE, alone, by_hami(hami("other", 100), "GPU-x,NVIDIA,100,0:;"))
+    assert "one was to have it alone" in found.cards[0].excess
 
 
 def test_the_example():

@@ -159,6 +159,15 @@ def test_an_error_in_a_large_yaml_dump_has_its_line(file, tmp_path):
             read_cluster([file("".join(["$ kubectl\n", *lines[:at], "  a: b: c\n", *lines[at:]]))])
 
 
+def test_a_large_yaml_list_with_anchors_is_read_whole(file):
+    padding = [{"kind": "ConfigMap", "data": {"a": "x" * 300_000}}]
+    first, *rest = DUMP["items"]
+    items = [first, *padding, *rest, {"kind": "Service", "metadata": first["metadata"]}]
+    text = yaml.dump({**DUMP, "items": items})
+    assert "*id001" in text
+    assert result(file, text) == result(file, AS_JSON)
+
+
 def test_a_file_over_the_size_limit_is_refused_unread(file):
     os.truncate(sparse := file(""), reading.MOST_BYTES + 1)
     with pytest.raises(InputError, match="larger than the limit of 1024 MiB"):
