@@ -45,7 +45,7 @@ class Container:
             (folder / name).mkdir(parents=True)
         (node.state / f"{self.record.uid}.id").write_text(self.id)
         node.handovers.prepare(self.record)
-        mounts = node.handovers.describe(self.record, "main").mounts
+        mounts = node.handovers.describe(self.record, "main", {}).mounts
         words = [
             w
             for m in mounts
