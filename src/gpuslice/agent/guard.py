@@ -62,9 +62,11 @@ class Guard:
     def see_pod(self, pod: Pod) -> None:
         if pod.finished:
             self.forget_pod(pod)
-        elif takes_slots(pod) and pod.metadata.uid not in self._ended:
+        elif pod.metadata.uid in self._ended:
+            return
+        elif takes_slots(pod):
             self.pods[pod.metadata.uid] = pod
-        elif pod.metadata.uid not in self._ended:
+        else:
             self.guests.see(pod)
 
     def forget_pod(self, pod: Pod) -> None:

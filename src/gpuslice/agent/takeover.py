@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from gpuslice.agent.guests import Devices, Guests
+from gpuslice.core.units import is_zero
 from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.kube.api import NODES, Api, ApiError
 from gpuslice.kube.objects import KubeNode
@@ -67,5 +68,6 @@ class Takeover:
             key
             for key, left in node.status.allocatable.items()
             if key.startswith(FOREIGN_PREFIXES)
-            and str(left) == str(node.status.capacity.get(key, 0)) == "0"
+            and is_zero(left)
+            and is_zero(node.status.capacity.get(key, 0))
         }

@@ -48,6 +48,11 @@ def parse_quantity(quantity: Quantity) -> Fraction:
     return value
 
 
+def is_zero(quantity: Quantity) -> bool:
+    """As the API server spells it. Unlike parsing, this cannot fail."""
+    return str(quantity) == "0"
+
+
 def whole_number(quantity: Quantity) -> int:
     value = parse_quantity(quantity)
     if value.denominator != 1:

@@ -23,11 +23,10 @@ def _unit(pod: Pod) -> str:
 
 
 def _request(pod: Pod, container: Container, role: Role) -> Request | None:
-    return request_in(_unit(pod), container, role) if MEMORY in container.resources.limits else None
-
-
-def request_in(unit: str, container: Container, role: Role) -> Request | None:
     limits = container.resources.limits
+    if MEMORY not in limits:
+        return None
+    unit = _unit(pod)
     try:
         memory = plain_size_mib(limits, MEMORY, UNITS_MIB[unit], unit)
     except InputError as error:

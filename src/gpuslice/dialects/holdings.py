@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grants, answers
 from gpuslice.core.ledger import Booking
+from gpuslice.core.units import is_zero
 from gpuslice.dialects import native
 from gpuslice.dialects.pods import container_requests
 from gpuslice.dialects.quotas import traits
@@ -15,7 +16,7 @@ from gpuslice.kube.objects import Pod
 def takes_slots(pod: Pod) -> bool:
     """Whether kubelet asks our agent about this pod. If not, it has no card from us."""
     return any(
-        str(container.resources.limits.get(native.GPU, 0)) != "0"
+        not is_zero(container.resources.limits.get(native.GPU, 0))
         for container, _ in pod.containers()
     )
 

@@ -5,6 +5,7 @@ The webhook leaves a pod's own limits in place. kubelet ignores those that it ha
 
 from msgspec import Struct
 
+from gpuslice.core.units import is_zero
 from gpuslice.dialects import native
 from gpuslice.dialects.pods import FOREIGN_PREFIXES, foreign_limits
 from gpuslice.kube.annotations import Inventory
@@ -33,7 +34,7 @@ def would_fail(kubelet: Kubelet, pod: Pod) -> str | None:
     if kubelet.knows and (clashing := kubelet.knows & foreign_limits(pod).keys()):
         return f"whose kubelet still has {min(clashing)} from another device plugin"
     if kubelet.checks_init_containers and any(
-        key.startswith(_SHARES) and str(value) != "0"
+        key.startswith(_SHARES) and not is_zero(value)
         for each in pod.spec.init_containers
         for key, value in each.resources.limits.items()
     ):

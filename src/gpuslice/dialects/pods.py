@@ -1,6 +1,6 @@
 """One request from a pod, whichever dialects it is written in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -9,7 +9,7 @@ from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError, InvalidRequest
 from gpuslice.core.grants import Grants
 from gpuslice.core.requests import PodRequest, Request, Role
-from gpuslice.core.units import Quantity
+from gpuslice.core.units import Quantity, is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia, tencent
 from gpuslice.dialects.fields import Dialect, hint, number
 from gpuslice.kube.objects import Container, Pod
@@ -49,7 +49,7 @@ def container_requests(pod: Pod) -> tuple[Request, ...]:
         for container, role in pod.containers():
             place = f"container {container.name}: "
             _check_resources(container)
-            if request := _agreed(container, list(_readings(pod, container, role))):
+            if request := _agreed(container, _readings(pod, container, role)):
                 requests.append(request)
     except InputError as error:
         raise InvalidRequest(f"{place}{error}") from error
@@ -87,19 +87,17 @@ def foreign_limits(pod: Pod) -> dict[str, Quantity]:
     for container, _ in pod.containers():
         resources = container.resources
         for key, value in (*resources.requests.items(), *resources.limits.items()):
-            if key.startswith(FOREIGN_PREFIXES) and str(found.get(key, 0)) == "0":
+            if key.startswith(FOREIGN_PREFIXES) and is_zero(found.get(key, 0)):
                 found[key] = value
     return found
 
 
-def _readings(pod: Pod, container: Container, role: Role) -> Iterator[tuple[Dialect, Request]]:
-    counts_shares = False
-    for dialect in _ALL:
-        if dialect is nvidia.DIALECT and counts_shares:
-            continue
-        if request := dialect.request(pod, container, role):
-            counts_shares = dialect is hami.DIALECT
-            yield dialect, request
+def _readings(pod: Pod, container: Container, role: Role) -> list[tuple[Dialect, Request]]:
+    readings = [(each, request) for each in _ALL if (request := each.request(pod, container, role))]
+    if any(dialect is hami.DIALECT for dialect, _ in readings):
+        # There, NVIDIA's limit counts HAMi's cards and is no request of its own.
+        return [reading for reading in readings if reading[0] is not nvidia.DIALECT]
+    return readings
 
 
 def _agreed(container: Container, readings: list[tuple[Dialect, Request]]) -> Request | None:
@@ -138,7 +136,7 @@ def _check_resources(container: Container) -> None:
         if key in _ANNOTATIONS:
             raise InputError(f"{key} is an annotation; move it to the pod's metadata.annotations")
         dialect = None if key in _LIMITS else dialect_of(key)
-        if dialect is native.DIALECT or (dialect is not None and str(value) != "0"):
+        if dialect is native.DIALECT or (dialect is not None and not is_zero(value)):
             nvidia.refuse_mig(key)
             known = sorted(each for each in _HONOURED if each.split("/")[0] == key.split("/")[0])
             raise InputError(f"{key} is not a limit that gpuslice knows{hint(key, known)}")

@@ -62,14 +62,14 @@ class Quotas:
         """Whether limits that we knew have changed."""
         before = self.forget(quota)
         if any(key in quota.spec.hard for key in _KEYS):
-            self._specs.setdefault(namespace_of(quota), {})[quota.metadata.name] = quota.spec
+            self._specs.setdefault(quota.namespace, {})[quota.metadata.name] = quota.spec
         return before not in (None, quota.spec)
 
     def forget(self, quota: ResourceQuota) -> QuotaSpec | None:
-        specs = self._specs.get(namespace_of(quota), {})
+        specs = self._specs.get(quota.namespace, {})
         before = specs.pop(quota.metadata.name, None)
         if before is not None and not specs:
-            del self._specs[namespace_of(quota)]
+            del self._specs[quota.namespace]
         return before
 
     def allowances(self, pod: Pod, ledger: Ledger) -> tuple[Allowance, ...]:
@@ -85,10 +85,6 @@ class Quotas:
                 limit = _limit(spec.hard, key, quota)
                 found.append(Allowance(f"{key} in {quota}", _KEYS[key], limit, granted))
         return tuple(found)
-
-
-def namespace_of(quota: ResourceQuota) -> str:
-    return quota.metadata.namespace or "default"
 
 
 def _limit(hard: Limits, key: str, quota: str) -> int:

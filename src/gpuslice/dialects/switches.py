@@ -7,6 +7,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from gpuslice.core.errors import InputError, InvalidRequest
+from gpuslice.core.units import is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia
 from gpuslice.dialects.pods import FOREIGN, dialect_of, foreign_limits
 from gpuslice.kube.objects import Pod
@@ -71,7 +72,7 @@ def _listed(flag: str, text: str) -> frozenset[str]:
 
 def _has_native_limit(pod: Pod) -> bool:
     return any(
-        key.startswith(native.PREFIX) and str(value) != "0"
+        key.startswith(native.PREFIX) and not is_zero(value)
         for container, _ in pod.containers()
         for key, value in container.resources.limits.items()
     )
@@ -84,7 +85,7 @@ def _spoken(pod: Pod) -> dict[str, str]:
     spoken: dict[str, str] = {}
     for dialect in FOREIGN:
         named = [key for key in limits if dialect_of(key) is dialect]
-        asking = [key for key in named if str(limits[key]) != "0"]
+        asking = [key for key in named if not is_zero(limits[key])]
         asking += [key for key in dialect.asking_annotations if key in annotations]
         hinted = any(key in annotations for key in (*dialect.limits, *dialect.option_annotations))
         if asking or hinted or (limits and pod.spec.scheduler_name == dialect.scheduler):

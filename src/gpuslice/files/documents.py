@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Raw
 
 from gpuslice.core.errors import InputError
-from gpuslice.files.json_documents import JSON_START, json_documents
-from gpuslice.files.pasted import content_start
+from gpuslice.files.json_documents import json_documents
+from gpuslice.files.pasted import JSON_START, content_start
 from gpuslice.files.trees import TOO_DEEP, without_nulls
 from gpuslice.files.yaml_documents import yaml_documents
 

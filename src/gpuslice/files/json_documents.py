@@ -8,10 +8,9 @@ import msgspec
 from msgspec import Raw
 
 from gpuslice.core.errors import InputError
-from gpuslice.files.pasted import content_start
+from gpuslice.files.pasted import JSON_START, content_start
 from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE, line_at, without_nulls
 
-JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*[][{"])')
 _BLANK = re.compile(rb"\s*\Z")
 _AT_BYTE = re.compile(r"JSON is malformed: (.*) \(byte (\d+)\)")
 

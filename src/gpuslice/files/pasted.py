@@ -5,7 +5,9 @@ import re
 _EDGE_BYTES = 16_384
 _MOST_ENDING_LINES = 20
 
-_JSON_LINE = re.compile(rb'^(\{\s*["}]|\[\s*[][{"])', re.M)
+_JSON_OPENING = rb'(\{\s*["}]|\[\s*[][{"])'
+JSON_START = re.compile(rb"\s*" + _JSON_OPENING)
+_JSON_LINE = re.compile(b"^" + _JSON_OPENING, re.M)
 _STRUCTURE = re.compile(rb"^(---|[ ]+[\w./-]+:\s|kind:|nodes:)", re.M)
 # A key whose value is not itself `words: words`, as in `bash: warning: setlocale`.
 _YAML_LINE = re.compile(

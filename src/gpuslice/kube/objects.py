@@ -210,6 +210,10 @@ class ResourceQuota(_Object):
     metadata: Metadata
     spec: QuotaSpec = field(default_factory=QuotaSpec)
 
+    @property
+    def namespace(self) -> str:
+        return self.metadata.namespace or "default"
+
 
 class LeaseSpec(_Object):
     holder_identity: str = ""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuslice.core.cards import Node
 from gpuslice.core.errors import InputError
 from gpuslice.core.ledger import Booking
-from gpuslice.core.units import capacity_mib
+from gpuslice.core.units import capacity_mib, is_zero
 from gpuslice.dialects.holdings import holding, takes_slots
 from gpuslice.dialects.kubelets import Kubelet, kubelet_of
 from gpuslice.dialects.quotas import Quotas
@@ -91,7 +91,7 @@ class Cluster:
             return
         if found := guest(pod):
             self._guests[node][key] = found
-        booking = (None if found else holding(pod)) or Booking(owner=pod.full_name, node=node)
+        booking = holding(pod) or Booking(owner=pod.full_name, node=node)
         if not self.for_audit:
             try:
                 cpu, memory = resources.cpu_milli(pod), resources.host_memory_mib(pod)
@@ -193,7 +193,7 @@ def _read_into(cluster: Cluster, path: Path) -> None:
 
 def _any_gpu_limit(pod: Pod) -> str | None:
     limits = (item for each, _ in pod.containers() for item in each.resources.limits.items())
-    return next((key for key, value in limits if "gpu" in key.lower() and str(value) != "0"), None)
+    return next((key for key, value in limits if "gpu" in key.lower() and not is_zero(value)), None)
 
 
 def _wrong_kubectl_output(head: str) -> str | None:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gpuslice.core.errors import InputError
+from gpuslice.core.units import Count
 from gpuslice.files.documents import convert, fields_of, parse_documents
 from gpuslice.files.reading import read_utf8
 from gpuslice.kube.objects import Metadata, Pod, ResourceQuota
@@ -26,13 +27,12 @@ _WORKLOADS = (
 )
 _READ_KINDS = (*_WORKLOADS, "CronJob", "Pod", "Node", "ResourceQuota", "List")
 _BY_LETTERS = {kind.lower(): kind for kind in _READ_KINDS}
-_Replicas = Annotated[int, Meta(ge=0)]
 
 
 class _WorkloadSpec(Struct):
     template: Pod
-    replicas: _Replicas = 1
-    parallelism: _Replicas = 1
+    replicas: Count = 1
+    parallelism: Count = 1
     completions: int | None = None
 
 
@@ -95,13 +95,16 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
             + (". kubectl prints that last, so the file may be cut off" if cut_off else "")
         )
     group = str(header.api_version or "").rpartition("/")[0]
-    if "." not in group and (meant := _BY_LETTERS.get(kind.strip(" .").lower(), kind)) != kind:
+    if "." in group:
+        yield Manifest(f"{group}/{kind}", document, place)
+        return
+    if (meant := _BY_LETTERS.get(kind.strip(" .").lower(), kind)) != kind:
         raise InputError(f"{place}: the kind is {kind!r}; write {meant}")
-    if kind == "Status" and "." not in group:
+    if kind == "Status":
         said = fields_of(document, place).get("message", "it gives no reason")
         raise InputError(f"{place} is an error from the API server: {said!s:.200}")
-    if "." in group or not kind.endswith("List"):
-        yield Manifest(f"{group}/{kind}" if "." in group else kind, document, place)
+    if not kind.endswith("List"):
+        yield Manifest(kind, document, place)
         return
     fields = fields_of(document, place)
     if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("continue"):

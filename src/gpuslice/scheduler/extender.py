@@ -66,7 +66,8 @@ class Extender:
         if self._books.is_bound(uid):
             raise Refused(f"pod {pod.full_name} is bound already")
         unbound = self._unbound[uid] = _Unbound(pod, self._books.clock(), False)
-        if not pod_request(pod).requests:
+        request = pod_request(pod)
+        if not request.requests:
             return list(names)
         if not takes_slots(pod):
             raise InvalidRequest(f"it has no {native.GPU} limit; is the webhook installed?")
@@ -81,7 +82,7 @@ class Extender:
         self._books.withdraw(uid)
 
         unbound.waits_for_room = True
-        request = self._request(pod)
+        request = self._under_quotas(pod, request)
         nodes, skipped = self._open_nodes(pod, names)
         fitting = []
         if _has_soft_preferences(pod):
@@ -168,11 +169,14 @@ class Extender:
             unbound.waits_for_room = True
 
     def _request(self, pod: Pod) -> PodRequest:
+        return self._under_quotas(pod, pod_request(pod))
+
+    def _under_quotas(self, pod: Pod, request: PodRequest) -> PodRequest:
         try:
             allowances = self._books.quotas.allowances(pod, self._books.ledger)
         except UnreadableQuota as error:
             raise Refused(f"pod {pod.full_name} waits because {error}") from error
-        return replace(pod_request(pod), allowances=allowances)
+        return replace(request, allowances=allowances)
 
     def _fits(self, pod: Pod, names: Iterable[str]) -> bool:
         nodes, _ = self._open_nodes(pod, names)

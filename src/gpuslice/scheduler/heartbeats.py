@@ -7,6 +7,7 @@ slots, but a pod that it turns down by itself is not retried when we wake it.
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
+from gpuslice.core.units import is_zero
 from gpuslice.dialects import native
 from gpuslice.kube.objects import KubeNode, Lease
 
@@ -24,7 +25,7 @@ class Heartbeats:
 
     def see_node(self, node: KubeNode) -> None:
         name = node.metadata.name
-        if str(node.status.allocatable.get(native.GPU, 0)) == "0":
+        if is_zero(node.status.allocatable.get(native.GPU, 0)):
             self._with_slots.discard(name)
         elif name not in self._with_slots:
             self._with_slots.add(name)

@@ -14,7 +14,6 @@ from aiohttp import web
 from gpuslice.core.errors import InputError
 from gpuslice.core.policies import Policy
 from gpuslice.dialects.holdings import takes_slots
-from gpuslice.dialects.quotas import namespace_of
 from gpuslice.dialects.switches import Switches
 from gpuslice.files import stored
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, RETRY, Assignment
@@ -147,11 +146,11 @@ class _Scheduler:
 
     def _see_quota(self, quota: ResourceQuota) -> None:
         if self._books.quotas.see(quota):
-            self._books.ease([namespace_of(quota)])
+            self._books.ease([quota.namespace])
 
     def _forget_quota(self, quota: ResourceQuota) -> None:
         if self._books.quotas.forget(quota):
-            self._books.ease([namespace_of(quota)])
+            self._books.ease([quota.namespace])
 
     def _list_pods(self, pods: list[Pod], asked_at: float) -> None:
         self._books.list_pods(pods, asked_at)

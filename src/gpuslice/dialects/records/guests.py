@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuslice.core.cards import FULL_COMPUTE
 from gpuslice.core.errors import InputError
 from gpuslice.core.requests import Request, Role
+from gpuslice.core.units import is_zero
 from gpuslice.dialects import aliyun, hami, kai, nvidia, tencent
 from gpuslice.dialects.fields import number
 from gpuslice.dialects.holdings import takes_slots
@@ -55,7 +56,7 @@ def guest(pod: Pod) -> Guest | None:
     """None for a pod that is ours, holds no card, or is not on a node."""
     if not pod.spec.node_name or pod.finished or takes_slots(pod):
         return None
-    resources = frozenset(key for key, value in foreign_limits(pod).items() if str(value) != "0")
+    resources = frozenset(key for key, value in foreign_limits(pod).items() if not is_zero(value))
     system = _system(pod, resources)
     if system is None:
         return None
