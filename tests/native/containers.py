@@ -6,10 +6,11 @@ Run as a script, it is that agent: the real meter, without Kubernetes.
 import asyncio
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpuslice.agent.handover import Handovers
@@ -45,6 +46,9 @@ class Container:
             (folder / name).mkdir(parents=True)
         (node.state / f"{self.record.uid}.id").write_text(self.id)
         node.handovers.prepare(self.record)
+        if not node.has_agent():
+            size = self.files.readings.stat().st_size
+            self.files.readings.write_bytes(b"\1".ljust(size, b"\0"))  # the last reading is old
         mounts = node.handovers.describe(self.record, "main", {}).mounts
         words = [
             w
@@ -132,6 +136,15 @@ class ContainerNode:
             command, env=self.bench.bare(), cwd=CHECKOUT, stdout=subprocess.PIPE
         )
         assert self._agent.stdout.readline()
+
+    def has_agent(self):
+        return self._agent is not None
+
+    @contextmanager
+    def agent_paused(self):
+        self._agent.send_signal(signal.SIGSTOP)
+        yield
+        self._agent.send_signal(signal.SIGCONT)
 
     def stop_agent(self):
         if self._agent:

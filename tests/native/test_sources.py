@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gpuslice.agent.handover import Handovers
-from gpuslice.limiter.usage import Source, read_usage
+from gpuslice.limiter.usage import Source, read_usage, readings_wanted
 from testbed.host import wait_for
 from tests.builders import node
 from tests.conformance.mix import Mix
@@ -97,6 +97,17 @@ def test_through_the_agent_a_context_is_measured_before_it_is_granted(on, bench)
     machine.start_agent()
     assert container.start()("retain()") == OUT_OF_MEMORY
     assert container.host_mib() == 0
+
+
+def test_a_container_that_starts_before_the_agents_next_round_waits_for_it(on):
+    machine = on(R550)
+    machine.start_agent()
+    with machine.agent_paused():
+        container = machine.container(1000)
+        process = container.start()
+        process.send("retain() > 0")
+        wait_for(lambda: readings_wanted(container.files.usage), "the limiter to ask", 20)
+        assert source(container) is Source.AGENT
 
 
 def test_through_the_agent_the_next_allocation_waits_for_implicit_growth_to_be_measured(on):

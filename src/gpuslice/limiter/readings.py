@@ -29,8 +29,10 @@ class ProcessReading(NamedTuple):
 
 
 def ensure_readings(path: Path) -> None:
+    """With a reading of no processes, or a quick container would take the agent for silent."""
     if not path.is_file() or path.stat().st_size < _SIZE:
-        write_atomically(path, WORD.pack(1).ljust(_SIZE, b"\0"))
+        first = _LATEST.pack(0, time.time_ns(), 0, *[100] * MOST_CARDS)
+        write_atomically(path, (WORD.pack(1).ljust(_LATEST_AT, b"\0") + first).ljust(_SIZE, b"\0"))
 
 
 def begin_round(path: Path) -> int:
