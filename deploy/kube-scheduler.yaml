@@ -38,3 +38,53 @@ extenders:
       - {name: tencent.com/vcuda-core, ignoredByScheduler: true}
       - {name: tencent.com/vcuda-memory, ignoredByScheduler: true}
       - {name: aliyun.com/gpu-mem, ignoredByScheduler: true}
+      # Add any other MIG profile that pods name. Ignoring all of nvidia.com would take in NICs too.
+      - {name: nvidia.com/mig-1g.5gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.6gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.10gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.12gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.18gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.20gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.23gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.24gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.35gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.45gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.47gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.10gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.12gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.20gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.24gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.35gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.45gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.47gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.48gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-3g.20gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-3g.40gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-3g.47gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-3g.48gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-3g.71gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-3g.90gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-3g.93gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.20gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.24gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.40gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.47gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.48gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.71gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.90gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.93gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-4g.96gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-7g.40gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-7g.80gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-7g.94gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-7g.96gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-7g.141gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-7g.180gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-7g.186gb, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.5gb.me, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.6gb.me, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.10gb.me, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.12gb.me, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.18gb.me, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-1g.23gb.me, ignoredByScheduler: true}
+      - {name: nvidia.com/mig-2g.12gb.me, ignoredByScheduler: true}

@@ -50,10 +50,12 @@ spec:
       reason: Forbidden
     - expression: >-
         !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',
-          'gpu-fraction-num-devices', 'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit'])
+          'gpu-fraction-num-devices', 'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit',
+          'gpuslice.io/isolation', 'nvidia.com/vgpu-mode'])
       message: >-
-        gpu-fraction, gpu-memory, gpu-fraction-num-devices, gpu-fraction-container-name and
-        gpuslice.io/aliyun-unit size a pod's share, and cannot change; create a new pod
+        gpu-fraction, gpu-memory, gpu-fraction-num-devices, gpu-fraction-container-name,
+        gpuslice.io/aliyun-unit, gpuslice.io/isolation and nvidia.com/vgpu-mode size a pod's share,
+        and cannot change; create a new pod
       reason: Forbidden
     - expression: >-
         !variables.guarded || !(

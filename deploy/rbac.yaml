@@ -33,13 +33,14 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: read-heartbeats, namespace: gpuslice}
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+  # It writes on an agent's Lease to have kubelet steered to a NUMA node.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: write-heartbeats, namespace: gpuslice}
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

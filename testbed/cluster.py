@@ -11,6 +11,7 @@ from pathlib import Path
 
 from testbed import image, node, tools
 from testbed.host import BUILD, CHECKOUT, ClusterError, Command, Daemon, children, run, wait_for
+from testbed.layouts import Layout, NodeLayout
 
 ADDRESS = "10.200.0.1"
 _ETCD = "http://127.0.0.1:2379"
@@ -73,19 +74,18 @@ class Cluster:
         }
         path.write_text(json.dumps(config))
 
-    def up(self, uses_cdi: dict[str, bool]) -> None:
-        """`uses_cdi` names the nodes, and says how each one's runtime is given cards."""
+    def up(self, layout: Layout) -> None:
         tools.install()
         self.folder.mkdir(mode=0o700, parents=True)
-        self._create_network(len(uses_cdi))
+        self._create_network(len(layout))
         self._write_credentials()
         self._start_api_server()
         image.build(self.folder / "image.tar")
         wait_for(lambda: self.kubectl("get", "--raw", "/readyz"), "the API server")
         self._start_controllers()
-        for number, (name, cdi) in enumerate(uses_cdi.items(), 1):
-            self._start_node(name, number, cdi)
-        for name in uses_cdi:
+        for number, (name, each) in enumerate(layout.items(), 1):
+            self._start_node(name, number, each)
+        for name in layout:
             ready = ("wait", "--for=condition=Ready", "--timeout=1s", f"node/{name}")
             wait_for(partial(self.kubectl, *ready), f"node {name}; see {self.folder / name}")
         wait_for(lambda: self.kubectl("get", "serviceaccount", "default"), "the controllers")
@@ -159,8 +159,8 @@ class Cluster:
         }
         self.start_program("controllers", "kube-controller-manager", {**common, **controllers})
 
-    def _start_node(self, name: str, number: int, uses_cdi: bool) -> None:
-        node.write_files(self.folder / name, number, uses_cdi)
+    def _start_node(self, name: str, number: int, layout: NodeLayout) -> None:
+        node.write_files(self.folder / name, number, layout)
         cgroups = [str(group) for group in node.make_cgroups(f"{self.netns}-{name}")]
         (self.folder / f"{name}.cgroups").write_text("\n".join(cgroups))
         script = CHECKOUT / "testbed/node.sh"

@@ -10,14 +10,11 @@ from string import Template
 
 from testbed.cluster import ADDRESS, Cluster
 from testbed.host import CHECKOUT, Command, run, wait_for
+from testbed.layouts import SHARING, Layout
 
 CARDS = CHECKOUT / "testbed/cards.yaml"
-HANDOVERS = {"n1": "cdi", "n2": "env"}
-# n2's driver shows containers no usage, so its limiters depend on the agent.
-DRIVERS = {"n1": "580.65.06", "n2": "550.54.15"}
 # The namespace whose pods stay with the system that they were written for.
 LEFT_ALONE = "legacy"
-_AGENT_FLAGS = {"n1": ("--burst",), "n2": ("--evict-over-limit",)}
 
 _GPUSLICE = (sys.executable, "-m", "gpuslice")
 _WEBHOOK = f"{ADDRESS}:8443"
@@ -34,13 +31,14 @@ _TRIAL_POD = {
 
 
 class Deployment:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, layout: Layout = SHARING) -> None:
         self.cluster = Cluster(name)
+        self.layout = layout
         self._folder = self.cluster.folder
 
     def up(self) -> None:
         cluster = self.cluster
-        cluster.up({name: handover == "cdi" for name, handover in HANDOVERS.items()})
+        cluster.up(self.layout)
         self._apply("rbac.yaml")
         self._apply("evict-over-limit.yaml")
         self.protect_assignments()
@@ -73,8 +71,8 @@ class Deployment:
         if self.cluster.daemon("gpuslice-scheduler").pid() is None:
             self.start_scheduler()
         # A killed agent's Lease looks healthy for a while, so a new agent must renew it first.
-        renewed_after = dict.fromkeys(HANDOVERS, datetime.min.replace(tzinfo=UTC))
-        for node in HANDOVERS:
+        renewed_after = dict.fromkeys(self.layout, datetime.min.replace(tzinfo=UTC))
+        for node in self.layout:
             if self.cluster.daemon(f"agent-{node}").pid() is None:
                 renewed_after[node] = datetime.now(UTC)
                 self.start_agent(node)
@@ -99,8 +97,10 @@ class Deployment:
             "gpuslice-scheduler", command, KUBECONFIG=str(self._kubeconfig("scheduler"))
         )
 
-    def start_agent(self, node: str) -> None:
-        flags = ("--handover", HANDOVERS[node], "--over-limit-grace", "3", *_AGENT_FLAGS[node])
+    def start_agent(self, node: str, *more_flags: str) -> None:
+        layout = self.layout[node]
+        flags = ["--handover", layout.handover, "--over-limit-grace", "3", *layout.agent_flags]
+        flags += ["--cdi-dir", str(self._folder / node / "cdi"), *more_flags]
         command = self.on_host(node, *_GPUSLICE, "agent", *flags)
         self.cluster.start(f"agent-{node}", command, KUBECONFIG=str(self._kubeconfig("agent")))
 
@@ -109,7 +109,7 @@ class Deployment:
         return self.cluster.on_node(
             node,
             *("env", f"GPUSLICE_STATE_DIR={self._folder / node / 'driver'}"),
-            *(*_GPUSLICE, "simulate", CARDS, "--node", node, "--driver", DRIVERS[node]),
+            *(*_GPUSLICE, "simulate", CARDS, "--node", node, "--driver", self.layout[node].driver),
             *("--cdi-dir", self._folder / node / "cdi", "--", *command),
         )
 

@@ -10,6 +10,9 @@ from pathlib import Path
 from testbed import tools
 from testbed.host import CHECKOUT
 from testbed.image import PAUSE_IMAGE
+from testbed.layouts import NodeLayout
+
+CPUS_PER_NUMA = 16
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _V1_CONTROLLERS = {
@@ -56,14 +59,16 @@ def remove_cgroup(group: Path) -> bool:
     return True
 
 
-def write_files(folder: Path, number: int, uses_cdi: bool) -> None:
+def write_files(folder: Path, number: int, layout: NodeLayout) -> None:
     for part in ("lib", "log", "cni", "cdi"):
         (folder / part).mkdir(parents=True)
     address = address_of(number)
     (folder / "address").write_text(address)
-    (folder / "kubelet.json").write_text(json.dumps(_kubelet_config(folder, address)))
+    config = _kubelet_config(folder, address) | (_fake_numa(folder) if layout.aligns_numa else {})
+    (folder / "kubelet.json").write_text(json.dumps(config))
     (folder / "cni/10-testbed.conflist").write_text(json.dumps(_network_config(number)))
-    runtime = tools.program("runc") if uses_cdi else _nvidia_runtime(folder)
+    uses_cdi = layout.handover == "cdi"
+    runtime = tools.program("runc") if uses_cdi and not layout.aligns_numa else _runtime(folder)
     # Without CAP_SYS_RESOURCE a sandbox dies at once unless restrict_oom_score_adj is set.
     (folder / "containerd.toml").write_text(f"""\
 version = 2
@@ -85,14 +90,16 @@ options = {{BinaryName = "{runtime}"}}
 """)
 
 
-def _nvidia_runtime(folder: Path) -> str:
-    inject = shlex.join([sys.executable, "-S", str(CHECKOUT / "testbed/nvidia_runtime.py")])
-    wrapper = folder / "nvidia-runc"
+def _runtime(folder: Path) -> str:
+    edit = shlex.join([sys.executable, "-S", str(CHECKOUT / "testbed/edit_bundle.py")])
+    wrapper = folder / "runc"
     wrapper.write_text(f"""\
 #!/bin/sh
 for argument; do
-    if [ "$previous" = --bundle ] && grep -q NVIDIA_VISIBLE_DEVICES "$argument/config.json"; then
-        {inject} "$argument" {shlex.quote(str(folder))}/cdi/*.json || exit
+    if [ "$argument" = update ]; then
+        exec cat >/dev/null # kubelet moves containers between CPUs that are not there
+    elif [ "$previous" = --bundle ] && grep -qE 'NVIDIA_VIS|"cpus"' "$argument/config.json"; then
+        {edit} "$argument" {shlex.quote(str(folder))}/cdi/gpuslice-simulated.json || exit
     fi
     previous=$argument
 done
@@ -100,6 +107,29 @@ exec {shlex.quote(tools.program("runc"))} "$@"
 """)
     wrapper.chmod(0o755)
     return str(wrapper)
+
+
+def _fake_numa(folder: Path) -> dict[str, object]:
+    """Writes the sysfs files that node.sh mounts, and returns kubelet's settings."""
+    files = {"cpus-online": f"0-{2 * CPUS_PER_NUMA - 1}", "nodes/online": "0-1"}
+    for numa, distances in enumerate(("10 20", "20 10")):
+        first, node = numa * CPUS_PER_NUMA, f"nodes/node{numa}"
+        files[f"{node}/cpulist"] = f"{first}-{first + CPUS_PER_NUMA - 1}"
+        files[f"{node}/distance"] = distances
+        files[f"{node}/meminfo"] = f"Node {numa} MemTotal: 8000000 kB"
+        for cpu in range(first, first + CPUS_PER_NUMA):
+            files[f"{node}/cpu{cpu}/topology/core_id"] = str(cpu)
+            files[f"{node}/cpu{cpu}/topology/physical_package_id"] = "0"
+        (folder / "numa" / node / "hugepages").mkdir(parents=True)
+    for name, text in files.items():
+        (folder / "numa" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "numa" / name).write_text(f"{text}\n")
+    return {
+        "topologyManagerPolicy": "single-numa-node",
+        "cpuManagerPolicy": "static",
+        "reservedSystemCPUs": "0",
+        "nodeStatusUpdateFrequency": "2s",
+    }
 
 
 def _kubelet_config(folder: Path, address: str) -> dict[str, object]:

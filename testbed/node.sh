@@ -40,6 +40,13 @@ for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/p
     echo "${setting#*=}" >"$stand_in"
     mount --bind "$stand_in" "/proc/sys/${setting%=*}"
 done
+if [ -d "$folder/numa" ]; then
+    mount --bind "$folder/numa/nodes" /sys/devices/system/node
+    mount --bind "$folder/numa/cpus-online" /sys/devices/system/cpu/online
+    # kubelet gives up if it must create these with CPUs that the kernel does not have.
+    if [ $# = 4 ]; then hierarchies=(/sys/fs/cgroup); else hierarchies=(/sys/fs/cgroup/*); fi
+    mkdir "${hierarchies[@]/%//kubepods}"
+fi
 mount --make-rshared /
 
 containerd --config "$folder/containerd.toml" >"$folder/containerd.log" 2>&1 &

@@ -35,7 +35,8 @@ except SystemExit as failure:
     limits = re.findall(r"card (\S+) (\d+)", Path("/etc/gpuslice/limits").read_text())
     cards = [{"uuid": u, "total_mib": int(size) >> 20, "error": failure.code} for u, size in limits]
 theirs = {k: v for k, v in os.environ.items() if k.startswith(("CUDA_DEVICE", "GPU_", "ALIYUN_"))}
-report = json.dumps({"pod": os.uname().nodename, "cards": cards, "variables": theirs})
+cpus = os.environ.get("GIVEN_CPUS")
+report = json.dumps({"pod": os.uname().nodename, "cards": cards, "variables": theirs, "cpus": cpus})
 print(report, flush=True)
 if "--once" not in sys.argv:
     Path("/tmp/report.json").write_text(report)

@@ -4,11 +4,13 @@ import itertools
 import uuid
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuslice.core.cards import Card, Node
 from gpuslice.files import stored
 from gpuslice.kube.annotations import INVENTORY, Inventory
 from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.offline.cluster_file import nodes_from_document
 from testbed.image import IMAGE
 
 _uids = itertools.count(1)
@@ -27,11 +29,31 @@ def cards(*sizes, node="a", **fields):
     )
 
 
+def mig_node(*layouts, name="a", model="NVIDIA A100-SXM4-40GB", size=40960, **fields):
+    """A card for each layout, which is "dynamic" or a list of profiles."""
+    entries = [{"model": model, "memory": f"{size}Mi", "mig": each, **fields} for each in layouts]
+    return nodes_from_document({"nodes": [{"name": name, "cards": entries}]}, "test")[0]
+
+
+def linked_node(rows, numas=(), name="a"):
+    bare = cards(*[16000] * len(rows), node=name)
+    linked = itertools.zip_longest(bare, rows, numas)
+    return Node(name, tuple(replace(card, links=row, numa=numa) for card, row, numa in linked))
+
+
+def guaranteed(cpus, memory=None, name="main", command=None, **limits):
+    """A container that gets CPUs of its own, if all others of its pod are Guaranteed too."""
+    made = container(name, memory, command=command, **limits)
+    made["resources"]["limits"] |= {"cpu": cpus, "memory": "100Mi"}
+    return made
+
+
 def node(*sizes, name="a", **fields):
     return Node(name, cards(*sizes, node=name, **fields))
 
 
 def kube_node(node, lingering=(), **inventory):
+    inventory.setdefault("alignment", node.alignment)
     text = stored.encode(Inventory(cards=node.cards, lingering=tuple(lingering), **inventory))
     metadata = {"name": node.name, "annotations": {INVENTORY: text}}
     return msgspec.convert({"metadata": metadata}, KubeNode)
@@ -75,9 +97,13 @@ def pod(name, *containers, **options):
     made.metadata.uid = str(uuid.UUID(int=next(_uids)))
     made.spec.scheduler_name = made.spec.scheduler_name or "gpuslice"
     for each, _ in made.containers():
-        if each.resources.limits:
-            each.resources.limits.setdefault("gpuslice.io/gpu", 1)
+        if each.resources.limits.keys() - {"cpu", "memory"}:
+            each.resources.limits.setdefault("gpuslice.io/gpu", _instances(each) or 1)
     return made
+
+
+def _instances(made):
+    return sum(n for key, n in made.resources.limits.items() if key.startswith("nvidia.com/mig-"))
 
 
 def deployment(name, replicas, template):

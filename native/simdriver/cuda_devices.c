@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "driver.h"
+#include "mig.h"
 
 pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -11,27 +12,39 @@ static const struct sim_card *devices[SIM_MOST_CARDS];
 static int device_count;
 static _Atomic bool initialized, forked;
 
-static const struct sim_card *card_named(const struct sim_machine *machine, const char *name,
-                                         size_t length) {
+/* A card in MIG mode is not a device, and each of its instances is. */
+static int list_present(const struct sim_machine *machine, const struct sim_card **present) {
+    int count = 0;
+    for (int index = 0; index < machine->card_count; index++) {
+        const struct sim_card *card = &machine->cards[index], *device;
+        if (!card->mig && count < SIM_MOST_CARDS) present[count++] = card;
+        for (unsigned at = 0; count < SIM_MOST_CARDS && (device = sim_mig_device(card, at)); at++)
+            present[count++] = device;
+    }
+    return count;
+}
+
+static const struct sim_card *card_named(const struct sim_card **present, int count,
+                                         const char *name, size_t length) {
     if (length && strspn(name, "0123456789") == length) {
         int index = length < 4 ? atoi(name) : SIM_MOST_CARDS;
-        return index < machine->card_count ? &machine->cards[index] : NULL;
+        return index < count ? present[index] : NULL;
     }
-    for (int index = 0; length > strlen("GPU-") && index < machine->card_count; index++)
-        if (strncmp(machine->cards[index].uuid, name, length) == 0) return &machine->cards[index];
+    for (int index = 0; length > strlen("GPU-") && index < count; index++)
+        if (strncmp(present[index]->uuid, name, length) == 0) return present[index];
     return NULL;
 }
 
 /* Like the real driver, this stops at the first entry that names no card. */
 static void choose_devices(const struct sim_machine *machine, const char *list) {
     if (!list) {
-        for (int index = 0; index < machine->card_count; index++)
-            devices[device_count++] = &machine->cards[index];
+        device_count = list_present(machine, devices);
         return;
     }
-    while (device_count < machine->card_count) {
+    const struct sim_card *present[SIM_MOST_CARDS];
+    for (int count = list_present(machine, present); device_count < count;) {
         size_t length = strcspn(list, ",");
-        const struct sim_card *card = card_named(machine, list, length);
+        const struct sim_card *card = card_named(present, count, list, length);
         if (!card) return;
         devices[device_count++] = card;
         list += length + (list[length] == ',');

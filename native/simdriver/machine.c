@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "state.h"
@@ -12,15 +13,34 @@
 
 static struct sim_machine machine;
 
-static bool is_handed_over(const char *folder, const char *uuid) {
+bool is_handed_over(const char *uuid) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/visible/%s", folder, uuid);
+    snprintf(path, sizeof path, "%s/visible/%s", machine.folder, uuid);
     return access(path, F_OK) == 0;
 }
 
-static bool read_cards(const char *folder) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/cards", folder);
+static bool is_visible(const struct sim_card *card) {
+    char node[32];
+    snprintf(node, sizeof node, "/dev/nvidia%d", card->number);
+    return !machine.in_container || is_handed_over(card->uuid) ||
+           (card->mig && access(node, F_OK) == 0);
+}
+
+/* The lines that follow a card's own. */
+static void read_details(FILE *file, struct sim_card *card) {
+    unsigned peer, value;
+    while (fscanf(file, " link %u", &peer) == 1)
+        if (card->link_count < SIM_MOST_LINKS)
+            card->links[card->link_count++] = (unsigned char)peer;
+    while (fscanf(file, " way %u %u", &peer, &value) == 2)
+        card->paths[peer % SIM_MOST_CARDS] = (unsigned char)value;
+    struct sim_profile each;
+    while (fscanf(file, " profile %u %u %u %u %u %u %23s", &each.kind, &each.compute_slices,
+                  &each.size, &each.most, &each.starts, &each.memory_mib, each.name) == 7)
+        if (card->profile_count < SIM_MOST_PROFILES) card->profiles[card->profile_count++] = each;
+}
+
+static bool read_cards(const char *path) {
     FILE *file = fopen(path, "re");
     if (!file) return false;
     unsigned long long context_mib, context_ms, reserved, preused;
@@ -30,7 +50,7 @@ static bool read_cards(const char *folder) {
         fscanf(file, "gpuslice-sim 3 driver %31s context %llu %llu", machine.driver, &context_mib,
                &context_ms) == 3 &&
         sscanf(machine.driver, "%d.%d", &machine.driver_major, &machine.driver_minor) >= 1;
-    machine.in_container = is_handed_over(folder, "");
+    machine.in_container = is_handed_over("");
     for (int number = 0; readable && number < SIM_MOST_CARDS; number++) {
         struct sim_card card = {.number = number};
         if (fscanf(file, " card %47s %31s %lld %llu %llu %d %d %d.%d %95[^\n]", card.uuid,
@@ -43,8 +63,9 @@ static bool read_cards(const char *folder) {
         card.reserved = reserved * SIM_MIB;
         card.preused = preused * SIM_MIB;
         card.mig = mig;
-        if (!machine.in_container || is_handed_over(folder, card.uuid))
-            machine.cards[machine.card_count++] = card;
+        read_details(file, &card);
+        machine.host_card_count++;
+        if (is_visible(&card)) machine.cards[machine.card_count++] = card;
     }
     fclose(file);
     if (!readable) return false;
@@ -55,8 +76,10 @@ static bool read_cards(const char *folder) {
 
 static void open_machine(void) {
     const char *folder = getenv("GPUSLICE_SIM_DIR");
-    if (!folder) folder = CONTAINER_FOLDER;
-    if (read_cards(folder)) open_state(folder);
+    machine.folder = folder ? strdup(folder) : CONTAINER_FOLDER;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/cards", machine.folder);
+    if (read_cards(path) && open_state(machine.folder) && !state->seeded) sim_seed_instances(path);
 }
 
 const struct sim_machine *sim_machine(void) {

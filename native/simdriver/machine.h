@@ -13,7 +13,20 @@
 #define SIM_MOST_CARDS 64
 #define SIM_MOST_PROCESSES 2048
 #define SIM_CUDA_VERSION 13000
+#define SIM_MOST_PROFILES 8
+#define SIM_MOST_COMPUTES 7
+#define SIM_MOST_LINKS 36
+#define SIM_SWITCH 0xff
 
+struct sim_profile {
+    unsigned kind; /* as NVML numbers them, unlike their IDs */
+    unsigned compute_slices, size, most;
+    unsigned starts; /* a bit for each */
+    unsigned memory_mib;
+    char name[24];
+};
+
+/* A MIG device is one too, with its own memory and time. */
 struct sim_card {
     int number; /* on the host, whichever cards this process can see */
     char uuid[48];
@@ -21,18 +34,29 @@ struct sim_card {
     char model[96];
     bool size_known;
     bool mig;
-    int compute_mode; /* as NVML numbers them; reported, but not enforced */
+    int compute_mode;                       /* as NVML numbers them; reported, but not enforced */
     int capability_major, capability_minor; /* 0.0 if not known */
     uint64_t total, reserved;
     uint64_t preused; /* in use by nothing that the process list shows */
+
+    unsigned link_count;
+    unsigned char links[SIM_MOST_LINKS]; /* the number of the card at the far end, or SIM_SWITCH */
+    unsigned char paths[SIM_MOST_CARDS]; /* to each card, as NVML's level; 0 if not known */
+
+    unsigned profile_count;
+    struct sim_profile profiles[SIM_MOST_PROFILES];
+    const struct sim_card *parent; /* of a MIG device */
+    unsigned instance_id, compute_id;
 };
 
 struct sim_machine {
     uint64_t context_bytes, context_ns;
     char driver[32];
+    const char *folder;
     int driver_major, driver_minor;
     bool in_container; /* the cards were handed over by a container runtime */
-    int card_count;    /* of the cards this process can see */
+    int host_card_count;
+    int card_count; /* of the cards this process can see */
     struct sim_card cards[SIM_MOST_CARDS];
 };
 

@@ -71,6 +71,8 @@ unsigned sim_processes(const struct sim_card *card, struct sim_process found[SIM
     unsigned count = 0;
     for (int row = 0; row < state->rows_used; row++) {
         uint64_t bytes = state->rows[row].bytes[card->number][SIM_DEVICE];
+        for (int number = 0; card->mig && !card->parent && number < SIM_MOST_CARDS; number++)
+            if (sim_instance(card, number)) bytes += state->rows[row].bytes[number][SIM_DEVICE];
         pid_t pid = bytes ? row_pid(row) : -1;
         if (pid >= 0)
             found[count++] =

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "mig.h"
 #include "nvml.h"
 
 static atomic_int sessions;
@@ -34,22 +35,36 @@ const char *nvmlErrorString(nvmlReturn_t result) {
     case NVML_ERROR_NOT_SUPPORTED: return "Not Supported";
     case NVML_ERROR_NOT_FOUND: return "Not Found";
     case NVML_ERROR_DRIVER_NOT_LOADED: return "Driver Not Loaded";
+    case NVML_ERROR_TIMEOUT: return "Timeout";
+    case NVML_ERROR_GPU_IS_LOST: return "GPU is lost";
+    case NVML_ERROR_IN_USE: return "In use by another client";
+    case NVML_ERROR_INSUFFICIENT_RESOURCES: return "Insufficient Resources";
     default: return "Unknown Error";
     }
 }
 
-static nvmlReturn_t check(const void *argument) {
+nvmlReturn_t check(const void *argument) {
     if (sessions <= 0) return NVML_ERROR_UNINITIALIZED;
     return argument ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 static nvmlDevice_t handle_at(int index) { return (nvmlDevice_t)&sim_machine()->cards[index]; }
 
-nvmlReturn_t check_device(nvmlDevice_t device, const void *argument) {
-    TRY(check(argument));
+const struct sim_card *card_numbered(int number) {
     for (int index = 0; index < sim_machine()->card_count; index++)
-        if (device == handle_at(index)) return NVML_SUCCESS;
-    return NVML_ERROR_INVALID_ARGUMENT;
+        if (card_of(handle_at(index))->number == number) return card_of(handle_at(index));
+    return NULL;
+}
+
+nvmlReturn_t check_call(nvmlDevice_t device, const void *argument, const char *call) {
+    TRY(check(argument));
+    bool known = sim_is_mig_device(card_of(device));
+    for (int index = 0; index < sim_machine()->card_count; index++)
+        known |= device == handle_at(index);
+    if (!known) return NVML_ERROR_INVALID_ARGUMENT;
+    const struct sim_card *card = card_of(device)->parent ?: card_of(device);
+    TRY(fault(card, "all"));
+    return fault(card, call);
 }
 
 static nvmlReturn_t copy_text(char *to, unsigned size, const char *text) {
@@ -177,7 +192,7 @@ nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mo
 
 nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *is_instance) {
     TRY(check_device(device, is_instance));
-    *is_instance = 0;
+    *is_instance = card_of(device)->parent != NULL;
     return NVML_SUCCESS;
 }
 

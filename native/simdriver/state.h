@@ -6,6 +6,7 @@
 
 #include "engine.h"
 #include "machine.h"
+#include "mig.h"
 
 #define MOST_CGROUPS 256
 
@@ -21,11 +22,16 @@ struct state {
         _Atomic uint64_t cgroup, bytes;
     } limits[SIM_MOST_CARDS][MOST_CGROUPS];
     struct engine engines[SIM_MOST_CARDS];
+    unsigned seeded, last_serial;
+    struct sim_instance instances[SIM_MOST_CARDS];
 };
 
 extern struct state *state;
 
 bool open_state(const char *folder);
+
+/* Whether a container runtime has left its marker for this card or MIG device. */
+bool is_handed_over(const char *uuid);
 
 /* Claims one at the first call. -1 if all are taken. */
 int own_row(void);

@@ -116,7 +116,7 @@ class Kube:
             return not self.pods() and not self.get("/apis/apps/v1/replicasets")["items"]
 
         wait_for(empty, "the pods to go", 180)
-        for node in ("n1", "n2"):
+        for node in self.deployment.layout:
             wait_for(lambda node=node: "lingering" not in self.inventory(node), "processes to end")
 
 
@@ -163,8 +163,10 @@ class Audit(threading.Thread):
             return  # a process ended under the second look
         self.most_seen = max(self.most_seen, len(reports))
         self.oversold += [r for r in reports if any("error" in card for card in r["cards"])]
+        sizes = {card["uuid"]: card["total_mib"] for report in reports for card in report["cards"]}
         for uuid, mib in self.given(reports).items():
-            if mib > CARD_TABLE[uuid][1]:
+            # What is not a card is a MIG instance, which has one tenant.
+            if mib > (CARD_TABLE[uuid][1] if uuid in CARD_TABLE else sizes[uuid]):
                 self.oversold.append((uuid, mib, reports))
 
     def finish(self):

@@ -7,16 +7,18 @@ import pytest
 from testbed import tools
 from testbed.deployment import Deployment
 from testbed.host import wait_for
+from testbed.layouts import SHARING
 from tests.cluster.api import Audit, Kube
 
 
 @pytest.fixture(scope="package")
-def running_cluster():
+def running_cluster(request):
+    """A module that wants other nodes gives their layout as this fixture's parameter."""
     if reason := tools.missing():
         if os.environ.get("CI"):
             pytest.fail(f"under CI the cluster tests must run, but {reason}")
         pytest.skip(reason)
-    deployment = Deployment("test")
+    deployment = Deployment("test", getattr(request, "param", SHARING))
     cluster = deployment.cluster
     cluster.down()
     try:
@@ -42,7 +44,8 @@ def audit(running_cluster):
 @pytest.fixture
 def kube(running_cluster, audit):
     cluster = running_cluster.cluster
-    logs = [cluster.daemon(name).log for name in ("gpuslice-scheduler", "agent-n1", "agent-n2")]
+    agents = (f"agent-{node}" for node in running_cluster.deployment.layout)
+    logs = [cluster.daemon(name).log for name in ("gpuslice-scheduler", *agents)]
     starts = [log.stat().st_size for log in logs]
     yield running_cluster
     written = [log.read_bytes()[at:].decode() for log, at in zip(logs, starts, strict=True)]

@@ -70,7 +70,7 @@ def test_invalid_forms_are_refused_as_the_api_server_rewrites_them(kube):
             "is 16Gi, but it is a plain number of MiB; for 16384 MiB write 16384",
         ),
         (hami("p", 3000, annotations={"nvidia.com/vgpu-mode": "mps"}), "mps is not supported"),
-        (written("p", {"nvidia.com/mig-1g.5gb": 1}), "nvidia.com/mig-1g.5gb"),
+        (written("p", {"nvidia.com/mig-small": 1}), "nvidia.com/mig-1g.5gb"),
         (kai("p", memory="3Gi"), "gpu-memory is '3Gi'"),
         (tencent("p", 50), "add tencent.com/vcuda-memory"),
         (aliyun("p", 8000), "--aliyun-unit MiB"),

@@ -6,33 +6,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuslice.core.cards import Node
-from gpuslice.core.ledger import Booking, Ledger
 from gpuslice.core.placement import place, regrant
 from gpuslice.core.policies import BestFit
-from gpuslice.core.refusals import explain
 from gpuslice.dialects.pods import pod_request
 from tests.builders import cards, container, node, pod
-
-
-class Desk:
-    """Places pods and books them."""
-
-    def __init__(self, *nodes):
-        self.ledger = Ledger(nodes)
-
-    def add(self, *containers, **options):
-        made = pod("p", *containers, **options)
-        request = pod_request(made)
-        found = place(self.ledger.states(), request, BestFit())
-        if found is None:
-            self.reason = explain("p", request, self.ledger.states())
-            return None
-        self.last = Booking(owner="p", node=found.node, grants=found.grants)
-        self.ledger.book(made.metadata.uid, self.last)
-        return [grant.index for grant in found.grants]
-
-    def booked(self):
-        return [card.booked.memory_mib for state in self.ledger.states() for card in state.cards]
+from tests.core.desk import Desk
 
 
 @pytest.mark.parametrize(("reserved", "fit"), [(0, 23), (609, 22)])

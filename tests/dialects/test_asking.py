@@ -30,6 +30,8 @@ from tests.dialects.others import (
 )
 from tests.kubernetes.harness import Scheduler
 
+ONE_G = "nvidia.com/mig-1g.5gb"
+
 T4 = {"model": "Tesla T4", "reserved_mib": 448}
 
 
@@ -133,7 +135,18 @@ def annotated(key, value, cards=1):
         (nvidia("p", "500m"), "nvidia.com/gpu: 500m is not a whole .* gpuslice.io/memory-percent"),
         (aliyun("p", "1500m"), "gpu-mem: 1500m is not a whole number; write one, like 2"),
         (nvidia("p", 17), "nvidia.com/gpu is 17; it must be from 0 to 16"),
-        (written("p", {"nvidia.com/mig-1g.5gb": 1}), "mig-1g.5gb: .* gpuslice.io/memory"),
+        (written("p", {"nvidia.com/mig-1c.3g.20gb": 1}), "write it like nvidia.com/mig-1g.5gb"),
+        (written("p", {ONE_G: 17}), "mig-1g.5gb is 17; it must be from 0 to 16"),
+        (written("p", {ONE_G: 1, "nvidia.com/gpu": 1}), "and nvidia.com/gpu cannot be in one"),
+        (written("p", {ONE_G: 1, "nvidia.com/mig-2g.10gb": 1}), "a container of its own"),
+        (written("p", {ONE_G: 1, "gpuslice.io/memory": "1Gi"}), "mig-1g.5gb asks for 1 MIG"),
+        (written("p", {ONE_G: 1, "nvidia.com/gpumem": 100}), "mig-1g.5gb for 1 MIG .* remove"),
+        (
+            written("p", {ONE_G: 1}, {"gpuslice.io/isolation": "limiter"}),
+            "isolation for the limiter",
+        ),
+        (written("p", annotations={ONE_G: "1"}), "move it to the container's resources.limits"),
+        (aliyun("p", 1, annotations={"gpuslice.io/isolation": "mig"}), "with gpuslice.io/memory"),
         (written("p", {"nvidia.com/gpu.shared": 1}), "gpu.shared is not .* nvidia.com/gpu"),
         (written("p", {"nvidia.com/gpumem-percent": 5}), "mean nvidia.com/gpumem-percentage"),
         (written("p", {"nvidia.com/gpu": 1, "gpuslice.io/memory": "1Gi"}), "whole card.* remove"),
@@ -142,15 +155,10 @@ def annotated(key, value, cards=1):
         (hami("p", 3000, cores="-1"), "gpucores: '-1' is negative"),
         (written("p", {"nvidia.com/gpu": 1, "nvidia.com/priority": 0}), "priority .* Remove it"),
         (annotated("nvidia.com/vgpu-mode", "mps"), "vgpu-mode: mps is not supported; remove"),
-        (annotated("nvidia.com/vgpu-mode", "mig"), "vgpu-mode: mig is not supported; remove"),
         (annotated("nvidia.com/vgpu-mode", "fast"), "vgpu-mode has 'fast'; choose from hami-core"),
         (annotated("nvidia.com/numa-bind", "yes"), "numa-bind is 'yes'; it must be true or false"),
         (annotated("nvidia.com/use-gputype", "*"), "use-gputype: .* list names"),
         (annotated("hami.io/node-scheduler-policy", "mutex"), "choose from binpack, spread$"),
-        (
-            annotated("hami.io/gpu-scheduler-policy", "topology-aware", 2),
-            "topology-aware .* remove",
-        ),
         (kai("p", fraction=1), "gpu-fraction is '1'; .* like 0.5"),
         (kai("p", fraction=0), "gpu-fraction is '0'"),
         (kai("p", fraction="1/2"), "gpu-fraction is '1/2'"),
@@ -405,7 +413,11 @@ def test_node_labels_say_only_what_is_true_of_every_card():
         "nvidia.com/mig.strategy": "none",
     }
     mixed = (*t4s, *cards(None, model="Tesla V100 (PCIe)", capability=(7, 0), mig=True))
-    assert node_labels(mixed) == {"nvidia.com/gpu.count": "3", "nvidia.com/gpu.compute.major": "7"}
+    assert node_labels(mixed) == {
+        "nvidia.com/gpu.count": "3",
+        "nvidia.com/gpu.compute.major": "7",
+        "nvidia.com/mig.strategy": "mixed",
+    }
 
 
 def test_plan_selects_on_the_labels_that_a_cluster_files_nodes_would_get():

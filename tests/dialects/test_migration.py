@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from gpuslice.agent import service
+from gpuslice.agent import survey
 from gpuslice.agent.guard import Refusal
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.takeover import Takeover
@@ -168,14 +168,13 @@ def test_their_memory_is_not_counted_twice(tmp_path, monkeypatch):
     agent = Agent(tmp_path, 8000)
     old = agent.see(typed(running(nvidia("old"))))
     reading = Reading(cards(8000)[0], 7000 * MIB, {os.getpid(): 7000 * MIB})
-    monkeypatch.setattr(service.nvml, "read_cards", lambda: [reading])
-    monkeypatch.setattr(service.processes, "pod_of", lambda _: old.metadata.uid)
+    monkeypatch.setattr(survey.processes, "pod_of", lambda _: old.metadata.uid)
     # As after a survey that did not know the pod yet.
     agent.guard.cards = cards(8000, unmanaged_mib=7000)
-    assert service.survey_cards(agent.guard, {})[0].unmanaged_mib == 0
+    assert survey.without_tenants([reading], agent.guard, {})[0].unmanaged_mib == 0
     agent.guard.list_pods([])
     agent.guard.settle()
-    assert service.survey_cards(agent.guard, {})[0].unmanaged_mib == 7000
+    assert survey.without_tenants([reading], agent.guard, {})[0].unmanaged_mib == 7000
 
 
 def test_kubelet_tells_which_cards_nvidias_plugin_gave(tmp_path):

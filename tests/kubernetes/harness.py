@@ -6,9 +6,11 @@ import msgspec
 
 from gpuslice.core.policies import BestFit
 from gpuslice.files import stored
-from gpuslice.kube.annotations import ASSIGNMENT
+from gpuslice.kube.annotations import ASSIGNMENT, STEERED, Steered
+from gpuslice.kube.objects import Lease, Metadata
 from gpuslice.scheduler.books import Books
 from gpuslice.scheduler.extender import Extender, Refused
+from gpuslice.scheduler.steering import Steerer
 from tests.builders import kube_node
 
 
@@ -32,10 +34,23 @@ class Scheduler:
         self.roomier = set()
         self.sent = []
         self.failure = None
+        self.steers = []
+        self.steerer = Steerer(self._ask, patience=0.05)
         self.books = Books(lambda: self.now, self.roomier.add)
-        self.extender = Extender(self.books, lambda n: n not in self.silent, BestFit(), self._send)
+        self.extender = Extender(
+            self.books, lambda n: n not in self.silent, BestFit(), self._send, self.steerer
+        )
         for node in nodes:
             self.books.see_node(kube_node(node))
+
+    async def _ask(self, node, steer):
+        self.steers.append(steer)
+        if answer := self.answer(steer):
+            annotations = {STEERED: stored.encode(answer)}
+            self.steerer.see(Lease(Metadata(name=node, annotations=annotations)))
+
+    def answer(self, steer):
+        return Steered(ticket=steer.ticket, uid=steer.uid, numa=steer.numa)
 
     async def _send(self, pod, node, assignment):
         self.sent.append(bound(pod, node, assignment))

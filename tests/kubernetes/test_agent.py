@@ -169,7 +169,7 @@ def test_allocate_does_not_need_the_api_server_and_refuses_when_in_doubt(agent):
     async def list_pods():
         return listing
 
-    admission = Admission(HungApi(), agent.guard, None, None, list_pods)
+    admission = Admission(HungApi(), agent.guard, None, None, list_pods, None, None)
     assert asyncio.run(admission.identify(1)).pod.name == "p"
     listing["default/q"] = {"main": frozenset()}
     with pytest.raises(Refusal, match="could be default/p, default/q"):
@@ -211,5 +211,5 @@ def test_allocate_finds_a_pod_that_the_watch_has_not_delivered(agent):
     async def list_pods():
         return {"default/late": {"main": frozenset()}}
 
-    admission = Admission(Api(), agent.guard, None, None, list_pods)
+    admission = Admission(Api(), agent.guard, None, None, list_pods, None, None)
     assert asyncio.run(admission.identify(1)).pod is late

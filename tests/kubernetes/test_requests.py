@@ -52,7 +52,7 @@ def test_limits(limits, fields):
         ({"gpu": 1}, {"model": "T4"}, "did you mean gpuslice.io/models"),
         ({"gpu": 1}, {"models": "*"}, "not a name"),
         ({"gpu": 1}, {"numa": "yes"}, "prefer, strict or none"),
-        ({"gpu": 1}, {"isolation": "mig"}, "not supported yet"),
+        ({"gpu": 1}, {"isolation": "mps"}, "must be limiter or mig"),
         ({"gpu": 1}, {"policy": "nope"}, "choose from best-fit"),
     ],
 )

@@ -41,6 +41,10 @@ def test_the_json_contract():
         "bookable_mib": 45459,
         "booked_mib": 2000,
         "free_mib": 43459,
+        "mig": None,
+        "instances": [],
+        "fault": None,
+        "cordoned": False,
     }
     assert report["cards"][2]["numa"] is None
 

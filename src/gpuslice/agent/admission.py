@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from gpuslice.agent import identity
+from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.guard import Guard, Refusal
 from gpuslice.agent.handover import Handovers
 from gpuslice.agent.identity import Listing, Slots, Turn
@@ -32,17 +33,24 @@ class Admission:
         handovers: Handovers,
         publisher: Publisher,
         list_pods: Callable[[], Awaitable[Listing]],
+        mig: DynamicMig,
+        numa_of: Callable[[Slots], int | None],
     ) -> None:
         self._api = api
         self._guard = guard
         self._handovers = handovers
         self._publisher = publisher
         self._list_pods = list_pods
+        self._mig = mig
+        self._numa_of = numa_of
         self._refused: set[str] = set()
 
     async def allocate(self, slots: Slots) -> Handover:
+        numa = self._numa_of(slots)
         turn = await self.identify(len(slots))
         try:
+            if numa is not None:
+                self._guard.keep_near(turn.pod, numa)
             record = self._guard.record_for(turn.pod)
             self._guard.note_slots(record.uid, {**turn.earlier, turn.container: slots})
         except (Refusal, OSError):
@@ -63,9 +71,12 @@ class Admission:
                     await self._until_granted(record)
                     # From the annotation, the grant can be rebuilt if our disk is lost.
                     await self._publisher.publish_assignment(record.uid)
+                    await self._mig.provide(self._current(record), guard.records, guard.cards)
                     self._handovers.prepare(self._current(record))
         except TimeoutError:
-            raise Refusal("kubelet's pod-resources API or the API server did not answer") from None
+            raise Refusal(
+                "kubelet's pod-resources API, the API server or NVML did not answer"
+            ) from None
         except ApiError as error:
             raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
 

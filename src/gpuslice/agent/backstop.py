@@ -6,9 +6,9 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import NoReturn
 
+from gpuslice.agent.events import Event, post_on_pod
 from gpuslice.agent.guard import Guard
 from gpuslice.agent.meter import Meter, Tenant, Usage
 from gpuslice.core.units import MIB, mib_up
@@ -124,25 +124,7 @@ class Backstop:
             await self._post_event(pod, EVICTED, f"evicted, because {facts}")
 
     async def _post_event(self, pod: Pod, reason: str, message: str) -> bool:
-        stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        about = {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name}
-        event = {
-            "metadata": {"name": f"{pod.name[:200].rstrip('.-')}.{time.time_ns():x}"},
-            "involvedObject": {**about, "uid": pod.metadata.uid},
-            "type": "Warning",
-            "reason": reason,
-            "message": message,
-            "source": {"component": "gpuslice-agent", "host": self._guard.node},
-            "firstTimestamp": stamp,
-            "lastTimestamp": stamp,
-            "count": 1,
-        }
-        try:
-            await self._api.create(f"/api/v1/namespaces/{pod.namespace}/events", event)
-        except ApiError as error:
-            log.warning("cannot post an event on pod %s: %s", pod.full_name, error)
-            return False
-        return True
+        return await post_on_pod(self._api, self._guard.node, pod, Event(reason, message))
 
     async def _show_sources(self, pod: Pod, sources: Mapping[str, Source], now: float) -> None:
         text = stored.encode(UsageSources(containers=dict(sorted(sources.items()))))

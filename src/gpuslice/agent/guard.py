@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from gpuslice.agent.guests import Guests
 from gpuslice.agent.records import Record, RecordStore
-from gpuslice.core.cards import Card, Node
+from gpuslice.core.alignment import is_aligned, must_align, within_numa
+from gpuslice.core.cards import Alignment, Card, Node
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.grants import Grant, Grants
 from gpuslice.core.ledger import Booking, CardState, Ledger, NodeState
@@ -40,6 +41,7 @@ class Guard:
         pods_with_processes: Callable[[], Collection[str]],
     ) -> None:
         self.cards: tuple[Card, ...] = ()
+        self.alignment: Alignment | None = None
         self.records = {record.uid: record for record in store.load()}
         self.pods: dict[str, Pod] = {}  # those that take slots and have not finished
         self.guests = Guests(node)
@@ -121,6 +123,7 @@ class Guard:
             lingering=self.lingering(),
             located=self.guests.located,
             held_resources=self.guests.held_resources,
+            alignment=self.alignment,
         )
 
     def record_for(self, pod: Pod) -> Record:
@@ -130,6 +133,27 @@ class Guard:
                 Record(uid=pod.metadata.uid, pod=pod.full_name, grants=grants, waiting=waiting)
             )
         return self.records[pod.metadata.uid]
+
+    def keep_near(self, pod: Pod, numa: int) -> None:
+        """kubelet takes the pod's CPUs from this NUMA node, so its cards go there if they may."""
+        record = self.record_for(pod)
+        if record.slots or pod.admitted:
+            return  # kubelet has been told its cards
+        request, aligning = _request(pod), NodeState(self.node, (), alignment=self.alignment)
+        near = {card.uuid for card in self.cards if card.numa in (numa, None)}
+        if not is_aligned(aligning, request) or all(g.uuid in near for g in record.grants):
+            return
+        del self.records[record.uid]
+        try:
+            grants, waiting = self._decide(pod, numa)
+        except Refusal:
+            grants, waiting = (), True
+        finally:
+            self.records[record.uid] = record
+        if grants and (must_align(aligning, request) or not waiting):
+            self._save(replace(record, grants=grants, waiting=waiting))
+        else:
+            log.warning("pod %s has its CPUs on NUMA node %d, and its cards not", record.pod, numa)
 
     def note_slots(self, uid: str, slots: dict[str, frozenset[str]]) -> None:
         """kubelet has given these slots to this pod, so they are no longer any other's."""
@@ -158,17 +182,20 @@ class Guard:
             record = Record(uid=uid, pod=booking.owner, grants=booking.grants, recovered=True)
             self.records[uid] = record
 
-    def _decide(self, pod: Pod) -> tuple[Grants, bool]:
+    def _decide(self, pod: Pod, numa: int | None = None) -> tuple[Grants, bool]:
+        def state(counts: Callable[[Record], bool]) -> NodeState:
+            return self._state(counts) if numa is None else within_numa(self._state(counts), numa)
+
         request = _request(pod)
         assignment = usable_assignment(pod)
         proposed = assignment.grants if assignment else ()
-        if grants := regrant(self._granted(), request, proposed):
+        if grants := regrant(state(lambda other: not other.waiting), request, proposed):
             return grants, False
         # The scheduler often hears of a pod's end before its last process has gone.
-        staying = self._state(lambda other: not other.waiting and other.uid in self.pods)
+        staying = state(lambda other: not other.waiting and other.uid in self.pods)
         if grants := regrant(staying, request, proposed):
             return grants, True
-        node = _with_no_larger_cards(self._state(lambda _: True), request, proposed)
+        node = _with_no_larger_cards(state(lambda _: True), request, proposed)
         if placement := place([node], request, self._policy):
             return placement.grants, False
         any_policy = replace(request, policy=None, card_policy=None)
@@ -213,8 +240,8 @@ class Guard:
         before = self.records.get(record.uid)
         self._store.save(record)
         self.records[record.uid] = record
-        if before is None or before.waiting != record.waiting:
-            cards = ", ".join(f"{g.memory_mib} MiB on card {g.index}" for g in record.grants)
+        if before is None or (before.waiting, before.grants) != (record.waiting, record.grants):
+            cards = ", ".join(grant.describe() for grant in record.grants)
             log.info("pod %s %s %s", record.pod, "waits for" if record.waiting else "has", cards)
 
 

@@ -8,7 +8,7 @@ from gpuslice.dialects import nvidia
 from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.dialects.records.bookings import holdings
 from gpuslice.dialects.records.guests import Guest, guest
-from gpuslice.dialects.records.nodes import NodeCards
+from gpuslice.dialects.records.nodes import OURS, NodeCards
 from gpuslice.kube.annotations import Located
 from gpuslice.kube.objects import Pod
 
@@ -37,7 +37,7 @@ class Guests:
         return booking
 
     def bookings(self, cards: tuple[Card, ...]) -> dict[str, Booking]:
-        held = holdings(self._node, NodeCards(cards, located=self.located), self.by_uid)
+        held = holdings(self._node, NodeCards(cards, OURS, self.located), self.by_uid)
         return {uid: each.booking for uid, each in held.items()}
 
     def recover(self, located: Located, held_resources: tuple[str, ...]) -> None:
@@ -63,7 +63,8 @@ def _cards(containers: Mapping[str, Mapping[str, frozenset[str]]]) -> dict[str, 
     """NVIDIA's plugin names a device by its UUID, and adds `::N` if it is time-sliced."""
     found = {}
     for name, by_resource in containers.items():
-        ids = [each for key in nvidia.WHOLE_CARD_LIMITS for each in by_resource.get(key, ())]
+        keys = (k for k in by_resource if k in nvidia.WHOLE_CARD_LIMITS or nvidia.profile_in(k))
+        ids = [each for key in keys for each in by_resource[key]]
         if ids:
             found[name] = tuple(sorted({each.partition("::")[0] for each in ids}))
     return found

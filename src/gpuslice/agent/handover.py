@@ -6,14 +6,15 @@ disk is wiped or the library is upgraded.
 
 from pathlib import Path
 
+from gpuslice.agent.mig_specs import VISIBLE, cdi_device, to_be_made
 from gpuslice.agent.proto.device_plugin_pb2 import CdiDevice, Handover, Mount
 from gpuslice.agent.records import Record, RecordStore
+from gpuslice.core.grants import Grants
 from gpuslice.files.folders import ensure_file
 from gpuslice.files.stored import write_atomically
 from gpuslice.limiter.files import CONTAINER_FOLDER, LIBRARY_NAME, library, limits_text
 from gpuslice.limiter.readings import ensure_readings
 
-_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 _USAGE = CONTAINER_FOLDER / "usage"
 _READINGS = CONTAINER_FOLDER / "readings"
 
@@ -35,20 +36,27 @@ class Handovers:
 
     def describe(self, record: Record, container: str, variables: dict[str, str]) -> Handover:
         """kubelet keeps this answer for the pod's whole life."""
-        uuids = [grant.uuid for grant in record.grants_of(container)]
+        grants = record.grants_of(container)
+        uuids = [uuid for g in grants for uuid in (g.mig.devices if g.mig else [g.uuid])]
+        cdi_names = [f"{self._cdi_kind}={uuid}" for uuid in uuids] if self._cdi_kind else []
+        if to_be_made(grants):
+            cdi_names.append(cdi_device(record.uid, container))
+        # CUDA images set the variable to `all`, which NVIDIA's runtime would act on.
+        return Handover(
+            env=variables | {VISIBLE: "void" if cdi_names else ",".join(uuids)},
+            mounts=self._limiter_mounts(record, container) if _is_limited(grants) else [],
+            cdi_devices=[CdiDevice(name=name) for name in cdi_names],
+        )
+
+    def _limiter_mounts(self, record: Record, container: str) -> list[Mount]:
         files = self._store.files(record.uid, container)
-        mounts = [
+        return [
             _mount(self._library, str(CONTAINER_FOLDER / LIBRARY_NAME)),
             _mount(self._preload, "/etc/ld.so.preload"),
             _mount(files.limits, str(CONTAINER_FOLDER / "limits")),
             _mount(files.readings, str(_READINGS)),
             _mount(files.usage, str(_USAGE), read_only=False),
         ]
-        if self._cdi_kind is None:
-            return Handover(env=variables | {_VISIBLE: ",".join(uuids)}, mounts=mounts)
-        # CUDA images set the variable to `all`, which NVIDIA's runtime would act on.
-        devices = [CdiDevice(name=f"{self._cdi_kind}={uuid}") for uuid in uuids]
-        return Handover(env=variables | {_VISIBLE: "void"}, mounts=mounts, cdi_devices=devices)
 
     def prepare(self, record: Record) -> None:
         """Creates the files that `describe` named, before any container of the pod starts."""
@@ -56,6 +64,8 @@ class Handovers:
             self.install_limiter()
         self._store.save(record)
         for container in record.containers():
+            if not _is_limited(record.grants_of(container)):
+                continue
             files = self._store.files(record.uid, container)
             text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
             # Replacing the file would fail a sibling container that is mounting it right now.
@@ -63,6 +73,11 @@ class Handovers:
                 write_atomically(files.limits, text)
             ensure_file(files.usage, 0o666)
             ensure_readings(files.readings)
+
+
+def _is_limited(grants: Grants) -> bool:
+    """A MIG instance is its own limit."""
+    return not any(grant.mig for grant in grants)
 
 
 def _mount(source: Path, target: str, read_only: bool = True) -> Mount:

@@ -1,38 +1,42 @@
 """Our calls to kubelet."""
 
 import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
 
 from gpuslice.agent.guests import Devices
 from gpuslice.agent.identity import Listing
-from gpuslice.agent.proto.device_plugin_pb2 import Empty, Options, Registration
-from gpuslice.agent.proto.pod_resources_pb2 import Container, ListRequest, ListResponse
+from gpuslice.agent.proto import pod_resources_pb2 as messages
+from gpuslice.agent.proto.device_plugin_pb2 import Empty, Registration
 from gpuslice.dialects import native
-
-SOCKET_NAME = "gpuslice.sock"
-OPTIONS = Options(pre_start_required=True)
 
 # Without this, gRPC remembers a failed connection across channels, and backs off.
 _CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
 _RETRY_SECONDS = 0.02
 
 
+@dataclass(frozen=True)
+class Pinned:
+    """Exclusive CPUs, and our slots with the NUMA node that kubelet has for each."""
+
+    cpus: frozenset[int]
+    slots: dict[str, int | None]
+
+
 class Kubelet:
     """Each call has its own connection, since kubelet may have restarted after the last."""
 
     def __init__(self, folder: Path) -> None:
-        self.plugin_socket = folder / "device-plugins" / SOCKET_NAME
-        self._registry = folder / "device-plugins/kubelet.sock"
+        self.plugin_folder = folder / "device-plugins"
+        self.registry = self.plugin_folder / "kubelet.sock"
         self._pod_resources = folder / "pod-resources/kubelet.sock"
 
-    async def register(self) -> None:
-        registration = Registration(
-            version="v1beta1", socket_name=SOCKET_NAME, resource=native.GPU, options=OPTIONS
-        )
+    async def register(self, registration: Registration) -> None:
         method = "/v1beta1.Registration/Register"
-        Empty.FromString(await _call(self._registry, method, registration.SerializeToString()))
+        Empty.FromString(await _call(self.registry, method, registration.SerializeToString()))
 
     async def list_pods(self) -> Listing:
         return {
@@ -41,25 +45,50 @@ class Kubelet:
         }
 
     async def list_devices(self) -> Devices:
+        return {
+            pod: {each.name: _ids(each) for each in containers}
+            for pod, containers in (await self._containers()).items()
+        }
+
+    async def pinned_by_pod(self) -> dict[str, Pinned]:
+        return {pod: _pinned(containers) for pod, containers in (await self._containers()).items()}
+
+    async def allocatable(self) -> Pinned:
+        """All that there is to give, whether or not it has been given."""
+        reply = await self._ask("GetAllocatableResources")
+        return _pinned([messages.AllocatableResponse.FromString(reply)])
+
+    async def _containers(self) -> dict[str, list[messages.Container]]:
+        pods = messages.ListResponse.FromString(await self._ask("List")).pods
+        return {f"{pod.namespace}/{pod.name}": list(pod.containers) for pod in pods}
+
+    async def _ask(self, name: str) -> bytes:
         """Retries until cancelled: the API is rate limited, and starts late after a restart."""
-        method = "/v1.PodResourcesLister/List"
+        method, request = f"/v1.PodResourcesLister/{name}", messages.ListRequest()
         while True:
             try:
-                reply = await _call(self._pod_resources, method, ListRequest().SerializeToString())
+                return await _call(self._pod_resources, method, request.SerializeToString())
             except grpc.aio.AioRpcError:
                 await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            return {
-                f"{pod.namespace}/{pod.name}": {each.name: _ids(each) for each in pod.containers}
-                for pod in ListResponse.FromString(reply).pods
-            }
 
 
-def _ids(container: Container) -> dict[str, frozenset[str]]:
+def _ids(container: messages.Container) -> dict[str, frozenset[str]]:
     ids: dict[str, frozenset[str]] = {}
     for devices in container.devices:
         ids[devices.resource] = ids.get(devices.resource, frozenset()).union(devices.ids)
     return ids
+
+
+def _pinned(holders: Iterable[messages.Container | messages.AllocatableResponse]) -> Pinned:
+    cpus: set[int] = set()
+    slots: dict[str, int | None] = {}
+    for holder in holders:
+        cpus.update(holder.cpu_ids)
+        for devices in holder.devices:
+            if devices.resource == native.GPU:
+                numa = next((node.id for node in devices.topology.nodes), None)
+                slots |= dict.fromkeys(devices.ids, numa)
+    return Pinned(frozenset(cpus), slots)
 
 
 async def _call(socket: Path, method: str, request: bytes) -> bytes:

@@ -4,7 +4,6 @@ Each container is told its own figures, for drivers that do not show them inside
 """
 
 import asyncio
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,13 +14,13 @@ from gpuslice.agent import processes
 from gpuslice.agent.records import Record, RecordStore
 from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError
+from gpuslice.core.grants import Grant
 from gpuslice.core.units import MIB
 from gpuslice.hardware import activity
 from gpuslice.hardware.activity import CardActivity
+from gpuslice.hardware.warnings import warn_once
 from gpuslice.limiter import readings
 from gpuslice.limiter.usage import Source, Told, read_usage, readings_wanted
-
-log = logging.getLogger(__name__)
 
 _FIRST_DRIVER_WITH_ALL_INSIDE = 570
 _FIRST_DRIVER_WITH_CGROUP_LIMITS = 615
@@ -57,7 +56,6 @@ class Meter:
         self._driver = activity.driver_major()
         self._cards: dict[str, CardActivity] = {}
         self._limited: set[tuple[str, str]] = set()
-        self._warned: set[str] = set()
         self._wanted: dict[_Container, int] = {}
         self._took = 0.0
 
@@ -108,7 +106,7 @@ class Meter:
         try:
             self._cards.setdefault(card.uuid, CardActivity(card.uuid)).refresh()
         except InputError as error:
-            self._warn_once(str(error))
+            warn_once(str(error))
             return False
         return True
 
@@ -117,7 +115,7 @@ class Meter:
     ) -> list[Usage]:
         grants = record.grants_of(name)
         told = read_usage(self._store.files(record.uid, name).usage, grants) if grants else {}
-        limits = {g.uuid: None if g.memory_mib is None else g.memory_mib * MIB for g in grants}
+        limits = {grant.uuid: _limit_bytes(grant) for grant in grants}
         return [
             Usage(
                 pod=record.uid,
@@ -162,8 +160,8 @@ class Meter:
             if found and found.cgroup:
                 tenant = tenants[found.pod]
                 for grant in tenant.record.grants_of(tenant.names.get(found.container_id, "")):
-                    if grant.memory_mib is not None:
-                        wanted[found.cgroup, grant.uuid] = grant.memory_mib * MIB
+                    if (limit := _limit_bytes(grant)) is not None:
+                        wanted[found.cgroup, grant.uuid] = limit
         self._limited &= wanted.keys()
         for cgroup, uuid in wanted.keys() - self._limited:
             try:
@@ -172,9 +170,9 @@ class Meter:
                 activity.set_cgroup_limit(uuid, root / cgroup.lstrip("/"), wanted[cgroup, uuid])
                 self._limited.add((cgroup, uuid))
             except InputError as error:
-                self._warn_once(f"the driver's own memory limit cannot be set on {uuid}: {error}")
+                warn_once(f"the driver's own memory limit cannot be set on {uuid}: {error}")
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning("%s", message)
+
+def _limit_bytes(grant: Grant) -> int | None:
+    """A MIG instance holds its tenant by itself."""
+    return None if grant.memory_mib is None or grant.mig else grant.memory_mib * MIB

@@ -1,17 +1,15 @@
-"""The device plugin's gRPC server, which stays registered through kubelet's restarts."""
+"""A device plugin's gRPC server, which stays registered through kubelet's restarts."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import grpc
 
-from gpuslice.agent.admission import Admission
 from gpuslice.agent.guard import Refusal
-from gpuslice.agent.kubelet import OPTIONS, Kubelet
+from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.proto import device_plugin_pb2 as messages
-from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError
 
 T = TypeVar("T")
@@ -22,27 +20,47 @@ _SOCKET_POLL_SECONDS = 0.1
 _SILENCE_SECONDS = 5.0
 
 
+class Device(NamedTuple):
+    id: str
+    numa: int | None
+    healthy: bool = True
+
+
 class Plugin:
+    """Serves one resource."""
+
     def __init__(
-        self, kubelet: Kubelet, admission: Admission, on_connected: Callable[[bool], None]
+        self,
+        kubelet: Kubelet,
+        resource: str,
+        socket_name: str,
+        allocate: Callable[[frozenset[str]], Awaitable[messages.Handover]],
+        pre_start: Callable[[frozenset[str]], Awaitable[None]] | None = None,
+        on_connected: Callable[[bool], None] = lambda _: None,
     ) -> None:
         self._kubelet = kubelet
-        self._admission = admission
+        self._socket = kubelet.plugin_folder / socket_name
+        self._registration = messages.Registration(
+            version="v1beta1",
+            socket_name=socket_name,
+            resource=resource,
+            options=messages.Options(pre_start_required=pre_start is not None),
+        )
+        self._on_allocate = allocate
+        self._on_pre_start = pre_start
         self._on_connected = on_connected
-        self._slots: list[str] = []
-        self._slots_changed = asyncio.Event()
+        self._devices: Sequence[Device] = []
+        self._devices_changed = asyncio.Event()
         self._listeners = 0
 
-    def advertise(self, cards: Sequence[Card]) -> None:
-        """A slot only lets a container ask. It does not decide which card the container gets."""
-        slots = [f"{c.uuid}::{n}" for c in cards if not c.mig for n in range(c.max_tenants)]
-        if slots != self._slots:
-            self._slots = slots
-            self._slots_changed.set()
-            self._slots_changed = asyncio.Event()
+    def advertise(self, devices: Sequence[Device]) -> None:
+        if devices != self._devices:
+            self._devices = devices
+            self._devices_changed.set()
+            self._devices_changed = asyncio.Event()
 
     async def run(self) -> NoReturn:
-        socket = self._kubelet.plugin_socket
+        socket = self._socket
         if not socket.parent.is_dir():
             raise InputError(f"{socket.parent} does not exist; is kubelet here? See --kubelet-dir")
         while True:
@@ -59,11 +77,11 @@ class Plugin:
         """Returns when a restarting kubelet has deleted our socket."""
         clock = asyncio.get_running_loop().time
         register_at = warn_at = clock()
-        while self._kubelet.plugin_socket.exists():
+        while self._socket.exists():
             if not self._listeners and clock() >= register_at:
                 try:
-                    await self._kubelet.register()
-                    log.info("registered with kubelet")
+                    await self._kubelet.register(self._registration)
+                    log.info("registered %s with kubelet", self._registration.resource)
                     register_at = clock() + _SILENCE_SECONDS
                 except grpc.aio.AioRpcError as error:
                     if clock() >= warn_at:
@@ -85,7 +103,7 @@ class Plugin:
         return grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
 
     async def _options(self, _: messages.Empty, context: Any) -> messages.Options:
-        return OPTIONS
+        return self._registration.options
 
     async def _list_and_watch(
         self, _: messages.Empty, context: Any
@@ -94,10 +112,8 @@ class Plugin:
         self._on_connected(True)
         try:
             while True:
-                changed = self._slots_changed
-                yield messages.Slots(
-                    slots=[messages.Slot(id=slot, health="Healthy") for slot in self._slots]
-                )
+                changed = self._devices_changed
+                yield messages.Slots(slots=map(_as_message, self._devices))
                 await changed.wait()
         finally:
             self._listeners -= 1
@@ -107,14 +123,25 @@ class Plugin:
         self, request: messages.AllocateRequest, context: Any
     ) -> messages.AllocateResponse:
         handovers = [
-            await _answer(self._admission.allocate(frozenset(container.ids)), context)
+            await _answer(self._on_allocate(frozenset(container.ids)), context)
             for container in request.containers
         ]
         return messages.AllocateResponse(containers=handovers)
 
     async def _pre_start(self, request: messages.SlotIds, context: Any) -> messages.Empty:
-        await _answer(self._admission.pre_start(frozenset(request.ids)), context)
+        if self._on_pre_start is not None:
+            await _answer(self._on_pre_start(frozenset(request.ids)), context)
         return messages.Empty()
+
+
+def _as_message(device: Device) -> messages.Slot:
+    """kubelet takes a NUMA node of -1 for a real one, so an unknown node is left out."""
+    nodes = [] if device.numa is None else [messages.NumaNode(id=device.numa)]
+    return messages.Slot(
+        id=device.id,
+        health="Healthy" if device.healthy else "Unhealthy",
+        topology=messages.Topology(nodes=nodes) if nodes else None,
+    )
 
 
 async def _answer(decision: Awaitable[T], context: Any) -> T:

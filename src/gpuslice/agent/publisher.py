@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from gpuslice.agent.guard import Guard
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
-from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, INVENTORY
+from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, INVENTORY, MadeInstances
 from gpuslice.kube.api import NODES, Api, ApiError, leases_path, pod_path
 from gpuslice.kube.objects import KubeNode, Metadata
 from gpuslice.kube.service import woken
@@ -23,13 +26,21 @@ _RETRY_SECONDS = 1.0
 
 
 class Publisher:
-    def __init__(self, api: Api, guard: Guard, node: str, namespace: str) -> None:
+    def __init__(
+        self,
+        api: Api,
+        guard: Guard,
+        node: str,
+        namespace: str,
+        made: Callable[[], MadeInstances | None] = lambda: None,
+    ) -> None:
         self.node: KubeNode | None = None
         # As we last derived them, which tells ours from others'. None leaves labels alone.
         self.labels: dict[str, str] | None = None
         self._api = api
         self._guard = guard
         self._name = node
+        self._made = made
         self._leases = leases_path(namespace)
         self._woken = asyncio.Event()
         self._serving = False
@@ -75,7 +86,10 @@ class Publisher:
         if (node := self.node) is None:
             return
         # The inventory goes first, so that the scheduler never hears us and trusts an old one.
-        path, inventory = f"{NODES}/{self._name}", self._guard.inventory()
+        path, inventory = (
+            f"{NODES}/{self._name}",
+            replace(self._guard.inventory(), made=self._made()),
+        )
         await self._label(path, node.metadata, node_labels(inventory.cards))
         await self._annotate(path, node.metadata, INVENTORY, stored.encode(inventory))
         if self._announced != self._serving or time.monotonic() >= self._renew_at:

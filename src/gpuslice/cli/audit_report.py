@@ -43,9 +43,11 @@ def as_text(audit: Audit, shown: Sequence[CardAudit]) -> str:
     summary = f"Oversold: {number} of {counted(len(audit.cards), 'card')}."
     if audit.unknown:
         summary += f" On an unknown card: {counted(len(audit.unknown), 'pod')}."
+    cards = [card_report(card) for card in shown]
     parts = [
         _tenant_table(shown),
-        _card_table(shown),
+        _card_table(cards),
+        reports.card_remarks(cards),
         "\n".join(map(plain, audit.notes)),
         "\n".join(map(plain, [*findings, summary])),
     ]
@@ -61,7 +63,7 @@ def _tenant_table(cards: Sequence[CardAudit]) -> str:
     return table(("NODE", "CARD", "POD", "SYSTEM", "MEMORY_MIB", "COMPUTE"), rows) if rows else ""
 
 
-def _card_table(cards: Sequence[CardAudit]) -> str:
+def _card_table(cards: Sequence[AuditedCard]) -> str:
     rows = [
         (
             c.node,
@@ -73,7 +75,7 @@ def _card_table(cards: Sequence[CardAudit]) -> str:
             c.booked_compute,
             c.status.value,
         )
-        for c in map(card_report, cards)
+        for c in cards
     ]
     header = ("NODE", "CARD", "MODEL", "BOOKABLE_MIB", "BOOKED", "FREE", "COMPUTE", "STATUS")
     return table(header, rows) if rows else ""

@@ -9,7 +9,7 @@ import typer
 from gpuslice.cli.options import AliyunUnit, Dialects, NamespaceDialects
 from gpuslice.cli.output import log_as_service
 from gpuslice.core import units
-from gpuslice.core.cards import DEFAULT_TENANTS
+from gpuslice.core.cards import DEFAULT_TENANTS, TopologyPolicy
 from gpuslice.core.errors import InputError
 from gpuslice.core.policies import DEFAULT_POLICY, policy_named
 
@@ -77,6 +77,47 @@ def agent(
     cdi_kind: Annotated[
         str, typer.Option(help="The CDI kind whose devices are named by card UUID.")
     ] = "nvidia.com/gpu",
+    cdi_dir: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where the runtime reads CDI specs; may be repeated. Those for dynamic MIG go in "
+            "the last. Default: /etc/cdi and /var/run/cdi.",
+        ),
+    ] = None,
+    dynamic_mig: Annotated[
+        str,
+        typer.Option(
+            metavar="CARDS",
+            help="Make MIG instances as pods need them on these cards: indexes, UUIDs or all. The "
+            "node's annotation gpuslice.io/dynamic-mig wins over this.",
+        ),
+    ] = "",
+    topology_policy: Annotated[
+        Literal["auto", "none", "best-effort", "restricted", "single-numa-node"],
+        typer.Option(help="kubelet's topology manager policy. auto reads it from kubelet."),
+    ] = "auto",
+    recovery: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            metavar="SECONDS",
+            help="How long an unhealthy card must pass its checks before it is used again.",
+        ),
+    ] = 120,
+    passthrough: Annotated[
+        bool, typer.Option("--passthrough", help="Also offer VFIO cards and vGPUs to KubeVirt.")
+    ] = False,
+    passthrough_name: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ID=NAME", help="Pin a PCI device ID's resource name; may be repeated."
+        ),
+    ] = None,
+    pci_ids: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The PCI ID database. Default: the system's, if any."),
+    ] = None,
     headroom: Annotated[
         str, typer.Option(metavar="SIZE", help="Memory on each card that is never booked.")
     ] = "0",
@@ -115,18 +156,29 @@ def agent(
     namespace: _Namespace = "gpuslice",
 ) -> None:
     """Publish this node's cards and hand them to containers."""
+    from gpuslice.agent.passthrough import resource_names
     from gpuslice.agent.service import Settings, serve
+    from gpuslice.agent.survey import CardSettings
     from gpuslice.kube.service import run_service
 
     try:
         headroom_mib = units.requested_mib(headroom)
     except InputError as error:
         raise InputError(f"--headroom: {error}") from error
+    if (passthrough_name or pci_ids) and not passthrough:
+        raise InputError("--passthrough-name and --pci-ids need --passthrough beside them")
     settings = Settings(
         node=node_name or socket.gethostname().lower(),
         cdi_kind=cdi_kind if handover == "cdi" else None,
-        headroom_mib=headroom_mib,
-        tenants=tenants,
+        cdi_dirs=tuple(cdi_dir or (Path("/etc/cdi"), Path("/var/run/cdi"))),
+        cards=CardSettings(
+            headroom_mib=headroom_mib,
+            tenants=tenants,
+            dynamic_mig=dynamic_mig,
+            recovery_seconds=recovery,
+        ),
+        topology_policy=None if topology_policy == "auto" else TopologyPolicy(topology_policy),
+        passthrough=resource_names(pci_ids, passthrough_name or []) if passthrough else None,
         state_dir=state_dir.absolute(),
         kubelet_dir=kubelet_dir.absolute(),
         burst=burst,

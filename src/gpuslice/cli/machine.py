@@ -11,7 +11,7 @@ from gpuslice.cli.options import Output
 from gpuslice.cli.output import Format, say, table
 from gpuslice.core import units
 from gpuslice.core.errors import InputError
-from gpuslice.core.requests import MOST_CARDS, Request
+from gpuslice.core.requests import MOST_CARDS, Numa, Request
 
 if TYPE_CHECKING:
     from gpuslice.simulator.machine import SimulatedMachine
@@ -41,6 +41,12 @@ def run(
         bool, typer.Option("--burst", help="Pass that share while the card is otherwise idle.")
     ] = False,
     gpus: Annotated[int, typer.Option(min=1, max=MOST_CARDS, help="How many cards.")] = 1,
+    numa: Annotated[
+        Numa,
+        typer.Option(
+            help="Take cards from one NUMA node, and keep the command on its CPUs and memory."
+        ),
+    ] = Numa.PREFER,
     wait: Annotated[
         bool, typer.Option("--wait", help="Queue for room, in order of arrival.")
     ] = False,
@@ -63,7 +69,7 @@ def run(
         say(f"warning: {warning}")
     on_wait = (lambda reason: say(f"waiting: {reason}")) if wait else None
     try:
-        status = run_command(command, request, State(folder), on_wait, burst)
+        status = run_command(command, request, State(folder), on_wait, burst, numa)
     except NoRoom as refusal:
         say(f"no room: {refusal}")
         raise typer.Exit(NO_ROOM) from None

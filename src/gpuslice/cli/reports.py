@@ -29,6 +29,12 @@ class PodReport(Struct):
     grants: list[GrantReport]
 
 
+class InstanceReport(Struct):
+    profile: str
+    memory_mib: int
+    status: str
+
+
 class CardReport(Struct):
     node: str
     index: int
@@ -39,10 +45,17 @@ class CardReport(Struct):
     booked_mib: int | None
     free_mib: int | None
     uuid: str | None
+    mig: str | None
+    instances: list[InstanceReport]
+    fault: str | None
+    cordoned: bool
 
 
 def pod_report(outcome: Outcome) -> PodReport:
-    grants = [GrantReport(g.container, g.index, g.memory_mib, g.compute) for g in outcome.grants]
+    grants = [
+        GrantReport(g.container, g.index, g.memory_mib, g.compute, g.mig.profile if g.mig else None)
+        for g in outcome.grants
+    ]
     pod = outcome.pod
     return PodReport(pod.namespace, pod.name, outcome.status, outcome.node, outcome.reason, grants)
 
@@ -67,7 +80,36 @@ def card_report(node: str, state: CardState) -> CardReport:
         booked_mib=None if unknown else booked.memory_mib,
         free_mib=state.free_mib,
         uuid=None if card.uuid.startswith(MADE_UP) else card.uuid,
+        mig="dynamic" if card.profiles else "fixed" if card.mig else None,
+        instances=_instance_reports(state) if card.mig else [],
+        fault=card.fault,
+        cordoned=card.cordoned,
     )
+
+
+def _instance_reports(state: CardState) -> list[InstanceReport]:
+    by_start = {
+        each.start: InstanceReport(
+            each.profile, each.memory_mib, "unusable" if each.unusable else "free"
+        )
+        for each in state.card.instances
+    }
+    for each in state.held:
+        by_start[each.start] = InstanceReport(each.profile, each.memory_mib, "booked")
+    return [report for _, report in sorted(by_start.items())]
+
+
+def card_remarks(cards: Iterable[CardReport]) -> str:
+    """What the tables have no column for."""
+    lines = []
+    for card in cards:
+        remarks = ["is cordoned"] if card.cordoned else []
+        remarks += [f"is unhealthy: {card.fault}"] if card.fault else []
+        if card.mig:
+            instances = ", ".join(f"{each.profile} {each.status}" for each in card.instances)
+            remarks.append(f"has {card.mig} MIG: {instances or 'no instances'}")
+        lines += [plain(f"Card {card.index} of {card.node} {remark}.") for remark in remarks]
+    return "\n".join(lines)
 
 
 def as_json(report: object) -> str:
@@ -81,14 +123,23 @@ def pod_table(pods: Sequence[PodReport]) -> str:
     for pod in pods:
         start: list[str | int | None] = [f"{pod.namespace}/{pod.name}", pod.status, pod.node]
         rows += [
-            [*start, grant.container, grant.card, grant.memory_mib, grant.compute or None]
+            [
+                *start,
+                grant.container,
+                grant.card,
+                grant.memory_mib,
+                grant.compute or None,
+                grant.mig,
+            ]
             for grant in pod.grants
-        ] or [[*start, None, None, None, None]]
-    header = ("POD", "STATUS", "NODE", "CONTAINER", "CARD", "MEMORY_MIB", "COMPUTE")
+        ] or [[*start, None, None, None, None, None]]
+    header = ["POD", "STATUS", "NODE", "CONTAINER", "CARD", "MEMORY_MIB", "COMPUTE"]
+    header += ["MIG"] if any(row[-1] for row in rows) else []
     reasons = [plain(pod.reason) for pod in pods if pod.reason]
     return "\n\n".join(filter(None, [table(header, rows), "\n".join(reasons)]))
 
 
 def card_table(cards: Sequence[CardReport]) -> str:
     header = ("NODE", "CARD", "MODEL", "NUMA", "TOTAL_MIB", "BOOKABLE", "BOOKED", "FREE")
-    return table(header, [msgspec.structs.astuple(card)[: len(header)] for card in cards])
+    rows = [msgspec.structs.astuple(card)[: len(header)] for card in cards]
+    return "\n\n".join(filter(None, [table(header, rows), card_remarks(cards)]))

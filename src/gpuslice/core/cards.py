@@ -1,7 +1,10 @@
 """Cards and the nodes that hold them."""
 
+import enum
+
 from msgspec import Struct
 
+from gpuslice.core.mig import Instance, Profile
 from gpuslice.core.units import Count
 
 DEFAULT_TENANTS = 32
@@ -23,10 +26,23 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mig: bool = False
     minor: Count | None = None  # the N of /dev/nvidiaN, which need not be the index
     capability: tuple[Count, Count] | None = None
+    # Its row of `nvidia-smi topo -m`, such as "X NV12 SYS": a word for each card index.
+    links: str = ""
+    # In MIG mode: the instances that it has, other than those made for pods, and those that it may
+    # make. Only a card marked for dynamic MIG has profiles.
+    instances: tuple[Instance, ...] = ()
+    profiles: tuple[Profile, ...] = ()
+    # Either keeps new workloads off it.
+    fault: str | None = None
+    cordoned: bool = False
 
     @property
     def device_number(self) -> int:
         return self.index if self.minor is None else self.minor
+
+    @property
+    def is_bare_mig(self) -> bool:
+        return self.mig and not (self.instances or self.profiles)
 
     @property
     def usable_mib(self) -> int | None:
@@ -37,8 +53,11 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def bookable_mib(self) -> int | None:
+        if self.profiles:
+            lost = sum(each.memory_mib for each in self.instances if each.unusable)
+            return max(0, max(profile.memory_mib for profile in self.profiles) - lost)
         if self.mig:
-            return 0
+            return sum(each.memory_mib for each in self.instances if not each.unusable)
         usable = self.usable_mib
         return None if usable is None else max(0, usable - self.unmanaged_mib)
 
@@ -48,6 +67,26 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return 2048 if self.total_mib is None else min(2048, self.total_mib // 8)
 
 
+class TopologyPolicy(enum.StrEnum):
+    """kubelet's names."""
+
+    NONE = "none"
+    BEST_EFFORT = "best-effort"
+    RESTRICTED = "restricted"
+    SINGLE_NUMA_NODE = "single-numa-node"
+
+
+class Alignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A kubelet that aligns CPUs with devices. The field names are part of the inventory format."""
+
+    policy: TopologyPolicy
+    # CPUs that a container can have to itself, by NUMA node. Empty unless kubelet pins any.
+    cpus: dict[int, Count] = {}
+    free_cpus: dict[int, int] = {}
+    # The UIDs of our pods whose CPUs `free_cpus` leaves out already.
+    counted: tuple[str, ...] = ()
+
+
 class Node(Struct, frozen=True):
     """A machine. CPU and host memory of None are not limited."""
 
@@ -55,3 +94,4 @@ class Node(Struct, frozen=True):
     cards: tuple[Card, ...] = ()
     cpu_milli: int | None = None
     host_memory_mib: int | None = None
+    alignment: Alignment | None = None

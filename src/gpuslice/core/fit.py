@@ -4,9 +4,10 @@ import enum
 from collections.abc import Sequence
 
 from gpuslice.core.cards import FULL_COMPUTE
-from gpuslice.core.grants import Grant, stages
+from gpuslice.core.grants import Grant, instances_of, peak, stages
 from gpuslice.core.ledger import CardState, NodeState
-from gpuslice.core.requests import CardFilter, PodRequest
+from gpuslice.core.mig import overlap, slices_of
+from gpuslice.core.requests import CardFilter, PodRequest, Role
 
 
 class Misfit(enum.Enum):
@@ -15,6 +16,11 @@ class Misfit(enum.Enum):
     MODEL = "of another model"
     EXCLUDED = "ruled out by UUID"
     MIG = "in MIG mode"
+    NO_MIG = "not in MIG mode"
+    NO_SUCH_INSTANCE = "with no such instance"
+    INSTANCES_TAKEN = "with no such instance free"
+    FAULT = "unhealthy"
+    CORDONED = "cordoned"
     UNKNOWN_SIZE = "of unknown size"
     TAKEN_WHOLE = "taken whole"
     SHARED = "in use"
@@ -25,18 +31,29 @@ class Misfit(enum.Enum):
 
 
 def misfit(state: CardState, grants: Sequence[Grant], accepted: CardFilter) -> Misfit | None:
-    """Why one pod's `grants` on this card, in start order, cannot be added to it."""
+    """Why one pod's `grants` on this card, in start order, cannot be added to it.
+
+    There are none if the card has no MIG instance that would serve the pod.
+    """
     card, taken = state.card, state.taken
     if not accepted.accepts_model(card):
         return Misfit.MODEL
     if not accepted.accepts_uuid(card):
         return Misfit.EXCLUDED
-    if card.mig:
+    if not grants:
+        return Misfit.NO_SUCH_INSTANCE if card.mig else Misfit.NO_MIG
+    if card.mig and any(grant.mig is None for grant in grants):
         return Misfit.MIG
+    if card.fault is not None:
+        return Misfit.FAULT
+    if card.cordoned:
+        return Misfit.CORDONED
     if taken.whole:
         return Misfit.TAKEN_WHOLE
     if accepted.only_unused and taken.tenants:
         return Misfit.SHARED
+    if card.mig:
+        return _instance_misfit(state, grants)
     bookable = card.bookable_mib
     if bookable is None and not all(grant.whole for grant in grants):
         return Misfit.UNKNOWN_SIZE
@@ -53,6 +70,37 @@ def misfit(state: CardState, grants: Sequence[Grant], accepted: CardFilter) -> M
         if total.tenants > card.max_tenants:
             return Misfit.TENANTS
     return None
+
+
+def _instance_misfit(state: CardState, grants: Sequence[Grant]) -> Misfit | None:
+    card, wanted = state.card, instances_of(grants)
+    to_make = [each for each in wanted if not each.devices]
+    if overlap(wanted) or slices_of(wanted) & state.taken_slices or _shares_one(grants):
+        return Misfit.INSTANCES_TAKEN
+    if to_make:
+        if slices_of(to_make) & slices_of(card.instances):
+            return Misfit.INSTANCES_TAKEN
+        # By their starts, since an instance that exists may be booked too.
+        kinds = {
+            e.start: e.profile for e in (*card.instances, *state.awaited, *state.held, *wanted)
+        }
+        names, new = list(kinds.values()), {each.profile for each in to_make}
+        if any(names.count(each.name) > each.most for each in card.profiles if each.name in new):
+            return Misfit.INSTANCES_TAKEN
+    if state.taken.tenants + peak(grants).tenants > card.max_tenants:
+        return Misfit.TENANTS
+    return None
+
+
+def _shares_one(grants: Sequence[Grant]) -> bool:
+    """Whether two containers that run at once would have the same instance."""
+    running = set()
+    for grant in grants:
+        if grant.mig in running:
+            return True
+        if grant.role is not Role.INIT:
+            running.add(grant.mig)
+    return False
 
 
 def lacks_cpu(node: NodeState, pod: PodRequest) -> bool:

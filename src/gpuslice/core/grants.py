@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 
 from gpuslice.core.cards import FULL_COMPUTE, Card
+from gpuslice.core.instances import instances_for, same_profile
+from gpuslice.core.mig import Instance
 from gpuslice.core.quotas import Charge
 from gpuslice.core.requests import Request, Role
 from gpuslice.core.units import Count
@@ -21,6 +23,11 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory_mib: Count | None  # None only for a whole card of unknown size
     compute: Count = 0
     whole: bool = False
+    mig: Instance | None = None
+
+    def describe(self) -> str:
+        instance = "" if self.mig is None else f" in {self.mig.profile} at slice {self.mig.start}"
+        return f"{self.memory_mib} MiB{instance} on card {self.index}"
 
 
 Grants = tuple[Grant, ...]
@@ -67,6 +74,29 @@ def grant_for(request: Request, card: Card) -> Grant:
     )
 
 
+def instance_grant(request: Request, card: Card, instance: Instance) -> Grant:
+    return Grant(
+        container=request.container,
+        role=request.role,
+        uuid=card.uuid,
+        index=card.index,
+        memory_mib=instance.memory_mib,
+        compute=instance.compute,
+        mig=instance,
+    )
+
+
+def possible_grants(request: Request, card: Card) -> list[Grant]:
+    if request.mig:
+        return [instance_grant(request, card, each) for each in instances_for(request, card)]
+    return [grant_for(request, card)]
+
+
+def instances_of(grants: Iterable[Grant]) -> list[Instance]:
+    """Of one pod's grants on one card. An init container may borrow another container's."""
+    return list(dict.fromkeys(grant.mig for grant in grants if grant.mig is not None))
+
+
 def _means_all(request: Request, card: Card) -> bool:
     if not request.up_to_total or request.memory_mib is None or card.total_mib is None:
         return False
@@ -85,8 +115,13 @@ def stages(grants: Iterable[Grant]) -> Iterator[Load]:
     yield running
 
 
-def peak(grants: Iterable[Grant]) -> Load:
+def peak(grants: Sequence[Grant]) -> Load:
     loads = list(stages(grants))
+    if grants and grants[0].mig is not None:
+        # A pod keeps its instances for as long as it lives.
+        held = instances_of(grants)
+        memory, compute = sum(e.memory_mib for e in held), sum(e.compute for e in held)
+        return Load(memory, compute, max(load.tenants for load in loads))
     if len(loads) == 1:
         return loads[0]
     return Load(
@@ -124,7 +159,7 @@ def answers(grants: Sequence[Grant], requests: Sequence[Request]) -> bool:
     wanted = [request for request in requests for _ in range(request.cards)]
     if len(wanted) != len(grants):
         return False
-    if len({(grant.container, grant.uuid) for grant in grants}) != len(grants):
+    if len({(grant.container, grant.uuid, grant.mig) for grant in grants}) != len(grants):
         return False
     pairs = list(zip(grants, wanted, strict=True))
     if len({grant.uuid for grant, request in pairs if request.together}) > 1:
@@ -135,6 +170,8 @@ def answers(grants: Sequence[Grant], requests: Sequence[Request]) -> bool:
 def _could_answer(grant: Grant, request: Request) -> bool:
     if (grant.container, grant.role) != (request.container, request.role):
         return False
+    if request.mig or grant.mig is not None:
+        return request.mig and _could_be_its_instance(grant, request)
     if grant.compute != request.compute:
         return False
     if grant.whole and request.up_to_total and request.memory_mib is not None:
@@ -144,3 +181,15 @@ def _could_answer(grant: Grant, request: Request) -> bool:
         and request.memory_mib in (None, grant.memory_mib)
         and (grant.whole or grant.memory_mib is not None)
     )
+
+
+def _could_be_its_instance(grant: Grant, request: Request) -> bool:
+    instance = grant.mig
+    if instance is None or grant.whole:
+        return False
+    if (grant.memory_mib, grant.compute) != (instance.memory_mib, instance.compute):
+        return False
+    if request.profile is not None:
+        return same_profile(instance.profile, request.profile)
+    enough = request.up_to_total or instance.memory_mib >= (request.memory_mib or 0)
+    return enough and instance.compute >= request.compute

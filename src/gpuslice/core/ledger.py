@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.core.cards import FULL_COMPUTE, Card, Node
-from gpuslice.core.grants import NO_LOAD, Grants, Load, charge, peaks
+from gpuslice.core.cards import FULL_COMPUTE, Alignment, Card, Node
+from gpuslice.core.grants import NO_LOAD, Grants, Load, by_card, charge, instances_of, peaks
+from gpuslice.core.mig import Instance, overlap, slices_of
 from gpuslice.core.quotas import NO_CHARGE, Charge
 
 
@@ -21,6 +22,7 @@ class Booking(Struct, frozen=True, kw_only=True):
     grants: Grants = ()
     cpu_milli: int = 0
     host_memory_mib: int = 0
+    exclusive_cpus: int = 0
     # The owner is held until its cards have room. Nothing is booked, but newcomers keep clear.
     waiting: bool = False
     # The owner may be using any card of the node, so the node takes no more.
@@ -34,6 +36,9 @@ class CardState(Struct, frozen=True):
     card: Card
     booked: Load = NO_LOAD
     queued: Load = NO_LOAD
+    # The MIG instances among those.
+    held: tuple[Instance, ...] = ()
+    awaited: tuple[Instance, ...] = ()
 
     @property
     def taken(self) -> Load:
@@ -47,7 +52,11 @@ class CardState(Struct, frozen=True):
 
     @property
     def oversold(self) -> bool:
-        return (self.free_mib or 0) < 0 or self.booked.compute > FULL_COMPUTE
+        return (self.free_mib or 0) < 0 or self.booked.compute > FULL_COMPUTE or overlap(self.held)
+
+    @property
+    def taken_slices(self) -> int:
+        return slices_of((*self.held, *self.awaited))
 
     @property
     def room_mib(self) -> int:
@@ -61,14 +70,26 @@ class NodeState(Struct, frozen=True):
     free_cpu_milli: int | None = None
     free_host_memory_mib: int | None = None
     unknown_owners: tuple[str, ...] = ()
+    alignment: Alignment | None = None
 
     def emptied(self) -> "NodeState":
         """The same cards once every booking has ended."""
         return NodeState(self.name, tuple(CardState(state.card) for state in self.cards))
 
     def idle(self) -> "NodeState":
-        """The same cards without unmanaged memory either, to tell "not now" from "never"."""
-        cards = (replace(state.card, unmanaged_mib=0) for state in self.cards)
+        """The same cards without anything else that may pass, to tell "not now" from "never"."""
+        cards = (
+            replace(
+                state.card,
+                unmanaged_mib=0,
+                fault=None,
+                cordoned=False,
+                instances=()
+                if state.card.profiles
+                else tuple(replace(e, unusable=not e.devices) for e in state.card.instances),
+            )
+            for state in self.cards
+        )
         return NodeState(self.name, tuple(map(CardState, cards)))
 
 
@@ -80,6 +101,8 @@ class _Totals:
     booked: dict[str, Load] = field(default_factory=dict)
     queued: dict[str, Load] = field(default_factory=dict)
     unknown_owners: dict[str, str] = field(default_factory=dict)
+    # Those that hold more than can be added up: MIG instances, or CPUs of a NUMA node.
+    particular: dict[str, Booking] = field(default_factory=dict)
 
 
 class Ledger:
@@ -152,6 +175,10 @@ class Ledger:
             totals.unknown_owners[key] = booking.owner
         else:
             totals.unknown_owners.pop(key, None)
+        if sign > 0 and (booking.exclusive_cpus or any(grant.mig for grant in booking.grants)):
+            totals.particular[key] = booking
+        else:
+            totals.particular.pop(key, None)
         if not totals.bookings:
             del self._totals[booking.node]
         self._states.pop(booking.node, None)
@@ -164,10 +191,36 @@ def _state(node: Node, totals: _Totals) -> NodeState:
         )
         for card in node.cards
     )
+    if totals.particular:
+        cards = tuple(_with_instances(state, totals.particular.values()) for state in cards)
     return NodeState(
         node.name,
         cards,
         None if node.cpu_milli is None else node.cpu_milli - totals.cpu_milli,
         None if node.host_memory_mib is None else node.host_memory_mib - totals.host_memory_mib,
         tuple(totals.unknown_owners.values()),
+        node.alignment and _less_booked_cpus(node.alignment, node.cards, totals.particular),
     )
+
+
+def _with_instances(state: CardState, bookings: Iterable[Booking]) -> CardState:
+    held: list[Instance] = []
+    awaited: list[Instance] = []
+    for booking in bookings:
+        on_card = by_card(booking.grants).get(state.card.uuid, ())
+        (awaited if booking.waiting else held).extend(instances_of(on_card))
+    return replace(state, held=tuple(held), awaited=tuple(awaited))
+
+
+def _less_booked_cpus(
+    alignment: Alignment, cards: Iterable[Card], bookings: Mapping[str, Booking]
+) -> Alignment:
+    """Until kubelet has given a pod its CPUs, they count on each NUMA node where they may come."""
+    numa_of = {card.uuid: card.numa for card in cards}
+    free = dict(alignment.free_cpus)
+    for key, booking in bookings.items():
+        if key not in alignment.counted:
+            near = {numa_of.get(grant.uuid) for grant in booking.grants}
+            for numa in [numa for numa in free if numa in near] or list(free):
+                free[numa] -= booking.exclusive_cpus
+    return replace(alignment, free_cpus=free)

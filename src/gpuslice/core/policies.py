@@ -1,10 +1,12 @@
 """Policies choose among the places that fit. They cannot make anything fit."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from gpuslice.core.errors import InvalidRequest
-from gpuslice.core.grants import Grant, Grants, peaks
+from gpuslice.core.grants import Grant, Grants, instances_of, peaks
 from gpuslice.core.ledger import CardState, NodeState
+from gpuslice.core.mig import prospects, slices_of
 
 
 class Policy(Protocol):
@@ -15,20 +17,35 @@ class Policy(Protocol):
     def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]: ...
 
 
+def prospects_lost(state: CardState, grants: Iterable[Grant]) -> int:
+    """What a card could be asked for now, and no longer once it has made these instances."""
+    card = state.card
+    before = state.taken_slices | slices_of(card.instances)
+    after = before | slices_of(instances_of(grants))
+    return prospects(card.profiles, before) - prospects(card.profiles, after)
+
+
 class BestFit:
-    """Leaves the least memory on the chosen cards, then takes the fullest node."""
+    """Leaves the least memory on the chosen cards, then takes the fullest node.
+
+    With MIG it rules out the fewest future instances, in the place of leaving the least memory.
+    """
 
     def card_cost(self, state: CardState, grant: Grant) -> int:
+        if grant.mig is not None:
+            return prospects_lost(state, [grant])
         return state.room_mib - (grant.memory_mib or 0)
 
     def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
         loads = peaks(grants)
-        left_on_cards = sum(
-            state.room_mib - loads[state.card.uuid].memory_mib
+        on_cards = sum(
+            prospects_lost(state, (grant for grant in grants if grant.uuid == state.card.uuid))
+            if state.card.mig
+            else state.room_mib - loads[state.card.uuid].memory_mib
             for state in node.cards
             if state.card.uuid in loads
         )
-        return left_on_cards, sum(state.room_mib for state in node.cards)
+        return on_cards, sum(state.room_mib for state in node.cards)
 
 
 class Spread:

@@ -5,17 +5,22 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from gpuslice.core.alignment import is_aligned
 from gpuslice.core.cards import FULL_COMPUTE
 from gpuslice.core.fit import Misfit, lacks_cpu, lacks_host_memory, misfit, node_is_open
-from gpuslice.core.grants import charge, grant_for
+from gpuslice.core.grants import charge, grant_for, possible_grants
 from gpuslice.core.ledger import CardState, NodeState
 from gpuslice.core.placement import place, placements
 from gpuslice.core.policies import BestFit
-from gpuslice.core.requests import PodRequest, Request
+from gpuslice.core.requests import Numa, PodRequest, Request
 from gpuslice.core.units import counted
 
 _Miss = tuple[NodeState, CardState, Misfit]
-_NEVER = (Misfit.MODEL, Misfit.EXCLUDED, Misfit.MIG, Misfit.UNKNOWN_SIZE)
+_OUT_OF_USE = (Misfit.FAULT, Misfit.CORDONED)
+_NEVER = (
+    *(Misfit.MODEL, Misfit.EXCLUDED, Misfit.UNKNOWN_SIZE),
+    *(Misfit.MIG, Misfit.NO_MIG, Misfit.NO_SUCH_INSTANCE),
+)
 
 
 def explain(
@@ -28,7 +33,11 @@ def explain(
     open_nodes = [node for node in nodes if node_is_open(node, pod)]
     sentences = [f"{subject} wants {_wish(pod)}."]
     if open_nodes:
-        sentences += _about_quota(pod, open_nodes) or _about_cards(pod, open_nodes)
+        sentences += (
+            _about_quota(pod, open_nodes)
+            or _about_cpus(pod, open_nodes)
+            or _about_cards(pod, open_nodes)
+        )
     sentences += _about_closed_nodes(pod, nodes)
     if skipped:
         left_out = ", ".join(f"{counted(n, 'node')} {why}" for why, n in skipped.items())
@@ -86,6 +95,23 @@ def _about_quota(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
     return []
 
 
+def _about_cpus(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
+    """Nothing, unless the pod would have a place without CPUs of its own."""
+    aligned = {node.name: node for node in nodes if is_aligned(node, pod)}
+    found = place(aligned.values(), replace(pod, exclusive_cpus=0), BestFit())
+    if found is None or (alignment := aligned[found.node].alignment) is None:
+        return []
+    free = ", ".join(
+        f"{max(count, 0)} on NUMA node {numa}"
+        for numa, count in sorted(alignment.free_cpus.items())
+    )
+    cpus = counted(pod.exclusive_cpus, "exclusive CPU")
+    return [
+        f"No NUMA node has room for that and for its {cpus}.",
+        f"{found.node} has the cards, and these CPUs free: {free}.",
+    ]
+
+
 def _about_cards(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
     if not any(node.cards for node in nodes):
         return [f"There is no card on {counted(len(nodes), 'node')}."]
@@ -108,30 +134,52 @@ def _about_request(request: Request, pod: PodRequest, nodes: Sequence[NodeState]
     fitting: Counter[str] = Counter()
     for node in nodes:
         for state in node.cards:
-            if why := misfit(state, [grant_for(request, state.card)], pod.filter):
+            grants = possible_grants(request, state.card)
+            whys = [misfit(state, [grant], pod.filter) for grant in grants]
+            if None in whys:
+                fitting[node.name] += whys.count(None)
+            elif why := whys[0] if whys else misfit(state, [], pod.filter):
                 misses.append((node, state, why))
-            else:
-                fitting[node.name] += 1
 
     sentences = []
+    near = [miss for miss in misses if miss[2] not in (*_NEVER, *_OUT_OF_USE)]
     if fitting:
-        name, most = fitting.most_common(1)[0]
-        sentences.append(
-            f"{name} has {most} such cards, but not {request.cards} on one NUMA node."
-            if most >= request.cards
-            else f"The most such cards on one node is {most} ({name})."
-        )
-    elif near := [miss for miss in misses if miss[2] not in _NEVER]:
+        sentences.append(_too_few(request, pod, *fitting.most_common(1)[0]))
+    elif near and not request.mig:
         sentences.append(_nearest_miss(request, near))
-    elif any(why is Misfit.MODEL for _, _, why in misses):
+    elif request.mig and (kinds := _instance_kinds(misses)) and not near:
+        sentences.append(f"The instances here are {', '.join(kinds[:8])}.")
+    elif not near and any(why is Misfit.MODEL for _, _, why in misses):
         models = sorted({state.card.model for _, state, _ in misses})
         sentences.append(f"The models here are {', '.join(models[:8])}.")
+    elif not near and any(why is Misfit.MIG for _, _, why in misses):
+        sentences.append("A card in MIG mode serves only requests for MIG instances.")
+    if sick := next((miss for miss in misses if miss[2] is Misfit.FAULT), None):
+        card = sick[1].card
+        sentences.append(f"Card {card.index} of {sick[0].name} is unhealthy: {card.fault}.")
 
     tally = Counter(why for _, _, why in misses)
     if tally:
         parts = ", ".join(f"{number} {why.value}" for why, number in tally.most_common())
-        sentences.append(f"Of {counted(len(misses) + fitting.total(), 'card')}: {parts}.")
+        cards = counted(sum(len(node.cards) for node in nodes), "card")
+        sentences.append(f"Of {cards}: {parts}.")
     return sentences
+
+
+def _too_few(request: Request, pod: PodRequest, node: str, most: int) -> str:
+    things = "instances" if request.mig else "cards"
+    if most < request.cards:
+        return f"The most such {things} on one node is {most} ({node})."
+    if pod.numa is Numa.STRICT:
+        return f"{node} has {most} such {things}, but not {request.cards} on one NUMA node."
+    return f"No node's cards can have {request.cards} such {things} at once."
+
+
+def _instance_kinds(misses: list[_Miss]) -> list[str]:
+    cards = [state.card for _, state, why in misses if why is Misfit.NO_SUCH_INSTANCE]
+    kinds = {(e.memory_mib, e.profile) for card in cards for e in card.instances if not e.unusable}
+    kinds |= {(each.memory_mib, each.name) for card in cards for each in card.profiles}
+    return [f"{name} ({size} MiB)" for size, name in sorted(kinds, reverse=True)]
 
 
 def _nearest_miss(request: Request, misses: list[_Miss]) -> str:

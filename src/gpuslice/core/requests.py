@@ -43,12 +43,19 @@ class Request(Struct, frozen=True, kw_only=True):
     up_to_total: bool = False
     # The pod's requests that have this set go on one card.
     together: bool = False
+    # It takes MIG instances in the place of cards, and several of them may be on one card.
+    mig: bool = False
+    profile: str | None = None
 
     @property
     def whole(self) -> bool:
         return self.memory_mib is None and self.memory_percent is None
 
     def describe(self) -> str:
+        if self.profile is not None:
+            return f"{counted(self.cards, 'MIG instance')} of the profile {self.profile}"
+        if self.whole and self.mig:
+            return f"{counted(self.cards, 'MIG instance')} the size of a whole card"
         if self.whole:
             return counted(self.cards, "whole card")
         share = (
@@ -58,11 +65,13 @@ class Request(Struct, frozen=True, kw_only=True):
         )
         if self.compute:
             share += f" and {self.compute}% compute"
+        if self.mig:
+            return f"{counted(self.cards, 'MIG instance')} with {share}"
         where = "one card" if self.cards == 1 else f"each of {self.cards} cards"
         return f"{share} on {where}" + (", with no other tenant" if self.exclusive else "")
 
     def warnings(self) -> list[str]:
-        if self.memory_mib is None or self.memory_mib >= SMALL_SHARE_MIB:
+        if self.mig or self.memory_mib is None or self.memory_mib >= SMALL_SHARE_MIB:
             return []
         return [f"{self.memory_mib} MiB is very little: a CUDA context alone takes about 400 MiB"]
 
@@ -121,3 +130,4 @@ class PodRequest(Struct, frozen=True, kw_only=True):
     allowances: tuple[Allowance, ...] = ()
     cpu_milli: int = 0
     host_memory_mib: int = 0
+    exclusive_cpus: int = 0  # what a kubelet with the static CPU manager would pin

@@ -23,7 +23,7 @@ _EXCLUDE_TYPES = "nvidia.com/nouse-gputype"
 _UUIDS = "nvidia.com/use-gpuuuid"
 _EXCLUDE_UUIDS = "nvidia.com/nouse-gpuuuid"
 _NUMA_BIND = "nvidia.com/numa-bind"
-_MODE = "nvidia.com/vgpu-mode"
+MODE = "nvidia.com/vgpu-mode"
 _NODE_POLICY = "hami.io/node-scheduler-policy"
 _CARD_POLICY = "hami.io/gpu-scheduler-policy"
 
@@ -65,13 +65,7 @@ def _request(_: Pod, container: Container, role: Role) -> Request | None:
 
 def with_options(pod: PodRequest, annotations: Mapping[str, str]) -> PodRequest:
     """`pod` holds the requests and our own annotations already."""
-    _check_mode(annotations)
     wishes = _chosen(annotations, _CARD_POLICY, _CARD_WISHES)
-    if "topology-aware" in wishes and any(request.cards > 1 for request in pod.requests):
-        raise InputError(
-            f"{_CARD_POLICY}: topology-aware is not supported yet for several cards; remove it, or "
-            f"set {_NUMA_BIND} to keep them on one NUMA node"
-        )
     accepted = replace(
         pod.filter,
         model_parts=names(annotations, _TYPES),
@@ -106,13 +100,16 @@ def _policy(wishes: list[str]) -> str | None:
     return next((_POLICIES[wish] for wish in wishes if wish in _POLICIES), None)
 
 
-def _check_mode(annotations: Mapping[str, str]) -> None:
-    modes = _chosen(annotations, _MODE, ("hami-core", "mig", "mps"))
-    if modes and "hami-core" not in modes:
+def wants_mig(annotations: Mapping[str, str]) -> bool | None:
+    """None if any will do."""
+    modes = set(_chosen(annotations, MODE, ("hami-core", "mig", "mps")))
+    if modes == {"mps"}:
         raise InputError(
-            f"{_MODE}: {modes[0]} is not supported; remove it, or write hami-core, to have the "
+            f"{MODE}: mps is not supported; remove it, or write hami-core, to have the "
             "share enforced by the limiter"
         )
+    modes.discard("mps")
+    return modes == {"mig"} if len(modes) == 1 else None
 
 
 def _on_both_lists(ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[str, ...]:
@@ -150,7 +147,7 @@ DIALECT = Dialect(
     limits=(MEMORY, PERCENT, CORES, PRIORITY),
     option_annotations=(
         *(_TYPES, _EXCLUDE_TYPES, _UUIDS, _EXCLUDE_UUIDS),
-        *(_NUMA_BIND, _MODE, _NODE_POLICY, _CARD_POLICY),
+        *(_NUMA_BIND, MODE, _NODE_POLICY, _CARD_POLICY),
     ),
     scheduler="hami-scheduler",
     request=_request,

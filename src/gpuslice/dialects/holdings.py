@@ -11,6 +11,7 @@ from gpuslice.dialects.pods import container_requests
 from gpuslice.dialects.quotas import traits
 from gpuslice.kube.annotations import Assignment, read_assignment
 from gpuslice.kube.objects import Pod
+from gpuslice.kube.resources import exclusive_cpus
 
 
 def takes_slots(pod: Pod) -> bool:
@@ -46,5 +47,10 @@ def holding(pod: Pod) -> Booking | None:
 
 def booking_for(pod: Pod, node: str, grants: Grants) -> Booking:
     return Booking(
-        owner=pod.full_name, node=node, grants=grants, namespace=pod.namespace, traits=traits(pod)
+        owner=pod.full_name,
+        node=node,
+        grants=grants,
+        namespace=pod.namespace,
+        traits=traits(pod),
+        exclusive_cpus=exclusive_cpus(pod) if grants else 0,
     )

@@ -1,9 +1,11 @@
 """The node labels of NVIDIA's feature discovery, on which pods select cards."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from gpuslice.core.cards import Card
+from gpuslice.dialects.nvidia import MIG_PREFIX
 
 COUNT = "nvidia.com/gpu.count"
 PRODUCT = "nvidia.com/gpu.product"
@@ -12,7 +14,7 @@ _FAMILY = "nvidia.com/gpu.family"
 _MAJOR = "nvidia.com/gpu.compute.major"
 _MINOR = "nvidia.com/gpu.compute.minor"
 _MIG_STRATEGY = "nvidia.com/mig.strategy"
-KEYS = (COUNT, PRODUCT, MEMORY, _FAMILY, _MAJOR, _MINOR, _MIG_STRATEGY)
+_KEYS = (COUNT, PRODUCT, MEMORY, _FAMILY, _MAJOR, _MINOR, _MIG_STRATEGY)
 
 # From the highest compute capability down, where each family starts.
 _FAMILIES = (
@@ -29,6 +31,11 @@ _FAMILIES = (
 )
 
 
+def is_ours(key: str) -> bool:
+    """Whether `node_labels` would give this label if it applied."""
+    return key in _KEYS or (key.startswith(MIG_PREFIX) and key.endswith((".count", ".memory")))
+
+
 def node_labels(cards: Sequence[Card]) -> dict[str, str]:
     """Only what is true of every card, since a pod that selects the node may get any of them."""
     if not cards:
@@ -37,7 +44,17 @@ def node_labels(cards: Sequence[Card]) -> dict[str, str]:
     shared = {
         key: value for key, value in first.items() if all(o.get(key) == value for o in others)
     }
-    return {COUNT: str(len(cards)), **shared}
+    strategy = "mixed" if any(card.mig for card in cards) else "none"
+    return {COUNT: str(len(cards)), **shared, _MIG_STRATEGY: strategy, **_mig_labels(cards)}
+
+
+def _mig_labels(cards: Sequence[Card]) -> dict[str, str]:
+    """For the fixed instances."""
+    sizes = defaultdict(list)
+    for instance in (each for card in cards for each in card.instances if each.devices):
+        sizes[MIG_PREFIX + instance.profile.replace("+", ".")].append(instance.memory_mib)
+    counts = {f"{name}.count": str(len(each)) for name, each in sizes.items()}
+    return counts | {f"{name}.memory": str(min(each)) for name, each in sizes.items()}
 
 
 def _card_labels(card: Card) -> dict[str, str]:
@@ -45,7 +62,6 @@ def _card_labels(card: Card) -> dict[str, str]:
     facts: dict[str, object] = {
         PRODUCT: None if product == "unknown" else product[:63].strip("-_.") or None,
         MEMORY: card.total_mib,
-        _MIG_STRATEGY: None if card.mig else "none",
     }
     if (capability := card.capability) is not None:
         family = next((name for start, name in _FAMILIES if capability >= start), None)

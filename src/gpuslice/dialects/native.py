@@ -73,11 +73,17 @@ def _check_annotations(annotations: Mapping[str, str]) -> None:
             raise InputError(
                 f"{key} is not an annotation that gpuslice knows{hint(key, ANNOTATIONS)}"
             )
-    isolation = annotations.get(ISOLATION, "limiter").strip().lower()
-    if isolation == "mig":
-        raise InputError(f"{ISOLATION}: mig is not supported yet; remove it to use the limiter")
-    if isolation != "limiter":
+    wants_mig(annotations)
+
+
+def wants_mig(annotations: Mapping[str, str]) -> bool | None:
+    """None if the pod does not say."""
+    if ISOLATION not in annotations:
+        return None
+    isolation = annotations[ISOLATION].strip().lower()
+    if isolation not in ("limiter", "mig"):
         raise InputError(f"{ISOLATION} is {isolation!r}; it must be limiter or mig")
+    return isolation == "mig"
 
 
 def _numa(annotations: Mapping[str, str]) -> Numa:

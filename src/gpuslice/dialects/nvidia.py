@@ -1,30 +1,53 @@
-"""NVIDIA's device plugin: whole cards."""
+"""NVIDIA's device plugin: whole cards, and MIG instances by profile."""
+
+import re
 
 from gpuslice.core.errors import InputError
 from gpuslice.core.requests import MOST_CARDS, Request, Role
-from gpuslice.dialects.fields import Dialect, number
+from gpuslice.dialects.fields import Dialect, Limits, number
 from gpuslice.kube.objects import Container, Pod
 
 GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
 # The second is what the plugin calls a time-sliced card, if told to rename it.
 WHOLE_CARD_LIMITS = (GPU, f"{GPU}.shared")
+_PROFILE = re.compile(r"[1-9]g\.[0-9]{1,4}gb([.-][a-z.]{1,12})?")
+
+
+def profile_in(key: str) -> str | None:
+    name = key.removeprefix(MIG_PREFIX)
+    return name if name != key and _PROFILE.fullmatch(name) else None
+
+
+def mig_limits(limits: Limits, most: int = MOST_CARDS) -> dict[str, int]:
+    """How many instances of each profile."""
+    named = ((profile_in(key), key) for key in limits if key.startswith(MIG_PREFIX))
+    return {name: count for name, key in named if name and (count := number(limits, key, 0, most))}
+
+
+def check_mig_name(key: str) -> None:
+    if not profile_in(key):
+        raise InputError(
+            f"{key} does not name the profile of a GPU instance; write it like {MIG_PREFIX}1g.5gb"
+        )
 
 
 def _request(_: Pod, container: Container, role: Role) -> Request | None:
+    limits = container.resources.limits
     try:
-        cards = number(container.resources.limits, GPU, 0, MOST_CARDS)
+        cards = number(limits, GPU, 0, MOST_CARDS)
     except InputError as error:
         raise InputError(f"{error}. For part of a card, use gpuslice.io/memory-percent") from error
-    return Request(container=container.name, role=role, cards=cards) if cards else None
-
-
-def refuse_mig(key: str) -> None:
-    if key.startswith(MIG_PREFIX):
+    instances = mig_limits(limits)
+    if not instances:
+        return Request(container=container.name, role=role, cards=cards) if cards else None
+    keys = [MIG_PREFIX + name for name in instances] + ([GPU] if cards else [])
+    if len(keys) > 1:
         raise InputError(
-            f"{key}: MIG instances are not supported yet; ask for that much memory with "
-            "gpuslice.io/memory"
+            f"{keys[0]} and {keys[1]} cannot be in one container; give each a container of its own"
         )
+    ((profile, count),) = instances.items()
+    return Request(container=container.name, role=role, cards=count, mig=True, profile=profile)
 
 
 DIALECT = Dialect(name="nvidia", prefixes=(GPU, MIG_PREFIX), limits=(GPU,), request=_request)

@@ -1,6 +1,6 @@
 """One request from a pod, whichever dialects it is written in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from gpuslice.core.requests import PodRequest, Request, Role
 from gpuslice.core.units import Quantity, is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia, tencent
 from gpuslice.dialects.fields import Dialect, hint, number
+from gpuslice.kube import resources
 from gpuslice.kube.objects import Container, Pod
 
 # HAMi comes before NVIDIA, because its limits start with the same letters.
@@ -29,13 +30,16 @@ def pod_request(pod: Pod) -> PodRequest:
     annotations = pod.metadata.annotations
     try:
         for key in annotations:
-            if key in _LIMITS:
+            if key in _LIMITS or nvidia.profile_in(key):
                 raise InputError(
                     f"{key} is written as an annotation; move it to the container's "
                     "resources.limits"
                 )
         request = replace(native.options(annotations), requests=container_requests(pod))
-        return hami.with_options(request, annotations) if request.requests else request
+        if not request.requests:
+            return request
+        request = replace(request, exclusive_cpus=resources.exclusive_cpus(pod))
+        return hami.with_options(request, annotations)
     except InputError as error:
         raise InvalidRequest(str(error)) from error
 
@@ -50,7 +54,7 @@ def container_requests(pod: Pod) -> tuple[Request, ...]:
             place = f"container {container.name}: "
             _check_resources(container)
             if request := _agreed(container, _readings(pod, container, role)):
-                requests.append(request)
+                requests.append(_isolated(request, pod.metadata.annotations))
     except InputError as error:
         raise InvalidRequest(f"{place}{error}") from error
     if len(requests) > _MOST_GPU_CONTAINERS:
@@ -85,8 +89,8 @@ def foreign_limits(pod: Pod) -> dict[str, Quantity]:
     """Each with a value that is not 0, if any container has one."""
     found: dict[str, Quantity] = {}
     for container, _ in pod.containers():
-        resources = container.resources
-        for key, value in (*resources.requests.items(), *resources.limits.items()):
+        asked = container.resources
+        for key, value in (*asked.requests.items(), *asked.limits.items()):
             if key.startswith(FOREIGN_PREFIXES) and is_zero(found.get(key, 0)):
                 found[key] = value
     return found
@@ -96,8 +100,29 @@ def _readings(pod: Pod, container: Container, role: Role) -> list[tuple[Dialect,
     readings = [(each, request) for each in _ALL if (request := each.request(pod, container, role))]
     if any(dialect is hami.DIALECT for dialect, _ in readings):
         # There, NVIDIA's limit counts HAMi's cards and is no request of its own.
-        return [reading for reading in readings if reading[0] is not nvidia.DIALECT]
+        return [each for each in readings if each[0] is not nvidia.DIALECT or each[1].mig]
     return readings
+
+
+def _isolated(request: Request, annotations: Mapping[str, str]) -> Request:
+    if native.ISOLATION not in annotations and hami.MODE not in annotations:
+        return request
+    wishes = {
+        native.ISOLATION: native.wants_mig(annotations),
+        hami.MODE: hami.wants_mig(annotations),
+    }
+    if request.profile is not None:
+        wishes[nvidia.MIG_PREFIX + request.profile] = True
+    stated = {wish: key for key, wish in wishes.items() if wish is not None}
+    if len(stated) > 1:
+        raise InputError(
+            f"{stated[True]} asks for MIG, and {stated[False]} for the limiter; remove one"
+        )
+    if True in stated and request.together:
+        raise InputError(
+            f"{stated[True]} cannot be used with {aliyun.MEMORY}; ask with {native.MEMORY} instead"
+        )
+    return replace(request, mig=True in stated)
 
 
 def _agreed(container: Container, readings: list[tuple[Dialect, Request]]) -> Request | None:
@@ -122,11 +147,19 @@ def _agreed(container: Container, readings: list[tuple[Dialect, Request]]) -> Re
 
 
 def _share(request: Request) -> tuple[object, ...]:
-    return request.cards, request.memory_mib, request.memory_percent, request.compute
+    return (
+        request.cards,
+        request.memory_mib,
+        request.memory_percent,
+        request.compute,
+        request.profile,
+    )
 
 
 def _field(dialect: Dialect, container: Container) -> str:
-    given = [key for key in dialect.limits if key in container.resources.limits]
+    limits = container.resources.limits
+    given = [key for key in dialect.limits if key in limits]
+    given += [key for key in limits if dialect is nvidia.DIALECT and nvidia.profile_in(key)]
     return " with ".join(given) or " or ".join(dialect.asking_annotations[:2])
 
 
@@ -136,11 +169,12 @@ def _check_resources(container: Container) -> None:
         if key in _ANNOTATIONS:
             raise InputError(f"{key} is an annotation; move it to the pod's metadata.annotations")
         dialect = None if key in _LIMITS else dialect_of(key)
-        if dialect is native.DIALECT or (dialect is not None and not is_zero(value)):
-            nvidia.refuse_mig(key)
+        if key.startswith(nvidia.MIG_PREFIX) and not is_zero(value):
+            nvidia.check_mig_name(key)
+        elif dialect is native.DIALECT or (dialect is not None and not is_zero(value)):
             known = sorted(each for each in _HONOURED if each.split("/")[0] == key.split("/")[0])
             raise InputError(f"{key} is not a limit that gpuslice knows{hint(key, known)}")
-    for key in sorted(_LIMITS & requests.keys()):
+    for key in sorted(key for key in requests if key in _LIMITS or nvidia.profile_in(key)):
         if key not in limits:
             raise InputError(f"{key} is under resources.requests only; put it under limits")
         if not _same(requests[key], limits[key]):

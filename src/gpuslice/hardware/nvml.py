@@ -1,27 +1,30 @@
 """This machine's cards, read through NVML. A failing call costs one fact or one card."""
 
-import logging
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any
 
 import pynvml
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.core.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.errors import InputError
+from gpuslice.core.mig import Profile
 from gpuslice.core.units import MIB, mib_up
 from gpuslice.hardware import sysfs
+from gpuslice.hardware.nvml_calls import FAILURES, dispensable, optional
+from gpuslice.hardware.nvml_links import read_links
+from gpuslice.hardware.nvml_mig import read_mig
+from gpuslice.hardware.warnings import warn_once
 
-T = TypeVar("T")
-
-log = logging.getLogger(__name__)
-
+_LINKS_SECONDS = 60  # they take hundreds of calls to read, and seldom change
 _TENANTS_BY_MODE = {
     pynvml.NVML_COMPUTEMODE_PROHIBITED: 0,
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: 1,
 }
-_ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 class Reading(Struct, frozen=True):
@@ -30,6 +33,16 @@ class Reading(Struct, frozen=True):
     card: Card
     used_bytes: int
     process_bytes: dict[int, int]
+    bus_id: str = ""
+    profiles: tuple[Profile, ...] = ()
+    # Its memory has failed in a way that only a reset, or a new card, mends.
+    needs_reset: bool = False
+
+
+class Survey(Struct, frozen=True):
+    readings: list[Reading]
+    # Why a card is not among them, by its index. None if not even their number is known.
+    failures: dict[int, str] | None
 
 
 class _Memory(Struct, frozen=True):
@@ -51,52 +64,87 @@ def session() -> Iterator[None]:
 
 
 def read_cards() -> list[Reading]:
+    return survey().readings
+
+
+def survey() -> Survey:
     """Call inside a `session`."""
     try:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        log.warning("NVML cannot count the cards, so none is used: %s", error)
-        return []
-    readings = []
+        warn_once(f"NVML cannot count the cards, so none is used: {error}")
+        return Survey([], None)
+    readings, failures = [], {}
     for index in range(count):
         try:
             readings.append(_read_card(index))
-        except pynvml.NVMLError as error:
-            log.warning("card %d is left out: %s", index, error)
-    return readings
+        except FAILURES as error:
+            warn_once(f"card {index} is left out: {error}")
+            failures[index] = str(error)
+    present = tuple((each.card.index, each.card.uuid, each.bus_id) for each in readings)
+    rows = (
+        dispensable("how the cards are linked", _links, present, time.monotonic() // _LINKS_SECONDS)
+        or {}
+    )
+    return Survey(
+        [replace(r, card=replace(r.card, links=rows.get(r.card.index, ""))) for r in readings],
+        failures,
+    )
+
+
+@lru_cache(maxsize=1)
+def _links(cards: tuple[tuple[int, str, str], ...], _period: float) -> dict[int, str]:
+    handles = {index: pynvml.nvmlDeviceGetHandleByIndex(index) for index, _, _ in cards}
+    return read_links(handles, {index: bus_id for index, _, bus_id in cards})
 
 
 def _read_card(index: int) -> Reading:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+
+    def fact(what: str, call: Any) -> Any:
+        return dispensable(f"the {what} of card {index}", call, handle)
+
     # Memory is read on both sides of the process list. Otherwise a tenant that starts or ends
     # in between would look like memory that nobody we know holds.
     before = _memory(handle)
     processes = process_bytes(handle)
     memory = _memory(handle)
-    pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
-    mig_modes = _optional(pynvml.nvmlDeviceGetMigMode, handle)
-    compute_mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
-    capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    modes = optional(pynvml.nvmlDeviceGetMigMode, handle)
+    mig = bool(modes and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+    profiles, instances = (optional(read_mig, handle) if mig else None) or ((), ())
+    bus_id = fact("PCI address", lambda card: pynvml.nvmlDeviceGetPciInfo(card).busId.lower()) or ""
+    device = sysfs.device_folder(sysfs.root(), bus_id)
+    tenants = _TENANTS_BY_MODE.get(
+        optional(pynvml.nvmlDeviceGetComputeMode, handle), DEFAULT_TENANTS
+    )
+    if sysfs.hosts_vgpus(device):
+        tenants = 0
+    elif mig and tenants:
+        tenants = DEFAULT_TENANTS  # an exclusive mode holds for each instance
+    capability = fact("compute capability", pynvml.nvmlDeviceGetCudaComputeCapability)
+    remapped = fact("remapped rows", pynvml.nvmlDeviceGetRemappedRows)
     card = Card(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
-        model=_optional(pynvml.nvmlDeviceGetName, handle) or "unknown",
+        model=fact("name", pynvml.nvmlDeviceGetName) or "unknown",
         total_mib=memory.total // MIB if memory else None,
         reserved_mib=mib_up(memory.reserved) if memory else 0,
-        numa=sysfs.numa_node(pci.busId) if pci else None,
-        max_tenants=_TENANTS_BY_MODE.get(compute_mode, DEFAULT_TENANTS),
-        mig=bool(mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
-        minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+        numa=sysfs.numa_node(device),
+        max_tenants=tenants,
+        mig=mig,
+        minor=fact("device number", pynvml.nvmlDeviceGetMinorNumber),
         capability=tuple(capability) if capability else None,
+        instances=instances,
     )
-    return Reading(card, min(before.used, memory.used) if before and memory else 0, processes)
+    used = min(before.used, memory.used) if before and memory else 0
+    return Reading(card, used, processes, bus_id, profiles, bool(remapped and any(remapped[2:])))
 
 
 def _memory(handle: Any) -> _Memory | None:
-    if info := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+    if info := optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
         return _Memory(info.total, info.reserved, info.used)
     # Older drivers count their reserved memory as used, which comes to the same bookable size.
-    info = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    info = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return _Memory(info.total, 0, info.used) if info else None
 
 
@@ -109,15 +157,5 @@ def process_bytes(handle: Any) -> dict[int, int]:
     return {
         process.pid: process.usedGpuMemory or 0
         for call in lists
-        for process in _optional(call, handle) or ()
+        for process in optional(call, handle) or ()
     }
-
-
-def _optional(call: Callable[..., T], *arguments: Any) -> T | None:
-    """None where the card has no such fact. Other errors put the whole card in doubt."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in (*_ABSENT, pynvml.NVML_ERROR_NO_PERMISSION):
-            return None
-        raise

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
+from msgspec.structs import replace
 
 from gpuslice.core.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.errors import InputError
 from gpuslice.hardware.models import capability_of
+from gpuslice.hardware.smi_mig import instances_from_xml
 
 _XML_FIELDS = {
     "name": "product_name",
@@ -90,7 +92,11 @@ def cards_from_xml(text: str, node: str) -> tuple[Card, ...]:
     gpus = root.findall("gpu")
     if not gpus:
         raise InputError("holds no cards: the report has no <gpu> element")
-    return tuple(_card(_xml_fields(gpu), node, index) for index, gpu in enumerate(gpus))
+    cards = (_card(_xml_fields(gpu), node, index) for index, gpu in enumerate(gpus))
+    return tuple(
+        replace(card, instances=instances_from_xml(gpu, card)) if card.mig else card
+        for card, gpu in zip(cards, gpus, strict=True)
+    )
 
 
 def cards_from_csv(text: str, node: str) -> tuple[Card, ...]:

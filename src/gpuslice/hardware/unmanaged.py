@@ -25,6 +25,8 @@ def with_unmanaged(
     use beyond what the tenants present could account for also counts as unmanaged. So does
     what a tenant holds beyond its booking.
     """
+    if reading.card.mig:
+        return _with_tenants_instances(reading.card, bookings.values())
     loads = {key: peaks(grants).get(reading.card.uuid) for key, grants in bookings.items()}
     booked = {key: load.memory_mib * MIB for key, load in loads.items() if load is not None}
     present = set(out_of_sight)
@@ -43,3 +45,13 @@ def with_unmanaged(
     # Rounded down, as nvidia-smi's `used` is, or an idle card's stray kilobytes would cost 1 MiB.
     unmanaged = max(mib_up(strangers), unexplained // MIB)
     return replace(reading.card, unmanaged_mib=unmanaged)
+
+
+def _with_tenants_instances(card: Card, bookings: Iterable[Grants]) -> Card:
+    """An instance that is in use stays unusable only if nobody has booked it."""
+    booked = [g.mig for grants in bookings for g in grants if g.mig and g.uuid == card.uuid]
+    instances = tuple(
+        replace(each, unusable=not each.devices) if any(map(each.is_at, booked)) else each
+        for each in card.instances
+    )
+    return replace(card, instances=instances)

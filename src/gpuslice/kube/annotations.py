@@ -1,17 +1,27 @@
 """The annotations we write on nodes and pods. docs/formats.md describes them."""
 
+from typing import TypeVar
+
 from msgspec import Struct
 
-from gpuslice.core.cards import Card
+from gpuslice.core.cards import Alignment, Card
 from gpuslice.core.grants import Grants
 from gpuslice.core.ledger import Booking
+from gpuslice.core.mig import Instance
 from gpuslice.files import stored
-from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.kube.objects import KubeNode, Lease, Pod
+
+T = TypeVar("T")
 
 INVENTORY = "gpuslice.io/inventory"
 ASSIGNMENT = "gpuslice.io/assignment"
 USAGE_SOURCE = "gpuslice.io/usage-source"
 RETRY = "gpuslice.io/retry"
+STEER = "gpuslice.io/steer"
+STEERED = "gpuslice.io/steered"
+# The operator writes these two on a node.
+CORDONED_CARDS = "gpuslice.io/cordoned-cards"
+DYNAMIC_MIG = "gpuslice.io/dynamic-mig"
 AGENT_LEASE_LABEL = "gpuslice.io/agent"
 
 Located = dict[str, dict[str, tuple[str, ...]]]
@@ -37,6 +47,32 @@ class Lingering(Struct, frozen=True, kw_only=True):
         return Booking(owner=self.pod, node=node, grants=self.grants, namespace=namespace)
 
 
+class MadeInstances(Struct, frozen=True, kw_only=True):
+    """The MIG instances that the agent has made or begun to make, by their card's UUID."""
+
+    boot: str  # they do not outlast a reboot
+    instances: dict[str, tuple[Instance, ...]]
+
+
+class Steer(Struct, frozen=True, kw_only=True):
+    """The scheduler's wish, on an agent's Lease, for the next pod that kubelet admits."""
+
+    ticket: str
+    uid: str
+    numa: int | None  # None if its cards have no one NUMA node
+    cpus: int
+    insist: bool  # it must wait if that NUMA node lacks the CPUs
+
+
+class Steered(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The agent's answer."""
+
+    ticket: str
+    uid: str
+    numa: int | None  # None leaves the choice to kubelet
+    refusal: str | None = None
+
+
 class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cards: tuple[Card, ...]
     lingering: tuple[Lingering, ...] = ()
@@ -44,6 +80,8 @@ class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     located: Located = {}
     # Other systems' resources of which kubelet has given out devices.
     held_resources: tuple[str, ...] = ()
+    alignment: Alignment | None = None
+    made: MadeInstances | None = None
 
 
 class UsageSources(Struct, frozen=True, kw_only=True):
@@ -64,3 +102,11 @@ def read_assignment(pod: Pod) -> Assignment | None:
     if text is None:
         return None
     return stored.decode(text, Assignment, f"{ASSIGNMENT} on pod {pod.full_name}")
+
+
+def read_from_lease(lease: Lease, key: str, shape: type[T]) -> T | None:
+    """None too if it is unreadable: whoever waits for it then gives up in time."""
+    try:
+        return stored.decode(lease.metadata.annotations.get(key, ""), shape, key)
+    except stored.UnreadableRecord:
+        return None

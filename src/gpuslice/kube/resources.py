@@ -1,4 +1,4 @@
-"""A pod's CPU and host memory, counted as kube-scheduler counts them."""
+"""A pod's CPU and host memory, counted as Kubernetes counts them."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from fractions import Fraction
 from gpuslice.core.errors import InputError, InvalidRequest
 from gpuslice.core.requests import Role
 from gpuslice.core.units import MIB, Quantity, parse_quantity
-from gpuslice.kube.objects import Pod, Resources
+from gpuslice.kube.objects import Container, Pod, Resources
 
 
 def cpu_milli(pod: Pod) -> int:
@@ -18,13 +18,46 @@ def host_memory_mib(pod: Pod) -> int:
     return math.ceil(_requested(pod, "memory") / MIB)
 
 
-def _requested(pod: Pod, resource: str) -> Fraction:
+def exclusive_cpus(pod: Pod) -> int:
+    """What the static CPU manager pins: whole numbers of CPUs, in a Guaranteed pod."""
+    containers = [container for container, _ in pod.containers()]
+    if pod.spec.resources.limits or pod.spec.resources.requests:
+        return 0
+    try:
+        if not all(_is_guaranteed(each, name) for each in containers for name in ("cpu", "memory")):
+            return 0
+    except InvalidRequest:
+        return 0  # no node has that much
+    cpus = (_of_container(each, "cpu") for each in containers)
+    return int(_peak(pod, [each if each.denominator == 1 else Fraction(0) for each in cpus]))
+
+
+def _is_guaranteed(container: Container, resource: str) -> bool:
+    limits = container.resources.limits
+    if resource not in limits:
+        return False
+    return (
+        0
+        < _amount(limits, resource, f"container {container.name}")
+        == _of_container(container, resource)
+    )
+
+
+def _of_container(container: Container, resource: str) -> Fraction:
+    return _amount(_asked(container.resources), resource, f"container {container.name}")
+
+
+def _peak(pod: Pod, amounts: list[Fraction]) -> Fraction:
     running = peak = Fraction(0)
-    for container, role in pod.containers():
-        amount = _amount(_asked(container.resources), resource, f"container {container.name}")
+    for (_, role), amount in zip(pod.containers(), amounts, strict=True):
         peak = max(peak, running + amount)
         if role is not Role.INIT:
             running += amount
+    return peak
+
+
+def _requested(pod: Pod, resource: str) -> Fraction:
+    peak = _peak(pod, [_of_container(container, resource) for container, _ in pod.containers()])
     for_whole_pod = pod.spec.resources.requests if peak else _asked(pod.spec.resources)
     if resource in for_whole_pod:
         peak = _amount(for_whole_pod, resource, "spec.resources")

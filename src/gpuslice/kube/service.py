@@ -23,7 +23,10 @@ def run_service(service: Coroutine[Any, Any, None]) -> None:
         uvloop.run(until_signalled())
     except ExceptionGroup as group:
         # The first failure is the cause, and the command line shows its own errors plainly.
-        raise group.exceptions[0] from None
+        cause: Exception = group
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        raise cause from None
 
 
 async def woken(event: asyncio.Event, seconds: float) -> None:

@@ -14,7 +14,7 @@ from gpuslice.core.ledger import Ledger, NodeState
 from gpuslice.core.placement import place
 from gpuslice.core.policies import DEFAULT_POLICY, policy_named
 from gpuslice.core.refusals import explain
-from gpuslice.core.requests import CardFilter, PodRequest, Request
+from gpuslice.core.requests import CardFilter, Numa, PodRequest, Request
 from gpuslice.core.units import counted
 from gpuslice.hardware import nvml
 from gpuslice.local.machine import survey
@@ -29,14 +29,14 @@ class NoRoom(Exception):
 
 
 def book(
-    state: State, request: Request, on_wait: Callable[[str], None] | None
-) -> tuple[Claim, Grants]:
+    state: State, request: Request, numa: Numa, on_wait: Callable[[str], None] | None
+) -> tuple[Claim, Grants, list[Card]]:
     """Waits if `on_wait` is given, and tells it why. Otherwise raises NoRoom."""
     with nvml.session():
         with state.locked(patient=on_wait is not None):
             runs = state.runs()
             node = _node_state(runs)
-            pod = PodRequest(requests=(request,), filter=_visible_cards(node))
+            pod = PodRequest(requests=(request,), filter=_visible_cards(node), numa=numa)
             _refuse_if_hopeless(node, pod)
             turn = max((run.record.turn for run in runs), default=0) + 1
             record = RunRecord(turn=turn, owner=f"{request.container} (pid {os.getpid()})")
@@ -56,9 +56,11 @@ def book(
                 runs = state.runs()
                 if record.wanted and set(record.wanted) <= _spoken_for(record, runs).keys():
                     continue  # not our turn on any card, so spare the driver
-                if (tried := _try(record, pod, _node_state(runs), runs)) != record:
+                node = _node_state(runs)
+                if (tried := _try(record, pod, node, runs)) != record:
                     claim.write(record := tried)
-    return claim, record.grants
+    granted = {grant.uuid for grant in record.grants}
+    return claim, record.grants, [each.card for each in node.cards if each.card.uuid in granted]
 
 
 def _try(record: RunRecord, pod: PodRequest, node: NodeState, runs: list[Run]) -> RunRecord:

@@ -5,9 +5,10 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpuslice.core.requests import Request
+from gpuslice.core.requests import Numa, Request
 from gpuslice.limiter import files, preload
 from gpuslice.local.booking import book
+from gpuslice.local.pinning import pin
 from gpuslice.local.state import State
 from gpuslice.local.supervise import Command, supervise
 
@@ -24,6 +25,7 @@ def run(
     state: State,
     on_wait: Callable[[str], None] | None,
     burst: bool,
+    numa: Numa,
 ) -> int:
     preload.refuse_nesting()
     program = _find_program(arguments[0])
@@ -31,7 +33,9 @@ def run(
     environment = preload.preloading(library, os.environ)
     preload.check_program(Path(program), library)
 
-    claim, grants = book(state, request, on_wait)
+    claim, grants, cards = book(state, request, numa, on_wait)
+    if numa is not Numa.NONE:
+        pin([card.numa for card in cards], strict=numa is Numa.STRICT)
     claim.write_limits(grants, burst)
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(grant.uuid for grant in grants)
     environment[files.LIMITS_VARIABLE] = str(claim.limits_path)

@@ -11,9 +11,10 @@ from msgspec import Struct
 from gpuslice.core.cards import FULL_COMPUTE
 from gpuslice.core.grants import Load, peaks
 from gpuslice.core.ledger import Booking, CardState, Ledger
+from gpuslice.core.mig import overlap
 from gpuslice.dialects.records.bookings import UNKNOWN_CARD, Holding
 from gpuslice.dialects.records.nodes import OURS
-from gpuslice.offline.cluster import Cluster, some
+from gpuslice.offline.cluster import BARE_MIG, Cluster, some
 
 T = TypeVar("T")
 _ByCard = dict[tuple[str, str], T]  # by node and UUID
@@ -23,10 +24,9 @@ _NO_RESERVED = (
     "or that is used outside Kubernetes"
 )
 _ANONYMOUS = (
-    "no record says which card a pod has, so whole cards and KAI's groups are numbered in the "
-    "order found"
+    "no record says which card a pod has, so whole cards, MIG instances and KAI's groups are "
+    "numbered in the order found"
 )
-_MIG = "cards in MIG mode are not counted"
 
 
 class Status(enum.StrEnum):
@@ -103,7 +103,9 @@ def audit(cluster: Cluster) -> Audit:
             status = Status.OK
             if excess:
                 status = Status.OVERSOLD
-            elif node.name in unsure_nodes or state.card.mig or state.card.total_mib is None:
+            elif (
+                node.name in unsure_nodes or state.card.is_bare_mig or state.card.total_mib is None
+            ):
                 status = Status.UNSURE
             cards.append(CardAudit(node.name, state, source, on_card, status, excess))
     notes = list(_notes(cluster, bool(cards)))
@@ -156,6 +158,8 @@ def _excess(state: CardState, tenants: int, percent: int | Fraction) -> str | No
         ways.append(f"by {float(percent - 100):g}% of its memory")
     if booked.compute > FULL_COMPUTE:
         ways.append(f"by {booked.compute - FULL_COMPUTE}% compute")
+    if not ways and overlap(state.held):
+        ways.append("in that two pods have the same MIG instance, or instances that overlap")
     if not ways and booked.whole and tenants > 1:
         ways.append(f"in that {tenants} pods have it, and one was to have it alone")
     return " and ".join(ways) or None
@@ -174,9 +178,8 @@ def _notes(cluster: Cluster, has_cards: bool) -> Iterator[str]:
         for doubt in doubts:
             if doubt:
                 nodes_by_doubt[str(doubt)].append(name)
-    for name, node in cluster.nodes.items():
-        if any(card.mig for card in node.cards):
-            nodes_by_doubt[_MIG].append(name)
+    for name in cluster.nodes_with_bare_mig():
+        nodes_by_doubt[BARE_MIG].append(name)
     for doubt, names in nodes_by_doubt.items():
         yield f"On {some(names)}, {doubt}."
     if not has_cards:

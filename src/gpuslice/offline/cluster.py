@@ -1,9 +1,10 @@
 """A snapshot to plan on or audit: from files, from a live cluster, or from this machine."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -21,13 +22,20 @@ from gpuslice.dialects.records.nodes import OURS, NodeCards, our_cards, recorded
 from gpuslice.files.documents import convert, parse_documents
 from gpuslice.files.reading import read_utf8
 from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
-from gpuslice.hardware import smi
+from gpuslice.hardware import mig_models, smi, smi_topology
 from gpuslice.kube import resources
 from gpuslice.kube.annotations import read_inventory
 from gpuslice.kube.objects import KubeNode, Pod, ResourceQuota
 from gpuslice.offline.cluster_file import cpu_capacity_milli, nodes_from_document, optional_field
 from gpuslice.offline.manifests import manifests
+from gpuslice.offline.topology_files import TopologyFile
 
+T = TypeVar("T")
+
+BARE_MIG = (
+    "a card is in MIG mode and no instance of it is known, so nothing is counted on it (profiles "
+    f"are built in for {mig_models.KNOWN})"
+)
 _HEAD_BYTES = 16_384
 
 
@@ -76,7 +84,7 @@ class Cluster:
             place = f"{source}: status.allocatable"
             cpu = optional_field(cpu_capacity_milli, allocatable.get("cpu"), f"{place}.cpu")
             memory = optional_field(capacity_mib, allocatable.get("memory"), f"{place}.memory")
-            node = Node(name, cards.cards, cpu, memory)
+            node = Node(name, cards.cards, cpu, memory, inventory.alignment if inventory else None)
         self.add_node(node, source)
         self.kube_nodes[name], self.records[name] = kube_node, cards
         if inventory is not None:
@@ -124,9 +132,14 @@ class Cluster:
             notes.append(f"no gpuslice agent has published cards for {some(names)}, so {then}")
         if names := [name for name in names if self.records[name].doubt and not self.kubelets]:
             notes.append(f"on {some(names)}, something is not known; `gpuslice audit` says what")
+        if names := self.nodes_with_bare_mig():
+            notes.append(f"on {some(names)}, {BARE_MIG}")
         if owners := [each.owner for each in self.bookings.values() if each.cards_unknown]:
             notes.append(f"the cards of {some(owners, 'pod')} are not known, so are not shown")
         return notes
+
+    def nodes_with_bare_mig(self) -> list[str]:
+        return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
 
     def _cards_of(self, name: str) -> NodeCards:
         if name in self.nodes:
@@ -144,29 +157,47 @@ def some(names: list[str], noun: str = "node") -> str:
 
 def read_cluster(paths: Iterable[Path], for_audit: bool = False) -> Cluster:
     cluster = Cluster(for_audit=for_audit)
+    topologies = []
+    added: list[str] = []
     for path in paths:
-        _read_into(cluster, path)
-        source = path
+        data, source, before = read_utf8(path), str(path), len(cluster.nodes)
+        if smi_topology.is_topology(data[:_HEAD_BYTES].decode(errors="replace")):
+            rows = _from_smi(smi_topology.rows_from_topology, data, source)
+            topologies.append(TopologyFile(path, rows, added[0] if len(added) == 1 else None))
+        else:
+            _read_into(cluster, data, path)
+        added = list(cluster.nodes)[before:]
+    described, linked = dict(cluster.nodes), set()
+    for topology in topologies:
+        node = topology.node_among(described)
+        if node.name in linked:
+            raise InputError(f"{topology.path}: node {node.name} has a topology file already")
+        linked.add(node.name)
+        cluster.nodes[node.name] = node
     if not cluster.nodes:
         raise InputError(f"{source}: holds no nodes; save `kubectl get nodes,pods -A -o json`")
     cluster.finish()
     return cluster
 
 
-def _read_into(cluster: Cluster, path: Path) -> None:
-    data, source = read_utf8(path), str(path)
+def _from_smi(read: Callable[[str], T], data: bytes, source: str) -> T:
+    if len(data) > MOST_DOCUMENT_BYTES:
+        raise InputError(f"{source}: {TOO_LARGE}")
+    try:
+        return read(data.decode())
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
+    source = str(path)
     head = data[:_HEAD_BYTES].decode(errors="replace")
     if failure := smi.reported_failure(head):
         raise InputError(f"{source}: holds no cards: nvidia-smi said {failure!r}")
     if smi.is_xml(head) or smi.is_csv(head):
-        if len(data) > MOST_DOCUMENT_BYTES:
-            raise InputError(f"{source}: {TOO_LARGE}")
         read_cards = smi.cards_from_xml if smi.is_xml(head) else smi.cards_from_csv
-        try:
-            node = Node(path.stem, read_cards(data.decode(), path.stem))
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from error
-        cluster.add_node(node, source)
+        cards = _from_smi(lambda text: read_cards(text, path.stem), data, source)
+        cluster.add_node(Node(path.stem, cards), source)
         return
     if mistake := smi.wrong_output(head) or _wrong_kubectl_output(head):
         raise InputError(f"{source}: {mistake}")

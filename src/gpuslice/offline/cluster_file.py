@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gpuslice.core.cards import Card, Node
 from gpuslice.core.errors import InputError
 from gpuslice.core.units import Count, Quantity, capacity_mib, parse_quantity, requested_mib
 from gpuslice.files.documents import convert
+from gpuslice.hardware import mig_models
 from gpuslice.hardware.models import capability_of
 from gpuslice.hardware.smi import made_up_uuid
+from gpuslice.hardware.smi_topology import checked_links
 
 MOST_CARDS = 1_000_000
 
@@ -33,6 +36,7 @@ class _NodeEntry(Struct, forbid_unknown_fields=True):
     cpu: Quantity | None = None
     memory: Quantity | None = None
     cards: list[_CardEntry] = []
+    links: list[str] | None = None
 
 
 class _ClusterFile(Struct, forbid_unknown_fields=True):
@@ -68,7 +72,7 @@ def _node(entry: _NodeEntry, place: str) -> Node:
         reserved = optional_field(requested_mib, card.reserved, f"{card_place}.reserved") or 0
         if total is not None and reserved >= total:
             raise InputError(f"{card_place}: {total} MiB less {reserved} reserved leaves nothing")
-        cards += [
+        alike = [
             Card(
                 index=index,
                 uuid=made_up_uuid(entry.name, index),
@@ -81,9 +85,28 @@ def _node(entry: _NodeEntry, place: str) -> Node:
             )
             for index in range(len(cards), len(cards) + card.count)
         ]
+        try:
+            cards += alike if card.mig is None else _with_mig(alike, card.mig)
+        except InputError as error:
+            raise InputError(f"{card_place}.mig: {error}") from error
+    if entry.links is not None:
+        try:
+            rows = checked_links([row.split() for row in entry.links], len(cards))
+        except InputError as error:
+            raise InputError(f"{place}.links: {error}") from error
+        cards = [replace(card, links=row) for card, row in zip(cards, rows, strict=True)]
     return Node(
         entry.name,
         tuple(cards),
         optional_field(cpu_capacity_milli, entry.cpu, f"{place}.cpu"),
         optional_field(capacity_mib, entry.memory, f"{place}.memory"),
     )
+
+
+def _with_mig(alike: list[Card], mig: str | list[str]) -> list[Card]:
+    """A model whose profiles we do not know is left with no instance, and `plan` says so."""
+    profiles = mig_models.profiles_of(alike[0].model, alike[0].total_mib) if alike else ()
+    if isinstance(mig, str) or not profiles:
+        return [replace(card, profiles=profiles) for card in alike]
+    instances = mig_models.laid_out(profiles, mig)
+    return [replace(c, instances=mig_models.with_devices(instances, c.uuid)) for c in alike]

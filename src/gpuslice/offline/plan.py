@@ -115,7 +115,7 @@ class _Planner:
     def _ruled_out(self, pod: Pod, name: str) -> str | None:
         node, kubelet = self._cluster.kube_nodes.get(name), self._cluster.kubelets.get(name)
         if node is None:
-            return unselected(pod, name, self._card_labels.get(name, {}), only=labels.KEYS)
+            return unselected(pod, name, self._card_labels.get(name, {}), only=labels.is_ours)
         return (
             unselected(pod, name, node.metadata.labels)
             or untolerated(pod, node, bool(pod.spec.node_name))

@@ -1,19 +1,21 @@
 """Whether a pod's selectors and tolerations let it onto a node."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 
 from gpuslice.kube.objects import KubeNode, Pod, Requirement, SelectorTerm, Taint, Toleration
+
+Known = Callable[[str], bool]
 
 _CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
 def unselected(
-    pod: Pod, name: str, labels: Mapping[str, str], only: Collection[str] | None = None
+    pod: Pod, name: str, labels: Mapping[str, str], only: Known | None = None
 ) -> str | None:
-    """A phrase that completes "2 nodes ...". `only` names the labels that are known, if not all."""
+    """A phrase that completes "2 nodes ...". `only` tells the labels that are known, if not all."""
     for key, value in pod.spec.node_selector.items():
-        if (only is None or key in only) and labels.get(key) != value:
+        if (only is None or only(key)) and labels.get(key) != value:
             return "not matching its nodeSelector"
     required = pod.spec.affinity.node_affinity.required
     if required and not any(_matches(t, name, labels, only) for t in required.node_selector_terms):
@@ -38,11 +40,9 @@ def _tolerates(toleration: Toleration, taint: Taint) -> bool:
     )
 
 
-def _matches(
-    term: SelectorTerm, name: str, labels: Mapping[str, str], only: Collection[str] | None
-) -> bool:
+def _matches(term: SelectorTerm, name: str, labels: Mapping[str, str], only: Known | None) -> bool:
     if only is not None:
-        return all(_holds(each, labels) for each in term.match_expressions if each.key in only)
+        return all(_holds(each, labels) for each in term.match_expressions if only(each.key))
     results = [_holds(each, labels) for each in term.match_expressions]
     results += [_holds(each, {"metadata.name": name}) for each in term.match_fields]
     return bool(results) and all(results)

@@ -89,7 +89,8 @@ class Books:
         if inventory is None:
             self._close_node(name)
             return
-        node, kubelet = Node(name, inventory.cards), kubelet_of(kube_node, inventory)
+        node = Node(name, inventory.cards, alignment=inventory.alignment)
+        kubelet = kubelet_of(kube_node, inventory)
         if (node, kubelet) != (self.ledger.node(name), self.kubelets.get(name)):
             self.ledger.set_node(node)
             self.kubelets[name] = kubelet

@@ -22,10 +22,11 @@ from gpuslice.dialects.holdings import booking_for, takes_slots
 from gpuslice.dialects.kubelets import would_fail
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.quotas import UnreadableQuota
-from gpuslice.kube.annotations import Assignment
+from gpuslice.kube.annotations import Assignment, Steer
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.books import Books, Stage
+from gpuslice.scheduler.steering import NotSteered, Steerer, steer_for
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +54,13 @@ class Extender:
         agent_is_live: Callable[[str], bool],
         policy: Policy,
         send_binding: SendBinding,
+        steerer: Steerer,
     ) -> None:
         self._books = books
         self._agent_is_live = agent_is_live
         self._policy = policy
         self._send_binding = send_binding
+        self._steerer = steerer
         self._unbound: dict[str, _Unbound] = {}
 
     def filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
@@ -121,9 +124,34 @@ class Extender:
             self._books.withdraw(uid)
             booking = self._book_on(pod, node)
 
+        if not sent_before:
+            self._books.promise(uid, booking, Stage.CHOSEN)
+        try:
+            async with self._steerer.steered(node, self._steer(pod, booking)):
+                await self._send(pod, booking, sent_before)
+        except NotSteered as reason:
+            raise Refused(f"pod {pod.full_name} is tried again, because {reason}") from reason
+        finally:
+            if (left := self._books.promise_for(uid)) and left.booking is booking and not left.sent:
+                self._books.withdraw(uid)
+        cards = ", ".join(grant.describe() for grant in booking.grants)
+        log.info("bound pod %s to %s: %s", pod.full_name, node, cards)
+
+    def _steer(self, pod: Pod, booking: Booking) -> Steer | None:
+        node = self._books.ledger.node(booking.node)
+        if node is None or node.alignment is None:
+            return None
+        state = self._books.ledger.state(node.name)
+        return steer_for(state, pod.metadata.uid, pod_request(pod), booking.grants)
+
+    async def _send(self, pod: Pod, booking: Booking, sent_before: bool) -> None:
+        uid = pod.metadata.uid
+        promise = self._books.promise_for(uid)
+        if promise is None or promise.booking is not booking:
+            raise Refused(f"pod {pod.full_name} lost its place while it waited to be bound")
         self._books.promise(uid, booking, Stage.BINDING)
         try:
-            await self._send_binding(pod, node, Assignment(uid=uid, grants=booking.grants))
+            await self._send_binding(pod, booking.node, Assignment(uid=uid, grants=booking.grants))
         except ApiError as error:
             # A conflict may mean that an earlier Binding of ours has taken effect.
             if error.refused and not sent_before:
@@ -132,8 +160,6 @@ class Extender:
                 self._books.advance(uid, Stage.UNSURE)
             raise
         self._books.advance(uid, Stage.BOUND)
-        cards = ", ".join(f"{g.memory_mib} MiB on card {g.index}" for g in booking.grants)
-        log.info("bound pod %s to %s: %s", pod.full_name, node, cards)
 
     def list_pods(self, pods: Iterable[Pod], scheduler_name: str, asked_at: float) -> None:
         """A pod refused before a restart or a gap in the watch is still waiting for us."""

@@ -16,7 +16,7 @@ from gpuslice.core.policies import Policy
 from gpuslice.dialects.holdings import takes_slots
 from gpuslice.dialects.switches import Switches
 from gpuslice.files import stored
-from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, RETRY, Assignment
+from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, RETRY, STEER, Assignment, Steer
 from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError, leases_path, pod_path
 from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
 from gpuslice.kube.service import woken
@@ -26,6 +26,7 @@ from gpuslice.scheduler.books import Books
 from gpuslice.scheduler.extender import Extender
 from gpuslice.scheduler.heartbeats import Heartbeats
 from gpuslice.scheduler.routes import extender_app, webhook_app
+from gpuslice.scheduler.steering import Steerer
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,11 @@ class _Scheduler:
         self._room_appeared = asyncio.Event()
         self._books = books = Books(time.monotonic, self._note_room)
         self._heartbeats = heartbeats = Heartbeats(time.monotonic, self._note_room)
-        self.extender = Extender(books, heartbeats.is_live, settings.policy, self._send_binding)
+        self._leases = leases_path(settings.namespace)
+        self._steerer = Steerer(self._send_steer)
+        self.extender = Extender(
+            books, heartbeats.is_live, settings.policy, self._send_binding, self._steerer
+        )
         self.rules = Rules(settings.scheduler_name, settings.switches, books.quotas, self.is_ready)
         self._watches = (
             Watch(
@@ -100,11 +105,11 @@ class _Scheduler:
                 on_delete=self._forget_pod,
             ),
             Watch(
-                path=leases_path(settings.namespace),
+                path=self._leases,
                 shape=Lease,
                 selector={"labelSelector": AGENT_LEASE_LABEL},
-                on_list=lambda leases, _: heartbeats.list_leases(leases),
-                on_change=heartbeats.see,
+                on_list=self._list_leases,
+                on_change=self._see_lease,
                 on_delete=heartbeats.forget,
             ),
             Watch(
@@ -139,6 +144,15 @@ class _Scheduler:
     def _see_node(self, node: KubeNode) -> None:
         self._books.see_node(node)
         self._heartbeats.see_node(node)
+
+    def _list_leases(self, leases: list[Lease], _: float) -> None:
+        self._heartbeats.list_leases(leases)
+        for lease in leases:
+            self._steerer.see(lease)
+
+    def _see_lease(self, lease: Lease) -> None:
+        self._heartbeats.see(lease)
+        self._steerer.see(lease)
 
     def _list_quotas(self, quotas: list[ResourceQuota], _: float) -> None:
         self._books.ease(self._books.quotas.namespaces())
@@ -197,6 +211,10 @@ class _Scheduler:
                 self.extender.keep_waiting(pod)
                 return False
         return True
+
+    async def _send_steer(self, node: str, steer: Steer) -> None:
+        annotations = {STEER: stored.encode(steer)}
+        await self._api.patch(f"{self._leases}/{node}", {"metadata": {"annotations": annotations}})
 
     async def _send_binding(self, pod: Pod, node: str, assignment: Assignment | None) -> None:
         """The API server sets the node and the annotations in one write."""

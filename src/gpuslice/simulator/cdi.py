@@ -16,17 +16,22 @@ def write_cdi_spec(machine: SimulatedMachine, folder: Path) -> None:
     common = [
         _mount(description, f"{_IN_CONTAINER}/cards"),
         _mount(machine.folder / "state", f"{_IN_CONTAINER}/state", "rw"),
+        _mount(description, f"{_IN_CONTAINER}/visible/none"),
         *(_mount(driver_library(n), f"{lib}/{n}") for n in LIBRARIES for lib in library_folders),
     ]
     # Any file will do as a card's marker. It plays the part of /dev/nvidiaN.
+    names = {card.uuid: [card.uuid] for card in machine.cards if not card.mig}
+    for card in machine.cards:
+        names |= {name: [card.uuid, name] for each in card.instances for name in each.devices}
+    names["all"] = sorted({card.uuid for card in machine.cards}.union(*names.values()))
     devices = [
         {
-            "name": card.uuid,
+            "name": name,
             "containerEdits": {
-                "mounts": [_mount(description, f"{_IN_CONTAINER}/visible/{card.uuid}")]
+                "mounts": [_mount(description, f"{_IN_CONTAINER}/visible/{uuid}") for uuid in uuids]
             },
         }
-        for card in machine.cards
+        for name, uuids in names.items()
     ]
     spec = {
         "cdiVersion": "0.5.0",

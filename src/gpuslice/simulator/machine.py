@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -16,12 +16,11 @@ from gpuslice.core.errors import InputError
 from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder
 from gpuslice.files.native import native_library
 from gpuslice.hardware import sysfs
+from gpuslice.simulator.description import MOST_CARDS, bus_id, describe
 
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 CONTEXT_MIB = 414
 DRIVER = "580.65.06"
-_MOST_CARDS = 64
-_COMPUTE_MODES = {0: 2, 1: 3}  # prohibited and exclusive, by the tenants they allow
 
 
 def driver_library(name: str) -> Path:
@@ -43,14 +42,14 @@ class SimulatedMachine:
         driver: str = DRIVER,
     ) -> Self:
         """Everyone who describes the same node in `parent` gets the same machine."""
-        if not 0 < len(node.cards) <= _MOST_CARDS:
+        if not 0 < len(node.cards) <= MOST_CARDS:
             raise InputError(
                 f"node {node.name} has {len(node.cards)} cards; a simulated machine has from 1 to "
-                f"{_MOST_CARDS}"
+                f"{MOST_CARDS}"
             )
         if not re.fullmatch(r"\d{3,4}(\.\d{1,3}){0,2}", driver, re.ASCII):
             raise InputError(f"{driver!r} is not a driver version; write it like {DRIVER}")
-        description = _describe(node.cards, f"driver {driver}\ncontext {context_mib} {context_ms}")
+        description = describe(node.cards, f"driver {driver}\ncontext {context_mib} {context_ms}")
         numa_nodes = str([card.numa for card in node.cards])
         name = f"simulated-{hashlib.sha256((description + numa_nodes).encode()).hexdigest()[:12]}"
         machine = cls(parent if parent.name == name else parent / name, node.cards)
@@ -65,6 +64,8 @@ class SimulatedMachine:
             **base,
             "GPUSLICE_SIM_DIR": str(self.folder),
             sysfs.ROOT_VARIABLE: str(self.folder / "sys"),
+            sysfs.PROC_VARIABLE: str(self.folder / "proc"),
+            sysfs.DEV_VARIABLE: str(self.folder / "dev"),
             "LD_LIBRARY_PATH": ":".join(filter(None, search_path)),
         }
         changed.pop("CUDA_VISIBLE_DEVICES", None)  # it names the real machine's cards
@@ -87,14 +88,20 @@ class SimulatedMachine:
         draft = Path(tempfile.mkdtemp(dir=self.folder.parent, prefix=".new-"))
         files = {draft / "cards": description}
         for position, card in enumerate(self.cards):
-            device = sysfs.device_folder(draft / "sys", _bus_id(position))
+            device = sysfs.device_folder(draft / "sys", bus_id(position))
             files[device / "numa_node"] = f"{-1 if card.numa is None else card.numa}\n"
+        if in_mig_mode := [at for at, card in enumerate(self.cards) if card.mig]:
+            files[draft / "proc/devices"] = "Character devices:\n195 nvidia\n508 nvidia-caps\n"
+            minors = (line for position in in_mig_mode for line in _mig_minors(position))
+            files[draft / "proc/driver/nvidia-caps/mig-minors"] = "".join(minors)
         with exact_modes():
             for path, text in files.items():
                 for folder in reversed(path.relative_to(draft).parents):
                     (draft / folder).mkdir(mode=0o755, exist_ok=True)
                 ensure_file(path, 0o644)
                 path.write_text(text)
+            (draft / "sys/devices").mkdir(mode=0o755)
+        (draft / "sys/devices/system").symlink_to("/sys/devices/system")  # the CPUs are real
         ensure_file(draft / "state", 0o666)
         draft.chmod(0o1777)
         try:
@@ -105,19 +112,10 @@ class SimulatedMachine:
                 raise
 
 
-def _bus_id(position: int) -> str:
-    return f"00000000:{0x1A + position:02X}:00.0"
-
-
-def _describe(cards: tuple[Card, ...], settings: str) -> str:
-    lines = ["gpuslice-sim 3", settings]
-    for position, card in enumerate(cards):
-        total = -1 if card.total_mib is None else card.total_mib
-        model = " ".join(card.model.encode("ascii", "replace").decode().split())[:63] or "unknown"
-        mode = _COMPUTE_MODES.get(card.max_tenants, 0)
-        major, minor = card.capability or (0, 0)
-        lines.append(
-            f"card {card.uuid} {_bus_id(position)} {total} {card.reserved_mib} "
-            f"{card.unmanaged_mib} {int(card.mig)} {mode} {major}.{minor} {model}"
-        )
-    return "\n".join([*lines, ""])
+def _mig_minors(position: int) -> Iterator[str]:
+    """native/simdriver/machine_mig.c looks for the same numbers."""
+    for instance in range(1, 9):
+        minor = 3 + position * 72 + (instance - 1) * 9
+        yield f"gpu{position}/gi{instance}/access {minor}\n"
+        for compute in range(8):
+            yield f"gpu{position}/gi{instance}/ci{compute}/access {minor + 1 + compute}\n"

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(gpuslice/agent/proto/device_plugin.proto\x12\x16gpuslice.device_plugin\"\x07\n\x05\x45mpty\"%\n\x07Options\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\"x\n\x0cRegistration\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x13\n\x0bsocket_name\x18\x02 \x01(\t\x12\x10\n\x08resource\x18\x03 \x01(\t\x12\x30\n\x07options\x18\x04 \x01(\x0b\x32\x1f.gpuslice.device_plugin.Options\"\"\n\x04Slot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\"4\n\x05Slots\x12+\n\x05slots\x18\x01 \x03(\x0b\x32\x1c.gpuslice.device_plugin.Slot\"\x16\n\x07SlotIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"F\n\x0f\x41llocateRequest\x12\x33\n\ncontainers\x18\x01 \x03(\x0b\x32\x1f.gpuslice.device_plugin.SlotIds\"E\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\"\x19\n\tCdiDevice\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xd5\x01\n\x08Handover\x12\x36\n\x03\x65nv\x18\x01 \x03(\x0b\x32).gpuslice.device_plugin.Handover.EnvEntry\x12-\n\x06mounts\x18\x02 \x03(\x0b\x32\x1d.gpuslice.device_plugin.Mount\x12\x36\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32!.gpuslice.device_plugin.CdiDevice\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x10\x41llocateResponse\x12\x34\n\ncontainers\x18\x01 \x03(\x0b\x32 .gpuslice.device_plugin.Handoverb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(gpuslice/agent/proto/device_plugin.proto\x12\x16gpuslice.device_plugin\"\x07\n\x05\x45mpty\"%\n\x07Options\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\"x\n\x0cRegistration\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x13\n\x0bsocket_name\x18\x02 \x01(\t\x12\x10\n\x08resource\x18\x03 \x01(\t\x12\x30\n\x07options\x18\x04 \x01(\x0b\x32\x1f.gpuslice.device_plugin.Options\"\x16\n\x08NumaNode\x12\n\n\x02id\x18\x01 \x01(\x03\";\n\x08Topology\x12/\n\x05nodes\x18\x01 \x03(\x0b\x32 .gpuslice.device_plugin.NumaNode\"V\n\x04Slot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12\x32\n\x08topology\x18\x03 \x01(\x0b\x32 .gpuslice.device_plugin.Topology\"4\n\x05Slots\x12+\n\x05slots\x18\x01 \x03(\x0b\x32\x1c.gpuslice.device_plugin.Slot\"\x16\n\x07SlotIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"F\n\x0f\x41llocateRequest\x12\x33\n\ncontainers\x18\x01 \x03(\x0b\x32\x1f.gpuslice.device_plugin.SlotIds\"E\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\"L\n\nDeviceNode\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\"\x19\n\tCdiDevice\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x8a\x02\n\x08Handover\x12\x36\n\x03\x65nv\x18\x01 \x03(\x0b\x32).gpuslice.device_plugin.Handover.EnvEntry\x12-\n\x06mounts\x18\x02 \x03(\x0b\x32\x1d.gpuslice.device_plugin.Mount\x12\x33\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\".gpuslice.device_plugin.DeviceNode\x12\x36\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32!.gpuslice.device_plugin.CdiDevice\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x10\x41llocateResponse\x12\x34\n\ncontainers\x18\x01 \x03(\x0b\x32 .gpuslice.device_plugin.Handoverb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,22 +39,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPTIONS']._serialized_end=114
   _globals['_REGISTRATION']._serialized_start=116
   _globals['_REGISTRATION']._serialized_end=236
-  _globals['_SLOT']._serialized_start=238
-  _globals['_SLOT']._serialized_end=272
-  _globals['_SLOTS']._serialized_start=274
-  _globals['_SLOTS']._serialized_end=326
-  _globals['_SLOTIDS']._serialized_start=328
-  _globals['_SLOTIDS']._serialized_end=350
-  _globals['_ALLOCATEREQUEST']._serialized_start=352
-  _globals['_ALLOCATEREQUEST']._serialized_end=422
-  _globals['_MOUNT']._serialized_start=424
-  _globals['_MOUNT']._serialized_end=493
-  _globals['_CDIDEVICE']._serialized_start=495
-  _globals['_CDIDEVICE']._serialized_end=520
-  _globals['_HANDOVER']._serialized_start=523
-  _globals['_HANDOVER']._serialized_end=736
-  _globals['_HANDOVER_ENVENTRY']._serialized_start=694
-  _globals['_HANDOVER_ENVENTRY']._serialized_end=736
-  _globals['_ALLOCATERESPONSE']._serialized_start=738
-  _globals['_ALLOCATERESPONSE']._serialized_end=810
+  _globals['_NUMANODE']._serialized_start=238
+  _globals['_NUMANODE']._serialized_end=260
+  _globals['_TOPOLOGY']._serialized_start=262
+  _globals['_TOPOLOGY']._serialized_end=321
+  _globals['_SLOT']._serialized_start=323
+  _globals['_SLOT']._serialized_end=409
+  _globals['_SLOTS']._serialized_start=411
+  _globals['_SLOTS']._serialized_end=463
+  _globals['_SLOTIDS']._serialized_start=465
+  _globals['_SLOTIDS']._serialized_end=487
+  _globals['_ALLOCATEREQUEST']._serialized_start=489
+  _globals['_ALLOCATEREQUEST']._serialized_end=559
+  _globals['_MOUNT']._serialized_start=561
+  _globals['_MOUNT']._serialized_end=630
+  _globals['_DEVICENODE']._serialized_start=632
+  _globals['_DEVICENODE']._serialized_end=708
+  _globals['_CDIDEVICE']._serialized_start=710
+  _globals['_CDIDEVICE']._serialized_end=735
+  _globals['_HANDOVER']._serialized_start=738
+  _globals['_HANDOVER']._serialized_end=1004
+  _globals['_HANDOVER_ENVENTRY']._serialized_start=962
+  _globals['_HANDOVER_ENVENTRY']._serialized_end=1004
+  _globals['_ALLOCATERESPONSE']._serialized_start=1006
+  _globals['_ALLOCATERESPONSE']._serialized_end=1078
 # @@protoc_insertion_point(module_scope)

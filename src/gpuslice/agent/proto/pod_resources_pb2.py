@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(gpuslice/agent/proto/pod_resources.proto\x12\x16gpuslice.pod_resources\"\r\n\x0bListRequest\"(\n\x07\x44\x65vices\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\"K\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1f.gpuslice.pod_resources.Devices\"]\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x35\n\ncontainers\x18\x03 \x03(\x0b\x32!.gpuslice.pod_resources.Container\"9\n\x0cListResponse\x12)\n\x04pods\x18\x01 \x03(\x0b\x32\x1b.gpuslice.pod_resources.Podb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(gpuslice/agent/proto/pod_resources.proto\x12\x16gpuslice.pod_resources\"\r\n\x0bListRequest\"\x16\n\x08NumaNode\x12\n\n\x02id\x18\x01 \x01(\x03\";\n\x08Topology\x12/\n\x05nodes\x18\x01 \x03(\x0b\x32 .gpuslice.pod_resources.NumaNode\"\\\n\x07\x44\x65vices\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x32\n\x08topology\x18\x03 \x01(\x0b\x32 .gpuslice.pod_resources.Topology\"\\\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1f.gpuslice.pod_resources.Devices\x12\x0f\n\x07\x63pu_ids\x18\x03 \x03(\x03\"]\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x35\n\ncontainers\x18\x03 \x03(\x0b\x32!.gpuslice.pod_resources.Container\"9\n\x0cListResponse\x12)\n\x04pods\x18\x01 \x03(\x0b\x32\x1b.gpuslice.pod_resources.Pod\"X\n\x13\x41llocatableResponse\x12\x30\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1f.gpuslice.pod_resources.Devices\x12\x0f\n\x07\x63pu_ids\x18\x02 \x03(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +33,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LISTREQUEST']._serialized_start=68
   _globals['_LISTREQUEST']._serialized_end=81
-  _globals['_DEVICES']._serialized_start=83
-  _globals['_DEVICES']._serialized_end=123
-  _globals['_CONTAINER']._serialized_start=125
-  _globals['_CONTAINER']._serialized_end=200
-  _globals['_POD']._serialized_start=202
-  _globals['_POD']._serialized_end=295
-  _globals['_LISTRESPONSE']._serialized_start=297
-  _globals['_LISTRESPONSE']._serialized_end=354
+  _globals['_NUMANODE']._serialized_start=83
+  _globals['_NUMANODE']._serialized_end=105
+  _globals['_TOPOLOGY']._serialized_start=107
+  _globals['_TOPOLOGY']._serialized_end=166
+  _globals['_DEVICES']._serialized_start=168
+  _globals['_DEVICES']._serialized_end=260
+  _globals['_CONTAINER']._serialized_start=262
+  _globals['_CONTAINER']._serialized_end=354
+  _globals['_POD']._serialized_start=356
+  _globals['_POD']._serialized_end=449
+  _globals['_LISTRESPONSE']._serialized_start=451
+  _globals['_LISTRESPONSE']._serialized_end=508
+  _globals['_ALLOCATABLERESPONSE']._serialized_start=510
+  _globals['_ALLOCATABLERESPONSE']._serialized_end=598
 # @@protoc_insertion_point(module_scope)

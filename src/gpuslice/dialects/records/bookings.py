@@ -8,10 +8,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.core.cards import Card
-from gpuslice.core.grants import Grant, grant_for
+from gpuslice.core.grants import Grant, grant_for, instance_grant, possible_grants
 from gpuslice.core.ledger import Booking
+from gpuslice.core.requests import Request
 from gpuslice.dialects.records.guests import Claim, Guest
-from gpuslice.dialects.records.nodes import MADE_UP, NodeCards
+from gpuslice.dialects.records.nodes import MADE_UP, OURS, NodeCards
 
 # Starts the stand-in for a card that is not known. The pods of one KAI group share theirs.
 UNKNOWN_CARD = f"{MADE_UP}unknown-"
@@ -23,7 +24,7 @@ _NO_RECORD = {
     "aliyun": "it has no ALIYUN_COM_GPU_MEM_IDX annotation",
     "nvidia": "NVIDIA's device plugin does not record which card it gave",
 }
-_ON_MIG = "it has a MIG instance, and those are not counted yet"
+_ON_MIG = "nothing says which MIG instance it has"
 _NO_CARD = Card(index=0, uuid="", model="unknown", total_mib=None)
 
 
@@ -48,21 +49,19 @@ def holdings(node: str, cards: NodeCards, guests: Mapping[str, Guest]) -> dict[s
 def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
     grants: list[Grant] = []
     percents: dict[str, int | Fraction] = {}
-    unknown, on_mig = guest.unreadable, guest.has_mig
+    unknown = guest.unreadable
     for claim in finder.claims_of(key, guest):
         try:
-            card = finder.card_of(claim, guest)
+            grant, card = finder.grant_of(claim, guest)
         except _Unknown as why:
             # It is on no card of the ledger, and still counts against its quota.
             unknown = str(why)
             name = f"{key}-{len(grants)}" if claim.group is None else claim.group
-            card = replace(finder.largest, uuid=f"{UNKNOWN_CARD}{name}", mig=False)
-        if card.mig:
-            on_mig = True
-        else:
-            grants.append(grant_for(claim.request, card))
-            if card.total_mib is None and claim.request.memory_percent:
-                percents[card.uuid] = percents.get(card.uuid, 0) + claim.request.memory_percent
+            card = replace(finder.largest, uuid=f"{UNKNOWN_CARD}{name}", mig=False, profiles=())
+            grant = grant_for(_as_share(claim.request), card)
+        grants.append(grant)
+        if card.total_mib is None and claim.request.memory_percent:
+            percents[card.uuid] = percents.get(card.uuid, 0) + claim.request.memory_percent
     booking = Booking(
         owner=guest.owner,
         node=node,
@@ -71,7 +70,15 @@ def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
         namespace=guest.namespace,
         traits=guest.traits,
     )
-    return Holding(booking, guest.system, unknown or (_ON_MIG if on_mig else None), percents)
+    return Holding(booking, guest.system, unknown, percents)
+
+
+def _as_share(request: Request) -> Request:
+    """An instance by what its name says, which is a little more than it has."""
+    if request.profile is None:
+        return request
+    named_gb = request.profile.partition(".")[2].partition("gb")[0]
+    return replace(request, memory_mib=1024 * int(named_gb))
 
 
 class _Finder:
@@ -83,6 +90,13 @@ class _Finder:
         # If more cards are held than there are, some card is held twice.
         self._spare = cycle([card for card in node.cards if not card.mig] or node.cards)
         self._groups: dict[str, Card] = {}
+        self._devices = {
+            device: (card, instance)
+            for card in node.cards
+            for instance in card.instances
+            for device in instance.devices
+        }
+        self._spare_instances: dict[str | None, Iterator[Grant]] = {}
         if not node.anonymous:
             # Early releases of KAI wrote an index where later ones write the UUID.
             named = {name: card for card in node.cards for name in (card.uuid, str(card.index))}
@@ -104,7 +118,33 @@ class _Finder:
                 done.add(container)
                 yield from (Claim(claim.request, uuid) for uuid in located[container])
 
-    def card_of(self, claim: Claim, guest: Guest) -> Card:
+    def grant_of(self, claim: Claim, guest: Guest) -> tuple[Grant, Card]:
+        request = claim.request
+        if isinstance(claim.card, str) and claim.card in self._devices:
+            card, instance = self._devices[claim.card]
+            return instance_grant(request, card, replace(instance, unusable=False)), card
+        if request.mig and claim.card is None:
+            grant = self._any_instance(request)
+            return replace(grant, container=request.container, role=request.role), self._by_name[
+                grant.uuid
+            ]
+        card = self._card_of(claim, guest)
+        if card.mig:
+            raise _Unknown(_ON_MIG)
+        return grant_for(replace(request, mig=False, profile=None), card), card
+
+    def _any_instance(self, request: Request) -> Grant:
+        """Where our agent runs, it must be the very one, and the agent finds out which that is."""
+        if request.profile not in self._spare_instances:
+            fixed = (replace(card, profiles=()) for card in self._node.cards)
+            alike = [grant for card in fixed for grant in possible_grants(request, card)]
+            self._spare_instances[request.profile] = cycle(alike)
+        grant = next(self._spare_instances[request.profile], None)
+        if grant is None or self._node.source == OURS:
+            raise _Unknown(_ON_MIG)
+        return grant
+
+    def _card_of(self, claim: Claim, guest: Guest) -> Card:
         node = self._node
         if not node.cards:
             raise _Unknown("nothing records the cards of its node")

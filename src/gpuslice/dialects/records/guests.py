@@ -32,7 +32,7 @@ class Claim(Struct, frozen=True):
     """One container's part of one card."""
 
     request: Request
-    card: str | int | None = None  # a UUID, or the N of /dev/nvidiaN
+    card: str | int | None = None  # a card's or MIG device's UUID, or the N of /dev/nvidiaN
     group: str | None = None  # KAI's name for a card
 
 
@@ -46,10 +46,6 @@ class Guest(Struct, frozen=True, kw_only=True):
     # KAI's reservation pod claims nothing, and says which card a group is.
     reserves: tuple[str, str] | None = None
     unreadable: str | None = None
-
-    @property
-    def has_mig(self) -> bool:
-        return any(key.startswith(nvidia.MIG_PREFIX) for key in self.resources)
 
 
 def guest(pod: Pod) -> Guest | None:
@@ -75,7 +71,7 @@ def guest(pod: Pod) -> Guest | None:
         claims = list(_READERS[system](pod))
     except InputError as error:
         return replace(found, unreadable=str(error), claims=_by_limits_alone(pod, system))
-    if not claims and not found.has_mig:
+    if not claims:
         return replace(found, unreadable="nothing says how much of a card it has")
     return replace(found, claims=tuple(_without_idle_init_containers(pod, system, claims)))
 
@@ -229,7 +225,10 @@ def _nvidia(pod: Pod) -> Iterator[Claim]:
     for container, role in pod.containers():
         limits = container.resources.limits
         cards = sum(number(limits, key, 0, _MOST_CLAIMED) or 0 for key in nvidia.WHOLE_CARD_LIMITS)
-        yield from _each_card(Request(container=container.name, role=role, cards=cards), [])
+        request = Request(container=container.name, role=role, cards=cards)
+        yield from _each_card(request, [])
+        for profile, count in nvidia.mig_limits(limits, _MOST_CLAIMED).items():
+            yield from _each_card(replace(request, cards=count, mig=True, profile=profile), [])
 
 
 def _numbers(pod: Pod, key: str) -> list[int]:

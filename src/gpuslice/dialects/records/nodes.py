@@ -11,6 +11,7 @@ from gpuslice.core.units import MIB, Quantity
 from gpuslice.dialects import aliyun, labels, nvidia, tencent
 from gpuslice.dialects.fields import number
 from gpuslice.dialects.records import hami
+from gpuslice.hardware.mig_models import fit_together, laid_out, profiles_of, with_devices
 from gpuslice.hardware.models import capability_of
 from gpuslice.kube.annotations import Inventory, Located
 from gpuslice.kube.objects import KubeNode
@@ -21,6 +22,7 @@ MADE_UP = "?"  # starts the stand-in for a UUID that no record gives
 _ALIYUN_COUNT = "aliyun.com/gpu-count"
 _REPLICAS = ("nvidia.com/gpu.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu")
 _MOST_CARDS = 128
+_MOST_INSTANCES = 1024
 
 
 class NodeCards(Struct, frozen=True):
@@ -94,7 +96,9 @@ def aliyun_unit(size: int) -> str:
 def _nvidia(node: KubeNode) -> NodeCards | None:
     node_labels = node.metadata.labels
     if "-MIG-" in node_labels.get(labels.PRODUCT, ""):
-        return NodeCards(doubt="the labels describe MIG instances, and those are not counted yet")
+        return NodeCards(
+            doubt="the labels describe MIG instances as cards, so its cards are not known"
+        )
     # HAMi offers several of this resource for each card.
     by_hami = any(key in node.metadata.annotations for key in hami.REGISTERS)
     offered = 0 if by_hami else _offered(node, nvidia.GPU)
@@ -103,13 +107,30 @@ def _nvidia(node: KubeNode) -> NodeCards | None:
     if not count:
         return None
     cards = _alike(node, count, _labelled_mib(node))
-    if any(
-        key.startswith(nvidia.MIG_PREFIX) and _offered(node, key) for key in node.status.capacity
-    ):
-        cards = tuple(replace(card, mig=card.index >= offered // replicas) for card in cards)
+    if instances := nvidia.mig_limits(node.status.capacity, _MOST_INSTANCES):
+        whole = offered // replicas
+        cards = (*cards[:whole], *_with_instances(cards[whole:], instances))
     doubt = None if cards[0].total_mib else f"no label {labels.MEMORY} gives the cards' size"
     time_sliced = replicas > 1 or offered > count
     return NodeCards(cards, "nvidia", anonymous=True, time_sliced=time_sliced, doubt=doubt)
+
+
+def _with_instances(cards: tuple[Card, ...], counts: Mapping[str, int]) -> list[Card]:
+    """Nothing says which card has which, so they are dealt out. None are, unless all fit."""
+    bare = [replace(card, mig=True) for card in cards]
+    profiles = profiles_of(cards[0].model, cards[0].total_mib) if cards else ()
+    dealt: list[list[str]] = [[] for _ in cards]
+    for name in sorted(counts, reverse=True):
+        for _ in range(counts[name]):
+            by_room = sorted(dealt, key=len)
+            hand = next((hand for hand in by_room if fit_together(profiles, [*hand, name])), None)
+            if hand is None:
+                return bare
+            hand.append(name)
+    return [
+        replace(card, instances=with_devices(laid_out(profiles, names), card.uuid))
+        for card, names in zip(bare, dealt, strict=True)
+    ]
 
 
 def _alike(node: KubeNode, count: int, size_mib: int) -> tuple[Card, ...]:

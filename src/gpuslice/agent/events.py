@@ -1,0 +1,48 @@
+"""Events, which `kubectl describe` shows on a pod or a node."""
+
+import logging
+import time
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.objects import Pod
+
+log = logging.getLogger(__name__)
+
+
+class Event(NamedTuple):
+    reason: str
+    message: str
+    type: str = "Warning"
+
+
+async def post_on_pod(api: Api, node: str, pod: Pod, event: Event) -> bool:
+    about = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.metadata.uid}
+    return await _post(api, node, about, event)
+
+
+async def post_on_node(api: Api, node: str, event: Event) -> bool:
+    # kubelet gives a node's name as its UID, and that is what kubectl looks for.
+    return await _post(api, node, {"kind": "Node", "name": node, "uid": node}, event)
+
+
+async def _post(api: Api, node: str, about: dict[str, str], event: Event) -> bool:
+    stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    body = {
+        "metadata": {"name": f"{about['name'][:200].rstrip('.-')}.{time.time_ns():x}"},
+        "involvedObject": {"apiVersion": "v1", **about},
+        **event._asdict(),
+        "source": {"component": "gpuslice-agent", "host": node},
+        "firstTimestamp": stamp,
+        "lastTimestamp": stamp,
+        "count": 1,
+    }
+    try:
+        await api.create(f"/api/v1/namespaces/{about.get('namespace', 'default')}/events", body)
+    except ApiError as error:
+        log.warning(
+            "cannot post an event on %s %s: %s", about["kind"].lower(), about["name"], error
+        )
+        return False
+    return True

@@ -1,0 +1,47 @@
+"""Calling NVML so that a failure costs no more than it must."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pynvml
+
+from gpuslice.hardware.warnings import warn_once
+
+T = TypeVar("T")
+
+# nvidia-ml-py decodes names as UTF-8, and some drivers have returned other bytes.
+FAILURES = (pynvml.NVMLError, UnicodeDecodeError)
+_ABSENT = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+)
+
+
+def optional(call: Callable[..., T], *arguments: Any) -> T | None:
+    """None where the card has no such fact. Other errors put the whole card in doubt."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _ABSENT:
+            return None
+        raise
+
+
+def listed(call: Callable[..., T], *arguments: Any) -> T | None:
+    """For a call that takes a position: None too if the card has nothing there."""
+    try:
+        return optional(call, *arguments)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND):
+            return None
+        raise
+
+
+def dispensable(what: str, call: Callable[..., T], *arguments: Any) -> T | None:
+    """For a fact without which the card can still be booked safely."""
+    try:
+        return optional(call, *arguments)
+    except FAILURES as error:
+        warn_once(f"NVML cannot tell {what}: {error}")
+        return None

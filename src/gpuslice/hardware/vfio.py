@@ -1,0 +1,114 @@
+"""Cards and mediated vGPUs that can be passed through to a virtual machine, from sysfs."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpuslice.hardware import sysfs
+from gpuslice.hardware.warnings import warn_once
+
+_NVIDIA = "0x10de"
+_DRIVERS = ("vfio-pci", "nvgrace_gpu_vfio_pci")
+_DISPLAY_CLASS = "0x03"  # which leaves out audio, USB and NVSwitch functions
+# A group can be opened only while none of its devices has any other driver.
+_HARMLESS_DRIVERS = (*_DRIVERS, "pci-stub", "pcieport", None)
+
+
+class VfioDevice(Struct, frozen=True, kw_only=True):
+    id: str  # a PCI address, or a mediated device's UUID
+    mediated: bool
+    kind: str  # the PCI device ID, or the name of the mediated device's type
+    group: str
+    numa: int | None
+    fault: str | None
+
+
+def find_devices() -> list[VfioDevice]:
+    return [*_cards(), *_mediated()]
+
+
+def group_node(group: str) -> Path:
+    return sysfs.dev_root() / "vfio" / group
+
+
+def _cards() -> Iterator[VfioDevice]:
+    for folder in _entries(sysfs.root() / "bus/pci/devices"):
+        if _target(folder / "driver") not in _DRIVERS:
+            continue
+        vendor, kind, device_class = (
+            sysfs.attribute(folder / name, "0x[0-9a-f]{4,6}")
+            for name in ("vendor", "device", "class")
+        )
+        if None in (vendor, kind, device_class):
+            warn_once(
+                f"{folder.name} is not offered, since its vendor, device or class is not known"
+            )
+        elif (
+            vendor == _NVIDIA
+            and (device_class or "").startswith(_DISPLAY_CLASS)
+            and (group := _group(folder))
+        ):
+            yield VfioDevice(
+                id=folder.name,
+                mediated=False,
+                kind=(kind or "").removeprefix("0x"),
+                group=group,
+                numa=sysfs.numa_node(folder),
+                fault=_missing_node(group) or _busy_neighbour(folder),
+            )
+
+
+def _mediated() -> Iterator[VfioDevice]:
+    for link in _entries(sysfs.root() / "bus/mdev/devices"):
+        parent = Path(os.path.realpath(link)).parent
+        if sysfs.attribute(parent / "vendor", "0x[0-9a-f]{4}") != _NVIDIA:
+            continue
+        if (kind := sysfs.attribute(link / "mdev_type/name", "[ -~]+")) is None:
+            warn_once(f"{link.name} is not offered, since the name of its type is not known")
+        elif group := _group(link):
+            yield VfioDevice(
+                id=link.name,
+                mediated=True,
+                kind=kind,
+                group=group,
+                numa=sysfs.numa_node(parent),
+                fault=_missing_node(group),
+            )
+
+
+def _group(folder: Path) -> str | None:
+    group = _target(folder / "iommu_group")
+    if group is None or not (group.isascii() and group.isdigit()):
+        warn_once(f"{folder.name} is not offered, since it has no IOMMU group")
+        return None
+    return group
+
+
+def _missing_node(group: str) -> str | None:
+    return None if os.access(group_node(group), os.F_OK) else f"/dev/vfio/{group} is missing"
+
+
+def _busy_neighbour(folder: Path) -> str | None:
+    for member in _entries(folder / "iommu_group/devices"):
+        if (driver := _target(member / "driver")) not in _HARMLESS_DRIVERS:
+            return f"{member.name} is in its IOMMU group, and is bound to {driver}"
+    return None
+
+
+def _target(link: Path) -> str | None:
+    try:
+        return link.readlink().name
+    except OSError:
+        return None
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        warn_once(f"{folder} cannot be listed: {error.strerror}")
+        return []
