@@ -7,7 +7,14 @@ from msgspec.structs import replace
 
 from gpuslice.agent.records import Record
 from gpuslice.files import stored
-from gpuslice.kube.annotations import Assignment, Inventory, UsageSources
+from gpuslice.kube.annotations import (
+    Assignment,
+    Inventory,
+    MadeInstances,
+    Steer,
+    Steered,
+    UsageSources,
+)
 from gpuslice.limiter.files import CONTAINER_FOLDER, limits_text
 from gpuslice.local.state import RunRecord
 from tests.conftest import CHECKOUT
@@ -17,6 +24,11 @@ SHAPES = {
     "assignment": Assignment,
     "inventory": Inventory,
     "inventory-with-guests": Inventory,
+    "assignment-with-mig": Assignment,
+    "inventory-with-topology": Inventory,
+    "agent-mig": MadeInstances,
+    "steer": Steer,
+    "steered": Steered,
     "agent-record": Record,
     "run": RunRecord,
     "usage-source": UsageSources,

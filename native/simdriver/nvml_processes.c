@@ -18,7 +18,6 @@ static unsigned shown_pid(struct sim_process process, bool host_pids) {
 
 static nvmlReturn_t list(nvmlDevice_t device, bool graphics, unsigned *count,
                          nvmlProcessInfo_t *processes) {
-    TRY(check_device(device, count));
     struct sim_process found[SIM_MOST_PROCESSES];
     unsigned room = processes ? *count : 0, present = sim_processes(card_of(device), found);
     bool host_pids = before(535, 129);
@@ -35,11 +34,13 @@ static nvmlReturn_t list(nvmlDevice_t device, bool graphics, unsigned *count,
 
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
                                                      nvmlProcessInfo_t *processes) {
+    TRY(check_device(device, count));
     return list(device, false, count, processes);
 }
 
 nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
                                                       nvmlProcessInfo_t *processes) {
+    TRY(check_device(device, count));
     return list(device, true, count, processes);
 }
 

@@ -15,8 +15,9 @@ from gpuslice.core.cards import Node
 from gpuslice.core.units import MIB
 from gpuslice.dialects.labels import node_labels
 from gpuslice.hardware.nvml import Reading
+from gpuslice.kube.annotations import read_assignment
 from gpuslice.kube.objects import KubeNode
-from tests.builders import asking, cards, kube_node, node, pod
+from tests.builders import asking, cards, kube_node, mig_node, node, pod
 from tests.dialects.others import (
     aliyun,
     by_aliyun,
@@ -280,3 +281,29 @@ def test_the_agent_updates_its_own_labels_and_leaves_anyone_elses(tmp_path):
         "nvidia.com/gpu.family": None,
         "nvidia.com/mig.strategy": "none",
     }
+
+
+def test_kai_422_a_guests_mig_instances_count_once_kubelet_has_said_which(tmp_path):
+    machine = mig_node(["1g.5gb"] * 5, ["1g.5gb"] * 5)
+    two = {"nvidia.com/mig-1g.5gb": 2}
+    agent, scheduler = Agent(tmp_path), Scheduler(machine)
+    agent.guard.cards = machine.cards
+    old = agent.see(typed(running(written("old", two))))
+    scheduler.books.see_pod(old)
+    assert scheduler.filter(pod("early", asking(two))) == []
+
+    its = {each.devices[0] for each in machine.cards[1].instances[:2]}
+    agent.guard.guests.see_devices({"default/old": {"main": {"nvidia.com/mig-1g.5gb": its}}})
+    scheduler.books.see_node(kube_node(machine, located=agent.guard.inventory().located))
+    ours = [scheduler.run(pod(name, asking(two))) for name in "pqrs"]
+    assert scheduler.filter(pod("late", asking(two))) == []
+    given = {g.mig.devices[0] for each in ours for g in read_assignment(each).grants}
+    assert (len(given), given & its) == (8, set())
+
+
+def test_a_guest_on_a_mig_card_whose_instance_is_unknown_closes_the_node():
+    scheduler = Scheduler(machine := mig_node(["3g.20gb"] * 2))
+    record = f"{machine.cards[0].uuid}[1-0],NVIDIA,20480,0:;"
+    scheduler.books.see_pod(typed(by_hami(hami("old", 20000), record)))
+    assert scheduler.filter(pod("p", asking({"nvidia.com/mig-3g.20gb": 1}))) == []
+    assert "default/old" in scheduler.reason

@@ -139,17 +139,18 @@ class Surveyor:
             uuids |= {card.uuid for card in named}
             if not named:
                 complaints.add(f"{source} has {entry[:50]!r}, which is not a card's index or UUID")
-            elif key == DYNAMIC_MIG and not any(
-                c.fault or self._profiles.get(c.uuid) for c in named
-            ):
+            elif key == DYNAMIC_MIG and not any(map(self._profiles_of, named)):
                 complaints.add(
                     f"{source} has {entry!r}, where no MIG instance can be made; turn MIG mode on "
                     "with `nvidia-smi -i CARD -mig 1`, and run the agent privileged"
                 )
         return uuids
 
+    def _profiles_of(self, card: Card) -> tuple[Profile, ...]:
+        return self._profiles.get(card.uuid, card.profiles)
+
     def _configured(self, card: Card, cordoned: bool, dynamic: bool) -> Card:
-        profiles = self._profiles.get(card.uuid, card.profiles) if dynamic else ()
+        profiles = self._profiles_of(card) if dynamic else ()
         held_by_compute_mode = card.max_tenants < DEFAULT_TENANTS
         return replace(
             card,
