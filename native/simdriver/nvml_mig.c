@@ -207,3 +207,10 @@ nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t device, unsigned *id) {
     *id = card_of(device)->compute_id;
     return card_of(device)->parent ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
+
+/* Every real MIG device has one, and nvitop fails without it. */
+nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t device, nvmlBAR1Memory_t *memory) {
+    TRY(check_device(device, memory));
+    *memory = (nvmlBAR1Memory_t){card_of(device)->total, card_of(device)->total, 0};
+    return card_of(device)->parent ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}

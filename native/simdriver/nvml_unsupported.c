@@ -7,7 +7,6 @@
         return NVML_ERROR_NOT_SUPPORTED;                                                           \
     }
 
-UNSUPPORTED(nvmlDeviceGetBAR1MemoryInfo)
 UNSUPPORTED(nvmlDeviceGetClockInfo)
 UNSUPPORTED(nvmlDeviceGetDecoderUtilization)
 UNSUPPORTED(nvmlDeviceGetDisplayActive)

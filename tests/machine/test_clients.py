@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.conftest import gpuslice
+from tests.conftest import CHECKOUT, gpuslice
 
 WITH_A_CONTEXT = """
 import subprocess, sys
@@ -63,3 +63,9 @@ def test_gpustat(run):
     (card,) = json.loads(report)["gpus"]
     assert (card["index"], card["memory.total"], card["memory.used"]) == (0, 1024, 514)
     assert [process["gpu_memory_usage"] for process in card["processes"]] == [514]
+
+
+def test_nvitop_lists_simulated_mig_instances():
+    on_machine = ("simulate", CHECKOUT / "examples/topology.yaml", "--node", "sliced", "--")
+    done = gpuslice(*on_machine, sys.executable, "-m", "nvitop", "--once")
+    assert (done.returncode, "3g.20gb" in done.stdout, "19968MiB" in done.stdout) == (0, True, True)

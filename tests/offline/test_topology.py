@@ -36,7 +36,7 @@ def rows(cluster, name):
     "saved",
     [
         TOPO,
-        TOPO.replace("\x1b", ""),
+        TOPO.replace("\x1b", "").replace(" ", "\xa0"),
         "$ nvidia-smi topo -m\n" + re.sub(r"\x1b\[\dm", "", TOPO).expandtabs() + "$ ",
         TOPO.replace("\n", "\r\n").encode("utf-16"),
     ],

@@ -11,7 +11,7 @@ from gpuslice.core.units import counted
 
 # nvidia-smi underlines its header even in a file, and a paste may lose just the escape character.
 _STYLE = re.compile(r"\x1b?\[[0-9;]{0,9}m")
-_HEADER = re.compile(r"\s*GPU0\s+(GPU1|CPU Affinity|NIC0|mlx\w+)\b.*")
+_HEADER = re.compile(r"GPU0 (GPU1|CPU Affinity|NIC0|mlx\w+)\b.*")
 _CARD = re.compile(r"GPU([0-9]{1,3})")
 
 
@@ -74,4 +74,4 @@ def checked_links(rows: Sequence[Sequence[str]], cards: int) -> list[str]:
 
 
 def _lines(text: str) -> list[str]:
-    return _STYLE.sub("", text).splitlines()
+    return [" ".join(line.split()) for line in _STYLE.sub("", text).splitlines()]
