@@ -41,9 +41,9 @@ def linked_node(rows, numas=(), name="a"):
     return Node(name, tuple(replace(card, links=row, numa=numa) for card, row, numa in linked))
 
 
-def guaranteed(cpus, memory=None, name="main", command=None, **limits):
+def guaranteed(cpus, memory=None, name="main", **options):
     """A container that gets CPUs of its own, if all others of its pod are Guaranteed too."""
-    made = container(name, memory, command=command, **limits)
+    made = container(name, memory, **options)
     made["resources"]["limits"] |= {"cpu": cpus, "memory": "100Mi"}
     return made
 

@@ -68,6 +68,15 @@ def restart_kubelet(kube):
     wait_for(lambda: kube.cluster.kubelet_pid("n3") != old, "kubelet to restart")
 
 
+SLOTS = """
+import asyncio, json, pathlib
+from gpuslice.agent.kubelet import Kubelet
+kubelet = Kubelet(pathlib.Path("/var/lib/kubelet"))
+pods, everything = asyncio.run(kubelet.pinned_by_pod()), asyncio.run(kubelet.allocatable())
+print(json.dumps([{k: v for pod in pods.values() for k, v in pod.slots.items()}, everything.slots]))
+"""
+
+
 def test_a_share_starts_on_numa_node_1_when_node_0_has_slots_but_no_memory(kube):
     kube.create(pinned("first", 12000))
     assert numa_nodes(kube, "first") == (0, 0)
@@ -85,6 +94,10 @@ def test_a_burst_of_20_shares_that_needs_both_numa_nodes_and_a_kubelet_restart(k
     wait_for(lambda: set(kube.phases().values()) == {"Running"}, "all to run")
     assert len({kube.report(name)["cpus"] for name in names}) == 20
 
+    # kubelet reports a slot as it was given, and as it is announced now.
+    given, announced = json.loads(on_host(kube, "-c", SLOTS))
+    assert given == {slot: announced[slot] for slot in given}
+    assert sorted(given.values()) == [0] * 10 + [1] * 10
     restart_kubelet(kube)
     kube.create(pinned("later", 900))
     assert numa_nodes(kube, "later") in ((0, 0), (1, 1))
@@ -110,6 +123,24 @@ def test_hami_1286_the_card_goes_where_the_free_cpus_are(kube):
     assert "0 on NUMA node 0, 15 on NUMA node 1" in kube.event("waiting", "exclusive CPU")
     kube.delete("hog")
     assert numa_nodes(kube, "waiting") == (0, 0)
+
+
+def test_init_containers_keep_their_cpus_and_decide_the_numa_node(kube):
+    def first(cpus):
+        return [guaranteed(cpus, name="first", command=["true"])]
+
+    kube.create(pinned("prepared", 12000, init=first(12)))
+    assert numa_nodes(kube, "prepared") == (0, 0)
+    kube.create(pinned("large", 1000, cpus=8))  # NUMA node 0 has three left, and not fourteen
+    assert numa_nodes(kube, "large") == (1, 1)
+    kube.create(pinned("bound-to-0", 5000, init=first(1)), pinned("free", 5000, init=first("900m")))
+    kube.event("bound-to-0", "give that container a fraction of a CPU")
+    assert numa_nodes(kube, "free") == (1, 1)
+    kube.create(pinned("led-to-1", 5000, init=first(4)))
+    assert numa_nodes(kube, "led-to-1") == (1, 1)
+    kube.create(pinned("wide", 1000, cpus=5, annotations={"gpuslice.io/numa": "none"}))
+    kube.event("wide", "3 on NUMA node 0, 3 on NUMA node 1")
+    assert "Failed" not in kube.phases().values()
 
 
 def test_a_pod_that_nobody_steered_gets_a_card_beside_its_cpus(kube):

@@ -2,6 +2,7 @@ from gpuslice.core.ledger import Booking, Ledger
 from gpuslice.core.placement import place
 from gpuslice.core.policies import BestFit
 from gpuslice.core.refusals import explain
+from gpuslice.core.requests import peak_cpus
 from gpuslice.dialects.pods import pod_request
 from tests.builders import pod
 
@@ -20,7 +21,10 @@ class Desk:
             self.reason = explain("p", request, self.ledger.states())
             return None
         self.last = Booking(
-            owner="p", node=found.node, grants=found.grants, exclusive_cpus=request.exclusive_cpus
+            owner="p",
+            node=found.node,
+            grants=found.grants,
+            exclusive_cpus=peak_cpus(request.cpu_wishes),
         )
         self.key = made.metadata.uid
         self.ledger.book(self.key, self.last)

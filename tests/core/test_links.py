@@ -112,3 +112,12 @@ def test_links_that_make_no_sense_count_as_unknown():
         2,
         3,
     ]
+
+
+def test_a_card_that_a_stranger_has_filled_leaves_its_pair_broken():
+    cards = list(linked_node(PAIRS).cards)
+    cards[3] = replace(cards[3], unmanaged_mib=15000)
+    desk = Desk(Node("a", tuple(cards)))
+    assert [desk.add(container(gpu=n)) for n in (1, 2)] == [[1], [0, 2]]
+    spread = {"gpuslice.io/policy": "spread"}
+    assert Desk(Node("a", tuple(cards))).add(500, annotations=spread) == [1]

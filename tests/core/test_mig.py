@@ -155,10 +155,39 @@ def test_fixed_instances_go_by_their_real_memory_and_the_smallest_first():
     assert "The instances here are 3g.20gb (19968 MiB), 2g.10gb (9856 MiB), 1g.5gb" in desk.reason
     assert [got(desk, 100)[0][:2] for _ in range(3)] == ["1g", "2g", "3g"]
     assert got(desk, 100) is None
-    assert (
-        desk.reason
-        == "p wants 1 MIG instance with 100 MiB. Of 1 card: 1 with no such instance free."
+    assert desk.reason == (
+        "p wants 1 MIG instance with 100 MiB. No instance is free. Of 1 card: 1 with no such "
+        "instance free."
     )
+
+
+def test_a_refusal_gives_the_figure_that_is_in_the_way():
+    desk = Desk(mig_node(["3g.20gb"]))
+    assert got(desk, container(memory=100, compute=50)) is None
+    assert "The instances here are 3g.20gb (19968 MiB, 42% compute)." in desk.reason
+    desk = Desk(mig_node("dynamic"))
+    assert got(desk, named("1g.5gb+me", 2)) is None
+    assert "The most such instances on one node is 1 (a)." in desk.reason
+    assert (bool(got(desk, 100)), got(desk, 30000)) == (True, None)
+    assert "The largest that is free is 4g.20gb (19968 MiB), on a, card 0." in desk.reason
+
+
+@pytest.mark.parametrize(
+    ("init", "app", "booked"), [(1000, 30000, 40192), (30000, 4000, 40192), (1000, 15000, 19968)]
+)
+def test_an_init_container_and_an_app_share_the_instance_that_the_larger_needs(init, app, booked):
+    desk, first = Desk(mig_node("dynamic")), [container("first", init)]
+    empty = desk.ledger.state("a")
+    assert (len(set(got(desk, app, init=first))), desk.booked()) == (1, [booked])
+    grants = desk.last.grants
+    assert regrant(empty, pod_request(pod("p", app, init=first, annotations=MIG)), grants) == grants
+    small = pod_request(pod("p", 100, init=[container("first", 100)], annotations=MIG))
+    assert regrant(empty, small, grants) is None
+
+
+def test_the_largest_instances_are_placed_first_whichever_container_asks():
+    apps = named("2g.10gb", 3, "a"), named("1g.5gb", 2, "b")
+    assert got(Desk(mig_node("dynamic", "dynamic")), *apps, init=[named("3g.20gb", 2, "first")])
 
 
 def test_the_smallest_instance_is_taken_on_any_node():
@@ -169,7 +198,7 @@ def test_the_smallest_instance_is_taken_on_any_node():
 def test_kai_422_a_card_with_one_instance_is_counted_once():
     desk = Desk(mig_node(["7g.40gb"]))
     assert desk.add(container(gpu=1)) is None
-    assert "A card in MIG mode serves only requests for MIG instances." in desk.reason
+    assert "A card in MIG mode serves only pods that ask for MIG instances." in desk.reason
     assert [got(desk, named("7g.40gb")) for _ in range(2)] == [["7g.40gb@0.0"], None]
     assert desk.booked() == [40192]
 

@@ -301,9 +301,24 @@ def test_kai_422_a_guests_mig_instances_count_once_kubelet_has_said_which(tmp_pa
     assert (len(given), given & its) == (8, set())
 
 
-def test_a_guest_on_a_mig_card_whose_instance_is_unknown_closes_the_node():
+def test_a_guest_on_a_mig_card_whose_instance_is_unknown_closes_the_mig_cards():
     scheduler = Scheduler(machine := mig_node(["3g.20gb"] * 2))
     record = f"{machine.cards[0].uuid}[1-0],NVIDIA,20480,0:;"
     scheduler.books.see_pod(typed(by_hami(hami("old", 20000), record)))
     assert scheduler.filter(pod("p", asking({"nvidia.com/mig-3g.20gb": 1}))) == []
     assert "default/old" in scheduler.reason
+
+
+def test_two_guests_on_compute_instances_of_one_gpu_instance_count_once():
+    (card,) = mig_node(["3g.20gb"]).cards
+    split = replace(card, instances=(replace(card.instances[0], devices=("MIG-a", "MIG-b")),))
+    guests = [typed(running(written(name, {"nvidia.com/mig-1c.3g.20gb": 1}))) for name in "ab"]
+    scheduler = Scheduler(machine := Node("a", (split,)))
+    located = {each.metadata.uid: {"main": (f"MIG-{each.name}",)} for each in guests}
+    scheduler.books.see_node(kube_node(machine, located=located))
+    for each in guests:
+        scheduler.books.see_pod(each)
+    assert (scheduler.booked(), scheduler.books.ledger.state("a").cards[0].oversold) == (
+        [19968],
+        False,
+    )

@@ -1,9 +1,16 @@
+import asyncio
+import threading
+
 import pytest
 from msgspec.structs import replace
 
+from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.health import Check, Health
+from gpuslice.agent.mig_specs import MigSpecs
+from gpuslice.agent.survey import CardSettings, Surveyor
 from gpuslice.core.cards import Node
 from gpuslice.core.errors import InputError
+from gpuslice.hardware import nvml
 from gpuslice.kube.annotations import CORDONED_CARDS
 from gpuslice.kube.marks import with_cordon
 from tests.builders import cards, kube_node, node, pod
@@ -39,7 +46,7 @@ def test_a_restart_of_the_agent_starts_the_wait_again():
     assert faults(health, 1060) == [None, None]
 
 
-def test_a_lost_card_is_listed_while_nvml_counts_it_and_waits_when_it_is_back():
+def test_a_lost_card_is_listed_until_another_has_its_index_and_waits_when_it_is_back():
     health = Health(60)
     faults(health, 0)
     assert faults(health, 1, [SECOND], failures={0: "lost"}) == ["NVML cannot read it (lost)", None]
@@ -47,6 +54,41 @@ def test_a_lost_card_is_listed_while_nvml_counts_it_and_waits_when_it_is_back():
     assert faults(health, 101) == ["NVML does not list it", None]
     assert faults(health, 102, [], failures=None) == ["NVML does not list it"] * 2
     assert len(health.news) == 2
+
+
+def test_a_card_that_was_taken_out_is_listed_until_the_agent_restarts():
+    health, restarted = Health(60), Health(60)
+    faults(health, 0)
+    assert faults(health, 1, [FIRST]) == [None, "NVML does not list it"]
+    restarted.recover(CARDS, 2)
+    assert faults(restarted, 2, [FIRST]) == [None]
+
+
+def test_while_nvml_hangs_or_a_check_fails_no_card_is_used(tmp_path, monkeypatch):
+    guard, answering, calls = Agent(tmp_path).guard, threading.Event(), []
+    mig = DynamicMig(tmp_path, MigSpecs([tmp_path], None), "boot")
+    surveyor = Surveyor(guard, mig, CardSettings(patience_seconds=0.05), lambda: None)
+    surveyor.health.recover(CARDS, 0)
+
+    def hang():
+        calls.append(answering.wait())
+        raise ValueError("odd")
+
+    async def faults_after_surveys():
+        await surveyor.survey()
+        await surveyor.survey()
+        hung = guard.cards[0].fault
+        answering.set()
+        await mig.in_turn(int)
+        await surveyor.survey()
+        return hung, guard.cards[0].fault
+
+    monkeypatch.setattr(nvml, "survey", hang)
+    assert asyncio.run(faults_after_surveys()) == (
+        "NVML does not answer",
+        "the agent cannot check it (ValueError('odd'))",
+    )
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,22 @@
 """Aligning cards with exclusive CPUs: placement, the scheduler's side and the agent's."""
 
 import asyncio
+import json
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 
-from gpuslice.agent import kubelet_policy, steering
+from gpuslice.agent import kubelet_files, kubelet_view, steering
 from gpuslice.agent.kubelet import Pinned
 from gpuslice.agent.plugin import Device, _as_message
 from gpuslice.core.cards import Alignment, Node, TopologyPolicy
 from gpuslice.core.errors import InputError
+from gpuslice.core.requests import CpuWish, Role, peak_cpus
 from gpuslice.files import stored
 from gpuslice.kube.annotations import STEER, STEERED, Steer, Steered
 from gpuslice.kube.objects import Lease, Metadata, Pod
-from gpuslice.kube.resources import exclusive_cpus
+from gpuslice.kube.resources import cpu_wishes
 from gpuslice.scheduler.extender import Refused
 from tests.builders import cards, container, guaranteed, kube_node, manifest, pod
 from tests.core.desk import Desk
@@ -52,7 +54,7 @@ def aligning(free=(4, 4), policy="single-numa-node", **fields):
     ],
 )
 def test_only_whole_cpus_of_a_guaranteed_pod_are_exclusive(containers, spec, cpus):
-    assert exclusive_cpus(msgspec.convert(manifest("p", *containers, **spec), Pod)) == cpus
+    assert peak_cpus(cpu_wishes(msgspec.convert(manifest("p", *containers, **spec), Pod))) == cpus
 
 
 def test_hami_1286_free_cpus_only_on_numa_node_1_give_a_card_there():
@@ -66,23 +68,50 @@ def test_hami_1286_free_cpus_only_on_numa_node_1_give_a_card_there():
 
 
 @pytest.mark.parametrize(
-    ("policy", "numa", "one_card", "both_cards"),
+    ("policy", "numa", "placed"),
     [
-        ("single-numa-node", "prefer", False, False),
-        ("single-numa-node", "none", True, True),
-        ("restricted", "prefer", False, True),
-        ("best-effort", "prefer", True, True),
-        ("best-effort", "strict", False, False),
+        ("single-numa-node", "prefer", [False, False, False, False]),
+        ("single-numa-node", "none", [True, True, False, False]),
+        ("restricted", "prefer", [False, True, False, True]),
+        ("restricted", "none", [True, True, False, True]),
+        ("best-effort", "prefer", [True, True, True, True]),
+        ("best-effort", "strict", [False, False, False, False]),
     ],
 )
-def test_when_a_pod_may_have_cards_and_cpus_apart(policy, numa, one_card, both_cards):
-    found = [
-        Desk(aligning((1, 1), policy)).add(
-            guaranteed(2, gpu=n), annotations={"gpuslice.io/numa": numa}
+def test_when_a_pod_may_have_cards_and_cpus_apart(policy, numa, placed):
+    def fits(cpus, count, free, **annotations):
+        annotations = {f"gpuslice.io/{key}": text for key, text in annotations.items()}
+        return bool(
+            Desk(aligning(free, policy)).add(guaranteed(cpus, gpu=count), annotations=annotations)
         )
-        for n in (1, 2)
+
+    assert placed == [
+        fits(2, 1, (1, 4), numa=numa, cards=TWO[0].uuid),  # its card's NUMA node is full for now
+        fits(2, 2, (4, 4), numa=numa),  # its cards never share one
+        fits(4, 2, (3, 3), numa=numa),  # one could hold its CPUs, and none can now
+        fits(6, 1, (3, 3), numa=numa),  # none ever could
     ]
-    assert list(map(bool, found)) == [one_card, both_cards]
+
+
+@pytest.mark.parametrize(
+    ("first", "pod_scope", "free", "fits"),
+    [
+        (guaranteed(1, name="first"), False, (4, 4), False),
+        (guaranteed(1, name="first"), False, (0, 2), True),
+        (guaranteed(1, name="first"), True, (4, 4), True),
+        (guaranteed("900m", name="first"), False, (4, 4), True),
+        (guaranteed(4, 100, name="first"), False, (4, 4), True),
+        (guaranteed(3, name="first", sidecar=True), False, (4, 2), True),
+        (guaranteed(3, name="first", sidecar=True), False, (2, 4), False),
+        (guaranteed(3, name="first", sidecar=True), True, (4, 4), False),
+    ],
+)
+def test_containers_without_cards_take_the_lowest_numa_node_and_an_init_container_binds_the_rest(
+    first, pod_scope, free, fits
+):
+    desk, on_1 = Desk(aligning(free, pod_scope=pod_scope)), {"gpuslice.io/cards": TWO[1].uuid}
+    assert bool(desk.add(guaranteed(2, 100), init=[first], annotations=on_1)) == fits
+    assert fits or ("900m" in desk.reason) == ("restartPolicy" not in first)
 
 
 def test_a_node_where_it_is_aligned_comes_before_one_where_it_is_not():
@@ -113,7 +142,7 @@ def test_a_pods_cpus_count_once_before_and_after_kubelet_has_given_them():
 def test_the_scheduler_asks_for_steering_only_where_it_matters(asking, numa, steers):
     scheduler = Scheduler(aligning((0, 4)))
     scheduler.run(pod("p", asking, annotations={"gpuslice.io/numa": numa}))
-    assert [(each.numa, each.cpus, each.insist) for each in scheduler.steers] == steers
+    assert [(each.numa, peak_cpus(each.cpus), each.insist) for each in scheduler.steers] == steers
 
 
 @pytest.mark.parametrize("trouble", ["silence", "refusal", "deletion"])
@@ -143,16 +172,16 @@ def test_kubevirt_plugin_86_an_unknown_numa_node_is_sent_as_no_topology():
 class Steerable:
     """The agent's steering, with a kubelet that has CPUs 0-3 and 4-7 and hears it at once."""
 
-    def __init__(self, folder, policy=TopologyPolicy.SINGLE_NUMA_NODE):
-        self.guard = Agent(folder).guard
-        self.guard.cards, self.policy = TWO, policy
+    def __init__(self, folder):
+        self.guard, self.registry = Agent(folder).guard, None
+        self.guard.cards, self.policy = TWO, TopologyPolicy.SINGLE_NUMA_NODE
         self.pinned, self.slots, self.annotations, self.now = {}, {}, {}, 0.0
+        self.cpu_state = folder / "cpu_manager_state"
         self.restart()
 
     def restart(self):
-        self.steering = steering.Steering(
-            self, "", self.guard, self, self.policy, self._hear, lambda: None
-        )
+        view = kubelet_view.KubeletView(self, self.guard, self.policy)
+        self.steering = steering.Steering(self, "", self.guard, view, self._hear, lambda: None)
 
     def _hear(self, devices):
         self.slots = {device.id: device.numa for device in devices}
@@ -174,7 +203,10 @@ class Steerable:
     def ask(self, waiting, numa, cpus=1, insist=True):
         """The answer to it, if there is one."""
         ticket = f"{waiting.name}{numa}{cpus}{insist}"
-        steer = Steer(ticket=ticket, uid=waiting.metadata.uid, numa=numa, cpus=cpus, insist=insist)
+        wishes = (CpuWish(cpus, Role.APP, True),) if cpus else ()
+        steer = Steer(
+            ticket=ticket, uid=waiting.metadata.uid, numa=numa, cpus=wishes, insist=insist
+        )
         self.annotations[STEER] = stored.encode(steer)
         self.step()
         answer = stored.decode(self.annotations[STEERED], Steered, "")
@@ -189,7 +221,10 @@ class Steerable:
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     made = Steerable(tmp_path)
-    monkeypatch.setattr(steering.sysfs, "cpus_by_numa", lambda: {0: {0, 1, 2, 3}, 1: {4, 5, 6, 7}})
+    monkeypatch.setattr(kubelet_files, "listener_pid", lambda _: 0)
+    monkeypatch.setattr(
+        kubelet_view.sysfs, "cpus_by_numa", lambda: {0: {0, 1, 2, 3}, 1: {4, 5, 6, 7}}
+    )
     monkeypatch.setattr(steering, "time", type("Clock", (), {"monotonic": lambda: made.now}))
     return made
 
@@ -214,20 +249,43 @@ def test_kubelet_is_steered_for_one_pod_at_a_time_and_its_slot_stays_where_it_wa
 def test_the_agent_checks_the_cpus_once_more(node):
     waiting = pod("p", guaranteed(2, 100))
     node.pinned["default/other"] = Pinned(frozenset({4, 5, 6}), {})
-    assert node.ask(waiting, 1, 2).refusal == "NUMA node 1 has 1 CPU free, and it needs 2"
+    assert "no longer has its CPUs" in node.ask(waiting, 1, 2).refusal
     assert node.step() == [0, 0, 1, 1]
+    assert node.ask(waiting, None, 5, insist=False).refusal
     assert (node.ask(waiting, 1, 2, insist=False).refusal, node.step()) == (None, [None] * 4)
 
 
-def test_topology_stays_off_while_kubelet_could_fail_a_running_pod_for_it(node):
-    apart = pod("p", guaranteed(6, 100))
-    node.ask(apart, None, 6, insist=False)
-    node.admit(apart, slot=0, cpus=range(6))
-    assert node.step() == [None] * 4
+def test_the_cpus_that_an_init_container_had_stay_taken_until_its_pod_ends(node):
+    other = pod("other", guaranteed(1))
+    entries = {other.metadata.uid: {"first": "0-2", "main": "0"}}
+    node.cpu_state.write_text(json.dumps({"defaultCpuSet": "3-7", "entries": entries}))
+    node.step()
+    assert node.guard.alignment.free_cpus == {0: 1, 1: 4}
+    node.guard.forget_pod(other)
+    node.step()
+    assert node.guard.alignment.free_cpus == {0: 4, 1: 4}
+
+
+@pytest.mark.parametrize(("cpus", "slots"), [(range(6), [None] * 4), ((4, 5), [1, 0, 1, 1])])
+def test_a_pod_that_was_admitted_with_no_topology_survives_kubelets_restart(node, cpus, slots):
+    node.policy, apart = TopologyPolicy.RESTRICTED, pod("p", guaranteed(len(cpus), 100))
+    node.restart()
+    node.ask(apart, None, len(cpus), insist=False)
+    node.admit(apart, slot=0, cpus=cpus)
+    assert node.step() == slots
+    free = node.guard.alignment.free_cpus
     node.pinned.clear()  # as just after kubelet's restart
-    assert (node.step(), node.guard.alignment.free_cpus) == ([None] * 4, {0: 0, 1: 2})
+    assert (node.step(), node.guard.alignment.free_cpus) == ([None] * 4, free)
     node.guard.forget_pod(apart)
     assert node.step() == [0, 0, 1, 1]
+
+
+def test_a_slot_that_a_pod_holds_outlives_its_card(node):
+    node.guard.see_pod(holder := bound(pod("p", 100), "a"))
+    node.guard.settle()
+    node.guard.note_slots(holder.metadata.uid, {"main": frozenset({f"{TWO[1].uuid}::0"})})
+    node.guard.cards = TWO[:1]
+    assert len(node.step()) == 3
 
 
 def test_several_slots_without_cpus_are_gathered_on_one_numa_node(node):
@@ -268,7 +326,7 @@ def test_when_kubelet_picks_a_numa_node_whose_cards_are_full(tmp_path, policy, s
         ("k3s server --kubelet-arg=topology-manager-policy=restricted", "restricted"),
         ("k3s server", "another program"),
         ("kubelet --config /etc/missing.yaml", "No such file"),
-        ("kubelet --config /etc/more/notes.txt", "attribute"),
+        ("kubelet --config /etc/more/notes.txt", "sequence"),
         ("kubelet --topology-manager-policy=novel", "novel"),
     ],
 )
@@ -278,14 +336,15 @@ def test_kubelets_policy_is_read_as_kubelet_reads_it(tmp_path, line, policy):
         "cwd/here.yaml": '{"topologyManagerPolicy": "best-effort"}',
         "root/etc/main.yaml": "topologyManagerPolicy: restricted",
         "root/etc/more/10.conf": "topologyManagerPolicy: single-numa-node",
-        "root/etc/more/20.conf": "maxPods: 5",
+        "root/etc/more/20.conf": "topologyManagerScope: pod",
         "root/etc/more/notes.txt": "just words",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     if policy in set(TopologyPolicy):
-        assert kubelet_policy.policy_of(tmp_path) == policy
+        found = kubelet_files.topology_settings(tmp_path)
+        assert (found.policy, found.pod_scope) == (policy, "more" in line)
     else:
         with pytest.raises(InputError, match=policy):
-            kubelet_policy.policy_of(tmp_path)
+            kubelet_files.topology_settings(tmp_path)

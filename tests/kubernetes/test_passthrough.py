@@ -87,15 +87,15 @@ def test_kubevirt_plugin_67_two_cards_with_audio_functions_are_two_addresses(sys
 
 
 def test_one_iommu_group_never_goes_to_two_machines(sysfs, plugin, caplog):
-    second = sysfs.pci(address(2), 7, "2571")
-    assert offers(plugin) == {A2000: [(address(2), None, True)]}
-    sysfs.pci(address(1), 7, "1eb8")
-    assert offers(plugin) == {A2000: [(address(2), None, True)]}
+    first = sysfs.pci(address(1), 7, "2571")
+    sysfs.pci(address(2), 7, "1eb8")
+    assert offers(plugin) == {A2000: [(address(1), None, True)]}
     assert (
-        "0000:01:00.0 is not offered, since its IOMMU group goes with 0000:02:00.0" in caplog.text
+        "0000:02:00.0 is not offered, since its IOMMU group goes with 0000:01:00.0" in caplog.text
     )
-    sysfs.bind(second, None)
-    assert offers(plugin) == {A2000: [(address(2), None, False)]}
+    sysfs.bind(first, None)
+    assert offers(plugin) == {A2000: [(address(1), None, False)]}
+    assert offers(Passthrough(None, {})) == {}
 
 
 def test_a_card_is_unhealthy_while_its_group_cannot_be_opened(sysfs, plugin, caplog):

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import assert_one_clear_error, gpuslice
+from gpuslice.hardware.smi import made_up_uuid
+from tests.conftest import GPUSLICE, assert_one_clear_error, gpuslice
 
 CPUS = sorted(os.sched_getaffinity(0))
 pytestmark = pytest.mark.skipif(
@@ -28,8 +29,10 @@ def run(machine, tmp_path):
         (system / f"node/node{numa}").mkdir(parents=True)
         (system / f"node/node{numa}/cpulist").write_text(f"{CPUS[numa]},9000-9001\n")
 
-    def command(flags, cpus=CPUS):
-        arguments = machine.arguments(flags, sys.executable, "-c", LOOK)
+    def command(flags, cpus=CPUS, variable=None, cards="0,1"):
+        program = ("printenv", variable) if variable else (sys.executable, "-c", LOOK)
+        inside = ("env", f"CUDA_VISIBLE_DEVICES={cards}", *GPUSLICE, "run", *flags.split())
+        arguments = ("simulate", machine.file, "--", *inside, "--", *program)
         return gpuslice(*arguments, preexec_fn=lambda: os.sched_setaffinity(0, cpus))
 
     return command
@@ -48,9 +51,11 @@ def test_a_command_stays_on_its_cards_cpus_and_memory(run, flags, cpus, memory):
     assert run(flags).stdout == f"{cpus} {memory}\n"
 
 
-def test_the_users_own_choice_of_cpus_stands(run):
-    assert run("", CPUS[1:]).stdout == f"{CPUS[1:]} default\n"
-    assert_one_clear_error(run("--numa strict", CPUS[1:]), "no CPU of the card's NUMA node 0")
+def test_the_card_is_taken_near_the_cpus_that_the_user_has_chosen(run):
+    assert run("", CPUS[1:], "CUDA_VISIBLE_DEVICES").stdout == f"{made_up_uuid('m', 1)}\n"
+    assert_one_clear_error(run("--numa strict --gpus 2", CPUS[1:]), "1 ruled out", status=75)
+    assert run("", CPUS[1:], cards="0").stdout == f"{CPUS[1:]} default\n"
+    assert_one_clear_error(run("--numa strict", CPUS[1:], cards="0"), "no CPU of any card's")
 
 
 def test_strict_takes_no_cards_from_two_numa_nodes(run):

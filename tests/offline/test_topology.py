@@ -207,3 +207,37 @@ def test_kube_scheduler_is_told_to_ignore_every_profile_that_we_know():
     ignored = {each["name"] for each in config["extenders"][0]["managedResources"]}
     names = {profile.name.replace("+", ".") for profiles in MODELS.values() for profile in profiles}
     assert {f"nvidia.com/mig-{name}" for name in names} <= ignored
+
+
+def test_an_empty_cell_does_not_pass_another_column_off_as_the_numa_node():
+    text = "\tGPU0\tCPU Affinity\tNUMA Affinity\tGPU NUMA ID\nGPU0\t X \t\t1\t\t2\n"
+    assert [row.numa for row in rows_from_topology(text)] == [None]
+
+
+def test_a_dump_that_hides_an_instances_size_leaves_the_card_with_none(file):
+    hidden = mig_xml("NVIDIA A30", 24576, (1, 14, 5952, 0), (2, 14, "N/A", 0))
+    (card,) = read_cluster([file(hidden, "a.xml")]).nodes["a"].cards
+    assert (card.mig, card.bookable_mib) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    ("product", "instances", "bookable"),
+    [
+        ("B200", {"1g.23gb": 7}, 0),
+        ("A100-SXM4-40GB", {"1c.3g.20gb": 6}, 0),
+        ("A100-SXM4-40GB", {"1g.10gb": 4, "1g.5gb": 2, "2g.10gb": 1, "3g.20gb": 1}, 78976),
+    ],
+)
+def test_another_plugins_mig_cards_are_not_whole_and_do_not_close_the_others(
+    file, product, instances, bookable
+):
+    limits = {f"nvidia.com/mig-{name}": count for name, count in instances.items()}
+    labels = {"count": 3, "memory": 40960, "product": product}
+    items = [
+        their_node("a", {"nvidia.com/gpu": 1, **limits}, labels),
+        running(written("old", {min(limits): 1})),
+    ]
+    whole = [written(name, {"nvidia.com/gpu": 1}) for name in "pq"]
+    _, report = plan(*whole, cluster=file({"kind": "List", "items": items}))
+    assert outcomes(report) == [("p", "a"), ("q", "waiting")]
+    assert sum(card["bookable_mib"] for card in report["cards"][1:]) == bookable

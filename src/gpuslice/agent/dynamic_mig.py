@@ -41,7 +41,7 @@ class DynamicMig:
         self._thread = ThreadPoolExecutor(1)
 
     def recover(self, published: MadeInstances | None, records: Iterable[Record]) -> None:
-        """If the disk was wiped, the node and its pods say what is ours."""
+        """If the disk was wiped, the node and its admitted pods' records say what is ours."""
         rebuilt: set[_Place] = set()
         try:
             made: MadeInstances | None = stored.decode(
@@ -53,8 +53,7 @@ class DynamicMig:
             made, rebuilt = published, _places(each for each in records if each.recovered)
         if made is not None and made.boot == self._boot:
             rebuilt |= {(card, each) for card, own in made.instances.items() for each in own}
-        if rebuilt:
-            self._write(frozenset(rebuilt))
+        self._write(frozenset(rebuilt))  # even if empty, so that a missing file means a wiped disk
 
     def made(self) -> MadeInstances | None:
         return self._described(self._ours) if self._ours else None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpuslice.agent.guests import Guests
 from gpuslice.agent.records import Record, RecordStore
-from gpuslice.core.alignment import is_aligned, must_align, within_numa
+from gpuslice.core.alignment import must_align, pinning, within_numa
 from gpuslice.core.cards import Alignment, Card, Node
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.grants import Grant, Grants
@@ -19,7 +19,7 @@ from gpuslice.core.ledger import Booking, CardState, Ledger, NodeState
 from gpuslice.core.placement import place, regrant
 from gpuslice.core.policies import Policy
 from gpuslice.core.refusals import explain
-from gpuslice.core.requests import PodRequest
+from gpuslice.core.requests import Numa, PodRequest
 from gpuslice.dialects.holdings import takes_slots, usable_assignment
 from gpuslice.dialects.pods import container_requests, pod_request
 from gpuslice.kube.annotations import Inventory, Lingering
@@ -76,6 +76,9 @@ class Guard:
         self._ended.add(pod.metadata.uid)
         self.pods.pop(pod.metadata.uid, None)
         self._see_guest_off(pod.metadata.uid)
+
+    def has_ended(self, uid: str) -> bool:
+        return uid in self._ended
 
     def recover(self, published: Iterable[Lingering]) -> None:
         """Rebuilds what a wiped disk lost. Call once, after the first list."""
@@ -139,9 +142,10 @@ class Guard:
         record = self.record_for(pod)
         if record.slots or pod.admitted:
             return  # kubelet has been told its cards
-        request, aligning = _request(pod), NodeState(self.node, (), alignment=self.alignment)
+        request = _request(pod)
+        alignment = pinning(NodeState(self.node, (), alignment=self.alignment), request)
         near = {card.uuid for card in self.cards if card.numa in (numa, None)}
-        if not is_aligned(aligning, request) or all(g.uuid in near for g in record.grants):
+        if not alignment or request.numa is Numa.NONE or all(g.uuid in near for g in record.grants):
             return
         del self.records[record.uid]
         try:
@@ -150,7 +154,7 @@ class Guard:
             grants, waiting = (), True
         finally:
             self.records[record.uid] = record
-        if grants and (must_align(aligning, request) or not waiting):
+        if grants and (must_align(alignment, request) or not waiting):
             self._save(replace(record, grants=grants, waiting=waiting))
         else:
             log.warning("pod %s has its CPUs on NUMA node %d, and its cards not", record.pod, numa)
@@ -178,7 +182,7 @@ class Guard:
     def _see_guest_off(self, uid: str) -> None:
         """From here on it is like a pod of ours that has left: booked until its processes end."""
         booking = self.guests.remove(uid, self.cards)
-        if booking is not None and booking.grants and not booking.cards_unknown:
+        if booking and booking.grants and not (booking.cards_unknown or booking.instances_unknown):
             record = Record(uid=uid, pod=booking.owner, grants=booking.grants, recovered=True)
             self.records[uid] = record
 

@@ -63,7 +63,11 @@ def _cards(containers: Mapping[str, Mapping[str, frozenset[str]]]) -> dict[str, 
     """NVIDIA's plugin names a device by its UUID, and adds `::N` if it is time-sliced."""
     found = {}
     for name, by_resource in containers.items():
-        keys = (k for k in by_resource if k in nvidia.WHOLE_CARD_LIMITS or nvidia.profile_in(k))
+        keys = (
+            k
+            for k in by_resource
+            if k in nvidia.WHOLE_CARD_LIMITS or k.startswith(nvidia.MIG_PREFIX)
+        )
         ids = [each for key in keys for each in by_resource[key]]
         if ids:
             found[name] = tuple(sorted({each.partition("::")[0] for each in ids}))

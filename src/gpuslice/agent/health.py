@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -20,6 +21,11 @@ class Check:
     failures: Mapping[int, str] | None
     xids: list[tuple[str, int]]
     needing_reset: list[str]
+    cause: str = "NVML does not list it"  # for a missing card that has no failure of its own
+
+    @classmethod
+    def failed(cls, cause: str) -> Self:
+        return cls(cards=[], failures=None, xids=[], needing_reset=[], cause=cause)
 
 
 class Health:
@@ -27,6 +33,7 @@ class Health:
         self.news: list[Event] = []  # whoever posts one removes it
         self._recovery = recovery_seconds
         self._known: dict[str, Card] = {}
+        self._seen: set[str] = set()
         self._faults: dict[str, tuple[str, float]] = {}  # with when it was last seen
 
     def recover(self, published: Iterable[Card], now: float) -> None:
@@ -37,9 +44,13 @@ class Health:
                 self._faults[card.uuid] = (card.fault, now)
 
     def review(self, check: Check, now: float) -> list[Card]:
-        """A lost card stays on the list while NVML still counts it, so that people see it."""
+        """A lost card stays on the list, so that people see it, unless another has its index.
+
+        One that had gone before we started, and that NVML does not count, was taken out.
+        """
         present = {card.uuid: card for card in check.cards}
         self._known |= present
+        self._seen |= present.keys()
         troubles = self._troubles(check)
         for uuid, trouble in troubles.items():
             if uuid not in self._faults:
@@ -54,7 +65,7 @@ class Health:
         by_index = {
             card.index: card
             for card in self._known.values()
-            if check.failures is None or card.index in check.failures
+            if card.uuid in self._seen or check.failures is None or card.index in check.failures
         }
         by_index |= {card.index: card for card in check.cards}
         return [
@@ -71,7 +82,7 @@ class Health:
         troubles |= dict.fromkeys(check.needing_reset, "it has failed memory and needs a reset")
         for uuid in self._known.keys() - {card.uuid for card in check.cards}:
             cause = (check.failures or {}).get(self._known[uuid].index)
-            troubles[uuid] = f"NVML cannot read it ({cause})" if cause else "NVML does not list it"
+            troubles[uuid] = f"NVML cannot read it ({cause})" if cause else check.cause
         return troubles
 
     def _named(self, uuid: str) -> str:

@@ -32,6 +32,7 @@ class Kubelet:
     def __init__(self, folder: Path) -> None:
         self.plugin_folder = folder / "device-plugins"
         self.registry = self.plugin_folder / "kubelet.sock"
+        self.cpu_state = folder / "cpu_manager_state"
         self._pod_resources = folder / "pod-resources/kubelet.sock"
 
     async def register(self, registration: Registration) -> None:

@@ -55,7 +55,7 @@ class Passthrough:
     def __init__(self, kubelet: Kubelet, names: Mapping[str, str]) -> None:
         self._kubelet = kubelet
         self._names = names
-        # By IOMMU group. One that goes stays here as unhealthy, since a machine may still have it.
+        # By ID. A card that goes stays here as unhealthy, since a machine may still have it.
         self._offered: dict[str, VfioDevice] = {}
 
     async def run(self) -> NoReturn:
@@ -77,21 +77,15 @@ class Passthrough:
 
     def see(self, found: Sequence[VfioDevice]) -> dict[str, list[Device]]:
         """What to advertise, by resource."""
-        ids = {device.id for device in found}
         before = self._offered
+        gone = "it is no longer there for passthrough"
         self._offered = {
-            group: replace(old, fault="it is no longer there for passthrough")
-            for group, old in before.items()
-            if old.id not in ids and not old.mediated
+            key: replace(old, fault=gone) for key, old in before.items() if not old.mediated
         }
-        for device in sorted(
-            found, key=lambda each: each.id not in {old.id for old in before.values()}
-        ):
-            if (first := self._offered.setdefault(device.group, device)) is not device:
-                warn_once(f"{device.id} is not offered, since its IOMMU group goes with {first.id}")
+        self._offered |= {device.id: device for device in found}
         offers = defaultdict(list)
-        for group, device in self._offered.items():
-            if device.fault and (group not in before or before[group].fault != device.fault):
+        for key, device in self._offered.items():
+            if device.fault and (key not in before or before[key].fault != device.fault):
                 log.warning("%s is unhealthy: %s", device.id, device.fault)
             if resource := self._resource(device):
                 offers[resource].append(Device(device.id, device.numa, device.fault is None))

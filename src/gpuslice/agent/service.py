@@ -16,6 +16,7 @@ from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.guard import Guard
 from gpuslice.agent.handover import Handovers
 from gpuslice.agent.kubelet import Kubelet
+from gpuslice.agent.kubelet_view import KubeletView
 from gpuslice.agent.meter import Meter
 from gpuslice.agent.mig_specs import MigSpecs
 from gpuslice.agent.passthrough import Passthrough
@@ -114,8 +115,7 @@ class _Agent:
             api,
             f"{leases_path(settings.namespace)}/{settings.node}",
             guard,
-            kubelet,
-            settings.topology_policy,
+            KubeletView(kubelet, guard, settings.topology_policy),
             advertise=self._advertise,
             on_change=self._publisher.wake,
         )
@@ -150,7 +150,7 @@ class _Agent:
             await node.listed.wait()
             self._recover(self._published_inventory())
             # 2. Read the cards. Only now can our tenants' memory be told from strangers'.
-            await self._surveyor.survey()
+            await self._surveyor.survey(sweep=False)  # no rebuilt record is granted yet
             self._handovers.install_limiter()
             self._guard.settle()
             await self._steering.step()
@@ -170,7 +170,10 @@ class _Agent:
         self._guard.recover(published.lingering)
         self._guard.guests.recover(published.located, published.held_resources)
         self._guard.alignment = published.alignment
-        self._mig.recover(published.made, self._guard.records.values())
+        unadmitted = {uid for uid, pod in self._guard.pods.items() if not pod.admitted}
+        self._mig.recover(
+            published.made, (r for r in self._guard.records.values() if r.uid not in unadmitted)
+        )
         self._surveyor.health.recover(published.cards, time.monotonic())
         if self._settings.node_labels:
             self._publisher.labels = node_labels(published.cards)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -39,6 +40,7 @@ class CardSettings:
     tenants: int = DEFAULT_TENANTS
     dynamic_mig: str = ""  # unless the node's annotation says otherwise
     recovery_seconds: int = 0
+    patience_seconds: float = 30  # with NVML
 
 
 def without_tenants(
@@ -67,6 +69,7 @@ class Surveyor:
         self._settings = settings
         self._on_change = on_change
         self._xids = Xids()
+        self._checking: asyncio.Future[Check] | None = None
         self._found: list[Card] = []
         self._profiles: dict[str, tuple[Profile, ...]] = {}
         self._annotations: Mapping[str, str] = {}
@@ -89,21 +92,30 @@ class Surveyor:
             while self._unposted and await post_on_node(api, self._guard.node, self._unposted[0]):
                 del self._unposted[0]
 
-    async def survey(self) -> None:
-        earlier = dict(self._guard.records)
-        try:
-            check = await self._mig.in_turn(lambda: self._check(earlier))
-        except Exception:  # whatever it is, kubelet must go on getting its answers
-            log.exception("cannot read the cards")
-            check = Check(cards=[], failures=None, xids=[], needing_reset=[])
+    async def survey(self, sweep: bool = True) -> None:
+        """A check that hangs is waited for again the next time, and no other is begun."""
+        if self._checking is None:
+            work = partial(self._check, dict(self._guard.records), sweep)
+            self._checking = asyncio.ensure_future(self._mig.in_turn(work))
+        await asyncio.wait([self._checking], timeout=self._settings.patience_seconds)
+        if not self._checking.done():
+            check = Check.failed("NVML does not answer")
+        else:
+            checked, self._checking = self._checking, None
+            try:
+                check = checked.result()
+            except Exception as error:  # whatever it is, kubelet must go on getting its answers
+                log.exception("cannot read the cards")
+                check = Check.failed(f"the agent cannot check it ({error!r})")
         self._found = self.health.review(check, time.monotonic())
         while self.health.news:
             self._tell(self.health.news.pop(0))
         self._configure()
 
-    def _check(self, earlier: Mapping[str, Record]) -> Check:
+    def _check(self, earlier: Mapping[str, Record], sweep: bool) -> Check:
         """Not for the event loop, since NVML can hang for seconds and Allocate must not."""
-        self._mig.sweep(earlier)
+        if sweep:
+            self._mig.sweep(earlier)
         survey = nvml.survey()
         readings = survey.readings
         self._profiles = self._profiles | {each.card.uuid: each.profiles for each in readings}
@@ -142,7 +154,7 @@ class Surveyor:
             elif key == DYNAMIC_MIG and not any(map(self._profiles_of, named)):
                 complaints.add(
                     f"{source} has {entry!r}, where no MIG instance can be made; turn MIG mode on "
-                    "with `nvidia-smi -i CARD -mig 1`, and run the agent privileged"
+                    "while the agent is stopped, and run the agent privileged"
                 )
         return uuids
 

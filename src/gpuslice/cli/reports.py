@@ -94,7 +94,7 @@ def _instance_reports(state: CardState) -> list[InstanceReport]:
         )
         for each in state.card.instances
     }
-    for each in state.held:
+    for each in (each for each in state.held if each.size):
         by_start[each.start] = InstanceReport(each.profile, each.memory_mib, "booked")
     return [report for _, report in sorted(by_start.items())]
 

@@ -80,7 +80,8 @@ class Alignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A kubelet that aligns CPUs with devices. The field names are part of the inventory format."""
 
     policy: TopologyPolicy
-    # CPUs that a container can have to itself, by NUMA node. Empty unless kubelet pins any.
+    pod_scope: bool = False
+    # By NUMA node: all its CPUs, and those that kubelet can still give. Empty if it pins none.
     cpus: dict[int, Count] = {}
     free_cpus: dict[int, int] = {}
     # The UIDs of our pods whose CPUs `free_cpus` leaves out already.

@@ -19,6 +19,7 @@ class Misfit(enum.Enum):
     NO_MIG = "not in MIG mode"
     NO_SUCH_INSTANCE = "with no such instance"
     INSTANCES_TAKEN = "with no such instance free"
+    INSTANCES_UNKNOWN = "where a pod's instance is not known"
     FAULT = "unhealthy"
     CORDONED = "cordoned"
     UNKNOWN_SIZE = "of unknown size"
@@ -73,6 +74,8 @@ def misfit(state: CardState, grants: Sequence[Grant], accepted: CardFilter) -> M
 
 
 def _instance_misfit(state: CardState, grants: Sequence[Grant]) -> Misfit | None:
+    if state.unknown_owner is not None:
+        return Misfit.INSTANCES_UNKNOWN
     card, wanted = state.card, instances_of(grants)
     to_make = [each for each in wanted if not each.devices]
     if overlap(wanted) or slices_of(wanted) & state.taken_slices or _shares_one(grants):

@@ -86,9 +86,10 @@ def instance_grant(request: Request, card: Card, instance: Instance) -> Grant:
     )
 
 
-def possible_grants(request: Request, card: Card) -> list[Grant]:
+def possible_grants(request: Request, card: Card, own: Sequence[Instance] = ()) -> list[Grant]:
+    """`own` are the instances that its pod has on this card anyway."""
     if request.mig:
-        return [instance_grant(request, card, each) for each in instances_for(request, card)]
+        return [instance_grant(request, card, each) for each in instances_for(request, card, own)]
     return [grant_for(request, card)]
 
 

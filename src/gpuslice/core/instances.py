@@ -1,5 +1,7 @@
 """Which MIG instances of a card would serve a request, whether or not they are free."""
 
+from collections.abc import Sequence
+
 from gpuslice.core.cards import FULL_COMPUTE, Card
 from gpuslice.core.mig import Instance, Profile, places
 from gpuslice.core.requests import Request
@@ -7,9 +9,13 @@ from gpuslice.core.requests import Request
 _EIGHTHS = 8
 
 
-def instances_for(request: Request, card: Card) -> list[Instance]:
-    """Those that exist, and then every place for the smallest profile that is enough."""
-    found = [each for each in card.instances if not each.unusable and _serves(request, card, each)]
+def instances_for(request: Request, card: Card, own: Sequence[Instance] = ()) -> list[Instance]:
+    """Those that exist, and every place for the smallest profile that is enough.
+
+    A larger one is made only for another container of the pod, and then is among `own`.
+    """
+    there = (*card.instances, *own)
+    found = [each for each in there if not each.unusable and _serves(request, card, each)]
     enough = [
         profile
         for profile in card.profiles
@@ -17,7 +23,7 @@ def instances_for(request: Request, card: Card) -> list[Instance]:
     ]
     if enough:
         found += places(min(enough, key=lambda profile: (profile.memory_mib, profile.compute)))
-    return found
+    return list(dict.fromkeys(found)) if own else found
 
 
 def same_profile(first: str, second: str) -> bool:
@@ -36,5 +42,5 @@ def _serves(request: Request, card: Card, kind: Instance | Profile) -> bool:
         within_total = request.up_to_total and request.memory_mib <= (card.total_mib or 0)
         return kind.memory_mib >= request.memory_mib or (is_all and within_total)
     # By slices. No instance has quite its part of the memory, so 25% would get half a card.
-    eighths = round(_EIGHTHS * kind.memory_mib / card.total_mib) if card.total_mib else 0
+    eighths = round(_EIGHTHS * kind.memory_mib / card.total_mib) if card.total_mib else kind.size
     return is_all or 100 * eighths >= _EIGHTHS * (request.memory_percent or 0)

@@ -4,7 +4,7 @@ The ledger records and never refuses: it is derived from pods or processes that 
 not they fit. Placement does the refusing. Bookings may arrive before their node or outlive it.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -27,6 +27,8 @@ class Booking(Struct, frozen=True, kw_only=True):
     waiting: bool = False
     # The owner may be using any card of the node, so the node takes no more.
     cards_unknown: bool = False
+    # The same, for its cards in MIG mode alone.
+    instances_unknown: bool = False
     # Whose quotas it counts against, and the traits by which a quota may leave it out.
     namespace: str = ""
     traits: frozenset[str] = frozenset()
@@ -39,6 +41,7 @@ class CardState(Struct, frozen=True):
     # The MIG instances among those.
     held: tuple[Instance, ...] = ()
     awaited: tuple[Instance, ...] = ()
+    unknown_owner: str | None = None  # who may have any of its instances
 
     @property
     def taken(self) -> Load:
@@ -175,7 +178,8 @@ class Ledger:
             totals.unknown_owners[key] = booking.owner
         else:
             totals.unknown_owners.pop(key, None)
-        if sign > 0 and (booking.exclusive_cpus or any(grant.mig for grant in booking.grants)):
+        has_instances = booking.instances_unknown or any(grant.mig for grant in booking.grants)
+        if sign > 0 and (booking.exclusive_cpus or has_instances):
             totals.particular[key] = booking
         else:
             totals.particular.pop(key, None)
@@ -192,7 +196,9 @@ def _state(node: Node, totals: _Totals) -> NodeState:
         for card in node.cards
     )
     if totals.particular:
-        cards = tuple(_with_instances(state, totals.particular.values()) for state in cards)
+        cards = tuple(
+            _with_instances(s, totals.particular.values()) if s.card.mig else s for s in cards
+        )
     return NodeState(
         node.name,
         cards,
@@ -203,13 +209,14 @@ def _state(node: Node, totals: _Totals) -> NodeState:
     )
 
 
-def _with_instances(state: CardState, bookings: Iterable[Booking]) -> CardState:
+def _with_instances(state: CardState, bookings: Collection[Booking]) -> CardState:
     held: list[Instance] = []
     awaited: list[Instance] = []
     for booking in bookings:
         on_card = by_card(booking.grants).get(state.card.uuid, ())
         (awaited if booking.waiting else held).extend(instances_of(on_card))
-    return replace(state, held=tuple(held), awaited=tuple(awaited))
+    unknown = next((booking.owner for booking in bookings if booking.instances_unknown), None)
+    return replace(state, held=tuple(held), awaited=tuple(awaited), unknown_owner=unknown)
 
 
 def _less_booked_cpus(

@@ -1,5 +1,6 @@
 """MIG: a card's memory is a row of slices, and an instance covers some that are side by side."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Annotated
@@ -57,6 +58,12 @@ class Profile(Struct, frozen=True, kw_only=True):
             start=start,
             size=self.size,
         )
+
+
+def named_mib(profile: str) -> int:
+    """What a profile's name says, which is a little more than it has."""
+    match = re.search(r"([0-9]{1,4})gb", profile)
+    return 1024 * int(match[1]) if match else 0
 
 
 def slices_of(instances: Iterable[Instance]) -> int:

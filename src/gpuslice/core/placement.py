@@ -1,15 +1,17 @@
 """Finding a node and cards for a pod. Nothing here changes the ledger: callers book the result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gpuslice.core.alignment import is_aligned, must_align, numa_parts
-from gpuslice.core.cards import TopologyPolicy
+from gpuslice.core.alignment import gets_cpus, must_align, numa_parts, pinning
+from gpuslice.core.cards import Alignment, TopologyPolicy
 from gpuslice.core.fit import misfit, node_is_open
-from gpuslice.core.grants import Grant, Grants, answers, by_card, possible_grants
+from gpuslice.core.grants import Grant, Grants, answers, by_card, instances_of, possible_grants
 from gpuslice.core.ledger import NodeState
 from gpuslice.core.links import connection
+from gpuslice.core.mig import Instance
 from gpuslice.core.policies import Policy, policy_named
 from gpuslice.core.requests import Numa, PodRequest
 from gpuslice.core.search import Search
@@ -39,26 +41,28 @@ def placements(nodes: Iterable[NodeState], pod: PodRequest, policy: Policy) -> I
     for node in nodes:
         if not node_is_open(node, pod):
             continue
-        if aligned := is_aligned(node, pod):
+        alignment = pinning(node, pod)
+        if alignment and pod.numa is not Numa.NONE:
             found = [
                 priced(part, grants, False, for_cards)
-                for part in numa_parts(node, pod)
+                for part in numa_parts(node, alignment, pod)
                 if (grants := Search(part, pod, for_cards).run())
             ]
             if found:
                 yield priced(node, min(found, key=lambda each: each.cost).grants, False, policy)
-            if found or not _may_go_apart(node, pod, for_cards):
                 continue
+        if alignment and not _may_go_apart(node, alignment, pod, for_cards):
+            continue
         if (grants := Search(node, pod, for_cards).run()) is not None:
-            yield priced(node, grants, aligned, policy)
+            yield priced(node, grants, bool(alignment) and pod.numa is not Numa.NONE, policy)
 
 
-def _may_go_apart(node: NodeState, pod: PodRequest, policy: Policy) -> bool:
-    """Whether its cards and CPUs may be on different NUMA nodes, since no one has room for both."""
-    if must_align(node, pod):
+def _may_go_apart(node: NodeState, alignment: Alignment, pod: PodRequest, policy: Policy) -> bool:
+    """Whether kubelet may choose its CPUs with no regard to its cards."""
+    if must_align(alignment, pod) or not gets_cpus(alignment, pod.cpu_wishes, None):
         return False
-    if node.alignment and node.alignment.policy is TopologyPolicy.RESTRICTED:
-        parts = numa_parts(node, pod, when_empty=True)
+    if alignment.policy is TopologyPolicy.RESTRICTED and pod.numa is not Numa.NONE:
+        parts = numa_parts(node.idle(), replace(alignment, free_cpus=alignment.cpus), pod)
         return not any(Search(part, pod, policy).run() for part in parts)
     return True
 
@@ -70,7 +74,11 @@ def _shape_cost(node: NodeState, pod: PodRequest, grants: Grants) -> tuple[int, 
         own = [cards[grant.uuid] for grant in grants if grant.container == request.container]
         splits += 0 if pod.numa is Numa.NONE else len({card.numa for card in own}) - 1
         connected += 0 if request.mig else connection(own)  # instances cannot use NVLink
-    return splits, -connected, sum(grant.mig.memory_mib for grant in grants if grant.mig)
+    return (
+        splits,
+        -connected,
+        sum(i.memory_mib for _, i in {(g.uuid, g.mig) for g in grants if g.mig}),
+    )
 
 
 def regrant(node: NodeState, pod: PodRequest, proposed: Grants) -> Grants | None:
@@ -83,11 +91,15 @@ def regrant(node: NodeState, pod: PodRequest, proposed: Grants) -> Grants | None
     if not (node_is_open(node, pod) and answers(proposed, pod.requests)):
         return None
     requests = {request.container: request for request in pod.requests}
-    grants: list[Grant] = []
-    for old in proposed:
-        if old.uuid in states:
-            possible = possible_grants(requests[old.container], states[old.uuid].card)
-            grants += [grant for grant in possible if grant.mig == old.mig]
+    if any(old.uuid not in states for old in proposed):
+        return None
+
+    def as_asked(old: Grant, own: Sequence[Instance]) -> list[Grant]:
+        possible = possible_grants(requests[old.container], states[old.uuid].card, own)
+        return [grant for grant in possible if grant.mig == old.mig]
+
+    needed = by_card(grant for old in proposed for grant in as_asked(old, ()))
+    grants = [new for old in proposed for new in as_asked(old, instances_of(needed[old.uuid]))]
     if len(grants) != len(proposed):
         return None
     if any(misfit(states[uuid], on_card, pod.filter) for uuid, on_card in by_card(grants).items()):

@@ -17,7 +17,7 @@ class Policy(Protocol):
     def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]: ...
 
 
-def prospects_lost(state: CardState, grants: Iterable[Grant]) -> int:
+def _prospects_lost(state: CardState, grants: Iterable[Grant]) -> int:
     """What a card could be asked for now, and no longer once it has made these instances."""
     card = state.card
     before = state.taken_slices | slices_of(card.instances)
@@ -33,13 +33,13 @@ class BestFit:
 
     def card_cost(self, state: CardState, grant: Grant) -> int:
         if grant.mig is not None:
-            return prospects_lost(state, [grant])
+            return 0  # which leaves it to the search's own order
         return state.room_mib - (grant.memory_mib or 0)
 
     def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
         loads = peaks(grants)
         on_cards = sum(
-            prospects_lost(state, (grant for grant in grants if grant.uuid == state.card.uuid))
+            _prospects_lost(state, (grant for grant in grants if grant.uuid == state.card.uuid))
             if state.card.mig
             else state.room_mib - loads[state.card.uuid].memory_mib
             for state in node.cards

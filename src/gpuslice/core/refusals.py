@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.core.alignment import is_aligned
+from gpuslice.core.alignment import pinning
 from gpuslice.core.cards import FULL_COMPUTE
 from gpuslice.core.fit import Misfit, lacks_cpu, lacks_host_memory, misfit, node_is_open
 from gpuslice.core.grants import charge, grant_for, possible_grants
-from gpuslice.core.ledger import CardState, NodeState
+from gpuslice.core.ledger import NodeState
+from gpuslice.core.mig_refusals import Miss, about_instances, at_once
 from gpuslice.core.placement import place, placements
 from gpuslice.core.policies import BestFit
-from gpuslice.core.requests import Numa, PodRequest, Request
+from gpuslice.core.requests import Numa, PodRequest, Request, Role, peak_cpus
 from gpuslice.core.units import counted
 
-_Miss = tuple[NodeState, CardState, Misfit]
 _OUT_OF_USE = (Misfit.FAULT, Misfit.CORDONED)
 _NEVER = (
     *(Misfit.MODEL, Misfit.EXCLUDED, Misfit.UNKNOWN_SIZE),
@@ -97,19 +97,27 @@ def _about_quota(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
 
 def _about_cpus(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
     """Nothing, unless the pod would have a place without CPUs of its own."""
-    aligned = {node.name: node for node in nodes if is_aligned(node, pod)}
-    found = place(aligned.values(), replace(pod, exclusive_cpus=0), BestFit())
+    aligned = {node.name: node for node in nodes if pinning(node, pod)}
+    found = place(aligned.values(), replace(pod, cpu_wishes=()), BestFit())
     if found is None or (alignment := aligned[found.node].alignment) is None:
         return []
     free = ", ".join(
         f"{max(count, 0)} on NUMA node {numa}"
         for numa, count in sorted(alignment.free_cpus.items())
     )
-    cpus = counted(pod.exclusive_cpus, "exclusive CPU")
-    return [
+    cpus = counted(peak_cpus(pod.cpu_wishes), "exclusive CPU")
+    sentences = [
         f"No NUMA node has room for that and for its {cpus}.",
         f"{found.node} has the cards, and these CPUs free: {free}.",
     ]
+    if not alignment.pod_scope and any(
+        w.role is Role.INIT and not w.has_cards for w in pod.cpu_wishes
+    ):
+        sentences.append(
+            "kubelet puts its init container's CPUs on the lowest NUMA node, and the rest must "
+            "follow; give that container a fraction of a CPU, such as 900m."
+        )
+    return sentences
 
 
 def _about_cards(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
@@ -130,14 +138,15 @@ def _about_cards(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
 
 
 def _about_request(request: Request, pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
-    misses: list[_Miss] = []
+    misses: list[Miss] = []
     fitting: Counter[str] = Counter()
     for node in nodes:
         for state in node.cards:
             grants = possible_grants(request, state.card)
             whys = [misfit(state, [grant], pod.filter) for grant in grants]
             if None in whys:
-                fitting[node.name] += whys.count(None)
+                fits = [grant for grant, why in zip(grants, whys, strict=True) if not why]
+                fitting[node.name] += at_once(state, fits)
             elif why := whys[0] if whys else misfit(state, [], pod.filter):
                 misses.append((node, state, why))
 
@@ -147,13 +156,13 @@ def _about_request(request: Request, pod: PodRequest, nodes: Sequence[NodeState]
         sentences.append(_too_few(request, pod, *fitting.most_common(1)[0]))
     elif near and not request.mig:
         sentences.append(_nearest_miss(request, near))
-    elif request.mig and (kinds := _instance_kinds(misses)) and not near:
-        sentences.append(f"The instances here are {', '.join(kinds[:8])}.")
+    elif request.mig and (about := about_instances(request, misses)):
+        sentences += about
     elif not near and any(why is Misfit.MODEL for _, _, why in misses):
         models = sorted({state.card.model for _, state, _ in misses})
         sentences.append(f"The models here are {', '.join(models[:8])}.")
     elif not near and any(why is Misfit.MIG for _, _, why in misses):
-        sentences.append("A card in MIG mode serves only requests for MIG instances.")
+        sentences.append("A card in MIG mode serves only pods that ask for MIG instances.")
     if sick := next((miss for miss in misses if miss[2] is Misfit.FAULT), None):
         card = sick[1].card
         sentences.append(f"Card {card.index} of {sick[0].name} is unhealthy: {card.fault}.")
@@ -175,14 +184,7 @@ def _too_few(request: Request, pod: PodRequest, node: str, most: int) -> str:
     return f"No node's cards can have {request.cards} such {things} at once."
 
 
-def _instance_kinds(misses: list[_Miss]) -> list[str]:
-    cards = [state.card for _, state, why in misses if why is Misfit.NO_SUCH_INSTANCE]
-    kinds = {(e.memory_mib, e.profile) for card in cards for e in card.instances if not e.unusable}
-    kinds |= {(each.memory_mib, each.name) for card in cards for each in card.profiles}
-    return [f"{name} ({size} MiB)" for size, name in sorted(kinds, reverse=True)]
-
-
-def _nearest_miss(request: Request, misses: list[_Miss]) -> str:
+def _nearest_miss(request: Request, misses: list[Miss]) -> str:
     node, state, why = max(misses, key=lambda miss: miss[1].room_mib)
     where = f"{node.name}, card {state.card.index}"
     taken = state.taken

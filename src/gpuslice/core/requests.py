@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Iterable
 from fractions import Fraction
 
 from msgspec import Struct
@@ -119,6 +120,22 @@ def _names_model(name: str, model: str) -> bool:
     return set(model_words(name)) <= set(model_words(model))
 
 
+class CpuWish(Struct, frozen=True):
+    """A container to which the static CPU manager would give CPUs of its own."""
+
+    count: int
+    role: Role
+    has_cards: bool
+
+
+def peak_cpus(wishes: Iterable[CpuWish]) -> int:
+    running = most = 0
+    for wish in wishes:
+        most = max(most, running + wish.count)
+        running += 0 if wish.role is Role.INIT else wish.count
+    return most
+
+
 class PodRequest(Struct, frozen=True, kw_only=True):
     """Requests that must all be met on one node, in the order their containers start."""
 
@@ -130,4 +147,4 @@ class PodRequest(Struct, frozen=True, kw_only=True):
     allowances: tuple[Allowance, ...] = ()
     cpu_milli: int = 0
     host_memory_mib: int = 0
-    exclusive_cpus: int = 0  # what a kubelet with the static CPU manager would pin
+    cpu_wishes: tuple[CpuWish, ...] = ()

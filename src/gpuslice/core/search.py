@@ -6,20 +6,34 @@ from fractions import Fraction
 from functools import cached_property
 from heapq import merge
 from itertools import combinations
+from operator import itemgetter
 
 from msgspec.structs import replace
 
 from gpuslice.core import links
 from gpuslice.core.fit import misfit
-from gpuslice.core.grants import Grant, Grants, charge, instances_of, peak, possible_grants
+from gpuslice.core.grants import (
+    Grant,
+    Grants,
+    charge,
+    grant_for,
+    instance_grant,
+    instances_of,
+    peak,
+)
+from gpuslice.core.instances import instances_for
 from gpuslice.core.ledger import CardState, NodeState
-from gpuslice.core.policies import Policy, prospects_lost
+from gpuslice.core.mig import named_mib, prospects, slices_of
+from gpuslice.core.policies import Policy
 from gpuslice.core.requests import Numa, PodRequest, Request, Role
 
 # Fitting several containers on a node is bin packing, so the search gives up at some point.
 _MOST_TRIES = 500
+_TYPICAL_CARD_MIB = 40960  # only to order requests for a size among those for a percentage
 
 _Candidate = tuple[int, Grant]  # with its card's position on the node
+_Ranked = tuple[tuple[int, ...], int, Grant]
+_by_rank = itemgetter(0)
 
 
 class Search:
@@ -95,62 +109,79 @@ class Search:
             yield from combinations([grant for _, grant in group], request.cards)
 
     def _one_by_one(self, request: Request, chosen: list[Grant], group: list[_Candidate]) -> Grants:
-        """The best place for an instance depends on where the last one went."""
-        left, taken = set(group), list[Grant]()
+        """The best place for an instance depends on where the last one on its card went."""
+        ranked = {at: self._ranked_on(at, request, chosen) for at in sorted(dict(group))}
+        taken: list[Grant] = []
         for _ in range(request.cards):
-            best = next((c for c in self._candidates(request, chosen + taken) if c in left), None)
-            if best is None:
+            left = (entry for on_card in ranked.values() for entry in on_card)
+            if (best := min(left, key=_by_rank, default=None)) is None:
                 return ()
-            left.remove(best)
-            taken.append(best[1])
+            _, at, grant = best
+            taken.append(grant)
+            again = self._ranked_on(at, request, chosen + taken)
+            ranked[at] = [entry for entry in again if entry[2] not in taken]
         return tuple(taken)
 
     def _candidates(self, request: Request, chosen: list[Grant]) -> list[_Candidate]:
-        ranked: list[tuple[tuple[int, ...], int, Grant]] = []
+        ranked: list[_Ranked] = []
         tied_to = {old.uuid for old in chosen if old.container in self._together}
         for at, state in enumerate(self._node.cards):
-            if request.together and tied_to and state.card.uuid not in tied_to:
-                continue
-            siblings = self._on_card(state, chosen)
-            for grant in possible_grants(request, state.card):
-                together = self._in_start_order([*siblings, grant]) if siblings else [grant]
-                if not misfit(state, together, self._pod.filter):
-                    ranked.append((self._rank(state, siblings, together, grant), at, grant))
+            if not (request.together and tied_to) or state.card.uuid in tied_to:
+                ranked += self._ranked_on(at, request, chosen)
         if len(ranked) > 1 and not request.mig:
             self._spare_good_sets(ranked, chosen)
-        return [(at, grant) for _, at, grant in sorted(ranked, key=lambda entry: entry[0])]
+        return [(at, grant) for _, at, grant in sorted(ranked, key=_by_rank)]
 
-    def _rank(
-        self, state: CardState, siblings: list[Grant], together: list[Grant], grant: Grant
-    ) -> tuple[int, ...]:
+    def _ranked_on(self, at: int, request: Request, chosen: list[Grant]) -> list[_Ranked]:
+        state = self._node.cards[at]
+        siblings = self._on_card(state, chosen)
+        if request.mig:
+            return self._ranked_instances(at, request, siblings)
+        grant = grant_for(request, state.card)
+        together = self._in_start_order([*siblings, grant]) if siblings else [grant]
+        if misfit(state, together, self._pod.filter):
+            return []
         reused = 0
         if siblings:
             # An init container goes where it reuses most of the room its pod has anyway.
             before = peak(siblings)
             reused = before.memory_mib + (grant.memory_mib or 0) - peak(together).memory_mib
-            held = (*state.held, *instances_of(siblings))
-            state = replace(state, booked=state.booked + before, held=held)
-        cost = self._policy.card_cost(state, grant)
-        if grant.mig is None:
-            return -reused, cost
-        size = (grant.mig.memory_mib, grant.mig.compute)
-        return not reused, *size, cost, prospects_lost(state, [grant])
+            state = replace(state, booked=state.booked + before)
+        return [((-reused, self._policy.card_cost(state, grant)), at, grant)]
 
-    def _spare_good_sets(
-        self, ranked: list[tuple[tuple[int, ...], int, Grant]], chosen: list[Grant]
-    ) -> None:
+    def _ranked_instances(self, at: int, request: Request, siblings: list[Grant]) -> list[_Ranked]:
+        """First one that the pod has anyway, then the smallest, then the one that blocks least."""
+        state, own = self._node.cards[at], instances_of(siblings)
+        card, taken = state.card, state.taken_slices | slices_of(own)
+        blocked = taken | slices_of(card.instances)
+        before = prospects(card.profiles, blocked)
+        with_siblings = replace(state, booked=state.booked + peak(siblings)) if own else state
+        ranked: list[_Ranked] = []
+        can_make = False
+        for instance in instances_for(request, card, own):
+            is_new = instance not in own
+            to_make = is_new and not instance.devices
+            if is_new and instance.slices & (blocked if to_make else taken):
+                continue
+            grant = instance_grant(request, card, instance)
+            # What holds for one open place of a profile holds for the others.
+            if not (to_make and can_make):
+                if misfit(state, self._in_start_order([*siblings, grant]), self._pod.filter):
+                    continue
+                can_make |= to_make
+            lost = before - prospects(card.profiles, blocked | instance.slices)
+            cost = self._policy.card_cost(with_siblings, grant)
+            ranked.append(((is_new, instance.memory_mib, instance.compute, cost, lost), at, grant))
+        return ranked
+
+    def _spare_good_sets(self, ranked: list[_Ranked], chosen: list[Grant]) -> None:
         """Of unused cards of one size, puts first those least connected to the other unused."""
         cards, ours = self._node.cards, {grant.uuid for grant in chosen}
-        unused = {
-            at
-            for at, state in enumerate(cards)
-            if not (state.booked.tenants or state.queued.tenants or state.card.uuid in ours)
-            and not (state.card.mig or state.card.fault or state.card.cordoned)
-        }
+        unused = {at for at, s in enumerate(cards) if _is_unused(s) and s.card.uuid not in ours}
         if len(unused) < 3 or not (matrix := self._closeness):
             return
         best_of_size: dict[int | None, tuple[int, ...]] = {}
-        for rank, at, _ in sorted(ranked, key=lambda entry: entry[0]):
+        for rank, at, _ in sorted(ranked, key=_by_rank):
             if at in unused:
                 best_of_size.setdefault(cards[at].card.total_mib, rank)
         for entry, (rank, at, grant) in enumerate(ranked):
@@ -170,11 +201,24 @@ class Search:
         return sorted(grants, key=lambda grant: (self._position[grant.container], grant.index))
 
 
+def _is_unused(state: CardState) -> bool:
+    """Whether it could still be given whole."""
+    card = state.card
+    if state.booked.tenants or state.queued.tenants or card.unmanaged_mib > card.tolerated_mib:
+        return False
+    return card.max_tenants > 0 and not (card.mig or card.fault or card.cordoned)
+
+
 def _hardest_first(request: Request) -> tuple[int | Fraction, ...]:
-    compute_slices = int(request.profile.partition("g")[0]) if request.profile else 0
+    if request.mig:
+        # An instance is kept for the pod's life, so the largest is the one that others borrow.
+        percent = 100 if request.whole and not request.profile else request.memory_percent or 0
+        memory = named_mib(request.profile) if request.profile else request.memory_mib or 0
+        slices = int(request.profile[0]) if request.profile else 0
+        size = max(memory, _TYPICAL_CARD_MIB * max(int(percent), request.compute) // 100)
+        return 2, -size, -slices, request.role is Role.INIT  # after all requests for cards
     return (
         request.role is Role.INIT,
-        -compute_slices,
         not request.whole,
         -request.cards,
         -(request.memory_percent or 0),

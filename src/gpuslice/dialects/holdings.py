@@ -5,13 +5,14 @@ from msgspec.structs import replace
 from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grants, answers
 from gpuslice.core.ledger import Booking
+from gpuslice.core.requests import peak_cpus
 from gpuslice.core.units import is_zero
 from gpuslice.dialects import native
 from gpuslice.dialects.pods import container_requests
 from gpuslice.dialects.quotas import traits
 from gpuslice.kube.annotations import Assignment, read_assignment
 from gpuslice.kube.objects import Pod
-from gpuslice.kube.resources import exclusive_cpus
+from gpuslice.kube.resources import cpu_wishes
 
 
 def takes_slots(pod: Pod) -> bool:
@@ -52,5 +53,5 @@ def booking_for(pod: Pod, node: str, grants: Grants) -> Booking:
         grants=grants,
         namespace=pod.namespace,
         traits=traits(pod),
-        exclusive_cpus=exclusive_cpus(pod) if grants else 0,
+        exclusive_cpus=peak_cpus(cpu_wishes(pod)),
     )

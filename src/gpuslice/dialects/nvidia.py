@@ -20,9 +20,9 @@ def profile_in(key: str) -> str | None:
 
 
 def mig_limits(limits: Limits, most: int = MOST_CARDS) -> dict[str, int]:
-    """How many instances of each profile."""
-    named = ((profile_in(key), key) for key in limits if key.startswith(MIG_PREFIX))
-    return {name: count for name, key in named if name and (count := number(limits, key, 0, most))}
+    """How many instances of each name, which need not be a profile that we can give."""
+    counts = ((key, number(limits, key, 0, most)) for key in limits if key.startswith(MIG_PREFIX))
+    return {key.removeprefix(MIG_PREFIX): count for key, count in counts if count}
 
 
 def check_mig_name(key: str) -> None:

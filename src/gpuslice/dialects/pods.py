@@ -38,7 +38,8 @@ def pod_request(pod: Pod) -> PodRequest:
         request = replace(native.options(annotations), requests=container_requests(pod))
         if not request.requests:
             return request
-        request = replace(request, exclusive_cpus=resources.exclusive_cpus(pod))
+        with_cards = [each.container for each in request.requests]
+        request = replace(request, cpu_wishes=resources.cpu_wishes(pod, with_cards))
         return hami.with_options(request, annotations)
     except InputError as error:
         raise InvalidRequest(str(error)) from error

@@ -47,16 +47,18 @@ def _gpu_instances(gpu: Element, card: Card) -> list[_Shown]:
     found: dict[int, _Shown] = {}
     for device in gpu.iterfind("mig_devices/mig_device"):
         number, total, used, multiprocessors = (
-            _number(device, path, card)
+            _number(device, path)
             for path in (
                 *("gpu_instance_id", "fb_memory_usage/total", "fb_memory_usage/used"),
                 "device_attributes/shared/multiprocessor_count",
             )
         )
-        in_use = str(number) in busy or used > mig_models.IDLE_INSTANCE_MIB
-        found.setdefault(number, _Shown(total, in_use)).multiprocessors += multiprocessors
-    total = sum(each.memory_mib for each in found.values())
-    if len(found) > _MOST_INSTANCES or total > (card.total_mib or total):
+        if number is None or total is None:
+            return []  # as when the user may not see them
+        in_use = str(number) in busy or used is None or used > mig_models.IDLE_INSTANCE_MIB
+        found.setdefault(number, _Shown(total, in_use)).multiprocessors += multiprocessors or 0
+    together = sum(each.memory_mib for each in found.values())
+    if len(found) > _MOST_INSTANCES or together > (card.total_mib or together):
         raise InputError(f"card {card.index}: its MIG instances add up to more than the card")
     return list(found.values())
 
@@ -73,9 +75,6 @@ def _profile_name(profiles: Sequence[Profile], shown: _Shown, card: Card) -> str
     return (reached[-1:] or alike)[0].name if alike else ""
 
 
-def _number(device: Element, path: str, card: Card) -> int:
-    text = (device.findtext(path) or "").strip()
-    match = re.fullmatch(r"([0-9]{1,9})\s*(MiB)?", text)
-    if not match:
-        raise InputError(f"card {card.index}: a MIG device's {path} is {text!r}, not a number")
-    return int(match[1])
+def _number(device: Element, path: str) -> int | None:
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*(MiB)?\s*", device.findtext(path) or "")
+    return int(match[1]) if match else None

@@ -32,8 +32,8 @@ def rows_from_topology(text: str) -> list[Row]:
         raise InputError(
             f"line {others[0] + 1} starts a second matrix; give each node its own file"
         )
-    devices, affinity, rest = lines[start].partition("CPU Affinity")
-    columns = devices.split()
+    devices, _, rest = lines[start].partition("CPU Affinity")
+    columns, numa_columns = devices.split(), rest.count("NUMA")
     count = sum(bool(_CARD.fullmatch(name)) for name in columns)
     links: list[list[str]] = []
     numas = []
@@ -46,10 +46,9 @@ def rows_from_topology(text: str) -> list[Row]:
         if len(cells) < len(columns):
             raise InputError(f"line {number} is cut off: {name} has no link to {columns[-1]}")
         links.append(cells[:count])
-        # A card near several NUMA nodes has a list there, and is near none in particular.
-        numa = (
-            "".join(cells[len(columns) + 1 :][:1]) if affinity and "NUMA Affinity" in rest else ""
-        )
+        # With an empty cell the columns cannot be told apart. A list of nodes is no node either.
+        after = cells[len(columns) :]
+        numa = after[1] if len(after) == numa_columns + 1 > 1 else ""
         numas.append(int(numa) if re.fullmatch(r"[0-9]{1,4}", numa) else None)
     return [Row(*each) for each in zip(checked_links(links, count), numas, strict=True)]
 

@@ -65,6 +65,11 @@ def cpus_by_numa() -> dict[int, set[int]]:
     for folder in root().glob("devices/system/node/node[0-9]*"):
         text = attribute(folder / "cpulist", rf"|{_RANGE.pattern}(,{_RANGE.pattern})*")
         if text is not None and folder.name[4:].isdecimal():
-            ranges = (range(int(low), int(high or low) + 1) for low, high in _RANGE.findall(text))
-            found[int(folder.name[4:])] = {cpu for each in ranges for cpu in each}
+            found[int(folder.name[4:])] = cpus_in(text)
     return found
+
+
+def cpus_in(text: str) -> set[int]:
+    """Of a list such as `0-3,8`."""
+    ranges = (range(int(low), int(high or low) + 1) for low, high in _RANGE.findall(text))
+    return {cpu for each in ranges for cpu in each}

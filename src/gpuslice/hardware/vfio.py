@@ -37,27 +37,41 @@ def _cards() -> Iterator[VfioDevice]:
     for folder in _entries(sysfs.root() / "bus/pci/devices"):
         if _target(folder / "driver") not in _DRIVERS:
             continue
-        vendor, kind, device_class = (
-            sysfs.attribute(folder / name, "0x[0-9a-f]{4,6}")
-            for name in ("vendor", "device", "class")
-        )
-        if None in (vendor, kind, device_class):
+        kind = _card_kind(folder)
+        if kind is None:
             warn_once(
                 f"{folder.name} is not offered, since its vendor, device or class is not known"
             )
-        elif (
-            vendor == _NVIDIA
-            and (device_class or "").startswith(_DISPLAY_CLASS)
-            and (group := _group(folder))
-        ):
+        elif kind and (group := _group(folder)) and _is_first_card(folder):
             yield VfioDevice(
                 id=folder.name,
                 mediated=False,
-                kind=(kind or "").removeprefix("0x"),
+                kind=kind,
                 group=group,
                 numa=sysfs.numa_node(folder),
                 fault=_missing_node(group) or _busy_neighbour(folder),
             )
+
+
+def _card_kind(folder: Path) -> str | None:
+    """Its device ID. Empty if it is not a card of NVIDIA's, and None if that is not known."""
+    vendor, kind, device_class = (
+        sysfs.attribute(folder / name, "0x[0-9a-f]{4,6}") for name in ("vendor", "device", "class")
+    )
+    if vendor is None or kind is None or device_class is None:
+        return None
+    return kind[2:] if vendor == _NVIDIA and device_class.startswith(_DISPLAY_CLASS) else ""
+
+
+def _is_first_card(folder: Path) -> bool:
+    """A group can go to one machine only. By address, so that it is the same card at all times."""
+    for member in _entries(folder / "iommu_group/devices"):
+        if member.name < folder.name and _card_kind(member) != "":
+            warn_once(
+                f"{folder.name} is not offered, since its IOMMU group goes with {member.name}"
+            )
+            return False
+    return True
 
 
 def _mediated() -> Iterator[VfioDevice]:

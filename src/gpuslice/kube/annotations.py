@@ -8,6 +8,7 @@ from gpuslice.core.cards import Alignment, Card
 from gpuslice.core.grants import Grants
 from gpuslice.core.ledger import Booking
 from gpuslice.core.mig import Instance
+from gpuslice.core.requests import CpuWish
 from gpuslice.files import stored
 from gpuslice.kube.objects import KubeNode, Lease, Pod
 
@@ -60,7 +61,7 @@ class Steer(Struct, frozen=True, kw_only=True):
     ticket: str
     uid: str
     numa: int | None  # None if its cards have no one NUMA node
-    cpus: int
+    cpus: tuple[CpuWish, ...]
     insist: bool  # it must wait if that NUMA node lacks the CPUs
 
 

@@ -1,11 +1,11 @@
 """A pod's CPU and host memory, counted as Kubernetes counts them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 
 from gpuslice.core.errors import InputError, InvalidRequest
-from gpuslice.core.requests import Role
+from gpuslice.core.requests import CpuWish, Role
 from gpuslice.core.units import MIB, Quantity, parse_quantity
 from gpuslice.kube.objects import Container, Pod, Resources
 
@@ -18,18 +18,21 @@ def host_memory_mib(pod: Pod) -> int:
     return math.ceil(_requested(pod, "memory") / MIB)
 
 
-def exclusive_cpus(pod: Pod) -> int:
+def cpu_wishes(pod: Pod, with_cards: Collection[str] = ()) -> tuple[CpuWish, ...]:
     """What the static CPU manager pins: whole numbers of CPUs, in a Guaranteed pod."""
     containers = [container for container, _ in pod.containers()]
     if pod.spec.resources.limits or pod.spec.resources.requests:
-        return 0
+        return ()
     try:
         if not all(_is_guaranteed(each, name) for each in containers for name in ("cpu", "memory")):
-            return 0
+            return ()
     except InvalidRequest:
-        return 0  # no node has that much
-    cpus = (_of_container(each, "cpu") for each in containers)
-    return int(_peak(pod, [each if each.denominator == 1 else Fraction(0) for each in cpus]))
+        return ()  # no node has that much
+    return tuple(
+        CpuWish(int(count), role, container.name in with_cards)
+        for container, role in pod.containers()
+        if (count := _of_container(container, "cpu")).denominator == 1
+    )
 
 
 def _is_guaranteed(container: Container, resource: str) -> bool:
@@ -47,17 +50,13 @@ def _of_container(container: Container, resource: str) -> Fraction:
     return _amount(_asked(container.resources), resource, f"container {container.name}")
 
 
-def _peak(pod: Pod, amounts: list[Fraction]) -> Fraction:
+def _requested(pod: Pod, resource: str) -> Fraction:
     running = peak = Fraction(0)
-    for (_, role), amount in zip(pod.containers(), amounts, strict=True):
+    for container, role in pod.containers():
+        amount = _of_container(container, resource)
         peak = max(peak, running + amount)
         if role is not Role.INIT:
             running += amount
-    return peak
-
-
-def _requested(pod: Pod, resource: str) -> Fraction:
-    peak = _peak(pod, [_of_container(container, resource) for container, _ in pod.containers()])
     for_whole_pod = pod.spec.resources.requests if peak else _asked(pod.spec.resources)
     if resource in for_whole_pod:
         peak = _amount(for_whole_pod, resource, "spec.resources")

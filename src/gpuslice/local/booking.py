@@ -18,6 +18,7 @@ from gpuslice.core.requests import CardFilter, Numa, PodRequest, Request
 from gpuslice.core.units import counted
 from gpuslice.hardware import nvml
 from gpuslice.local.machine import survey
+from gpuslice.local.pinning import out_of_reach
 from gpuslice.local.state import Claim, Run, RunRecord, State
 
 _POLL_SECONDS = 0.1
@@ -37,6 +38,8 @@ def book(
             runs = state.runs()
             node = _node_state(runs)
             pod = PodRequest(requests=(request,), filter=_visible_cards(node), numa=numa)
+            if numa is Numa.STRICT:
+                pod = _near_our_cpus(pod, node)
             _refuse_if_hopeless(node, pod)
             turn = max((run.record.turn for run in runs), default=0) + 1
             record = RunRecord(turn=turn, owner=f"{request.container} (pid {os.getpid()})")
@@ -65,9 +68,12 @@ def book(
 
 def _try(record: RunRecord, pod: PodRequest, node: NodeState, runs: list[Run]) -> RunRecord:
     """The record with grants, or else with the cards worth waiting for."""
-    spoken_for = replace(pod.filter, exclude_uuids=tuple(_spoken_for(record, runs)))
-    if placement := place([node], replace(pod, filter=spoken_for), _POLICY):
-        return replace(record, grants=placement.grants)
+    others = (*pod.filter.exclude_uuids, *_spoken_for(record, runs))
+    far = out_of_reach(state.card for state in node.cards) if pod.numa is Numa.PREFER else ()
+    for excluded in dict.fromkeys([others + far, others]):
+        accepted = replace(pod.filter, exclude_uuids=excluded)
+        if placement := place([node], replace(pod, filter=accepted), _POLICY):
+            return replace(record, grants=placement.grants)
     # Unmanaged memory may never go, so a card that it rules out is not kept from others.
     (request,) = pod.requests
     wanted = tuple(
@@ -107,6 +113,13 @@ def _refuse_if_hopeless(node: NodeState, pod: PodRequest) -> None:
     if place([node.idle()], pod, _POLICY) is None:
         reason = explain(pod.requests[0].container, pod, [node])
         raise NoRoom(f"{reason} It would not fit even if the machine were idle.")
+
+
+def _near_our_cpus(pod: PodRequest, node: NodeState) -> PodRequest:
+    far = out_of_reach(state.card for state in node.cards)
+    if pod.filter.uuids and set(pod.filter.uuids) <= set(far):
+        raise InputError("--numa strict: this process may use no CPU of any card's NUMA node")
+    return replace(pod, filter=replace(pod.filter, exclude_uuids=far))
 
 
 def _visible_cards(node: NodeState) -> CardFilter:

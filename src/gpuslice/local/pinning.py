@@ -3,8 +3,9 @@
 import ctypes
 import os
 import platform
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
+from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError
 from gpuslice.hardware import sysfs
 
@@ -13,6 +14,13 @@ _SET_AND_GET_MEMPOLICY = {"x86_64": (238, 239), "aarch64": (237, 236)}
 _DEFAULT, _PREFERRED, _BIND, _PREFERRED_MANY = 0, 1, 2, 5
 _MASK_BITS = 1024
 _WORD_BITS = 64
+
+
+def out_of_reach(cards: Iterable[Card]) -> tuple[str, ...]:
+    """The UUIDs of cards on a NUMA node of which this process may use no CPU."""
+    allowed = os.sched_getaffinity(0)
+    far = {numa for numa, cpus in sysfs.cpus_by_numa().items() if cpus and not cpus & allowed}
+    return tuple(card.uuid for card in cards if card.numa in far)
 
 
 def pin(numas: Collection[int | None], strict: bool) -> None:
@@ -24,8 +32,6 @@ def pin(numas: Collection[int | None], strict: bool) -> None:
     named = f"NUMA node {', '.join(map(str, sorted(nodes)))}"
     near = os.sched_getaffinity(0) & set().union(*(cpus_by_numa[numa] for numa in nodes))
     if not near:
-        if strict:
-            raise InputError(f"--numa strict: this process may use no CPU of the card's {named}")
         return
     os.sched_setaffinity(0, near)
     mode = _BIND if strict else _PREFERRED if len(nodes) == 1 else _PREFERRED_MANY

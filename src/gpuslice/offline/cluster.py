@@ -134,7 +134,11 @@ class Cluster:
             notes.append(f"on {some(names)}, something is not known; `gpuslice audit` says what")
         if names := self.nodes_with_bare_mig():
             notes.append(f"on {some(names)}, {BARE_MIG}")
-        if owners := [each.owner for each in self.bookings.values() if each.cards_unknown]:
+        if owners := [
+            each.owner
+            for each in self.bookings.values()
+            if each.cards_unknown or each.instances_unknown
+        ]:
             notes.append(f"the cards of {some(owners, 'pod')} are not known, so are not shown")
         return notes
 

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _NUDGES_AT_ONCE = 16
+_TURNED_AWAY = ("UnexpectedAdmissionError", "TopologyAffinityError")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +173,7 @@ class _Scheduler:
         self._roomier.update(node.name for node in self._books.ledger.states())
 
     def _see_pod(self, pod: Pod) -> None:
-        turned_away = pod.status.reason == "UnexpectedAdmissionError" and takes_slots(pod)
+        turned_away = pod.status.reason in _TURNED_AWAY and takes_slots(pod)
         if turned_away and self._books.is_bound(pod.metadata.uid):
             self._heartbeats.doubt(pod.spec.node_name)
         self._books.see_pod(pod)

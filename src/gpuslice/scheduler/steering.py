@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from weakref import WeakValueDictionary
 
-from gpuslice.core.alignment import is_aligned, must_align
+from gpuslice.core.alignment import must_align, pinning
 from gpuslice.core.grants import Grants
 from gpuslice.core.ledger import NodeState
-from gpuslice.core.requests import PodRequest
+from gpuslice.core.requests import Numa, PodRequest
 from gpuslice.kube.annotations import STEERED, Steer, Steered, read_from_lease
 from gpuslice.kube.objects import Lease
 
@@ -28,19 +28,19 @@ def steer_for(node: NodeState, uid: str, pod: PodRequest, grants: Grants) -> Ste
     """None if kubelet will admit the pod whichever slots it picks."""
     if node.alignment is None:
         return None
-    cpus = pod.exclusive_cpus if node.alignment.cpus else 0
+    cpus = pod.cpu_wishes if pinning(node, pod) else ()
     numa_of = {state.card.uuid: state.card.numa for state in node.cards}
     # Without CPUs to align, one NUMA node must still have all the slots that the pod takes.
     if not cpus and len(grants) == 1 and None not in numa_of.values():
         return None
     numas = {numa_of.get(grant.uuid) for grant in grants} - {None}
-    aligned = is_aligned(node, pod)
+    aligned = bool(cpus) and pod.numa is not Numa.NONE
     return Steer(
         ticket=secrets.token_hex(8),
         uid=uid,
         numa=numas.pop() if aligned and len(numas) == 1 else None,
         cpus=cpus,
-        insist=aligned and must_align(node, pod),
+        insist=aligned and must_align(node.alignment, pod),
     )
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuslice.core.cards import Card
 from gpuslice.core.grants import Grant, grant_for, instance_grant, possible_grants
 from gpuslice.core.ledger import Booking
+from gpuslice.core.mig import Instance, named_mib
 from gpuslice.core.requests import Request
 from gpuslice.dialects.records.guests import Claim, Guest
 from gpuslice.dialects.records.nodes import MADE_UP, OURS, NodeCards
@@ -41,6 +42,10 @@ class _Unknown(Exception):
     pass
 
 
+class _UnknownInstance(_Unknown):
+    """It is on a card in MIG mode, so the node's other cards stay open."""
+
+
 def holdings(node: str, cards: NodeCards, guests: Mapping[str, Guest]) -> dict[str, Holding]:
     finder = _Finder(cards, guests)
     return {key: _holding(node, key, each, finder) for key, each in guests.items()}
@@ -50,12 +55,15 @@ def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
     grants: list[Grant] = []
     percents: dict[str, int | Fraction] = {}
     unknown = guest.unreadable
+    on_any_card, on_any_instance = unknown is not None, False
     for claim in finder.claims_of(key, guest):
         try:
             grant, card = finder.grant_of(claim, guest)
         except _Unknown as why:
             # It is on no card of the ledger, and still counts against its quota.
             unknown = str(why)
+            on_any_instance |= isinstance(why, _UnknownInstance)
+            on_any_card |= not isinstance(why, _UnknownInstance)
             name = f"{key}-{len(grants)}" if claim.group is None else claim.group
             card = replace(finder.largest, uuid=f"{UNKNOWN_CARD}{name}", mig=False, profiles=())
             grant = grant_for(_as_share(claim.request), card)
@@ -66,7 +74,8 @@ def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
         owner=guest.owner,
         node=node,
         grants=tuple(grants),
-        cards_unknown=unknown is not None,
+        cards_unknown=on_any_card,
+        instances_unknown=on_any_instance,
         namespace=guest.namespace,
         traits=guest.traits,
     )
@@ -74,11 +83,7 @@ def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
 
 
 def _as_share(request: Request) -> Request:
-    """An instance by what its name says, which is a little more than it has."""
-    if request.profile is None:
-        return request
-    named_gb = request.profile.partition(".")[2].partition("gb")[0]
-    return replace(request, memory_mib=1024 * int(named_gb))
+    return replace(request, memory_mib=named_mib(request.profile)) if request.profile else request
 
 
 class _Finder:
@@ -96,6 +101,7 @@ class _Finder:
             for instance in card.instances
             for device in instance.devices
         }
+        self._first_devices: dict[Instance, str] = {}
         self._spare_instances: dict[str | None, Iterator[Grant]] = {}
         if not node.anonymous:
             # Early releases of KAI wrote an index where later ones write the UUID.
@@ -122,16 +128,22 @@ class _Finder:
         request = claim.request
         if isinstance(claim.card, str) and claim.card in self._devices:
             card, instance = self._devices[claim.card]
-            return instance_grant(request, card, replace(instance, unusable=False)), card
-        if request.mig and claim.card is None:
+            instance = replace(instance, unusable=False)
+            if self._first_devices.setdefault(instance, claim.card) != claim.card:
+                # Another of its compute instances has been counted, for all of it.
+                instance = replace(instance, memory_mib=0, compute=0, size=0)
+            return instance_grant(request, card, instance), card
+        if request.mig and claim.card is not None:
+            raise _UnknownInstance(f"its device {claim.card} is not among its node's instances")
+        if request.mig:
             grant = self._any_instance(request)
             return replace(grant, container=request.container, role=request.role), self._by_name[
                 grant.uuid
             ]
         card = self._card_of(claim, guest)
         if card.mig:
-            raise _Unknown(_ON_MIG)
-        return grant_for(replace(request, mig=False, profile=None), card), card
+            raise _UnknownInstance(_ON_MIG)
+        return grant_for(request, card), card
 
     def _any_instance(self, request: Request) -> Grant:
         """Where our agent runs, it must be the very one, and the agent finds out which that is."""
@@ -141,7 +153,7 @@ class _Finder:
             self._spare_instances[request.profile] = cycle(alike)
         grant = next(self._spare_instances[request.profile], None)
         if grant is None or self._node.source == OURS:
-            raise _Unknown(_ON_MIG)
+            raise _UnknownInstance(_ON_MIG)
         return grant
 
     def _card_of(self, claim: Claim, guest: Guest) -> Card:

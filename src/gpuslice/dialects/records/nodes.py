@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuslice.core.cards import FULL_COMPUTE, Card
 from gpuslice.core.errors import InputError
+from gpuslice.core.mig import named_mib
 from gpuslice.core.units import MIB, Quantity
 from gpuslice.dialects import aliyun, labels, nvidia, tencent
 from gpuslice.dialects.fields import number
@@ -120,7 +121,7 @@ def _with_instances(cards: tuple[Card, ...], counts: Mapping[str, int]) -> list[
     bare = [replace(card, mig=True) for card in cards]
     profiles = profiles_of(cards[0].model, cards[0].total_mib) if cards else ()
     dealt: list[list[str]] = [[] for _ in cards]
-    for name in sorted(counts, reverse=True):
+    for name in sorted(counts, key=lambda each: (named_mib(each), each), reverse=True):
         for _ in range(counts[name]):
             by_room = sorted(dealt, key=len)
             hand = next((hand for hand in by_room if fit_together(profiles, [*hand, name])), None)

@@ -1,0 +1,77 @@
+"""What kubelet's APIs do not tell us, from the command line and files of the running kubelet.
+
+Its `configz` endpoint has the settings too, but the right to read that is far wider.
+"""
+
+import re
+import socket
+import struct
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from gpuslice.core.cards import Alignment, TopologyPolicy
+from gpuslice.core.errors import InputError
+from gpuslice.hardware.sysfs import cpus_in
+from gpuslice.hardware.warnings import warn_once
+
+_CREDENTIALS = struct.Struct("3i")
+
+
+class _CpuState(msgspec.Struct):
+    entries: dict[str, dict[str, str]] = {}
+
+
+def listener_pid(path: Path) -> int:
+    """0 if it is in a pid namespace that we cannot see."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(1)
+        connection.connect(str(path))
+        answer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(answer)[0])
+
+
+def topology_settings(process: Path) -> Alignment:
+    """`process` is its folder in /proc. A flag wins over drop-in files, and those over the rest."""
+    try:
+        line = (process / "cmdline").read_text(errors="replace")
+        flags = {
+            name: _flag(line, f"topology-manager-{name.lower()}") for name in ("Policy", "Scope")
+        }
+        if not (flags["Policy"] or Path(line.partition("\0")[0]).name.startswith("kubelet")):
+            raise InputError("it is part of another program")
+        config: dict[str, str] = {}
+        for path in _config_files(process, line):
+            config |= yaml.safe_load(path.read_bytes()) or {}
+        policy, scope = (
+            flag or config.get(f"topologyManager{name}") for name, flag in flags.items()
+        )
+        return Alignment(policy=TopologyPolicy(policy or "none"), pod_scope=scope == "pod")
+    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        raise InputError(" ".join(str(error).split())) from error
+
+
+def cpus_by_pod(state: Path) -> dict[str, set[int]]:
+    """By UID. Unlike the pod-resources API, the CPU manager's file has init containers' CPUs too,
+    which their pods keep."""
+    try:
+        entries = msgspec.json.decode(state.read_bytes(), type=_CpuState).entries
+    except (OSError, msgspec.MsgspecError) as error:
+        warn_once(f"init containers' CPUs are not counted, since {state} cannot be read: {error}")
+        return {}
+    return {uid: cpus_in(",".join(containers.values())) for uid, containers in entries.items()}
+
+
+def _config_files(process: Path, line: str) -> list[Path]:
+    def as_it_sees(name: str) -> Path:
+        return process / ("root" if name.startswith("/") else "cwd") / name.lstrip("/")
+
+    main, folder = _flag(line, "--config"), _flag(line, "--config-dir")
+    drop_ins = sorted(as_it_sees(folder).rglob("*.conf")) if folder else []
+    return [as_it_sees(main), *drop_ins] if main else drop_ins
+
+
+def _flag(line: str, name: str) -> str | None:
+    values = re.findall(rf"{name}[=\0]([^\0]+)", line)
+    return str(values[-1]) if values else None
