@@ -143,6 +143,29 @@ def test_init_containers_keep_their_cpus_and_decide_the_numa_node(kube):
     assert "Failed" not in kube.phases().values()
 
 
+def test_a_new_policy_is_noticed_and_a_pod_too_wide_for_one_numa_node_runs_under_it(kube):
+    def configure(text, policy):
+        config.write_text(text)
+        restart_kubelet(kube)
+        wait_for(lambda: kube.inventory("n3")["alignment"]["policy"] == policy, policy)
+
+    config = kube.cluster.folder / "n3/kubelet.json"
+    before = config.read_text()
+    configure(before.replace("single-numa-node", "restricted"), "restricted")
+    try:
+        kube.create(pinned("wide", 1000, cpus=20))
+        assert kube.limits_seen("wide") == [1000]
+        kube.create(pinned("narrow", 1000, cpus=2))
+        assert numa_nodes(kube, "narrow") == (0, 0)  # the wide one has all of NUMA node 1
+        restart_kubelet(kube)
+        kube.create(manifest("both", guaranteed(2, 500, gpu=2)))
+        assert kube.limits_seen("both") == [500, 500]
+        assert "Failed" not in kube.phases().values()
+        kube.clear()
+    finally:
+        configure(before, "single-numa-node")
+
+
 def test_a_pod_that_nobody_steered_gets_a_card_beside_its_cpus(kube):
     """Best fit would take card 1, and kubelet takes NUMA node 0."""
     kube.create(manifest("old", 5000, annotations={"gpuslice.io/cards": T4S[1]}))
