@@ -299,3 +299,37 @@ def test_a_short_run_of_the_benchmark_puts_us_between_the_simple_ways_and_repack
         mig_packing.accepted_percent(new(), requests) for new in mig_packing.PACKERS.values()
     )
     assert max(lowest, highest) < ours < bound
+
+
+def test_among_nodes_an_instance_goes_where_it_rules_out_least():
+    desk = Desk(mig_node("dynamic"), mig_node("dynamic", "dynamic", name="b"))
+    assert got(
+        desk,
+        named("3g.20gb"),
+        annotations={"gpuslice.io/cards": desk.ledger.node("b").cards[1].uuid},
+    )
+    assert (got(desk, named("4g.20gb")), desk.last.node) == (["4g.20gb@1.0"], "b")
+
+
+def test_the_media_engines_go_only_to_a_pod_that_names_them():
+    (card,) = mig_node("dynamic").cards
+    assert got(Desk(Node("a", (replace(card, profiles=card.profiles[::-1]),))), 100) == [
+        "1g.5gb@0.6"
+    ]
+
+
+def test_the_tenant_limit_and_a_held_pods_place_count_for_instances_too():
+    (card,) = mig_node("dynamic").cards
+    desk = Desk(Node("a", (replace(card, max_tenants=2),)))
+    assert got(desk, 100) == ["1g.5gb@0.6"]
+    desk.ledger.book(desk.key, replace(desk.last, waiting=True))
+    assert [got(desk, 100) for _ in range(2)] == [["1g.5gb@0.4"], None]
+
+
+def test_an_assignment_is_not_honoured_over_an_operators_instance_or_below_the_request():
+    (card,), request = mig_node("dynamic").cards, pod_request(pod("p", 100, annotations=MIG))
+    grants = place(Ledger([Node("a", (card,))]).states(), request, BestFit()).grants
+    filled = replace(card, instances=mig_node(["7g.40gb"]).cards[0].instances)
+    assert regrant(Ledger([Node("a", (filled,))]).state("a"), request, grants) is None
+    for more in (container(memory=5000), container(memory=100, compute=15)):
+        assert not answers(grants, pod_request(pod("p", more, annotations=MIG)).requests)

@@ -292,6 +292,10 @@ def test_kai_422_a_guests_mig_instances_count_once_kubelet_has_said_which(tmp_pa
     scheduler.books.see_pod(old)
     assert scheduler.filter(pod("early", asking(two))) == []
 
+    unlocated = agent.see(typed(running(written("brief", two))))
+    agent.guard.forget_pod(unlocated)
+    assert agent.guard.lingering() == ()
+
     its = {each.devices[0] for each in machine.cards[1].instances[:2]}
     agent.guard.guests.see_devices({"default/old": {"main": {"nvidia.com/mig-1g.5gb": its}}})
     scheduler.books.see_node(kube_node(machine, located=agent.guard.inventory().located))

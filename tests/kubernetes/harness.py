@@ -27,7 +27,7 @@ def bound(pod, node, assignment=None):
 
 
 class Scheduler:
-    def __init__(self, *nodes):
+    def __init__(self, *nodes, patience=60):
         self.now = 0.0
         self.names = [node.name for node in nodes]
         self.silent = set()
@@ -35,7 +35,7 @@ class Scheduler:
         self.sent = []
         self.failure = None
         self.steers = []
-        self.steerer = Steerer(self._ask, patience=0.05)
+        self.steerer = Steerer(self._ask, patience)
         self.books = Books(lambda: self.now, self.roomier.add)
         self.extender = Extender(
             self.books, lambda n: n not in self.silent, BestFit(), self._send, self.steerer

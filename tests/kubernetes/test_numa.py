@@ -22,6 +22,7 @@ from tests.builders import cards, container, guaranteed, kube_node, manifest, po
 from tests.core.desk import Desk
 from tests.kubernetes.harness import Scheduler, bound
 from tests.kubernetes.test_agent import Agent, started
+from tests.offline.test_plan import plan
 
 TWO = tuple(replace(card, numa=card.index, max_tenants=2) for card in cards(8000, 8000))
 
@@ -155,7 +156,7 @@ def test_a_pod_that_is_not_steered_is_not_bound_and_holds_nothing(trouble):
             ticket=steer.ticket, uid="", numa=0, refusal=refusal
         )
 
-    scheduler, waiting = Scheduler(aligning()), pod("p", guaranteed(1, 1000))
+    scheduler, waiting = Scheduler(aligning(), patience=0.05), pod("p", guaranteed(1, 1000))
     scheduler.answer = answer
     words = {"silence": "has not steered", "refusal": "no CPU", "deletion": "lost its place"}
     with pytest.raises(Refused, match=words[trouble]):
@@ -348,3 +349,55 @@ def test_kubelets_policy_is_read_as_kubelet_reads_it(tmp_path, line, policy):
     else:
         with pytest.raises(InputError, match=policy):
             kubelet_files.topology_settings(tmp_path)
+
+
+def test_a_card_with_no_numa_node_goes_with_any_cpus_and_its_node_is_always_steered():
+    scheduler = Scheduler(replace(aligning((0, 4)), cards=(TWO[0], replace(TWO[1], numa=None))))
+    scheduler.run(pod("p", guaranteed(3, 1000)))
+    assert scheduler.booked() == [0, 1000]
+    assert scheduler.books.ledger.state("a").alignment.free_cpus[1] == 1
+    scheduler.run(pod("plain", 100))
+    assert [each.numa for each in scheduler.steers] == [None, None]
+
+
+def test_the_scheduler_asks_a_node_for_one_pod_at_a_time():
+    scheduler, order = Scheduler(aligning()), []
+
+    async def bind(name):
+        steer = Steer(ticket=name, uid=name, numa=0, cpus=(), insist=False)
+        async with scheduler.steerer.steered("a", steer):
+            await asyncio.sleep(0)
+            order.append([each.uid for each in scheduler.steers])
+
+    async def both():
+        await asyncio.gather(bind("p"), bind("q"))
+
+    asyncio.run(both())
+    assert order == [["p"], ["p", "q"]]
+
+
+def test_a_hold_gives_way_to_its_own_pod_and_ends_with_it(node):
+    first, second = (pod(name, guaranteed(1, 100)) for name in "pq")
+    assert [node.ask(first, numa).numa for numa in (1, 0)] == [1, 0]
+    node.guard.see_pod(bound(first, "a"))
+    assert node.ask(second, 1) is None
+    node.guard.forget_pod(first)
+    assert node.ask(second, 1).numa == 1
+
+
+def test_cards_that_kubelet_has_been_told_of_are_not_changed(tmp_path):
+    agent = Agent(tmp_path)
+    agent.guard.cards, agent.guard.alignment = TWO, aligning().alignment
+    served = agent.see(bound(pod("p", guaranteed(1, 100)), "a"))
+    agent.guard.note_slots(served.metadata.uid, {"main": frozenset({"slot"})})
+    agent.guard.keep_near(served, 1)
+    assert agent.state(served) == ([0], False)
+
+
+def test_plan_keeps_to_a_dumped_nodes_free_cpus(tmp_path):
+    dump = tmp_path / "dump.json"
+    dump.write_text(
+        json.dumps({"kind": "Node", **msgspec.to_builtins(kube_node(aligning((0, 4))))})
+    )
+    _, report = plan(*(manifest(name, guaranteed(3, 100)) for name in "pq"), cluster=dump)
+    assert [[grant["card"] for grant in each["grants"]] for each in report["pods"]] == [[1], []]

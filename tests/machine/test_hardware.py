@@ -275,3 +275,56 @@ def test_faults_and_marks_reach_the_cards_and_are_told_once(tmp_path):
     ]
     assert host.log.count("gpuslice.io/cordoned-cards has '7'") == 1
     assert host.log.count("--dynamic-mig has '0', where no MIG instance can be made") == 1
+
+
+@pytest.mark.parametrize("known_by", ["the node", "the pod"])
+def test_after_a_wiped_disk_our_instance_is_still_ours(dynamic, known_by):
+    assert dynamic.run(f"""
+        import shutil
+        agent = Agent()
+        agent.provide(old := agent.arrive(100))
+        made, record = agent.mig.made(), agent.guard.records[old.metadata.uid]
+        shutil.rmtree(folder / "agent")
+        if {known_by == "the pod"}:
+            made = None
+            RecordStore(folder / "agent").save(msgspec.structs.replace(record, recovered=True))
+        show(Agent(published=made).survey())
+    """) == [[[]]]
+    assert dynamic.instances() == {}
+
+
+def test_a_held_pod_keeps_no_instance_alive(dynamic):
+    """Or one that is granted overlapping slices could never have them."""
+    dynamic.run("""
+        agent = Agent()
+        agent.provide(old := agent.arrive(100))
+        record = agent.guard.records[old.metadata.uid]
+        agent.mig.sweep({"held": msgspec.structs.replace(record, waiting=True)})
+    """)
+    assert dynamic.instances() == {}
+
+
+def test_an_instances_container_gets_no_limiter_and_no_limit_on_its_card(tmp_path):
+    assert Host(tmp_path, mig_node(["3g.20gb", "3g.20gb"])).run("""
+        from gpuslice.agent.handover import Handovers
+        from gpuslice.agent.meter import Meter, Tenant
+        agent, store = Agent(), RecordStore(folder / "agent")
+        uid = agent.arrive(100).metadata.uid
+        record = agent.guard.records[uid]
+        given = Handovers(folder / "agent", store, None).describe(record, "main", {})
+        (usage,) = Meter(store).measure({record.uid: Tenant(record, {})}, agent.guard.cards)
+        show(len(given.mounts), given.env["NVIDIA_VISIBLE_DEVICES"][:4], usage.limit_bytes)
+    """) == [[0, "MIG-", None]]
+
+
+def test_an_instance_with_no_device_is_unusable_and_an_exclusive_mode_is_for_each(tmp_path):
+    (card,) = mig_node([]).cards
+    host = Host(tmp_path, Node("a", (replace(card, max_tenants=1),)))
+    set_fault(host.folder, 0, "nvmlGpuInstanceCreateComputeInstance", UNKNOWN_ERROR)
+    with pytest.raises(AssertionError, match="Unknown Error"):
+        host.instances("+1g.5gb@0")
+    (found,) = host.cards()
+    assert ([each["unusable"] for each in found["instances"]], found.get("max_tenants")) == (
+        [True],
+        None,
+    )

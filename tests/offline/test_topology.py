@@ -241,3 +241,11 @@ def test_another_plugins_mig_cards_are_not_whole_and_do_not_close_the_others(
     _, report = plan(*whole, cluster=file({"kind": "List", "items": items}))
     assert outcomes(report) == [("p", "a"), ("q", "waiting")]
     assert sum(card["bookable_mib"] for card in report["cards"][1:]) == bookable
+
+
+def test_an_audit_shows_one_instance_with_two_pods_though_the_cards_memory_adds_up(file):
+    labels = {"count": 1, "memory": 40960, "product": "A100"}
+    items = [their_node("a", {"nvidia.com/mig-1g.5gb": 1, "nvidia.com/mig-3g.20gb": 1}, labels)]
+    items += [running(written(name, {"nvidia.com/mig-1g.5gb": 1})) for name in "pq"]
+    done = gpuslice("audit", "--cluster", file({"kind": "List", "items": items}))
+    assert (done.returncode, "two pods have the same MIG instance" in done.stdout) == (1, True)
