@@ -58,9 +58,12 @@ class DynamicMig:
     def made(self) -> MadeInstances | None:
         return self._described(self._ours) if self._ours else None
 
-    async def in_turn(self, work: Callable[[], T]) -> T:
-        """One thread reads and changes the instances, so that none is seen half made."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+    def in_turn(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        """One thread reads and changes the instances, so that none is seen half made.
+
+        The work is queued at once, so none sees older records than the work before it did.
+        """
+        return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def provide(
         self, record: Record, records: Mapping[str, Record], cards: Sequence[Card]

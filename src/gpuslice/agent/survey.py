@@ -96,7 +96,7 @@ class Surveyor:
         """A check that hangs is waited for again the next time, and no other is begun."""
         if self._checking is None:
             work = partial(self._check, dict(self._guard.records), sweep)
-            self._checking = asyncio.ensure_future(self._mig.in_turn(work))
+            self._checking = self._mig.in_turn(work)
         await asyncio.wait([self._checking], timeout=self._settings.patience_seconds)
         if not self._checking.done():
             check = Check.failed("NVML does not answer")
