@@ -11,6 +11,7 @@ import yaml
 from gpuslice.hardware.smi import made_up_uuid
 from testbed.deployment import CARDS
 from testbed.host import all_pids, wait_for
+from testbed.layouts import SHARING, TOPOLOGY
 
 ASSIGNMENT = "gpuslice.io/assignment"
 PODS = "/api/v1/namespaces/default/pods"
@@ -20,12 +21,21 @@ def _mib(text):
     return int(text.removesuffix("Mi"))
 
 
-# From the file, and not from anything that gpuslice has published.
-CARD_TABLE = {
-    made_up_uuid(node["name"], at): (node["name"], _mib(card["memory"]) - _mib(card["reserved"]))
-    for node in yaml.safe_load(CARDS.read_text())["nodes"]
-    for at, card in enumerate(node["cards"])
-}
+def card_table(nodes):
+    """From the file, and not from anything that gpuslice has published."""
+    return {
+        made_up_uuid(node["name"], at): (
+            node["name"],
+            _mib(card["memory"]) - _mib(card["reserved"]),
+        )
+        for node in yaml.safe_load(CARDS.read_text())["nodes"]
+        for at, card in enumerate(node["cards"])
+        if node["name"] in nodes
+    }
+
+
+CARD_TABLE = card_table(SHARING)
+_BOOKABLE = {uuid: mib for uuid, (_, mib) in card_table(SHARING | TOPOLOGY).items()}
 
 
 class Kube:
@@ -166,7 +176,7 @@ class Audit(threading.Thread):
         sizes = {card["uuid"]: card["total_mib"] for report in reports for card in report["cards"]}
         for uuid, mib in self.given(reports).items():
             # What is not a card is a MIG instance, which has one tenant.
-            if mib > (CARD_TABLE[uuid][1] if uuid in CARD_TABLE else sizes[uuid]):
+            if mib > _BOOKABLE.get(uuid, sizes[uuid]):
                 self.oversold.append((uuid, mib, reports))
 
     def finish(self):

@@ -7,6 +7,7 @@ import json
 import shutil
 import signal
 import sys
+from datetime import UTC, datetime
 
 import pytest
 
@@ -14,12 +15,12 @@ from testbed.host import CHECKOUT, kill, run, wait_for
 from testbed.layouts import TOPOLOGY
 from testbed.node import CPUS_PER_NUMA
 from tests.builders import asking, container, guaranteed, manifest
-from tests.cluster.api import CARD_TABLE
+from tests.cluster.api import card_table
 from tests.faults import GPU_IS_LOST, Sysfs, raise_xid, set_fault
 
 pytestmark = pytest.mark.parametrize("running_cluster", [TOPOLOGY], ids=["n3"], indirect=True)
 
-T4S = [uuid for uuid, (node, _) in CARD_TABLE.items() if node == "n3"][:2]
+T4S = list(card_table(TOPOLOGY))[:2]
 MIG = {"gpuslice.io/isolation": "mig"}
 DYNAMIC = {**MIG, "gpuslice.io/models": "A100 40GB"}
 
@@ -63,9 +64,19 @@ def gpuslice_as_admin(kube, *arguments):
 
 
 def restart_kubelet(kube):
-    old = kube.cluster.kubelet_pid("n3")
-    kill(old)
-    wait_for(lambda: kube.cluster.kubelet_pid("n3") != old, "kubelet to restart")
+    """Returns once the new one has reported our slots. Pods in flight before that may fail."""
+
+    def is_back():
+        status = kube.get("/api/v1/nodes/n3")["status"]
+        ready = next(each for each in status["conditions"] if each["type"] == "Ready")
+        is_new = datetime.fromisoformat(ready["lastHeartbeatTime"]) > killed_at
+        return (
+            is_new and ready["status"] == "True" and status["allocatable"]["gpuslice.io/gpu"] != "0"
+        )
+
+    kill(kube.cluster.kubelet_pid("n3"))
+    killed_at = datetime.now(UTC)
+    wait_for(is_back, "kubelet to restart")
 
 
 SLOTS = """

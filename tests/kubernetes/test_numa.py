@@ -256,7 +256,7 @@ def test_the_agent_checks_the_cpus_once_more(node):
     assert (node.ask(waiting, 1, 2, insist=False).refusal, node.step()) == (None, [None] * 4)
 
 
-def test_the_cpus_that_an_init_container_had_stay_taken_until_its_pod_ends(node):
+def test_the_cpus_that_an_init_container_had_stay_taken_until_its_pod_ends(node, monkeypatch):
     other = pod("other", guaranteed(1))
     entries = {other.metadata.uid: {"first": "0-2", "main": "0"}}
     node.cpu_state.write_text(json.dumps({"defaultCpuSet": "3-7", "entries": entries}))
@@ -265,6 +265,9 @@ def test_the_cpus_that_an_init_container_had_stay_taken_until_its_pod_ends(node)
     node.guard.forget_pod(other)
     node.step()
     assert node.guard.alignment.free_cpus == {0: 4, 1: 4}
+    monkeypatch.setattr(kubelet_files, "listener_pid", lambda _: -1)  # a new kubelet keeps them
+    node.step()
+    assert node.guard.alignment.free_cpus == {0: 1, 1: 4}
 
 
 @pytest.mark.parametrize(("cpus", "slots"), [(range(6), [None] * 4), ((4, 5), [1, 0, 1, 1])])

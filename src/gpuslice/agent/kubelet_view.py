@@ -30,6 +30,7 @@ class KubeletView:
         self._guard = guard
         self._stated = policy
         self._read: tuple[int, Alignment] | None = None
+        self._inherited: set[str] | None = None
 
     def settings(self) -> Alignment | None:
         """None if there is nothing to align. Raises OSError while kubelet is down."""
@@ -37,7 +38,7 @@ class KubeletView:
             return None
         pid = kubelet_files.listener_pid(self._kubelet.registry)
         if self._read is None or self._read[0] != pid:
-            self._read = (pid, self._settings_of(pid))
+            self._read, self._inherited = (pid, self._settings_of(pid)), None
         return None if self._read[1].policy is TopologyPolicy.NONE else self._read[1]
 
     async def given(self, settings: Alignment) -> Given | None:
@@ -49,10 +50,9 @@ class KubeletView:
             return None
         by_numa = dict(sorted(sysfs.cpus_by_numa().items()))
         if allocatable.cpus:
-            kept = kubelet_files.cpus_by_pod(self._kubelet.cpu_state)
             free = allocatable.cpus.difference(
                 *(pod.cpus for pod in pinned.values()),
-                *(cpus for uid, cpus in kept.items() if not self._guard.has_ended(uid)),
+                *self._kept_cpus(),
             )
             settings = replace(
                 settings,
@@ -64,6 +64,14 @@ class KubeletView:
 
     async def has_heard(self, announced: slots.Slots) -> bool:
         return (await self._kubelet.allocatable()).slots == announced
+
+    def _kept_cpus(self) -> list[set[int]]:
+        """kubelet frees an ended pod's when it admits the next, except just after its own start."""
+        kept = kubelet_files.cpus_by_pod(self._kubelet.cpu_state)
+        ended = set(filter(self._guard.has_ended, kept))
+        if self._inherited is None:
+            self._inherited = ended
+        return [cpus for uid, cpus in kept.items() if uid not in ended or uid in self._inherited]
 
     def _settings_of(self, pid: int) -> Alignment:
         try:
