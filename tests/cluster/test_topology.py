@@ -260,7 +260,7 @@ def test_dynamic_instances_come_and_go_while_the_agent_is_killed_at_each_step(ku
     assert instances(kube) == staying | {4: ("1g.10gb",)}
     kube.delete("brief", force=True)
     kube.deployment.ensure_running()
-    assert instances(kube) == staying
+    wait_for(lambda: instances(kube) == staying, "the half-made instance to be destroyed")
     kube.delete("idle")
     wait_for(lambda: instances(kube) == {6: staying[6]}, "all but the operator's to be destroyed")
     assert instances(kube, "-1g.5gb@6") == {}
