@@ -135,4 +135,4 @@ class DynamicMig:
 
 def _places(records: Iterable[Record]) -> set[_Place]:
     grants = (grant for record in records for grant in record.grants)
-    return {(grant.uuid, grant.mig) for grant in grants if grant.mig and not grant.mig.devices}
+    return {(grant.uuid, grant.mig) for grant in grants if grant.mig and grant.mig.to_be_made}

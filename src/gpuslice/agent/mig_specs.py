@@ -32,7 +32,7 @@ def cdi_device(uid: str, container: str) -> str:
 
 
 def to_be_made(grants: Grants) -> bool:
-    return any(grant.mig and not grant.mig.devices for grant in grants)
+    return any(grant.mig and grant.mig.to_be_made for grant in grants)
 
 
 class MigSpecs:

@@ -77,7 +77,7 @@ def _instance_misfit(state: CardState, grants: Sequence[Grant]) -> Misfit | None
     if state.unknown_owner is not None:
         return Misfit.INSTANCES_UNKNOWN
     card, wanted = state.card, instances_of(grants)
-    to_make = [each for each in wanted if not each.devices]
+    to_make = [each for each in wanted if each.to_be_made]
     if overlap(wanted) or slices_of(wanted) & state.taken_slices or _shares_one(grants):
         return Misfit.INSTANCES_TAKEN
     if to_make:

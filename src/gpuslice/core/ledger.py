@@ -62,6 +62,11 @@ class CardState(Struct, frozen=True):
         return slices_of((*self.held, *self.awaited))
 
     @property
+    def blocked_slices(self) -> int:
+        """Where no instance can be made: those, and the slices of instances that exist."""
+        return self.taken_slices | slices_of(self.card.instances)
+
+    @property
     def room_mib(self) -> int:
         """What a newcomer could have."""
         return (self.free_mib or 0) - self.queued.memory_mib

@@ -30,6 +30,10 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """A bit for each."""
         return ((1 << self.size) - 1) << self.start
 
+    @property
+    def to_be_made(self) -> bool:
+        return not self.devices
+
     def is_at(self, other: "Instance") -> bool:
         """Whether they are the same instance of a card, whatever else is known of each."""
         return (self.profile, self.start) == (other.profile, other.start)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpuslice.core.fit import Misfit
 from gpuslice.core.grants import Grant
 from gpuslice.core.ledger import CardState, NodeState
-from gpuslice.core.mig import Instance, places, slices_of
+from gpuslice.core.mig import Instance, places
 from gpuslice.core.requests import Request
 
 Miss = tuple[NodeState, CardState, Misfit]
@@ -13,7 +13,7 @@ Miss = tuple[NodeState, CardState, Misfit]
 
 def at_once(state: CardState, grants: Sequence[Grant]) -> int:
     """How many of these, which each fit alone, the card could give together."""
-    to_make = [grant.mig.profile for grant in grants if grant.mig and not grant.mig.devices]
+    to_make = [grant.mig.profile for grant in grants if grant.mig and grant.mig.to_be_made]
     most = [profile.most for profile in state.card.profiles if profile.name in to_make]
     return len(grants) - len(to_make) + min([len(to_make), *most])
 
@@ -48,5 +48,5 @@ def _size(instance: Instance) -> tuple[int, int]:
 def _offered(state: CardState) -> list[Instance]:
     card, taken = state.card, state.taken_slices
     fixed = [each for each in card.instances if not (each.unusable or each.slices & taken)]
-    taken |= slices_of(card.instances)
+    taken = state.blocked_slices
     return fixed + [e for profile in card.profiles for e in places(profile) if not e.slices & taken]

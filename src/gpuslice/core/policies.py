@@ -19,8 +19,7 @@ class Policy(Protocol):
 
 def _prospects_lost(state: CardState, grants: Iterable[Grant]) -> int:
     """What a card could be asked for now, and no longer once it has made these instances."""
-    card = state.card
-    before = state.taken_slices | slices_of(card.instances)
+    card, before = state.card, state.blocked_slices
     after = before | slices_of(instances_of(grants))
     return prospects(card.profiles, before) - prospects(card.profiles, after)
 

@@ -153,14 +153,14 @@ class Search:
         """First one that the pod has anyway, then the smallest, then the one that blocks least."""
         state, own = self._node.cards[at], instances_of(siblings)
         card, taken = state.card, state.taken_slices | slices_of(own)
-        blocked = taken | slices_of(card.instances)
+        blocked = taken | state.blocked_slices
         before = prospects(card.profiles, blocked)
         with_siblings = replace(state, booked=state.booked + peak(siblings)) if own else state
         ranked: list[_Ranked] = []
         can_make = False
         for instance in instances_for(request, card, own):
             is_new = instance not in own
-            to_make = is_new and not instance.devices
+            to_make = is_new and instance.to_be_made
             if is_new and instance.slices & (blocked if to_make else taken):
                 continue
             grant = instance_grant(request, card, instance)
