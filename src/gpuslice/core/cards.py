@@ -9,6 +9,7 @@ from gpuslice.core.units import Count
 
 DEFAULT_TENANTS = 32
 FULL_COMPUTE = 100
+TYPICAL_CARD_MIB = 40960  # for ranking where a size is not known; never for booking
 
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):

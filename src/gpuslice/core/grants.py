@@ -117,6 +117,8 @@ def stages(grants: Iterable[Grant]) -> Iterator[Load]:
 
 
 def peak(grants: Sequence[Grant]) -> Load:
+    if len(grants) == 1 and (only := grants[0]).mig is None:
+        return Load(only.memory_mib or 0, only.compute, 1, int(only.whole))
     loads = list(stages(grants))
     if grants and grants[0].mig is not None:
         # A pod keeps its instances for as long as it lives.
@@ -140,8 +142,10 @@ def by_card(grants: Iterable[Grant]) -> dict[str, list[Grant]]:
     return grouped
 
 
-def peaks(grants: Iterable[Grant]) -> dict[str, Load]:
+def peaks(grants: Sequence[Grant]) -> dict[str, Load]:
     """A pod's booking on each card, by UUID."""
+    if len(grants) == 1:
+        return {grants[0].uuid: peak(grants)}
     return {uuid: peak(on_card) for uuid, on_card in by_card(grants).items()}
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuslice.core.cards import FULL_COMPUTE, Alignment, Card, Node
 from gpuslice.core.grants import NO_LOAD, Grants, Load, by_card, charge, instances_of, peaks
-from gpuslice.core.mig import Instance, overlap, slices_of
+from gpuslice.core.mig import Instance, overlap, places, slices_of
 from gpuslice.core.quotas import NO_CHARGE, Charge
 
 
@@ -45,7 +45,7 @@ class CardState(Struct, frozen=True):
 
     @property
     def taken(self) -> Load:
-        return self.booked + self.queued
+        return self.booked if self.queued is NO_LOAD else self.booked + self.queued
 
     @property
     def free_mib(self) -> int | None:
@@ -65,6 +65,13 @@ class CardState(Struct, frozen=True):
     def blocked_slices(self) -> int:
         """Where no instance can be made: those, and the slices of instances that exist."""
         return self.taken_slices | slices_of(self.card.instances)
+
+    @property
+    def offered(self) -> list[Instance]:
+        """The MIG instances that are free, and every place where one could be made."""
+        card, taken, blocked = self.card, self.taken_slices, self.blocked_slices
+        fixed = [each for each in card.instances if not (each.unusable or each.slices & taken)]
+        return fixed + [e for each in card.profiles for e in places(each) if not e.slices & blocked]
 
     @property
     def room_mib(self) -> int:
@@ -122,16 +129,23 @@ class Ledger:
         self._totals: dict[str, _Totals] = {}
         self._states: dict[str, NodeState] = {}
         self._charges: dict[str, dict[frozenset[str], Charge]] = {}
+        self._followers: list[dict[str, None]] = []
         for key, booking in (bookings or {}).items():
             self.book(key, booking)
 
     def set_node(self, node: Node) -> None:
         self._nodes[node.name] = node
-        self._states.pop(node.name, None)
+        self._touch(node.name)
 
     def remove_node(self, name: str) -> None:
-        self._nodes.pop(name, None)
-        self._states.pop(name, None)
+        if self._nodes.pop(name, None) is not None:
+            self._touch(name)
+
+    def follow(self) -> dict[str, None]:
+        """The names of all nodes, in order. Each change adds its node, and the caller clears it."""
+        changed = dict.fromkeys(self._nodes)
+        self._followers.append(changed)
+        return changed
 
     def node(self, name: str) -> Node | None:
         return self._nodes.get(name)
@@ -161,6 +175,11 @@ class Ledger:
         """Added up for each set of traits."""
         return self._charges.get(namespace, {})
 
+    def _touch(self, name: str) -> None:
+        self._states.pop(name, None)
+        for changed in self._followers:
+            changed[name] = None
+
     def _charge(self, booking: Booking, sign: int) -> None:
         charges = self._charges.setdefault(booking.namespace, {})
         total = charges.pop(booking.traits, NO_CHARGE).plus(charge(booking.grants), sign)
@@ -172,7 +191,8 @@ class Ledger:
     def _count(self, key: str, booking: Booking, sign: int) -> None:
         if booking.namespace and booking.grants:
             self._charge(booking, sign)
-        totals = self._totals.setdefault(booking.node, _Totals())
+        if (totals := self._totals.get(booking.node)) is None:
+            totals = self._totals[booking.node] = _Totals()
         totals.bookings += sign
         totals.cpu_milli += sign * booking.cpu_milli
         totals.host_memory_mib += sign * booking.host_memory_mib
@@ -190,15 +210,14 @@ class Ledger:
             totals.particular.pop(key, None)
         if not totals.bookings:
             del self._totals[booking.node]
-        self._states.pop(booking.node, None)
+        if booking.node in self._nodes:
+            self._touch(booking.node)
 
 
 def _state(node: Node, totals: _Totals) -> NodeState:
+    booked, queued = totals.booked.get, totals.queued.get
     cards = tuple(
-        CardState(
-            card, totals.booked.get(card.uuid, NO_LOAD), totals.queued.get(card.uuid, NO_LOAD)
-        )
-        for card in node.cards
+        [CardState(c, booked(c.uuid, NO_LOAD), queued(c.uuid, NO_LOAD)) for c in node.cards]
     )
     if totals.particular:
         cards = tuple(

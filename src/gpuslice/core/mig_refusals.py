@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpuslice.core.fit import Misfit
 from gpuslice.core.grants import Grant
 from gpuslice.core.ledger import CardState, NodeState
-from gpuslice.core.mig import Instance, places
+from gpuslice.core.mig import Instance
 from gpuslice.core.requests import Request
 
 Miss = tuple[NodeState, CardState, Misfit]
@@ -30,23 +30,16 @@ def about_instances(request: Request, misses: Sequence[Miss]) -> list[str]:
         miss for miss in misses if miss[2] in (Misfit.NO_SUCH_INSTANCE, Misfit.INSTANCES_TAKEN)
     ]
     if any(why is Misfit.INSTANCES_TAKEN for _, _, why in sized_out):
-        free = [(each, node, state) for node, state, _ in sized_out for each in _offered(state)]
+        free = [(each, node, state) for node, state, _ in sized_out for each in state.offered]
         if not free:
             return ["No instance is free."]
         best, node, state = max(free, key=lambda entry: _size(entry[0]))
         where = f"{node.name}, card {state.card.index}"
         return [f"The largest that is free is {described(best)}, on {where}."]
-    offered = (each for _, state, _ in sized_out for each in _offered(CardState(state.card)))
+    offered = (each for _, state, _ in sized_out for each in CardState(state.card).offered)
     kinds = list(dict.fromkeys(map(described, sorted(offered, key=_size, reverse=True))))
     return [f"The instances here are {', '.join(kinds[:8])}."] if kinds else []
 
 
 def _size(instance: Instance) -> tuple[int, int]:
     return instance.memory_mib, instance.compute
-
-
-def _offered(state: CardState) -> list[Instance]:
-    card, taken = state.card, state.taken_slices
-    fixed = [each for each in card.instances if not (each.unusable or each.slices & taken)]
-    taken = state.blocked_slices
-    return fixed + [e for profile in card.profiles for e in places(profile) if not e.slices & taken]

@@ -20,7 +20,18 @@ from gpuslice.core.search import Search
 class Placement(Struct, frozen=True):
     node: str
     grants: Grants
-    cost: tuple[int, ...]
+    # For comparing placements of one pod. Topology counts before the policy does.
+    topology: tuple[int, ...] = ()
+    by_policy: tuple[int, ...] = ()
+
+    @property
+    def cost(self) -> tuple[int, ...]:
+        return self.topology + self.by_policy
+
+
+def has_shape(pod: PodRequest) -> bool:
+    """Whether it matters how its cards are connected or cut."""
+    return any(request.cards > 1 or request.mig for request in pod.requests)
 
 
 def place(nodes: Iterable[NodeState], pod: PodRequest, policy: Policy) -> Placement | None:
@@ -28,15 +39,15 @@ def place(nodes: Iterable[NodeState], pod: PodRequest, policy: Policy) -> Placem
 
 
 def placements(nodes: Iterable[NodeState], pod: PodRequest, policy: Policy) -> Iterator[Placement]:
-    """The best placement on each node that has one. Topology counts before the policy does."""
+    """The best placement on each node that has one."""
     if pod.policy is not None:
         policy = policy_named(pod.policy)
     for_cards = policy if pod.card_policy is None else policy_named(pod.card_policy)
-    has_shape = any(request.cards > 1 or request.mig for request in pod.requests)
+    shaped = has_shape(pod)
 
     def priced(node: NodeState, grants: Grants, apart: bool, by: Policy) -> Placement:
-        shape = _shape_cost(node, pod, grants) if has_shape else ()
-        return Placement(node.name, grants, (apart, *shape, *by.node_cost(node, grants)))
+        shape = _shape_cost(node, pod, grants) if shaped else ()
+        return Placement(node.name, grants, (apart, *shape), by.node_cost(node, grants))
 
     for node in nodes:
         if not node_is_open(node, pod):

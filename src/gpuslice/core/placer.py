@@ -1,14 +1,36 @@
-"""Placement on a whole ledger. The scheduler, `plan` and `replay` all go through here."""
+"""Placement on a whole ledger. The scheduler, `plan` and `replay` all go through here.
+
+The index proposes nodes, the best first, and the same checks as on one node have the last word.
+"""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
 
-from gpuslice.core.ledger import Ledger, NodeState
-from gpuslice.core.placement import Placement, place, placements
-from gpuslice.core.policies import Policy
-from gpuslice.core.refusals import explain
-from gpuslice.core.requests import PodRequest
+import numpy as np
+from msgspec.structs import replace
+
+from gpuslice.core import links
+from gpuslice.core.census import Census
+from gpuslice.core.fit import misfit
+from gpuslice.core.grants import charge, grant_for
+from gpuslice.core.kinds import Floats
+from gpuslice.core.learning import Learner
+from gpuslice.core.least_waste import Learned
+from gpuslice.core.ledger import Ledger
+from gpuslice.core.placement import Placement, has_shape, place
+from gpuslice.core.policies import BestFit, FirstFit, LeastWaste, Policy, policy_named
+from gpuslice.core.ranking import RANKINGS, in_order
+from gpuslice.core.refusals import explain_from
+from gpuslice.core.requests import Numa, PodRequest, Request
+from gpuslice.core.search import hardest_first
+from gpuslice.core.spots import KIND, LAYOUT, ROOM, UNUSED, USED, WHOLE, Ask, Entry, Group, Spots
 
 Admits = Callable[[str], bool]
+
+_FEW_NODES = 2  # up to here, trying each is quicker than the index
+# The index ranks by one request, so for a pod with more, this many of its best nodes are compared.
+_COMPARED = 16
+_NO_FLOOR = (2,)  # worse than any topology
 
 
 class Placer:
@@ -19,20 +41,48 @@ class Placer:
 
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
         self._ledger = ledger
+        self._spots = Spots(ledger)
+        self._learner = Learner(self._spots)
         self._policy = policy
+        self._census: Census | None = None
+        self._needs = lru_cache(4096)(lambda _, *asked: self._spots.kinds.needs(*asked))
+        self._floors = lru_cache(256)(self._find_floors)
 
     def learn(self, pod: PodRequest) -> None:
         """Call once for each pod, whether or not it finds a place."""
+        self._learner.learn(pod)
+
+    def catch_up(self) -> None:
+        """Does now what the next call would have to, such as indexing a new list of nodes."""
+        self._spots.catch_up()
 
     def place(
         self, pod: PodRequest, among: Collection[str] | None = None, admits: Admits | None = None
     ) -> Placement | None:
-        return place(self._states(among, admits), pod, self._policy)
+        if pod.policy is None:
+            return self._place(pod, self._policy, among, admits)
+        return self._place(replace(pod, policy=None), policy_named(pod.policy), among, admits)
 
     def fitting(
         self, pod: PodRequest, among: Collection[str] | None = None, admits: Admits | None = None
     ) -> list[str]:
-        return [found.node for found in placements(self._states(among, admits), pod, self._policy)]
+        """Every node with a place for the pod, in the ledger's order."""
+        spots = self._spots
+        spots.catch_up()
+        pod = replace(pod, policy=None, card_policy=None)
+        cards = dict(map(spots.owner, spots.matching(self._ask(pod)).tolist()))
+        fitting = []
+        for group, card in cards.items():
+            fits = None
+            for position in group.members:
+                name = spots.names[position]
+                if (among is None or name in among) and (admits is None or admits(name)):
+                    entry = spots.entries[name]
+                    if fits is None or _tells_members_apart(pod, entry):
+                        fits = self._on_node(entry, card, pod, BestFit()) is not None
+                    if fits:
+                        fitting.append(position)
+        return [spots.names[position] for position in sorted(fitting)]
 
     def explain(
         self,
@@ -41,12 +91,156 @@ class Placer:
         among: Collection[str] | None = None,
         skipped: Mapping[str, int] | None = None,
     ) -> str:
-        return explain(subject, pod, self._states(among, None), skipped)
+        self._census = self._census or Census(self._ledger, self._spots.kinds)
+        return explain_from(subject, pod, self._census.view(pod, among, self._place), skipped)
 
-    def _states(self, among: Collection[str] | None, admits: Admits | None) -> list[NodeState]:
-        states = self._ledger.states()
-        return [
-            state
-            for state in states
-            if (among is None or state.name in among) and (admits is None or admits(state.name))
-        ]
+    def _place(
+        self, pod: PodRequest, policy: Policy, among: Collection[str] | None, admits: Admits | None
+    ) -> Placement | None:
+        spots = self._spots
+        spots.catch_up()
+        if isinstance(policy, LeastWaste):
+            tables = self._learner.tables()
+            policy = BestFit() if tables is None else Learned(tables, spots, pod)
+        if among is not None and len(among) <= _FEW_NODES:
+            entries = [spots.entries[name] for name in among if name in spots.entries]
+            entries.sort(key=lambda entry: entry.position)
+            nodes = (e.state for e in entries if e.state and (not admits or admits(e.node.name)))
+            return place(nodes, pod, policy)
+
+        ask = self._ask(pod)
+        found = spots.matching(ask)
+        if not len(found):
+            return None
+        table = spots.table.take(found, axis=1)
+        ranking = policy.ranking if isinstance(policy, Learned) else RANKINGS[type(policy)]
+        costs = ranking(table, _left(table, ask), ask)
+        floors: list[tuple[int, ...]] = []
+        if has_shape(pod):
+            floors, ranks = self._floors(len(spots.layouts), pod.requests, pod.numa)
+            costs = (ranks.take(table[LAYOUT].astype(np.intp)), *costs)
+
+        best: Placement | None = None
+        to_compare = 1 if _is_ranked_exactly(pod) else _COMPARED
+        done: set[Group] = set()
+        tried: set[str] = set()
+        for position, card, _, group in in_order(spots, found, table, costs, done):
+            name = spots.names[position]
+            entry = spots.entries[name]
+            floor = floors[entry.layout] if floors else (False,)
+            if best and (best.topology < floor or (best.topology == floor and to_compare <= 0)):
+                break
+            if name in tried or not (among is None or name in among):
+                continue
+            tried.add(name)
+            if admits is not None and not admits(name):
+                continue
+            if not _tells_members_apart(pod, entry):
+                done.add(group)
+            if (here := self._on_node(entry, card, pod, policy)) is not None:
+                to_compare -= 1
+                best = here if best is None or here.cost < best.cost else best
+                if best.topology <= floor and to_compare <= 0:
+                    break
+        return best
+
+    def _ask(self, pod: PodRequest) -> Ask:
+        if not pod.requests:
+            return Ask(pod.cpu_milli, pod.host_memory_mib)
+        request, *others = pod.requests
+        if others:
+            request = min(pod.requests, key=hardest_first)
+        needs = self._needs(len(self._spots.kinds.cards), request, pod.filter, pod.allowances)
+        fresh = UNUSED if pod.filter.only_unused else USED
+        if (request.whole or request.exclusive) and not request.mig:
+            fresh = WHOLE
+        return Ask(pod.cpu_milli, pod.host_memory_mib, needs, request.cards, request.compute, fresh)
+
+    def _on_node(
+        self, entry: Entry, card: int, pod: PodRequest, policy: Policy
+    ) -> Placement | None:
+        """`card` is the place of the one that the index proposes."""
+        node = entry.state
+        assert node is not None
+        if _wants_one_card(pod) and not (pod.cpu_wishes and node.alignment):
+            if not pod.requests:
+                return Placement(node.name, (), (False,))
+            if isinstance(policy, BestFit | Learned):  # for the others, the index ranks only nodes
+                state = node.cards[_least_missed(entry, card, pod)]
+                grants = (grant_for(pod.requests[0], state.card),)
+                if misfit(state, grants, pod.filter) is None and all(
+                    allowance.admits(charge(grants)) for allowance in pod.allowances
+                ):
+                    return Placement(node.name, grants, (False,))
+        return place([node], pod, policy) if self._has_enough_cards(entry, pod) else None
+
+    def _has_enough_cards(self, entry: Entry, pod: PodRequest) -> bool:
+        """A quick no, which spares a search of the node."""
+        assert entry.group is not None
+        for request in pod.requests:
+            least = self._needs(len(self._spots.kinds.cards), request, pod.filter, ()).mib
+            cards = sum(
+                each is not None
+                and each.room_mib >= least[each.kind]
+                and each.compute >= request.compute
+                for each in entry.group.openings
+            )
+            if cards < (1 if request.mig else request.cards):
+                return False
+        return True
+
+    def _find_floors(
+        self, layouts: int, requests: tuple[Request, ...], numa: Numa
+    ) -> tuple[list[tuple[int, ...]], Floats]:
+        """For each layout, the topology that it offers when idle, and the rank of that."""
+        pod = PodRequest(requests=requests, numa=numa)
+        found = (place([idle], pod, FirstFit()) for idle in self._spots.layouts[:layouts])
+        floors = [each.topology if each else _NO_FLOOR for each in found]
+        ranks = {floor: rank for rank, floor in enumerate(sorted(set(floors)))}
+        return floors, np.array([ranks[floor] for floor in floors], float)
+
+
+def _left(table: Floats, ask: Ask) -> Floats:
+    room: Floats = table[ROOM]
+    if ask.needs is None:
+        return room
+    if ask.needs.same_for_all is not None:
+        return room - ask.needs.same_for_all
+    left: Floats = np.maximum(room - ask.needs.taken_mib.take(table[KIND].astype(np.intp)), 0)
+    return left
+
+
+def _wants_one_card(pod: PodRequest) -> bool:
+    """Or none."""
+    if len(pod.requests) != 1:
+        return not pod.requests
+    request = pod.requests[0]
+    return request.cards == 1 and not (request.mig or pod.card_policy or pod.filter.names_cards)
+
+
+def _is_ranked_exactly(pod: PodRequest) -> bool:
+    if len(pod.requests) == 1 and pod.requests[0].whole and not pod.requests[0].mig:
+        return not pod.filter.names_cards
+    return _wants_one_card(pod)
+
+
+def _tells_members_apart(pod: PodRequest, entry: Entry) -> bool:
+    """A group's nodes may differ in their cards' UUIDs and in kubelet's free CPUs."""
+    return pod.filter.names_cards or bool(pod.cpu_wishes and entry.node.alignment)
+
+
+def _least_missed(entry: Entry, card: int, pod: PodRequest) -> int:
+    """Of unused cards like this one, the least connected to the other unused, as `Search` takes."""
+    assert entry.group is not None
+    openings = entry.group.openings
+    proposed = openings[card]
+    if proposed is None or proposed.fresh != WHOLE:
+        return card
+    matrix = (
+        entry.closeness if pod.numa is not Numa.NONE else links.closeness(entry.node.cards, False)
+    )
+    if matrix is None:
+        return card
+    unused = [at for at, each in enumerate(openings) if each and each.fresh == WHOLE]
+    alike = [at for at in unused if entry.kinds[at] == proposed.kind]
+    return min(alike, key=lambda at: (sum(map(matrix[at].__getitem__, unused)), at != card))

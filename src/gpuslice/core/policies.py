@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Protocol
 
+from gpuslice.core.cards import TYPICAL_CARD_MIB
 from gpuslice.core.errors import InvalidRequest
-from gpuslice.core.grants import Grant, Grants, instances_of, peaks
+from gpuslice.core.grants import Grant, Grants, charge, instances_of, peaks
 from gpuslice.core.ledger import CardState, NodeState
 from gpuslice.core.mig import prospects, slices_of
 
@@ -24,6 +25,12 @@ def _prospects_lost(state: CardState, grants: Iterable[Grant]) -> int:
     return prospects(card.profiles, before) - prospects(card.profiles, after)
 
 
+def _left_mib(state: CardState, taken_mib: int) -> int:
+    if state.card.total_mib is None and taken_mib:
+        return max(0, TYPICAL_CARD_MIB - taken_mib)
+    return state.room_mib - taken_mib
+
+
 class BestFit:
     """Leaves the least memory on the chosen cards, then takes the fullest node.
 
@@ -33,14 +40,14 @@ class BestFit:
     def card_cost(self, state: CardState, grant: Grant) -> int:
         if grant.mig is not None:
             return 0  # which leaves it to the search's own order
-        return state.room_mib - (grant.memory_mib or 0)
+        return _left_mib(state, grant.memory_mib or 0)
 
     def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
         loads = peaks(grants)
         on_cards = sum(
             _prospects_lost(state, (grant for grant in grants if grant.uuid == state.card.uuid))
             if state.card.mig
-            else state.room_mib - loads[state.card.uuid].memory_mib
+            else _left_mib(state, loads[state.card.uuid].memory_mib)
             for state in node.cards
             if state.card.uuid in loads
         )
@@ -59,13 +66,43 @@ class Spread:
         return -(room * 1000 // max(1, bookable)), -room
 
 
+class FirstFit:
+    """Takes the first node with room, and its first such card."""
+
+    def card_cost(self, state: CardState, grant: Grant) -> int:
+        return 0
+
+    def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
+        return ()
+
+
+class LeastWaste(BestFit):
+    """Best fit, until a `Placer` puts what it has learned in its place: see learning.py."""
+
+
+class LeastCharge:
+    """Costs a quota least. It serves to explain a refusal."""
+
+    def card_cost(self, state: CardState, grant: Grant) -> int:
+        return 1 << 62 if grant.memory_mib is None else grant.memory_mib
+
+    def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
+        cost = charge(grants)
+        return cost.unsized_cards, cost.memory_mib
+
+
 BEST_FIT = "best-fit"
 SPREAD = "spread"
-DEFAULT_POLICY = BEST_FIT
-_POLICIES: dict[str, Policy] = {BEST_FIT: BestFit(), SPREAD: Spread()}
+DEFAULT_POLICY = "least-waste"
+POLICIES: dict[str, Policy] = {
+    BEST_FIT: BestFit(),
+    "first-fit": FirstFit(),
+    DEFAULT_POLICY: LeastWaste(),
+    SPREAD: Spread(),
+}
 
 
 def policy_named(name: str) -> Policy:
-    if name not in _POLICIES:
-        raise InvalidRequest(f"there is no policy {name!r}; choose from {', '.join(_POLICIES)}")
-    return _POLICIES[name]
+    if name not in POLICIES:
+        raise InvalidRequest(f"there is no policy {name!r}; choose from {', '.join(POLICIES)}")
+    return POLICIES[name]

@@ -1,19 +1,18 @@
 """Why a pod has no place, in words and numbers. Called only after placement has failed."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from gpuslice.core.alignment import pinning
 from gpuslice.core.cards import FULL_COMPUTE
-from gpuslice.core.fit import Misfit, lacks_cpu, lacks_host_memory, misfit, node_is_open
-from gpuslice.core.grants import charge, grant_for, possible_grants
+from gpuslice.core.fit import Misfit
+from gpuslice.core.grants import charge, grant_for
 from gpuslice.core.ledger import NodeState
-from gpuslice.core.mig_refusals import Miss, about_instances, at_once
-from gpuslice.core.placement import place, placements
-from gpuslice.core.policies import BestFit
+from gpuslice.core.mig_refusals import Miss, about_instances
+from gpuslice.core.policies import BestFit, FirstFit, LeastCharge
 from gpuslice.core.requests import Numa, PodRequest, Request, Role, peak_cpus
+from gpuslice.core.survey import Closed, Scan, Survey
 from gpuslice.core.units import counted
 
 _OUT_OF_USE = (Misfit.FAULT, Misfit.CORDONED)
@@ -30,19 +29,26 @@ def explain(
     skipped: Mapping[str, int] | None = None,
 ) -> str:
     """`skipped` counts the nodes that the caller ruled out, by a phrase such as "cordoned"."""
-    open_nodes = [node for node in nodes if node_is_open(node, pod)]
+    return explain_from(subject, pod, Scan(pod, nodes), skipped)
+
+
+def explain_from(
+    subject: str, pod: PodRequest, survey: Survey, skipped: Mapping[str, int] | None
+) -> str:
+    pod = replace(pod, policy=None, card_policy=None)
+    closed = survey.closed()
     sentences = [f"{subject} wants {_wish(pod)}."]
-    if open_nodes:
+    if closed.open_nodes:
         sentences += (
-            _about_quota(pod, open_nodes)
-            or _about_cpus(pod, open_nodes)
-            or _about_cards(pod, open_nodes)
+            _about_quota(pod, survey)
+            or _about_cpus(pod, survey)
+            or _about_cards(pod, survey, closed)
         )
-    sentences += _about_closed_nodes(pod, nodes)
+    sentences += _about_closed_nodes(pod, closed)
     if skipped:
         left_out = ", ".join(f"{counted(n, 'node')} {why}" for why, n in skipped.items())
         sentences.append(f"Left out: {left_out}.")
-    elif not nodes:
+    elif not closed.nodes:
         sentences.append("There are no nodes.")
     return " ".join(sentences)
 
@@ -55,35 +61,31 @@ def _wish(pod: PodRequest) -> str:
     return ", and ".join(f"{each.describe()} for {each.container}" for each in pod.requests)
 
 
-def _about_closed_nodes(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
+def _about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str]:
     sentences = []
-    if short := [node.free_cpu_milli or 0 for node in nodes if lacks_cpu(node, pod)]:
+    if (short := closed.cpu).nodes:
         sentences.append(
-            f"It needs {pod.cpu_milli}m CPU, more than the {max(short)}m at most free on "
-            f"{counted(len(short), 'node')}."
+            f"It needs {pod.cpu_milli}m CPU, more than the {short.most_free}m at most free on "
+            f"{counted(short.nodes, 'node')}."
         )
-    if short := [node.free_host_memory_mib or 0 for node in nodes if lacks_host_memory(node, pod)]:
+    if (short := closed.host_memory).nodes:
         sentences.append(
-            f"It needs {pod.host_memory_mib} MiB of host memory, more than the {max(short)} MiB "
-            f"at most free on {counted(len(short), 'node')}."
+            f"It needs {pod.host_memory_mib} MiB of host memory, more than the {short.most_free} "
+            f"MiB at most free on {counted(short.nodes, 'node')}."
         )
-    if pod.requests and (unsure := [node for node in nodes if node.unknown_owners]):
+    if pod.requests and (first := closed.first_unsure):
         sentences.append(
-            f"Nothing is placed on {counted(len(unsure), 'node')} where a pod's cards are not "
-            f"known ({unsure[0].unknown_owners[0]} on {unsure[0].name})."
+            f"Nothing is placed on {counted(closed.unsure_nodes, 'node')} where a pod's cards are "
+            f"not known ({first.unknown_owners[0]} on {first.name})."
         )
     return sentences
 
 
-def _about_quota(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
+def _about_quota(pod: PodRequest, survey: Survey) -> list[str]:
     """Nothing, unless the pod would have a place without its quotas."""
-    if not pod.allowances:
+    if not (pod.allowances and (found := survey.place(replace(pod, allowances=()), LeastCharge()))):
         return []
-    possible = placements(nodes, replace(pod, allowances=()), BestFit())
-    costs = [charge(placement.grants) for placement in possible]
-    if not costs:
-        return []
-    cost = min(costs, key=lambda each: (each.unsized_cards, each.memory_mib))
+    cost = charge(found.grants)
     for allowance in pod.allowances:
         unit = allowance.metered.value
         allows = f"{allowance.source} allows {allowance.limit}{unit}"
@@ -95,11 +97,13 @@ def _about_quota(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
     return []
 
 
-def _about_cpus(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
+def _about_cpus(pod: PodRequest, survey: Survey) -> list[str]:
     """Nothing, unless the pod would have a place without CPUs of its own."""
-    aligned = {node.name: node for node in nodes if pinning(node, pod)}
-    found = place(aligned.values(), replace(pod, cpu_wishes=()), BestFit())
-    if found is None or (alignment := aligned[found.node].alignment) is None:
+    if not pod.cpu_wishes:
+        return []
+    unpinned = replace(pod, cpu_wishes=())
+    found = survey.place(unpinned, BestFit(), only=lambda node: bool(pinning(node, pod)))
+    if found is None or (alignment := survey.node(found.node).alignment) is None:
         return []
     free = ", ".join(
         f"{max(count, 0)} on NUMA node {numa}"
@@ -120,15 +124,15 @@ def _about_cpus(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
     return sentences
 
 
-def _about_cards(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
-    if not any(node.cards for node in nodes):
-        return [f"There is no card on {counted(len(nodes), 'node')}."]
+def _about_cards(pod: PodRequest, survey: Survey, closed: Closed) -> list[str]:
+    if not closed.open_cards:
+        return [f"There is no card on {counted(closed.open_nodes, 'node')}."]
     for request in pod.requests:
-        alone = PodRequest(requests=(request,), filter=pod.filter, numa=pod.numa)
-        if place(nodes, alone, BestFit()) is None:
+        alone = replace(pod, requests=(request,), allowances=(), cpu_wishes=())
+        if survey.place(alone, FirstFit()) is None:
             lead = [f"{request.container} does not fit."] if len(pod.requests) > 1 else []
-            return lead + _about_request(request, pod, nodes)
-    roomiest = max(nodes, key=lambda node: sum(state.room_mib for state in node.cards))
+            return lead + _about_request(request, pod, survey, closed)
+    roomiest = survey.roomiest()
     free = ", ".join(str(state.room_mib) for state in roomiest.cards)
     place_for_all = "card" if all(request.together for request in pod.requests) else "node"
     return [
@@ -137,23 +141,13 @@ def _about_cards(pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
     ]
 
 
-def _about_request(request: Request, pod: PodRequest, nodes: Sequence[NodeState]) -> list[str]:
-    misses: list[Miss] = []
-    fitting: Counter[str] = Counter()
-    for node in nodes:
-        for state in node.cards:
-            grants = possible_grants(request, state.card)
-            whys = [misfit(state, [grant], pod.filter) for grant in grants]
-            if None in whys:
-                fits = [grant for grant, why in zip(grants, whys, strict=True) if not why]
-                fitting[node.name] += at_once(state, fits)
-            elif why := whys[0] if whys else misfit(state, [], pod.filter):
-                misses.append((node, state, why))
-
+def _about_request(request: Request, pod: PodRequest, survey: Survey, closed: Closed) -> list[str]:
+    cards = survey.cards(request)
+    misses = cards.misses
     sentences = []
     near = [miss for miss in misses if miss[2] not in (*_NEVER, *_OUT_OF_USE)]
-    if fitting:
-        sentences.append(_too_few(request, pod, *fitting.most_common(1)[0]))
+    if cards.most_on_a_node:
+        sentences.append(_too_few(request, pod, *cards.most_on_a_node))
     elif near and not request.mig:
         sentences.append(_nearest_miss(request, near))
     elif request.mig and (about := about_instances(request, misses)):
@@ -163,15 +157,13 @@ def _about_request(request: Request, pod: PodRequest, nodes: Sequence[NodeState]
         sentences.append(f"The models here are {', '.join(models[:8])}.")
     elif not near and any(why is Misfit.MIG for _, _, why in misses):
         sentences.append("A card in MIG mode serves only pods that ask for MIG instances.")
-    if sick := next((miss for miss in misses if miss[2] is Misfit.FAULT), None):
-        card = sick[1].card
-        sentences.append(f"Card {card.index} of {sick[0].name} is unhealthy: {card.fault}.")
-
-    tally = Counter(why for _, _, why in misses)
-    if tally:
-        parts = ", ".join(f"{number} {why.value}" for why, number in tally.most_common())
-        cards = counted(sum(len(node.cards) for node in nodes), "card")
-        sentences.append(f"Of {cards}: {parts}.")
+    if sick := [miss for miss in misses if miss[2] is Misfit.FAULT]:
+        node, state, _ = max(sick, key=lambda miss: miss[1].room_mib)
+        card = state.card
+        sentences.append(f"Card {card.index} of {node.name} is unhealthy: {card.fault}.")
+    if tally := cards.tally.most_common():
+        parts = ", ".join(f"{number} {why.value}" for why, number in tally)
+        sentences.append(f"Of {counted(closed.open_cards, 'card')}: {parts}.")
     return sentences
 
 

@@ -4,6 +4,7 @@ import enum
 import re
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -96,9 +97,16 @@ class CardFilter(Struct, frozen=True, kw_only=True):
             return False
         if self.models and not any(_names_model(name, card.model) for name in self.models):
             return False
-        return not any(_names_model(name, card.model) for name in self.exclude_models)
+        excluded = self.exclude_models
+        return not (excluded and any(_names_model(name, card.model) for name in excluded))
+
+    @property
+    def names_cards(self) -> bool:
+        return bool(self.uuids or self.exclude_uuids)
 
     def accepts_uuid(self, card: Card) -> bool:
+        if not self.names_cards:
+            return True
         uuid = card.uuid.lower()
         if self.uuids and uuid not in map(str.lower, self.uuids):
             return False
@@ -115,6 +123,7 @@ def _has_part(model: str, parts: tuple[str, ...]) -> bool:
     return any(part.lower() in name for part in parts)
 
 
+@lru_cache(maxsize=4096)
 def _names_model(name: str, model: str) -> bool:
     """Whole words only, so that A10 is not A100, while `A100 80GB` is an A100-SXM4-80GB."""
     return set(model_words(name)) <= set(model_words(model))

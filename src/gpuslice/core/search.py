@@ -11,6 +11,7 @@ from operator import itemgetter
 from msgspec.structs import replace
 
 from gpuslice.core import links
+from gpuslice.core.cards import TYPICAL_CARD_MIB
 from gpuslice.core.fit import misfit
 from gpuslice.core.grants import (
     Grant,
@@ -29,7 +30,6 @@ from gpuslice.core.requests import Numa, PodRequest, Request, Role
 
 # Fitting several containers on a node is bin packing, so the search gives up at some point.
 _MOST_TRIES = 500
-_TYPICAL_CARD_MIB = 40960  # only to order requests for a size among those for a percentage
 
 _Candidate = tuple[int, Grant]  # with its card's position on the node
 _Ranked = tuple[tuple[int, ...], int, Grant]
@@ -48,7 +48,7 @@ class Search:
         self._tries = 0
 
     def run(self) -> Grants | None:
-        return self._extend([], sorted(self._pod.requests, key=_hardest_first))
+        return self._extend([], sorted(self._pod.requests, key=hardest_first))
 
     def _extend(self, chosen: list[Grant], requests: Sequence[Request]) -> Grants | None:
         if not requests:
@@ -209,13 +209,13 @@ def _is_unused(state: CardState) -> bool:
     return card.max_tenants > 0 and not (card.mig or card.fault or card.cordoned)
 
 
-def _hardest_first(request: Request) -> tuple[int | Fraction, ...]:
+def hardest_first(request: Request) -> tuple[int | Fraction, ...]:
     if request.mig:
         # An instance is kept for the pod's life, so the largest is the one that others borrow.
         percent = 100 if request.whole and not request.profile else request.memory_percent or 0
         memory = named_mib(request.profile) if request.profile else request.memory_mib or 0
         slices = int(request.profile[0]) if request.profile else 0
-        size = max(memory, _TYPICAL_CARD_MIB * max(int(percent), request.compute) // 100)
+        size = max(memory, TYPICAL_CARD_MIB * max(int(percent), request.compute) // 100)
         return 2, -size, -slices, request.role is Role.INIT  # after all requests for cards
     return (
         request.role is Role.INIT,

@@ -1,0 +1,146 @@
+"""From the recent requests and the room that is left, the tables that least-waste places by."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from gpuslice.core import worth
+from gpuslice.core.kinds import Floats, size_of
+from gpuslice.core.mix import Mix
+from gpuslice.core.requests import PodRequest
+from gpuslice.core.reserves import Reserves, reserves
+from gpuslice.core.spots import CPU, LAYOUT, MEMORY, STEPS, WHOLES, Spots
+
+
+@dataclass(frozen=True)
+class Weights:
+    waste: float
+    scarcity: float
+    cpu: float
+    host_memory: float
+    compute: float
+    large_share: float
+    large_need: float
+    fuller_card: float
+    fuller_node: float
+
+
+# A hole beside pods that stay is what it is for good. Beside pods that leave it grows again, and
+# then keeping room together counts for more than what fits in it now.
+STAYING = Weights(1, 1, 0.5, 0.1, 1, 0.01, 0.2, 0.002, 0.00001)
+LEAVING = Weights(0, 3, 0.2, 0.1, 1, 0.3, 0.2, 0.1, 0.01)
+
+_CARDS_PER_LESSON = 16  # the tables are made again after one event for so many cards
+_LEAST_LESSON = 16
+_FADING = 0.8  # of the counts of arrivals and departures, each time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tables:
+    weights: Weights
+    layouts: int
+    useful: Floats  # by hole
+    useful_list: list[float]
+    card_penalty: Floats  # by hole
+    cpu: worth.Stranding
+    host_memory: worth.Stranding
+    compute: worth.Stranding | None
+    reserves: Reserves | None
+
+    def node_penalties(
+        self, layouts: Floats, cpu: Floats, memory: Floats, wholes: Floats, useful: Floats
+    ) -> Floats:
+        stranded = self.cpu.of(cpu, useful) + self.host_memory.of(memory, useful)
+        penalties = useful * stranded
+        if self.reserves is not None and len(at := (wholes > 1).nonzero()[0]):
+            penalties[at] -= self.reserves.of(layouts[at], wholes[at], cpu[at], memory[at])
+        return penalties
+
+    def appraise(
+        self, layout: int, cpu: float, memory: float, wholes: int, holes: Sequence[int]
+    ) -> tuple[float, float]:
+        """One node's useful room and its penalty, at a fraction of numpy's cost for one."""
+        if layout >= self.layouts:
+            return 0, 0  # a new layout has the tables made again before they are used
+        useful = sum(map(self.useful_list.__getitem__, holes))
+        penalty = useful * (self.cpu.of_one(cpu, useful) + self.host_memory.of_one(memory, useful))
+        if wholes > 1 and self.reserves is not None:
+            penalty -= self.reserves.of_one(layout, wholes, cpu, memory)
+        return useful, penalty
+
+
+class Learner:
+    def __init__(self, spots: Spots) -> None:
+        self._spots = spots
+        self._mix = Mix()
+        self._tables: Tables | None = None
+        self._learned = self._due = 0
+        self._builds = 0
+        self._counted = (0, 0)
+        self._arrivals = self._departures = 0.0
+
+    def learn(self, pod: PodRequest) -> None:
+        self._learned += 1
+        self._mix.add(pod)
+
+    def tables(self) -> Tables | None:
+        """None until a pod has asked for a card that exists. The index must be up to date."""
+        spots = self._spots
+        events = self._learned + spots.departures
+        if self._mix and (events >= self._due or self._builds != len(spots.layouts)):
+            self._builds = len(spots.layouts)
+            cards = self._make_tables()
+            self._due = events + min(events, max(cards // _CARDS_PER_LESSON, _LEAST_LESSON))
+        return self._tables
+
+    def _weights(self) -> Weights:
+        counts = (self._spots.arrivals, self._spots.departures)
+        self._arrivals = _FADING * self._arrivals + counts[0] - self._counted[0]
+        self._departures = _FADING * self._departures + counts[1] - self._counted[1]
+        self._counted = counts
+        leaving = min(1.0, 2 * self._departures / max(self._arrivals, 1))
+        pairs = zip(astuple(STAYING), astuple(LEAVING), strict=True)
+        return Weights(*(stay + leaving * (leave - stay) for stay, leave in pairs))
+
+    def _make_tables(self) -> int:
+        """Returns the number of cards."""
+        spots, weights = self._spots, self._weights()
+        stock = spots.stock()
+        demand = self._mix.demand(spots.kinds.cards, stock.cards_of_kind)
+        if demand is None:
+            self._tables = None
+            return int(stock.cards_of_kind.sum())
+
+        sizes = np.array([size_of(card) for card in spots.kinds.cards], float)
+        room = sizes[:, None] * np.arange(STEPS + 1) / STEPS
+        steps = worth.sizes_in_steps(demand, sizes)
+        useful = worth.fillable(demand, steps, sizes, stock.cards_of_kind, stock.holes)
+        useful_mib = float((useful * stock.holes).sum())
+        premium = worth.scarcity(demand, steps, sizes, stock.holes, useful_mib)
+        penalty = weights.waste * (room - useful) - weights.scarcity * premium
+        mig = np.array([card.mig for card in spots.kinds.cards])
+        useful[mig], penalty[mig] = room[mig], 0
+
+        large = (weights.large_share, weights.large_need)
+        tables = self._tables = Tables(
+            weights=weights,
+            layouts=len(spots.layouts),
+            useful=useful.ravel(),
+            useful_list=useful.ravel().tolist(),
+            card_penalty=penalty.ravel(),
+            cpu=worth.stranding(demand, demand.cpu_milli, weights.cpu),
+            host_memory=worth.stranding(demand, demand.host_memory_mib, weights.host_memory),
+            compute=worth.stranding(demand, demand.compute, weights.compute)
+            if demand.compute.any()
+            else None,
+            reserves=reserves(
+                demand, stock.has_kind, stock.nodes, stock.members, useful_mib, large
+            ),
+        )
+        nodes, of_group = stock.nodes, stock.sum_by_group(tables.useful)
+        penalties = tables.node_penalties(
+            nodes[LAYOUT], nodes[CPU], nodes[MEMORY], nodes[WHOLES], of_group
+        )
+        spots.revalue(stock, of_group, penalties, tables.appraise)
+        return int(stock.cards_of_kind.sum())

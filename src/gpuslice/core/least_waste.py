@@ -1,0 +1,130 @@
+"""The default policy: take the place that destroys least of what future pods could use.
+
+Every cost is in MiB. A card and a node each have a penalty, and a placement costs what it adds.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpuslice.core.grants import Grant, Grants, peaks
+from gpuslice.core.kinds import Floats
+from gpuslice.core.learning import Tables
+from gpuslice.core.ledger import CardState, NodeState
+from gpuslice.core.policies import BestFit
+from gpuslice.core.requests import PodRequest
+from gpuslice.core.spots import (
+    COMPUTE,
+    CPU,
+    FRESH,
+    HOLE,
+    KIND,
+    LAYOUT,
+    MEMORY,
+    PENALTY,
+    ROOM,
+    SIZE,
+    STEPS,
+    UNLIMITED,
+    USEFUL,
+    WHOLE,
+    WHOLES,
+    Ask,
+    Opening,
+    Spots,
+    opening_of,
+)
+
+
+class Learned:
+    """For one pod. `ranking` scores many spots at once, and the other two serve a node's search."""
+
+    def __init__(self, tables: Tables, spots: Spots, pod: PodRequest) -> None:
+        self._tables = tables
+        self._spots = spots
+        self._pod = pod
+
+    def ranking(self, spots: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
+        tables = self._tables
+        weights, useful, wholes = tables.weights, spots[USEFUL], spots[WHOLES]
+        cost = weights.fuller_node * useful - spots[PENALTY]
+        if ask.cards:
+            before = spots[HOLE].astype(np.intp)
+            on_card = -tables.card_penalty.take(before)
+            lost = tables.useful.take(before)
+            if tables.compute is not None:
+                on_card -= lost * tables.compute.of(spots[COMPUTE], spots[ROOM])
+            if ask.fresh == WHOLE:
+                wholes = wholes - ask.cards
+            else:
+                after = (left * STEPS / spots[SIZE] + spots[KIND] * (STEPS + 1)).astype(np.intp)
+                still = tables.useful.take(after)
+                lost -= still
+                on_card += tables.card_penalty.take(after) + weights.fuller_card * left
+                if tables.compute is not None:
+                    short = tables.compute.of(spots[COMPUTE] - ask.compute, left)
+                    on_card += still * short
+                wholes = wholes - (spots[FRESH] == WHOLE)
+            if ask.cards > 1:
+                on_card, lost = ask.cards * on_card, ask.cards * lost
+            cost += on_card
+            useful = np.maximum(useful - lost, 0)
+        cpu, memory = spots[CPU] - ask.cpu_milli, spots[MEMORY] - ask.host_memory_mib
+        return (cost + tables.node_penalties(spots[LAYOUT], cpu, memory, wholes, useful),)
+
+    def card_cost(self, state: CardState, grant: Grant) -> int:
+        if grant.mig is not None:
+            return 0  # which leaves it to the search's own order
+        before = self._opening(state)
+        after = self._opening(replace(state, booked=state.booked + peaks([grant])[grant.uuid]))
+        return round(self._card_change(before, after))
+
+    def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
+        if any(grant.mig for grant in grants):
+            return BestFit().node_cost(node, grants)
+        loads = peaks(grants)
+        before = [self._opening(state) for state in node.cards]
+        after = [
+            self._opening(replace(state, booked=state.booked + loads[state.card.uuid]))
+            if state.card.uuid in loads
+            else opening
+            for state, opening in zip(node.cards, before, strict=True)
+        ]
+        on_cards = sum(
+            self._card_change(*p) for p in zip(before, after, strict=True) if p[0] != p[1]
+        )
+        useful, was = self._appraise_cards(node, before, 0, 0)
+        _, becomes = self._appraise_cards(
+            node, after, self._pod.cpu_milli, self._pod.host_memory_mib
+        )
+        return (round(on_cards + becomes - was + self._tables.weights.fuller_node * useful),)
+
+    def _opening(self, state: CardState) -> Opening | None:
+        return opening_of(state, self._spots.kinds.number(state.card))
+
+    def _card_change(self, before: Opening | None, after: Opening | None) -> float:
+        tables, change = self._tables, 0.0
+        for sign, opening in ((-1, before), (1, after)):
+            if opening is not None:
+                change += sign * tables.card_penalty.item(opening.hole)
+            if opening is not None and tables.compute is not None:
+                short = tables.compute.of_one(max(opening.compute, 0), opening.room_mib)
+                change += sign * tables.useful_list[opening.hole] * short
+        return change + tables.weights.fuller_card * (after.room_mib if after else 0)
+
+    def _appraise_cards(
+        self, node: NodeState, openings: Sequence[Opening | None], cpu_milli: int, memory_mib: int
+    ) -> tuple[float, float]:
+        cpu, memory = (
+            UNLIMITED if free is None else max(free - taken, 0)
+            for free, taken in (
+                (node.free_cpu_milli, cpu_milli),
+                (node.free_host_memory_mib, memory_mib),
+            )
+        )
+        wholes = sum(each.fresh == WHOLE for each in openings if each)
+        holes = [each.hole for each in openings if each]
+        return self._tables.appraise(
+            self._spots.entries[node.name].layout, cpu, memory, wholes, holes
+        )

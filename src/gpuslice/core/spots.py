@@ -1,0 +1,307 @@
+"""An index of where a ledger has room, as a table that numpy can filter and score at once.
+
+Nodes in the same state form a group, and a spot is one state of a card in one group. So a thousand
+idle nodes are one spot, and a change to a node rewrites only that node's spots. The index only
+proposes: it may list a spot that does not fit, and never leaves out one that does.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, count
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from gpuslice.core import links
+from gpuslice.core.cards import FULL_COMPUTE, Node
+from gpuslice.core.kinds import Floats, Ints, Kinds, Needs, size_of
+from gpuslice.core.ledger import CardState, Ledger, NodeState
+
+# The table's rows. A hole is a card's kind and room as one number: see `hole_at`.
+ROOM, COMPUTE, FRESH, KIND, SIZE, HOLE = range(6)
+CPU, MEMORY, WHOLES, NODE_ROOM, NODE_SIZE, LAYOUT, USEFUL, PENALTY, FIRST = range(6, 15)
+# Values of FRESH. An unused card cannot be given whole while others use much of its memory.
+USED, UNUSED, WHOLE = range(3)
+
+STEPS = 400  # in which a card's room is measured for scoring; fitting is exact
+UNLIMITED = 1e15
+
+
+def hole_at(kind: int, room_mib: int, size_mib: int) -> int:
+    return kind * (STEPS + 1) + min(max(room_mib, 0) * STEPS // size_mib, STEPS)
+
+
+class Opening(NamedTuple):
+    """A card that can take another tenant. Cards with equal openings serve a pod equally."""
+
+    room_mib: int
+    compute: int
+    fresh: int
+    kind: int
+    size_mib: int
+    hole: int
+    rest: Hashable
+
+
+_NO_CARD = Opening(-1, 0, USED, 0, 1, 0, None)  # for pods that want none
+
+
+class Ask(Struct, frozen=True):
+    """What the table is asked for: a pod's CPU and host memory, and one of its requests."""
+
+    cpu_milli: int
+    host_memory_mib: int
+    needs: Needs | None = None
+    cards: int = 0
+    compute: int = 0
+    fresh: int = USED
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    key: Hashable
+    openings: tuple[Opening | None, ...]  # for each card of a member
+    holes: list[int]
+    spots: list[int] = field(default_factory=list)
+    members: list[int] = field(default_factory=list)  # by position, sorted
+
+
+@dataclass(slots=True)
+class Entry:
+    position: int
+    node: Node
+    kinds: list[int]
+    layout: int
+    size_mib: int
+    closeness: links.Matrix | None
+    state: NodeState | None = None
+    group: Group | None = None
+    room_mib: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stock:
+    """All the room there is, at one moment."""
+
+    nodes: Floats  # a column of the table for each group
+    members: Floats
+    holes: Floats  # how many, by kind and step
+    cards_of_kind: Floats
+    has_kind: NDArray[np.bool]  # by layout
+    # These two are beside the number of their group.
+    each_hole: tuple[Ints, Ints]
+    each_spot: tuple[Ints, Ints]
+
+    def sum_by_group(self, by_hole: Floats) -> Floats:
+        holes, owners = self.each_hole
+        return np.bincount(owners, by_hole[holes], len(self.members)).astype(float)
+
+
+# From a layout, free CPU and host memory, whole cards and holes, to USEFUL and PENALTY.
+Appraise = Callable[[int, float, float, int, Sequence[int]], tuple[float, float]]
+
+
+class Spots:
+    def __init__(self, ledger: Ledger) -> None:
+        self.kinds = Kinds()
+        self.layouts: list[NodeState] = []  # an idle node of each build
+        self.entries: dict[str, Entry] = {}
+        self.names: dict[int, str] = {}  # by position, which is the order of the ledger's nodes
+        self.groups: dict[Hashable, Group] = {}
+        self.table: Floats = np.full((FIRST + 1, 64), -1.0)
+        self.owners: list[tuple[Group, int] | None] = []  # of each spot, with a card's place
+        self._appraise: Appraise | None = None
+        self.arrivals = self.departures = 0  # of tenants, on nodes that were known already
+        self._ledger = ledger
+        self._changed = ledger.follow()
+        self._positions = count()
+        self._layout_numbers: dict[Hashable, int] = {}
+        self._kinds_of_layout: list[list[int]] = []
+        self._kind_of_spot: Ints = np.zeros(64, np.intp)
+        self._vacant: list[int] = []
+
+    def catch_up(self) -> None:
+        for name in self._changed:
+            self._update(name)
+        self._changed.clear()
+
+    def matching(self, ask: Ask) -> Ints:
+        end = len(self.owners)
+        table = self.table
+        found = table[CPU, :end] >= ask.cpu_milli
+        if ask.host_memory_mib:
+            found &= table[MEMORY, :end] >= ask.host_memory_mib
+        if (needs := ask.needs) is not None:
+            least = needs.same_for_all
+            found &= table[ROOM, :end] >= (
+                needs.mib.take(self._kind_of_spot[:end]) if least is None else least
+            )
+            if ask.fresh:
+                found &= table[FRESH, :end] >= ask.fresh
+            if ask.compute:
+                found &= table[COMPUTE, :end] >= ask.compute
+            if ask.fresh == WHOLE and ask.cards > 1:
+                found &= table[WHOLES, :end] >= ask.cards
+        return found.nonzero()[0]
+
+    def owner(self, spot: int) -> tuple[Group, int]:
+        owner = self.owners[spot]
+        assert owner is not None
+        return owner
+
+    def stock(self) -> Stock:
+        groups, kinds = self.groups.values(), len(self.kinds.cards)
+        members = np.array([len(group.members) for group in groups], float)
+        nodes = self.table[:, [group.spots[0] for group in groups]]
+        holes, hole_owners = _flattened([group.holes for group in groups])
+        spots, spot_owners = _flattened([group.spots for group in groups])
+        built_of = np.zeros((len(self.layouts), kinds))
+        for layout, numbers in enumerate(self._kinds_of_layout):
+            built_of[layout] = np.bincount(np.array(numbers, np.intp), minlength=kinds)
+        nodes_of_layout = np.bincount(nodes[LAYOUT].astype(np.intp), members, len(self.layouts))
+        counted = np.bincount(holes, members[hole_owners], kinds * (STEPS + 1))
+        return Stock(
+            nodes=nodes,
+            members=members,
+            holes=counted.reshape(kinds, STEPS + 1).astype(float),
+            cards_of_kind=nodes_of_layout @ built_of,
+            has_kind=built_of > 0,
+            each_hole=(holes, hole_owners),
+            each_spot=(spots, spot_owners),
+        )
+
+    def revalue(self, stock: Stock, useful: Floats, penalty: Floats, appraise: Appraise) -> None:
+        """Takes a value for each of the stock's groups, and asks `appraise` about later ones."""
+        spots, owners = stock.each_spot
+        self.table[USEFUL, spots], self.table[PENALTY, spots] = useful[owners], penalty[owners]
+        self._appraise = appraise
+
+    def _update(self, name: str) -> None:
+        node, entry = self._ledger.node(name), self.entries.get(name)
+        if node is None:
+            if entry is not None:
+                self._leave(self.entries.pop(name))
+                del self.names[entry.position]
+            return
+        state = self._ledger.state(name)
+        if entry is not None and entry.node is node and entry.state and entry.group:
+            openings = list(entry.group.openings)
+            for at, (card, before) in enumerate(zip(state.cards, entry.state.cards, strict=True)):
+                if card != before:
+                    openings[at] = opening_of(card, entry.kinds[at])
+                    entry.room_mib += card.room_mib - before.room_mib
+                    if (more := card.booked.tenants - before.booked.tenants) > 0:
+                        self.arrivals += more
+                    else:
+                        self.departures -= more
+            self._leave(entry)
+        else:
+            if entry is not None:
+                self._leave(entry)
+            entry = self._enter(node, state, entry.position if entry else next(self._positions))
+            openings = list(map(opening_of, state.cards, entry.kinds))
+            entry.room_mib = sum(card.room_mib for card in state.cards)
+        entry.state = state
+        self._join(entry, state, tuple(openings))
+
+    def _enter(self, node: Node, state: NodeState, position: int) -> Entry:
+        kinds = [self.kinds.number(card) for card in node.cards]
+        build = (*kinds, *((c.index, c.numa, c.links, c.max_tenants) for c in node.cards))
+        if build not in self._layout_numbers:
+            self._layout_numbers[build] = len(self.layouts)
+            self.layouts.append(state.idle())
+            self._kinds_of_layout.append(kinds)
+        size = sum(card.bookable_mib or 0 for card in node.cards)
+        self.names[position] = node.name
+        closeness = links.closeness(node.cards, by_numa=True)
+        self.entries[node.name] = Entry(
+            position, node, kinds, self._layout_numbers[build], size, closeness
+        )
+        return self.entries[node.name]
+
+    def _leave(self, entry: Entry) -> None:
+        group = entry.group
+        assert group is not None
+        at = bisect_left(group.members, entry.position)
+        del group.members[at]
+        if not group.members:
+            del self.groups[group.key]
+            self._vacant += group.spots
+            for spot in group.spots:
+                self.table[CPU, spot] = -1
+                self.owners[spot] = None
+        elif at == 0:
+            self._note_first(group)
+
+    def _join(self, entry: Entry, state: NodeState, openings: tuple[Opening | None, ...]) -> None:
+        cpu, memory = state.free_cpu_milli, state.free_host_memory_mib
+        closed = bool(state.unknown_owners)
+        room = entry.room_mib
+        aligns = state.alignment is not None
+        key = (entry.layout, cpu, memory, closed, aligns, room, entry.size_mib, openings)
+        if (group := self.groups.get(key)) is not None:
+            entry.group = group
+            insort(group.members, entry.position)
+            if group.members[0] == entry.position:
+                self._note_first(group)
+            return
+
+        open_cards = [] if closed else [each for each in openings if each is not None]
+        holes = [each.hole for each in open_cards]
+        group = entry.group = self.groups[key] = Group(key, openings, holes, [], [entry.position])
+        free_cpu = UNLIMITED if cpu is None else max(cpu, 0)
+        free_memory = UNLIMITED if memory is None else max(memory, 0)
+        wholes = [each.fresh for each in open_cards].count(WHOLE)
+        useful, penalty = (
+            self._appraise(entry.layout, free_cpu, free_memory, wholes, holes)
+            if self._appraise
+            else (0, 0)
+        )
+        of_node = (free_cpu, free_memory, wholes, room, entry.size_mib, entry.layout)
+        for opening in dict.fromkeys(open_cards) or (_NO_CARD,):
+            spot = self._vacant.pop() if self._vacant else self._new_spot()
+            self.table[:, spot] = (*opening[:6], *of_node, useful, penalty, entry.position)
+            self._kind_of_spot[spot] = opening.kind
+            self.owners[spot] = group, -1 if opening is _NO_CARD else openings.index(opening)
+            group.spots.append(spot)
+
+    def _note_first(self, group: Group) -> None:
+        for spot in group.spots:
+            self.table[FIRST, spot] = group.members[0]
+
+    def _new_spot(self) -> int:
+        if len(self.owners) == self.table.shape[1]:
+            self.table = np.concatenate((self.table, self.table), axis=1)
+            self._kind_of_spot = np.concatenate((self._kind_of_spot, self._kind_of_spot))
+        self.owners.append(None)
+        return len(self.owners) - 1
+
+
+def _flattened(lists: Sequence[list[int]]) -> tuple[Ints, Ints]:
+    owners = np.repeat(np.arange(len(lists)), np.array([len(each) for each in lists], np.intp))
+    return np.fromiter(chain.from_iterable(lists), np.intp), owners
+
+
+def opening_of(state: CardState, kind: int) -> Opening | None:
+    card, taken = state.card, state.taken
+    if taken.whole or taken.tenants >= card.max_tenants or card.fault is not None or card.cordoned:
+        return None
+    size, fresh = size_of(card), USED if taken.tenants else UNUSED
+    if card.mig:
+        if state.unknown_owner is not None or not (offered := state.offered):
+            return None
+        room = max(each.memory_mib for each in offered)
+        rest = (taken.tenants, card.instances, state.held, state.awaited)
+        return Opening(room, FULL_COMPUTE, fresh, kind, size, hole_at(kind, room, size), rest)
+    bookable = card.bookable_mib
+    room = size if bookable is None else bookable - taken.memory_mib
+    if room <= 0:
+        return None
+    if fresh and card.unmanaged_mib <= card.tolerated_mib:
+        fresh = WHOLE
+    hole = hole_at(kind, size if fresh == WHOLE else room, size)
+    compute = FULL_COMPUTE - taken.compute
+    return Opening(room, compute, fresh, kind, size, hole, (taken.tenants, bookable))
