@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gpuslice import __version__
-from gpuslice.cli import audit, cluster, cordon, machine, plan
+from gpuslice.cli import audit, cluster, cordon, machine, plan, replay
 from gpuslice.cli.output import say
 from gpuslice.core.errors import InputError
 
@@ -23,6 +23,7 @@ app.command(context_settings={"allow_interspersed_args": False})(machine.run)
 app.command()(machine.usage)
 app.command()(plan.plan)
 app.command()(audit.audit)
+app.command()(replay.replay)
 app.command()(cordon.cordon)
 app.command()(cordon.uncordon)
 app.command()(machine.demo)

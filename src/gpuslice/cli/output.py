@@ -23,12 +23,18 @@ def say(message: str) -> None:
     print(f"gpuslice: {plain(message)}", file=sys.stderr)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str | int | None]]) -> str:
-    """Numbers are set to the right, and unknown is `-`."""
+def table(
+    header: Sequence[str],
+    rows: Sequence[Sequence[str | int | None]],
+    numeric_from: int | None = None,
+) -> str:
+    """Numbers and the columns from `numeric_from` on are set to the right. Unknown is `-`."""
     cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in (header, *rows)]
     columns = range(len(header))
     widths = [min(_MOST_WIDTH, max(len(row[at]) for row in cells)) for at in columns]
     numeric = [any(isinstance(row[at], int) for row in rows) for at in columns]
+    if numeric_from is not None:
+        numeric[numeric_from:] = [True] * (len(header) - numeric_from)
     return "\n".join(
         "  ".join(
             row[at].rjust(widths[at]) if numeric[at] else row[at].ljust(widths[at])

@@ -5,7 +5,7 @@ import typer
 
 from gpuslice.cli.options import AliyunUnit, ClusterFiles, Dialects, NamespaceDialects, Output
 from gpuslice.cli.output import Format, say
-from gpuslice.core.policies import DEFAULT_POLICY, policy_named
+from gpuslice.core.policies import DEFAULT_POLICY, POLICIES, policy_named
 
 
 def plan(
@@ -14,7 +14,7 @@ def plan(
         typer.Argument(metavar="[PODS]...", help="Manifests, as YAML or JSON; - is stdin."),
     ] = None,
     cluster: ClusterFiles = None,
-    policy: Annotated[str, typer.Option(help="The placement policy.")] = DEFAULT_POLICY,
+    policy: Annotated[str, typer.Option(help=f"One of {', '.join(POLICIES)}.")] = DEFAULT_POLICY,
     dialects: Dialects = "all",
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",

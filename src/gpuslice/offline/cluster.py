@@ -1,5 +1,6 @@
 """A snapshot to plan on or audit: from files, from a live cluster, or from this machine."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from gpuslice.hardware import mig_models, smi, smi_topology
 from gpuslice.kube import resources
 from gpuslice.kube.annotations import read_inventory
 from gpuslice.kube.objects import KubeNode, Pod, ResourceQuota
+from gpuslice.offline import traces
 from gpuslice.offline.cluster_file import cpu_capacity_milli, nodes_from_document, optional_field
 from gpuslice.offline.manifests import manifests
 from gpuslice.offline.topology_files import TopologyFile
@@ -37,6 +39,7 @@ BARE_MIG = (
     f"are built in for {mig_models.KNOWN})"
 )
 _HEAD_BYTES = 16_384
+_SAMPLE_SIZE = 2000
 
 
 @dataclass
@@ -47,6 +50,8 @@ class Cluster:
     bookings: dict[str, Booking] = field(default_factory=dict)
     # An audit needs no CPU or host memory, and reports what a plan must refuse.
     for_audit: bool = False
+    # A replay reports only shares, so it can use cards of a nominal size.
+    for_replay: bool = False
     quotas: Quotas = field(default_factory=Quotas)
     # These three are for the nodes that came from Kubernetes; the last for those with our agent.
     kube_nodes: dict[str, KubeNode] = field(default_factory=dict)
@@ -57,6 +62,10 @@ class Cluster:
     # For an audit, the pods that ask for a GPU in no dialect that we read, with that limit.
     strangers: dict[str, str] = field(default_factory=dict)
     namespaces_seen: set[str] = field(default_factory=set)
+    # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
+    running_sample: list[Pod] = field(default_factory=list)
+    _holders: int = 0
+    _chance: random.Random = field(default_factory=lambda: random.Random(0))
     _guests: dict[str, dict[str, Guest]] = field(default_factory=lambda: defaultdict(dict))
 
     def add_node(self, node: Node, source: str) -> None:
@@ -106,6 +115,8 @@ class Cluster:
             except InputError as error:
                 raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
             booking = replace(booking, cpu_milli=cpu, host_memory_mib=memory)
+            if found or booking.grants:
+                self._sample(pod)
         elif not (found or takes_slots(pod)) and (limit := _any_gpu_limit(pod)):
             self.strangers[key] = limit
         self.bookings[key] = booking
@@ -145,6 +156,13 @@ class Cluster:
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
 
+    def _sample(self, pod: Pod) -> None:
+        self._holders += 1
+        if len(self.running_sample) < _SAMPLE_SIZE:
+            self.running_sample.append(pod)
+        elif (at := self._chance.randrange(self._holders)) < _SAMPLE_SIZE:
+            self.running_sample[at] = pod
+
     def _cards_of(self, name: str) -> NodeCards:
         if name in self.nodes:
             return self.records.get(name) or NodeCards(self.nodes[name].cards)
@@ -159,8 +177,10 @@ def some(names: list[str], noun: str = "node") -> str:
     return f"{noun} {names[0]}{others}"
 
 
-def read_cluster(paths: Iterable[Path], for_audit: bool = False) -> Cluster:
-    cluster = Cluster(for_audit=for_audit)
+def read_cluster(
+    paths: Iterable[Path], for_audit: bool = False, for_replay: bool = False
+) -> Cluster:
+    cluster = Cluster(for_audit=for_audit, for_replay=for_replay)
     topologies = []
     added: list[str] = []
     for path in paths:
@@ -198,6 +218,12 @@ def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
     head = data[:_HEAD_BYTES].decode(errors="replace")
     if failure := smi.reported_failure(head):
         raise InputError(f"{source}: holds no cards: nvidia-smi said {failure!r}")
+    if traces.is_node_list(head):
+        if not cluster.for_replay:
+            raise InputError(f"{source}: a trace's list of nodes serves only `gpuslice replay`")
+        for node in traces.nodes_from_list(data.decode(), path):
+            cluster.add_node(node, source)
+        return
     if smi.is_xml(head) or smi.is_csv(head):
         read_cards = smi.cards_from_xml if smi.is_xml(head) else smi.cards_from_csv
         cards = _from_smi(lambda text: read_cards(text, path.stem), data, source)

@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.grants import Grants
 from gpuslice.core.ledger import Ledger, NodeState
-from gpuslice.core.placement import place
+from gpuslice.core.placer import Placer
 from gpuslice.core.policies import Policy
-from gpuslice.core.refusals import explain
 from gpuslice.core.requests import PodRequest
 from gpuslice.dialects import labels
 from gpuslice.dialects.holdings import booking_for
@@ -25,6 +25,10 @@ from gpuslice.kube.objects import Pod
 from gpuslice.offline.cluster import Cluster
 from gpuslice.offline.manifests import PodTemplate, with_suffix
 from gpuslice.offline.selectors import unselected, untolerated
+
+# The nodes that a pod may go to, in order, and how many it may not for each reason.
+_Candidates = tuple[dict[str, None], Counter[str]]
+_MOST_KNOWN = 256
 
 
 class Outcome(Struct, frozen=True):
@@ -47,7 +51,9 @@ class _Planner:
     def __init__(self, cluster: Cluster, policy: Policy, switches: Switches) -> None:
         self.ledger = Ledger(cluster.nodes.values(), cluster.bookings)
         self._cluster = cluster
-        self._policy = policy
+        self._placer = Placer(self.ledger, policy)
+        self._kubelets = list(set(cluster.kubelets.values()))
+        self._known_candidates: dict[bytes, _Candidates] = {}
         self._switches = switches
         # A node from any other file has just the labels that its agent would set.
         self._card_labels = {
@@ -55,6 +61,9 @@ class _Planner:
             for name, node in cluster.nodes.items()
             if name not in cluster.kube_nodes
         }
+        for pod in cluster.running_sample:
+            with suppress(InvalidRequest):
+                self._placer.learn(_with_host_resources(pod_request(pod), pod))
 
     def pods(self, templates: Iterable[PodTemplate]) -> Iterator[Pod]:
         for template in templates:
@@ -80,10 +89,11 @@ class _Planner:
             reason = f"{subject} names the node {pod.spec.node_name}, which is not in the cluster."
             return Outcome(pod, "waiting", reason=reason)
         names, skipped = self._candidates(pod)
-        nodes = [self.ledger.state(name) for name in names]
-        placement = place(nodes, request, self._policy)
-        if placement is None:
-            return Outcome(pod, "waiting", reason=explain(subject, request, nodes, skipped))
+        among = names if skipped or pod.spec.node_name else None
+        self._placer.learn(request)
+        if (placement := self._placer.place(request, among)) is None:
+            reason = self._placer.explain(subject, request, among, skipped)
+            return Outcome(pod, "waiting", reason=reason)
         booking = booking_for(pod, placement.node, placement.grants)
         self.ledger.book(
             key,
@@ -92,24 +102,34 @@ class _Planner:
         return Outcome(pod, "placed", placement.node, grants=placement.grants)
 
     def _request(self, pod: Pod) -> PodRequest:
-        request = pod_request(self._switches.stamped(pod))
-        quotas = self._cluster.quotas
-        return replace(
-            request,
-            allowances=quotas.allowances(pod, self.ledger) if request.requests else (),
-            cpu_milli=resources.cpu_milli(pod),
-            host_memory_mib=resources.host_memory_mib(pod),
-        )
+        request = _with_host_resources(pod_request(self._switches.stamped(pod)), pod)
+        if not request.requests:
+            return request
+        return replace(request, allowances=self._cluster.quotas.allowances(pod, self.ledger))
 
-    def _candidates(self, pod: Pod) -> tuple[list[str], Counter[str]]:
+    def _candidates(self, pod: Pod) -> _Candidates:
+        """Worked out once for all pods that choose nodes in the same way."""
+        spec = pod.spec
+        failures = [would_fail(kubelet, pod) for kubelet in self._kubelets]
+        required = spec.affinity.node_affinity.required
+        key = json.encode(
+            (spec.node_name, spec.node_selector, required, spec.tolerations, failures)
+        )
+        if key not in self._known_candidates:
+            if len(self._known_candidates) == _MOST_KNOWN:
+                self._known_candidates.clear()
+            self._known_candidates[key] = self._find_candidates(pod)
+        return self._known_candidates[key]
+
+    def _find_candidates(self, pod: Pod) -> _Candidates:
         pinned = pod.spec.node_name
-        names = []
+        names: dict[str, None] = {}
         skipped: Counter[str] = Counter()
         for name in [pinned] if pinned else self._cluster.nodes:
             if why := self._ruled_out(pod, name):
                 skipped[why] += 1
             else:
-                names.append(name)
+                names[name] = None
         return names, skipped
 
     def _ruled_out(self, pod: Pod, name: str) -> str | None:
@@ -121,3 +141,9 @@ class _Planner:
             or untolerated(pod, node, bool(pod.spec.node_name))
             or (None if kubelet is None else would_fail(kubelet, pod))
         )
+
+
+def _with_host_resources(request: PodRequest, pod: Pod) -> PodRequest:
+    return replace(
+        request, cpu_milli=resources.cpu_milli(pod), host_memory_mib=resources.host_memory_mib(pod)
+    )

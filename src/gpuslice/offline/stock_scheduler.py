@@ -1,0 +1,46 @@
+"""Where an unconfigured kube-scheduler would put a pod that wants no GPU."""
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuslice.core.cards import Node
+from gpuslice.core.ledger import Ledger
+from gpuslice.core.placement import Placement
+from gpuslice.core.requests import PodRequest
+from gpuslice.core.spots import UNLIMITED
+
+
+class StockScheduler:
+    """It takes turns through the nodes until enough fit, and adds two scores of up to 100 each:
+    least allocated, and balanced allocation. Ties are broken at random."""
+
+    def __init__(self, nodes: Sequence[Node], ledger: Ledger, seed: int) -> None:
+        self._names = [node.name for node in nodes]
+        self._places = {name: at for at, name in enumerate(self._names)}
+        sizes = [(node.cpu_milli, node.host_memory_mib) for node in nodes]
+        self._sizes = np.array([[UNLIMITED if n is None else n for n in s] for s in sizes], float)
+        self._free = self._sizes.copy()
+        self._ledger, self._changed = ledger, ledger.follow()
+        self._random = random.Random(seed)
+        self._start = 0
+        self._enough = max(100, len(nodes) * max(5, 50 - len(nodes) // 125) // 100)
+
+    def place(self, pod: PodRequest) -> Placement | None:
+        for name in self._changed:
+            state = self._ledger.state(name)
+            free = (state.free_cpu_milli, state.free_host_memory_mib)
+            self._free[self._places[name]] = [UNLIMITED if n is None else max(n, 0) for n in free]
+        self._changed.clear()
+
+        left = self._free - (pod.cpu_milli, pod.host_memory_mib)
+        (fitting,) = (left >= 0).all(axis=1).nonzero()
+        if not len(fitting):
+            return None
+        sample = np.roll(fitting, -np.searchsorted(fitting, self._start))[: self._enough]
+        self._start = (sample[-1] + 1) % len(self._names)
+        cpu, memory = (left[sample] / np.maximum(self._sizes[sample], 1)).T
+        least_allocated = (np.floor(100 * cpu) + np.floor(100 * memory)) // 2
+        scores = least_allocated + np.floor(100 * (1 - abs(cpu - memory) / 2))
+        return Placement(self._names[self._random.choice(sample[scores == scores.max()])], ())

@@ -1,0 +1,172 @@
+"""Traces in CSV, with the columns of Alibaba's cluster-trace-gpu-v2023: pods, and nodes."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct
+
+from gpuslice.core.cards import FULL_COMPUTE, Card, Node
+from gpuslice.core.errors import InputError
+from gpuslice.core.requests import MOST_CARDS, CardFilter, PodRequest, Request, model_words
+from gpuslice.files.reading import read_utf8
+from gpuslice.offline.cluster_file import MOST_CARDS as MOST_CLUSTER_CARDS
+
+T = TypeVar("T")
+
+# Where a node list gives no size. Only shares of it are reported, and each thousandth is exact.
+NOMINAL_MIB = 100_000
+MOST_PODS = 1_000_000
+
+_POD_COLUMNS = ("num_gpu",)
+_NODE_COLUMNS = ("sn", "gpu")
+_SEPARATORS = ",;\t"
+_MOST_LINES_ABOVE = 10
+_NUMBER = re.compile(r"([0-9]{1,15})(?:\.0*)?")
+
+
+class TracePod(Struct, frozen=True):
+    request: PodRequest
+    created: int | None = None
+    deleted: int | None = None
+
+
+class _Row:
+    def __init__(self, cells: dict[str, str]) -> None:
+        self._cells = cells
+
+    def text(self, column: str) -> str:
+        return self._cells.get(column, "")
+
+    def number(self, column: str, most: int = 10**15) -> int | None:
+        if not (text := self.text(column)):
+            return None
+        if not (match := _NUMBER.fullmatch(text)):
+            raise InputError(f"{column} is {text[:40]!r}; write a whole number, 0 or more")
+        if int(match[1]) > most:
+            raise InputError(f"{column} is {text}; the most is {most}")
+        return int(match[1])
+
+    def required(self, column: str, most: int) -> int:
+        if (number := self.number(column, most)) is None:
+            raise InputError(f"{column} is empty")
+        return number
+
+
+def read_trace(path: Path) -> list[TracePod]:
+    text = read_utf8(path).decode()
+    if _header(text, _POD_COLUMNS) is None and is_node_list(text):
+        raise InputError(f"{path}: is a list of nodes; give it with --cluster")
+    requests: dict[PodRequest, PodRequest] = {}  # equal ones share an object
+
+    def pod(row: _Row) -> TracePod:
+        request = _request(row)
+        created, deleted = row.number("creation_time"), row.number("deletion_time")
+        if created is not None and deleted is not None and deleted < created:
+            raise InputError(f"deletion_time {deleted} is before creation_time {created}")
+        return TracePod(requests.setdefault(request, request), created, deleted)
+
+    return list(_read(text, path, _POD_COLUMNS, pod))
+
+
+def is_node_list(text: str) -> bool:
+    return _header(text, _NODE_COLUMNS) is not None
+
+
+def nodes_from_list(text: str, path: Path) -> list[Node]:
+    names: set[str] = set()
+    cards = 0
+
+    def node(row: _Row) -> Node:
+        nonlocal cards
+        name, count = row.text("sn"), row.required("gpu", 1024)
+        if not name or name in names:
+            raise InputError(f"the node {name} is listed twice" if name else "sn is empty")
+        names.add(name)
+        if (cards := cards + count) > MOST_CLUSTER_CARDS:
+            raise InputError(f"there are more than {MOST_CLUSTER_CARDS} cards")
+        model, size = row.text("model") or "unknown", row.number("gpu_memory_mib", 1 << 30)
+        return Node(
+            name,
+            tuple(
+                Card(index=at, uuid=f"{name}/{at}", model=model, total_mib=size or NOMINAL_MIB)
+                for at in range(count)
+            ),
+            row.number("cpu_milli"),
+            row.number("memory_mib"),
+        )
+
+    return list(_read(text, path, _NODE_COLUMNS, node))
+
+
+def _request(row: _Row) -> PodRequest:
+    cpu, memory = row.number("cpu_milli") or 0, row.number("memory_mib") or 0
+    cards, milli = row.required("num_gpu", MOST_CARDS), row.number("gpu_milli", 1000)
+    mib, compute = row.number("gpu_memory_mib", 1 << 30), row.number("gpu_compute", FULL_COMPUTE)
+    if not cards:
+        if milli or mib:
+            raise InputError("num_gpu is 0, but it asks for a share of a card")
+        return PodRequest(cpu_milli=cpu, host_memory_mib=memory)
+    if mib and milli:
+        raise InputError("it has both gpu_milli and gpu_memory_mib; keep one")
+    if not (mib or milli) and 0 in (milli, mib):
+        raise InputError(f"num_gpu is {cards}, but its share of a card is 0")
+    percent: int | Fraction | None = None
+    if milli and milli < 1000:
+        percent = Fraction(milli, 10) if milli % 10 else milli // 10
+    request = Request(
+        container="main",
+        cards=cards,
+        memory_mib=mib or None,
+        memory_percent=percent,
+        compute=(compute or 0) if mib or percent else 0,
+    )
+    models = {name.strip() for name in row.text("gpu_spec").split("|") if model_words(name)}
+    accepted = CardFilter(models=tuple(sorted(models)))
+    return PodRequest(requests=(request,), filter=accepted, cpu_milli=cpu, host_memory_mib=memory)
+
+
+def _header(text: str, needed: Sequence[str]) -> tuple[int, str] | None:
+    """Its line's index, and the separator."""
+    for at, line in enumerate(text[:16384].splitlines()[:_MOST_LINES_ABOVE]):
+        for separator in _SEPARATORS:
+            if set(needed) <= set(_names(line.split(separator))):
+                return at, separator
+    return None
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    return [cell.strip(' "').lower() for cell in cells]
+
+
+def _read(text: str, path: Path, needed: Sequence[str], parse: Callable[[_Row], T]) -> Iterator[T]:
+    if (found := _header(text, needed)) is None:
+        raise InputError(
+            f"{path}: is not a trace: it has no CSV header with {' and '.join(needed)}"
+        )
+    above, separator = found
+    lines = io.StringIO(text, newline=None)
+    for _ in range(above):
+        lines.readline()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = 0
+    try:
+        header = _names(next(reader, ()))
+        if twice := sorted({name for name in header if name and header.count(name) > 1}):
+            raise InputError(f"the column {twice[0]} is there twice")
+        for cells in reader:
+            if not "".join(cells).strip() or _names(cells) == header:  # as when files are joined
+                continue
+            if len(cells) != len(header):
+                raise InputError(f"it has {len(cells)} fields, and the header {len(header)}")
+            if (rows := rows + 1) > MOST_PODS:
+                raise InputError(f"there are more than {MOST_PODS} rows")
+            yield parse(_Row(dict(zip(header, map(str.strip, cells), strict=True))))
+    except (InputError, csv.Error) as error:
+        raise InputError(f"{path}: line {above + reader.line_num}: {error}") from error
+    if not rows:
+        raise InputError(f"{path}: has a header and no rows")
