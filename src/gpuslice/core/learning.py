@@ -16,7 +16,8 @@ from gpuslice.core.spots import CPU, LAYOUT, MEMORY, STEPS, WHOLES, Spots
 @dataclass(frozen=True)
 class Weights:
     waste: float
-    scarcity: float
+    scarce_holes: float
+    scarce_kinds: float
     cpu: float
     host_memory: float
     compute: float
@@ -26,10 +27,32 @@ class Weights:
     fuller_node: float
 
 
-# A hole beside pods that stay is what it is for good. Beside pods that leave it grows again, and
-# then keeping room together counts for more than what fits in it now.
-STAYING = Weights(1, 1, 0.5, 0.1, 1, 0.01, 0.2, 0.002, 0.00001)
-LEAVING = Weights(0, 3, 0.2, 0.1, 1, 0.3, 0.2, 0.1, 0.01)
+STAYING = Weights(
+    waste=1,
+    scarce_holes=1,
+    scarce_kinds=0.5,
+    cpu=0.5,
+    host_memory=0.3,
+    compute=1,
+    large_share=0,
+    large_need=0.07,
+    fuller_card=0.02,
+    fuller_node=0.00001,
+)
+# A hole beside pods that leave grows again. Keeping room together then counts for more than what
+# fits in it now.
+LEAVING = Weights(
+    waste=0,
+    scarce_holes=2.5,
+    scarce_kinds=0,
+    cpu=0.2,
+    host_memory=0.1,
+    compute=1,
+    large_share=0.3,
+    large_need=0.07,
+    fuller_card=0.15,
+    fuller_node=0.003,
+)
 
 _CARDS_PER_LESSON = 16  # the tables are made again after one event for so many cards
 _LEAST_LESSON = 16
@@ -118,7 +141,9 @@ class Learner:
         useful = worth.fillable(demand, steps, sizes, stock.cards_of_kind, stock.holes)
         useful_mib = float((useful * stock.holes).sum())
         premium = worth.scarcity(demand, steps, sizes, stock.holes, useful_mib)
-        penalty = weights.waste * (room - useful) - weights.scarcity * premium
+        prices = worth.kind_prices(demand, (useful * stock.holes).sum(axis=1), sizes.mean())
+        penalty = weights.waste * (room - useful) - weights.scarce_holes * premium
+        penalty -= weights.scarce_kinds * prices[:, None] * room
         mig = np.array([card.mig for card in spots.kinds.cards])
         useful[mig], penalty[mig] = room[mig], 0
 

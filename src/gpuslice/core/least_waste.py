@@ -6,9 +6,8 @@ Every cost is in MiB. A card and a node each have a penalty, and a placement cos
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec.structs import replace
 
-from gpuslice.core.grants import Grant, Grants, peaks
+from gpuslice.core.grants import Grant, Grants, Load, peak, peaks
 from gpuslice.core.kinds import Floats
 from gpuslice.core.learning import Tables
 from gpuslice.core.ledger import CardState, NodeState
@@ -27,12 +26,14 @@ from gpuslice.core.spots import (
     SIZE,
     STEPS,
     UNLIMITED,
+    USED,
     USEFUL,
     WHOLE,
     WHOLES,
     Ask,
     Opening,
     Spots,
+    hole_at,
     opening_of,
 )
 
@@ -77,8 +78,7 @@ class Learned:
         if grant.mig is not None:
             return 0  # which leaves it to the search's own order
         before = self._opening(state)
-        after = self._opening(replace(state, booked=state.booked + peaks([grant])[grant.uuid]))
-        return round(self._card_change(before, after))
+        return round(self._card_change(before, _less(before, peak([grant]))))
 
     def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
         if any(grant.mig for grant in grants):
@@ -86,9 +86,7 @@ class Learned:
         loads = peaks(grants)
         before = [self._opening(state) for state in node.cards]
         after = [
-            self._opening(replace(state, booked=state.booked + loads[state.card.uuid]))
-            if state.card.uuid in loads
-            else opening
+            _less(opening, loads[state.card.uuid]) if state.card.uuid in loads else opening
             for state, opening in zip(node.cards, before, strict=True)
         ]
         on_cards = sum(
@@ -109,7 +107,7 @@ class Learned:
             if opening is not None:
                 change += sign * tables.card_penalty.item(opening.hole)
             if opening is not None and tables.compute is not None:
-                short = tables.compute.of_one(max(opening.compute, 0), opening.room_mib)
+                short = tables.compute.of_one(opening.compute, opening.room_mib)
                 change += sign * tables.useful_list[opening.hole] * short
         return change + tables.weights.fuller_card * (after.room_mib if after else 0)
 
@@ -128,3 +126,14 @@ class Learned:
         return self._tables.appraise(
             self._spots.entries[node.name].layout, cpu, memory, wholes, holes
         )
+
+
+def _less(opening: Opening | None, load: Load) -> Opening | None:
+    if opening is None or load.whole:
+        return None
+    room, compute = (
+        max(0, opening.room_mib - load.memory_mib),
+        max(0, opening.compute - load.compute),
+    )
+    hole = hole_at(opening.kind, room, opening.size_mib)
+    return opening._replace(room_mib=room, compute=compute, fresh=USED, hole=hole)

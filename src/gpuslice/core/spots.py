@@ -304,4 +304,6 @@ def opening_of(state: CardState, kind: int) -> Opening | None:
         fresh = WHOLE
     hole = hole_at(kind, size if fresh == WHOLE else room, size)
     compute = FULL_COMPUTE - taken.compute
+    if compute < 0:
+        return None
     return Opening(room, compute, fresh, kind, size, hole, (taken.tenants, bookable))

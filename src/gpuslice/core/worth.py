@@ -13,8 +13,9 @@ from gpuslice.core.spots import STEPS
 
 RATIO_STEPS = 256
 
-# A hole that has waited for 2,000 pods is worth half of what it then gets.
-_IMPATIENCE = 0.0005
+# A hole is worth half of what it gets after a wait of so many pods for each card of the cluster.
+_PATIENCE = 0.25
+_LEAST_CARDS = 50
 # A size hardly counts once there are this many rival holes for each card's worth of its requests.
 _RIVALS = 0.3
 _MOST_SIZES = 48
@@ -41,12 +42,17 @@ def fillable(demand: Demand, steps: Ints, sizes: Floats, cards: Floats, holes: F
         times = np.bincount(steps[:, kind], demand.times, _NEVER + 1)[:_NEVER].astype(float)
         if (key := (size, times.tobytes())) not in known:
             alike = sizes == size
-            known[key] = _fillable_part(times, cards[alike].sum(), holes[alike].sum(axis=0))
+            known[key] = _fillable_part(
+                times,
+                cards[alike].sum(),
+                holes[alike].sum(axis=0),
+                1 / (_PATIENCE * (cards.sum() + _LEAST_CARDS)),
+            )
         table[kind] = size * known[key]
     return table
 
 
-def _fillable_part(times: Floats, cards: float, holes: Floats) -> Floats:
+def _fillable_part(times: Floats, cards: float, holes: Floats, haste: float) -> Floats:
     """A hole is offered requests one by one, and takes those that beat waiting for a better."""
     (sizes,) = times.nonzero()
     if not len(sizes):
@@ -61,7 +67,7 @@ def _fillable_part(times: Floats, cards: float, holes: Floats) -> Floats:
         gains = np.where(left >= 0, sizes / STEPS + part[np.maximum(left, 0)], 0)
         order = np.argsort(-gains, axis=1)
         gains, chances = np.take_along_axis(gains, order, axis=1), chance[order]
-        expected = (gains * chances).cumsum(axis=1) / (_IMPATIENCE + chances.cumsum(axis=1))
+        expected = (gains * chances).cumsum(axis=1) / (haste + chances.cumsum(axis=1))
         part[start : start + sizes[0]] = expected.max(axis=1)
     part[STEPS] = 1
     return part
@@ -75,6 +81,14 @@ def scarcity(demand: Demand, steps: Ints, sizes: Floats, holes: Floats, useful: 
     supply = (taken * holes).sum(axis=(1, 2)) + sizes.mean()
     pressure = np.clip(shares * (useful / supply - 1), 0, 1)
     return np.einsum("r,rks->ks", pressure, taken)  # type: ignore[no-any-return]
+
+
+def kind_prices(demand: Demand, useful: Floats, typical_mib: float) -> Floats:
+    """A premium on each MiB of the kinds that some requests depend on, given their useful room."""
+    serves = np.isfinite(demand.need_mib)
+    supply = serves @ useful + typical_mib
+    pressure = (demand.share * np.maximum(useful.sum() / supply - 1, 0)) @ serves
+    return np.minimum(pressure, 2)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

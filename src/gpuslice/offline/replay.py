@@ -79,11 +79,12 @@ class Replay:
         run, curve = self._start(seed), [(0.0, 0.0)]
         pods = self.shuffled(trace, seed, load)
         for number, pod in enumerate(pods):
-            # A point has what was allocated when the load first passed it.
-            while len(curve) * load / CURVE_POINTS < run.asked:
+            # A point has what was allocated before the load passed it.
+            more = self.load_of(pod)
+            while len(curve) * load / CURVE_POINTS < min(run.asked + more, load):
                 curve.append((len(curve) * load / CURVE_POINTS, run.allocated))
                 self._on_progress(number / len(pods))
-            run.arrive(str(number), pod, self.load_of(pod))
+            run.arrive(str(number), pod, more)
         curve += [
             (at * load / CURVE_POINTS, run.allocated) for at in range(len(curve), CURVE_POINTS + 1)
         ]

@@ -26,7 +26,7 @@ _POD_COLUMNS = ("num_gpu",)
 _NODE_COLUMNS = ("sn", "gpu")
 _SEPARATORS = ",;\t"
 _MOST_LINES_ABOVE = 10
-_NUMBER = re.compile(r"([0-9]{1,15})(?:\.0*)?")
+_NUMBER = re.compile(r"([0-9]{1,15})(?:\.0{1,2})?")  # 12.000 may mean twelve thousand
 
 
 class TracePod(Struct, frozen=True):
