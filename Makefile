@@ -2,9 +2,10 @@ PYTHON ?= python3
 CARD ?= 0
 VENV := .venv
 BIN := $(VENV)/bin
+BENCH ?= packing other_mixes placement_speed plan_speed scheduler_start bind_rate start_burst
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
-.PHONY: demo test test-gpu lint native native-arm64 proto wheel cluster-up cluster-down clean
+.PHONY: demo test bench test-gpu lint native native-arm64 proto wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
@@ -17,6 +18,12 @@ else
 	$(BIN)/pytest --ignore tests/cluster --numprocesses 4 --dist loadfile
 	$(BIN)/pytest tests/cluster
 endif
+
+# Runs them all, and fails at the end if one missed its target.
+bench: $(VENV)/installed-dev $(LIMITER)
+	@failed=; for name in $(BENCH); do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; \
+	done; test -z "$$failed" || { echo "Missed a target or could not run:$$failed"; exit 1; }
 
 # With the machine's own Python, which has PyTorch, and installing nothing.
 test-gpu:

@@ -228,3 +228,16 @@ def test_unusable_input_is_status_2_and_one_line(file):
         gpuslice("scheduler", "--tls-cert", EXAMPLE, "--tls-key", EXAMPLE), "PEM"
     )
     assert_one_clear_error(gpuslice("agent", "--headroom", "1GB"), "write 1Gi")
+
+
+@pytest.mark.parametrize(("usual", "chosen"), [(7000, "b"), (10000, "a")])
+def test_the_default_policy_learns_from_the_pods_that_run(tmp_path, usual, chosen):
+    nodes = [node(16000, name="a"), node(16000, name="b"), node(*[usual] * 40, name="full")]
+    running = []
+    for each, sizes in zip(nodes, ([9000], [6000], [usual] * 40), strict=True):
+        scheduler = Scheduler(each)
+        running += [scheduler.run(pod(f"p{at}", mib)) for at, mib in enumerate(sizes)]
+    items = [{"kind": "Node", **msgspec.to_builtins(kube_node(each))} for each in nodes]
+    items += [{"kind": "Pod", **msgspec.to_builtins(each)} for each in running]
+    (tmp_path / "dump.json").write_text(json.dumps({"kind": "List", "items": items}))
+    assert outcomes(plan(manifest("p", 3000), cluster=tmp_path / "dump.json")[1]) == [("p", chosen)]

@@ -174,6 +174,7 @@ def test_a_terminal_gets_a_bar_that_is_gone_at_the_end():
     [
         "num_gpu,gpu_milli\r\n1,250\r\n\r\n,\r\n",
         'My trace\n"GPU_MILLI"; "Num_GPU"\n250.0;"1"',
+        "num_gpu,gpu_milli\n1,2.50E+02",
         "num_gpu\tgpu_milli\textra\n1\t250\tx".encode("utf-16"),
     ],
 )
@@ -200,6 +201,7 @@ def test_a_traces_columns(trace):
         ("name,gpus\np,1", "no CSV header with num_gpu"),
         ("num_gpu\n", "no rows"),
         (NODES, "give it with --cluster"),
+        ("name,num_gpu\np,1\nTotal,1", "line 3: this is a row of totals"),
         ("num_gpu,num_gpu\n1,1", "there twice"),
         ("num_gpu,gpu_milli\n1,500\n1", "line 3: it has 1 fields"),
         ("num_gpu,gpu_milli\n1,0.5", "line 2: gpu_milli is '0.5'"),
@@ -227,7 +229,8 @@ def test_a_bad_trace_is_refused_with_its_cause(trace, text, cause):
         ("num_gpu\n1", ("--svg", "/no/such/folder.svg"), NODES, "cannot be written"),
         ("num_gpu\n1", (), NODES + "a,1,1,1,T4", "line 4: the node a is listed twice"),
         ("num_gpu\n1", (), "nodes: [{name: a, cards: [{model: GB10}]}]", "no card of a known size"),
-        ("num_gpu,gpu_memory_mib\n1,1", ("--load", "1000"), NODES, "more than 1000000 pods"),
+        ("num_gpu,gpu_memory_mib\n1,8000", (), NODES, "add gpu_memory_mib to the list of nodes"),
+        ("num_gpu,gpu_milli\n1,1", (), "sn,gpu\na,1000", "more than 1000000 pods"),
     ],
 )
 def test_unusable_input_is_one_clear_error(replay, text, flags, nodes, cause):

@@ -67,7 +67,7 @@ def replay(
     from gpuslice.core.placer import Placer
     from gpuslice.offline.cluster import read_cluster
     from gpuslice.offline.replay import Replay, shareable
-    from gpuslice.offline.traces import read_trace
+    from gpuslice.offline.traces import check_sizes, read_trace
 
     names = [name.strip() for listed in policy or () for name in listed.split(",")]
     policies = {name: policy_named(name) for name in names or (DEFAULT_POLICY, *POLICIES)}
@@ -80,6 +80,7 @@ def replay(
         curves.check_destination(svg, [trace, *cluster])
     pods = read_trace(trace)
     nodes, left_out = shareable(read_cluster(cluster, for_replay=True).nodes.values())
+    check_sizes(pods, nodes, trace)
     if left_out:
         say(f"cards in MIG mode or of unknown size are left out: {left_out}")
 

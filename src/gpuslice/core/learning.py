@@ -29,15 +29,15 @@ class Weights:
 
 STAYING = Weights(
     waste=1,
-    scarce_holes=1,
-    scarce_kinds=0.5,
-    cpu=0.5,
+    scarce_holes=0.8,
+    scarce_kinds=0.4,
+    cpu=0.7,
     host_memory=0.3,
     compute=1,
     large_share=0,
     large_need=0.07,
     fuller_card=0.02,
-    fuller_node=0.00001,
+    fuller_node=0.00004,
 )
 # A hole beside pods that leave grows again. Keeping room together then counts for more than what
 # fits in it now.

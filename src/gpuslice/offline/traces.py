@@ -18,8 +18,8 @@ from gpuslice.offline.cluster_file import MOST_CARDS as MOST_CLUSTER_CARDS
 
 T = TypeVar("T")
 
-# Where a node list gives no size. Only shares of it are reported, and each thousandth is exact.
-NOMINAL_MIB = 100_000
+# Where a node list gives no size. No real card has it, and each thousandth of it is exact.
+NOMINAL_MIB = 1_000_000
 MOST_PODS = 1_000_000
 
 _POD_COLUMNS = ("num_gpu",)
@@ -27,6 +27,7 @@ _NODE_COLUMNS = ("sn", "gpu")
 _SEPARATORS = ",;\t"
 _MOST_LINES_ABOVE = 10
 _NUMBER = re.compile(r"([0-9]{1,15})(?:\.0{1,2})?")  # 12.000 may mean twelve thousand
+_EXPONENT = re.compile(r"[0-9](?:\.[0-9]{1,20})?[eE]\+?[0-9]{1,2}")
 
 
 class TracePod(Struct, frozen=True):
@@ -45,6 +46,8 @@ class _Row:
     def number(self, column: str, most: int = 10**15) -> int | None:
         if not (text := self.text(column)):
             return None
+        if _EXPONENT.fullmatch(text) and Fraction(text).denominator == 1:
+            text = str(Fraction(text))
         if not (match := _NUMBER.fullmatch(text)):
             raise InputError(f"{column} is {text[:40]!r}; write a whole number, 0 or more")
         if int(match[1]) > most:
@@ -71,6 +74,16 @@ def read_trace(path: Path) -> list[TracePod]:
         return TracePod(requests.setdefault(request, request), created, deleted)
 
     return list(_read(text, path, _POD_COLUMNS, pod))
+
+
+def check_sizes(pods: Iterable[TracePod], nodes: Iterable[Node], path: Path) -> None:
+    in_mib = any(each.memory_mib for pod in pods for each in pod.request.requests)
+    for node in nodes:
+        if in_mib and any(card.total_mib == NOMINAL_MIB for card in node.cards):
+            raise InputError(
+                f"{path}: its pods ask in MiB, but the size of the cards of {node.name} is not "
+                "given; add gpu_memory_mib to the list of nodes"
+            )
 
 
 def is_node_list(text: str) -> bool:
@@ -163,6 +176,8 @@ def _read(text: str, path: Path, needed: Sequence[str], parse: Callable[[_Row], 
                 continue
             if len(cells) != len(header):
                 raise InputError(f"it has {len(cells)} fields, and the header {len(header)}")
+            if _names(cells)[0] in ("total", "totals"):
+                raise InputError("this is a row of totals; remove it")
             if (rows := rows + 1) > MOST_PODS:
                 raise InputError(f"there are more than {MOST_PODS} rows")
             yield parse(_Row(dict(zip(header, map(str.strip, cells), strict=True))))
