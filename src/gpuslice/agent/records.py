@@ -3,6 +3,7 @@
 import logging
 import shutil
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -46,6 +47,13 @@ class LimiterFiles:
     readings: Path
 
 
+@lru_cache(maxsize=1024)
+def _limiter_files(pods: Path, uid: str, container: str) -> LimiterFiles:
+    """The meter asks many times a second, and making a path takes longer than reading its file."""
+    kinds = ("limits", "usage", "readings")
+    return LimiterFiles(*(pods / uid / f"{container}.{kind}" for kind in kinds))
+
+
 class RecordStore:
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "pods"
@@ -54,8 +62,7 @@ class RecordStore:
         return self._folder / uid
 
     def files(self, uid: str, container: str) -> LimiterFiles:
-        kinds = ("limits", "usage", "readings")
-        return LimiterFiles(*(self.folder_of(uid) / f"{container}.{kind}" for kind in kinds))
+        return _limiter_files(self._folder, uid, container)
 
     def load(self) -> list[Record]:
         records = []
