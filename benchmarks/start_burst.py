@@ -16,6 +16,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import grpc
+from google.protobuf.wrappers_pb2 import StringValue
+
 from testbed import tools
 from testbed.cluster import Cluster
 from testbed.deployment import Deployment
@@ -79,6 +82,7 @@ def burst(cluster: Cluster, label: str, count: int, gpu: bool) -> float:
             raise ClusterError(f"pod {name} should have been given {due}, and saw {said[name][1:]}")
     cluster.kubectl("delete", "--raw", "/api/v1/namespaces/default/pods")
     wait_for(lambda: not cluster.kubectl("get", "pods", "-o", "name"), "the pods to go")
+    wait_for(lambda: _remove_sandboxes(cluster), "containerd to remove the pods' sandboxes", 30)
     return max(float(words[0]) for words in said.values()) - began
 
 
@@ -91,6 +95,23 @@ def _first_line(cluster: Cluster, name: str) -> list[str]:
         return line.split()[3:] if ended else []  # after the runtime's time, stream and tag
 
     return wait_for(read, f"pod {name} to start")
+
+
+def _remove_sandboxes(cluster: Cluster) -> bool:
+    """kubelet does this only once a minute, and would slow whichever burst was then running."""
+    folder = Path(cluster.folder, NODE, "lib/containerd/io.containerd.grpc.v1.cri/sandboxes")
+    socket = f"unix:///proc/{cluster.daemon(NODE).worker()}/root/run/containerd/containerd.sock"
+    with grpc.insecure_channel(socket, [("grpc.default_authority", "localhost")]) as channel:
+        remove: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(
+            "/runtime.v1.RuntimeService/RemovePodSandbox"
+        )
+        for sandbox in list(folder.iterdir()):
+            try:
+                # Like the request, this message is one string in field 1.
+                remove(StringValue(value=sandbox.name).SerializeToString(), timeout=10)
+            except grpc.RpcError as error:
+                raise ClusterError(str(error)) from error
+    return not any(folder.iterdir())
 
 
 def _due_to(pod: dict[str, Any], mib: int) -> list[str]:
