@@ -19,6 +19,7 @@ from typing import Any
 import grpc
 from google.protobuf.wrappers_pb2 import StringValue
 
+from benchmarks.verdicts import Verdicts
 from testbed import tools
 from testbed.cluster import Cluster
 from testbed.deployment import Deployment
@@ -136,7 +137,7 @@ def measure(cluster: Cluster, rounds: int) -> tuple[list[float], list[float]]:
     return plain, shared
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4, choices=range(1, 21), metavar="N")
     parser.add_argument(
@@ -158,12 +159,13 @@ def main() -> None:
         median, span = statistics.median(seconds), f"{min(seconds):.2f} to {max(seconds):.2f}"
         print(f"{PODS} {kind + ' pods':<10} all started in {median:.2f} s (median; {span})")
     ratio = statistics.median(shared) / statistics.median(plain)
-    verdict = "met" if ratio <= TARGET else "missed"
-    print(f"GPU against plain: {ratio:.2f}x (target: at most {TARGET}x, {verdict})")
+    verdicts = Verdicts()
+    print(f"GPU against plain: {ratio:.2f}x; {verdicts.of(ratio <= TARGET, f'at most {TARGET}x')}")
+    return verdicts.missed
 
 
 if __name__ == "__main__":
     try:
-        main()
+        sys.exit(main())
     except ClusterError as error:
         sys.exit(str(error))

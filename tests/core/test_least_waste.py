@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks import mixes, openb
-from gpuslice.core import mix, spots
+from gpuslice.core import mix, spot_table, spots
 from gpuslice.core.cards import Node
 from gpuslice.core.learning import LEAVING, STAYING, Learner
 from gpuslice.core.least_waste import Learned
@@ -155,12 +155,11 @@ def test_a_spot_costs_what_its_node_does(seed):
         if (tables := learner.tables()) is None:
             continue
         needs = index.kinds.needs(pod.requests[0], pod.filter, ())
-        ask = spots.Ask(2000, 9000, needs, 1, pod.requests[0].compute)
-        found, policy = index.matching(ask), Learned(tables, index, pod)
-        table = index.table[:, found]
-        (costs,) = policy.ranking(table, table[spots.ROOM] - pod.requests[0].memory_mib, ask)
+        ask = spot_table.Ask(2000, 9000, needs, 1, pod.requests[0].compute)
+        (found, table), policy = index.table.matching(ask), Learned(tables, index, pod)
+        (costs,) = policy.ranking(table, table[spot_table.ROOM] - pod.requests[0].memory_mib, ask)
         for spot, cost in zip(found, costs, strict=True):
-            group, card = index.owner(spot)
+            group, card = index.owners[spot]
             state = ledger.state(index.names[group.members[0]])
             there = place([replace(state, cards=state.cards[card : card + 1])], pod, FirstFit())
             assert policy.node_cost(state, there.grants)[0] == pytest.approx(cost, abs=0.51)

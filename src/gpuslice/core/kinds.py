@@ -27,6 +27,7 @@ class Needs(Struct, frozen=True):
     """By kind of card."""
 
     mib: Floats  # the least room that it must have; infinite where no card will do
+    least: float
     same_for_all: float | None  # that, if it is also what the request takes
     taken_mib: Floats
 
@@ -57,10 +58,13 @@ class Kinds:
                 least if _affordable(request, card, least, allowances) else math.inf
                 for card, least in zip(self.cards, mib, strict=True)
             ]
-        taken = [grant_for(request, card).memory_mib or math.inf for card in self.cards]
+        if request.memory_mib and not request.up_to_total:
+            taken = [float(request.memory_mib)] * len(mib)
+        else:
+            taken = [grant_for(request, card).memory_mib or math.inf for card in self.cards]
         same = mib[0] if len({*mib, *taken}) == 1 and mib[0] < math.inf else None
-        # The last entries serve a cluster with no card at all.
-        return Needs(np.array([*mib, math.inf]), same, np.array([*taken, math.inf]))
+        mib.append(math.inf)  # for a cluster with no card at all
+        return Needs(np.array(mib), float(min(mib)), same, np.array([*taken, math.inf]))
 
 
 def _least_mib(request: Request, card: Card) -> float:
@@ -77,7 +81,7 @@ def _least_mib(request: Request, card: Card) -> float:
     mib = request.memory_mib or grant_for(request, card).memory_mib or 0
     if request.up_to_total and mib <= (card.total_mib or 0):
         return min(mib, least_whole)
-    return mib if mib <= card.usable_mib else math.inf
+    return mib
 
 
 def _affordable(

@@ -10,7 +10,8 @@ from gpuslice.core.kinds import Floats, size_of
 from gpuslice.core.mix import Mix
 from gpuslice.core.requests import PodRequest
 from gpuslice.core.reserves import Reserves, reserves
-from gpuslice.core.spots import CPU, LAYOUT, MEMORY, STEPS, WHOLES, Spots
+from gpuslice.core.spot_table import CPU, LAYOUT, MEMORY, WHOLES
+from gpuslice.core.spots import STEPS, Spots
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,12 @@ STAYING = Weights(
     waste=1,
     scarce_holes=0.8,
     scarce_kinds=0.4,
-    cpu=0.7,
-    host_memory=0.3,
+    cpu=0.75,
+    host_memory=0.35,
     compute=1,
     large_share=0,
-    large_need=0.07,
-    fuller_card=0.02,
+    large_need=0.047,
+    fuller_card=0.03,
     fuller_node=0.00004,
 )
 # A hole beside pods that leave grows again. Keeping room together then counts for more than what

@@ -13,7 +13,7 @@ from gpuslice.core.learning import Tables
 from gpuslice.core.ledger import CardState, NodeState
 from gpuslice.core.policies import BestFit
 from gpuslice.core.requests import PodRequest
-from gpuslice.core.spots import (
+from gpuslice.core.spot_table import (
     COMPUTE,
     CPU,
     FRESH,
@@ -24,18 +24,13 @@ from gpuslice.core.spots import (
     PENALTY,
     ROOM,
     SIZE,
-    STEPS,
-    UNLIMITED,
     USED,
     USEFUL,
     WHOLE,
     WHOLES,
     Ask,
-    Opening,
-    Spots,
-    hole_at,
-    opening_of,
 )
+from gpuslice.core.spots import STEPS, UNLIMITED, Opening, Spots, hole_at, opening_of
 
 
 class Learned:

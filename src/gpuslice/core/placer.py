@@ -23,7 +23,8 @@ from gpuslice.core.ranking import RANKINGS, in_order
 from gpuslice.core.refusals import explain_from
 from gpuslice.core.requests import Numa, PodRequest, Request
 from gpuslice.core.search import hardest_first
-from gpuslice.core.spots import KIND, LAYOUT, ROOM, UNUSED, USED, WHOLE, Ask, Entry, Group, Spots
+from gpuslice.core.spot_table import KIND, LAYOUT, ROOM, UNUSED, USED, WHOLE, Ask
+from gpuslice.core.spots import Entry, Group, Spots
 
 Admits = Callable[[str], bool]
 
@@ -70,7 +71,9 @@ class Placer:
         spots = self._spots
         spots.catch_up()
         pod = replace(pod, policy=None, card_policy=None)
-        cards = dict(map(spots.owner, spots.matching(self._ask(pod)).tolist()))
+        cards = dict(
+            spots.owners[spot] for spot in spots.table.matching(self._ask(pod))[0].tolist()
+        )
         fitting = []
         for group, card in cards.items():
             fits = None
@@ -109,10 +112,9 @@ class Placer:
             return place(nodes, pod, policy)
 
         ask = self._ask(pod)
-        found = spots.matching(ask)
+        found, table = spots.table.matching(ask)
         if not len(found):
             return None
-        table = spots.table.take(found, axis=1)
         ranking = policy.ranking if isinstance(policy, Learned) else RANKINGS[type(policy)]
         costs = ranking(table, _left(table, ask), ask)
         floors: list[tuple[int, ...]] = []

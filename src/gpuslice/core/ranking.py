@@ -8,9 +8,10 @@ import numpy as np
 
 from gpuslice.core.kinds import Floats, Ints
 from gpuslice.core.policies import BestFit, FirstFit, LeastCharge, Spread
-from gpuslice.core.spots import FIRST, NODE_ROOM, NODE_SIZE, ROOM, Ask, Group, Spots
+from gpuslice.core.spot_table import FIRST, NODE_ROOM, NODE_SIZE, ROOM, Ask
+from gpuslice.core.spots import Group, Spots
 
-# From some columns of the table and the room that each card would have left. Lower costs win, and
+# From the fields of some spots and the room that each card would have left. Lower costs win, and
 # a later array breaks the ties of an earlier.
 Ranking = Callable[[Floats, Floats, Ask], Sequence[Floats]]
 # A node's position, the place of one of its cards, the spot's column, and its group.
@@ -41,7 +42,7 @@ def in_order(
     nearly always taken, so the rest is sorted only on demand."""
 
     def members(column: int) -> Iterator[Candidate]:
-        group, card = index.owner(found[column])
+        group, card = index.owners[found.item(column)]
         for position in group.members:
             if group in done:
                 return

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from gpuslice.core.kinds import Floats
 from gpuslice.core.mix import Demand
 from gpuslice.core.requests import MOST_CARDS
-from gpuslice.core.spots import CPU, LAYOUT, MEMORY, WHOLES
+from gpuslice.core.spot_table import CPU, LAYOUT, MEMORY, WHOLES
 
 _MOST_RESERVES = 16
 _MOST_WEIGHED = 256
+_EASING = 0.85  # a rare pod may come more often than it has so far
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def reserves(
     useful_mib: float,
     weights: tuple[float, float],
 ) -> Reserves | None:
-    """`nodes` has a column of the index for each group, and `has_kind` a row for each layout.
+    """`nodes` has the fields of a spot of each group, and `has_kind` a row for each layout.
 
     The `weights` are of a pod's share of the demand, and of the part of the nodes that could take
     it which its like would need before the cluster is full.
@@ -60,7 +61,7 @@ def reserves(
     fits = (nodes[WHOLES] >= cards) & (nodes[CPU] >= cpu) & (nodes[MEMORY] >= memory)
     supply = members[roomy] @ (fits & suits[nodes[LAYOUT, :, 0].astype(np.intp)]) + 1
     needed = np.minimum(share * useful_mib / mib / supply, 1)
-    price = mib * (weights[0] * share + weights[1] * needed)
+    price = mib * (weights[0] * share + weights[1] * needed**_EASING)
 
     kept = np.argsort(-price)[:_MOST_RESERVES]
     enough = np.arange(MOST_CARDS + 1)[:, None] >= cards[kept]

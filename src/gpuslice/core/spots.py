@@ -12,19 +12,13 @@ from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
 from gpuslice.core import links
 from gpuslice.core.cards import FULL_COMPUTE, Node
-from gpuslice.core.kinds import Floats, Ints, Kinds, Needs, size_of
+from gpuslice.core.kinds import Floats, Ints, Kinds, size_of
 from gpuslice.core.ledger import CardState, Ledger, NodeState
-
-# The table's rows. A hole is a card's kind and room as one number: see `hole_at`.
-ROOM, COMPUTE, FRESH, KIND, SIZE, HOLE = range(6)
-CPU, MEMORY, WHOLES, NODE_ROOM, NODE_SIZE, LAYOUT, USEFUL, PENALTY, FIRST = range(6, 15)
-# Values of FRESH. An unused card cannot be given whole while others use much of its memory.
-USED, UNUSED, WHOLE = range(3)
+from gpuslice.core.spot_table import FIRST, LAYOUT, PENALTY, UNUSED, USED, USEFUL, WHOLE, SpotTable
 
 STEPS = 400  # in which a card's room is measured for scoring; fitting is exact
 UNLIMITED = 1e15
@@ -47,17 +41,6 @@ class Opening(NamedTuple):
 
 
 _NO_CARD = Opening(-1, 0, USED, 0, 1, 0, None)  # for pods that want none
-
-
-class Ask(Struct, frozen=True):
-    """What the table is asked for: a pod's CPU and host memory, and one of its requests."""
-
-    cpu_milli: int
-    host_memory_mib: int
-    needs: Needs | None = None
-    cards: int = 0
-    compute: int = 0
-    fresh: int = USED
 
 
 @dataclass(slots=True, eq=False)
@@ -86,7 +69,7 @@ class Entry:
 class Stock:
     """All the room there is, at one moment."""
 
-    nodes: Floats  # a column of the table for each group
+    nodes: Floats  # the fields of one spot of each group
     members: Floats
     holes: Floats  # how many, by kind and step
     cards_of_kind: Floats
@@ -111,8 +94,8 @@ class Spots:
         self.entries: dict[str, Entry] = {}
         self.names: dict[int, str] = {}  # by position, which is the order of the ledger's nodes
         self.groups: dict[Hashable, Group] = {}
-        self.table: Floats = np.full((FIRST + 1, 64), -1.0)
-        self.owners: list[tuple[Group, int] | None] = []  # of each spot, with a card's place
+        self.table = SpotTable()
+        self.owners: dict[int, tuple[Group, int]] = {}  # of each spot, with a card's place
         self._appraise: Appraise | None = None
         self.arrivals = self.departures = 0  # of tenants, on nodes that were known already
         self._ledger = ledger
@@ -120,42 +103,16 @@ class Spots:
         self._positions = count()
         self._layout_numbers: dict[Hashable, int] = {}
         self._kinds_of_layout: list[list[int]] = []
-        self._kind_of_spot: Ints = np.zeros(64, np.intp)
-        self._vacant: list[int] = []
 
     def catch_up(self) -> None:
         for name in self._changed:
             self._update(name)
         self._changed.clear()
 
-    def matching(self, ask: Ask) -> Ints:
-        end = len(self.owners)
-        table = self.table
-        found = table[CPU, :end] >= ask.cpu_milli
-        if ask.host_memory_mib:
-            found &= table[MEMORY, :end] >= ask.host_memory_mib
-        if (needs := ask.needs) is not None:
-            least = needs.same_for_all
-            found &= table[ROOM, :end] >= (
-                needs.mib.take(self._kind_of_spot[:end]) if least is None else least
-            )
-            if ask.fresh:
-                found &= table[FRESH, :end] >= ask.fresh
-            if ask.compute:
-                found &= table[COMPUTE, :end] >= ask.compute
-            if ask.fresh == WHOLE and ask.cards > 1:
-                found &= table[WHOLES, :end] >= ask.cards
-        return found.nonzero()[0]
-
-    def owner(self, spot: int) -> tuple[Group, int]:
-        owner = self.owners[spot]
-        assert owner is not None
-        return owner
-
     def stock(self) -> Stock:
         groups, kinds = self.groups.values(), len(self.kinds.cards)
         members = np.array([len(group.members) for group in groups], float)
-        nodes = self.table[:, [group.spots[0] for group in groups]]
+        nodes = self.table.rows[[group.spots[0] for group in groups]].T
         holes, hole_owners = _flattened([group.holes for group in groups])
         spots, spot_owners = _flattened([group.spots for group in groups])
         built_of = np.zeros((len(self.layouts), kinds))
@@ -176,7 +133,8 @@ class Spots:
     def revalue(self, stock: Stock, useful: Floats, penalty: Floats, appraise: Appraise) -> None:
         """Takes a value for each of the stock's groups, and asks `appraise` about later ones."""
         spots, owners = stock.each_spot
-        self.table[USEFUL, spots], self.table[PENALTY, spots] = useful[owners], penalty[owners]
+        rows = self.table.rows
+        rows[spots, USEFUL], rows[spots, PENALTY] = useful[owners], penalty[owners]
         self._appraise = appraise
 
     def _update(self, name: str) -> None:
@@ -229,10 +187,7 @@ class Spots:
         del group.members[at]
         if not group.members:
             del self.groups[group.key]
-            self._vacant += group.spots
-            for spot in group.spots:
-                self.table[CPU, spot] = -1
-                self.owners[spot] = None
+            self.table.remove(group.spots)
         elif at == 0:
             self._note_first(group)
 
@@ -260,24 +215,22 @@ class Spots:
             if self._appraise
             else (0, 0)
         )
-        of_node = (free_cpu, free_memory, wholes, room, entry.size_mib, entry.layout)
+        of_node: tuple[float, ...] = (
+            free_cpu,
+            free_memory,
+            wholes,
+            room,
+            entry.size_mib,
+            entry.layout,
+        )
+        of_node += (useful, penalty, entry.position)
         for opening in dict.fromkeys(open_cards) or (_NO_CARD,):
-            spot = self._vacant.pop() if self._vacant else self._new_spot()
-            self.table[:, spot] = (*opening[:6], *of_node, useful, penalty, entry.position)
-            self._kind_of_spot[spot] = opening.kind
+            group.spots.append(spot := self.table.add(*opening[:6], *of_node))
             self.owners[spot] = group, -1 if opening is _NO_CARD else openings.index(opening)
-            group.spots.append(spot)
 
     def _note_first(self, group: Group) -> None:
         for spot in group.spots:
-            self.table[FIRST, spot] = group.members[0]
-
-    def _new_spot(self) -> int:
-        if len(self.owners) == self.table.shape[1]:
-            self.table = np.concatenate((self.table, self.table), axis=1)
-            self._kind_of_spot = np.concatenate((self._kind_of_spot, self._kind_of_spot))
-        self.owners.append(None)
-        return len(self.owners) - 1
+            self.table.rows[spot, FIRST] = group.members[0]
 
 
 def _flattened(lists: Sequence[list[int]]) -> tuple[Ints, Ints]:

@@ -14,7 +14,7 @@ from gpuslice.core.spots import STEPS
 RATIO_STEPS = 256
 
 # A hole is worth half of what it gets after a wait of so many pods for each card of the cluster.
-_PATIENCE = 0.2
+_PATIENCE = 0.25
 _LEAST_CARDS = 50
 # A size hardly counts once there are this many rival holes for each card's worth of its requests.
 _RIVALS = 0.3
