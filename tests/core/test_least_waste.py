@@ -123,21 +123,22 @@ def test_with_nothing_to_go_by_it_is_best_fit():
 def test_it_notices_when_pods_leave_and_when_they_stop():
     ledger = Ledger(node(*[80000] * 8, name=f"n{at}") for at in range(4))
     index = spots.Spots(ledger)
-    learner, pod = Learner(index), wants(1000)
+    learner, pod = Learner(index, ledger.turnover), wants(1000)
 
-    def weights_after(keys):
-        for key in keys:
-            ledger.release(key)
+    def weights_after(steps):
+        for leaves, comes in steps:
+            ledger.release(str(leaves))
             index.catch_up()
-            ledger.book(key, booking_of(pod, place(ledger.states()[::-1], pod, FirstFit())))
+            ledger.book(str(comes), booking_of(pod, place(ledger.states(), pod, FirstFit())))
             index.catch_up()
             learner.learn(pod)
             tables = learner.tables()
         return tables.weights
 
-    assert weights_after(map(str, range(40))) == STAYING
-    assert weights_after(map(str, [*range(40)] * 3)).waste == LEAVING.waste
-    assert weights_after(map(str, range(40, 400))).waste > 0.9 * STAYING.waste
+    assert weights_after((None, at) for at in range(40)) == STAYING
+    assert weights_after((at % 40, at % 40) for at in range(120)) == STAYING  # they only move
+    assert weights_after((at, at + 40) for at in range(120)).waste == LEAVING.waste
+    assert weights_after((None, at) for at in range(200, 560)).waste > 0.9 * STAYING.waste
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -147,7 +148,7 @@ def test_a_spot_costs_what_its_node_does(seed):
     nodes = [some_node(chance, f"n{at}") for at in range(25)]
     ledger = Ledger(nodes)
     index = spots.Spots(ledger)
-    learner, compared = Learner(index), 0
+    learner, compared = Learner(index, ledger.turnover), 0
     for step in range(120):
         learner.learn(some_pod(chance, nodes))
         pod = wants(chance.choice([1000, 6000]), 2, 9000, compute=chance.choice([0, 30]))
@@ -172,7 +173,7 @@ def test_a_spot_costs_what_its_node_does(seed):
 def test_every_table_is_finite_whatever_was_asked_for():
     nodes = [node(1, name="a"), node(1 << 40, name="b"), node(None, name="c"), node(name="d")]
     index = spots.Spots(Ledger(nodes))
-    learner = Learner(index)
+    learner = Learner(index, Ledger().turnover)
     for pod in (wants(1, cpus=1 << 50), wants(1 << 60), wants(cards=16), wants(5, compute=100)):
         learner.learn(pod)
     index.catch_up()

@@ -12,6 +12,7 @@ from gpuslice.core.requests import PodRequest
 from gpuslice.core.reserves import Reserves, reserves
 from gpuslice.core.spot_table import CPU, LAYOUT, MEMORY, WHOLES
 from gpuslice.core.spots import STEPS, Spots
+from gpuslice.core.turnover import Turnover
 
 
 @dataclass(frozen=True)
@@ -95,13 +96,14 @@ class Tables:
 
 
 class Learner:
-    def __init__(self, spots: Spots) -> None:
+    def __init__(self, spots: Spots, turnover: Turnover) -> None:
+        self._turnover = turnover
         self._spots = spots
         self._mix = Mix()
         self._tables: Tables | None = None
         self._learned = self._due = 0
         self._builds = 0
-        self._counted = (0, 0)
+        self._counted: tuple[int, int] | None = None
         self._arrivals = self._departures = 0.0
 
     def learn(self, pod: PodRequest) -> None:
@@ -111,7 +113,7 @@ class Learner:
     def tables(self) -> Tables | None:
         """None until a pod has asked for a card that exists. The index must be up to date."""
         spots = self._spots
-        events = self._learned + spots.departures
+        events = self._learned + self._turnover.departures
         if self._mix and (events >= self._due or self._builds != len(spots.layouts)):
             self._builds = len(spots.layouts)
             cards = self._make_tables()
@@ -119,11 +121,12 @@ class Learner:
         return self._tables
 
     def _weights(self) -> Weights:
-        counts = (self._spots.arrivals, self._spots.departures)
-        self._arrivals = _FADING * self._arrivals + counts[0] - self._counted[0]
-        self._departures = _FADING * self._departures + counts[1] - self._counted[1]
-        self._counted = counts
-        leaving = min(1.0, 2 * self._departures / max(self._arrivals, 1))
+        """What was booked before the first call, such as a restart's list, does not count."""
+        counts = (self._turnover.arrivals, self._turnover.departures)
+        before, self._counted = self._counted or counts, counts
+        self._arrivals = _FADING * self._arrivals + counts[0] - before[0]
+        self._departures = _FADING * self._departures + counts[1] - before[1]
+        leaving = min(1.0, 2 * max(self._departures, 0) / max(self._arrivals, 1))
         pairs = zip(astuple(STAYING), astuple(LEAVING), strict=True)
         return Weights(*(stay + leaving * (leave - stay) for stay, leave in pairs))
 

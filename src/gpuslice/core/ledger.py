@@ -14,6 +14,7 @@ from gpuslice.core.cards import FULL_COMPUTE, Alignment, Card, Node
 from gpuslice.core.grants import NO_LOAD, Grants, Load, by_card, charge, instances_of, peaks
 from gpuslice.core.mig import Instance, overlap, places, slices_of
 from gpuslice.core.quotas import NO_CHARGE, Charge
+from gpuslice.core.turnover import Turnover
 
 
 class Booking(Struct, frozen=True, kw_only=True):
@@ -124,6 +125,7 @@ class Ledger:
     def __init__(
         self, nodes: Iterable[Node] = (), bookings: Mapping[str, Booking] | None = None
     ) -> None:
+        self.turnover = Turnover()
         self._nodes = {node.name: node for node in nodes}
         self._bookings: dict[str, Booking] = {}
         self._totals: dict[str, _Totals] = {}
@@ -158,10 +160,14 @@ class Ledger:
         self.release(key)
         self._bookings[key] = booking
         self._count(key, booking, 1)
+        if booking.grants:
+            self.turnover.came(key)
 
     def release(self, key: str) -> None:
         if (booking := self._bookings.pop(key, None)) is not None:
             self._count(key, booking, -1)
+            if booking.grants:
+                self.turnover.went(key)
 
     def state(self, name: str) -> NodeState:
         if name not in self._states:

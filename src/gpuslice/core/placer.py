@@ -43,7 +43,7 @@ class Placer:
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
         self._ledger = ledger
         self._spots = Spots(ledger)
-        self._learner = Learner(self._spots)
+        self._learner = Learner(self._spots, ledger.turnover)
         self._policy = policy
         self._census: Census | None = None
         self._needs = lru_cache(4096)(lambda _, *asked: self._spots.kinds.needs(*asked))

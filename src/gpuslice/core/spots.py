@@ -97,7 +97,6 @@ class Spots:
         self.table = SpotTable()
         self.owners: dict[int, tuple[Group, int]] = {}  # of each spot, with a card's place
         self._appraise: Appraise | None = None
-        self.arrivals = self.departures = 0  # of tenants, on nodes that were known already
         self._ledger = ledger
         self._changed = ledger.follow()
         self._positions = count()
@@ -151,10 +150,6 @@ class Spots:
                 if card != before:
                     openings[at] = opening_of(card, entry.kinds[at])
                     entry.room_mib += card.room_mib - before.room_mib
-                    if (more := card.booked.tenants - before.booked.tenants) > 0:
-                        self.arrivals += more
-                    else:
-                        self.departures -= more
             self._leave(entry)
         else:
             if entry is not None:
