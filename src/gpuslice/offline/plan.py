@@ -22,9 +22,9 @@ from gpuslice.dialects.quotas import UnreadableQuota
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube import resources
 from gpuslice.kube.objects import Pod
+from gpuslice.kube.selectors import unselected, untolerated
 from gpuslice.offline.cluster import Cluster
 from gpuslice.offline.manifests import PodTemplate, with_suffix
-from gpuslice.offline.selectors import unselected, untolerated
 
 # The nodes that a pod may go to, in order, and how many it may not for each reason.
 _Candidates = tuple[dict[str, None], Counter[str]]
