@@ -1,7 +1,8 @@
 """Calls to the API server: lightkube's credentials, with our own small structs on the wire."""
 
 import os
-from collections.abc import AsyncIterator, Mapping
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -16,6 +17,8 @@ from gpuslice.files.reading import read_utf8
 from gpuslice.kube.objects import Pod
 
 T = TypeVar("T")
+# Given the server and its TLS context. None leaves the connections to httpx.
+Transport = Callable[[str, ssl.SSLContext], httpx.AsyncBaseTransport | None]
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
@@ -72,13 +75,15 @@ class Api:
         self._client = client
 
     @classmethod
-    def connect(cls) -> Self:
+    def connect(cls, transport: Transport = lambda *_: None) -> Self:
         """With the pod's service account, or else the current kubeconfig."""
         params = client_adapter.ConnectionParams(timeout=httpx.Timeout(_TIMEOUT_SECONDS))
         try:
             config = _credentials().get()
             assert config is not None
-            return cls(client_adapter.AsyncClient(config, params))
+            options = params.httpx_params(config)
+            options["transport"] = transport(options["base_url"], options["verify"])
+            return cls(httpx.AsyncClient(**options))
         except InputError as error:
             raise InputError(f"no usable kubeconfig or service account: {error}") from error
         except Exception as error:  # lightkube lets any parsing error of a kubeconfig through
@@ -119,13 +124,22 @@ class Api:
     ) -> tuple[list[T], str]:
         """Every object, and the resource version to watch from."""
         items: list[T] = []
+        version = ""
+        async for page, version in self.pages(path, shape, selector):  # noqa: B007
+            items += page
+        return items, version
+
+    async def pages(
+        self, path: str, shape: type[T], selector: Mapping[str, str] | None = None
+    ) -> AsyncIterator[tuple[Sequence[T], str]]:
+        """The same in parts, all of one moment."""
         params = {**(selector or {}), "limit": str(_PAGE_SIZE)}
         while True:
             body = await self._call("GET", path, params=params)
             page: _Page[T] = _decode(body, _Page[shape])  # type: ignore[valid-type]
-            items += page.items
+            yield page.items, page.metadata.resource_version
             if not page.metadata.next_page:
-                return items, page.metadata.resource_version
+                return
             params["continue"] = page.metadata.next_page
 
     async def watch(

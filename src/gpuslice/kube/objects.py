@@ -37,12 +37,17 @@ class EnvVar(_Object):
     name: str = ""
 
 
+class Port(_Object):
+    host_port: int = 0
+
+
 class Container(_Object):
     name: str
     resources: Resources = field(default_factory=Resources)
     restart_policy: str = ""
     security_context: SecurityContext = field(default_factory=SecurityContext)
     env: list[EnvVar] = []
+    ports: list[Port] = []
 
 
 class Requirement(_Object):
@@ -72,10 +77,16 @@ class NodeAffinity(Preferences):
     )
 
 
+class PodAffinity(Preferences):
+    required: list[Any] = field(
+        default_factory=list, name="requiredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
 class Affinity(_Object):
     node_affinity: NodeAffinity = field(default_factory=NodeAffinity)
-    pod_affinity: Preferences = field(default_factory=Preferences)
-    pod_anti_affinity: Preferences = field(default_factory=Preferences)
+    pod_affinity: PodAffinity = field(default_factory=PodAffinity)
+    pod_anti_affinity: PodAffinity = field(default_factory=PodAffinity)
 
 
 class SpreadConstraint(_Object):
@@ -102,11 +113,19 @@ class PodSpec(_Object):
     topology_spread_constraints: list[SpreadConstraint] = []
     overhead: dict[str, Quantity] = {}
     resources: Resources = field(default_factory=Resources)
+    priority: int = 0
+    scheduling_gates: list[Any] = []
+    resource_claims: list[Any] = []
 
 
 class ContainerStatus(_Object):
     container_id: str = field(default="", name="containerID")
     name: str = ""
+
+
+class Condition(_Object):
+    type: str = ""
+    reason: str = ""
 
 
 class PodStatus(_Object):
@@ -116,6 +135,8 @@ class PodStatus(_Object):
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
     ephemeral_container_statuses: list[ContainerStatus] = []
+    conditions: list[Condition] = []
+    nominated_node_name: str = ""
 
 
 class Pod(_Object):
@@ -138,6 +159,23 @@ class Pod(_Object):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def found_unschedulable(self) -> bool:
+        """kube-scheduler has tried it and failed, perhaps without asking us."""
+        return any(
+            each.type == "PodScheduled" and each.reason in ("Unschedulable", "SchedulerError")
+            for each in self.status.conditions
+        )
+
+    @property
+    def has_soft_preferences(self) -> bool:
+        affinity = self.spec.affinity
+        kinds = (affinity.node_affinity, affinity.pod_affinity, affinity.pod_anti_affinity)
+        return any(kind.preferred for kind in kinds) or any(
+            constraint.when_unsatisfiable == "ScheduleAnyway"
+            for constraint in self.spec.topology_spread_constraints
+        )
 
     @property
     def admitted(self) -> bool:

@@ -2,20 +2,44 @@
 
 import math
 from collections.abc import Collection, Mapping
-from fractions import Fraction
+from functools import lru_cache
 
 from gpuslice.core.errors import InputError, InvalidRequest
 from gpuslice.core.requests import CpuWish, Role
 from gpuslice.core.units import MIB, Quantity, parse_quantity
-from gpuslice.kube.objects import Container, Pod, Resources
+from gpuslice.kube.objects import Container, KubeNode, Pod, Resources
+
+# Amounts are whole billionths, as in Kubernetes. Fractions are too slow for every pod of a cluster.
+_ONE = 10**9
+_MILLI = 10**6
 
 
 def cpu_milli(pod: Pod) -> int:
-    return math.ceil(_requested(pod, "cpu") * 1000)
+    return -(-_requested(pod, "cpu") // _MILLI)
 
 
 def host_memory_mib(pod: Pod) -> int:
-    return math.ceil(_requested(pod, "memory") / MIB)
+    return -(-_requested(pod, "memory") // (MIB * _ONE))
+
+
+def host_needs(pod: Pod) -> tuple[int, int]:
+    """Both, for a caller that leaves unusable amounts to kube-scheduler."""
+    try:
+        return cpu_milli(pod), host_memory_mib(pod)
+    except InvalidRequest:
+        return 0, 0
+
+
+def host_offer(node: KubeNode) -> tuple[int | None, int | None]:
+    """The same two that a node has for pods, where it says so."""
+
+    def offered(resource: str, unit: int) -> int | None:
+        try:
+            return _billionths(node.status.allocatable[resource]) // unit
+        except (KeyError, InputError):
+            return None
+
+    return offered("cpu", _MILLI), offered("memory", MIB * _ONE)
 
 
 def cpu_wishes(pod: Pod, with_cards: Collection[str] = ()) -> tuple[CpuWish, ...]:
@@ -29,9 +53,9 @@ def cpu_wishes(pod: Pod, with_cards: Collection[str] = ()) -> tuple[CpuWish, ...
     except InvalidRequest:
         return ()  # no node has that much
     return tuple(
-        CpuWish(int(count), role, container.name in with_cards)
+        CpuWish(count // _ONE, role, container.name in with_cards)
         for container, role in pod.containers()
-        if (count := _of_container(container, "cpu")).denominator == 1
+        if (count := _of_container(container, "cpu")) % _ONE == 0
     )
 
 
@@ -46,12 +70,12 @@ def _is_guaranteed(container: Container, resource: str) -> bool:
     )
 
 
-def _of_container(container: Container, resource: str) -> Fraction:
+def _of_container(container: Container, resource: str) -> int:
     return _amount(_asked(container.resources), resource, f"container {container.name}")
 
 
-def _requested(pod: Pod, resource: str) -> Fraction:
-    running = peak = Fraction(0)
+def _requested(pod: Pod, resource: str) -> int:
+    running = peak = 0
     for container, role in pod.containers():
         amount = _of_container(container, resource)
         peak = max(peak, running + amount)
@@ -68,8 +92,13 @@ def _asked(resources: Resources) -> dict[str, Quantity]:
     return {**resources.limits, **resources.requests}
 
 
-def _amount(amounts: Mapping[str, Quantity], resource: str, place: str) -> Fraction:
+def _amount(amounts: Mapping[str, Quantity], resource: str, place: str) -> int:
     try:
-        return parse_quantity(amounts.get(resource, 0))
+        return _billionths(amounts.get(resource, 0))
     except InputError as error:
         raise InvalidRequest(f"{place}: {resource}: {error}") from error
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _billionths(quantity: Quantity) -> int:
+    return math.ceil(parse_quantity(quantity) * _ONE)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Generic, NoReturn, TypeVar
 
@@ -20,11 +21,9 @@ _MOST_BACKOFF_SECONDS = 2.0
 
 
 @dataclass(kw_only=True)
-class Watch(Generic[T]):
+class _Follower(ABC, Generic[T]):
     path: str
     shape: type[T]
-    # Gets everything that exists, and the monotonic time at which the list was asked for.
-    on_list: Callable[[list[T], float], None]
     on_change: Callable[[T], None]
     on_delete: Callable[[T], None]
     selector: Mapping[str, str] = field(default_factory=dict)
@@ -35,6 +34,7 @@ class Watch(Generic[T]):
         while True:
             try:
                 version = await self._list(api)
+                self.listed.set()
                 backoff = 0.25
                 await self._follow(api, version)
             except ApiError as error:
@@ -42,12 +42,12 @@ class Watch(Generic[T]):
                 await asyncio.sleep(backoff)
                 backoff = min(backoff * 2, _MOST_BACKOFF_SECONDS)
 
+    @abstractmethod
     async def _list(self, api: Api) -> str:
-        asked_at = time.monotonic()
-        items, version = await api.list(self.path, self.shape, self.selector)
-        self.on_list(items, asked_at)
-        self.listed.set()
-        return version
+        """Returns the resource version to watch from."""
+
+    def _saw(self, item: T) -> None:
+        """Before each event's callback."""
 
     async def _follow(self, api: Api, version: str) -> None:
         relist_at = time.monotonic() + _RELIST_SECONDS
@@ -55,8 +55,52 @@ class Watch(Generic[T]):
             events = api.watch(self.path, self.shape, self.selector, version, _WATCH_SECONDS)
             async for kind, item in events:
                 version = item.metadata.resource_version
-                if kind == "DELETED":
-                    self.on_delete(item)
-                elif kind != "BOOKMARK":
-                    self.on_change(item)
+                if kind != "BOOKMARK":
+                    self._saw(item)
+                    (self.on_delete if kind == "DELETED" else self.on_change)(item)
             await asyncio.sleep(0.1)  # a proxy that ends every watch at once must not make us spin
+
+
+@dataclass(kw_only=True)
+class Watch(_Follower[T]):
+    # Gets everything that exists, and the monotonic time at which the list was asked for.
+    on_list: Callable[[list[T], float], None]
+
+    async def _list(self, api: Api) -> str:
+        asked_at = time.monotonic()
+        items, version = await api.list(self.path, self.shape, self.selector)
+        self.on_list(items, asked_at)
+        return version
+
+
+@dataclass(kw_only=True)
+class PagedWatch(_Follower[T]):
+    """For a collection too large to hold at once, or to go through without a pause."""
+
+    key: Callable[[T], str]
+    # Gets the objects of each page, but not those that have not changed since the last list.
+    on_page: Callable[[Sequence[T]], None]
+    # Gets the keys of everything that exists, and the time at which the list was asked for.
+    on_listed: Callable[[Set[str], float], None]
+    _versions: dict[str, str] = field(default_factory=dict, init=False)
+
+    async def _list(self, api: Api) -> str:
+        asked_at = time.monotonic()
+        # A list that breaks off leaves nothing to compare with, so the next is read in full.
+        before, self._versions = self._versions, {}
+        versions, version = {}, ""
+        async for page, version in api.pages(self.path, self.shape, self.selector):  # noqa: B007
+            changed = []
+            for item in page:
+                key, own = self.key(item), item.metadata.resource_version
+                versions[key] = own
+                if before.pop(key, None) != own:
+                    changed.append(item)
+            self.on_page(changed)
+        self._versions = versions
+        self.on_listed(versions.keys(), asked_at)
+        return version
+
+    def _saw(self, item: T) -> None:
+        # After etcd is restored from a backup, a list can go back to a version that we have left.
+        self._versions.pop(self.key(item), None)

@@ -1,0 +1,69 @@
+"""aiohttp's connections under an httpx client, which lightkube's credentials need.
+
+httpx's own pool goes through all its connections for each waiting call, and a burst has hundreds.
+"""
+
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import httpx2 as httpx
+from yarl import URL
+
+_MOST_CONNECTIONS = 32  # each costs both ends a TLS handshake
+
+
+def pooled(server: str, tls: ssl.SSLContext) -> httpx.AsyncBaseTransport | None:
+    """None where a proxy may be meant, as httpx knows more kinds of them."""
+    url = httpx.URL(server)
+    if getproxies().keys() & {url.scheme, "all"} and not proxy_bypass(url.host):
+        return None
+    return _Transport(tls)
+
+
+class _Transport(httpx.AsyncBaseTransport):
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=tls, limit=_MOST_CONNECTIONS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        seconds = request.extensions["timeout"]
+        with _as_httpx_errors():
+            reply = await self._session.request(
+                request.method,
+                URL(str(request.url), encoded=True),
+                headers=request.headers.multi_items(),
+                data=await request.aread() or None,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(connect=seconds["pool"], sock_read=seconds["read"]),
+            )
+        return httpx.Response(reply.status, headers=reply.raw_headers, stream=_Body(reply))
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        self._reply = reply
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with _as_httpx_errors():
+            while chunk := await self._reply.content.readany():
+                yield chunk
+
+    async def aclose(self) -> None:
+        self._reply.release()
+
+
+@contextmanager
+def _as_httpx_errors() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
+        raise httpx.TransportError(str(error) or type(error).__name__) from error
