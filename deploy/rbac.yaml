@@ -18,6 +18,8 @@ rules:
   - {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
+  # To nominate nodes. Without it a long queue is only bound slower.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

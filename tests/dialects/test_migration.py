@@ -82,9 +82,9 @@ def test_the_scheduler_books_them_by_their_records(system, node_first):
 def test_a_list_finds_them_and_frees_those_that_it_lacks():
     scheduler = Scheduler(node(8000, 8000))
     pods = [typed(raw) for system in ("kai", "aliyun") for raw in ON_SECOND_CARD[system]]
-    scheduler.books.list_pods(pods, 0)
+    scheduler.list_pods(pods, 0)
     assert scheduler.booked() == [0, 10240]
-    scheduler.books.list_pods(pods[:2], 0)
+    scheduler.list_pods(pods[:2], 0)
     scheduler.wait(10)
     assert scheduler.booked() == [0, 5120]
 
@@ -104,7 +104,7 @@ def test_one_on_an_unknown_card_closes_its_node_at_both_guards(raw, tmp_path):
 def test_one_that_has_gone_stays_gone_and_a_group_goes_unknown_with_its_reservation(phase):
     scheduler = Scheduler(node(8000, 8000))
     share, reservation, other = map(typed, ON_SECOND_CARD["kai"] + ON_SECOND_CARD["aliyun"])
-    scheduler.books.list_pods([share, reservation, other], 0)
+    scheduler.list_pods([share, reservation, other], 0)
     other.status.phase = reservation.status.phase = phase
     scheduler.books.forget_pod(other)
     scheduler.books.forget_pod(reservation)
@@ -120,9 +120,7 @@ def test_all_of_hamis_cores_keep_the_card_and_kais_init_container_its_share():
     early["spec"]["initContainers"] = [asking({}, "first")]
     alone = by_hami(hami("alone", 100, cores=100), f"{FIRST},NVIDIA,100,100:;")
     scheduler = Scheduler(node(8000, 8000))
-    scheduler.books.list_pods(
-        map(typed, [alone, by_kai(early, "g"), kai_reservation("g", SECOND)]), 0
-    )
+    scheduler.list_pods(map(typed, [alone, by_kai(early, "g"), kai_reservation("g", SECOND)]), 0)
     assert (scheduler.booked(), scheduler.filter(pod("p", 5001))) == ([100, 3000], [])
 
 
@@ -135,7 +133,7 @@ def test_with_one_card_the_card_is_known():
 def test_tencent_and_aliyun_number_cards_by_their_device_files():
     swapped = tuple(replace(card, minor=1 - card.index) for card in cards(8000, 8000))
     scheduler = Scheduler(Node("a", swapped))
-    scheduler.books.list_pods(map(typed, ON_SECOND_CARD["tencent"] + ON_SECOND_CARD["aliyun"]), 0)
+    scheduler.list_pods(map(typed, ON_SECOND_CARD["tencent"] + ON_SECOND_CARD["aliyun"]), 0)
     assert scheduler.booked() == [10240, 0]
 
 

@@ -9,7 +9,7 @@ from gpuslice.core.errors import InvalidRequest
 from gpuslice.kube.annotations import Lingering, read_assignment
 from gpuslice.kube.objects import KubeNode, ResourceQuota
 from gpuslice.scheduler.admission import Rules
-from gpuslice.scheduler.extender import Refused
+from gpuslice.scheduler.chooser import Refused
 from tests.builders import cards, container, kube_node, manifest, node
 from tests.dialects.others import (
     admitted,

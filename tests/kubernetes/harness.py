@@ -4,12 +4,15 @@ import asyncio
 
 import msgspec
 
+from gpuslice.core.placer import Placer
 from gpuslice.core.policies import BestFit
 from gpuslice.files import stored
 from gpuslice.kube.annotations import ASSIGNMENT, STEERED, Steered
 from gpuslice.kube.objects import Lease, Metadata
 from gpuslice.scheduler.books import Books
-from gpuslice.scheduler.extender import Extender, Refused
+from gpuslice.scheduler.chooser import Chooser, Refused
+from gpuslice.scheduler.extender import Extender
+from gpuslice.scheduler.nominator import Nominator
 from gpuslice.scheduler.steering import Steerer
 from tests.builders import kube_node
 
@@ -26,6 +29,21 @@ def bound(pod, node, assignment=None):
     return pod
 
 
+class Recording(Placer):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.learned = []
+        self.asked = []
+
+    def learn(self, pod):
+        self.learned.append(pod)
+        super().learn(pod)
+
+    def place(self, pod, *arguments):
+        self.asked.append(pod)
+        return super().place(pod, *arguments)
+
+
 class Scheduler:
     def __init__(self, *nodes, patience=60):
         self.now = 0.0
@@ -37,11 +55,21 @@ class Scheduler:
         self.steers = []
         self.steerer = Steerer(self._ask, patience)
         self.books = Books(lambda: self.now, self.roomier.add)
-        self.extender = Extender(
-            self.books, lambda n: n not in self.silent, BestFit(), self._send, self.steerer
-        )
+        self.placer = Recording(self.books.ledger, BestFit())
+        chooser = Chooser(self.books, self.placer, lambda: self.books.nodes() - self.silent)
+        self.nominator = Nominator(self.books, chooser, lambda: None)
+        self.extender = Extender(self.books, chooser, self.nominator, self._send, self.steerer)
         for node in nodes:
-            self.books.see_node(kube_node(node))
+            self.see_node(kube_node(node))
+
+    def see_node(self, node):
+        self.books.see_node(node)
+        self.nominator.selections.see_node(node)
+
+    def list_pods(self, pods, asked_at):
+        pods = list(pods)
+        self.books.see_listed(pods)
+        self.books.end_list({pod.metadata.uid for pod in pods}, asked_at)
 
     async def _ask(self, node, steer):
         self.steers.append(steer)
@@ -57,9 +85,13 @@ class Scheduler:
         if self.failure:
             raise self.failure
 
-    def filter(self, pod):
+    def nominate(self):
+        """Every write that is due, as the pod's name and the node."""
+        return {each.pod.name: node for each, node in iter(self.nominator.next_write, None)}
+
+    def filter(self, pod, names=None):
         try:
-            return self.extender.filter(pod, self.names)
+            return self.extender.filter(pod, names or self.names)
         except Refused as refusal:
             self.reason = str(refusal)
             return []
@@ -77,6 +109,7 @@ class Scheduler:
     def wait(self, seconds):
         self.now += seconds
         self.books.expire()
+        self.nominator.expire()
 
     def booked(self):
         return [c.booked.memory_mib for state in self.books.ledger.states() for c in state.cards]

@@ -13,10 +13,10 @@ from gpuslice.kube.objects import (
     NodeStatus,
     Resources,
 )
-from gpuslice.scheduler.extender import Refused
+from gpuslice.scheduler.chooser import Refused
 from gpuslice.scheduler.heartbeats import Heartbeats
 from tests.builders import container, kube_node, node, pod
-from tests.kubernetes.harness import Scheduler, bound
+from tests.kubernetes.harness import Scheduler, bound, copied
 
 SPREAD = {"topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}]}
 
@@ -34,7 +34,7 @@ def test_hami_2923_the_next_list_frees_a_pod_whose_delete_was_lost():
     scheduler.wait(3600)
     waiter = pod("waiter", 1000)
     assert scheduler.filter(waiter) == []
-    scheduler.books.list_pods([waiter], scheduler.now)
+    scheduler.list_pods([waiter], scheduler.now)
     scheduler.wait(4)
     assert scheduler.filter(waiter) == ["a"]
 
@@ -51,6 +51,26 @@ def test_hami_1368_a_waiter_is_woken_once_and_only_if_it_fits():
     assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == []
 
 
+def test_new_room_is_tried_once_for_waiters_that_are_alike():
+    scheduler = Scheduler(node(8000))
+    holder = scheduler.run(pod("holder", 8000))
+    replicas = [pod(f"replica-{n}", 3000) for n in range(20)]
+    picky = pod("picky", 3000, annotations={"gpuslice.io/models": "H100"})
+    for each in (*replicas, picky):
+        assert scheduler.filter(each) == []
+    scheduler.extender.forget_pod(replicas.pop().metadata.uid)
+    holder.status.phase = "Succeeded"
+    scheduler.books.see_pod(holder)
+    scheduler.placer.asked.clear()
+    assert scheduler.extender.take_waiters_that_fit(["a"]) == replicas
+    assert len(scheduler.placer.asked) == 2
+
+    edited = copied(picky)
+    edited.metadata.annotations["gpuslice.io/models"] = "L40S"
+    scheduler.extender.see_unbound(edited)
+    assert scheduler.extender.take_waiters_that_fit(["a"]) == [edited]
+
+
 def test_an_unbound_booking_counts_once_and_expires():
     scheduler = Scheduler(node(8000))
     slow = pod("slow", 5000)
@@ -63,13 +83,27 @@ def test_an_unbound_booking_counts_once_and_expires():
     assert scheduler.booked() == [5000]
 
 
+def test_each_promise_runs_out_at_its_own_time():
+    scheduler = Scheduler(node(8000))
+    renewed, left, unsure = pod("renewed", 1000), pod("left", 2000), pod("unsure", 4000)
+    scheduler.failure = ApiError("timed out")
+    with pytest.raises(ApiError):
+        scheduler.bind(unsure, scheduler.filter(unsure)[0])
+    for each in (renewed, left, renewed):
+        scheduler.filter(each)
+        scheduler.wait(10)
+    for seconds, booked in ((5, 7000), (10, 5000), (10, 4000), (40, 0)):
+        scheduler.wait(seconds)
+        assert scheduler.booked() == [booked]
+
+
 def test_a_list_asked_for_before_a_binding_does_not_drop_it():
     scheduler = Scheduler(node(8000))
     new = pod("new", 5000)
     scheduler.wait(1)
     scheduler.bind(new, scheduler.filter(new)[0])
     for stale in ([], [new]):
-        scheduler.books.list_pods(stale, asked_at=0)
+        scheduler.list_pods(stale, asked_at=0)
         scheduler.wait(3600)
         assert scheduler.booked() == [5000]
 
@@ -104,7 +138,7 @@ def test_soft_preferences_get_every_fitting_node_and_book_at_bind():
     scheduler = Scheduler(node(9000), node(8000, name="b"), node(1000, name="c"))
     first, second = pod("first", 5000, **SPREAD), pod("second", 5000, **SPREAD)
     assert scheduler.filter(first) == scheduler.filter(second) == ["a", "b"]
-    assert scheduler.extender.prioritize(first, ["a", "b"]) == {"a": 0, "b": 2}
+    assert scheduler.extender.prioritize(first, ["a", "b"]) == {"b": 2}
     scheduler.bind(first, "b")
     with pytest.raises(Refused):
         scheduler.bind(second, "b")

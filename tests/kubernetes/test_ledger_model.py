@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gpuslice.kube.api import ApiError
-from gpuslice.scheduler.extender import Refused
+from gpuslice.scheduler.chooser import Refused
 from tests.builders import container, node, pod
 from tests.kubernetes.harness import Scheduler, copied
 
@@ -166,7 +166,7 @@ class Cluster(RuleBasedStateMachine):
     def relist(self):
         self.events.clear()
         self.scheduler.now += 0.001
-        self.scheduler.books.list_pods(map(copied, self.pods.values()), self.scheduler.now)
+        self.scheduler.list_pods(map(copied, self.pods.values()), self.scheduler.now)
 
     @rule()
     def restart(self):

@@ -17,7 +17,7 @@ from gpuslice.files import stored
 from gpuslice.kube.annotations import STEER, STEERED, Steer, Steered
 from gpuslice.kube.objects import Lease, Metadata, Pod
 from gpuslice.kube.resources import cpu_wishes
-from gpuslice.scheduler.extender import Refused
+from gpuslice.scheduler.chooser import Refused
 from tests.builders import cards, container, guaranteed, kube_node, manifest, pod
 from tests.core.desk import Desk
 from tests.kubernetes.harness import Scheduler, bound

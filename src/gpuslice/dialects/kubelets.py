@@ -33,10 +33,14 @@ def would_fail(kubelet: Kubelet, pod: Pod) -> str | None:
     """A phrase that completes "2 nodes ..."."""
     if kubelet.knows and (clashing := kubelet.knows & foreign_limits(pod).keys()):
         return f"whose kubelet still has {min(clashing)} from another device plugin"
-    if kubelet.checks_init_containers and any(
+    if kubelet.checks_init_containers and has_init_share(pod):
+        return "whose kubelet 1.30 fails init containers and sidecars with a share"
+    return None
+
+
+def has_init_share(pod: Pod) -> bool:
+    return any(
         key.startswith(_SHARES) and not is_zero(value)
         for each in pod.spec.init_containers
         for key, value in each.resources.limits.items()
-    ):
-        return "whose kubelet 1.30 fails init containers and sidecars with a share"
-    return None
+    )

@@ -4,14 +4,19 @@ A pod's booking comes from the first of these that exists:
 
 1. the pod, bound and not finished, whichever system placed it;
 2. its node's inventory, which lists deleted pods whose processes live;
-3. our promise, made in `filter` or `bind` and not yet seen on the watch;
+3. our promise, made ahead of `filter`, in it or in `bind`, and not yet seen on the watch;
 4. its last booking, for a moment after a forced delete, until the agent can publish (2).
+
+Our pods' bookings have their CPU and host memory. Any other pod has a booking for those alone.
 """
 
 import enum
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from gpuslice.core.cards import Node
 from gpuslice.core.ledger import Booking, Ledger
@@ -24,6 +29,7 @@ from gpuslice.dialects.records.nodes import NodeCards, our_cards, recorded_cards
 from gpuslice.files.stored import UnreadableRecord
 from gpuslice.kube.annotations import read_inventory
 from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.kube.resources import host_needs, host_offer
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +37,7 @@ FORCED_DELETE_SECONDS = 3.0
 
 
 class Stage(enum.Enum):
+    NOMINATED = enum.auto()  # the nominator ends these
     CHOSEN = enum.auto()
     BINDING = enum.auto()
     BOUND = enum.auto()
@@ -50,7 +57,7 @@ class Promise:
     @property
     def sent(self) -> bool:
         """A Binding has gone out, and may take or have taken effect."""
-        return self.stage is not Stage.CHOSEN
+        return self.stage not in (Stage.NOMINATED, Stage.CHOSEN)
 
 
 class Books:
@@ -59,20 +66,24 @@ class Books:
         self.ledger = Ledger()
         self.quotas = Quotas()
         self.kubelets: dict[str, Kubelet] = {}
+        self.nodes_by_kubelet: dict[Kubelet, set[str]] = {}
         self.clock = clock
         self._on_room = on_room
         self._bound: dict[str, Booking] = {}
         self._lingering: dict[str, Booking] = {}
         self._lingering_on: dict[str, set[str]] = {}
         self._promises: dict[str, Promise] = {}
-        self._leaving: dict[str, tuple[Booking, float]] = {}
+        # These two are in the order in which their entries run out.
+        self._expiring = {stage: OrderedDict[str, float]() for stage in _LIFETIME_SECONDS}
+        self._leaving: OrderedDict[str, tuple[Booking, float]] = OrderedDict()
+        self._others: set[str] = set()
         self._cards: dict[str, NodeCards] = {}
         self._guests: dict[str, dict[str, Guest]] = {}
+        self._listed_guests_on: set[str] = set()
         self._eased: set[str] = set()
 
-    def keep_only_nodes(self, names: Set[str]) -> None:
-        for name in self._cards.keys() - names:
-            self.forget_node(name)
+    def nodes(self) -> Set[str]:
+        return self._cards.keys()
 
     def see_node(self, kube_node: KubeNode) -> None:
         name = kube_node.metadata.name
@@ -89,11 +100,11 @@ class Books:
         if inventory is None:
             self._close_node(name)
             return
-        node = Node(name, inventory.cards, alignment=inventory.alignment)
+        node = Node(name, inventory.cards, *host_offer(kube_node), inventory.alignment)
         kubelet = kubelet_of(kube_node, inventory)
         if (node, kubelet) != (self.ledger.node(name), self.kubelets.get(name)):
             self.ledger.set_node(node)
-            self.kubelets[name] = kubelet
+            self._set_kubelet(name, kubelet)
             self._on_room(name)
         self._set_lingering(name, {each.uid: each.booking(name) for each in inventory.lingering})
 
@@ -101,18 +112,21 @@ class Books:
         self._cards.pop(name, None)
         self._close_node(name)
 
-    def list_pods(self, pods: Iterable[Pod], asked_at: float) -> None:
+    def see_listed(self, pods: Iterable[Pod]) -> None:
+        """Part of a list. Its guests are booked at the end, once for each node."""
+        self._listed_guests_on.update(pod.spec.node_name for pod in pods if self._note_pod(pod))
+
+    def end_list(self, uids: Set[str], asked_at: float) -> None:
         # A promise made since the list was asked for may be for a pod too new to be in it.
-        gone = set(self._bound)
-        gone.update(uid for uid, promise in self._promises.items() if promise.since < asked_at)
-        changed = set()
-        for pod in pods:
-            gone.discard(pod.metadata.uid)
-            if self._note_pod(pod):
-                changed.add(pod.spec.node_name)
-        for uid in gone:
-            self._drop(uid)
-        for node in changed:
+        promised = {uid for uid, promise in self._promises.items() if promise.since < asked_at}
+        for known in (self._bound, self._others, promised):
+            for uid in [uid for uid in known if uid not in uids]:
+                self._drop(uid)
+        while self._listed_guests_on:
+            node = self._listed_guests_on.pop()
+            # A list that broke off may have shown guests that were never booked, and are gone.
+            for uid in [uid for uid in self._guests.get(node, ()) if uid not in uids]:
+                self._forget_guest(node, uid)
             self._book_guests(node)
 
     def see_pod(self, pod: Pod) -> None:
@@ -138,7 +152,10 @@ class Books:
         return self._promises.get(uid)
 
     def promise(self, uid: str, booking: Booking, stage: Stage) -> None:
-        self._promises[uid] = Promise(booking, stage, self.clock())
+        self._take_promise(uid)
+        promise = self._promises[uid] = Promise(booking, stage, self.clock())
+        if stage in self._expiring:
+            self._expiring[stage][uid] = promise.since
         self._refresh(uid)
 
     def advance(self, uid: str, stage: Stage) -> None:
@@ -147,22 +164,35 @@ class Books:
             self.promise(uid, promise.booking, stage)
 
     def withdraw(self, uid: str) -> None:
-        self._promises.pop(uid, None)
+        self._take_promise(uid)
         self._refresh(uid)
 
     def expire(self) -> None:
         now = self.clock()
-        for uid, promise in list(self._promises.items()):
-            if now - promise.since > _LIFETIME_SECONDS.get(promise.stage, float("inf")):
-                self.withdraw(uid)
-        for uid, (_, since) in list(self._leaving.items()):
-            if now - since > FORCED_DELETE_SECONDS:
-                del self._leaving[uid]
-                self._refresh(uid)
+        for stage, made_at in self._expiring.items():
+            while made_at and now - next(iter(made_at.values())) > _LIFETIME_SECONDS[stage]:
+                self.withdraw(next(iter(made_at)))
+        while self._leaving and now - next(iter(self._leaving.values()))[1] > FORCED_DELETE_SECONDS:
+            self._refresh(self._leaving.popitem(last=False)[0])
+
+    def _take_promise(self, uid: str) -> Promise | None:
+        promise = self._promises.pop(uid, None)
+        if promise is not None and promise.stage in self._expiring:
+            del self._expiring[promise.stage][uid]
+        return promise
+
+    def _set_kubelet(self, name: str, kubelet: Kubelet | None) -> None:
+        if (before := self.kubelets.pop(name, None)) is not None:
+            self.nodes_by_kubelet[before].remove(name)
+            if not self.nodes_by_kubelet[before]:
+                del self.nodes_by_kubelet[before]
+        if kubelet is not None:
+            self.kubelets[name] = kubelet
+            self.nodes_by_kubelet.setdefault(kubelet, set()).add(name)
 
     def _close_node(self, name: str) -> None:
         self.ledger.remove_node(name)
-        self.kubelets.pop(name, None)
+        self._set_kubelet(name, None)
         self._set_lingering(name, {})
         del self._lingering_on[name]
 
@@ -172,17 +202,31 @@ class Books:
         uid, node = pod.metadata.uid, pod.spec.node_name
         if not node and not pod.finished:
             return False
-        self._promises.pop(uid, None)
-        if found := guest(pod):
+        self._take_promise(uid)
+        booking = holding(pod)
+        self._count_other(uid, None if booking or pod.finished else pod)
+        if booking is None and (found := guest(pod)):
             guests = self._guests.setdefault(node, {})
             before, guests[uid] = guests.get(uid), found
-            return found != before
-        if booking := holding(pod):
-            self._bound[uid] = booking
+            return found != before or uid not in self._bound
+        if booking is not None:
+            self._bound[uid] = _with_host_needs(booking, pod)
         else:
             self._bound.pop(uid, None)
         self._refresh(uid)
         return self._forget_guest(node, uid)
+
+    def _count_other(self, uid: str, pod: Pod | None) -> None:
+        """Its CPU and host memory rule out no node, so their release wakes nobody."""
+        key = f"host/{uid}"
+        booking = pod and _with_host_needs(Booking(owner="", node=pod.spec.node_name), pod)
+        if booking and (booking.cpu_milli or booking.host_memory_mib):
+            self._others.add(uid)
+            if booking != self.ledger.booking(key):
+                self.ledger.book(key, booking)
+        elif uid in self._others:
+            self._others.remove(uid)
+            self.ledger.release(key)
 
     def _forget_guest(self, node: str, uid: str) -> bool:
         guests = self._guests.get(node, {})
@@ -199,7 +243,8 @@ class Books:
 
     def _drop(self, uid: str) -> None:
         """kubelet finishes a pod before deleting it, so one that still holds cards was forced."""
-        promise = self._promises.pop(uid, None)
+        self._count_other(uid, None)
+        promise = self._take_promise(uid)
         booking = self._bound.pop(uid, None)
         if booking is not None and self._forget_guest(booking.node, uid):
             self._book_guests(booking.node)
@@ -207,6 +252,7 @@ class Books:
             booking = promise.booking
         if booking is not None and uid not in self._lingering:
             self._leaving[uid] = (booking, self.clock())
+            self._leaving.move_to_end(uid)
         self._refresh(uid)
 
     def _set_lingering(self, node: str, bookings: dict[str, Booking]) -> None:
@@ -237,3 +283,8 @@ class Books:
             self._on_room(before.node)
             if self.quotas.limits(before.namespace):
                 self._eased.add(before.namespace)
+
+
+def _with_host_needs(booking: Booking, pod: Pod) -> Booking:
+    cpu_milli, host_memory_mib = host_needs(pod)
+    return replace(booking, cpu_milli=cpu_milli, host_memory_mib=host_memory_mib)

@@ -1,6 +1,6 @@
 """The HTTP side of the webhook and the extender: bodies in, bodies out, no decisions."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -11,7 +11,8 @@ from gpuslice.core.errors import InvalidRequest
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.admission import Rules, admit
-from gpuslice.scheduler.extender import Extender, Refused
+from gpuslice.scheduler.chooser import Refused
+from gpuslice.scheduler.extender import Extender
 
 T = TypeVar("T")
 
@@ -79,11 +80,17 @@ def _denied(message: str) -> dict[str, Any]:
     return {"allowed": False, "status": {"code": 400, "message": message}}
 
 
-def extender_app(extender: Extender, is_ready: Callable[[], bool]) -> web.Application:
+def extender_app(
+    extender: Extender,
+    is_ready: Callable[[], bool],
+    pace: Callable[[], Awaitable[None]] | None = None,
+) -> web.Application:
     async def filter_nodes(request: web.Request) -> web.Response:
         asked = await _body(request, _FilterArguments)
         if not is_ready():
             return _json({"Error": _NOT_READY})
+        if pace is not None:
+            await pace()
         try:
             return _json({"NodeNames": extender.filter(asked.pod, asked.node_names)})
         except InvalidRequest as error:

@@ -1,0 +1,104 @@
+"""Where a pod can go, given the ledger, its quotas, and which agents and kubelets would take it.
+
+The policy weighs CPU and host memory, but kube-scheduler decides whether a node has enough. Our
+count of them may lag behind its own, so it never rules out a node that kube-scheduler offers.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Set
+
+from msgspec.structs import replace
+
+from gpuslice.core.ledger import Booking
+from gpuslice.core.placement import Placement
+from gpuslice.core.placer import Placer
+from gpuslice.core.requests import PodRequest
+from gpuslice.dialects.holdings import booking_for
+from gpuslice.dialects.kubelets import would_fail
+from gpuslice.dialects.quotas import UnreadableQuota
+from gpuslice.kube.objects import Pod
+from gpuslice.scheduler.books import Books
+from gpuslice.scheduler.unbound import Unbound, cards_only
+
+
+class Refused(Exception):
+    pass
+
+
+class Chooser:
+    """Its methods raise InvalidRequest for a mistaken pod, and Refused for an unusable quota."""
+
+    def __init__(self, books: Books, placer: Placer, live_agents: Callable[[], Set[str]]) -> None:
+        self._books = books
+        self._placer = placer
+        self.live_agents = live_agents
+
+    def learn(self, unbound: Unbound) -> None:
+        if not unbound.learned:
+            self._placer.learn(unbound.request())
+            unbound.learned = True
+
+    def choose(self, unbound: Unbound, offered: Set[str]) -> Booking | None:
+        """Among nodes that kube-scheduler has found to have the CPU and host memory."""
+        request = self._under_quotas(unbound)
+        found = self._place(unbound.pod, request, offered)
+        if found is None and (request.cpu_milli or request.host_memory_mib):
+            found = self._place(unbound.pod, cards_only(request), offered)
+        return None if found is None else _booking(unbound, found)
+
+    def foresee(self, unbound: Unbound, among: Set[str], but: Set[str]) -> Booking | None:
+        """Among nodes that kube-scheduler has yet to check."""
+        found = self._place(unbound.pod, self._under_quotas(unbound), among, but)
+        return None if found is None else _booking(unbound, found)
+
+    def has_cards_for(self, unbound: Unbound, among: Set[str] | None) -> bool:
+        return self._place(unbound.pod, cards_only(self._under_quotas(unbound)), among) is not None
+
+    def fitting(self, unbound: Unbound, offered: Set[str]) -> list[str]:
+        request = cards_only(self._under_quotas(unbound))
+        return self._placer.fitting(request, self._open_nodes(unbound.pod, offered)[0])
+
+    def refusal(self, unbound: Unbound, offered: Set[str]) -> Refused:
+        pod, request = unbound.pod, cards_only(self._under_quotas(unbound))
+        nodes, skipped = self._open_nodes(pod, offered)
+        return Refused(self._placer.explain(f"pod {pod.full_name}", request, nodes, skipped))
+
+    def _place(
+        self, pod: Pod, request: PodRequest, among: Set[str] | None, but: Set[str] = frozenset()
+    ) -> Placement | None:
+        live, kubelets = self.live_agents(), self._books.kubelets
+
+        def admits(name: str) -> bool:
+            return name in live and name not in but and not would_fail(kubelets[name], pod)
+
+        return self._placer.place(request, among, admits)
+
+    def _under_quotas(self, unbound: Unbound) -> PodRequest:
+        request, pod = unbound.request(), unbound.pod
+        try:
+            allowances = self._books.quotas.allowances(pod, self._books.ledger)
+        except UnreadableQuota as error:
+            raise Refused(f"pod {pod.full_name} waits because {error}") from error
+        return replace(request, allowances=allowances) if allowances else request
+
+    def _open_nodes(self, pod: Pod, offered: Set[str]) -> tuple[Set[str], Counter[str]]:
+        """Also how many are left out, and why. By whole sets, as there may be thousands."""
+        known = self._books.kubelets.keys() & offered
+        nodes = known & self.live_agents()
+        skipped = Counter[str]()
+        skipped["whose gpuslice agent is not answering"] = len(known) - len(nodes)
+        skipped["with no readable gpuslice inventory"] = len(offered) - len(known)
+        for kubelet, names in self._books.nodes_by_kubelet.items():
+            if why := would_fail(kubelet, pod):
+                skipped[why] += len(nodes & names)
+                nodes -= names
+        return nodes, +skipped
+
+
+def _booking(unbound: Unbound, placement: Placement) -> Booking:
+    request = unbound.request()
+    return replace(
+        booking_for(unbound.pod, placement.node, placement.grants),
+        cpu_milli=request.cpu_milli,
+        host_memory_mib=request.host_memory_mib,
+    )

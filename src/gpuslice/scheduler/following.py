@@ -1,0 +1,199 @@
+"""The scheduler's parts, kept up to date by its watches, and the loop that wakes waiting pods."""
+
+import asyncio
+import gc
+import logging
+import time
+from collections.abc import Sequence, Set
+
+from gpuslice.core.placer import Placer
+from gpuslice.core.policies import Policy
+from gpuslice.dialects.holdings import takes_slots
+from gpuslice.kube.annotations import AGENT_LEASE_LABEL
+from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, leases_path
+from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
+from gpuslice.kube.service import woken
+from gpuslice.kube.watch import PagedWatch, Watch
+from gpuslice.scheduler.books import Books
+from gpuslice.scheduler.chooser import Chooser
+from gpuslice.scheduler.extender import Extender
+from gpuslice.scheduler.heartbeats import Heartbeats
+from gpuslice.scheduler.nomination_writer import NominationWriter
+from gpuslice.scheduler.nominator import Nominator
+from gpuslice.scheduler.relearning import Sample
+from gpuslice.scheduler.steering import Steerer
+from gpuslice.scheduler.writes import Writes
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_GATHER_SECONDS = 0.02
+_NUDGES_AT_ONCE = 16
+_TURNED_AWAY = ("UnexpectedAdmissionError", "TopologyAffinityError")
+
+
+class Scheduler:
+    def __init__(self, api: Api, name: str, policy: Policy, namespace: str) -> None:
+        self._api = api
+        self._name = name
+        self._ready = False
+        self._roomier: set[str] = set()
+        self._room_appeared = asyncio.Event()
+        self._sample: Sample | None = Sample()
+        self._writes = writes = Writes(api, namespace)
+        self.books = books = Books(time.monotonic, self._note_room)
+        self._heartbeats = heartbeats = Heartbeats(time.monotonic, self._note_room)
+        self._placer = Placer(books.ledger, policy)
+        self._steerer = Steerer(writes.steer)
+        chooser = Chooser(books, self._placer, heartbeats.live)
+        has_work = asyncio.Event()
+        self._nominator = Nominator(books, chooser, has_work.set)
+        self.nominations = NominationWriter(api, self._nominator, has_work)
+        self.extender = Extender(books, chooser, self._nominator, writes.bind, self._steerer)
+        self._watches = (
+            PagedWatch(
+                path=NODES,
+                shape=KubeNode,
+                key=lambda node: node.metadata.name,
+                on_page=self._see_nodes,
+                on_listed=self._keep_only_nodes,
+                on_change=lambda node: self._see_nodes([node]),
+                on_delete=lambda node: self._forget_node(node.metadata.name),
+            ),
+            PagedWatch(
+                path=PODS,
+                shape=Pod,
+                key=lambda pod: pod.metadata.uid,
+                on_page=self._see_listed_pods,
+                on_listed=self._keep_only_pods,
+                on_change=self._see_pod,
+                on_delete=self._forget_pod,
+            ),
+            Watch(
+                path=leases_path(namespace),
+                shape=Lease,
+                selector={"labelSelector": AGENT_LEASE_LABEL},
+                on_list=self._list_leases,
+                on_change=self._see_lease,
+                on_delete=heartbeats.forget,
+            ),
+            Watch(
+                path=QUOTAS,
+                shape=ResourceQuota,
+                on_list=self._list_quotas,
+                on_change=self._see_quota,
+                on_delete=self._forget_quota,
+            ),
+        )
+
+    def is_ready(self) -> bool:
+        return self._ready
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for watch in self._watches:
+                tasks.create_task(watch.run(self._api))
+            for watch in self._watches:
+                await watch.listed.wait()
+            if self._sample is not None:
+                self._sample.teach(self._placer)
+                self._sample = None
+            self._placer.catch_up()
+            # Each full collection would otherwise pause for the whole ledger, which has no cycles.
+            gc.freeze()
+            self._ready = True
+            log.info("ready, with %d nodes that have cards", len(self.books.kubelets))
+            tasks.create_task(self.nominations.run())
+            while True:
+                await woken(self._room_appeared, _TICK_SECONDS)
+                self.books.expire()
+                self._nominator.expire()
+                self._placer.catch_up()  # so that changes do not pile up for one filter call
+                await self._wake_waiters()
+                await asyncio.sleep(_GATHER_SECONDS)  # one round then serves many events
+
+    def _see_nodes(self, nodes: Sequence[KubeNode]) -> None:
+        for node in nodes:
+            self.books.see_node(node)
+            self._heartbeats.see_node(node)
+            if node.metadata.name in self.books.kubelets:
+                self._nominator.selections.see_node(node)
+
+    def _keep_only_nodes(self, names: Set[str], _: float) -> None:
+        for name in self.books.nodes() - names:
+            self._forget_node(name)
+
+    def _forget_node(self, name: str) -> None:
+        self.books.forget_node(name)
+        self._nominator.selections.forget_node(name)
+
+    def _list_leases(self, leases: list[Lease], _: float) -> None:
+        self._heartbeats.list_leases(leases)
+        for lease in leases:
+            self._steerer.see(lease)
+
+    def _see_lease(self, lease: Lease) -> None:
+        self._heartbeats.see(lease)
+        self._steerer.see(lease)
+
+    def _list_quotas(self, quotas: list[ResourceQuota], _: float) -> None:
+        self.books.ease(self.books.quotas.namespaces())
+        self.books.quotas.replace_all(quotas)
+
+    def _see_quota(self, quota: ResourceQuota) -> None:
+        if self.books.quotas.see(quota):
+            self.books.ease([quota.namespace])
+
+    def _forget_quota(self, quota: ResourceQuota) -> None:
+        if self.books.quotas.forget(quota):
+            self.books.ease([quota.namespace])
+
+    def _see_listed_pods(self, pods: Sequence[Pod]) -> None:
+        self.books.see_listed(pods)
+        if self._sample is not None:
+            self._sample.offer(pods)
+        for pod in pods:
+            if self._is_ours_to_bind(pod):
+                self.extender.see_listed_unbound(pod)
+            elif pod.spec.node_name or pod.finished:
+                self.extender.forget_pod(pod.metadata.uid)
+
+    def _keep_only_pods(self, uids: Set[str], asked_at: float) -> None:
+        self.books.end_list(uids, asked_at)
+        self.extender.end_list(uids, asked_at)
+        self._roomier.update(self.books.kubelets)
+
+    def _see_pod(self, pod: Pod) -> None:
+        turned_away = pod.status.reason in _TURNED_AWAY and takes_slots(pod)
+        if turned_away and self.books.is_bound(pod.metadata.uid):
+            self._heartbeats.doubt(pod.spec.node_name)
+        self.books.see_pod(pod)
+        if self._is_ours_to_bind(pod):
+            self.extender.see_unbound(pod)
+        elif pod.spec.node_name or pod.finished:
+            self.extender.forget_pod(pod.metadata.uid)
+
+    def _forget_pod(self, pod: Pod) -> None:
+        self.books.forget_pod(pod)
+        self.extender.forget_pod(pod.metadata.uid)
+
+    def _is_ours_to_bind(self, pod: Pod) -> bool:
+        return pod.spec.scheduler_name == self._name and not (pod.spec.node_name or pod.finished)
+
+    def _note_room(self, node: str) -> None:
+        self._roomier.add(node)
+        self._room_appeared.set()
+
+    async def _wake_waiters(self) -> None:
+        """kube-scheduler cannot see cards come free, but it retries a pod that has changed."""
+        nodes, self._roomier = self._roomier, set()
+        eased = self.books.take_eased()
+        pods = self.extender.take_waiters_that_fit(nodes, eased) if nodes or eased else []
+        for start in range(0, len(pods), _NUDGES_AT_ONCE):
+            some = pods[start : start + _NUDGES_AT_ONCE]
+            sent = await asyncio.gather(*map(self._writes.nudge, some))
+            for pod, done in zip(some, sent, strict=True):
+                if not done:
+                    self.extender.keep_waiting(pod)
+                    self._roomier |= nodes
+                    self.books.ease(eased)
