@@ -1,5 +1,6 @@
 """Plain Kubernetes: a control plane and nodes, in a network namespace with no route out."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ from testbed.layouts import Layout, NodeLayout
 
 ADDRESS = "10.200.0.1"
 _ETCD = "http://127.0.0.1:2379"
+_CLONE_NEWNET = 0x40000000
 
 
 class Cluster:
@@ -29,6 +31,12 @@ class Cluster:
 
     def in_network(self, *command: str | Path) -> Command:
         return ["nsenter", f"--net=/run/netns/{self.netns}", *command]
+
+    def enter_network(self) -> None:
+        """Moves the calling thread there for good."""
+        with Path("/run/netns", self.netns).open() as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+                raise ClusterError(f"cannot enter {self.netns}: {os.strerror(ctypes.get_errno())}")
 
     def on_node(self, name: str, *command: str | Path) -> Command:
         target = str(self.daemon(name).worker())
@@ -52,6 +60,14 @@ class Cluster:
 
     def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:
         return run(self.kubectl_script, *arguments, stdin=stdin)
+
+    def admin_token(self) -> str:
+        return (self.folder / "tokens.csv").read_text().partition(",")[0]
+
+    def forget(self, resource: str) -> None:
+        """Deletes all such objects in etcd, with no admission and no grace."""
+        etcdctl = ("env", "-i", tools.program("etcdctl"), f"--endpoints={_ETCD}")
+        run(*self.in_network(*etcdctl, "del", "--prefix", f"/registry/{resource}/"))
 
     def kubelet_pid(self, name: str) -> int:
         for pid in children(self.daemon(name).worker()):
@@ -80,7 +96,8 @@ class Cluster:
         self._create_network(len(layout))
         self._write_credentials()
         self._start_api_server()
-        image.build(self.folder / "image.tar")
+        if layout:
+            image.build(self.folder / "image.tar")
         wait_for(lambda: self.kubectl("get", "--raw", "/readyz"), "the API server")
         self._start_controllers()
         for number, (name, each) in enumerate(layout.items(), 1):

@@ -37,22 +37,36 @@ class Deployment:
         self._folder = self.cluster.folder
 
     def up(self) -> None:
+        self.cluster.up(self.layout)
+        self.make_accounts()
+        self.install_admission()
+        self.start_kube_scheduler()
+        self.ensure_running()
+
+    def make_accounts(self) -> None:
         cluster = self.cluster
-        cluster.up(self.layout)
         self._apply("rbac.yaml")
         self._apply("evict-over-limit.yaml")
-        self.protect_assignments()
         for account in ("scheduler", "agent"):
             token = cluster.kubectl(
                 "-n", "gpuslice", "create", "token", account, "--duration=8760h"
             )
-            cluster.write_kubeconfig(self._kubeconfig(account), token.strip())
+            cluster.write_kubeconfig(self.kubeconfig(account), token.strip())
         run(
             *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "365"),
             *("-subj", "/CN=gpuslice", "-addext", f"subjectAltName=IP:{ADDRESS}"),
             *("-keyout", self._folder / "webhook.key", "-out", self._folder / "webhook.crt"),
         )
+
+    def install_admission(self) -> None:
+        self.protect_assignments()
         self._apply("webhook.yaml")
+
+    def remove_admission(self) -> None:
+        for name in ("protect-assignments.yaml", "webhook.yaml"):
+            self.cluster.kubectl("delete", "-f", "-", stdin=self._filled_in(name))
+
+    def start_kube_scheduler(self) -> None:
         config = self._folder / "kube-scheduler.yaml"
         config.write_text(self._filled_in("kube-scheduler.yaml"))
         flags: dict[str, object] = {
@@ -60,8 +74,7 @@ class Deployment:
             "secure-port": 0,
             "pod-max-in-unschedulable-pods-duration": "20s",
         }
-        cluster.start_program("gpuslice-kube-scheduler", "kube-scheduler", flags)
-        self.ensure_running()
+        self.cluster.start_program("gpuslice-kube-scheduler", "kube-scheduler", flags)
 
     def protect_assignments(self) -> None:
         self._apply("protect-assignments.yaml")
@@ -94,7 +107,7 @@ class Deployment:
             ),
         )
         self.cluster.start(
-            "gpuslice-scheduler", command, KUBECONFIG=str(self._kubeconfig("scheduler"))
+            "gpuslice-scheduler", command, KUBECONFIG=str(self.kubeconfig("scheduler"))
         )
 
     def start_agent(self, node: str, *more_flags: str) -> None:
@@ -102,7 +115,7 @@ class Deployment:
         flags = ["--handover", layout.handover, "--over-limit-grace", "3", *layout.agent_flags]
         flags += ["--cdi-dir", str(self._folder / node / "cdi"), *more_flags]
         command = self.on_host(node, *_GPUSLICE, "agent", *flags)
-        self.cluster.start(f"agent-{node}", command, KUBECONFIG=str(self._kubeconfig("agent")))
+        self.cluster.start(f"agent-{node}", command, KUBECONFIG=str(self.kubeconfig("agent")))
 
     def on_host(self, node: str, *command: str | Path) -> Command:
         """Runs on the node with its cards, outside any container."""
@@ -113,7 +126,7 @@ class Deployment:
             *("--cdi-dir", self._folder / node / "cdi", "--", *command),
         )
 
-    def _kubeconfig(self, account: str) -> Path:
+    def kubeconfig(self, account: str) -> Path:
         return self._folder / f"{account}.kubeconfig"
 
     def _filled_in(self, name: str) -> str:
@@ -122,7 +135,7 @@ class Deployment:
         return Template((CHECKOUT / "deploy" / name).read_text()).substitute(
             WEBHOOK_ADDRESS=_WEBHOOK,
             WEBHOOK_CA_BASE64=base64.b64encode(authority).decode(),
-            SCHEDULER_KUBECONFIG=self._kubeconfig("scheduler"),
+            SCHEDULER_KUBECONFIG=self.kubeconfig("scheduler"),
         )
 
     def _apply(self, name: str) -> None:

@@ -99,6 +99,9 @@ class Daemon:
             return None
         return int(pid) if _status(int(pid))[19:20] == [started] else None
 
+    def cpu_seconds(self) -> float:
+        return sum(map(int, _status(self.pid() or 0)[11:13])) / os.sysconf("SC_CLK_TCK")
+
     def worker(self) -> int:
         """The process itself, or its child where unshare or nsenter had to fork."""
         pid = self.pid()

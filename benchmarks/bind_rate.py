@@ -1,0 +1,253 @@
+"""How fast a burst of GPU pods is bound, beside the stock scheduler's rate for plain pods.
+
+Needs root. Run: .venv/bin/python -m benchmarks.bind_rate
+
+The API server, etcd and kube-scheduler are real. The nodes are objects with no kubelet or agent.
+The two sides take turns on one cluster, with the same client QPS, and gpuslice's webhook and
+admission policy are installed only for its own turns. Each side is timed in two ways:
+
+- queued: the pods exist before kube-scheduler starts. From the first Binding to the last.
+- arriving: everything is running. From the first pod's creation to the last Binding, so this also
+  has the API server's work to admit the pods, and for gpuslice the webhook's.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import ssl
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import uvloop
+import yaml
+
+from benchmarks import fleet
+from benchmarks.fleet import Object
+from testbed import tools
+from testbed.cluster import ADDRESS
+from testbed.deployment import Deployment
+from testbed.host import CHECKOUT, ClusterError
+
+TARGET = 0.8
+_PODS = "/api/v1/namespaces/default/pods"
+_CREATORS = 16
+_PATIENCE_SECONDS = 180
+_STOCK, _OURS = "stock", "gpuslice"
+_DAEMONS = {_STOCK: "kube-scheduler", _OURS: "gpuslice-kube-scheduler"}
+_MEASURED = ("etcd", "kube-apiserver", *_DAEMONS.values(), "gpuslice-scheduler")
+
+
+@dataclass
+class Burst:
+    pods_a_second: float
+    cpu_ms_a_pod: dict[str, float]
+
+
+def _name(number: int) -> str:
+    return f"pod-{number:05}"
+
+
+def burst_of(count: int, with_cards: bool) -> list[Object]:
+    """Four in five are shares, and the rest take 1 to 8 whole cards."""
+    chance = random.Random(1)
+    pods = []
+    for number in range(count):
+        limits = {"gpuslice.io/gpu": str(chance.choice([1, 1, 1, 1, 2, 2, 4, 8]))}
+        if chance.random() < 0.8:
+            limits = {
+                "gpuslice.io/memory": f"{chance.choice([2, 4, 6, 8, 12, 16, 20, 32])}Gi",
+                "gpuslice.io/compute": str(chance.choice([0, 10, 25, 50])),
+            }
+        cpu_milli = chance.choice([500, 1000, 2000, 4000, 8000])
+        pods.append(fleet.pod(_name(number), limits if with_cards else {}, cpu_milli))
+    return pods
+
+
+class Bench:
+    def __init__(self, deployment: Deployment, http: aiohttp.ClientSession, nodes: int) -> None:
+        self._deployment = deployment
+        self._cluster = deployment.cluster
+        self._http = http
+        self._nodes = nodes
+
+    async def add_nodes(self) -> None:
+        async def add(number: int) -> None:
+            made = await self._call("POST", "/api/v1/nodes", json=fleet.node(number))
+            # A new Node is tainted as not ready, until a controller that does not run here looks.
+            path = f"/api/v1/nodes/{fleet.node_name(number)}"
+            await self._call("PUT", path, json={**made, "spec": {}})
+            leases = "/apis/coordination.k8s.io/v1/namespaces/gpuslice/leases"
+            await self._call("POST", leases, json=fleet.lease(number))
+
+        await _side_by_side(add, range(self._nodes))
+
+    async def turn(self, side: str, count: int) -> dict[str, Burst]:
+        pods = burst_of(count, with_cards=side == _OURS)
+        if side == _OURS:
+            self._deployment.install_admission()
+            self._deployment.ensure_running()
+        await self._create(pods)
+        self._start_kube_scheduler(side)
+        await self._first_binding()
+        queued = await self._timed(count, [])
+        await self._check_and_clear(side, count)
+        arriving = await self._timed(count, pods)
+        self._cluster.daemon(_DAEMONS[side]).stop()
+        await self._check_and_clear(side, count)
+        if side == _OURS:
+            self._deployment.remove_admission()
+            self._cluster.daemon("gpuslice-scheduler").stop()
+        return {"queued": queued, "arriving": arriving}
+
+    def _start_kube_scheduler(self, side: str) -> None:
+        if side == _OURS:
+            self._deployment.start_kube_scheduler()
+            return
+        ours = yaml.safe_load((CHECKOUT / "deploy/kube-scheduler.yaml").read_text())
+        config = {key: ours[key] for key in ("apiVersion", "kind", "leaderElection")}
+        kubeconfig = str(self._deployment.kubeconfig("scheduler"))
+        config["clientConnection"] = {**ours["clientConnection"], "kubeconfig": kubeconfig}
+        path = self._cluster.folder / "stock-scheduler.yaml"
+        path.write_text(json.dumps(config))
+        flags = {"config": path, "secure-port": 0}
+        self._cluster.start_program(_DAEMONS[side], "kube-scheduler", flags)
+
+    async def _timed(self, count: int, to_create: list[Object]) -> Burst:
+        cpu_before, start = self._cpu_seconds(), time.perf_counter()
+        await self._create(to_create)
+        # A list costs the API server as much as several Bindings, so wait for the last pod first.
+        last = f"{_PODS}/{_name(count - 1)}"
+        while (
+            "nodeName" not in (await self._call("GET", last))["spec"]
+            or (await self._call("GET", f"{_PODS}?fieldSelector=spec.nodeName=&limit=1"))["items"]
+        ):
+            if time.perf_counter() - start > _PATIENCE_SECONDS:
+                raise ClusterError(f"some pods are not bound after {_PATIENCE_SECONDS} s")
+            await asyncio.sleep(0.1)
+        seconds = time.perf_counter() - start
+        used = {name: cpu - cpu_before[name] for name, cpu in self._cpu_seconds().items()}
+        return Burst(count / seconds, {name: cpu * 1000 / count for name, cpu in used.items()})
+
+    async def _first_binding(self) -> None:
+        query = {"watch": "true", "fieldSelector": "spec.nodeName!="}
+        async with self._http.get(_PODS, params=query) as reply:
+            await reply.content.readany()
+
+    async def _create(self, pods: list[Object]) -> None:
+        async def create(pod: Object) -> None:
+            async with self._http.post(_PODS, json=pod) as reply:
+                body = await reply.read()
+                if not reply.ok:
+                    raise ClusterError(f"cannot create a pod: {body.decode()}")
+
+        await _side_by_side(create, pods)
+
+    async def _check_and_clear(self, side: str, count: int) -> None:
+        pods = (await self._call("GET", _PODS))["items"]
+        if sum(bool(pod["spec"].get("nodeName")) for pod in pods) != count:
+            raise ClusterError(f"{side} has not bound all {count} pods")
+        if side == _OURS and (cards := fleet.oversold(pods, self._nodes)):
+            raise ClusterError(f"{len(cards)} cards are oversold, such as {cards[0]}")
+        # Straight from etcd, which is many times as fast. The watches see it all the same.
+        self._cluster.forget("pods")
+        while (await self._call("GET", f"{_PODS}?limit=1"))["items"]:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        await self._quiet()
+
+    async def _quiet(self) -> None:
+        """Events are written late, and must not be charged to the next burst."""
+        for _ in range(60):
+            before = sum(self._cpu_seconds().values())
+            await asyncio.sleep(0.5)
+            if sum(self._cpu_seconds().values()) - before < 0.1:
+                return
+
+    def _cpu_seconds(self) -> dict[str, float]:
+        daemons = map(self._cluster.daemon, _MEASURED)
+        return {each.name: each.cpu_seconds() for each in daemons if each.pid()}
+
+    async def _call(self, method: str, path: str, **options: Any) -> Object:
+        async with self._http.request(method, path, **options) as reply:
+            body: Object = await reply.json()
+            if not reply.ok:
+                raise ClusterError(f"{method} {path}: {body.get('message')}")
+            return body
+
+
+async def _side_by_side(work: Callable[[Any], Awaitable[None]], items: Iterable[Any]) -> None:
+    left = iter(items)
+
+    async def worker() -> None:
+        for item in left:
+            await work(item)
+
+    await asyncio.gather(*(worker() for _ in range(_CREATORS)))
+
+
+async def measure(deployment: Deployment, nodes: int, pods: int, rounds: int) -> None:
+    cluster = deployment.cluster
+    tls = ssl.create_default_context(cafile=cluster.folder / "certs/apiserver.crt")
+    bursts: dict[str, dict[str, list[Burst]]] = defaultdict(lambda: defaultdict(list))
+    async with aiohttp.ClientSession(
+        f"https://{ADDRESS}:6443",
+        headers={"Authorization": f"Bearer {cluster.admin_token()}", "Accept-Encoding": "identity"},
+        connector=aiohttp.TCPConnector(ssl=tls),
+    ) as http:
+        bench = Bench(deployment, http, nodes)
+        await bench.add_nodes()
+        for number in range(rounds):
+            for side in (_STOCK, _OURS) if number % 2 == 0 else (_OURS, _STOCK):
+                print(f"round {number + 1} of {rounds}: {side}", file=sys.stderr)
+                for way, burst in (await bench.turn(side, pods)).items():
+                    bursts[way][side].append(burst)
+    print(f"{pods} pods on {nodes} nodes. No card was oversold.")
+    for way, sides in bursts.items():
+        _report(way, sides)
+
+
+def _report(way: str, sides: dict[str, list[Burst]]) -> None:
+    rates = {side: [burst.pods_a_second for burst in each] for side, each in sides.items()}
+    mean = {side: statistics.harmonic_mean(each) for side, each in rates.items()}
+    print(f"{way}: {mean[_OURS] / mean[_STOCK]:.2f}x the stock rate (target {TARGET}x or more)")
+    for side, each in sides.items():
+        cpu = ", ".join(
+            f"{name} {statistics.mean(burst.cpu_ms_a_pod[name] for burst in each):.1f}"
+            for name in each[0].cpu_ms_a_pod
+        )
+        rounds = ", ".join(f"{rate:.0f}" for rate in rates[side])
+        print(f"  {side:<8} {mean[side]:4.0f} pods/s ({rounds}); CPU ms a pod: {cpu}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--pods", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=2)
+    asked = parser.parse_args()
+    if reason := tools.missing():
+        sys.exit(reason)
+    deployment = Deployment("bind-rate", {})
+    cluster = deployment.cluster
+    cluster.down()
+    try:
+        cluster.up({})
+        for name in ("controllers", "kube-scheduler"):
+            cluster.daemon(name).stop()
+        deployment.make_accounts()
+        cluster.enter_network()
+        uvloop.run(measure(deployment, asked.nodes, asked.pods, asked.rounds))
+    except ClusterError as error:
+        sys.exit(str(error))
+    finally:
+        cluster.down()
+
+
+if __name__ == "__main__":
+    main()

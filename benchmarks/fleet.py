@@ -1,0 +1,119 @@
+"""Made-up nodes, Leases and pods of a large GPU cluster, as the API server would hold them."""
+
+import json
+import uuid
+from collections import Counter
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+Object = dict[str, Any]
+
+CARDS_PER_NODE = 8
+_CARD_KINDS = (
+    ("NVIDIA L40S", 46068, 609),
+    ("NVIDIA A100-SXM4-80GB", 81920, 767),
+    ("NVIDIA A10", 23028, 514),
+)
+
+
+def made_up_id(*parts: object) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_DNS, str(parts)))
+
+
+def node_name(number: int) -> str:
+    return f"gpu-node-{number:05}"
+
+
+def cards(number: int) -> list[Object]:
+    model, total, reserved = _CARD_KINDS[number % len(_CARD_KINDS)]
+    half = CARDS_PER_NODE // 2
+    return [
+        {
+            "index": at,
+            "uuid": f"GPU-{made_up_id(number, at)}",
+            "model": model,
+            "total_mib": total,
+            "reserved_mib": reserved,
+            "numa": at // half,
+            "minor": at,
+            "capability": [8, 0],
+            "links": " ".join(
+                "X" if to == at else "NODE" if to // half == at // half else "SYS"
+                for to in range(CARDS_PER_NODE)
+            ),
+        }
+        for at in range(CARDS_PER_NODE)
+    ]
+
+
+def node(number: int) -> Object:
+    name = node_name(number)
+    inventory = json.dumps({"version": 1, "cards": cards(number)}, separators=(",", ":"))
+    labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
+    offered = {"cpu": "96", "memory": "768Gi", "pods": "110", "gpuslice.io/gpu": "256"}
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {
+            "name": name,
+            "labels": labels,
+            "annotations": {"gpuslice.io/inventory": inventory},
+        },
+        "status": {
+            "allocatable": offered,
+            "capacity": offered,
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "nodeInfo": {"kubeletVersion": "v1.34.3"},
+        },
+    }
+
+
+def lease(number: int) -> Object:
+    """No agent renews it, so it lasts an hour."""
+    name, now = node_name(number), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return {
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": {"name": name, "namespace": "gpuslice", "labels": {"gpuslice.io/agent": ""}},
+        "spec": {"holderIdentity": name, "leaseDurationSeconds": 3600, "renewTime": now},
+    }
+
+
+def pod(name: str, limits: dict[str, str], cpu_milli: int = 2000) -> Object:
+    requests = {"cpu": f"{cpu_milli}m", "memory": f"{cpu_milli * 4}Mi"}
+    resources = {"requests": requests, "limits": limits}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": "default"},
+        "spec": {"containers": [{"name": "main", "image": "example/app", "resources": resources}]},
+    }
+
+
+def oversold(pods: Iterable[Object], nodes: int) -> list[str]:
+    """The cards that bound pods overfill, by sums that share no code with gpuslice."""
+    homes = {c["uuid"]: (node_name(n), c) for n in range(nodes) for c in cards(n)}
+    memory, compute, tenants = Counter[str](), Counter[str](), Counter[str]()
+    for each in pods:
+        limits = each["spec"]["containers"][0]["resources"]["limits"]
+        grants = json.loads(each["metadata"]["annotations"]["gpuslice.io/assignment"])["grants"]
+        given = {grant["uuid"] for grant in grants}
+        if len(given) != int(limits["gpuslice.io/gpu"]):
+            raise ValueError(f"{each['metadata']['name']} has the wrong number of cards")
+        for card_id in given:
+            home, card = homes[card_id]
+            if home != each["spec"]["nodeName"]:
+                raise ValueError(f"{each['metadata']['name']} has a card of another node")
+            whole = f"{card['total_mib'] - card['reserved_mib']}Mi"
+            size = limits.get("gpuslice.io/memory", whole)
+            memory[card_id] += int(size[:-2]) * {"Mi": 1, "Gi": 1024}[size[-2:]]
+            compute[card_id] += int(limits.get("gpuslice.io/compute", 0))
+            tenants[card_id] += 1
+    return [
+        card_id
+        for card_id, (_, card) in homes.items()
+        if memory[card_id] > card["total_mib"] - card["reserved_mib"]
+        or compute[card_id] > 100
+        or tenants[card_id] > 32
+    ]
