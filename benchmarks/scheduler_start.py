@@ -221,6 +221,7 @@ async def measure(api: StandIn, folder: Path, baseline: float) -> list[Object]:
         with suppress(ProcessLookupError):
             process.kill()
         await process.wait()
+        api.expire_watches()
         await runner.cleanup()
 
 

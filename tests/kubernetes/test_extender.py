@@ -5,6 +5,7 @@ import pytest
 from gpuslice.kube.annotations import ASSIGNMENT, INVENTORY, Lingering, read_assignment
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import (
+    Condition,
     Container,
     KubeNode,
     Lease,
@@ -69,6 +70,17 @@ def test_new_room_is_tried_once_for_waiters_that_are_alike():
     edited.metadata.annotations["gpuslice.io/models"] = "L40S"
     scheduler.extender.see_unbound(edited)
     assert scheduler.extender.take_waiters_that_fit(["a"]) == [edited]
+
+
+def test_a_pod_refused_before_a_restart_is_woken_and_each_list_repeats_a_lost_wake_up():
+    scheduler = Scheduler(node(8000))
+    refused = pod("refused", 3000)
+    refused.status.conditions = [Condition("PodScheduled", "Unschedulable")]
+    scheduler.extender.see_listed_unbound(refused)
+    for _ in range(2):
+        assert scheduler.extender.take_waiters_that_fit(["a"]) == [refused]
+        assert scheduler.extender.take_waiters_that_fit(["a"]) == []
+        scheduler.extender.end_list({refused.metadata.uid}, scheduler.now)
 
 
 def test_an_unbound_booking_counts_once_and_expires():

@@ -88,7 +88,8 @@ class UnboundPods:
 
     def wait_all_tried(self) -> None:
         for unbound in self._pods.values():
-            if unbound.tried and unbound.uid not in self._waits_as and takes_slots(unbound.pod):
+            tried = unbound.tried or unbound.pod.found_unschedulable
+            if tried and unbound.uid not in self._waits_as and takes_slots(unbound.pod):
                 self.wait(unbound)
 
     def stop_waiting(self, uid: str) -> None:
