@@ -90,10 +90,10 @@ def cluster(mix: str, size: int, seed: int) -> list[Node]:
 
 def trace(mix: str, nodes: list[Node], seed: int, load: float, leaving: bool) -> list[TracePod]:
     """A pod a second. If they stay, they ask for `load` percent in all. If they leave, they ask
-    for six clusters' worth, and live so long that `load` percent is asked for at a time."""
+    for four clusters' worth, and live so long that `load` percent is asked for at a time."""
     chance, draw = random.Random(seed), MIXES[mix][1]
     sizes = [card.total_mib or 0 for node in nodes for card in node.cards]
-    typical, clusters = sum(sizes) / len(sizes), 6 if leaving else load / 100
+    typical, clusters = sum(sizes) / len(sizes), 4 if leaving else load / 100
     pods: list[PodRequest] = []
     wanted = clusters * sum(sizes)
     while wanted > 0:

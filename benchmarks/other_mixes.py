@@ -17,15 +17,15 @@ from gpuslice.offline.replay import Replay
 SEEDS = range(10)
 NODES = 120
 # Percent asked for, and whether pods leave.
-CASES = ((130, False), (90, True), (110, True))
+CASES = ((130, False), (95, True), (115, True))
 
 
 def allocated(mix: str, load: int, leaving: bool, policy: str, seed: int) -> float:
-    """At the end if pods stay, and else on average over the last two thirds."""
+    """At the end if pods stay, and else on average over the second half."""
     nodes = mixes.cluster(mix, NODES, seed)
     replay = Replay(nodes, partial(Placer, policy=policy_named(policy)))
     result = replay.timed(mixes.trace(mix, nodes, seed, load, leaving))
-    return fmean(y for _, y in result.curve[len(result.curve) // 3 :]) if leaving else result.peak
+    return fmean(y for _, y in result.curve[len(result.curve) // 2 :]) if leaving else result.peak
 
 
 def main(names: list[str]) -> int:

@@ -58,7 +58,7 @@ def trace_filling(chooser: Callable[[Ledger], Timed]) -> None:
 def any_size_leaving(chooser: Callable[[Ledger], Timed]) -> None:
     nodes = mixes.cluster("any size", NODES, seed=0)
     pods = mixes.trace("any size", nodes, seed=0, load=90, leaving=True)
-    end = len(pods) // 3
+    end = len(pods) // 2
     early = [
         replace(p, deleted=p.deleted if (p.deleted or end) < end else None) for p in pods[:end]
     ]

@@ -92,6 +92,39 @@ def test_it_does_not_strand_cards_on_a_node_that_runs_out(scarce, plenty, need):
     assert choices(ledger, replace(hungry, requests=()), [usual] * 50) == ("a", "b")
 
 
+def test_a_pod_that_no_node_could_take_teaches_it_nothing():
+    nodes = [
+        Node(name, cards(16000, 16000, node=name), cpu)
+        for name, cpu in (("a", 16000), ("b", 64000))
+    ]
+    seen = [*[wants(cpus=8)] * 50, wants(1000, cpus=10**9)]
+    assert choices(Ledger(nodes), wants(cpus=16), seen) == ("a", "b")
+
+
+def test_it_keeps_a_large_hole_for_the_requests_that_have_few_such():
+    nodes = [node(80000, name="a"), node(80000, name="b"), node(*[80000] * 8, name="c")]
+    crumbs = [("c", wants(72000))] * 8
+    ledger = holding(nodes, ("a", wants(40000)), ("b", wants(30000)), *crumbs)
+    seen = [wants(40000), wants(40000), *(wants(mib) for mib in range(1000, 9000, 1000))]
+    assert choices(ledger, wants(9000), seen * 20) == ("a", "b")
+
+
+def test_its_tables_are_made_again_seldom_but_also_when_pods_only_leave():
+    nodes = [node(*[16000] * 8, name=f"n{at}") for at in range(100)]
+    ledger = holding(nodes, *((f"n{at}", wants(1000)) for at in range(100)))
+    index = spots.Spots(ledger)
+    index.catch_up()
+    learner, made = Learner(index, ledger.turnover), []
+    for _ in range(500):
+        learner.learn(wants(1000))
+        made.append(learner.tables())
+    assert 10 < len(set(map(id, made))) < 20
+    for key in range(100):
+        ledger.release(str(key))
+    index.catch_up()
+    assert learner.tables() is not made[-1]
+
+
 def test_it_does_not_strand_memory_on_a_card_whose_compute_runs_out():
     nodes = [node(16000, name="a"), node(16000, name="b")]
     ledger = holding(nodes, ("a", wants(8000, compute=50)), ("b", wants(4000)))
@@ -137,8 +170,8 @@ def test_it_notices_when_pods_leave_and_when_they_stop():
 
     assert weights_after((None, at) for at in range(40)) == STAYING
     assert weights_after((at % 40, at % 40) for at in range(120)) == STAYING  # they only move
-    assert weights_after((at, at + 40) for at in range(120)).waste == LEAVING.waste
-    assert weights_after((None, at) for at in range(200, 560)).waste > 0.9 * STAYING.waste
+    assert weights_after((at, at + 40) for at in range(160)).waste == LEAVING.waste
+    assert weights_after((None, at) for at in range(200, 1100)).waste > 0.9 * STAYING.waste
 
 
 @pytest.mark.parametrize("seed", range(3))

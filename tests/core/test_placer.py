@@ -9,12 +9,15 @@ from msgspec.structs import replace
 
 from gpuslice.core import placer as placer_module
 from gpuslice.core import survey
+from gpuslice.core.cards import Alignment, TopologyPolicy
+from gpuslice.core.grants import grant_for
 from gpuslice.core.ledger import Booking, Ledger
 from gpuslice.core.placement import place, placements, regrant
 from gpuslice.core.placer import Placer
 from gpuslice.core.policies import POLICIES, BestFit, FirstFit
+from gpuslice.core.quotas import Allowance, Metered
 from gpuslice.core.refusals import explain
-from gpuslice.core.requests import PodRequest, Request
+from gpuslice.core.requests import CpuWish, Numa, PodRequest, Request, Role
 from tests.builders import linked_node, mig_node, node
 from tests.core.worlds import PAIRS, booking_of, some_node, some_pod
 
@@ -74,6 +77,61 @@ def test_the_plain_policies_choose_what_they_would_on_a_look_at_every_node(name,
         assert (found and (found.node, found.grants)) == (
             expected and (expected.node, expected.grants)
         )
+
+
+def test_best_fit_is_exact_for_an_instance_among_more_nodes_than_it_compares():
+    chance = random.Random(0)
+    ledger = Ledger(mig_node("dynamic", "dynamic", name=f"n{at}") for at in range(40))
+    placer = Placer(ledger, BestFit())
+    for step in range(200):
+        pod = wants(chance.choice([4000, 4000, 9000, 19000]), mig=True)
+        found, expected = placer.place(pod), place(ledger.states(), pod, BestFit())
+        assert (found.node, found.grants) == (expected.node, expected.grants)
+        # Elsewhere, so that the nodes come to differ.
+        if scattered := place(chance.sample(ledger.states(), 1), pod, BestFit()):
+            ledger.book(str(step), booking_of(pod, scattered))
+        ledger.release(str(chance.randrange(step + 1)))
+
+
+def test_best_fit_compares_more_nodes_than_rank_first_by_one_container():
+    nodes = [node(8000 + at, 30000, name=f"n{at}") for at in range(10)] + [
+        node(8100, 7000, name="z")
+    ]
+    two = (Request(container="a", memory_mib=8000), Request(container="b", memory_mib=7000))
+    assert Placer(Ledger(nodes), BestFit()).place(PodRequest(requests=two)).node == "z"
+
+
+def test_a_node_that_aligns_cpus_does_not_speak_for_its_twin_that_does_not():
+    free = linked_node(PAIRS, (0, 0, 1, 1), name="z")
+    full = Alignment(policy=TopologyPolicy.SINGLE_NUMA_NODE, cpus={0: 8}, free_cpus={0: 0})
+    aligned = [replace(free, name=name, alignment=full) for name in "ab"]
+    pod = replace(wants(1000), cpu_wishes=(CpuWish(4, Role.APP, True),))
+    assert Placer(Ledger([*aligned, free]), BestFit()).fitting(pod) == ["z"]
+
+
+def test_a_quota_is_measured_against_a_card_of_known_size_if_there_is_one():
+    ledger = Ledger([node(None, name="a"), node(46000, name="b"), node(47000, name="c")])
+    pod = replace(wants(), allowances=(Allowance("quota q", Metered.MEMORY, 5000, 0),))
+    assert "it needs 46000 MiB" in Placer(ledger, BestFit()).explain("p", pod)
+
+
+def test_the_index_rounds_but_the_last_word_does_not():
+    placer = Placer(Ledger([replace(node(16000), host_memory_mib=1 << 24)]), BestFit())
+    assert placer.place(replace(wants(1000), host_memory_mib=1 << 24))
+    assert placer.place(replace(wants(1000), host_memory_mib=(1 << 24) + 1)) is None
+
+
+@pytest.mark.parametrize("numa", [Numa.PREFER, Numa.STRICT])
+def test_nodes_whose_free_cards_are_apart_are_not_searched_one_by_one(monkeypatch, numa):
+    nodes = [linked_node(PAIRS, (0, 0, 1, 1), name=f"n{at}") for at in range(100)]
+    ledger = Ledger(nodes)
+    for at, each in enumerate(nodes):
+        grants = tuple(grant_for(wants().requests[0], card) for card in each.cards[1:3])
+        ledger.book(each.name, Booking(owner="p", node=each.name, grants=grants))
+        ledger.set_node(replace(each, cpu_milli=1000 + at))
+    monkeypatch.setattr(placer_module, "place", searches := Mock(wraps=place))
+    found = Placer(ledger, BestFit()).place(replace(wants(cards=2), numa=numa))
+    assert (bool(found), searches.call_count) == ((True, 1) if numa is Numa.PREFER else (False, 0))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -241,3 +241,27 @@ def test_the_default_policy_learns_from_the_pods_that_run(tmp_path, usual, chose
     items += [{"kind": "Pod", **msgspec.to_builtins(each)} for each in running]
     (tmp_path / "dump.json").write_text(json.dumps({"kind": "List", "items": items}))
     assert outcomes(plan(manifest("p", 3000), cluster=tmp_path / "dump.json")[1]) == [("p", chosen)]
+
+
+@pytest.mark.parametrize(("usual", "chosen"), [(7000, "b"), (10000, "a")])
+def test_the_default_policy_learns_from_the_pods_before(tmp_path, usual, chosen):
+    nodes = [
+        {"name": name, "cards": [{"model": "T4", "memory": f"{mib}Mi", "count": count}]}
+        for name, mib, count in (("a", 16000, 1), ("b", 16000, 1), ("full", usual, 40))
+    ]
+    (tmp_path / "cluster.json").write_text(json.dumps({"nodes": nodes}))
+    before = [manifest("on-a", 9000, nodeName="a"), manifest("on-b", 6000, nodeName="b")]
+    before.append(deployment("usual", 40, manifest("", usual, nodeName="full")))
+    report = plan(*before, manifest("p", 3000), cluster=tmp_path / "cluster.json")[1]
+    assert outcomes(report)[-1] == ("p", chosen)
+
+
+def test_pods_that_differ_only_in_node_affinity_get_their_own_nodes():
+    def on(name, product):
+        term = {"key": "nvidia.com/gpu.product", "operator": "In", "values": [product]}
+        required = {"nodeSelectorTerms": [{"matchExpressions": [term]}]}
+        affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+        return manifest(name, 1000, affinity=affinity)
+
+    report = plan(on("p", "Tesla-T4"), on("q", "NVIDIA-L40S"))[1]
+    assert outcomes(report) == [("p", "b"), ("q", "a")]

@@ -97,6 +97,7 @@ def test_a_fill_drops_or_draws_pods_until_the_load_is_reached(trace):
         chosen = replay.shuffled(pods, 1, load)
         assert load - 109 / 40 < sum(map(replay.load_of, chosen)) <= load
         assert chosen == replay.shuffled(pods, 1, load) != replay.shuffled(pods, 2, load)
+    assert chosen[:100] != [pod.request for pod in pods]
     assert set(chosen[:100]) == {pod.request for pod in pods}
 
 
@@ -112,6 +113,17 @@ def test_only_multi_card_pods_refused_below_the_load_count_as_early(trace):
     rows = ["1,100,T4,0", "1,100,V100M16,1", "2,1000,,2", "1,100,H100,3", "2,1000,,4"]
     result = replayer().timed(trace("\n".join(["num_gpu,gpu_milli,gpu_spec,creation_time", *rows])))
     assert (result.refused, result.multi_card_refused_early) == (3, 1)
+
+
+def test_a_pod_that_has_left_is_no_longer_load(trace):
+    pods = trace("num_gpu,gpu_spec,creation_time,deletion_time\n2,,0,1\n2,,2,3\n2,H100,4,5")
+    assert replayer().timed(pods).multi_card_refused_early == 1
+
+
+def test_pods_that_could_never_fit_are_pointed_out(replay):
+    done = replay("num_gpu,gpu_spec\n1,\n1,H100\n1,H100", "--seeds", "1")
+    assert "no place for 2 of the 3 pods" in done.stderr
+    assert "The models here are T4, V100M16" in done.stderr
 
 
 def test_cpu_and_host_memory_are_booked(trace):
@@ -202,6 +214,7 @@ def test_a_traces_columns(trace):
         ("num_gpu\n", "no rows"),
         (NODES, "give it with --cluster"),
         ("name,num_gpu\np,1\nTotal,1", "line 3: this is a row of totals"),
+        ("num_gpu,gpu_mili\n1,500", "is it gpu_milli"),
         ("num_gpu,num_gpu\n1,1", "there twice"),
         ("num_gpu,gpu_milli\n1,500\n1", "line 3: it has 1 fields"),
         ("num_gpu,gpu_milli\n1,0.5", "line 2: gpu_milli is '0.5'"),

@@ -24,7 +24,8 @@ _TIME_UNITS = ((86400, "Days"), (3600, "Hours"), (60, "Minutes"), (1, "Seconds")
 
 def check_destination(path: Path, inputs: Sequence[Path]) -> None:
     """Before the run, which may take minutes."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    writable = os.access(path if path.exists() else path.parent, os.W_OK)
+    if path.is_dir() or not (path.parent.is_dir() and writable):
         raise InputError(f"{path}: cannot be written; name a file in a folder that exists")
     if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
         raise InputError(f"{path}: is one of the inputs; give --svg another name")

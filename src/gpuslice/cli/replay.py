@@ -66,7 +66,7 @@ def replay(
     from gpuslice.cli.progress import Progress
     from gpuslice.core.placer import Placer
     from gpuslice.offline.cluster import read_cluster
-    from gpuslice.offline.replay import Replay, shareable
+    from gpuslice.offline.replay import Replay, hopeless, shareable
     from gpuslice.offline.traces import check_sizes, read_trace
 
     names = [name.strip() for listed in policy or () for name in listed.split(",")]
@@ -83,6 +83,8 @@ def replay(
     check_sizes(pods, nodes, trace)
     if left_out:
         say(f"cards in MIG mode or of unknown size are left out: {left_out}")
+    if note := hopeless(nodes, pods):
+        say(note)
 
     runs = range(1 if timed else seeds or 10)
     results = []

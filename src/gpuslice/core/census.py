@@ -15,6 +15,7 @@ from gpuslice.core.mig_refusals import Miss
 from gpuslice.core.placement import Placement
 from gpuslice.core.policies import Policy
 from gpuslice.core.requests import PodRequest, Request
+from gpuslice.core.spots import mig_sort
 from gpuslice.core.survey import Cards, Closed, Scan, Shortage, Survey, verdict
 
 Place = Callable[
@@ -23,6 +24,7 @@ Place = Callable[
 
 _CPU, _MEMORY, _UNSURE = range(3)
 _SORT, _KIND, _ROOM, _BOOKABLE, _COMPUTE = range(5)
+_CARD_FIELDS = _COMPUTE + 1
 _FEW_NODES = 2
 _MOST = 1 << 40  # so that absurd sizes still fit the arrays
 
@@ -37,43 +39,53 @@ class Census:
         self.node_of_card: Ints = np.zeros(0, np.intp)
         self.starts: list[int] = []  # of each node's cards
         self.sorts: dict[Hashable, int] = {}
+        self._rows: dict[str, tuple[tuple[float, ...], NDArray[np.int64]]] = {}
         self._ledger = ledger
         self._changed = ledger.follow()
 
     def view(self, pod: PodRequest, among: Collection[str] | None, place: Place) -> Survey:
-        self._catch_up()
+        self.catch_up()
         if among is None:
             chosen = np.ones(len(self.states), bool)
         else:
             chosen = np.fromiter(map(among.__contains__, self.places), bool, len(self.places))
-        if pod.filter.names_cards or np.count_nonzero(chosen) <= _FEW_NODES:
+        if np.count_nonzero(chosen) <= _FEW_NODES:
             return Scan(pod, [self.states[at] for at in chosen.nonzero()[0]])
         return _View(self, pod, chosen, lambda pod, policy, only: place(pod, policy, among, only))
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         ledger = self._ledger
-        if not all(map(self._keeps_its_place, self._changed)):
-            self.states = ledger.states()
-            self.places = {state.name: at for at, state in enumerate(self.states)}
-            counts = [len(state.cards) for state in self.states]
-            self.starts = [0, *np.cumsum(counts).tolist()]
-            self.node_of_card = np.repeat(np.arange(len(counts)), counts)
-            self.nodes = np.zeros((3, len(counts)))
-            self.cards = np.zeros((5, self.starts[-1]), np.int64)
-            self.sorts = {}
-            self._changed.clear()
-            self._changed.update(dict.fromkeys(self.places))
+        in_place = all(map(self._keeps_its_place, self._changed))
         for name in self._changed:
-            at = self.places[name]
-            state = self.states[at] = ledger.state(name)
+            if ledger.node(name) is None:
+                self._rows.pop(name, None)
+                continue
+            state = ledger.state(name)
             free = (state.free_cpu_milli, state.free_host_memory_mib)
-            self.nodes[:, at] = (
+            of_node = (
                 *(np.inf if each is None else each for each in free),
                 bool(state.unknown_owners),
             )
-            if state.cards:
-                self.cards.T[self.starts[at] : self.starts[at + 1]] = [*map(self._row, state.cards)]
+            of_cards = np.array([*map(self._row, state.cards)], np.int64).reshape(-1, _CARD_FIELDS)
+            self._rows[name] = of_node, of_cards
+            if in_place:
+                at = self.places[name]
+                self.states[at], self.nodes[:, at] = state, of_node
+                self.cards.T[self.starts[at] : self.starts[at + 1]] = of_cards
         self._changed.clear()
+        if not in_place:
+            self._lay_out()
+
+    def _lay_out(self) -> None:
+        self.states = self._ledger.states()
+        self.places = {state.name: at for at, state in enumerate(self.states)}
+        rows = [self._rows[name] for name in self.places]
+        counts = np.array([len(cards) for _, cards in rows], np.intp)
+        self.starts = [0, *counts.cumsum().tolist()]
+        self.node_of_card = np.repeat(np.arange(len(counts)), counts)
+        self.nodes = np.array([node for node, _ in rows], float).reshape(-1, _UNSURE + 1).T.copy()
+        none = np.zeros((0, _CARD_FIELDS), np.int64)
+        self.cards = np.concatenate([none, *(cards for _, cards in rows)]).T.copy()
 
     def _keeps_its_place(self, name: str) -> bool:
         node, at = self._ledger.node(name), self.places.get(name)
@@ -88,9 +100,7 @@ class Census:
             card.bookable_mib == 0,
         )
         if card.mig:
-            parts = (card.instances, state.held, state.awaited)
-            sort += (state.unknown_owner is None,)
-            sort += tuple(frozenset((e.profile, e.start, e.unusable) for e in p) for p in parts)
+            sort += (state.unknown_owner is None, mig_sort(state))
         amounts = (state.room_mib, card.bookable_mib or 0, FULL_COMPUTE - taken.compute)
         number = self.sorts.setdefault(sort, len(self.sorts))
         return number, kind, *(max(-_MOST, min(each, _MOST)) for each in amounts)
@@ -133,12 +143,15 @@ class _View:
         cards = census.cards.take(places, axis=1)
         wanted = [min(grant_for(request, c).memory_mib or 0, _MOST) for c in census.kinds.cards]
         need = min(request.memory_mib or 0, _MOST) or np.array(wanted).take(cards[_KIND])
-        cases = cards[_SORT] * 8 + (cards[_ROOM] < need) * 4 + (cards[_BOOKABLE] < need) * 2
+        cases = cards[_SORT] * 16 + (cards[_ROOM] < need) * 4 + (cards[_BOOKABLE] < need) * 2
         cases += cards[_COMPUTE] < request.compute
+        if (accepted := self._pod.filter).names_cards:
+            each_card = (state.card for node in census.states for state in node.cards)
+            cases += np.fromiter(map(accepted.accepts_uuid, each_card), bool)[places] * 8
 
         # The roomiest card of each case stands for it, and the earliest of those.
         span, room = len(census.node_of_card), cards[_ROOM] - cards[_ROOM].min()
-        best = np.full(8 * len(census.sorts), -1)
+        best = np.full(16 * len(census.sorts), -1)
         np.maximum.at(best, cases, room * span + (span - 1 - places))
         counts = np.bincount(cases, minlength=len(best))
         present = counts.nonzero()[0]

@@ -57,7 +57,7 @@ LEAVING = Weights(
 )
 
 _CARDS_PER_LESSON = 16  # the tables are made again after one event for so many cards
-_LEAST_LESSON = 16
+_LEAST_LESSON = 48
 _FADING = 0.8  # of the counts of arrivals and departures, each time
 
 
@@ -134,7 +134,7 @@ class Learner:
         """Returns the number of cards."""
         spots, weights = self._spots, self._weights()
         stock = spots.stock()
-        demand = self._mix.demand(spots.kinds.cards, stock.cards_of_kind)
+        demand = self._mix.demand(spots.kinds.cards, stock.cards_of_kind, stock.largest)
         if demand is None:
             self._tables = None
             return int(stock.cards_of_kind.sum())

@@ -28,7 +28,7 @@ class _Wish(NamedTuple):
 
 @dataclass(frozen=True)
 class Demand:
-    """An entry for each distinct request. Those that no card could serve are left out."""
+    """An entry for each distinct request. Those that no node could serve are left out."""
 
     times: Floats
     cards: Floats
@@ -80,7 +80,10 @@ class Mix:
             if not self._times[oldest]:
                 del self._times[oldest]
 
-    def demand(self, kinds: Sequence[Card], cards_of_kind: Floats) -> Demand | None:
+    def demand(
+        self, kinds: Sequence[Card], cards_of_kind: Floats, largest: tuple[int, int, int]
+    ) -> Demand | None:
+        """`largest` is the most cards, CPU and host memory of any node; 0 is no limit."""
         if not (self._times and kinds):
             return None
         numbers = np.array([(*wish[:-1], times) for wish, times in self._times.items()], float)
@@ -92,6 +95,9 @@ class Mix:
         need = np.maximum(numbers[:, [1]] + np.floor(numbers[:, [2]] * sizes / 100), 1)
         serves = np.array([accepts[wish.accepted] for wish in self._times])
         serves &= (need <= sizes) & (cards_of_kind > 0)
+        # One pod with a slip in its units would otherwise outweigh all the rest.
+        too_large = numbers[:, [0, 4, 5]] > [each or np.inf for each in largest]
+        serves[too_large.any(axis=1)] = False
         if not (kept := serves.any(axis=1)).any():
             return None
         need, serves = need[kept], serves[kept]

@@ -11,27 +11,29 @@ from msgspec.structs import replace
 
 from gpuslice.core import links
 from gpuslice.core.census import Census
-from gpuslice.core.fit import misfit
+from gpuslice.core.fit import misfit, node_is_open
+from gpuslice.core.floors import FloorFinder
 from gpuslice.core.grants import charge, grant_for
 from gpuslice.core.kinds import Floats
 from gpuslice.core.learning import Learner
 from gpuslice.core.least_waste import Learned
 from gpuslice.core.ledger import Ledger
 from gpuslice.core.placement import Placement, has_shape, place
-from gpuslice.core.policies import BestFit, FirstFit, LeastWaste, Policy, policy_named
+from gpuslice.core.policies import BestFit, LeastWaste, Policy, policy_named
 from gpuslice.core.ranking import RANKINGS, in_order
 from gpuslice.core.refusals import explain_from
-from gpuslice.core.requests import Numa, PodRequest, Request
+from gpuslice.core.requests import Numa, PodRequest
 from gpuslice.core.search import hardest_first
-from gpuslice.core.spot_table import KIND, LAYOUT, ROOM, UNUSED, USED, WHOLE, Ask
+from gpuslice.core.spot_table import KIND, ROOM, UNUSED, USED, WHOLE, Ask
 from gpuslice.core.spots import Entry, Group, Spots
 
 Admits = Callable[[str], bool]
 
 _FEW_NODES = 2  # up to here, trying each is quicker than the index
-# The index ranks by one request, so for a pod with more, this many of its best nodes are compared.
+_SMALL_POOL = 256  # up to here, leaving other nodes out is quicker than passing them over
+# For a pod that the index can rank only roughly, so many of its best nodes are compared.
 _COMPARED = 16
-_NO_FLOOR = (2,)  # worse than any topology
+_COMPARED_WHEN_LEARNED = 3  # its ranking has seen more of a node than the others' have
 
 
 class Placer:
@@ -41,13 +43,12 @@ class Placer:
     """
 
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
-        self._ledger = ledger
         self._spots = Spots(ledger)
         self._learner = Learner(self._spots, ledger.turnover)
         self._policy = policy
-        self._census: Census | None = None
+        self._census = Census(ledger, self._spots.kinds)
         self._needs = lru_cache(4096)(lambda _, *asked: self._spots.kinds.needs(*asked))
-        self._floors = lru_cache(256)(self._find_floors)
+        self._floors = FloorFinder(self._spots)
 
     def learn(self, pod: PodRequest) -> None:
         """Call once for each pod, whether or not it finds a place."""
@@ -56,6 +57,7 @@ class Placer:
     def catch_up(self) -> None:
         """Does now what the next call would have to, such as indexing a new list of nodes."""
         self._spots.catch_up()
+        self._census.catch_up()
 
     def place(
         self, pod: PodRequest, among: Collection[str] | None = None, admits: Admits | None = None
@@ -71,9 +73,12 @@ class Placer:
         spots = self._spots
         spots.catch_up()
         pod = replace(pod, policy=None, card_policy=None)
-        cards = dict(
-            spots.owners[spot] for spot in spots.table.matching(self._ask(pod))[0].tolist()
-        )
+        found, table = spots.table.matching(self._ask(pod))
+        if len(found) and has_shape(pod):
+            found = found[self._floors.find(pod, table).kept]
+        cards = dict(spots.owners[spot] for spot in found.tolist())
+        if pod.filter.uuids and pod.requests:
+            among = self._having(pod.filter.uuids, among)
         fitting = []
         for group, card in cards.items():
             fits = None
@@ -94,7 +99,6 @@ class Placer:
         among: Collection[str] | None = None,
         skipped: Mapping[str, int] | None = None,
     ) -> str:
-        self._census = self._census or Census(self._ledger, self._spots.kinds)
         return explain_from(subject, pod, self._census.view(pod, among, self._place), skipped)
 
     def _place(
@@ -103,9 +107,11 @@ class Placer:
         spots = self._spots
         spots.catch_up()
         if isinstance(policy, LeastWaste):
-            tables = self._learner.tables()
+            tables = None if _wants_one_instance(pod) else self._learner.tables()
             policy = BestFit() if tables is None else Learned(tables, spots, pod)
-        if among is not None and len(among) <= _FEW_NODES:
+        if by_uuid := bool(pod.filter.uuids and pod.requests):
+            among = self._having(pod.filter.uuids, among)
+        if among is not None and (by_uuid or len(among) <= _FEW_NODES):
             entries = [spots.entries[name] for name in among if name in spots.entries]
             entries.sort(key=lambda entry: entry.position)
             nodes = (e.state for e in entries if e.state and (not admits or admits(e.node.name)))
@@ -113,23 +119,31 @@ class Placer:
 
         ask = self._ask(pod)
         found, table = spots.table.matching(ask)
+        if among is not None and len(among) <= _SMALL_POOL:
+            kept = np.isin(found, spots.spots_of(among), kind="table").nonzero()[0]
+            found, table = found[kept], table[:, kept]
+        floors = self._floors.find(pod, table) if len(found) and has_shape(pod) else None
+        if floors:
+            found, table = found[floors.kept], table[:, floors.kept]
         if not len(found):
             return None
         ranking = policy.ranking if isinstance(policy, Learned) else RANKINGS[type(policy)]
         costs = ranking(table, _left(table, ask), ask)
-        floors: list[tuple[int, ...]] = []
-        if has_shape(pod):
-            floors, ranks = self._floors(len(spots.layouts), pod.requests, pod.numa)
-            costs = (ranks.take(table[LAYOUT].astype(np.intp)), *costs)
+        if floors:
+            if isinstance(policy, BestFit) and _wants_one_instance(pod):
+                costs = (floors.prospects_lost, *costs[1:])
+            costs = (floors.ranks.astype(float), *costs)
 
         best: Placement | None = None
-        to_compare = 1 if _is_ranked_exactly(pod) else _COMPARED
+        to_compare = _COMPARED_WHEN_LEARNED if isinstance(policy, Learned) else _COMPARED
+        if _is_ranked_exactly(pod):
+            to_compare = 1
         done: set[Group] = set()
         tried: set[str] = set()
-        for position, card, _, group in in_order(spots, found, table, costs, done):
+        for position, card, column, group in in_order(spots, found, table, costs, done):
             name = spots.names[position]
             entry = spots.entries[name]
-            floor = floors[entry.layout] if floors else (False,)
+            floor = floors.topologies[floors.ranks[column]] if floors else (False,)
             if best and (best.topology < floor or (best.topology == floor and to_compare <= 0)):
                 break
             if name in tried or not (among is None or name in among):
@@ -164,6 +178,8 @@ class Placer:
         """`card` is the place of the one that the index proposes."""
         node = entry.state
         assert node is not None
+        if not node_is_open(node, pod):
+            return None
         if _wants_one_card(pod) and not (pod.cpu_wishes and node.alignment):
             if not pod.requests:
                 return Placement(node.name, (), (False,))
@@ -191,15 +207,8 @@ class Placer:
                 return False
         return True
 
-    def _find_floors(
-        self, layouts: int, requests: tuple[Request, ...], numa: Numa
-    ) -> tuple[list[tuple[int, ...]], Floats]:
-        """For each layout, the topology that it offers when idle, and the rank of that."""
-        pod = PodRequest(requests=requests, numa=numa)
-        found = (place([idle], pod, FirstFit()) for idle in self._spots.layouts[:layouts])
-        floors = [each.topology if each else _NO_FLOOR for each in found]
-        ranks = {floor: rank for rank, floor in enumerate(sorted(set(floors)))}
-        return floors, np.array([ranks[floor] for floor in floors], float)
+    def _having(self, uuids: Collection[str], among: Collection[str] | None) -> set[str]:
+        return {name for name in self._spots.nodes_with(uuids) if among is None or name in among}
 
 
 def _left(table: Floats, ask: Ask) -> Floats:
@@ -220,9 +229,15 @@ def _wants_one_card(pod: PodRequest) -> bool:
     return request.cards == 1 and not (request.mig or pod.card_policy or pod.filter.names_cards)
 
 
+def _wants_one_instance(pod: PodRequest) -> bool:
+    return len(pod.requests) == 1 and pod.requests[0].mig and pod.requests[0].cards == 1
+
+
 def _is_ranked_exactly(pod: PodRequest) -> bool:
     if len(pod.requests) == 1 and pod.requests[0].whole and not pod.requests[0].mig:
         return not pod.filter.names_cards
+    if _wants_one_instance(pod):
+        return not (pod.filter.names_cards or pod.card_policy)
     return _wants_one_card(pod)
 
 

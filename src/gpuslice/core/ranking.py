@@ -8,8 +8,8 @@ import numpy as np
 
 from gpuslice.core.kinds import Floats, Ints
 from gpuslice.core.policies import BestFit, FirstFit, LeastCharge, Spread
-from gpuslice.core.spot_table import FIRST, NODE_ROOM, NODE_SIZE, ROOM, Ask
-from gpuslice.core.spots import Group, Spots
+from gpuslice.core.spot_table import FIRST, KIND, NODE_ROOM, NODE_SIZE, Ask
+from gpuslice.core.spots import UNLIMITED, Group, Spots
 
 # From the fields of some spots and the room that each card would have left. Lower costs win, and
 # a later array breaks the ties of an earlier.
@@ -27,10 +27,16 @@ def _spread(spots: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
     return -(room * 1000 // np.maximum(spots[NODE_SIZE], 1)), -room
 
 
+def _least_charge(spots: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
+    if ask.needs is None:
+        return ()
+    return (np.minimum(ask.needs.taken_mib.take(spots[KIND].astype(np.intp)), UNLIMITED),)
+
+
 RANKINGS: dict[type, Ranking] = {
     BestFit: _best_fit,
     FirstFit: lambda spots, left, ask: (),
-    LeastCharge: lambda spots, left, ask: (spots[ROOM] - left,),
+    LeastCharge: _least_charge,
     Spread: _spread,
 }
 

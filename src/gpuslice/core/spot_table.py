@@ -15,10 +15,13 @@ from gpuslice.core.kinds import Floats, Ints, Needs
 # A spot's fields. A hole is a card's kind and room as one number.
 ROOM, COMPUTE, FRESH, KIND, SIZE, HOLE = range(6)
 CPU, MEMORY, WHOLES, NODE_ROOM, NODE_SIZE, LAYOUT, USEFUL, PENALTY, FIRST = range(6, 15)
+# A bit for each of the node's first cards that the spot stands for; in MIG mode, the card's sort.
+WHICH = 15
+MASK_BITS = 32
 # Values of FRESH. An unused card cannot be given whole while others use much of its memory.
 USED, UNUSED, WHOLE = range(3)
 
-_FIELDS = FIRST + 1
+_FIELDS = WHICH + 1
 _SPOT = struct.Struct(f"{_FIELDS}d")
 
 

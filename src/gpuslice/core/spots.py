@@ -6,7 +6,7 @@ proposes: it may list a spot that does not fit, and never leaves out one that do
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import NamedTuple
@@ -18,10 +18,21 @@ from gpuslice.core import links
 from gpuslice.core.cards import FULL_COMPUTE, Node
 from gpuslice.core.kinds import Floats, Ints, Kinds, size_of
 from gpuslice.core.ledger import CardState, Ledger, NodeState
-from gpuslice.core.spot_table import FIRST, LAYOUT, PENALTY, UNUSED, USED, USEFUL, WHOLE, SpotTable
+from gpuslice.core.spot_table import (
+    FIRST,
+    LAYOUT,
+    MASK_BITS,
+    PENALTY,
+    UNUSED,
+    USED,
+    USEFUL,
+    WHOLE,
+    SpotTable,
+)
 
 STEPS = 400  # in which a card's room is measured for scoring; fitting is exact
 UNLIMITED = 1e15
+_MASK = (1 << MASK_BITS) - 1
 
 
 def hole_at(kind: int, room_mib: int, size_mib: int) -> int:
@@ -71,6 +82,7 @@ class Stock:
 
     nodes: Floats  # the fields of one spot of each group
     members: Floats
+    largest: tuple[int, int, int]  # the most cards, CPU and host memory known on a node
     holes: Floats  # how many, by kind and step
     cards_of_kind: Floats
     has_kind: NDArray[np.bool]  # by layout
@@ -91,6 +103,7 @@ class Spots:
     def __init__(self, ledger: Ledger) -> None:
         self.kinds = Kinds()
         self.layouts: list[NodeState] = []  # an idle node of each build
+        self.mig_cards: list[CardState] = []  # one of each sort that has had room
         self.entries: dict[str, Entry] = {}
         self.names: dict[int, str] = {}  # by position, which is the order of the ledger's nodes
         self.groups: dict[Hashable, Group] = {}
@@ -101,12 +114,26 @@ class Spots:
         self._changed = ledger.follow()
         self._positions = count()
         self._layout_numbers: dict[Hashable, int] = {}
+        self._mig_numbers: dict[Hashable, int] = {}
+        self._by_uuid: dict[str, list[str]] | None = None
         self._kinds_of_layout: list[list[int]] = []
 
     def catch_up(self) -> None:
         for name in self._changed:
             self._update(name)
         self._changed.clear()
+
+    def spots_of(self, names: Iterable[str]) -> Ints:
+        groups = (entry.group for name in names if (entry := self.entries.get(name)))
+        return np.array([spot for group in groups if group for spot in group.spots], np.intp)
+
+    def nodes_with(self, uuids: Iterable[str]) -> set[str]:
+        """It may name some that no longer have such a card."""
+        if self._by_uuid is None:
+            self._by_uuid = {}
+            for entry in self.entries.values():
+                self._note_uuids(entry.node)
+        return {name for uuid in uuids for name in self._by_uuid.get(uuid.lower(), ())}
 
     def stock(self) -> Stock:
         groups, kinds = self.groups.values(), len(self.kinds.cards)
@@ -119,7 +146,13 @@ class Spots:
             built_of[layout] = np.bincount(np.array(numbers, np.intp), minlength=kinds)
         nodes_of_layout = np.bincount(nodes[LAYOUT].astype(np.intp), members, len(self.layouts))
         counted = np.bincount(holes, members[hole_owners], kinds * (STEPS + 1))
+        machines = [entry.node for entry in self.entries.values()]
         return Stock(
+            largest=(
+                max((len(node.cards) for node in machines), default=0),
+                max((node.cpu_milli or 0 for node in machines), default=0),
+                max((node.host_memory_mib or 0 for node in machines), default=0),
+            ),
             nodes=nodes,
             members=members,
             holes=counted.reshape(kinds, STEPS + 1).astype(float),
@@ -142,6 +175,7 @@ class Spots:
             if entry is not None:
                 self._leave(self.entries.pop(name))
                 del self.names[entry.position]
+                self._by_uuid = None
             return
         state = self._ledger.state(name)
         if entry is not None and entry.node is node and entry.state and entry.group:
@@ -169,11 +203,18 @@ class Spots:
             self._kinds_of_layout.append(kinds)
         size = sum(card.bookable_mib or 0 for card in node.cards)
         self.names[position] = node.name
+        self._note_uuids(node)
         closeness = links.closeness(node.cards, by_numa=True)
         self.entries[node.name] = Entry(
             position, node, kinds, self._layout_numbers[build], size, closeness
         )
         return self.entries[node.name]
+
+    def _note_uuids(self, node: Node) -> None:
+        if self._by_uuid is not None:
+            for card in node.cards:
+                if node.name not in (names := self._by_uuid.setdefault(card.uuid.lower(), [])):
+                    names.append(node.name)
 
     def _leave(self, entry: Entry) -> None:
         group = entry.group
@@ -210,18 +251,25 @@ class Spots:
             if self._appraise
             else (0, 0)
         )
-        of_node: tuple[float, ...] = (
-            free_cpu,
-            free_memory,
-            wholes,
-            room,
-            entry.size_mib,
-            entry.layout,
-        )
-        of_node += (useful, penalty, entry.position)
-        for opening in dict.fromkeys(open_cards) or (_NO_CARD,):
-            group.spots.append(spot := self.table.add(*opening[:6], *of_node))
-            self.owners[spot] = group, -1 if opening is _NO_CARD else openings.index(opening)
+        of_node = (free_cpu, free_memory, wholes, room, entry.size_mib, entry.layout)
+        places: dict[Opening, int] = {}
+        for at, each in enumerate(() if closed else openings):
+            if each is not None:
+                places[each] = places.get(each, 0) | 1 << at
+        for opening, bits in places.items() or ((_NO_CARD, 0),):
+            first = (bits & -bits).bit_length() - 1
+            is_mig = first >= 0 and state.cards[first].card.mig
+            which = self._mig_number(state.cards[first], opening) if is_mig else bits & _MASK
+            spot = self.table.add(*opening[:6], *of_node, useful, penalty, entry.position, which)
+            group.spots.append(spot)
+            self.owners[spot] = group, first
+
+    def _mig_number(self, state: CardState, opening: Opening) -> int:
+        sort = (opening.kind, mig_sort(state))
+        if sort not in self._mig_numbers:
+            self._mig_numbers[sort] = len(self.mig_cards)
+            self.mig_cards.append(state)
+        return self._mig_numbers[sort]
 
     def _note_first(self, group: Group) -> None:
         for spot in group.spots:
@@ -231,6 +279,12 @@ class Spots:
 def _flattened(lists: Sequence[list[int]]) -> tuple[Ints, Ints]:
     owners = np.repeat(np.arange(len(lists)), np.array([len(each) for each in lists], np.intp))
     return np.fromiter(chain.from_iterable(lists), np.intp), owners
+
+
+def mig_sort(state: CardState) -> Hashable:
+    """What lies where on a card in MIG mode."""
+    parts = (state.card.instances, state.held, state.awaited)
+    return tuple(frozenset((e.profile, e.start, e.unusable) for e in part) for part in parts)
 
 
 def opening_of(state: CardState, kind: int) -> Opening | None:

@@ -20,6 +20,7 @@ _LEAST_CARDS = 50
 _RIVALS = 0.3
 _MOST_SIZES = 48
 _COARSE_STEP = 10
+_MOST_ROWS = 64
 _LEAST_STEPS = 4
 _NEVER = STEPS + 1
 _ROOMS = np.arange(STEPS + 1)
@@ -77,6 +78,9 @@ def scarcity(demand: Demand, steps: Ints, sizes: Floats, holes: Floats, useful: 
     """A premium in MiB on holes that serve requests which can use little of the cluster's room."""
     rows, row_of = np.unique(steps, axis=0, return_inverse=True)
     shares = np.bincount(row_of.ravel(), demand.share)
+    if len(rows) > _MOST_ROWS:  # each of these stands for an equal part of the demand
+        rows = rows[np.searchsorted(shares.cumsum(), (np.arange(_MOST_ROWS) + 0.5) / _MOST_ROWS)]
+        shares = np.full(_MOST_ROWS, 1 / _MOST_ROWS)
     taken = _ROOMS // rows[:, :, None] * (rows * sizes / STEPS)[:, :, None]
     supply = (taken * holes).sum(axis=(1, 2)) + sizes.mean()
     pressure = np.clip(shares * (useful / supply - 1), 0, 1)

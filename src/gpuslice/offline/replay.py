@@ -13,6 +13,8 @@ from gpuslice.core.cards import Node
 from gpuslice.core.errors import InputError
 from gpuslice.core.ledger import Booking, Ledger
 from gpuslice.core.placement import Placement
+from gpuslice.core.placer import Placer
+from gpuslice.core.policies import BestFit
 from gpuslice.core.requests import PodRequest
 from gpuslice.offline.stock_scheduler import StockScheduler
 from gpuslice.offline.traces import MOST_PODS, TracePod
@@ -56,6 +58,16 @@ def shareable(nodes: Iterable[Node]) -> tuple[list[Node], int]:
     if not any(node.cards for node in kept):
         raise InputError("the cluster has no card of a known size that is not in MIG mode")
     return kept, left_out
+
+
+def hopeless(nodes: Iterable[Node], trace: Iterable[TracePod]) -> str | None:
+    """A note on the pods that would not fit even if they came first."""
+    placer = Placer(Ledger(nodes), BestFit())
+    times = Counter(pod.request for pod in trace)
+    if not (refused := [pod for pod in times if placer.place(pod) is None]):
+        return None
+    count, first = sum(times[pod] for pod in refused), placer.explain("The first", refused[0])
+    return f"the empty cluster has no place for {count} of the {times.total()} pods. {first}"
 
 
 class Replay:

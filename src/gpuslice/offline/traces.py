@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from difflib import get_close_matches
 from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +25,10 @@ MOST_PODS = 1_000_000
 
 _POD_COLUMNS = ("num_gpu",)
 _NODE_COLUMNS = ("sn", "gpu")
+_KNOWN = (
+    *("num_gpu", "gpu_milli", "gpu_memory_mib", "gpu_compute", "gpu_spec", "cpu_milli"),
+    *("memory_mib", "creation_time", "deletion_time", "sn", "gpu", "model"),
+)
 _SEPARATORS = ",;\t"
 _MOST_LINES_ABOVE = 10
 _NUMBER = re.compile(r"([0-9]{1,15})(?:\.0{1,2})?")  # 12.000 may mean twelve thousand
@@ -171,6 +176,9 @@ def _read(text: str, path: Path, needed: Sequence[str], parse: Callable[[_Row], 
         header = _names(next(reader, ()))
         if twice := sorted({name for name in header if name and header.count(name) > 1}):
             raise InputError(f"the column {twice[0]} is there twice")
+        for name in set(header) - set(_KNOWN):
+            if meant := set(get_close_matches(name, _KNOWN, 1, cutoff=0.9)) - set(header):
+                raise InputError(f"there is a column {name}; is it {min(meant)}?")
         for cells in reader:
             if not "".join(cells).strip() or _names(cells) == header:  # as when files are joined
                 continue
