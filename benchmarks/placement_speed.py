@@ -3,8 +3,10 @@
 Run: .venv/bin/python -m benchmarks.placement_speed
 """
 
+import gc
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from statistics import fmean, quantiles
 from time import perf_counter
@@ -25,13 +27,13 @@ _PODS_PER_SCAN = 8000
 
 
 class Timed:
-    """Learning, bringing the index up to date and choosing. Refused pods are not counted, since
-    they are quicker."""
+    """Learning, bringing the index up to date and choosing, for each pod that gets a place."""
 
     def __init__(self, ledger: Ledger, seconds: list[float], scans: list[float]) -> None:
         self._ledger, self._seconds, self._scans = ledger, seconds, scans
         self._placer = Placer(ledger, policy_named(DEFAULT_POLICY))
         self._placer.catch_up()
+        gc.freeze()  # as the scheduler does once it has its lists
 
     def learn(self, pod: PodRequest) -> None:
         pass
@@ -55,9 +57,15 @@ def trace_filling(chooser: Callable[[Ledger], Timed]) -> None:
     Replay(nodes, chooser).fill(openb.pods("default"), seed=0)
 
 
-def any_size_leaving(chooser: Callable[[Ledger], Timed]) -> None:
-    nodes = mixes.cluster("any size", NODES, seed=0)
-    pods = mixes.trace("any size", nodes, seed=0, load=90, leaving=True)
+def pods_leaving(mix: str, chooser: Callable[[Ledger], Timed]) -> None:
+    """The first half of the mix's trace, on nodes whose cards are on two NUMA nodes."""
+    nodes = [
+        replace(
+            node, cards=tuple(replace(c, numa=2 * c.index // len(node.cards)) for c in node.cards)
+        )
+        for node in mixes.cluster(mix, NODES, seed=0)
+    ]
+    pods = mixes.trace(mix, nodes, seed=0, load=90, leaving=True)
     end = len(pods) // 2
     early = [
         replace(p, deleted=p.deleted if (p.deleted or end) < end else None) for p in pods[:end]
@@ -88,7 +96,8 @@ def main() -> int:
         measure("openb, filling", trace_filling, verdicts)
     else:
         print(openb.ABSENT)
-    measure("any size, mixed cards, pods leaving", any_size_leaving, verdicts)
+    for mix in ("any size", "shares of several"):
+        measure(f"{mix}, pods leaving", partial(pods_leaving, mix), verdicts)
     return verdicts.missed
 
 

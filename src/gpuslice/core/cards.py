@@ -50,7 +50,8 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """What percentages are taken of."""
         if self.total_mib is None:
             return None
-        return max(0, self.total_mib - self.reserved_mib - self.headroom_mib)
+        usable = self.total_mib - self.reserved_mib - self.headroom_mib
+        return usable if usable > 0 else 0
 
     @property
     def bookable_mib(self) -> int | None:
@@ -60,7 +61,7 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.mig:
             return sum(each.memory_mib for each in self.instances if not each.unusable)
         usable = self.usable_mib
-        return None if usable is None else max(0, usable - self.unmanaged_mib)
+        return max(0, usable - self.unmanaged_mib) if usable and self.unmanaged_mib else usable
 
     @property
     def tolerated_mib(self) -> int:

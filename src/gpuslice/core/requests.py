@@ -78,7 +78,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return [f"{self.memory_mib} MiB is very little: a CUDA context alone takes about 400 MiB"]
 
 
-class CardFilter(Struct, frozen=True, kw_only=True):
+class CardFilter(Struct, frozen=True, kw_only=True, cache_hash=True):
     """Which cards a pod accepts. Empty lists accept every card."""
 
     models: tuple[str, ...] = ()

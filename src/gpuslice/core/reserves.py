@@ -1,11 +1,12 @@
 """Keeping nodes able to take the pods that want several whole cards."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuslice.core.kinds import Floats
+from gpuslice.core.kinds import Floats, Ints
 from gpuslice.core.mix import Demand
 from gpuslice.core.requests import MOST_CARDS
 from gpuslice.core.spot_table import CPU, LAYOUT, MEMORY, WHOLES
@@ -15,24 +16,38 @@ _MOST_WEIGHED = 256
 _EASING = 0.85  # a rare pod may come more often than it has so far
 
 
+class _Covers:
+    """Which of some amounts a free amount is enough for, as a bit for each."""
+
+    def __init__(self, amounts: Floats) -> None:
+        order = np.argsort(amounts)
+        self._amounts, self._bits = amounts[order], np.append(0, (1 << order).cumsum())
+        self._lists = self._amounts.tolist(), self._bits.tolist()
+
+    def of(self, free: Floats) -> Ints:
+        return self._bits.take(self._amounts.searchsorted(free, "right"))
+
+    def of_one(self, free: float) -> int:
+        return self._lists[1][bisect_right(self._lists[0], free)]  # type: ignore[no-any-return]
+
+
 @dataclass(frozen=True)
 class Reserves:
     """A price in MiB for each such pod, which a node is worth for as long as it could take one."""
 
-    cpu_milli: Floats
-    host_memory_mib: Floats
-    prices: Floats  # by layout, whole cards and pod
+    cpu: _Covers
+    host_memory: _Covers
+    cards: Ints  # bits like those, by layout and whole cards
+    prices: Floats  # added up for each set of bits
 
     def of(self, layouts: Floats, wholes: Floats, cpu: Floats, memory: Floats) -> Floats:
-        prices = self.prices[
-            layouts.astype(np.intp), np.minimum(wholes, MOST_CARDS).astype(np.intp)
-        ]
-        fits = (cpu[:, None] >= self.cpu_milli) & (memory[:, None] >= self.host_memory_mib)
-        return np.vecdot(prices, fits)  # type: ignore[no-any-return]
+        at = layouts * (MOST_CARDS + 1) + np.minimum(wholes, MOST_CARDS)
+        fits = self.cards.take(at.astype(np.intp)) & self.cpu.of(cpu) & self.host_memory.of(memory)
+        return self.prices.take(fits)
 
     def of_one(self, layout: int, wholes: int, cpu: float, memory: float) -> float:
-        fits = (self.cpu_milli <= cpu) & (self.host_memory_mib <= memory)
-        return float(self.prices[layout, min(wholes, MOST_CARDS)].dot(fits))
+        fits = self.cards.item(layout, min(wholes, MOST_CARDS))
+        return self.prices.item(fits & self.cpu.of_one(cpu) & self.host_memory.of_one(memory))
 
 
 def reserves(
@@ -65,4 +80,8 @@ def reserves(
 
     kept = np.argsort(-price)[:_MOST_RESERVES]
     enough = np.arange(MOST_CARDS + 1)[:, None] >= cards[kept]
-    return Reserves(cpu[kept], memory[kept], (suits * price)[:, None, kept] * enough)
+    bits = (suits[:, None, kept] & enough) @ (1 << np.arange(len(kept)))
+    sums = np.zeros(1)
+    for each in price[kept]:
+        sums = np.concatenate((sums, sums + each))
+    return Reserves(_Covers(cpu[kept]), _Covers(memory[kept]), bits, sums)
