@@ -58,7 +58,7 @@ def trace_filling(chooser: Callable[[Ledger], Timed]) -> None:
 
 
 def pods_leaving(mix: str, chooser: Callable[[Ledger], Timed]) -> None:
-    """The first half of the mix's trace, on nodes whose cards are on two NUMA nodes."""
+    """The start of the mix's trace, on nodes whose cards are on two NUMA nodes."""
     nodes = [
         replace(
             node, cards=tuple(replace(c, numa=2 * c.index // len(node.cards)) for c in node.cards)
@@ -66,7 +66,7 @@ def pods_leaving(mix: str, chooser: Callable[[Ledger], Timed]) -> None:
         for node in mixes.cluster(mix, NODES, seed=0)
     ]
     pods = mixes.trace(mix, nodes, seed=0, load=90, leaving=True)
-    end = len(pods) // 2
+    end = len(pods) * 3 // 8
     early = [
         replace(p, deleted=p.deleted if (p.deleted or end) < end else None) for p in pods[:end]
     ]

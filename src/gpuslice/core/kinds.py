@@ -72,6 +72,8 @@ def _least_mib(request: Request, card: Card) -> float:
         return math.inf
     if request.mig:
         return min((each.memory_mib for each in instances_for(request, card)), default=math.inf)
+    if request.memory_mib and card.total_mib is not None and not request.up_to_total:
+        return request.memory_mib
     if card.usable_mib is None:
         return 0 if request.whole or request.exclusive else math.inf
     # Where a request means all of a card, it takes what a little unmanaged memory leaves.

@@ -104,7 +104,7 @@ class Learner:
         self._learned = self._due = 0
         self._builds = 0
         self._counted: tuple[int, int] | None = None
-        self._arrivals = self._departures = 0.0
+        self._arrivals = self._departures = self._leaving = 0.0
 
     def learn(self, pod: PodRequest) -> None:
         self._learned += 1
@@ -117,7 +117,9 @@ class Learner:
         if self._mix and (events >= self._due or self._builds != len(spots.layouts)):
             self._builds = len(spots.layouts)
             cards = self._make_tables()
-            self._due = events + min(events, max(cards // _CARDS_PER_LESSON, _LEAST_LESSON))
+            pods = max(cards // _CARDS_PER_LESSON, _LEAST_LESSON)
+            # Where pods leave as others come, the cluster changes more slowly.
+            self._due = events + min(events, int(pods * (1 + 3 * self._leaving)))
         return self._tables
 
     def _weights(self) -> Weights:
@@ -126,7 +128,7 @@ class Learner:
         before, self._counted = self._counted or counts, counts
         self._arrivals = _FADING * self._arrivals + counts[0] - before[0]
         self._departures = _FADING * self._departures + counts[1] - before[1]
-        leaving = min(1.0, 2 * max(self._departures, 0) / max(self._arrivals, 1))
+        leaving = self._leaving = min(1.0, 2 * max(self._departures, 0) / max(self._arrivals, 1))
         pairs = zip(astuple(STAYING), astuple(LEAVING), strict=True)
         return Weights(*(stay + leaving * (leave - stay) for stay, leave in pairs))
 

@@ -33,7 +33,6 @@ _FEW_NODES = 2  # up to here, trying each is quicker than the index
 _SMALL_POOL = 256  # up to here, leaving other nodes out is quicker than passing them over
 # For a pod that the index can rank only roughly, so many of its best nodes are compared.
 _COMPARED = 16
-_COMPARED_WHEN_LEARNED = 3  # its ranking has seen more of a node than the others' have
 
 
 class Placer:
@@ -135,9 +134,9 @@ class Placer:
             costs = (floors.ranks.astype(float), *costs)
 
         best: Placement | None = None
-        to_compare = _COMPARED_WHEN_LEARNED if isinstance(policy, Learned) else _COMPARED
-        if _is_ranked_exactly(pod):
-            to_compare = 1
+        to_compare = 1 if _is_ranked_exactly(pod) else _COMPARED
+        if isinstance(policy, Learned):  # its ranking has weighed the whole node already
+            to_compare = min(to_compare, max(1, 2 * len(pod.requests) - 1))
         done: set[Group] = set()
         tried: set[str] = set()
         for position, card, column, group in in_order(spots, found, table, costs, done):
