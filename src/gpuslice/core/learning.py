@@ -118,16 +118,20 @@ class Learner:
             self._builds = len(spots.layouts)
             cards = self._make_tables()
             pods = max(cards // _CARDS_PER_LESSON, _LEAST_LESSON)
-            # Where pods leave as others come, the cluster changes more slowly.
-            self._due = events + min(events, int(pods * (1 + 3 * self._leaving)))
+            self._due = events + min(events, int(pods * self._stretch()))
         return self._tables
+
+    def _stretch(self) -> float:
+        """Where pods leave as others come, the cluster changes more slowly."""
+        return 1 + 3 * self._leaving
 
     def _weights(self) -> Weights:
         """What was booked before the first call, such as a restart's list, does not count."""
         counts = (self._turnover.arrivals, self._turnover.departures)
         before, self._counted = self._counted or counts, counts
-        self._arrivals = _FADING * self._arrivals + counts[0] - before[0]
-        self._departures = _FADING * self._departures + counts[1] - before[1]
+        fading = _FADING ** self._stretch()
+        self._arrivals = fading * self._arrivals + counts[0] - before[0]
+        self._departures = fading * self._departures + counts[1] - before[1]
         leaving = self._leaving = min(1.0, 2 * max(self._departures, 0) / max(self._arrivals, 1))
         pairs = zip(astuple(STAYING), astuple(LEAVING), strict=True)
         return Weights(*(stay + leaving * (leave - stay) for stay, leave in pairs))
