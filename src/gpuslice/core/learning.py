@@ -1,7 +1,7 @@
 """From the recent requests and the room that is left, the tables that least-waste places by."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -43,17 +43,8 @@ STAYING = Weights(
 )
 # A hole beside pods that leave grows again. Keeping room together then counts for more than what
 # fits in it now.
-LEAVING = Weights(
-    waste=0,
-    scarce_holes=2.5,
-    scarce_kinds=0,
-    cpu=0.2,
-    host_memory=0.1,
-    compute=1,
-    large_share=0.3,
-    large_need=0.07,
-    fuller_card=0.15,
-    fuller_node=0.003,
+LEAVING = replace(
+    STAYING, waste=0, scarce_holes=2, cpu=0.2, host_memory=0.1, large_share=0.3, fuller_card=0.15
 )
 
 _CARDS_PER_LESSON = 16  # the tables are made again after one event for so many cards
