@@ -11,6 +11,7 @@ import msgspec
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from lightkube.config.client_adapter import BearerTokenFileAuth
 
 from gpuslice.core.placer import Placer
 from gpuslice.core.policies import BestFit
@@ -77,15 +78,15 @@ async def until(check):
 
 
 @asynccontextmanager
-async def connected(answer):
+async def connected(answer, auth=None):
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", answer)
     async with TestServer(app) as server:
         url = str(server.make_url(""))
         transport = pooled(url, ssl.create_default_context())
         assert transport is not None
-        async with httpx.AsyncClient(base_url=url, transport=transport) as client:
-            yield Api(client)
+        async with httpx.AsyncClient(base_url=url, transport=transport, auth=auth) as client:
+            yield Api(client, transport)
 
 
 @asynccontextmanager
@@ -215,10 +216,13 @@ def test_filter_waits_for_the_next_nominations_but_not_for_ever(monkeypatch):
 @pytest.mark.parametrize(
     "sent", [b"", b"HTTP/1.1 201 OK\r\nContent-Length: 9\r\n\r\n{", b"?\r\n\r\n"]
 )
-def test_a_write_whose_answer_is_cut_off_is_unsure_and_is_not_sent_again(sent):
+@pytest.mark.parametrize("first_call", [True, False])
+def test_a_write_whose_answer_is_cut_off_is_unsure_and_is_not_sent_again(sent, first_call):
     bodies = []
 
     async def cut_off(request):
+        if request.path == "/earlier":
+            return web.Response()
         bodies.append(json.loads(await request.read()))
         request.transport.write(sent)
         request.transport.close()
@@ -226,12 +230,42 @@ def test_a_write_whose_answer_is_cut_off_is_unsure_and_is_not_sent_again(sent):
 
     async def check():
         async with connected(cut_off) as api:
+            if not first_call:
+                await api.create("/earlier", {})
             with pytest.raises(ApiError, match="no answer from the API server") as caught:
                 await api.create("/binding", {"n": 1})
             assert not caught.value.refused
 
     asyncio.run(check())
     assert bodies == [{"n": 1}]
+
+
+def test_writes_go_past_httpx_until_their_token_is_turned_down(tmp_path):
+    (token := tmp_path / "token").write_text("old")
+    written, flows = [], []
+
+    class Counted(BearerTokenFileAuth):
+        def auth_flow(self, request):
+            flows.append(json.loads(request.content)["n"])
+            return super().auth_flow(request)
+
+    async def answer(request):
+        if request.headers["Authorization"] != f"Bearer {token.read_text()}":
+            return web.Response(status=401)
+        assert request.content_type == "application/merge-patch+json"
+        written.append((await request.json())["n"])
+        return web.json_response({"message": "too late"}, status=409 if written[-1] == 4 else 200)
+
+    async def check():
+        async with connected(answer, Counted(str(token))) as api:
+            for number, current in enumerate(["old", "old", "new", "new"]):
+                token.write_text(current)
+                await api.patch("/pod", {"n": number})
+            with pytest.raises(ApiError, match="answered 409: too late"):
+                await api.patch("/pod", {"n": 4})
+
+    asyncio.run(check())
+    assert (written, flows) == ([0, 1, 2, 3, 4], [0, 2])
 
 
 def test_a_proxy_is_not_bypassed(monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -24,7 +25,7 @@ PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
 QUOTAS = "/api/v1/resourcequotas"
 _PAGE_SIZE = 500
-_TIMEOUT_SECONDS = 10
+TIMEOUT_SECONDS = 10
 
 
 def pod_path(namespace: str, name: str) -> str:
@@ -70,20 +71,33 @@ class _Status(msgspec.Struct):
     code: int | None = None
 
 
+class Shortcut(httpx.AsyncBaseTransport, ABC):
+    """A transport that can also write without httpx, which costs more than the call itself."""
+
+    @abstractmethod
+    async def write(
+        self, method: str, path: str, body: bytes, headers: Mapping[str, str]
+    ) -> tuple[int, bytes] | None:
+        """The status and the body, or None if nothing was written and httpx must do it."""
+
+
 class Api:
-    def __init__(self, client: httpx.AsyncClient) -> None:
+    def __init__(
+        self, client: httpx.AsyncClient, transport: httpx.AsyncBaseTransport | None = None
+    ) -> None:
         self._client = client
+        self._shortcut = transport if isinstance(transport, Shortcut) else None
 
     @classmethod
     def connect(cls, transport: Transport = lambda *_: None) -> Self:
         """With the pod's service account, or else the current kubeconfig."""
-        params = client_adapter.ConnectionParams(timeout=httpx.Timeout(_TIMEOUT_SECONDS))
+        params = client_adapter.ConnectionParams(timeout=httpx.Timeout(TIMEOUT_SECONDS))
         try:
             config = _credentials().get()
             assert config is not None
             options = params.httpx_params(config)
             options["transport"] = transport(options["base_url"], options["verify"])
-            return cls(httpx.AsyncClient(**options))
+            return cls(httpx.AsyncClient(**options), options["transport"])
         except InputError as error:
             raise InputError(f"no usable kubeconfig or service account: {error}") from error
         except Exception as error:  # lightkube lets any parsing error of a kubeconfig through
@@ -99,11 +113,10 @@ class Api:
         return _decode(await self._call("GET", pod_path(namespace, name)), Pod)
 
     async def create(self, path: str, body: Mapping[str, Any]) -> None:
-        await self._call("POST", path, json=body)
+        await self._write("POST", path, body, "application/json")
 
     async def patch(self, path: str, body: Mapping[str, Any]) -> None:
-        headers = {"Content-Type": "application/merge-patch+json"}
-        await self._call("PATCH", path, json=body, headers=headers)
+        await self._write("PATCH", path, body, "application/merge-patch+json")
 
     async def annotate(self, path: str, uid: str, annotations: Mapping[str, str]) -> None:
         """The UID keeps the patch off a newer object of the same name."""
@@ -152,7 +165,7 @@ class Api:
             "resourceVersion": version,
             "timeoutSeconds": str(seconds),
         }
-        timeout = httpx.Timeout(_TIMEOUT_SECONDS, read=seconds + _TIMEOUT_SECONDS)
+        timeout = httpx.Timeout(TIMEOUT_SECONDS, read=seconds + TIMEOUT_SECONDS)
         try:
             async with self._client.stream("GET", path, params=params, timeout=timeout) as reply:
                 if reply.is_error:
@@ -171,6 +184,19 @@ class Api:
                             yield event.type, _decode(bytes(event.object), shape)
         except (httpx.HTTPError, OSError) as error:
             raise self._unreachable(error) from error
+
+    async def _write(self, method: str, path: str, body: Mapping[str, Any], kind: str) -> None:
+        content, headers = msgspec.json.encode(body), {"Content-Type": kind}
+        reply = None
+        try:
+            if self._shortcut is not None:
+                reply = await self._shortcut.write(method, path, content, headers)
+        except (httpx.HTTPError, OSError) as error:
+            raise self._unreachable(error) from error
+        if reply is None:
+            await self._call(method, path, content=content, headers=headers)
+        elif reply[0] >= 400:
+            raise _failure(reply[1], reply[0])
 
     async def _call(self, method: str, path: str, **options: Any) -> bytes:
         try:
