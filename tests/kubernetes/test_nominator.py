@@ -7,7 +7,7 @@ from gpuslice.kube.objects import Condition, ResourceQuota, Taint
 from gpuslice.scheduler.chooser import Refused
 from gpuslice.scheduler.nominator import LEAD, LIFETIME_SECONDS, SHUN_SECONDS, WINDOW
 from tests.builders import asking, container, kube_node, node, pod
-from tests.kubernetes.harness import Scheduler, copied
+from tests.kubernetes.harness import Scheduler, bound, copied
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -132,6 +132,42 @@ def test_no_binding_rests_on_a_nomination(call):
         with pytest.raises(Refused):
             scheduler.bind(queued, "a")
     assert (scheduler.booked(), scheduler.sent) == ([0], [])
+
+
+def test_a_nominated_pod_is_placed_only_once_while_its_neighbours_are_bound():
+    scheduler = Scheduler(node(8000))
+    pods = pod("p", 3000), pod("q", 4000)
+    assert behind_a_queue(scheduler, *pods) == {"p": "a", "q": "a"}
+    scheduler.placer.asked.clear()
+    for each in pods:
+        scheduler.run(as_nominated(each, "a"))
+    assert (scheduler.placer.asked, scheduler.booked()) == ([], [7000])
+
+
+@pytest.mark.parametrize(
+    "news", ["another pod", "unknown cards", "silent agent", "node gone", "quota", "request"]
+)
+def test_a_nomination_is_not_kept_after_news_that_bears_on_it(news):
+    scheduler = Scheduler(node(8000))
+    queued = pod("p", 5000)
+    assert behind_a_queue(scheduler, queued) == {"p": "a"}
+    queued = as_nominated(queued, "a")
+    if news == "another pod":
+        scheduler.books.see_pod(Scheduler(node(8000)).run(pod("other", 4000)))
+    elif news == "unknown cards":
+        scheduler.books.see_pod(bound(pod("other", 1), "a"))
+    elif news == "silent agent":
+        scheduler.silent.add("a")
+    elif news == "node gone":
+        scheduler.books.forget_node("a")
+        scheduler.see_node(kube_node(node(4000)))
+    elif news == "quota":
+        quota = {"metadata": {"name": "q"}, "spec": {"hard": {"limits.gpuslice.io/memory": "1Gi"}}}
+        scheduler.books.quotas.see(msgspec.convert(quota, ResourceQuota))
+    else:
+        queued.spec = pod("p", 9000).spec
+    assert scheduler.filter(queued) == []
+    assert scheduler.books.promise_for(queued.metadata.uid) is None
 
 
 @pytest.mark.parametrize("soft", [[], [{"whenUnsatisfiable": "ScheduleAnyway"}]])

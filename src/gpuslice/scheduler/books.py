@@ -81,6 +81,7 @@ class Books:
         self._guests: dict[str, dict[str, Guest]] = {}
         self._listed_guests_on: set[str] = set()
         self._eased: set[str] = set()
+        self._calm: dict[str, object] = {}
 
     def nodes(self) -> Set[str]:
         return self._cards.keys()
@@ -105,6 +106,7 @@ class Books:
         if (node, kubelet) != (self.ledger.node(name), self.kubelets.get(name)):
             self.ledger.set_node(node)
             self._set_kubelet(name, kubelet)
+            self._calm.pop(name, None)
             self._on_room(name)
         self._set_lingering(name, {each.uid: each.booking(name) for each in inventory.lingering})
 
@@ -144,6 +146,10 @@ class Books:
         """The namespaces whose quotas may allow more than at the last call."""
         eased, self._eased = self._eased, set()
         return eased
+
+    def calm(self, node: str) -> object:
+        """The same token for as long as only our own promises have taken room on the node."""
+        return self._calm.setdefault(node, object())
 
     def is_bound(self, uid: str) -> bool:
         return uid in self._bound
@@ -192,6 +198,7 @@ class Books:
 
     def _close_node(self, name: str) -> None:
         self.ledger.remove_node(name)
+        self._calm.pop(name, None)
         self._set_kubelet(name, None)
         self._set_lingering(name, {})
         del self._lingering_on[name]
@@ -279,6 +286,8 @@ class Books:
             self.ledger.release(uid)
         else:
             self.ledger.book(uid, booking)
+            if uid not in self._promises or self._promises[uid].booking is not booking:
+                self._calm.pop(booking.node, None)
         if before is not None:
             self._on_room(before.node)
             if self.quotas.limits(before.namespace):

@@ -53,7 +53,8 @@ class Extender:
         self._unbound.stop_waiting(uid)
         unbound = self._unbound.see(pod, self._books.clock())
         unbound.tried = True
-        self._nominator.note_filter(uid, offered)
+        if node := self._nominator.note_filter(unbound, offered):
+            return [node]
         if not unbound.request().requests:
             return list(names)
         if not takes_slots(pod):
@@ -99,7 +100,7 @@ class Extender:
         if unbound is None:
             raise Refused(f"the pod with UID {uid} is not waiting to be bound")
         unbound.tried = True
-        self._nominator.forget(uid)  # no Binding rests on a nomination
+        self._nominator.forget(uid)  # only `filter` may keep a nomination
         pod = unbound.pod
         if not takes_slots(pod):
             await self._send_binding(pod, node, None)

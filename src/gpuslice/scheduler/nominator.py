@@ -2,7 +2,7 @@
 
 kube-scheduler tries a pod's `status.nominatedNodeName` first, and if that node passes it looks at
 no other. A nomination is only a hint. Its room is booked so that the next one goes elsewhere, but
-`filter` gives that up and places the pod afresh, so no Binding rests on it.
+`filter` keeps that booking only if nothing that it was checked against has changed.
 """
 
 import heapq
@@ -69,15 +69,30 @@ class Nominator:
         self._give_up(uid)
         self._stale.pop(uid, None)
 
-    def note_filter(self, uid: str, offered: Set[str]) -> None:
+    def note_filter(self, unbound: Unbound, offered: Set[str]) -> str | None:
+        """The pod's node, if its nomination has become its booking. Any other is given up."""
+        uid, kept = unbound.uid, None
         promise = self._books.promise_for(uid)
         self._last_filter = self._books.clock()
-        if promise and promise.stage is Stage.NOMINATED and promise.booking.node not in offered:
-            # kube-scheduler knows something about that node that we do not.
-            self._shunned[promise.booking.node] = self._last_filter + SHUN_SECONDS
+        if promise and promise.stage is Stage.NOMINATED:
+            node = promise.booking.node
+            if node not in offered:
+                # kube-scheduler knows something about that node that we do not.
+                self._shunned[node] = self._last_filter + SHUN_SECONDS
+            elif self._still_holds(unbound, node):
+                self._books.advance(uid, Stage.CHOSEN)
+                kept = node
         self._give_up(uid)
         if self._queued:
             self._on_work()
+        return kept
+
+    def _still_holds(self, unbound: Unbound, node: str) -> bool:
+        return (
+            unbound.nominated_in is self._books.calm(node)
+            and node in self._chooser.live_agents()
+            and not self._books.quotas.limits(unbound.pod.namespace)  # other nodes count there
+        )
 
     def make_way(self, unbound: Unbound, offered: Set[str]) -> Booking | None:
         """A place for a pod that only nominations keep out. Those in its way are dropped.
@@ -150,6 +165,7 @@ class Nominator:
             self._chooser.learn(unbound)
             if booking := self._chooser.foresee(unbound, allowed, self._shunned.keys()):
                 self._books.promise(unbound.uid, booking, Stage.NOMINATED)
+                unbound.nominated_in = self._books.calm(booking.node)
                 return booking.node
         return None
 

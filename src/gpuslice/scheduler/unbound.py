@@ -34,6 +34,7 @@ class Unbound:
     tried: bool = False  # kube-scheduler has asked us about it
     # It had its turn to be nominated, and gets no other.
     passed_over: bool = False
+    nominated_in: object = None  # the calm of its node, when it was nominated
     _request: PodRequest | None = None
 
     @property
@@ -48,7 +49,7 @@ class Unbound:
 
     def update(self, pod: Pod, now: float) -> None:
         if (pod.spec, pod.metadata.annotations) != (self.pod.spec, self.pod.metadata.annotations):
-            self._request = None
+            self._request = self.nominated_in = None
         self.pod, self.since = pod, now
 
 
