@@ -30,6 +30,7 @@ import yaml
 
 from benchmarks import fleet
 from benchmarks.fleet import Object
+from benchmarks.verdicts import Verdicts
 from testbed import tools
 from testbed.cluster import ADDRESS
 from testbed.deployment import Deployment
@@ -191,7 +192,7 @@ async def _side_by_side(work: Callable[[Any], Awaitable[None]], items: Iterable[
     await asyncio.gather(*(worker() for _ in range(_CREATORS)))
 
 
-async def measure(deployment: Deployment, nodes: int, pods: int, rounds: int) -> None:
+async def measure(deployment: Deployment, nodes: int, pods: int, rounds: int) -> int:
     cluster = deployment.cluster
     tls = ssl.create_default_context(cafile=cluster.folder / "certs/apiserver.crt")
     bursts: dict[str, dict[str, list[Burst]]] = defaultdict(lambda: defaultdict(list))
@@ -208,14 +209,17 @@ async def measure(deployment: Deployment, nodes: int, pods: int, rounds: int) ->
                 for way, burst in (await bench.turn(side, pods)).items():
                     bursts[way][side].append(burst)
     print(f"{pods} pods on {nodes} nodes. No card was oversold.")
+    verdicts = Verdicts()
     for way, sides in bursts.items():
-        _report(way, sides)
+        _report(way, sides, verdicts)
+    return verdicts.missed
 
 
-def _report(way: str, sides: dict[str, list[Burst]]) -> None:
+def _report(way: str, sides: dict[str, list[Burst]], verdicts: Verdicts) -> None:
     rates = {side: [burst.pods_a_second for burst in each] for side, each in sides.items()}
     mean = {side: statistics.harmonic_mean(each) for side, each in rates.items()}
-    print(f"{way}: {mean[_OURS] / mean[_STOCK]:.2f}x the stock rate (target {TARGET}x or more)")
+    ratio = mean[_OURS] / mean[_STOCK]
+    print(f"{way}: {ratio:.2f}x the stock rate; {verdicts.of(ratio >= TARGET, f'{TARGET}x')}")
     for side, each in sides.items():
         cpu = ", ".join(
             f"{name} {statistics.mean(burst.cpu_ms_a_pod[name] for burst in each):.1f}"
@@ -242,7 +246,7 @@ def main() -> None:
             cluster.daemon(name).stop()
         deployment.make_accounts()
         cluster.enter_network()
-        uvloop.run(measure(deployment, asked.nodes, asked.pods, asked.rounds))
+        sys.exit(uvloop.run(measure(deployment, asked.nodes, asked.pods, asked.rounds)) > 0)
     except ClusterError as error:
         sys.exit(str(error))
     finally:

@@ -29,6 +29,7 @@ from aiohttp import web
 
 from benchmarks import fleet, running_fleet
 from benchmarks.fleet import Object
+from benchmarks.verdicts import Verdicts
 from testbed.host import run
 
 TARGET_SECONDS = 15
@@ -180,7 +181,7 @@ def _log_of(folder: Path) -> str:
     return (folder / "log").read_text()[-3000:]
 
 
-async def measure(api: StandIn, folder: Path, baseline: float) -> list[Object]:
+async def measure(api: StandIn, folder: Path, baseline: float, verdicts: Verdicts) -> list[Object]:
     """Returns the pods that were placed."""
     runner, api_port, port = web.AppRunner(api.app(), access_log=None), _free_port(), _free_port()
     await runner.setup()
@@ -197,7 +198,7 @@ async def measure(api: StandIn, folder: Path, baseline: float) -> list[Object]:
             ready = time.perf_counter() - start
             print(
                 f"ready after {ready:.1f} s, {ready / baseline:.1f}x json.loads of the lists "
-                f"({baseline:.1f} s); target {TARGET_SECONDS} s"
+                f"({baseline:.1f} s); {verdicts.of(ready <= TARGET_SECONDS, f'{TARGET_SECONDS} s')}"
             )
             for what, call in (("placement", client.place), ("refusal", client.refuse)):
                 first = await call()
@@ -215,7 +216,8 @@ async def measure(api: StandIn, folder: Path, baseline: float) -> list[Object]:
                 f"{time.perf_counter() - start:.1f} s; {len(during)} filter calls meanwhile took "
                 f"{statistics.median(during) * 1e3:.0f} ms, and at worst {max(during) * 1e3:.0f} ms"
             )
-            print(f"peak memory {_peak_mb(process.pid):.0f} MB; target under {TARGET_MB} MB")
+            peak = _peak_mb(process.pid)
+            print(f"peak memory {peak:.0f} MB; {verdicts.of(peak < TARGET_MB, f'{TARGET_MB} MB')}")
             return client.placed
     finally:
         with suppress(ProcessLookupError):
@@ -247,12 +249,13 @@ def main() -> None:
             *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=gpuslice"),
             *("-keyout", folder / "key", "-out", folder / "crt"),
         )
-        placed = uvloop.run(measure(api, folder, baseline))
+        placed = uvloop.run(measure(api, folder, baseline, verdicts := Verdicts()))
     bodies = (api.body("pods", at) for at in range(len(api.lists["pods"])))
     pods = (pod for body in bodies for pod in msgspec.json.decode(body)["items"])
     if cards := fleet.oversold(pods, asked.nodes):
         sys.exit(f"{len(cards)} cards are oversold, such as {cards[0]}")
     print(f"no card is oversold by the {len(placed)} new pods")
+    sys.exit(verdicts.missed > 0)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ hears of it through a queue of events that come late, twice or never, and it may
 import json
 from collections import Counter, deque
 from contextlib import suppress
+from unittest.mock import patch
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gpuslice.kube.api import ApiError
+from gpuslice.scheduler import nominator
 from gpuslice.scheduler.chooser import Refused
 from tests.builders import container, node, pod
 from tests.kubernetes.harness import Scheduler, copied
@@ -105,6 +107,16 @@ class Cluster(RuleBasedStateMachine):
         self.filter(new)
         if bind_at_once and new.metadata.uid in self.chosen:
             self.bind(new.metadata.uid, "done")
+
+    @rule(queue=st.lists(limits, min_size=3, max_size=5), priority=st.integers(0, 1))
+    def arrive_in_a_queue(self, queue, priority):
+        pods = [pod("q", container(**each), priority=priority) for each in queue]
+        for new in pods:
+            self.write(new)
+            self.scheduler.extender.see_unbound(copied(new))
+        self.filter(pods[0])
+        with patch.object(nominator, "LEAD", 1):
+            self.scheduler.nominate()
 
     @precondition(unbound)
     @rule(number=choices)

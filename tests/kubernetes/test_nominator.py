@@ -5,7 +5,13 @@ import pytest
 
 from gpuslice.kube.objects import Condition, ResourceQuota, Taint
 from gpuslice.scheduler.chooser import Refused
-from gpuslice.scheduler.nominator import LEAD, LIFETIME_SECONDS, SHUN_SECONDS, WINDOW
+from gpuslice.scheduler.nominator import (
+    LEAD,
+    LIFETIME_SECONDS,
+    MOST_CLEARINGS,
+    SHUN_SECONDS,
+    WINDOW,
+)
 from tests.builders import asking, container, kube_node, node, pod
 from tests.kubernetes.harness import Scheduler, bound, copied
 
@@ -72,6 +78,8 @@ def test_higher_priorities_are_nominated_first():
         pod("p", 1000, resourceClaims=[{"name": "nic"}]),
         pod("p", container(memory=1000, fields={"ports": [{"hostPort": 80}]})),
         pod("p", asking({"gpuslice.io/memory": "1Gi", "example.com/nic": "1"})),
+        pod("p", asking({"gpuslice.io/memory": "1Gi", "ephemeral-storage": "80Gi"})),
+        pod("p", 1000, volumes=[{"persistentVolumeClaim": {"claimName": "data"}}]),
         pod("p", container(memory="lots")),
         pod("p", container()),
         as_nominated(pod("p", 1000), "", unschedulable=True),
@@ -179,7 +187,8 @@ def test_a_pod_that_comes_first_takes_the_room_of_those_in_its_way(soft):
         scheduler.extender.see_unbound(as_nominated(each, name))
     assert scheduler.filter(pod("too-large", 9000)) == []
     assert (scheduler.booked(), scheduler.nominate()) == ([5000, 5000], {})
-    assert scheduler.filter(pod("first", 7000, topologySpreadConstraints=soft)) == ["a"]
+    assert scheduler.filter(first := pod("first", 7000, topologySpreadConstraints=soft)) == ["a"]
+    scheduler.bind(first, "a")
     assert (scheduler.booked(), scheduler.nominate()) == ([7000, 5000], {"q": None})
 
 
@@ -227,3 +236,65 @@ def test_one_left_from_before_a_restart_is_cleared():
     scheduler = Scheduler(node(8000))
     scheduler.extender.see_listed_unbound(as_nominated(pod("p", 9000), "a"))
     assert scheduler.nominate() == {"p": None}
+
+
+def test_clearing_is_not_tried_without_end():
+    scheduler = Scheduler(node(8000))
+    stale, writes = as_nominated(pod("p", 9000), "a"), 0
+    for _ in range(2 * MOST_CLEARINGS):
+        scheduler.extender.see_unbound(stale)
+        writes += len(scheduler.nominate())
+    assert writes == MOST_CLEARINGS
+
+
+def test_a_pod_with_preferences_is_offered_the_nodes_nominated_for_those_it_passes():
+    scheduler = Scheduler(node(8000), node(9000, name="b"))
+    assert behind_a_queue(scheduler, pod("later", 5000)) == {"later": "a"}
+    soft = pod("soft", 5000, priority=1, affinity={"nodeAffinity": {PREFERRED: [{}]}})
+    assert (scheduler.filter(soft), scheduler.booked()) == (["a", "b"], [5000, 0])
+    scheduler.bind(soft, "a")
+    assert scheduler.booked() == [5000, 0]
+
+
+def test_a_nomination_that_holds_wakes_nobody():
+    scheduler = Scheduler(node(80000))
+    behind_a_queue(scheduler, queued := pod("p", 5000))
+    scheduler.roomier.clear()
+    scheduler.run(as_nominated(queued, "a"))
+    assert scheduler.filter(pod("too-large", 90000)) == []
+    assert not scheduler.roomier
+
+
+def test_a_waiter_is_woken_for_room_that_a_lower_priority_was_nominated_for():
+    scheduler = Scheduler(node(8000))
+    holder, urgent = scheduler.run(pod("holder", 8000)), pod("urgent", 8000, priority=1)
+    assert scheduler.filter(pod("equal", 8000)) == scheduler.filter(urgent) == []
+    holder.status.phase = "Succeeded"
+    scheduler.books.see_pod(holder)
+    scheduler.wait(2)
+    assert behind_a_queue(scheduler, pod("low", 1000)) == {"low": "a"}
+    assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == [urgent]
+    assert scheduler.booked() == [1000]
+
+
+def test_no_nomination_takes_the_cpu_of_a_pod_before_it():
+    def with_cpus(name, cpus, **spec):
+        return pod(name, asking({"gpuslice.io/memory": "1Gi", "cpu": cpus}), **spec)
+
+    soft = {"affinity": {"nodeAffinity": {PREFERRED: [{}]}}}
+    for first, nominated in ((("7", {}), {"later": "a"}), (("8", {}), {}), (("7", soft), {})):
+        scheduler = Scheduler(machine := node(80000))
+        (offer := kube_node(machine)).status.allocatable = {"cpu": "8"}
+        scheduler.see_node(offer)
+        scheduler.extender.see_unbound(with_cpus("first", first[0], **first[1]))
+        assert behind_a_queue(scheduler, with_cpus("later", "1")) == nominated
+
+
+def test_room_that_a_list_frees_is_given_out_only_once_the_list_is_whole():
+    scheduler = Scheduler(node(8000))
+    ended, newcomer = scheduler.run(pod("ended", 8000)), pod("newcomer", 8000)
+    ended.status.phase = "Succeeded"
+    scheduler.books.see_listed([ended])
+    assert scheduler.filter(newcomer) == []
+    scheduler.books.end_list({ended.metadata.uid}, scheduler.now)
+    assert scheduler.filter(newcomer) == ["a"]

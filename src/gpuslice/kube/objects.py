@@ -100,6 +100,11 @@ class Toleration(_Object):
     effect: str = ""
 
 
+class Volume(_Object):
+    persistent_volume_claim: Any = None
+    ephemeral: Any = None
+
+
 class PodSpec(_Object):
     containers: list[Container] = []
     init_containers: list[Container] = []
@@ -108,6 +113,7 @@ class PodSpec(_Object):
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
     node_selector: dict[str, str] = {}
+    volumes: list[Volume] = []
     affinity: Affinity = field(default_factory=Affinity)
     tolerations: list[Toleration] = []
     topology_spread_constraints: list[SpreadConstraint] = []

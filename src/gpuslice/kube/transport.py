@@ -28,7 +28,7 @@ def pooled(server: str, tls: ssl.SSLContext) -> httpx.AsyncBaseTransport | None:
 
 class _Transport(Shortcut):
     def __init__(self, server: str, tls: ssl.SSLContext) -> None:
-        self._server = server.rstrip("/")
+        self._server = str(URL(server).with_user(None)).rstrip("/")
         self._accepted: dict[str, str] | None = None
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=tls, limit=_MOST_CONNECTIONS),
@@ -42,7 +42,7 @@ class _Transport(Shortcut):
         with _as_httpx_errors():
             reply = await self._session.request(
                 request.method,
-                URL(str(request.url), encoded=True),
+                URL(str(request.url), encoded=True).with_user(None),  # httpx has made it a header
                 headers=request.headers.multi_items(),
                 data=await request.aread() or None,
                 allow_redirects=False,
@@ -92,5 +92,10 @@ class _Body(httpx.AsyncByteStream):
 def _as_httpx_errors() -> Iterator[None]:
     try:
         yield
-    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
+    except (
+        aiohttp.ClientError,
+        aiohttp.http.HttpProcessingError,
+        TimeoutError,
+        ValueError,
+    ) as error:
         raise httpx.TransportError(str(error) or type(error).__name__) from error

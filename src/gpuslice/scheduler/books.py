@@ -13,7 +13,8 @@ Our pods' bookings have their CPU and host memory. Any other pod has a booking f
 import enum
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -80,7 +81,9 @@ class Books:
         self._cards: dict[str, NodeCards] = {}
         self._guests: dict[str, dict[str, Guest]] = {}
         self._listed_guests_on: set[str] = set()
+        self._listed_finished: dict[str, Pod] = {}
         self._eased: set[str] = set()
+        self._before_rebooking: dict[str, Booking] | None = None
         self._calm: dict[str, object] = {}
 
     def nodes(self) -> Set[str]:
@@ -115,10 +118,18 @@ class Books:
         self._close_node(name)
 
     def see_listed(self, pods: Iterable[Pod]) -> None:
-        """Part of a list. Its guests are booked at the end, once for each node."""
-        self._listed_guests_on.update(pod.spec.node_name for pod in pods if self._note_pod(pod))
+        """Part of a list. Its guests are booked at the end, once for each node. Room is freed
+        only then, as a later page may show who has taken it."""
+        for pod in pods:
+            if pod.finished and pod.metadata.uid in self._bound:
+                self._listed_finished[pod.metadata.uid] = pod
+            elif self._note_pod(pod):
+                self._listed_guests_on.add(pod.spec.node_name)
 
     def end_list(self, uids: Set[str], asked_at: float) -> None:
+        while self._listed_finished:
+            if self._note_pod(pod := self._listed_finished.popitem()[1]):
+                self._listed_guests_on.add(pod.spec.node_name)
         # A promise made since the list was asked for may be for a pod too new to be in it.
         promised = {uid for uid, promise in self._promises.items() if promise.since < asked_at}
         for known in (self._bound, self._others, promised):
@@ -172,6 +183,22 @@ class Books:
     def withdraw(self, uid: str) -> None:
         self._take_promise(uid)
         self._refresh(uid)
+
+    @contextmanager
+    def rebooking(self) -> Iterator[None]:
+        """A booking that is withdrawn in here and made again has freed no room. Do not await."""
+        if self._before_rebooking is not None:
+            yield
+            return
+        before: dict[str, Booking] = {}
+        self._before_rebooking = before
+        try:
+            yield
+        finally:
+            self._before_rebooking = None
+            for uid, booking in before.items():
+                if booking != self.ledger.booking(uid):
+                    self._note_freed(booking)
 
     def expire(self) -> None:
         now = self.clock()
@@ -288,10 +315,15 @@ class Books:
             self.ledger.book(uid, booking)
             if uid not in self._promises or self._promises[uid].booking is not booking:
                 self._calm.pop(booking.node, None)
-        if before is not None:
-            self._on_room(before.node)
-            if self.quotas.limits(before.namespace):
-                self._eased.add(before.namespace)
+        if before is not None and self._before_rebooking is not None:
+            self._before_rebooking.setdefault(uid, before)
+        elif before is not None:
+            self._note_freed(before)
+
+    def _note_freed(self, booking: Booking) -> None:
+        self._on_room(booking.node)
+        if self.quotas.limits(booking.namespace):
+            self._eased.add(booking.namespace)
 
 
 def _with_host_needs(booking: Booking, pod: Pod) -> Booking:

@@ -47,6 +47,10 @@ class Extender:
 
     def filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
         """The nodes that kube-scheduler may choose from. Raises Refused if there are none."""
+        with self._books.rebooking():
+            return self._filter(pod, names)
+
+    def _filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
         uid, offered = pod.metadata.uid, set(names)
         if self._books.is_bound(uid):
             raise Refused(f"pod {pod.full_name} is bound already")
@@ -76,8 +80,10 @@ class Extender:
             raise Refused(f"pod {unbound.pod.full_name} may be bound to {node} already")
         self._books.withdraw(unbound.uid)
 
-        if unbound.pod.has_soft_preferences and (nodes := self._chooser.fitting(unbound, offered)):
-            return nodes
+        if unbound.pod.has_soft_preferences:
+            with self._nominator.lifted(unbound, offered):
+                if nodes := self._chooser.fitting(unbound, offered):
+                    return nodes
         booking = self._choose(unbound, offered)
         self._books.promise(unbound.uid, booking, Stage.CHOSEN)
         return [booking.node]
@@ -186,8 +192,10 @@ class Extender:
         for alike in self._unbound.waiting_alike():
             first = next(iter(alike.values()))
             among = None if first.pod.namespace in eased else roomier
-            with suppress(InvalidRequest, Refused):
-                if (among is None or among) and self._chooser.has_cards_for(first, among):
+            if among is not None and not among:
+                continue
+            with suppress(InvalidRequest, Refused), self._nominator.lifted(first, roomier, True):
+                if self._chooser.has_cards_for(first, among):
                     fitting += alike.values()
         for unbound in fitting:
             self._unbound.stop_waiting(unbound.uid)

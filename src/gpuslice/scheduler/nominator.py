@@ -8,8 +8,8 @@ no other. A nomination is only a hint. Its room is booked so that the next one g
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Set
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager, suppress
 
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.ledger import Booking
@@ -27,8 +27,9 @@ LEAD = 16
 WINDOW = 128
 LIFETIME_SECONDS = 10.0
 SHUN_SECONDS = 30.0
+MOST_CLEARINGS = 5
 
-_COUNTED = ("cpu", "memory", "ephemeral-storage", native.PREFIX, *FOREIGN_PREFIXES)
+_COUNTED = ("cpu", "memory", native.PREFIX, *FOREIGN_PREFIXES)
 
 
 class Nominator:
@@ -44,6 +45,7 @@ class Nominator:
         self._arrivals = itertools.count()
         # The front of its queue, which we have been through, with the time of that.
         self._ahead: OrderedDict[str, tuple[Unbound, float]] = OrderedDict()
+        self._unbooked: dict[str, Unbound] = {}  # of those
         self._stale: dict[str, Unbound] = {}
         self._shunned: dict[str, float] = {}
         self._last_filter = float("-inf")
@@ -94,32 +96,44 @@ class Nominator:
             and not self._books.quotas.limits(unbound.pod.namespace)  # other nodes count there
         )
 
-    def make_way(self, unbound: Unbound, offered: Set[str]) -> Booking | None:
-        """A place for a pod that only nominations keep out. Those in its way are dropped.
+    @contextmanager
+    def lifted(
+        self, unbound: Unbound, nodes: Set[str], is_retry: bool = False
+    ) -> Iterator[list[tuple[Unbound, Booking]]]:
+        """Takes the nominations that the pod goes ahead of off those nodes and off its quotas,
+        for a moment.
 
-        A pod that has been refused before goes ahead only of lower priorities, since trying costs
+        A pod that has been refused before goes ahead only of lower priorities, since lifting costs
         too much for every retry. It is woken if a nomination comes to nothing.
         """
         books, pod = self._books, unbound.pod
         limited = pod.namespace if books.quotas.limits(pod.namespace) else None
-        is_retry = pod.found_unschedulable
+        is_retry |= pod.found_unschedulable
         lifted = [
             (other, promise.booking)
             for uid, (other, _) in self._ahead.items()
             if not is_retry or other.pod.spec.priority < pod.spec.priority
             if (promise := books.promise_for(uid)) and promise.stage is Stage.NOMINATED
-            if promise.booking.node in offered or promise.booking.namespace == limited
+            if promise.booking.node in nodes or promise.booking.namespace == limited
         ]
-        if not lifted:
-            return None
-        for other, _ in lifted:
-            books.withdraw(other.uid)
-        found = self._chooser.choose(unbound, offered)
-        for other, booking in lifted:
-            if found and (booking.node == found.node or booking.namespace == limited):
-                self.drop(other)
-            else:
-                books.promise(other.uid, booking, Stage.NOMINATED)
+        with books.rebooking():
+            for other, _ in lifted:
+                books.withdraw(other.uid)
+            try:
+                yield lifted
+            finally:
+                for other, booking in lifted:
+                    books.promise(other.uid, booking, Stage.NOMINATED)
+
+    def make_way(self, unbound: Unbound, offered: Set[str]) -> Booking | None:
+        """A place for a pod that only nominations keep out. Those in its way are dropped."""
+        with self.lifted(unbound, offered) as lifted:
+            found = self._chooser.choose(unbound, offered) if lifted else None
+        if found:
+            limited = found.namespace if self._books.quotas.limits(found.namespace) else None
+            for other, booking in lifted:
+                if booking.node == found.node or booking.namespace == limited:
+                    self.drop(other)
         return found
 
     def pods_ahead(self) -> int:
@@ -143,7 +157,9 @@ class Nominator:
         """A pod and the node to nominate for it, or None in place of the node to clear that."""
         while self._stale:
             uid, unbound = self._stale.popitem()
-            if unbound.pod.status.nominated_node_name and not self._books.promise_for(uid):
+            is_stale = unbound.pod.status.nominated_node_name and not self._books.promise_for(uid)
+            if is_stale and unbound.clearings < MOST_CLEARINGS:
+                unbound.clearings += 1
                 return unbound, None
         now = self._books.clock()
         # Nothing is booked ahead of a kube-scheduler that is not running.
@@ -152,12 +168,25 @@ class Nominator:
                 continue
             unbound = self._queued.pop(uid)
             self._ahead[uid] = unbound, now
-            if len(self._ahead) > LEAD and (node := self._book(unbound)):
+            self._unbooked[uid] = unbound
+            if len(self._ahead) > LEAD and (node := self._book_in_turn()):
                 return unbound, node
         return None
 
+    def _book_in_turn(self) -> str | None:
+        """The node of the last in line. kube-scheduler keeps a nominated pod's CPU from earlier
+        pods too, so those are booked first, and none is nominated behind one we cannot book."""
+        node = None
+        while self._unbooked:
+            uid, unbound = next(iter(self._unbooked.items()))
+            if not _is_foreseeable(unbound.pod):
+                return None
+            del self._unbooked[uid]
+            node = self._book(unbound)
+        return node
+
     def _book(self, unbound: Unbound) -> str | None:
-        if self._books.promise_for(unbound.uid) or not _is_foreseeable(unbound.pod):
+        if self._books.promise_for(unbound.uid):
             return None
         if (allowed := self.selections.nodes_for(unbound.pod)) is None:
             return None
@@ -176,6 +205,7 @@ class Nominator:
     def _give_up(self, uid: str) -> None:
         self._queued.pop(uid, None)
         self._ahead.pop(uid, None)
+        self._unbooked.pop(uid, None)
         if len(self._order) > 2 * len(self._queued) + WINDOW:
             self._order = sorted(each for each in self._order if each[2] in self._queued)
         if self._is_nominated(uid):
@@ -192,8 +222,11 @@ def _is_foreseeable(pod: Pod) -> bool:
         return False
     if affinity.pod_affinity.required or affinity.pod_anti_affinity.required:
         return False
+    if any(volume.persistent_volume_claim or volume.ephemeral for volume in spec.volumes):
+        return False
     return all(
         all(key.startswith(_COUNTED) for key in container.resources.limits)
+        and all(key.startswith(_COUNTED) for key in container.resources.requests)
         and not any(port.host_port for port in container.ports)
         for container, _ in pod.containers()
     )

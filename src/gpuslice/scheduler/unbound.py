@@ -35,6 +35,7 @@ class Unbound:
     # It had its turn to be nominated, and gets no other.
     passed_over: bool = False
     nominated_in: object = None  # the calm of its node, when it was nominated
+    clearings: int = 0  # of its nominated node
     _request: PodRequest | None = None
 
     @property
@@ -109,6 +110,6 @@ def _kind(unbound: Unbound) -> Hashable:
     pod = unbound.pod
     return (
         cards_only(unbound.request()),
-        (pod.namespace, traits(pod)),
+        (pod.namespace, traits(pod), pod.spec.priority),
         (frozenset(foreign_limits(pod)), has_init_share(pod)),
     )
