@@ -187,7 +187,8 @@ def test_a_pod_that_comes_first_takes_the_room_of_those_in_its_way(soft):
         scheduler.extender.see_unbound(as_nominated(each, name))
     assert scheduler.filter(pod("too-large", 9000)) == []
     assert (scheduler.booked(), scheduler.nominate()) == ([5000, 5000], {})
-    assert scheduler.filter(first := pod("first", 7000, topologySpreadConstraints=soft)) == ["a"]
+    first = pod("first", 7000, topologySpreadConstraints=soft)
+    assert scheduler.filter(first) == ["a"]
     scheduler.bind(first, "a")
     assert (scheduler.booked(), scheduler.nominate()) == ([7000, 5000], {"q": None})
 
