@@ -33,7 +33,7 @@ class Sample:
                 self._pods[at] = pod
 
     def teach(self, placer: Placer) -> None:
-        self._chance.shuffle(self._pods)  # the policy weighs the latest most
+        self._chance.shuffle(self._pods)  # the policy forgets the earliest first
         for pod in self._pods:
             with suppress(InvalidRequest):
                 placer.learn(sized_request(pod))
