@@ -3,6 +3,7 @@
 It is told the request mix beforehand, and serves cards of one size that are shared by percent.
 """
 
+import random
 from collections import Counter
 from collections.abc import Sequence
 
@@ -28,9 +29,10 @@ def _share(pod: PodRequest) -> tuple[int, int]:
 
 
 class Fgd:
-    def __init__(self, ledger: Ledger, trace: Sequence[TracePod]) -> None:
+    def __init__(self, ledger: Ledger, trace: Sequence[TracePod], seed: int = 0) -> None:
         self._ledger, self._changed = ledger, ledger.follow()
         self._states = states = ledger.states()
+        random.Random(seed).shuffle(states)  # whole-number scores often tie, and the first wins
         self._places = {state.name: at for at, state in enumerate(states)}
         self._left = np.zeros((len(states), max(len(each.cards) for each in states)), np.intp)
         self._cpu, self._memory = np.zeros((2, len(states)))

@@ -22,7 +22,7 @@ FGD, STOCK = "FGD", f"{DEFAULT_POLICY}, plain pods by stock"
 def run(pod_list: str, way: str, seed: int) -> Result:
     pods = openb.pods(pod_list)
     if way == FGD:
-        return Replay(openb.nodes(), partial(Fgd, trace=pods)).fill(pods, seed)
+        return Replay(openb.nodes(), partial(Fgd, trace=pods, seed=seed)).fill(pods, seed)
     placer = partial(Placer, policy=policy_named(way.partition(",")[0]))
     return Replay(openb.nodes(), placer, stock_places_plain_pods=way == STOCK).fill(pods, seed)
 

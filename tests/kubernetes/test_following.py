@@ -148,7 +148,7 @@ def test_a_new_list_reads_only_what_has_changed_and_finds_what_has_gone(monkeypa
             await until(lambda: booked(scheduler) == 9000)
 
     asyncio.run(check())
-    assert [each.name for each in read] == ["ends", "new"]
+    assert [each.name for each in read] == ["new", "ends"]  # room is freed last
 
 
 def test_a_list_that_breaks_off_frees_nothing_and_leaves_no_ghost():
