@@ -16,12 +16,11 @@ from gpuslice.core.ledger import CardState, NodeState
 from gpuslice.core.placement import place
 from gpuslice.core.policies import BestFit
 from gpuslice.core.requests import Numa, PodRequest, Request
-from gpuslice.core.spot_table import FIRST, LAYOUT, MASK_BITS, WHICH
+from gpuslice.core.spot_table import FIRST, LAYOUT, MASK, MASK_BITS, WHICH
 from gpuslice.core.spots import Spots
 
 Topology = tuple[int, ...]
 
-_ALL_CARDS = (1 << MASK_BITS) - 1
 _UNKNOWN: Topology = (2,)  # worse than any other
 
 
@@ -69,7 +68,7 @@ class FloorFinder:
         return Floors(kept, topologies, ranks[kept], lost[kept])
 
     def _search_cards(self, case: int, count: int, numa: Numa) -> tuple[Topology, int] | None:
-        idle, mask = self._spots.layouts[case >> MASK_BITS], case & _ALL_CARDS
+        idle, mask = self._spots.layouts[case >> MASK_BITS], case & MASK
         # Cards beyond the mask are taken to have room.
         chosen = [s.card for at, s in enumerate(idle.cards) if at >= MASK_BITS or mask >> at & 1]
         if len(chosen) < count:

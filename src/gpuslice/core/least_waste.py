@@ -30,7 +30,7 @@ from gpuslice.core.spot_table import (
     WHOLES,
     Ask,
 )
-from gpuslice.core.spots import STEPS, UNLIMITED, Opening, Spots, hole_at, opening_of
+from gpuslice.core.spots import STEPS, Opening, Spots, hole_at, opening_of, spare
 
 
 class Learned:
@@ -109,13 +109,8 @@ class Learned:
     def _appraise_cards(
         self, node: NodeState, openings: Sequence[Opening | None], cpu_milli: int, memory_mib: int
     ) -> tuple[float, float]:
-        cpu, memory = (
-            UNLIMITED if free is None else max(free - taken, 0)
-            for free, taken in (
-                (node.free_cpu_milli, cpu_milli),
-                (node.free_host_memory_mib, memory_mib),
-            )
-        )
+        cpu = spare(node.free_cpu_milli, cpu_milli)
+        memory = spare(node.free_host_memory_mib, memory_mib)
         wholes = sum(each.fresh == WHOLE for each in openings if each)
         holes = [each.hole for each in openings if each]
         return self._tables.appraise(

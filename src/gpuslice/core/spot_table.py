@@ -18,6 +18,7 @@ CPU, MEMORY, WHOLES, NODE_ROOM, NODE_SIZE, LAYOUT, USEFUL, PENALTY, FIRST = rang
 # A bit for each of the node's first cards that the spot stands for; in MIG mode, the card's sort.
 WHICH = 15
 MASK_BITS = 32
+MASK = (1 << MASK_BITS) - 1
 # Values of FRESH. An unused card cannot be given whole while others use much of its memory.
 USED, UNUSED, WHOLE = range(3)
 

@@ -21,7 +21,7 @@ from gpuslice.core.ledger import CardState, Ledger, NodeState
 from gpuslice.core.spot_table import (
     FIRST,
     LAYOUT,
-    MASK_BITS,
+    MASK,
     PENALTY,
     UNUSED,
     USED,
@@ -32,7 +32,11 @@ from gpuslice.core.spot_table import (
 
 STEPS = 400  # in which a card's room is measured for scoring; fitting is exact
 UNLIMITED = 1e15
-_MASK = (1 << MASK_BITS) - 1
+
+
+def spare(free: int | None, taken: int = 0) -> float:
+    """A node's free CPU or host memory, as a number."""
+    return UNLIMITED if free is None else max(free - taken, 0)
 
 
 def hole_at(kind: int, room_mib: int, size_mib: int) -> int:
@@ -243,8 +247,7 @@ class Spots:
         open_cards = [] if closed else [each for each in openings if each is not None]
         holes = [each.hole for each in open_cards]
         group = entry.group = self.groups[key] = Group(key, openings, holes, [], [entry.position])
-        free_cpu = UNLIMITED if cpu is None else max(cpu, 0)
-        free_memory = UNLIMITED if memory is None else max(memory, 0)
+        free_cpu, free_memory = spare(cpu), spare(memory)
         wholes = [each.fresh for each in open_cards].count(WHOLE)
         useful, penalty = (
             self._appraise(entry.layout, free_cpu, free_memory, wholes, holes)
@@ -259,7 +262,7 @@ class Spots:
         for opening, bits in places.items() or ((_NO_CARD, 0),):
             first = (bits & -bits).bit_length() - 1
             is_mig = first >= 0 and state.cards[first].card.mig
-            which = self._mig_number(state.cards[first], opening) if is_mig else bits & _MASK
+            which = self._mig_number(state.cards[first], opening) if is_mig else bits & MASK
             spot = self.table.add(*opening[:6], *of_node, useful, penalty, entry.position, which)
             group.spots.append(spot)
             self.owners[spot] = group, first

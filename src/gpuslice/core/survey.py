@@ -60,8 +60,8 @@ def verdict(request: Request, state: CardState, accepted: CardFilter) -> Misfit 
     """Why the card cannot serve it, or else how many of its cards or instances it could give."""
     grants = possible_grants(request, state.card)
     whys = [misfit(state, [grant], accepted) for grant in grants] or [misfit(state, [], accepted)]
-    if None not in whys:
-        return whys[0] or 0
+    if whys[0] is not None and None not in whys:
+        return whys[0]
     return at_once(state, [grant for grant, why in zip(grants, whys, strict=True) if not why])
 
 

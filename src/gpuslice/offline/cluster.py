@@ -1,6 +1,5 @@
 """A snapshot to plan on or audit: from files, from a live cluster, or from this machine."""
 
-import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from gpuslice.core.cards import Node
 from gpuslice.core.errors import InputError
 from gpuslice.core.ledger import Booking
+from gpuslice.core.reservoir import Reservoir
 from gpuslice.core.units import capacity_mib, is_zero
 from gpuslice.dialects.holdings import holding, takes_slots
 from gpuslice.dialects.kubelets import Kubelet, kubelet_of
@@ -63,9 +63,7 @@ class Cluster:
     strangers: dict[str, str] = field(default_factory=dict)
     namespaces_seen: set[str] = field(default_factory=set)
     # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
-    running_sample: list[Pod] = field(default_factory=list)
-    _holders: int = 0
-    _chance: random.Random = field(default_factory=lambda: random.Random(0))
+    running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
     _guests: dict[str, dict[str, Guest]] = field(default_factory=lambda: defaultdict(dict))
 
     def add_node(self, node: Node, source: str) -> None:
@@ -116,7 +114,7 @@ class Cluster:
                 raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
             booking = replace(booking, cpu_milli=cpu, host_memory_mib=memory)
             if found or booking.grants:
-                self._sample(pod)
+                self.running_sample.offer(pod)
         elif not (found or takes_slots(pod)) and (limit := _any_gpu_limit(pod)):
             self.strangers[key] = limit
         self.bookings[key] = booking
@@ -155,13 +153,6 @@ class Cluster:
 
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
-
-    def _sample(self, pod: Pod) -> None:
-        self._holders += 1
-        if len(self.running_sample) < _SAMPLE_SIZE:
-            self.running_sample.append(pod)
-        elif (at := self._chance.randrange(self._holders)) < _SAMPLE_SIZE:
-            self.running_sample[at] = pod
 
     def _cards_of(self, name: str) -> NodeCards:
         if name in self.nodes:

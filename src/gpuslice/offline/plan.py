@@ -61,7 +61,7 @@ class _Planner:
             for name, node in cluster.nodes.items()
             if name not in cluster.kube_nodes
         }
-        for pod in cluster.running_sample:
+        for pod in cluster.running_sample.kept:
             with suppress(InvalidRequest):
                 self._placer.learn(_with_host_resources(pod_request(pod), pod))
 

@@ -9,7 +9,7 @@ from gpuslice.core.cards import Node
 from gpuslice.core.ledger import Ledger
 from gpuslice.core.placement import Placement
 from gpuslice.core.requests import PodRequest
-from gpuslice.core.spots import UNLIMITED
+from gpuslice.core.spots import spare
 
 
 class StockScheduler:
@@ -20,7 +20,7 @@ class StockScheduler:
         self._names = [node.name for node in nodes]
         self._places = {name: at for at, name in enumerate(self._names)}
         sizes = [(node.cpu_milli, node.host_memory_mib) for node in nodes]
-        self._sizes = np.array([[UNLIMITED if n is None else n for n in s] for s in sizes], float)
+        self._sizes = np.array([[spare(n) for n in s] for s in sizes], float)
         self._free = self._sizes.copy()
         self._ledger, self._changed = ledger, ledger.follow()
         self._random = random.Random(seed)
@@ -31,7 +31,7 @@ class StockScheduler:
         for name in self._changed:
             state = self._ledger.state(name)
             free = (state.free_cpu_milli, state.free_host_memory_mib)
-            self._free[self._places[name]] = [UNLIMITED if n is None else max(n, 0) for n in free]
+            self._free[self._places[name]] = [spare(n) for n in free]
         self._changed.clear()
 
         left = self._free - (pod.cpu_milli, pod.host_memory_mib)
