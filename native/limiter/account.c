@@ -22,6 +22,7 @@ struct account {
         _Atomic uint64_t *published[2];
         uint64_t counted[2]; /* by enum memory */
         int64_t handed_back; /* to the correction, by account_settle_pool */
+        uint64_t most_held;
         _Atomic uint64_t doubts_waited_out;
     } cards[MOST_CARDS];
 };
@@ -200,9 +201,17 @@ void account_count_locked(int card, enum memory kind, int64_t change) {
     account_settle_locked(&(struct reservation){card, kind, 0}, change);
 }
 
+/* While a size is in doubt the total holds a guess, so the survey that ends the doubt does this. */
+static RARE void note_most_held(struct card_account *account, int card) {
+    if (needs_survey(card)) return;
+    account->most_held = held(account);
+    usage_note_peak(card);
+}
+
 void account_settle_locked(const struct reservation *reservation, int64_t kept) {
     struct card_account *account = &own()->cards[reservation->card];
     count(account, reservation->kind, kept - (int64_t)reservation->bytes);
+    if (kept > 0 && held(account) > account->most_held) note_most_held(account, reservation->card);
     if (kept || reservation->bytes) date_change(account);
     stir(account, -1);
 }
@@ -264,9 +273,15 @@ void account_doubt_all(void) {
     for (int card = 0; account_open() && card < limits()->card_count; card++) account_doubt(card);
 }
 
+RARE void account_refuse(int card) {
+    if (card != NOT_GRANTED) usage->cards[card].refusals++;
+}
+
 bool account_check(int card) {
     survey_when_quiet(card, false);
-    return usage_total(card) <= limits()->cards[card].bytes;
+    if (usage_total(card) <= limits()->cards[card].bytes) return true;
+    account_refuse(card);
+    return false;
 }
 
 uint64_t account_measured(int card) {

@@ -54,7 +54,10 @@ void account_settle_locked(const struct reservation *reservation, int64_t kept);
 void account_doubt(int card);
 void account_doubt_all(void);
 
-/* Measures, and says whether the workload is within its limit. */
+/* Counts a call that fails for the limit. */
+void account_refuse(int card);
+
+/* Measures, and says whether the workload is within its limit. If not, that counts as a refusal. */
 bool account_check(int card);
 
 /* This process's device memory, or 0 unless it has been measured since the last doubt. */

@@ -153,6 +153,7 @@ static CUresult take(CUmemoryPool handle, CUdevice device, const struct taking *
         if (result == CUDA_ERROR_OUT_OF_MEMORY) {
             trim_all(pool->card);
             result = try_to_take(pool, taking, true);
+            if (result == CUDA_ERROR_OUT_OF_MEMORY) account_refuse(pool->card);
         }
     }
     pthread_mutex_unlock(&own()->lock);
@@ -207,5 +208,7 @@ bool reserve_or_trim(const struct reservation *reservation) {
     pthread_mutex_lock(&own()->lock);
     bool shrank = trim_all(reservation->card);
     pthread_mutex_unlock(&own()->lock);
-    return shrank && account_reserve(reservation);
+    if (shrank && account_reserve(reservation)) return true;
+    account_refuse(reservation->card);
+    return false;
 }

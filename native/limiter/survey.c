@@ -150,6 +150,9 @@ void survey(int card) {
     shared->outsiders = found->outsiders;
     usage_claims_fit(card, -1);
     shared->surveyed_at = steady_time();
-    if (conclusive) shared->settled = doubts;
+    if (conclusive) {
+        shared->settled = doubts;
+        usage_note_peak(card);
+    }
     pthread_mutex_unlock(&found->lock);
 }

@@ -145,6 +145,12 @@ uint64_t usage_total(int card) {
     return total;
 }
 
+void usage_note_peak(int card) {
+    uint64_t total = usage_total(card), peak = usage->cards[card].peak;
+    while (total > peak && !atomic_compare_exchange_weak(&usage->cards[card].peak, &peak, total))
+        continue;
+}
+
 /* A process publishes what it takes and then reads its claim. We zero or read the claim and then
  * read what it holds, so one of us always sees the other. */
 static uint64_t total_claimed(int card) {

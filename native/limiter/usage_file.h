@@ -2,7 +2,8 @@
  *
  * Each process has a slot, and holds a POSIX lock on one byte for it. The kernel drops that lock
  * however the process ends, so there is nothing a killed process can leave held.
- * Python reads `managed`, `source` and `readings_wanted`, in gpuslice/limiter/usage.py. */
+ * Python reads `counts`, `source`, `peak`, `refusals` and `readings_wanted`, in
+ * gpuslice/limiter/usage.py. */
 #pragma once
 
 #include <stdatomic.h>
@@ -42,6 +43,7 @@ struct shared_card {
     _Atomic uint64_t doubts, settled; /* these differ while any slot's do */
     _Atomic uint64_t outsiders;       /* held by the container's processes that have no slot */
     _Atomic int64_t surveyed_at;
+    _Atomic uint64_t peak, refusals; /* only reported; an older limiter leaves them at 0 */
     _Alignas(64) _Atomic int64_t paid_until, paid_at; /* budget.c */
 };
 
@@ -81,6 +83,9 @@ static inline uint64_t usage_of(int slot, int card) {
 
 /* Dead processes are in these until usage_find_processes has run. */
 uint64_t usage_total(int card);
+
+/* Raises the card's peak to its total. */
+void usage_note_peak(int card);
 
 /* Whether all claims fit the limit, once those that are not used have been taken back. */
 bool usage_claims_fit(int card, int spared_slot);

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -52,7 +52,7 @@ class Backstop:
         self._excesses: dict[tuple[str, str, str], _Excess] = {}
         self._annotate_at: dict[str, float] = {}
 
-    async def keep_measuring(self, meter: Meter) -> NoReturn:
+    async def keep_measuring(self, meter: Meter, report: Callable[[list[Usage]], None]) -> NoReturn:
         """Apart from `keep_acting`, so that limiters get their readings while the API is down."""
         while True:
             try:
@@ -62,6 +62,7 @@ class Backstop:
                 usages = []
                 await asyncio.sleep(_RETRY_SECONDS)
             self.see(usages, time.monotonic())
+            report(usages)
             await meter.until_due()
 
     async def keep_acting(self) -> NoReturn:

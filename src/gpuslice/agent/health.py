@@ -1,6 +1,6 @@
 """Taking a card out of use when it fails, and bringing it back once it has been well for long."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuslice.agent.events import Event
 from gpuslice.core.cards import Card
+from gpuslice.hardware.nvml import Reading
 from gpuslice.hardware.xids import APPLICATION_XIDS
 
 UNHEALTHY = "GpuUnhealthy"
@@ -22,6 +23,7 @@ class Check:
     xids: list[tuple[str, int]]
     needing_reset: list[str]
     cause: str = "NVML does not list it"  # for a missing card that has no failure of its own
+    readings: Sequence[Reading] = ()
 
     @classmethod
     def failed(cls, cause: str) -> Self:

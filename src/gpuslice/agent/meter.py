@@ -6,7 +6,7 @@ Each container is told its own figures, for drivers that do not show them inside
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grant
 from gpuslice.core.units import MIB
+from gpuslice.core.usage import Sample
 from gpuslice.hardware import activity
 from gpuslice.hardware.activity import CardActivity
 from gpuslice.hardware.warnings import warn_once
@@ -39,6 +40,9 @@ class Tenant:
         granted = self.record.containers()
         return self.names.get(container_id) or (granted[0] if len(granted) == 1 else None)
 
+    def has_started(self, container: str) -> bool:
+        return any(known and name == container for known, name in self.names.items())
+
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
@@ -48,6 +52,7 @@ class Usage:
     used_bytes: int
     limit_bytes: int | None  # 0 on a card that the container was not given
     source: Source | None
+    sample: Sample | None = None  # what is reported of it, once it has started
 
 
 class Meter:
@@ -88,10 +93,10 @@ class Meter:
                 found = processes.container_of(pid, tenants)
                 if found and (name := tenants[found.pod].container(found.container_id)):
                     pids.setdefault((found.pod, name), defaultdict(set))[uuid].add(pid)
-        usages = []
+        usages: list[Usage] = []
         for container, on_cards in pids.items():
             record = tenants[container[0]].record
-            usages += self._usages(record, container[1], on_cards, shown)
+            usages += self._usages(tenants[container[0]], container[1], on_cards, shown)
             if container in rounds:
                 self._tell(record, container[1], rounds[container], on_cards, shown)
         if self._driver >= _FIRST_DRIVER_WITH_CGROUP_LIMITS:
@@ -111,24 +116,36 @@ class Meter:
         return True
 
     def _usages(
-        self, record: Record, name: str, pids: Mapping[str, set[int]], shown: Mapping[str, Card]
-    ) -> list[Usage]:
-        grants = record.grants_of(name)
-        told = read_usage(self._store.files(record.uid, name).usage, grants) if grants else {}
+        self, tenant: Tenant, name: str, pids: Mapping[str, set[int]], shown: Mapping[str, Card]
+    ) -> Iterator[Usage]:
+        uid, grants = tenant.record.uid, tenant.record.grants_of(name)
+        told = read_usage(self._store.files(uid, name).usage, grants) if grants else {}
         limits = {grant.uuid: _limit_bytes(grant) for grant in grants}
-        return [
-            Usage(
-                pod=record.uid,
+        for uuid, card in shown.items():
+            own, said = pids.get(uuid, set()), told.get(uuid, Told())
+            if not (uuid in limits or own):
+                continue
+            used = sum(self._cards[uuid].bytes[pid] for pid in own) + said.managed_bytes
+            # Without the host's pids, or the right to look into MIG instances, a card seems idle.
+            hidden = not own and (said.holds_memory or card.mig)
+            sample = Sample(
+                uid=uid,
+                container=name,
+                card=uuid,
+                used_bytes=None if hidden else used,
+                compute=None if hidden else self._cards[uuid].percent_of(own),
+                peak_bytes=said.peak_bytes,
+                refusals=None if card.mig else said.refusals,
+            )
+            yield Usage(
+                pod=uid,
                 container=name,
                 card=card,
-                used_bytes=sum(self._cards[uuid].bytes[pid] for pid in pids.get(uuid, ()))
-                + told.get(uuid, Told()).managed_bytes,
+                used_bytes=used,
                 limit_bytes=limits.get(uuid, 0),
-                source=told.get(uuid, Told()).source,
+                source=said.source,
+                sample=sample if own or said.peak_bytes or tenant.has_started(name) else None,
             )
-            for uuid, card in shown.items()
-            if uuid in limits or pids.get(uuid)
-        ]
 
     def _tell(
         self,

@@ -1,4 +1,7 @@
-"""Keeping the API server's picture of this node true: inventory, labels, assignments, heartbeat."""
+"""Keeping the API server's picture of this node true: inventory, labels, assignments, heartbeat.
+
+Usage rides on the heartbeat, so it costs no write and wakes nobody who watches nodes or pods.
+"""
 
 import asyncio
 import logging
@@ -11,9 +14,17 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from gpuslice.agent.guard import Guard
+from gpuslice.core.usage import NodeUsage
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
-from gpuslice.kube.annotations import AGENT_LEASE_LABEL, ASSIGNMENT, INVENTORY, MadeInstances
+from gpuslice.kube.annotations import (
+    AGENT_LEASE_LABEL,
+    ASSIGNMENT,
+    INVENTORY,
+    USAGE,
+    MadeInstances,
+    usage_text,
+)
 from gpuslice.kube.api import NODES, Api, ApiError, leases_path, pod_path
 from gpuslice.kube.objects import KubeNode, Metadata
 from gpuslice.kube.service import woken
@@ -33,6 +44,7 @@ class Publisher:
         node: str,
         namespace: str,
         made: Callable[[], MadeInstances | None] = lambda: None,
+        usage: Callable[[], NodeUsage | None] = lambda: None,
     ) -> None:
         self.node: KubeNode | None = None
         # As we last derived them, which tells ours from others'. None leaves labels alone.
@@ -41,6 +53,7 @@ class Publisher:
         self._guard = guard
         self._name = node
         self._made = made
+        self._usage = usage
         self._leases = leases_path(namespace)
         self._woken = asyncio.Event()
         self._serving = False
@@ -152,6 +165,8 @@ class Publisher:
                 "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             },
         }
+        if (usage := self._usage()) is not None:
+            lease["metadata"]["annotations"] = {USAGE: usage_text(usage)}
         try:
             await self._api.patch(f"{self._leases}/{self._name}", lease)
         except ApiError as error:

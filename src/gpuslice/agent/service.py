@@ -26,6 +26,7 @@ from gpuslice.agent.records import RecordStore
 from gpuslice.agent.steering import Steering
 from gpuslice.agent.survey import SURVEY_SECONDS, CardSettings, Surveyor
 from gpuslice.agent.takeover import Takeover
+from gpuslice.agent.usage_log import UsageLog
 from gpuslice.core.cards import TopologyPolicy
 from gpuslice.core.errors import InputError
 from gpuslice.core.policies import Policy
@@ -106,11 +107,20 @@ class _Agent:
         self._handovers = Handovers(settings.state_dir, store, settings.cdi_kind, settings.burst)
         specs = MigSpecs(settings.cdi_dirs, settings.cdi_kind)
         self._mig = mig = DynamicMig(settings.state_dir, specs, _BOOT_ID.read_text().strip())
-        self._surveyor = Surveyor(guard, mig, settings.cards, self._changed.set)
+        self._usage = usage = UsageLog(guard, time.monotonic)
+        self._lease: Lease | None = None
+        self._surveyor = Surveyor(guard, mig, settings.cards, self._changed.set, usage.see_cards)
         self._meter = Meter(store)
         grace = settings.over_limit_grace_seconds
         self._backstop = Backstop(api, guard, grace, settings.evict_over_limit)
-        self._publisher = Publisher(api, guard, settings.node, settings.namespace, mig.made)
+        self._publisher = Publisher(
+            api,
+            guard,
+            settings.node,
+            settings.namespace,
+            mig.made,
+            lambda: None if usage.overtaken else usage.current(),
+        )
         self._steering = Steering(
             api,
             f"{leases_path(settings.namespace)}/{settings.node}",
@@ -146,8 +156,8 @@ class _Agent:
             # 1. Learn what is here already. kubelet hears nothing from us until then.
             for watch in (pods, node, lease):
                 tasks.create_task(watch.run(self._api))
-            await pods.listed.wait()
-            await node.listed.wait()
+            for watch in (pods, node, lease):
+                await watch.listed.wait()
             self._recover(self._published_inventory())
             # 2. Read the cards. Only now can our tenants' memory be told from strangers'.
             await self._surveyor.survey(sweep=False)  # no rebuilt record is granted yet
@@ -160,7 +170,7 @@ class _Agent:
             tasks.create_task(self._surveyor.keep_surveying())
             tasks.create_task(self._surveyor.keep_posting(self._api))
             tasks.create_task(self._steering.run())
-            tasks.create_task(self._backstop.keep_measuring(self._meter))
+            tasks.create_task(self._backstop.keep_measuring(self._meter, self._usage.see))
             tasks.create_task(self._backstop.keep_acting())
             tasks.create_task(self._takeover.run(self._changed.set))
             tasks.create_task(self._publisher.run())
@@ -175,6 +185,8 @@ class _Agent:
             published.made, (r for r in self._guard.records.values() if r.uid not in unadmitted)
         )
         self._surveyor.health.recover(published.cards, time.monotonic())
+        if self._lease is not None:
+            self._usage.recover(self._lease)
         if self._settings.node_labels:
             self._publisher.labels = node_labels(published.cards)
 
@@ -202,8 +214,8 @@ class _Agent:
             path=leases_path(self._settings.namespace),
             shape=Lease,
             selector=by_name,
-            on_list=lambda leases, _: self._steering.see_lease(leases[0]) if leases else None,
-            on_change=self._steering.see_lease,
+            on_list=lambda leases, _: self._see_lease(leases[0]) if leases else None,
+            on_change=self._see_lease,
             on_delete=lambda _: None,
         )
         return pods, node, lease
@@ -212,6 +224,10 @@ class _Agent:
         if node is not None:
             self._surveyor.see_node(node)
         self._publisher.see_node(node)
+
+    def _see_lease(self, lease: Lease) -> None:
+        self._lease = lease
+        self._steering.see_lease(lease)
 
     def _advertise(self, slots: Sequence[Device]) -> None:
         self._plugin.advertise(slots)

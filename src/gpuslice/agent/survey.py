@@ -61,13 +61,19 @@ def without_tenants(
 
 class Surveyor:
     def __init__(
-        self, guard: Guard, mig: DynamicMig, settings: CardSettings, on_change: Callable[[], None]
+        self,
+        guard: Guard,
+        mig: DynamicMig,
+        settings: CardSettings,
+        on_change: Callable[[], None],
+        on_readings: Callable[[Sequence[nvml.Reading]], None] = lambda _: None,
     ) -> None:
         self.health = Health(settings.recovery_seconds)
         self._guard = guard
         self._mig = mig
         self._settings = settings
         self._on_change = on_change
+        self._on_readings = on_readings
         self._xids = Xids()
         self._checking: asyncio.Future[Check] | None = None
         self._found: list[Card] = []
@@ -107,6 +113,7 @@ class Surveyor:
             except Exception as error:  # whatever it is, kubelet must go on getting its answers
                 log.exception("cannot read the cards")
                 check = Check.failed(f"the agent cannot check it ({error!r})")
+        self._on_readings(check.readings)
         self._found = self.health.review(check, time.monotonic())
         while self.health.news:
             self._tell(self.health.news.pop(0))
@@ -126,6 +133,7 @@ class Surveyor:
             failures=survey.failures,
             xids=self._xids.take(each.card.uuid for each in readings),
             needing_reset=[each.card.uuid for each in readings if each.needs_reset],
+            readings=readings,
         )
 
     def _configure(self) -> None:

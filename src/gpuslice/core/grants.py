@@ -135,6 +135,42 @@ def peak(grants: Sequence[Grant]) -> Load:
     )
 
 
+class Share(Struct, frozen=True):
+    """One container on one card. The shares of a pod add up to its booking there."""
+
+    role: Role
+    limit_mib: int | None
+    compute_limit: int
+    booked_mib: int
+    booked_compute: int
+    whole: bool
+    profiles: tuple[str, ...]
+
+
+def shares(grants: Sequence[Grant]) -> dict[str, Share]:
+    """Of one pod's grants on one card. An init container has only what it needs beyond the rest."""
+    total = peak(grants)
+    memory, compute = total.memory_mib, total.compute
+    grouped: dict[str, list[Grant]] = {}
+    for grant in sorted(grants, key=lambda g: (g.role is Role.INIT, -(g.memory_mib or 0))):
+        grouped.setdefault(grant.container, []).append(grant)
+    found = {}
+    for name, own in grouped.items():
+        sized = all(grant.memory_mib is not None for grant in own)
+        limit, cap = sum(g.memory_mib or 0 for g in own), sum(g.compute for g in own)
+        share = found[name] = Share(
+            role=own[0].role,
+            limit_mib=limit if sized else None,
+            compute_limit=cap,
+            booked_mib=min(limit, memory),
+            booked_compute=min(cap, compute),
+            whole=any(grant.whole for grant in own),
+            profiles=tuple(grant.mig.profile for grant in own if grant.mig),
+        )
+        memory, compute = memory - share.booked_mib, compute - share.booked_compute
+    return {name: found[name] for name in dict.fromkeys(grant.container for grant in grants)}
+
+
 def by_card(grants: Iterable[Grant]) -> dict[str, list[Grant]]:
     grouped: dict[str, list[Grant]] = defaultdict(list)
     for grant in grants:

@@ -5,6 +5,7 @@ Call these inside an NVML session.
 
 import time
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -38,6 +39,7 @@ class CardActivity:
     _percent: dict[int, float] = field(default_factory=dict)
     _card_percent: int = 100
     _sampled_until: int = 0
+    _has_samples: bool = False
 
     def refresh(self) -> None:
         try:
@@ -54,6 +56,14 @@ class CardActivity:
             return self._card_percent
         return round(sum(percent for pid, percent in self._percent.items() if pid not in pids))
 
+    def percent_of(self, pids: Set[int]) -> float | None:
+        """None where the driver does not say who has had the card's time."""
+        if not self._has_samples:
+            return None
+        if not self._percent and self._card_percent and pids:
+            return None
+        return sum(self._percent.get(pid, 0) for pid in pids)
+
     def _sample(self, handle: Any) -> None:
         now = time.time_ns() // 1000
         since = self._sampled_until
@@ -64,8 +74,10 @@ class CardActivity:
             self._card_percent = 100
             self._card_percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
             found = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
-        except pynvml.NVMLError:  # which is also how it says that there is no new sample
+            self._has_samples = True
+        except pynvml.NVMLError as error:  # which is also how it says that there is no new sample
             found = []
+            self._has_samples = error.value == pynvml.NVML_ERROR_NOT_FOUND
         percents = defaultdict(list)
         for sample in found:
             if since < sample.timeStamp and sample.smUtil <= 100:

@@ -1,7 +1,7 @@
 """This machine's cards, read through NVML. A failing call costs one fact or one card."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -14,6 +14,7 @@ from gpuslice.core.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.errors import InputError
 from gpuslice.core.mig import Profile
 from gpuslice.core.units import MIB, mib_up
+from gpuslice.core.usage import CardUsage, TenantUsage
 from gpuslice.hardware import sysfs
 from gpuslice.hardware.nvml_calls import FAILURES, dispensable, optional
 from gpuslice.hardware.nvml_links import read_links
@@ -37,6 +38,15 @@ class Reading(Struct, frozen=True):
     profiles: tuple[Profile, ...] = ()
     # Its memory has failed in a way that only a reset, or a new card, mends.
     needs_reset: bool = False
+    busy_percent: int | None = None
+
+    def usage(self, tenants: Iterable[TenantUsage] = ()) -> CardUsage:
+        return CardUsage(
+            uuid=self.card.uuid,
+            used_mib=None if self.card.total_mib is None else self.used_bytes // MIB,
+            compute=self.busy_percent,
+            tenants=tuple(tenants),
+        )
 
 
 class Survey(Struct, frozen=True):
@@ -137,7 +147,9 @@ def _read_card(index: int) -> Reading:
         instances=instances,
     )
     used = min(before.used, memory.used) if before and memory else 0
-    return Reading(card, used, processes, bus_id, profiles, bool(remapped and any(remapped[2:])))
+    needs_reset = bool(remapped and any(remapped[2:]))
+    rates = None if mig else fact("utilization", pynvml.nvmlDeviceGetUtilizationRates)
+    return Reading(card, used, processes, bus_id, profiles, needs_reset, rates and rates.gpu)
 
 
 def _memory(handle: Any) -> _Memory | None:

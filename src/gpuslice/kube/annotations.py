@@ -3,12 +3,14 @@
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuslice.core.cards import Alignment, Card
 from gpuslice.core.grants import Grants
 from gpuslice.core.ledger import Booking
 from gpuslice.core.mig import Instance
 from gpuslice.core.requests import CpuWish
+from gpuslice.core.usage import NodeUsage
 from gpuslice.files import stored
 from gpuslice.kube.objects import KubeNode, Lease, Pod
 
@@ -17,6 +19,7 @@ T = TypeVar("T")
 INVENTORY = "gpuslice.io/inventory"
 ASSIGNMENT = "gpuslice.io/assignment"
 USAGE_SOURCE = "gpuslice.io/usage-source"
+USAGE = "gpuslice.io/usage"
 RETRY = "gpuslice.io/retry"
 STEER = "gpuslice.io/steer"
 STEERED = "gpuslice.io/steered"
@@ -24,6 +27,9 @@ STEERED = "gpuslice.io/steered"
 CORDONED_CARDS = "gpuslice.io/cordoned-cards"
 DYNAMIC_MIG = "gpuslice.io/dynamic-mig"
 AGENT_LEASE_LABEL = "gpuslice.io/agent"
+
+# An object may have 256 KiB of annotations, and a heartbeat must never be refused.
+_MOST_USAGE_BYTES = 200_000
 
 Located = dict[str, dict[str, tuple[str, ...]]]
 
@@ -103,6 +109,21 @@ def read_assignment(pod: Pod) -> Assignment | None:
     if text is None:
         return None
     return stored.decode(text, Assignment, f"{ASSIGNMENT} on pod {pod.full_name}")
+
+
+def read_node_usage(lease: Lease) -> NodeUsage | None:
+    text = lease.metadata.annotations.get(USAGE)
+    if text is None:
+        return None
+    return stored.decode(text, NodeUsage, f"{USAGE} on the Lease {lease.metadata.name}")
+
+
+def usage_text(usage: NodeUsage) -> str:
+    """Tenants that do not fit are left out, and so show as unknown."""
+    while len(text := stored.encode(usage)) > _MOST_USAGE_BYTES:
+        halved = (replace(c, tenants=c.tenants[: len(c.tenants) // 2]) for c in usage.cards)
+        usage = NodeUsage(cards=tuple(halved))
+    return text
 
 
 def read_from_lease(lease: Lease, key: str, shape: type[T]) -> T | None:

@@ -23,6 +23,8 @@ _FLOCK = struct.Struct("hhqqi4x")
 _READINGS_WANTED_AT = (2 + MOST_CARDS) * WORD.size
 _COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * WORD.size
 _CARDS_AT, _CARD_SIZE = _COUNTS_AT + _SLOTS * _COUNTS_SIZE, 128
+_SHARED_CARD = struct.Struct("Q32xQQ")  # source, peak and refusals
+_MOST_REFUSALS = 1 << 48
 
 
 class Source(enum.StrEnum):
@@ -34,12 +36,18 @@ class Source(enum.StrEnum):
     ESTIMATE = "estimate"
 
 
+_SOURCES = dict(enumerate(Source, 1))
+
+
 @dataclass(frozen=True)
 class Told:
     """What a workload says of one card."""
 
     managed_bytes: int = 0
     source: Source | None = None  # None until it has used the card
+    holds_memory: bool = False
+    peak_bytes: int = 0
+    refusals: int | None = 0  # None from a limiter that is too old to count them
 
 
 def cuda_processes(usage_path: Path) -> set[int]:
@@ -69,10 +77,20 @@ def readings_wanted(usage_path: Path) -> int:
 
 
 def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
-    managed_at = _COUNTS_AT + (MOST_CARDS + card) * WORD.size
-    managed = sum(read_word(descriptor, managed_at + slot * _COUNTS_SIZE) for slot in slots)
-    source = dict(enumerate(Source, 1)).get(read_word(descriptor, _CARDS_AT + card * _CARD_SIZE))
-    return Told(min(managed, limit), source)
+    device_ats = [_COUNTS_AT + card * WORD.size + slot * _COUNTS_SIZE for slot in slots]
+    managed = sum(read_word(descriptor, at + MOST_CARDS * WORD.size) for at in device_ats)
+    shared = os.pread(descriptor, _SHARED_CARD.size, _CARDS_AT + card * _CARD_SIZE)
+    code, peak, refusals = _SHARED_CARD.unpack(shared.ljust(_SHARED_CARD.size, b"\0"))
+    source = _SOURCES.get(code)
+    holds_memory = any(read_word(descriptor, at) for at in device_ats)
+    counts_refusals = peak or refusals or not holds_memory
+    return Told(
+        managed_bytes=min(managed, limit),
+        source=source,
+        holds_memory=holds_memory,
+        peak_bytes=min(peak, limit),
+        refusals=min(refusals, _MOST_REFUSALS) if counts_refusals else None,
+    )
 
 
 def _live_slots(descriptor: int) -> dict[int, int]:
