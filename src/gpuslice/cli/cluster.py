@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpuslice.cli.options import AliyunUnit, Dialects, NamespaceDialects
+from gpuslice.cli.options import AliyunUnit, Dialects, NamespaceDialects, address
 from gpuslice.cli.output import log_as_service
 from gpuslice.core import units
 from gpuslice.core.cards import DEFAULT_TENANTS, TopologyPolicy
@@ -48,8 +48,8 @@ def scheduler(
     settings = Settings(
         tls_cert=tls_cert,
         tls_key=tls_key,
-        webhook_address=_address("--webhook-address", webhook_address),
-        extender_address=_address("--extender-address", extender_address),
+        webhook_address=address("--webhook-address", webhook_address),
+        extender_address=address("--extender-address", extender_address),
         scheduler_name=scheduler_name,
         policy=policy_named(policy),
         namespace=namespace,
@@ -57,13 +57,6 @@ def scheduler(
     )
     log_as_service()
     run_service(serve(settings))
-
-
-def _address(flag: str, text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not (host and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
-        raise InputError(f"{flag} is {text!r}; write it like 127.0.0.1:8888")
-    return host.strip("[]"), int(port)
 
 
 def agent(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuslice.cli.options import Output
+from gpuslice.cli.options import Output, Simulate
 from gpuslice.cli.output import Format, say, table
 from gpuslice.core import units
 from gpuslice.core.errors import InputError
@@ -19,10 +19,6 @@ if TYPE_CHECKING:
 NO_ROOM = 75
 
 _Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
-_Simulate = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Use simulated cards: a cluster file's first node."),
-]
 
 
 def run(
@@ -50,7 +46,7 @@ def run(
     wait: Annotated[
         bool, typer.Option("--wait", help="Queue for room, in order of arrival.")
     ] = False,
-    simulate: _Simulate = None,
+    simulate: Simulate = None,
 ) -> None:
     """Book part of a card and run a command under that limit.
 
@@ -64,7 +60,7 @@ def run(
     if burst and not compute:
         raise InputError("--burst needs --compute beside it")
     request = _request(Path(command[0]).name, memory, compute, gpus)
-    folder = _bookings_folder(simulate)
+    folder = bookings_folder(simulate)
     for warning in request.warnings():
         say(f"warning: {warning}")
     on_wait = (lambda reason: say(f"waiting: {reason}")) if wait else None
@@ -86,7 +82,7 @@ def run(
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _bookings_folder(simulated: Path | None) -> Path:
+def bookings_folder(simulated: Path | None) -> Path:
     """Also moves this process onto the simulated machine, if there is one."""
     from gpuslice.local.state import state_folder
 
@@ -117,7 +113,7 @@ def _request(program: str, memory: str | None, compute: int, gpus: int) -> Reque
 
 def usage(
     output: Output = Format.TABLE,
-    simulate: _Simulate = None,
+    simulate: Simulate = None,
 ) -> None:
     """Show what each run holds, and where its limiter gets that figure from."""
     from msgspec.structs import astuple
@@ -126,7 +122,7 @@ def usage(
     from gpuslice.local.state import State
     from gpuslice.local.usage import run_usages
 
-    runs = run_usages(State(_bookings_folder(simulate)))
+    runs = run_usages(State(bookings_folder(simulate)))
     header = ("RUN", "CARD", "LIMIT_MIB", "USED", "MANAGED", "COMPUTE", "SOURCE")
     rows = [astuple(each) for each in runs]
     print(as_json({"runs": runs}) if output is Format.JSON else table(header, rows))

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from gpuslice.cli.output import Format
+from gpuslice.core.errors import InputError
 
 ClusterFiles = Annotated[
     list[Path] | None,
@@ -16,6 +17,10 @@ ClusterFiles = Annotated[
     ),
 ]
 Output = Annotated[Format, typer.Option("--output", "-o", help="How to print it.")]
+Simulate = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Use simulated cards: a cluster file's first node."),
+]
 Dialects = Annotated[
     str,
     typer.Option(
@@ -29,3 +34,10 @@ NamespaceDialects = Annotated[
     typer.Option(metavar="NAMESPACE=LIST", help="The same for one namespace; may be repeated."),
 ]
 AliyunUnit = Annotated[Literal["GiB", "MiB"], typer.Option(help="What aliyun.com/gpu-mem counts.")]
+
+
+def address(flag: str, text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+        raise InputError(f"{flag} is {text!r}; write it like 127.0.0.1:8888")
+    return host.strip("[]"), int(port)

@@ -66,10 +66,6 @@ def card_reports(nodes: Iterable[NodeState]) -> list[CardReport]:
 
 def card_report(node: str, state: CardState) -> CardReport:
     card = state.card
-    booked = state.booked
-    unknown = card.total_mib is None and (
-        booked.whole or (booked.tenants and not booked.memory_mib)
-    )
     return CardReport(
         node=node,
         index=card.index,
@@ -77,10 +73,10 @@ def card_report(node: str, state: CardState) -> CardReport:
         numa=card.numa,
         total_mib=card.total_mib,
         bookable_mib=card.bookable_mib,
-        booked_mib=None if unknown else booked.memory_mib,
+        booked_mib=state.booked_mib,
         free_mib=state.free_mib,
         uuid=None if card.uuid.startswith(MADE_UP) else card.uuid,
-        mig="dynamic" if card.profiles else "fixed" if card.mig else None,
+        mig=card.mig_kind,
         instances=_instance_reports(state) if card.mig else [],
         fault=card.fault,
         cordoned=card.cordoned,

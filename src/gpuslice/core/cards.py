@@ -42,6 +42,10 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.index if self.minor is None else self.minor
 
     @property
+    def mig_kind(self) -> str | None:
+        return "dynamic" if self.profiles else "fixed" if self.mig else None
+
+    @property
     def is_bare_mig(self) -> bool:
         return self.mig and not (self.instances or self.profiles)
 

@@ -49,6 +49,13 @@ class CardState(Struct, frozen=True):
         return self.booked if self.queued is NO_LOAD else self.booked + self.queued
 
     @property
+    def booked_mib(self) -> int | None:
+        """None where tenants have all or part of a card of unknown size."""
+        booked = self.booked
+        unsized = booked.whole or (booked.tenants and not booked.memory_mib)
+        return None if unsized and self.card.total_mib is None else booked.memory_mib
+
+    @property
     def free_mib(self) -> int | None:
         """Negative on an oversold card."""
         bookable = self.card.bookable_mib

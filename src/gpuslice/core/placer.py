@@ -21,7 +21,7 @@ from gpuslice.core.ledger import Ledger
 from gpuslice.core.placement import Placement, has_shape, place
 from gpuslice.core.policies import BestFit, LeastWaste, Policy, policy_named
 from gpuslice.core.ranking import RANKINGS, in_order
-from gpuslice.core.refusals import explain_from
+from gpuslice.core.refusals import Diagnosis, diagnose, in_words
 from gpuslice.core.requests import Numa, PodRequest
 from gpuslice.core.search import hardest_first
 from gpuslice.core.spot_table import KIND, ROOM, UNUSED, USED, WHOLE, Ask
@@ -98,7 +98,10 @@ class Placer:
         among: Collection[str] | None = None,
         skipped: Mapping[str, int] | None = None,
     ) -> str:
-        return explain_from(subject, pod, self._census.view(pod, among, self._place), skipped)
+        return in_words(subject, pod, self.diagnose(pod, among), skipped)
+
+    def diagnose(self, pod: PodRequest, among: Collection[str] | None = None) -> Diagnosis:
+        return diagnose(pod, self._census.view(pod, among, self._place))
 
     def _place(
         self, pod: PodRequest, policy: Policy, among: Collection[str] | None, admits: Admits | None

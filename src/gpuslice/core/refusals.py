@@ -1,7 +1,9 @@
 """Why a pod has no place, in words and numbers. Called only after placement has failed."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.core.alignment import pinning
@@ -12,7 +14,7 @@ from gpuslice.core.ledger import NodeState
 from gpuslice.core.mig_refusals import Miss, about_instances
 from gpuslice.core.policies import BestFit, FirstFit, LeastCharge
 from gpuslice.core.requests import Numa, PodRequest, Request, Role, peak_cpus
-from gpuslice.core.survey import Closed, Scan, Survey
+from gpuslice.core.survey import Cards, Closed, Scan, Survey
 from gpuslice.core.units import counted
 
 _OUT_OF_USE = (Misfit.FAULT, Misfit.CORDONED)
@@ -29,31 +31,44 @@ def explain(
     skipped: Mapping[str, int] | None = None,
 ) -> str:
     """`skipped` counts the nodes that the caller ruled out, by a phrase such as "cordoned"."""
-    return explain_from(subject, pod, Scan(pod, nodes), skipped)
+    return in_words(subject, pod, diagnose(pod, Scan(pod, nodes)), skipped)
 
 
-def explain_from(
-    subject: str, pod: PodRequest, survey: Survey, skipped: Mapping[str, int] | None
-) -> str:
+class Diagnosis(Struct, frozen=True):
+    """The parts of a refusal."""
+
+    nearest: list[str]  # sentences on how close the pod comes to a place
+    cards: Counter[Misfit]
+    closed: Closed
+
+
+def diagnose(pod: PodRequest, survey: Survey) -> Diagnosis:
     pod = replace(pod, policy=None, card_policy=None)
     closed = survey.closed()
-    sentences = [f"{subject} wants {_wish(pod)}."]
-    if closed.open_nodes:
-        sentences += (
-            _about_quota(pod, survey)
-            or _about_cpus(pod, survey)
-            or _about_cards(pod, survey, closed)
-        )
-    sentences += _about_closed_nodes(pod, closed)
+    if not closed.open_nodes:
+        return Diagnosis([], Counter(), closed)
+    if sentences := _about_quota(pod, survey) or _about_cpus(pod, survey):
+        return Diagnosis(sentences, Counter(), closed)
+    return Diagnosis(*_about_cards(pod, survey, closed), closed)
+
+
+def in_words(
+    subject: str, pod: PodRequest, found: Diagnosis, skipped: Mapping[str, int] | None
+) -> str:
+    sentences = [f"{subject} wants {wish(pod)}.", *found.nearest]
+    if tally := found.cards.most_common():
+        parts = ", ".join(f"{number} {why.value}" for why, number in tally)
+        sentences.append(f"Of {counted(found.closed.open_cards, 'card')}: {parts}.")
+    sentences += about_closed_nodes(pod, found.closed)
     if skipped:
         left_out = ", ".join(f"{counted(n, 'node')} {why}" for why, n in skipped.items())
         sentences.append(f"Left out: {left_out}.")
-    elif not closed.nodes:
+    elif not found.closed.nodes:
         sentences.append("There are no nodes.")
     return " ".join(sentences)
 
 
-def _wish(pod: PodRequest) -> str:
+def wish(pod: PodRequest) -> str:
     if not pod.requests:
         return "no GPU"
     if len(pod.requests) == 1:
@@ -61,7 +76,7 @@ def _wish(pod: PodRequest) -> str:
     return ", and ".join(f"{each.describe()} for {each.container}" for each in pod.requests)
 
 
-def _about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str]:
+def about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str]:
     sentences = []
     if (short := closed.cpu).nodes:
         sentences.append(
@@ -124,25 +139,27 @@ def _about_cpus(pod: PodRequest, survey: Survey) -> list[str]:
     return sentences
 
 
-def _about_cards(pod: PodRequest, survey: Survey, closed: Closed) -> list[str]:
+def _about_cards(
+    pod: PodRequest, survey: Survey, closed: Closed
+) -> tuple[list[str], Counter[Misfit]]:
     if not closed.open_cards:
-        return [f"There is no card on {counted(closed.open_nodes, 'node')}."]
+        return [f"There is no card on {counted(closed.open_nodes, 'node')}."], Counter()
     for request in pod.requests:
         alone = replace(pod, requests=(request,), allowances=(), cpu_wishes=())
         if survey.place(alone, FirstFit()) is None:
             lead = [f"{request.container} does not fit."] if len(pod.requests) > 1 else []
-            return lead + _about_request(request, pod, survey, closed)
+            cards = survey.cards(request)
+            return lead + _about_request(request, pod, cards), cards.tally
     roomiest = survey.roomiest()
     free = ", ".join(str(state.room_mib) for state in roomiest.cards)
     place_for_all = "card" if all(request.together for request in pod.requests) else "node"
     return [
         f"Each container fits alone, but no {place_for_all} has room for them together.",
         f"The cards of the emptiest node ({roomiest.name}) have {free} MiB free.",
-    ]
+    ], Counter()
 
 
-def _about_request(request: Request, pod: PodRequest, survey: Survey, closed: Closed) -> list[str]:
-    cards = survey.cards(request)
+def _about_request(request: Request, pod: PodRequest, cards: Cards) -> list[str]:
     misses = cards.misses
     sentences = []
     near = [miss for miss in misses if miss[2] not in (*_NEVER, *_OUT_OF_USE)]
@@ -161,9 +178,6 @@ def _about_request(request: Request, pod: PodRequest, survey: Survey, closed: Cl
         node, state, _ = max(sick, key=lambda miss: miss[1].room_mib)
         card = state.card
         sentences.append(f"Card {card.index} of {node.name} is unhealthy: {card.fault}.")
-    if tally := cards.tally.most_common():
-        parts = ", ".join(f"{number} {why.value}" for why, number in tally)
-        sentences.append(f"Of {counted(closed.open_cards, 'card')}: {parts}.")
     return sentences
 
 

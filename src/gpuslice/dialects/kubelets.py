@@ -11,6 +11,7 @@ from gpuslice.dialects.pods import FOREIGN_PREFIXES, foreign_limits
 from gpuslice.kube.annotations import Inventory
 from gpuslice.kube.objects import KubeNode, Pod
 
+AGENT_SILENT = "whose gpuslice agent is not answering"
 _SHARES = (native.MEMORY, native.PERCENT, *FOREIGN_PREFIXES)
 
 

@@ -83,8 +83,13 @@ class Shortcut(httpx.AsyncBaseTransport, ABC):
 
 class Api:
     def __init__(
-        self, client: httpx.AsyncClient, transport: httpx.AsyncBaseTransport | None = None
+        self,
+        client: httpx.AsyncClient,
+        transport: httpx.AsyncBaseTransport | None = None,
+        namespace: str = "default",
     ) -> None:
+        self.namespace = namespace  # the one that kubectl would use
+        self.server = f"{client.base_url.scheme}://{client.base_url.netloc.decode()}"
         self._client = client
         self._shortcut = transport if isinstance(transport, Shortcut) else None
 
@@ -97,7 +102,7 @@ class Api:
             assert config is not None
             options = params.httpx_params(config)
             options["transport"] = transport(options["base_url"], options["verify"])
-            return cls(httpx.AsyncClient(**options), options["transport"])
+            return cls(httpx.AsyncClient(**options), options["transport"], config.namespace)
         except InputError as error:
             raise InputError(f"no usable kubeconfig or service account: {error}") from error
         except Exception as error:  # lightkube lets any parsing error of a kubeconfig through

@@ -1,6 +1,8 @@
 """The fields of Kubernetes objects that we read. The rest is skipped while decoding."""
 
+import math
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from msgspec import Struct, field
@@ -19,6 +21,7 @@ class Metadata(_Object):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    creation_timestamp: Any = None
     deletion_timestamp: Any = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
@@ -132,6 +135,7 @@ class ContainerStatus(_Object):
 class Condition(_Object):
     type: str = ""
     reason: str = ""
+    message: str = ""
 
 
 class PodStatus(_Object):
@@ -173,6 +177,11 @@ class Pod(_Object):
             each.type == "PodScheduled" and each.reason in ("Unschedulable", "SchedulerError")
             for each in self.status.conditions
         )
+
+    @property
+    def scheduler_message(self) -> str | None:
+        conditions = self.status.conditions
+        return next((c.message for c in conditions if c.type == "PodScheduled" and c.message), None)
 
     @property
     def has_soft_preferences(self) -> bool:
@@ -268,3 +277,16 @@ class LeaseSpec(_Object):
 class Lease(_Object):
     metadata: Metadata
     spec: LeaseSpec = field(default_factory=LeaseSpec)
+
+    def age_seconds(self, now: datetime) -> float:
+        renewed = moment(self.spec.renew_time)
+        return math.inf if renewed is None else max(0.0, (now - renewed).total_seconds())
+
+
+def moment(stamp: object) -> datetime | None:
+    """None unless it is a time with its zone."""
+    try:
+        parsed = datetime.fromisoformat(str(stamp))
+    except ValueError:
+        return None
+    return parsed if parsed.tzinfo else None

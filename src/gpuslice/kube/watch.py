@@ -28,6 +28,7 @@ class _Follower(ABC, Generic[T]):
     on_delete: Callable[[T], None]
     selector: Mapping[str, str] = field(default_factory=dict)
     listed: asyncio.Event = field(default_factory=asyncio.Event)
+    on_error: Callable[[ApiError], None] | None = None  # in the place of a warning in the log
 
     async def run(self, api: Api) -> NoReturn:
         backoff = 0.25
@@ -38,7 +39,10 @@ class _Follower(ABC, Generic[T]):
                 backoff = 0.25
                 await self._follow(api, version)
             except ApiError as error:
-                log.warning("watching %s: %s", self.path, error)
+                if self.on_error is None:
+                    log.warning("watching %s: %s", self.path, error)
+                else:
+                    self.on_error(error)
                 await asyncio.sleep(backoff)
                 backoff = min(backoff * 2, _MOST_BACKOFF_SECONDS)
 

@@ -53,6 +53,7 @@ class Run:
     record: RunRecord
     pids: set[int]
     silent: bool  # for a run in the queue: it has stopped asking, as after Ctrl-Z
+    age_seconds: float = 0  # since it joined the queue or got its cards
 
 
 @dataclass(frozen=True)
@@ -158,9 +159,9 @@ def _read_run(folder: Path) -> Run | None:
     path = folder / "run.json"
     with os.fdopen(os.open(path, os.O_RDONLY | UNTRUSTED), "rb") as file:
         text = file.read(_MOST_RECORD_BYTES) or b""
-    return Run(
-        folder.name, stored.decode(text, RunRecord, f"the live booking {path}"), pids, silent
-    )
+        age = max(0.0, time.time() - os.fstat(file.fileno()).st_mtime)
+    record = stored.decode(text, RunRecord, f"the live booking {path}")
+    return Run(folder.name, record, pids, silent, age)
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

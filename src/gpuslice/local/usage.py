@@ -1,11 +1,18 @@
 """What each live run holds, as the host sees it."""
 
+import time
+from collections.abc import Mapping
+
 from msgspec import Struct
 
+from gpuslice.core.errors import InputError
+from gpuslice.core.grants import Grant
 from gpuslice.core.units import mib_up
+from gpuslice.core.usage import History, NodeUsage, Sample
 from gpuslice.hardware import nvml
-from gpuslice.limiter.usage import Source, read_usage
-from gpuslice.local.state import State
+from gpuslice.hardware.activity import CardActivity
+from gpuslice.limiter.usage import Source, Told, read_usage
+from gpuslice.local.state import Run, State
 
 
 class RunUsage(Struct):
@@ -26,20 +33,71 @@ def run_usages(state: State) -> list[RunUsage]:
         listed = {reading.card.uuid: reading.process_bytes for reading in nvml.read_cards()}
     usages = []
     for run in runs:
-        told = read_usage(state.folder / run.key / "usage", run.record.grants)
-        for grant in run.record.grants:
-            managed, source = told[grant.uuid].managed_bytes, told[grant.uuid].source
-            device = sum(listed.get(grant.uuid, {}).get(pid, 0) for pid in run.pids)
-            shown = grant.uuid in listed and (device or source is not Source.ESTIMATE)
+        for grant, told in _told(state, run):
+            used = _used_bytes(run, told, listed.get(grant.uuid))
             usages.append(
                 RunUsage(
                     owner=run.record.owner,
                     card=grant.index,
                     limit_mib=grant.memory_mib,
-                    used_mib=mib_up(device + managed) if shown and 0 not in run.pids else None,
-                    managed_mib=mib_up(managed),
+                    used_mib=None if used is None else mib_up(used),
+                    managed_mib=mib_up(told.managed_bytes),
                     compute=grant.compute,
-                    source=source,
+                    source=told.source,
                 )
             )
     return usages
+
+
+class MachineMeter:
+    """Call inside an NVML session. Compute is known from the second measurement on."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._history = History()
+        self._cards: dict[str, CardActivity] = {}
+
+    def measure(self, runs: list[Run]) -> NodeUsage:
+        readings = nvml.read_cards()
+        listed = {reading.card.uuid: reading.process_bytes for reading in readings}
+        sampled = {uuid for uuid in listed if self._refresh(uuid)}
+        samples = []
+        for run in runs:
+            for grant, told in _told(self._state, run):
+                used = _used_bytes(run, told, listed.get(grant.uuid))
+                timed = used is not None and grant.uuid in sampled
+                samples.append(
+                    Sample(
+                        uid=run.key,
+                        container=grant.container,
+                        card=grant.uuid,
+                        used_bytes=used,
+                        compute=self._cards[grant.uuid].percent_of(run.pids) if timed else None,
+                        peak_bytes=told.peak_bytes,
+                        refusals=told.refusals,
+                        age_seconds=run.age_seconds if told.peak_bytes else 0,
+                    )
+                )
+        tenants = self._history.see(samples, {run.key for run in runs}, time.monotonic())
+        return NodeUsage(cards=tuple(r.usage(tenants.get(r.card.uuid, ())) for r in readings))
+
+    def _refresh(self, uuid: str) -> bool:
+        """Whether it now has samples from between two calls."""
+        known = uuid in self._cards
+        try:
+            self._cards.setdefault(uuid, CardActivity(uuid)).refresh()
+        except InputError:
+            return False
+        return known
+
+
+def _told(state: State, run: Run) -> list[tuple[Grant, Told]]:
+    told = read_usage(state.folder / run.key / "usage", run.record.grants)
+    return [(grant, told[grant.uuid]) for grant in run.record.grants]
+
+
+def _used_bytes(run: Run, told: Told, listed: Mapping[int, int] | None) -> int | None:
+    if listed is None or 0 in run.pids:
+        return None
+    device = sum(listed.get(pid, 0) for pid in run.pids)
+    return device + told.managed_bytes if device or told.source is not Source.ESTIMATE else None

@@ -26,7 +26,7 @@ from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
 from gpuslice.hardware import mig_models, smi, smi_topology
 from gpuslice.kube import resources
 from gpuslice.kube.annotations import read_inventory
-from gpuslice.kube.objects import KubeNode, Pod, ResourceQuota
+from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
 from gpuslice.offline import traces
 from gpuslice.offline.cluster_file import cpu_capacity_milli, nodes_from_document, optional_field
 from gpuslice.offline.manifests import manifests
@@ -52,6 +52,10 @@ class Cluster:
     for_audit: bool = False
     # A replay reports only shares, so it can use cards of a nominal size.
     for_replay: bool = False
+    # A view needs what a plan does, reports what a plan must refuse, and keeps these two.
+    for_view: bool = False
+    pods: list[Pod] = field(default_factory=list)
+    leases: list[Lease] = field(default_factory=list)
     quotas: Quotas = field(default_factory=Quotas)
     # These three are for the nodes that came from Kubernetes; the last for those with our agent.
     kube_nodes: dict[str, KubeNode] = field(default_factory=dict)
@@ -83,7 +87,7 @@ class Cluster:
             inventory = read_inventory(kube_node)
             cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)
         except InputError as error:
-            if not self.for_audit:
+            if not (self.for_audit or self.for_view):
                 raise InputError(f"{source}: {error}") from error
             inventory, cards = None, NodeCards(doubt=str(error))
         node = Node(name, cards.cards)
@@ -101,6 +105,8 @@ class Cluster:
 
     def add_running_pod(self, pod: Pod, source: str) -> None:
         self.namespaces_seen.add(pod.namespace)
+        if self.for_view:
+            self.pods.append(pod)
         node, key = pod.spec.node_name, pod.metadata.uid or pod.full_name
         if not node or pod.finished:
             return
@@ -115,13 +121,13 @@ class Cluster:
             booking = replace(booking, cpu_milli=cpu, host_memory_mib=memory)
             if found or booking.grants:
                 self.running_sample.offer(pod)
-        elif not (found or takes_slots(pod)) and (limit := _any_gpu_limit(pod)):
+        elif not (found or takes_slots(pod)) and (limit := any_gpu_limit(pod)):
             self.strangers[key] = limit
         self.bookings[key] = booking
 
     def finish(self) -> None:
         for node, guests in self._guests.items():
-            self.holdings |= holdings(node, self._cards_of(node), guests)
+            self.holdings |= holdings(node, self.cards_of(node), guests)
         for key, held in self.holdings.items():
             plain = self.bookings[key]
             self.bookings[key] = replace(
@@ -154,7 +160,7 @@ class Cluster:
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
 
-    def _cards_of(self, name: str) -> NodeCards:
+    def cards_of(self, name: str) -> NodeCards:
         if name in self.nodes:
             return self.records.get(name) or NodeCards(self.nodes[name].cards)
         return NodeCards()
@@ -169,9 +175,9 @@ def some(names: list[str], noun: str = "node") -> str:
 
 
 def read_cluster(
-    paths: Iterable[Path], for_audit: bool = False, for_replay: bool = False
+    paths: Iterable[Path], for_audit: bool = False, for_replay: bool = False, for_view: bool = False
 ) -> Cluster:
-    cluster = Cluster(for_audit=for_audit, for_replay=for_replay)
+    cluster = Cluster(for_audit=for_audit, for_replay=for_replay, for_view=for_view)
     topologies = []
     added: list[str] = []
     for path in paths:
@@ -241,9 +247,11 @@ def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
             cluster.add_running_pod(convert(manifest.body, Pod, place), place)
         elif manifest.kind == "ResourceQuota" and not cluster.for_audit:
             cluster.quotas.see(convert(manifest.body, ResourceQuota, place))
+        elif manifest.kind == "coordination.k8s.io/Lease" and cluster.for_view:
+            cluster.leases.append(convert(manifest.body, Lease, place))
 
 
-def _any_gpu_limit(pod: Pod) -> str | None:
+def any_gpu_limit(pod: Pod) -> str | None:
     limits = (item for each, _ in pod.containers() for item in each.resources.limits.items())
     return next((key for key, value in limits if "gpu" in key.lower() and not is_zero(value)), None)
 

@@ -1,7 +1,7 @@
 """Placing pods one after another on a snapshot, with the scheduler's own ledger and placement."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from typing import Literal
 
@@ -16,7 +16,7 @@ from gpuslice.core.policies import Policy
 from gpuslice.core.requests import PodRequest
 from gpuslice.dialects import labels
 from gpuslice.dialects.holdings import booking_for
-from gpuslice.dialects.kubelets import would_fail
+from gpuslice.dialects.kubelets import AGENT_SILENT, would_fail
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.quotas import UnreadableQuota
 from gpuslice.dialects.switches import Switches
@@ -42,16 +42,20 @@ class Outcome(Struct, frozen=True):
 def plan(
     cluster: Cluster, templates: Iterable[PodTemplate], policy: Policy, switches: Switches
 ) -> tuple[list[Outcome], list[NodeState]]:
-    planner = _Planner(cluster, policy, switches)
+    planner = Planner(cluster, policy, switches)
     outcomes = [planner.add(pod, f"planned {n}") for n, pod in enumerate(planner.pods(templates))]
     return outcomes, planner.ledger.states()
 
 
-class _Planner:
-    def __init__(self, cluster: Cluster, policy: Policy, switches: Switches) -> None:
+class Planner:
+    def __init__(
+        self, cluster: Cluster, policy: Policy, switches: Switches, silent: Set[str] = frozenset()
+    ) -> None:
+        """`silent` are the nodes whose agent is known not to answer."""
+        self._silent = silent
         self.ledger = Ledger(cluster.nodes.values(), cluster.bookings)
         self._cluster = cluster
-        self._placer = Placer(self.ledger, policy)
+        self.placer = Placer(self.ledger, policy)
         self._kubelets = list(set(cluster.kubelets.values()))
         self._known_candidates: dict[bytes, _Candidates] = {}
         self._switches = switches
@@ -63,24 +67,35 @@ class _Planner:
         }
         for pod in cluster.running_sample.kept:
             with suppress(InvalidRequest):
-                self._placer.learn(_with_host_resources(pod_request(pod), pod))
+                self.placer.learn(_with_host_resources(pod_request(pod), pod))
 
     def pods(self, templates: Iterable[PodTemplate]) -> Iterator[Pod]:
         for template in templates:
             if not template.on_every_node:
                 yield template.pod
                 continue
-            for name in self._candidates(template.pod)[0]:
+            for name in self.candidates(template.pod)[0]:
                 pod = with_suffix(template.pod, name)
                 yield replace(pod, spec=replace(pod.spec, node_name=name))
 
     def add(self, pod: Pod, key: str) -> Outcome:
-        subject = f"pod {pod.full_name}"
+        outcome = self.judge(pod, f"pod {pod.full_name}")
+        if outcome.node is not None:
+            booking = replace(
+                booking_for(pod, outcome.node, outcome.grants),
+                cpu_milli=resources.cpu_milli(pod),
+                host_memory_mib=resources.host_memory_mib(pod),
+            )
+            self.ledger.book(key, booking)
+        return outcome
+
+    def judge(self, pod: Pod, subject: str) -> Outcome:
+        """Books nothing."""
         try:
             if system := self._switches.left_to(pod):
                 reason = f"{subject} is left to another system, since it is {system}'s."
                 return Outcome(pod, "waiting", reason=reason)
-            request = self._request(pod)
+            request = self.request(pod)
         except InvalidRequest as error:
             return Outcome(pod, "invalid", reason=f"{subject}: {error}")
         except UnreadableQuota as error:
@@ -88,46 +103,43 @@ class _Planner:
         if pod.spec.node_name and pod.spec.node_name not in self._cluster.nodes:
             reason = f"{subject} names the node {pod.spec.node_name}, which is not in the cluster."
             return Outcome(pod, "waiting", reason=reason)
-        names, skipped = self._candidates(pod)
+        names, skipped = self.candidates(pod)
         among = names if skipped or pod.spec.node_name else None
-        self._placer.learn(request)
-        if (placement := self._placer.place(request, among)) is None:
-            reason = self._placer.explain(subject, request, among, skipped)
+        self.placer.learn(request)
+        if (placement := self.placer.place(request, among)) is None:
+            reason = self.placer.explain(subject, request, among, skipped)
             return Outcome(pod, "waiting", reason=reason)
-        booking = booking_for(pod, placement.node, placement.grants)
-        self.ledger.book(
-            key,
-            replace(booking, cpu_milli=request.cpu_milli, host_memory_mib=request.host_memory_mib),
-        )
         return Outcome(pod, "placed", placement.node, grants=placement.grants)
 
-    def _request(self, pod: Pod) -> PodRequest:
+    def request(self, pod: Pod) -> PodRequest:
         request = _with_host_resources(pod_request(self._switches.stamped(pod)), pod)
         if not request.requests:
             return request
         return replace(request, allowances=self._cluster.quotas.allowances(pod, self.ledger))
 
-    def _candidates(self, pod: Pod) -> _Candidates:
+    def candidates(self, pod: Pod, with_silent: bool = False) -> _Candidates:
         """Worked out once for all pods that choose nodes in the same way."""
         spec = pod.spec
         failures = [would_fail(kubelet, pod) for kubelet in self._kubelets]
         required = spec.affinity.node_affinity.required
         key = json.encode(
-            (spec.node_name, spec.node_selector, required, spec.tolerations, failures)
+            (spec.node_name, spec.node_selector, required, spec.tolerations, failures, with_silent)
         )
         if key not in self._known_candidates:
             if len(self._known_candidates) == _MOST_KNOWN:
                 self._known_candidates.clear()
-            self._known_candidates[key] = self._find_candidates(pod)
+            self._known_candidates[key] = self._find_candidates(pod, with_silent)
         return self._known_candidates[key]
 
-    def _find_candidates(self, pod: Pod) -> _Candidates:
+    def _find_candidates(self, pod: Pod, with_silent: bool) -> _Candidates:
         pinned = pod.spec.node_name
         names: dict[str, None] = {}
         skipped: Counter[str] = Counter()
         for name in [pinned] if pinned else self._cluster.nodes:
             if why := self._ruled_out(pod, name):
                 skipped[why] += 1
+            elif name in self._silent and not with_silent:
+                skipped[AGENT_SILENT] += 1
             else:
                 names[name] = None
         return names, skipped

@@ -14,7 +14,7 @@ from gpuslice.core.placement import Placement
 from gpuslice.core.placer import Placer
 from gpuslice.core.requests import PodRequest
 from gpuslice.dialects.holdings import booking_for
-from gpuslice.dialects.kubelets import would_fail
+from gpuslice.dialects.kubelets import AGENT_SILENT, would_fail
 from gpuslice.dialects.quotas import UnreadableQuota
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.books import Books
@@ -86,7 +86,7 @@ class Chooser:
         known = self._books.kubelets.keys() & offered
         nodes = known & self.live_agents()
         skipped = Counter[str]()
-        skipped["whose gpuslice agent is not answering"] = len(known) - len(nodes)
+        skipped[AGENT_SILENT] = len(known) - len(nodes)
         skipped["with no readable gpuslice inventory"] = len(offered) - len(known)
         for kubelet, names in self._books.nodes_by_kubelet.items():
             if why := would_fail(kubelet, pod):

@@ -44,7 +44,7 @@ class Heartbeats:
         gone = set(self._last)
         for lease in leases:
             gone.discard(lease.metadata.name)
-            self.see(lease, _age_seconds(lease))
+            self.see(lease, lease.age_seconds(datetime.now(UTC)))
         for node in gone:
             del self._last[node]
             self._judge(node)
@@ -76,10 +76,3 @@ class Heartbeats:
     def _judge(self, node: str) -> None:
         renewed = node in self._last and self._clock() < self._last[node][1]
         (self._live.add if renewed and node in self._with_slots else self._live.discard)(node)
-
-
-def _age_seconds(lease: Lease) -> float:
-    if lease.spec.renew_time is None:
-        return float("inf")
-    renewed = datetime.fromisoformat(lease.spec.renew_time)
-    return max(0.0, (datetime.now(UTC) - renewed).total_seconds())

@@ -1,0 +1,75 @@
+"""What `top` and the web page show. The field names are public. Unknown is None."""
+
+import enum
+
+from msgspec import Struct
+
+
+class TenantState(enum.StrEnum):
+    BOOKED = "booked"
+    LINGERING = "lingering"  # its pod is deleted, and its processes are not gone yet
+    TRESPASSING = "trespassing"  # it uses a card that it was not given
+
+
+class TenantView(Struct, kw_only=True):
+    """One container on one card. `booked_mib` adds up to the card's."""
+
+    owner: str  # a pod as namespace/name, or a run
+    namespace: str | None
+    container: str
+    role: str
+    system: str
+    state: TenantState
+    whole: bool
+    mig: list[str]
+    limit_mib: int | None
+    booked_mib: int | None  # less than its limit for an init container, which reuses room
+    used_mib: int | None = None
+    peak_mib: int | None = None
+    booked_compute: int = 0
+    used_compute: int | None = None
+    peak_compute: int | None = None
+    refused_allocations: int | None = None
+    measured_seconds: int | None = None
+    suggested_mib: int | None = None
+
+    @property
+    def over_limit(self) -> bool:
+        return self.limit_mib is not None and (self.used_mib or 0) > self.limit_mib
+
+
+class CardView(Struct, kw_only=True):
+    node: str
+    index: int
+    uuid: str | None
+    model: str
+    numa: int | None
+    mig: str | None
+    total_mib: int | None
+    bookable_mib: int | None
+    booked_mib: int | None
+    free_mib: int | None  # negative if it is oversold
+    unmanaged_mib: int
+    used_mib: int | None  # by every process, ours or not
+    booked_compute: int
+    used_compute: int | None
+    oversold: bool
+    fault: str | None
+    cordoned: bool
+    agent_silent: bool
+    tenants: list[TenantView]
+
+
+class WaitingView(Struct, kw_only=True):
+    owner: str
+    namespace: str | None
+    seconds: int | None
+    reason: str
+
+
+class Overview(Struct, kw_only=True):
+    source: str
+    at: str | None  # when the facts are from, in RFC 3339
+    cards: list[CardView]
+    waiting: list[WaitingView]  # the longest wait first
+    notes: list[str]
