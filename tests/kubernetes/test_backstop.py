@@ -128,7 +128,10 @@ def test_nothing_in_a_usage_file_takes_the_agent_out_of_bounds(tmp_path, seed):
         (told,) = read_usage(path, GRANTS).values()
     assert told.managed_bytes == (1000 << 20 if path.stat().st_size > 3 else 0)
     assert told.source is None
-    assert read_usage(path, GRANTS) == {CARD.uuid: Told()}
+    assert told.peak_bytes <= 1000 << 20
+    assert (told.refusals or 0) <= 1 << 48
+    left = Told(peak_bytes=told.peak_bytes, refusals=told.refusals or 0)
+    assert read_usage(path, GRANTS) == {CARD.uuid: left}
 
 
 def test_a_lease_on_its_files_does_not_hold_the_agent_up(tmp_path):

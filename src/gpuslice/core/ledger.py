@@ -162,6 +162,10 @@ class Ledger:
     def booking(self, key: str) -> Booking | None:
         return self._bookings.get(key)
 
+    def bookings_on(self, node: str) -> dict[str, Booking]:
+        """It looks at every booking."""
+        return {key: each for key, each in self._bookings.items() if each.node == node}
+
     def book(self, key: str, booking: Booking) -> None:
         """Replaces what `key` held, so a repeated event counts once."""
         self.release(key)

@@ -141,6 +141,7 @@ class Condition(_Object):
 class PodStatus(_Object):
     phase: str = ""
     reason: str = ""
+    message: str = ""
     start_time: Any = None
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []

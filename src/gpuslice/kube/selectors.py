@@ -7,7 +7,7 @@ from gpuslice.kube.objects import KubeNode, Pod, Requirement, SelectorTerm, Tain
 
 Known = Callable[[str], bool]
 
-_CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
+CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
 def unselected(
@@ -26,9 +26,9 @@ def unselected(
 def untolerated(pod: Pod, node: KubeNode, pinned: bool) -> str | None:
     """Such a phrase too. A pod `pinned` by nodeName ignores NoSchedule."""
     effects = ("NoExecute",) if pinned else ("NoExecute", "NoSchedule")
-    for taint in [*([_CORDON] if node.spec.unschedulable else []), *node.spec.taints]:
+    for taint in [*([CORDON] if node.spec.unschedulable else []), *node.spec.taints]:
         if taint.effect in effects and not any(_tolerates(t, taint) for t in pod.spec.tolerations):
-            return "cordoned" if taint is _CORDON else f"with the taint {taint.key}"
+            return "cordoned" if taint is CORDON else f"with the taint {taint.key}"
     return None
 
 

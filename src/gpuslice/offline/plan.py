@@ -37,6 +37,7 @@ class Outcome(Struct, frozen=True):
     node: str | None = None
     reason: str | None = None
     grants: Grants = ()
+    lacks_room: bool = False  # it waits because placement found nothing
 
 
 def plan(
@@ -78,8 +79,8 @@ class Planner:
                 pod = with_suffix(template.pod, name)
                 yield replace(pod, spec=replace(pod.spec, node_name=name))
 
-    def add(self, pod: Pod, key: str) -> Outcome:
-        outcome = self.judge(pod, f"pod {pod.full_name}")
+    def add(self, pod: Pod, key: str, subject: str | None = None) -> Outcome:
+        outcome = self.judge(pod, subject or f"pod {pod.full_name}")
         if outcome.node is not None:
             booking = replace(
                 booking_for(pod, outcome.node, outcome.grants),
@@ -108,7 +109,7 @@ class Planner:
         self.placer.learn(request)
         if (placement := self.placer.place(request, among)) is None:
             reason = self.placer.explain(subject, request, among, skipped)
-            return Outcome(pod, "waiting", reason=reason)
+            return Outcome(pod, "waiting", reason=reason, lacks_room=True)
         return Outcome(pod, "placed", placement.node, grants=placement.grants)
 
     def request(self, pod: Pod) -> PodRequest:

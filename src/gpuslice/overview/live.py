@@ -105,6 +105,7 @@ class LiveCluster:
     async def look(self) -> Sight:
         now = datetime.now(UTC)
         sight = Sight(self._api.server, Cluster(for_view=True), now, notes=self._notes())
+        sight.namespace = self._api.namespace
         sight.cluster.quotas.replace_all(self._quotas.items.values())
         nodes, pods = list(self._nodes.items.values()), list(self._pods.items.values())
         await asyncio.to_thread(_fill, sight, nodes, pods, self._heartbeats(now))

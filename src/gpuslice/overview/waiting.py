@@ -24,11 +24,6 @@ from gpuslice.overview.report import WaitingView
 from gpuslice.overview.sight import Sight
 
 
-def planner_for(sight: Sight, switches: Switches | None = None) -> Planner:
-    """Whether a pod has a place does not depend on the policy, so it is the quickest."""
-    return Planner(sight.cluster, BestFit(), switches or Switches(), sight.silent)
-
-
 def waiting_views(sight: Sight) -> list[WaitingView]:
     views = [*_waiting_pods(sight), *(_queued(sight, run) for run in sight.queue)]
     return sorted(views, key=lambda view: -(view.seconds or 0))
@@ -38,7 +33,8 @@ def _waiting_pods(sight: Sight) -> Iterator[WaitingView]:
     pods = [pod for pod in sight.cluster.pods if held_booking(sight, pod) or _is_unplaced(pod)]
     if not pods:
         return
-    planner = planner_for(sight)
+    # Whether a pod has a place does not depend on the policy, so this is the quickest.
+    planner = Planner(sight.cluster, BestFit(), Switches(), sight.silent)
     known: dict[Hashable, str | None] = {}
     for pod in pods:
         if booking := held_booking(sight, pod):
