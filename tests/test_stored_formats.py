@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.agent.records import Record
+from gpuslice.core.usage import NodeUsage
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
     Assignment,
@@ -32,6 +33,7 @@ SHAPES = {
     "agent-record": Record,
     "run": RunRecord,
     "usage-source": UsageSources,
+    "usage": NodeUsage,
 }
 
 

@@ -5,6 +5,7 @@ import itertools
 import shutil
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -68,16 +69,24 @@ def page(overview: Overview, width: int | None) -> Page:
 
 def card_lines(cards: Sequence[CardView], width: int | None) -> list[Line]:
     """The first two are the header."""
+    containers = {(tenant.owner, tenant.container) for card in cards for tenant in card.tenants}
+    per_pod = Counter(owner for owner, _ in containers)
+
+    def name_of(tenant: TenantView) -> str:
+        name = f"{tenant.owner}:{tenant.container}" if per_pod[tenant.owner] > 1 else tenant.owner
+        return plain(f"    {name}" + (f" [{', '.join(tenant.mig)}]" if tenant.mig else ""))
+
     longest = max(
         itertools.chain(
             (len(_card_name(card)) + _WIDTHS[0] for card in cards),
-            (len(_tenant_name(tenant)) for card in cards for tenant in card.tenants),
+            (len(name_of(tenant)) for card in cards for tenant in card.tenants),
         )
     )
     # A tenant has nothing under BOOKABLE, so its name may take that column too.
     room = _LONGEST_NAME if width is None else max(width, _NARROWEST) - sum(_WIDTHS[1:])
     room = min(room, max(longest, _WIDTHS[0]))
-    groups = "MEMORY (MiB)".rjust(room + sum(_WIDTHS[1:4])) + "COMPUTE (%)".rjust(sum(_WIDTHS[4:]))
+    groups = " " * (room - _WIDTHS[0] + 1) + " MEMORY (MiB) ".center(sum(_WIDTHS[:4]) - 1, "-")
+    groups += "  " + " COMPUTE (%) ".center(sum(_WIDTHS[4:]) - 2, "-")
     lines = [Line(groups, Tone.HEADING), Line(_row("", _COLUMNS, room), Tone.HEADING)]
     for node, on_node in itertools.groupby(cards, key=lambda card: card.node):
         lines += _toned(node, width, Tone.HEADING)
@@ -88,14 +97,14 @@ def card_lines(cards: Sequence[CardView], width: int | None) -> list[Line]:
             for remark, tone in _card_remarks(card):
                 lines += _toned(remark, width, tone, "    ! ")
             for tenant in card.tenants:
-                lines += _tenant_lines(tenant, room, width)
+                lines += _tenant_lines(name_of(tenant), tenant, room, width)
     return lines
 
 
-def _tenant_lines(tenant: TenantView, room: int, width: int | None) -> Iterator[Line]:
+def _tenant_lines(name: str, tenant: TenantView, room: int, width: int | None) -> Iterator[Line]:
     memory = (tenant.booked_mib, tenant.used_mib, tenant.peak_mib)
     compute = (tenant.booked_compute, tenant.used_compute, tenant.peak_compute)
-    yield Line(_row(_tenant_name(tenant), (*memory, *compute), room))
+    yield Line(_row(name, (*memory, *compute), room))
     for remark, tone in _tenant_remarks(tenant):
         yield from _toned(remark, width, tone, "      ^ ")
 
@@ -119,12 +128,7 @@ def _shortened(name: str, room: int) -> str:
 
 
 def _card_name(card: CardView) -> str:
-    return plain(f"  {card.index} {card.model.removeprefix('NVIDIA ')}")
-
-
-def _tenant_name(tenant: TenantView) -> str:
-    name = tenant.owner if tenant.namespace is None else f"{tenant.owner}:{tenant.container}"
-    return plain(f"    {name}" + (f" [{', '.join(tenant.mig)}]" if tenant.mig else ""))
+    return plain(f"  [{card.index}] {card.model.removeprefix('NVIDIA ')}")
 
 
 def _card_remarks(card: CardView) -> Iterator[tuple[str, Tone]]:

@@ -1,6 +1,7 @@
 """The changes to a pod or its cluster that are worth trying, from the mildest on."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -58,9 +59,9 @@ def other_isolations(trial: Trial, nodes: Sequence[NodeState]) -> Iterator[Chang
     """Alternatives to each other, the best first."""
     requests = trial.request.requests
     if len(requests) == 1 and requests[0].profile is not None:
-        free = {e.profile: e.memory_mib for n in nodes for s in n.cards for e in s.offered}
-        asked = free.get(requests[0].profile, 0)
-        for profile in sorted(free, key=lambda name: abs(free[name] - asked)):
+        free = {e.profile: _gb(e.profile) for n in nodes for s in n.cards for e in s.offered}
+        asked = _gb(requests[0].profile)
+        for profile in sorted(free, key=lambda name: (free[name] < asked, abs(free[name] - asked))):
             yield Change(
                 partial(_with_profile, profile), _saying(f"ask for the MIG profile {profile}")
             )
@@ -71,6 +72,12 @@ def other_isolations(trial: Trial, nodes: Sequence[NodeState]) -> Iterator[Chang
             lambda trial, _: _pod_asking(trial, requests=changed),
             _saying(f"set {native.ISOLATION} to {'mig' if to_mig else 'limiter'}"),
         )
+
+
+def _gb(profile: str) -> int:
+    """By its name, since the cluster may have no such instance."""
+    found = re.search(r"(\d{1,6})gb", profile)
+    return int(found[1]) if found else 0
 
 
 def _with_profile(profile: str, trial: Trial, _: int) -> Trial:

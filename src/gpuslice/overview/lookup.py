@@ -91,7 +91,7 @@ def _among(pods: Iterable[Pod], namespace: str | None, name: str, source: str) -
         return found
     if len(named) == 1 and namespace is None:
         return named[0]
-    near = [pod.full_name for pod in named]
-    near = near or difflib.get_close_matches(f"{namespace or ''}/{name}", by_name)
+    close = {name} if named else difflib.get_close_matches(name, {p.name for p in by_name.values()})
+    near = [pod.full_name for pod in by_name.values() if pod.name in close]
     hint = f"; did you mean {' or '.join(near[:3])}?" if near else ""
     raise InputError(f"{source}: has no pod {namespace + '/' if namespace else ''}{name}{hint}")

@@ -26,11 +26,17 @@ class Selection:
                 if (kept := list(filter(self._has, card.tenants)))
             ]
         waiting = [each for each in overview.waiting if self.namespace in (None, each.namespace)]
+        notes = [f"No node named {name} has cards." for name in missing]
+        if overview.cards and not (cards or missing):
+            where = "" if self.namespace is None else f" in the namespace {self.namespace}"
+            notes.append(
+                f"No tenant{where} {'could be smaller' if self.oversized else 'has a card'}."
+            )
         return replace(
             overview,
             cards=cards,
             waiting=[] if self.oversized else waiting,
-            notes=overview.notes + [f"No node named {name} has cards." for name in missing],
+            notes=overview.notes + notes,
         )
 
     def _has(self, tenant: TenantView) -> bool:

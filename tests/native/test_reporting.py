@@ -1,0 +1,57 @@
+"""The peak and the refusals that the limiter leaves in its usage file."""
+
+import pytest
+
+from gpuslice.core.grants import Grant
+from gpuslice.limiter.usage import read_usage
+from tests.conformance.mix import COUNTED_WAYS
+from tests.native.process import OUT_OF_MEMORY
+
+
+def told(bench, card=0):
+    cards = bench.machine.cards
+    grants = tuple(Grant(container="c", uuid=c.uuid, index=c.index, memory_mib=4000) for c in cards)
+    found = read_usage(bench.folder / "workload.usage", grants)[cards[card].uuid]
+    return found.peak_bytes >> 20, found.refusals
+
+
+def test_the_peak_is_of_all_processes_at_once_and_outlives_them(bench):
+    environment = bench.limited(4000, 4000)
+    first, second, third = (bench.start(environment) for _ in range(3))
+    first("retain()")
+    assert told(bench) == (414, 0)
+    first("free(alloc(1000 * MIB)), alloc(200 * MIB)")
+    assert told(bench) == (1414, 0)
+    second("retain() and free(managed(500 * MIB))")
+    assert (told(bench), told(bench, 1)) == ((1528, 0), (0, 0))
+    first.kill()
+    second.kill()
+    third("retain() and alloc(1000 * MIB)")
+    assert told(bench) == (1528, 0)
+
+
+@pytest.mark.parametrize("way", COUNTED_WAYS)
+def test_each_way_of_allocating_counts_towards_the_peak_and_a_refusal_once(bench, way):
+    process = bench.start(bench.limited(4000))
+    process(f"retain() and take({way!r}, 1024 * MIB)")
+    used = process("info()")[0]
+    assert used > 1400
+    assert told(bench) == (used, 0)
+    assert process(f"take({way!r}, 3072 * MIB)") == OUT_OF_MEMORY
+    assert told(bench) == (used, 1)
+
+
+def test_a_refused_context_counts(bench):
+    environment = bench.limited(600)
+    bench.start(environment)("retain()")
+    assert bench.start(environment)("retain()") == OUT_OF_MEMORY
+    assert told(bench) == (414, 1)
+
+
+def test_refusals_are_unknown_from_a_limiter_that_keeps_no_peak(bench):
+    bench.start(bench.limited(4000))("retain()")
+    path = bench.folder / "workload.usage"
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().rindex((414 << 20).to_bytes(8, "little"), 0, 262_528))
+        file.write(bytes(8))
+    assert told(bench) == (0, None)

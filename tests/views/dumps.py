@@ -1,0 +1,96 @@
+"""A cluster as kubectl would save it, built a line at a time."""
+
+import asyncio
+import json
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from gpuslice.core.ledger import Ledger
+from gpuslice.core.placement import place
+from gpuslice.core.policies import FirstFit
+from gpuslice.core.usage import CardUsage, NodeUsage, TenantUsage
+from gpuslice.dialects.holdings import holding
+from gpuslice.dialects.pods import pod_request
+from gpuslice.files import stored
+from gpuslice.kube.annotations import AGENT_LEASE_LABEL, USAGE, Assignment
+from gpuslice.kube.objects import Lease, LeaseSpec, Metadata
+from gpuslice.overview.build import Viewer
+from gpuslice.overview.sources import Origin, open_source
+from tests.builders import kube_node
+from tests.kubernetes.harness import bound
+
+_KINDS = {"nodes": "Node", "pods": "Pod", "leases": "Lease", "resourcequotas": "ResourceQuota"}
+
+
+class Dump:
+    def __init__(self, *nodes):
+        self.now = datetime.now(UTC)
+        self.ledger = Ledger(nodes)
+        self.nodes = {node.name: kube_node(node) for node in nodes}
+        for each in self.nodes.values():
+            each.status.allocatable = {"gpuslice.io/gpu": "32"}
+        self.pods, self.quotas = [], []
+        self.ages = dict.fromkeys(self.nodes, 0)
+        self.used = {}
+
+    def run(self, pod, waiting=False, **usage):
+        """Places it, if it fits. `usage` is what the agent reports of each of its containers."""
+        nodes = [state.emptied() if waiting else state for state in self.ledger.states()]
+        if (found := place(nodes, pod_request(pod), FirstFit())) is None:
+            return None
+        uid = pod.metadata.uid
+        pod = bound(pod, found.node, Assignment(uid=uid, grants=found.grants, waiting=waiting))
+        self.pods.append(pod)
+        self.ledger.book(uid, holding(pod))
+        for grant in found.grants if usage else ():
+            self.report(grant.uuid, pod, grant.container, **usage)
+        return pod
+
+    def report(self, card, pod, container="main", **usage):
+        tenant = TenantUsage(uid=pod.metadata.uid, container=container, **usage)
+        self.used.setdefault(card, {})[tenant.uid, container] = tenant
+
+    def lease(self, name):
+        cards = []
+        for card in self.ledger.node(name).cards:
+            tenants = tuple(self.used.get(card.uuid, {}).values())
+            used = sum(each.used_mib or 0 for each in tenants)
+            cards.append(CardUsage(uuid=card.uuid, used_mib=used, tenants=tenants))
+        metadata = Metadata(
+            name=name,
+            namespace="gpuslice",
+            labels={AGENT_LEASE_LABEL: "true"},
+            annotations={USAGE: stored.encode(NodeUsage(cards=tuple(cards)))},
+        )
+        renewed = self.now - timedelta(seconds=self.ages[name])
+        return Lease(metadata, LeaseSpec(name, 600, renewed.isoformat()))
+
+    def lists(self):
+        return {
+            "nodes": list(self.nodes.values()),
+            "pods": self.pods,
+            "leases": [self.lease(name) for name in self.ages],
+            "resourcequotas": self.quotas,
+        }
+
+    def save(self, folder):
+        items = [
+            {
+                "apiVersion": "coordination.k8s.io/v1" if kind == "leases" else "v1",
+                "kind": _KINDS[kind],
+                **msgspec.to_builtins(item),
+            }
+            for kind, items in self.lists().items()
+            for item in items
+        ]
+        path = folder / "dump.json"
+        path.write_text(json.dumps({"kind": "List", "items": items}))
+        return path
+
+    def view(self, folder, patience=600):
+        async def look():
+            async with open_source(Origin(files=[self.save(folder)])) as source:
+                return await Viewer(source, patience).view()
+
+        return asyncio.run(look())
