@@ -120,6 +120,12 @@ class Guard:
             if uid not in self.pods and not record.waiting
         )
 
+    def bookings(self) -> dict[str, Booking]:
+        """By UID: guests, and our pods unless they are held."""
+        granted = (record for record in self.records.values() if not record.waiting)
+        ours = {record.uid: record.booking(self.node) for record in granted}
+        return self.guests.bookings(self.cards) | ours
+
     def inventory(self) -> Inventory:
         return Inventory(
             cards=self.cards,

@@ -18,6 +18,7 @@ from gpuslice.agent.handover import Handovers
 from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.kubelet_view import KubeletView
 from gpuslice.agent.meter import Meter
+from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.agent.mig_specs import MigSpecs
 from gpuslice.agent.passthrough import Passthrough
 from gpuslice.agent.plugin import Device, Plugin
@@ -37,6 +38,8 @@ from gpuslice.hardware import nvml
 from gpuslice.hardware.warnings import warn_once
 from gpuslice.kube.annotations import Inventory, read_inventory
 from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
+from gpuslice.kube.listening import Address
+from gpuslice.kube.monitoring import monitoring
 from gpuslice.kube.objects import KubeNode, Lease, Pod
 from gpuslice.kube.service import woken
 from gpuslice.kube.watch import Watch
@@ -66,18 +69,20 @@ class Settings:
     evict_over_limit: bool
     node_labels: bool
     passthrough: dict[str, str] | None  # the names of PCI device IDs, if it is on
+    metrics_address: Address | None
 
 
 async def serve(settings: Settings) -> None:
-    async with asyncio.TaskGroup() as tasks:
+    metrics = AgentMetrics()
+    async with monitoring(metrics, settings.metrics_address), asyncio.TaskGroup() as tasks:
         if settings.passthrough is not None:
             tasks.create_task(
                 Passthrough(Kubelet(settings.kubelet_dir), settings.passthrough).run()
             )
-        tasks.create_task(_share(settings))
+        tasks.create_task(_share(settings, metrics))
 
 
-async def _share(settings: Settings) -> None:
+async def _share(settings: Settings, metrics: AgentMetrics) -> None:
     with ExitStack() as stack:
         while True:
             try:
@@ -87,10 +92,11 @@ async def _share(settings: Settings) -> None:
                 if settings.passthrough is None:
                     raise
                 warn_once(f"{error}; until that changes, cards are only passed through")
+                metrics.report_no_driver()
                 await asyncio.sleep(_DRIVER_RETRY_SECONDS)
         api = Api.connect()
         try:
-            await _Agent(api, settings).run()
+            await _Agent(api, settings).run(metrics)
         finally:
             await api.close()
 
@@ -150,7 +156,7 @@ class _Agent:
             api, guard.guests, lambda: self._publisher.node, kubelet.list_devices
         )
 
-    async def run(self) -> None:
+    async def run(self, metrics: AgentMetrics) -> None:
         pods, node, lease = self._watches()
         async with asyncio.TaskGroup() as tasks:
             # 1. Learn what is here already. kubelet hears nothing from us until then.
@@ -166,6 +172,7 @@ class _Agent:
             await self._steering.step()
             log.info("node %s has %d cards", self._settings.node, len(self._guard.cards))
             # 3. Serve.
+            metrics.report(self._guard, self._usage.current)
             tasks.create_task(self._keep_settled())
             tasks.create_task(self._surveyor.keep_surveying())
             tasks.create_task(self._surveyor.keep_posting(self._api))

@@ -15,6 +15,17 @@ from gpuslice.core.policies import DEFAULT_POLICY, policy_named
 
 _Namespace = Annotated[str, typer.Option(help="Where the agents keep their Leases.")]
 _Policy = Annotated[str, typer.Option(help="The placement policy.")]
+_MetricsAddress = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Serve /metrics, /healthz and /readyz here, with no authentication. Default: off.",
+    ),
+]
+
+
+def _metrics_address(text: str | None) -> tuple[str, int] | None:
+    return None if text is None else address("--metrics-address", text)
 
 
 def scheduler(
@@ -31,6 +42,7 @@ def scheduler(
             "authentication, so keep it on loopback.",
         ),
     ] = "127.0.0.1:8888",
+    metrics_address: _MetricsAddress = None,
     scheduler_name: Annotated[
         str, typer.Option(help="The profile name of the kube-scheduler that calls the extender.")
     ] = "gpuslice",
@@ -50,6 +62,7 @@ def scheduler(
         tls_key=tls_key,
         webhook_address=address("--webhook-address", webhook_address),
         extender_address=address("--extender-address", extender_address),
+        metrics_address=_metrics_address(metrics_address),
         scheduler_name=scheduler_name,
         policy=policy_named(policy),
         namespace=namespace,
@@ -145,6 +158,7 @@ def agent(
     node_labels: Annotated[
         bool, typer.Option(help="Set the nvidia.com/gpu.* labels that the node lacks.")
     ] = True,
+    metrics_address: _MetricsAddress = None,
     policy: _Policy = DEFAULT_POLICY,
     namespace: _Namespace = "gpuslice",
 ) -> None:
@@ -178,6 +192,7 @@ def agent(
         over_limit_grace_seconds=over_limit_grace,
         evict_over_limit=evict_over_limit,
         node_labels=node_labels,
+        metrics_address=_metrics_address(metrics_address),
         policy=policy_named(policy),
         namespace=namespace,
     )

@@ -4,6 +4,7 @@ The policy weighs CPU and host memory, but kube-scheduler decides whether a node
 count of them may lag behind its own, so it never rules out a node that kube-scheduler offers.
 """
 
+import enum
 from collections import Counter
 from collections.abc import Callable, Set
 
@@ -21,8 +22,23 @@ from gpuslice.scheduler.books import Books
 from gpuslice.scheduler.unbound import Unbound, cards_only
 
 
+class Reason(enum.StrEnum):
+    """The values are those of a metric's label."""
+
+    NO_ROOM = enum.auto()
+    QUOTA = enum.auto()
+    AGENT_SILENT = enum.auto()
+    NO_NODE = enum.auto()  # none of those offered has an agent and a kubelet that would take it
+    NOT_STEERED = enum.auto()
+    OUTDATED = enum.auto()  # the pod is gone or bound, or its booking has run out
+    INVALID = enum.auto()
+    NOT_READY = enum.auto()
+
+
 class Refused(Exception):
-    pass
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Chooser:
@@ -61,7 +77,14 @@ class Chooser:
     def refusal(self, unbound: Unbound, offered: Set[str]) -> Refused:
         pod, request = unbound.pod, cards_only(self._under_quotas(unbound))
         nodes, skipped = self._open_nodes(pod, offered)
-        return Refused(self._placer.explain(f"pod {pod.full_name}", request, nodes, skipped))
+        message = self._placer.explain(f"pod {pod.full_name}", request, nodes, skipped)
+        if not nodes:
+            reason = Reason.AGENT_SILENT if skipped[AGENT_SILENT] else Reason.NO_NODE
+        elif request.allowances and self._placer.place(replace(request, allowances=()), nodes):
+            reason = Reason.QUOTA
+        else:
+            reason = Reason.NO_ROOM
+        return Refused(reason, message)
 
     def _place(
         self, pod: Pod, request: PodRequest, among: Set[str] | None, but: Set[str] = frozenset()
@@ -78,7 +101,7 @@ class Chooser:
         try:
             allowances = self._books.quotas.allowances(pod, self._books.ledger)
         except UnreadableQuota as error:
-            raise Refused(f"pod {pod.full_name} waits because {error}") from error
+            raise Refused(Reason.QUOTA, f"pod {pod.full_name} waits because {error}") from error
         return replace(request, allowances=allowances) if allowances else request
 
     def _open_nodes(self, pod: Pod, offered: Set[str]) -> tuple[Set[str], Counter[str]]:

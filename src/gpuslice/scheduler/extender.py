@@ -16,7 +16,7 @@ from gpuslice.kube.annotations import Assignment, Steer
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.books import Books, Stage
-from gpuslice.scheduler.chooser import Chooser, Refused
+from gpuslice.scheduler.chooser import Chooser, Reason, Refused
 from gpuslice.scheduler.nominator import Nominator
 from gpuslice.scheduler.steering import NotSteered, Steerer, steer_for
 from gpuslice.scheduler.unbound import Unbound, UnboundPods
@@ -53,7 +53,7 @@ class Extender:
     def _filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
         uid, offered = pod.metadata.uid, set(names)
         if self._books.is_bound(uid):
-            raise Refused(f"pod {pod.full_name} is bound already")
+            raise Refused(Reason.OUTDATED, f"pod {pod.full_name} is bound already")
         self._unbound.stop_waiting(uid)
         unbound = self._unbound.see(pod, self._books.clock())
         unbound.tried = True
@@ -77,7 +77,9 @@ class Extender:
             node = promise.booking.node
             if node in offered:
                 return [node]
-            raise Refused(f"pod {unbound.pod.full_name} may be bound to {node} already")
+            raise Refused(
+                Reason.OUTDATED, f"pod {unbound.pod.full_name} may be bound to {node} already"
+            )
         self._books.withdraw(unbound.uid)
 
         if unbound.pod.has_soft_preferences:
@@ -104,7 +106,7 @@ class Extender:
     async def bind(self, uid: str, node: str) -> None:
         unbound = self._unbound.get(uid)
         if unbound is None:
-            raise Refused(f"the pod with UID {uid} is not waiting to be bound")
+            raise Refused(Reason.OUTDATED, f"the pod with UID {uid} is not waiting to be bound")
         unbound.tried = True
         self._nominator.forget(uid)  # only `filter` may keep a nomination
         pod = unbound.pod
@@ -115,12 +117,15 @@ class Extender:
         earlier = self._books.promise_for(uid)
         sent_before = earlier is not None and earlier.sent
         if earlier is not None and sent_before and earlier.booking.node != node:
-            raise Refused(f"pod {pod.full_name} may be bound to {earlier.booking.node} already")
+            raise Refused(
+                Reason.OUTDATED,
+                f"pod {pod.full_name} may be bound to {earlier.booking.node} already",
+            )
         is_live = node in self._chooser.live_agents()
         if earlier is not None and earlier.booking.node == node and is_live:
             booking = earlier.booking
         elif sent_before:
-            raise Refused(f"the gpuslice agent on {node} is not answering")
+            raise Refused(Reason.AGENT_SILENT, f"the gpuslice agent on {node} is not answering")
         else:
             self._books.withdraw(uid)
             booking = self._choose(unbound, {node})
@@ -131,7 +136,9 @@ class Extender:
             async with self._steerer.steered(node, self._steer(unbound, booking)):
                 await self._send(pod, booking, sent_before)
         except NotSteered as reason:
-            raise Refused(f"pod {pod.full_name} is tried again, because {reason}") from reason
+            raise Refused(
+                Reason.NOT_STEERED, f"pod {pod.full_name} is tried again, because {reason}"
+            ) from reason
         finally:
             if (left := self._books.promise_for(uid)) and left.booking is booking and not left.sent:
                 self._books.withdraw(uid)
@@ -149,7 +156,9 @@ class Extender:
         uid = pod.metadata.uid
         promise = self._books.promise_for(uid)
         if promise is None or promise.booking is not booking:
-            raise Refused(f"pod {pod.full_name} lost its place while it waited to be bound")
+            raise Refused(
+                Reason.OUTDATED, f"pod {pod.full_name} lost its place while it waited to be bound"
+            )
         self._books.promise(uid, booking, Stage.BINDING)
         try:
             await self._send_binding(pod, booking.node, Assignment(uid=uid, grants=booking.grants))
@@ -200,6 +209,9 @@ class Extender:
         for unbound in fitting:
             self._unbound.stop_waiting(unbound.uid)
         return [unbound.pod for unbound in fitting]
+
+    def count_waiting(self) -> int:
+        return self._unbound.count_waiting()
 
     def keep_waiting(self, pod: Pod) -> None:
         if unbound := self._unbound.get(pod.metadata.uid):

@@ -89,6 +89,9 @@ class Scheduler:
     def is_ready(self) -> bool:
         return self._ready
 
+    def live_agents(self) -> Set[str]:
+        return self._heartbeats.live()
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for watch in self._watches:

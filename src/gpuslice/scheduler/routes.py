@@ -5,13 +5,15 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.admission import Rules, admit
-from gpuslice.scheduler.chooser import Refused
+from gpuslice.scheduler.chooser import Reason, Refused
+from gpuslice.scheduler.decisions import Decisions, Outcome, Verb
 from gpuslice.scheduler.extender import Extender
 
 T = TypeVar("T")
@@ -84,18 +86,31 @@ def extender_app(
     extender: Extender,
     is_ready: Callable[[], bool],
     pace: Callable[[], Awaitable[None]] | None = None,
+    decisions: Decisions | None = None,
 ) -> web.Application:
+    counts = decisions or Decisions()
+
+    def route(verb: Verb, handler: Handler) -> web.RouteDef:
+        async def timed(request: web.Request) -> web.StreamResponse:
+            with counts.timed(verb):
+                return await handler(request)
+
+        return web.post(f"/{verb}", timed)
+
     async def filter_nodes(request: web.Request) -> web.Response:
         asked = await _body(request, _FilterArguments)
         if not is_ready():
+            counts.refusals[Reason.NOT_READY] += 1
             return _json({"Error": _NOT_READY})
         if pace is not None:
             await pace()
         try:
             return _json({"NodeNames": extender.filter(asked.pod, asked.node_names)})
         except InvalidRequest as error:
+            counts.refusals[Reason.INVALID] += 1
             reason = f"pod {asked.pod.full_name}: {error}"
         except Refused as refusal:
+            counts.refusals[refusal.reason] += 1
             reason = str(refusal)
         # One reason for all, since kube-scheduler lists each different one after a count.
         reason = f"node(s) refused by gpuslice: {reason.removesuffix('.')}"
@@ -113,12 +128,18 @@ def extender_app(
 
     async def bind(request: web.Request) -> web.Response:
         asked = await _body(request, _BindArguments)
-        if not is_ready():
-            return _json({"Error": _NOT_READY})
         try:
+            if not is_ready():
+                raise Refused(Reason.NOT_READY, _NOT_READY)
             await extender.bind(asked.pod_uid, asked.node)
-        except (Refused, InvalidRequest, ApiError) as error:
+        except (Refused, InvalidRequest) as error:
+            counts.refusals[error.reason if isinstance(error, Refused) else Reason.INVALID] += 1
+            counts.binds[Outcome.REFUSED] += 1
             return _json({"Error": str(error)})
+        except ApiError as error:
+            counts.binds[Outcome.REJECTED if error.refused else Outcome.UNKNOWN] += 1
+            return _json({"Error": str(error)})
+        counts.binds[Outcome.BOUND] += 1
         return _json({"Error": ""})
 
     async def ready(_: web.Request) -> web.Response:
@@ -127,9 +148,9 @@ def extender_app(
         )
 
     return _app(
-        web.post("/filter", filter_nodes),
-        web.post("/prioritize", prioritize),
-        web.post("/bind", bind),
+        route(Verb.FILTER, filter_nodes),
+        route(Verb.PRIORITIZE, prioritize),
+        route(Verb.BIND, bind),
         web.get("/readyz", ready),
     )
 

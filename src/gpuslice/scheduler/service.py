@@ -1,4 +1,4 @@
-"""`gpuslice scheduler`: its settings and its two servers."""
+"""`gpuslice scheduler`: its settings and its servers."""
 
 import gc
 import ssl
@@ -6,15 +6,17 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from aiohttp import web
-
 from gpuslice.core.errors import InputError
 from gpuslice.core.policies import Policy
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.api import Api
+from gpuslice.kube.listening import Address, listening
+from gpuslice.kube.monitoring import monitoring
 from gpuslice.kube.transport import pooled
 from gpuslice.scheduler.admission import Rules
+from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.following import Scheduler
+from gpuslice.scheduler.metrics import SchedulerMetrics
 from gpuslice.scheduler.routes import extender_app, webhook_app
 
 # More than a page of pods has, so that a list's objects are freed before a collection visits them.
@@ -25,8 +27,9 @@ _YOUNG_OBJECTS = 100_000
 class Settings:
     tls_cert: Path
     tls_key: Path
-    webhook_address: tuple[str, int]
-    extender_address: tuple[str, int]
+    webhook_address: Address
+    extender_address: Address
+    metrics_address: Address | None
     scheduler_name: str
     policy: Policy
     namespace: str
@@ -42,16 +45,15 @@ async def serve(settings: Settings) -> None:
         name = settings.scheduler_name
         scheduler = Scheduler(api, name, settings.policy, settings.namespace)
         rules = Rules(name, settings.switches, scheduler.books.quotas, scheduler.is_ready)
-        extender = extender_app(scheduler.extender, scheduler.is_ready, scheduler.nominations.pace)
-        servers = (
-            (webhook_app(rules), settings.webhook_address, tls),
-            (extender, settings.extender_address, None),
-        )
-        for app, (host, port), context in servers:
-            runner = web.AppRunner(app, access_log=None, shutdown_timeout=5)
-            await runner.setup()
-            cleanup.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, host, port, ssl_context=context).start()
+        decisions = Decisions()
+        pace = scheduler.nominations.pace
+        extender = extender_app(scheduler.extender, scheduler.is_ready, pace, decisions)
+        for server in (
+            listening(webhook_app(rules), settings.webhook_address, "--webhook-address", tls),
+            listening(extender, settings.extender_address, "--extender-address"),
+            monitoring(SchedulerMetrics(scheduler, decisions), settings.metrics_address),
+        ):
+            await cleanup.enter_async_context(server)
         await scheduler.run()
 
 

@@ -100,6 +100,9 @@ class UnboundPods:
             if not self._waiting[kind]:
                 del self._waiting[kind]
 
+    def count_waiting(self) -> int:
+        return len(self._waits_as)
+
     def waiting_alike(self) -> Iterator[dict[str, Unbound]]:
         """Groups by UID, in each of which all pods fit or none does."""
         return iter(list(self._waiting.values()))
