@@ -11,6 +11,7 @@ from string import Template
 from testbed.cluster import ADDRESS, Cluster
 from testbed.host import CHECKOUT, Command, run, wait_for
 from testbed.layouts import SHARING, Layout
+from testbed.node import address_of
 
 CARDS = CHECKOUT / "testbed/cards.yaml"
 # The namespace whose pods stay with the system that they were written for.
@@ -18,6 +19,15 @@ LEFT_ALONE = "legacy"
 
 _GPUSLICE = (sys.executable, "-m", "gpuslice")
 _WEBHOOK = f"{ADDRESS}:8443"
+# Unlike urllib, http.client follows no proxy setting.
+_FETCH_METRICS = """
+import http.client, sys
+connection = http.client.HTTPConnection(sys.argv[1], timeout=10)
+connection.request("GET", "/metrics")
+reply = connection.getresponse()
+sys.stdout.buffer.write(reply.read())
+sys.exit(None if reply.status == 200 else f"status {reply.status}")
+"""
 _TRIAL_POD = {
     "apiVersion": "v1",
     "kind": "Pod",
@@ -99,6 +109,7 @@ class Deployment:
         command = self.cluster.in_network(
             *(*_GPUSLICE, "scheduler", "--webhook-address", _WEBHOOK),
             *("--namespace-dialects", f"{LEFT_ALONE}=none"),
+            *("--metrics-address", self._metrics_address("scheduler")),
             *(
                 "--tls-cert",
                 self._folder / "webhook.crt",
@@ -113,9 +124,15 @@ class Deployment:
     def start_agent(self, node: str, *more_flags: str) -> None:
         layout = self.layout[node]
         flags = ["--handover", layout.handover, "--over-limit-grace", "3", *layout.agent_flags]
+        flags += ["--metrics-address", self._metrics_address(node)]
         flags += ["--cdi-dir", str(self._folder / node / "cdi"), *more_flags]
         command = self.on_host(node, *_GPUSLICE, "agent", *flags)
         self.cluster.start(f"agent-{node}", command, KUBECONFIG=str(self.kubeconfig("agent")))
+
+    def metrics(self, name: str) -> str:
+        """Of "scheduler", or of a node's agent."""
+        fetch = (sys.executable, "-c", _FETCH_METRICS, self._metrics_address(name))
+        return run(*self.cluster.in_network(*fetch))
 
     def on_host(self, node: str, *command: str | Path) -> Command:
         """Runs on the node with its cards, outside any container."""
@@ -128,6 +145,11 @@ class Deployment:
 
     def kubeconfig(self, account: str) -> Path:
         return self._folder / f"{account}.kubeconfig"
+
+    def _metrics_address(self, name: str) -> str:
+        if name == "scheduler":
+            return f"{ADDRESS}:9480"
+        return f"{address_of(list(self.layout).index(name) + 1)}:9481"
 
     def _filled_in(self, name: str) -> str:
         certificate = self._folder / "webhook.crt"
