@@ -35,10 +35,13 @@ class Tenant:
     record: Record
     names: Mapping[str, str]  # by container ID, as far as the pod's status has told them
 
-    def container(self, container_id: str) -> str | None:
-        """The status lags behind a container's start, but most pods have only one with cards."""
+    def container(self, container_id: str, pid: int) -> str | None:
+        """The status lags behind a container's start."""
+        if name := self.names.get(container_id):
+            return name
         granted = self.record.containers()
-        return self.names.get(container_id) or (granted[0] if len(granted) == 1 else None)
+        name = granted[0] if len(granted) == 1 else processes.limited_as(pid, self.record.uid)
+        return name if name in granted else None
 
     def has_started(self, container: str) -> bool:
         return any(known and name == container for known, name in self.names.items())
@@ -91,7 +94,7 @@ class Meter:
         for uuid in shown:
             for pid in self._cards[uuid].bytes:
                 found = processes.container_of(pid, tenants)
-                if found and (name := tenants[found.pod].container(found.container_id)):
+                if found and (name := tenants[found.pod].container(found.container_id, pid)):
                     pids.setdefault((found.pod, name), defaultdict(set))[uuid].add(pid)
         usages: list[Usage] = []
         for container, on_cards in pids.items():

@@ -50,6 +50,14 @@ def container_of(pid: int, pods: Collection[str]) -> Membership | None:
     return container_in_cgroups(_read(pid, "cgroup"), pods)
 
 
+def limited_as(pid: int, uid: str) -> str | None:
+    """The container whose limits file is mounted for the process."""
+    found = re.search(
+        rf"/pods/{uid}/([^/ ]+)\.limits /etc/gpuslice/limits ", _read(pid, "mountinfo")
+    )
+    return found[1] if found else None
+
+
 def pid_in_container(pid: int) -> int:
     """The same, if the container shares the host's pids."""
     found = re.search(r"^NSpid:\t\d+\t(\d+)", _read(pid, "status"), re.M)
