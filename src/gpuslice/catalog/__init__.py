@@ -1,0 +1,1 @@
+"""What clouds offer: built-in specifications, and prices from SkyPilot's catalog."""

@@ -1,0 +1,49 @@
+"""One device's memory, from a catalog in which each cloud states it in its own way."""
+
+import re
+
+from gpuslice.catalog.machines import as_fraction
+from gpuslice.catalog.names import size_in, words
+
+# Only models that come in one size: A100, H100, P100, V100 and "RTX6000" do not.
+_MODELS_GIB = {
+    "p4": 8,
+    "k80": 12,
+    "t4": 16,
+    "t4g": 16,
+    "a10": 24,
+    "a10g": 24,
+    "a30": 24,
+    "l4": 24,
+    "a40": 48,
+    "a6000": 48,
+    "l40": 48,
+    "l40s": 48,
+    "h200": 141,
+    "b200": 180,
+}
+# GpuInfo is a Python literal with no fixed shape, and only these two numbers of it are wanted.
+_NUMBER = r"""["']\s*:\s*["']?(\d{1,9}(?:\.\d{1,20})?)["']?\s*[,}]"""
+_SIZE, _TOTAL = re.compile("SizeInMiB" + _NUMBER), re.compile("TotalGpuMemoryInMiB" + _NUMBER)
+_LEAST_MIB = 512
+
+
+def stated_mib(cloud: str, gpu_info: str, quantity: float) -> int | None:
+    """The total is never used for the size, since Lambda's is one card's."""
+    size, total = _number(_SIZE, gpu_info), _number(_TOTAL, gpu_info)
+    if not size:
+        return None
+    if cloud == "vast" and quantity > 1 and total in (size, None):
+        size /= quantity
+    return int(size * 1024 if size < _LEAST_MIB else size)  # RunPod and Shadeform give GB
+
+
+def model_mib(gpu: str, quantity: float) -> int | None:
+    """Where the name settles it. A fraction of a card has that fraction of its memory."""
+    size = size_in(gpu) or 1024 * max((_MODELS_GIB.get(w, 0) for w in words(gpu)), default=0)
+    return min(size, int(size * as_fraction(quantity))) or None
+
+
+def _number(field: re.Pattern[str], gpu_info: str) -> float | None:
+    found = field.search(gpu_info)
+    return float(found[1]) if found else None

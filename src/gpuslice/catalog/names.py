@@ -1,0 +1,53 @@
+"""Which GPUs a name means. Whole words count, so A10 is not A100 and L4 is not L40S."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from gpuslice.core.requests import model_words
+
+_NAME = re.compile(r"[ _.+-]*[A-Za-z0-9][A-Za-z0-9 _.+-]*")
+_BRANDS = {"nvidia", "tesla", "geforce"}
+# Catalogs write RTXA6000 and RTX6000Ada for what the driver calls RTX A6000 and RTX 6000 Ada.
+_JOINED = re.compile(r"([rg]tx)(pro)?(a?\d+)([a-z]*)")
+_SIZE = re.compile(r"(\d{1,4})gi?b")
+# ECC takes a sixteenth of some cards, and AWS counts a maker's GB as 10^9 bytes.
+_LEAST_OF_NOMINAL, _MOST_OF_NOMINAL = 0.92, 1.01
+
+
+def is_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> frozenset[str]:
+    found: set[str] = set()
+    for word in model_words(name):
+        joined = _JOINED.fullmatch(word)
+        found.update(filter(None, joined.groups()) if joined else [word])
+    return frozenset(found - _BRANDS or found)
+
+
+def size_in(name: str) -> int | None:
+    """The MiB that a name such as V100-32GB states."""
+    return max((1024 * int(m[1]) for m in map(_SIZE.fullmatch, words(name)) if m), default=None)
+
+
+def means(name: str, model: str, memory_mib: int | None) -> bool:
+    """A size in the name may be met by the memory: A100-40GB means an A100 that has 40 GiB."""
+    missing = words(name) - words(model) - set(model_words(model))
+    return all(_is_size_of(word, memory_mib) for word in missing)
+
+
+def near_matches(name: str, models: Iterable[str]) -> list[str]:
+    from difflib import get_close_matches
+
+    spelled = {"".join(w for w in model_words(m) if w not in _BRANDS): m for m in models}
+    return [spelled[key] for key in get_close_matches("".join(model_words(name)), spelled, 4)]
+
+
+def _is_size_of(word: str, memory_mib: int | None) -> bool:
+    nominal = size_in(word)
+    if not nominal or memory_mib is None:
+        return False
+    return _LEAST_OF_NOMINAL <= memory_mib / nominal <= _MOST_OF_NOMINAL
