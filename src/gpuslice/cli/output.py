@@ -3,7 +3,7 @@
 import enum
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 _MOST_WIDTH = 100  # a longer cell pushes its own row out of line, and not every row
 
@@ -27,12 +27,13 @@ def table(
     header: Sequence[str],
     rows: Sequence[Sequence[str | int | None]],
     numeric_from: int | None = None,
+    right: Collection[int] = (),
 ) -> str:
-    """Numbers and the columns from `numeric_from` on are set to the right. Unknown is `-`."""
+    """Numbers, `right` and the columns from `numeric_from` on are set right. Unknown is `-`."""
     cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in (header, *rows)]
     columns = range(len(header))
     widths = [min(_MOST_WIDTH, max(len(row[at]) for row in cells)) for at in columns]
-    numeric = [any(isinstance(row[at], int) for row in rows) for at in columns]
+    numeric = [at in right or any(isinstance(row[at], int) for row in rows) for at in columns]
     if numeric_from is not None:
         numeric[numeric_from:] = [True] * (len(header) - numeric_from)
     return "\n".join(

@@ -10,8 +10,8 @@ _BAR = 24
 
 
 class Progress:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int, noun: str = "run") -> None:
+        self._steps, self._noun = steps, noun
         self._step = -1
         self._label = self._shown = ""
         self._on_terminal = sys.stderr.isatty()
@@ -33,7 +33,7 @@ class Progress:
             self._show(f"[{'#' * int(part * _BAR):<{_BAR}}] {part:4.0%}  {self._label}")
         elif not self._announced:
             self._announced = True
-            say(f"run {self._step + 1} of {self._steps}: {self._label}")
+            say(f"{self._noun} {self._step + 1} of {self._steps}: {self._label}")
 
     def _show(self, line: str) -> None:
         if line != self._shown:

@@ -1,0 +1,22 @@
+"""The most memory that one more container could have on a card, by the ledger's own checks."""
+
+from gpuslice.core.fit import Misfit, misfit
+from gpuslice.core.grants import possible_grants
+from gpuslice.core.ledger import CardState
+from gpuslice.core.requests import CardFilter, Request
+
+_ANY_CARD = CardFilter()
+
+
+def largest_share(state: CardState) -> tuple[int | None, Misfit | None]:
+    """In MiB, and if there is none, why. On a card in MIG mode it is an instance."""
+    card = state.card
+    sizes = {each.memory_mib for each in state.offered} if card.mig else {state.room_mib}
+    why = Misfit.INSTANCES_TAKEN if card.mig else Misfit.MEMORY
+    for size in sorted(sizes, reverse=True):
+        request = Request(container="", memory_mib=max(size, 1), mig=card.mig)
+        for grant in possible_grants(request, card):
+            if (found := misfit(state, [grant], _ANY_CARD)) is None:
+                return size, None
+            why = found
+    return (None if why is Misfit.UNKNOWN_SIZE else 0), why

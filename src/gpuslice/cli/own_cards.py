@@ -1,0 +1,90 @@
+"""The user's own cards, each with the largest share that it could give now."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from gpuslice.cli.largest_share import largest_share
+from gpuslice.cli.snapshot import NoDriver, has_kubeconfig, take_snapshot
+from gpuslice.cli.watchdog import NoAnswer, call_watched
+from gpuslice.core.errors import InputError
+from gpuslice.core.fit import node_is_open
+from gpuslice.core.ledger import CardState, Ledger, NodeState
+from gpuslice.core.requests import PodRequest, Request
+
+if TYPE_CHECKING:
+    from gpuslice.offline.cluster import Cluster
+
+_ANY_POD = PodRequest(requests=(Request(container=""),))
+# Kubernetes sets these on a node that is not ready. Others, a pod may well tolerate.
+_CONDITION_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+
+
+class OwnCard(Struct, frozen=True):
+    node: str
+    state: CardState
+    largest_share_mib: int | None
+    obstacle: str | None  # completes "3 cards ..."
+
+
+class OwnCards(Struct, frozen=True):
+    cards: list[OwnCard] = []
+    note: str | None = None
+
+
+def own_cards(paths: list[Path], patience_seconds: float) -> OwnCards:
+    """Only a bad file is an error: people without a cluster or a driver want the offerings."""
+    if paths:
+        return cards_of(take_snapshot(paths, for_audit=True))
+    try:
+        if not has_kubeconfig():
+            return cards_of(take_snapshot([]), serves_mig=False)
+        return call_watched(
+            lambda answered: cards_of(take_snapshot([], for_audit=True, on_answer=answered)),
+            patience_seconds,
+        )
+    except NoAnswer:
+        cause = f"the cluster did not answer in {patience_seconds:g} s; --timeout waits longer"
+    except NoDriver:
+        return OwnCards(note="no cards of your own: no kubeconfig, and no NVIDIA driver")
+    except (InputError, OSError) as error:
+        cause = str(error).partition(". To work from a file")[0]
+    return OwnCards(note=f"your own cards are not shown: {cause}")
+
+
+def cards_of(cluster: "Cluster", serves_mig: bool = True) -> OwnCards:
+    from gpuslice.offline.cluster import some
+
+    cards = []
+    for node in Ledger(cluster.nodes.values(), cluster.bookings).states():
+        closed = _why_closed(cluster, node)
+        for state in node.cards:
+            size, why = largest_share(state)
+            obstacle = closed or (why.value if why else None)
+            if closed:
+                size = 0
+            elif state.card.mig and not serves_mig:
+                size, obstacle = 0, "in MIG mode, which `gpuslice run` does not use"
+            cards.append(OwnCard(node.name, state, size, obstacle))
+    unsure = [
+        name
+        for name, record in cluster.records.items()
+        if name not in cluster.kubelets and (record.cards or record.doubt)
+    ]
+    if unsure:
+        cause = "no gpuslice agent has published cards; `gpuslice audit` says what is not known"
+        return OwnCards(cards, f"on {some(unsure)}, {cause}")
+    return OwnCards(cards, None if cards else "you have no cards of your own")
+
+
+def _why_closed(cluster: "Cluster", node: NodeState) -> str | None:
+    if kube_node := cluster.kube_nodes.get(node.name):
+        if kube_node.spec.unschedulable:
+            return "on a cordoned node"
+        for taint in kube_node.spec.taints:
+            if taint.key.startswith(_CONDITION_TAINTS) and taint.effect != "PreferNoSchedule":
+                return "on a node that is not ready"
+        if cluster.kubelets and node.name not in cluster.kubelets:
+            return "on a node without the agent"
+    return None if node_is_open(node, _ANY_POD) else "on a node where a pod's card is not known"
