@@ -2,7 +2,7 @@ PYTHON ?= python3
 CARD ?= 0
 VENV := .venv
 BIN := $(VENV)/bin
-BENCH ?= packing other_mixes placement_speed plan_speed scheduler_start bind_rate start_burst
+BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
 .PHONY: demo test bench test-gpu lint native native-arm64 proto wheel cluster-up cluster-down clean

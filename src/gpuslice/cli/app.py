@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gpuslice import __version__
-from gpuslice.cli import audit, cluster, cordon, explain, machine, plan, replay, top
+from gpuslice.cli import audit, cluster, cordon, explain, machine, plan, replay, show_gpus, top
 from gpuslice.cli.output import say
 from gpuslice.core.errors import InputError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command(context_settings={"allow_interspersed_args": False})(machine.run)
 app.command()(machine.usage)
+app.command()(show_gpus.show_gpus)
 app.command()(top.top)
 app.command()(explain.explain)
 app.command()(plan.plan)
