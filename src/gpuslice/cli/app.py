@@ -18,6 +18,7 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
+    context_settings={"default_map": {"help": False}},  # or typer imports pydantic to check None
 )
 app.command(context_settings={"allow_interspersed_args": False})(machine.run)
 app.command()(machine.usage)
