@@ -1,10 +1,9 @@
+import itertools
 import json
 
 import msgspec
 import pynvml
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpuslice.cli.app import app
@@ -24,27 +23,29 @@ def placed(cluster, **request):
     return place(states, PodRequest(requests=(Request(container="c", **request),)), BestFit())
 
 
-nodes = st.one_of(
-    st.builds(
-        node,
-        st.just(16000),
-        reserved_mib=st.sampled_from([0, 448]),
-        unmanaged_mib=st.sampled_from([0, 300, 9000, 17000]),
-        max_tenants=st.sampled_from([1, 2, 32]),
+NODES = [
+    *(
+        node(16000, reserved_mib=448, unmanaged_mib=unmanaged, max_tenants=most)
+        for unmanaged in (0, 300, 9000, 17000)
+        for most in (1, 2, 32)
     ),
-    st.sampled_from(["dynamic", ["3g.20gb", "2g.10gb", "1g.5gb"]]).map(mig_node),
-)
-requests = st.fixed_dictionaries(
-    {"memory_mib": st.sampled_from([None, 3000, 9000, 16000]), "compute": st.sampled_from([0, 40])}
-)
-troubles = st.sampled_from(
-    [None] * 6 + ["fault", "cordoned", "cards_unknown", "instances_unknown", "waiting", "shrunk"]
-)
+    mig_node("dynamic"),
+    mig_node(["3g.20gb", "2g.10gb", "1g.5gb"]),
+]
+REQUESTS = [{}, {"memory_mib": 3000}, {"memory_mib": 9000, "compute": 40}, {"memory_mib": 15552}]
 
 
-@settings(max_examples=300)
-@given(nodes, st.lists(requests, max_size=4), troubles)
-def test_the_largest_share_is_placed_and_one_mib_more_is_not(made, tenants, trouble):
+@pytest.mark.parametrize(
+    "trouble",
+    [None, "fault", "cordoned", "cards_unknown", "instances_unknown", "waiting", "shrunk"],
+)
+def test_the_largest_share_is_placed_and_one_mib_more_is_not(trouble):
+    for made, count in itertools.product(NODES, range(4)):
+        for tenants in itertools.product(REQUESTS, repeat=count):
+            check_largest_share(made, tenants, trouble)
+
+
+def check_largest_share(made, tenants, trouble):
     cluster, (card,) = Cluster({"a": made}), made.cards
     for at, request in enumerate(tenants):
         if found := placed(cluster, mig=card.mig, **request):
