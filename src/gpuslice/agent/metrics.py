@@ -142,7 +142,7 @@ class AgentMetrics:
         return self._ready
 
     def collect(self) -> Iterator[Metric]:
-        meaning = "1 once the agent has read its pods and cards."
+        meaning = "1 once the agent has read its pods and cards, or only passes cards through."
         yield gauge("gpuslice_agent_ready", meaning, (), [((), self._ready)])
         if self._sources is None:
             return
