@@ -1,6 +1,5 @@
 """The flags that say what `top`, `explain` and `dashboard` look at."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,18 +25,11 @@ SuggestAfter = Annotated[
 DEFAULT_SUGGEST_AFTER = 600
 
 
-def has_kubeconfig() -> bool:
-    return bool(
-        os.environ.get("KUBECONFIG")
-        or os.environ.get("KUBERNETES_SERVICE_HOST")
-        or Path("~/.kube/config").expanduser().exists()
-    )
-
-
 def chosen_origin(
     files: list[Path] | None, local: bool, simulate: Path | None, agent_namespace: str
 ) -> "Origin":
     from gpuslice.cli.machine import bookings_folder
+    from gpuslice.cli.snapshot import has_kubeconfig
     from gpuslice.overview.sources import Origin
 
     if files and (local or simulate):

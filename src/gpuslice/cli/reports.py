@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -9,7 +10,9 @@ from msgspec import Struct
 from gpuslice.cli.output import plain, table
 from gpuslice.core.ledger import CardState, NodeState
 from gpuslice.dialects.records.nodes import MADE_UP
-from gpuslice.offline.plan import Outcome
+
+if TYPE_CHECKING:  # it brings numpy, which show-gpus has no time for
+    from gpuslice.offline.plan import Outcome
 
 
 class GrantReport(Struct):
@@ -51,7 +54,7 @@ class CardReport(Struct):
     cordoned: bool
 
 
-def pod_report(outcome: Outcome) -> PodReport:
+def pod_report(outcome: "Outcome") -> PodReport:
     grants = [
         GrantReport(g.container, g.index, g.memory_mib, g.compute, g.mig.profile if g.mig else None)
         for g in outcome.grants
