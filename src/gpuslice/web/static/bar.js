@@ -1,0 +1,62 @@
+// A card's memory to scale: unmanaged memory, each tenant's booking, then free room.
+
+import { make } from "./dom.js";
+import { mib } from "./format.js";
+
+const HUES = 5;
+
+/** The class that ties a tenant's part of the bar to its row in the table. */
+export const hue = (at) => `hue-${at % HUES}`;
+
+export const hasUnsizedTenant = (tenants) => tenants.some((row) => row.tenant.booked_mib === null);
+
+export function bar({ card, tenants }) {
+  const drawn = make("div.bar", parts(card, tenants));
+  drawn.setAttribute("aria-hidden", "true"); // the text beside it has every figure
+  return drawn;
+}
+
+function parts(card, tenants) {
+  if (card.bookable_mib === null) return make("div.part.unknown", label("size unknown"));
+  // A MIG card's bookable memory is its instances', whatever else runs on it.
+  const unmanaged = card.mig ? 0 : card.unmanaged_mib;
+  const booked = tenants.reduce((sum, row) => sum + (row.tenant.booked_mib ?? 0), 0);
+  const free = card.bookable_mib - booked;
+  const scale = unmanaged + Math.max(booked, card.bookable_mib);
+  if (scale === 0) return make("div.part.unknown", label("nothing bookable"));
+  const sized = (amount, element) => {
+    element.style.width = share(amount, scale);
+    return element;
+  };
+  return [
+    unmanaged > 0 && sized(unmanaged, make("div.part.unmanaged")),
+    ...tenants.map(
+      (row, at) => row.tenant.booked_mib > 0 && sized(row.tenant.booked_mib, tenantPart(row, at)),
+    ),
+    free > 0 && sized(free, rest(card, tenants)),
+    free < 0 && sized(-free, make("div.excess")),
+  ];
+}
+
+function tenantPart({ tenant, over_limit: over }, at) {
+  const { owner, booked_mib: booked, used_mib: used, peak_mib: peak } = tenant;
+  const part = make(`div.part.tenant.${hue(at)}`);
+  part.title = `${owner}: booked ${mib(booked)}, used ${mib(used)}, peak ${mib(peak)}`;
+  part.classList.toggle("over", over);
+  part.classList.toggle("unmeasured", used === null);
+  part.classList.toggle("lingering", tenant.state === "lingering");
+  for (const [tag, amount] of [["div.used", used], ["div.peak", peak]]) {
+    if (amount !== null) part.appendChild(make(tag)).style.width = share(amount, booked);
+  }
+  part.append(label(tenant.namespace ? owner.slice(tenant.namespace.length + 1) : owner));
+  return part;
+}
+
+function rest(card, tenants) {
+  if (hasUnsizedTenant(tenants)) return make("div.part.unknown", label("booking unknown"));
+  const closed = card.fault !== null || card.cordoned || card.agent_silent || card.oversold;
+  return closed ? make("div.part.free.closed", label("takes no new tenants")) : make("div.part.free");
+}
+
+const label = (text) => make("span.label", text);
+const share = (amount, whole) => `${Math.min(100, (100 * amount) / whole)}%`;

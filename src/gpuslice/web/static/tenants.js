@@ -1,0 +1,80 @@
+// Every figure of a card's tenants, as a table.
+
+import { hue } from "./bar.js";
+import { make } from "./dom.js";
+import { UNKNOWN, count, duration, mib, number, percent } from "./format.js";
+
+const COLUMNS = ["Tenant", "Booked MiB", "Used MiB", "Peak MiB", "Compute", "Peak compute"];
+
+export function tenantTable({ card, tenants }) {
+  if (!tenants.length) return make("p.vacant.quiet", "No tenants");
+  const owners = tenants.map((row) => row.tenant.owner);
+  const hasSiblings = (owner) => owners.indexOf(owner) !== owners.lastIndexOf(owner);
+  const table = make(
+    "table",
+    make("thead", make("tr", COLUMNS.map((title) => header("col", title)))),
+    tenants.map((row, at) => tenantRows(row, at, hasSiblings(row.tenant.owner))),
+  );
+  table.setAttribute("aria-label", `Tenants of card ${card.index} of ${card.node}`);
+  return table;
+}
+
+function tenantRows({ tenant, over_limit: over, matches }, at, hasSiblings) {
+  const name = header(
+    "row",
+    make(`i.swatch.${hue(at)}`),
+    make(matches ? "mark" : "span", make("bdi", tenant.owner)),
+    hasSiblings && make("bdi.quiet", ` ${tenant.container}`),
+    tags(tenant).flatMap((tag) => [" ", make("span.tag", tag)]),
+  );
+  const figures = [
+    number(tenant.booked_mib),
+    number(tenant.used_mib),
+    number(tenant.peak_mib),
+    compute(tenant),
+    percent(tenant.peak_compute),
+  ];
+  const cells = figures.map((text) => make(text.startsWith(UNKNOWN) ? "td.quiet" : "td", text));
+  return make("tbody", make("tr", name, cells), remarks(tenant, over).map(remarkRow));
+}
+
+function compute({ used_compute: used, booked_compute: booked }) {
+  return booked ? `${percent(used)} of ${percent(booked)}` : percent(used);
+}
+
+function tags(tenant) {
+  return [
+    tenant.whole && "whole card",
+    ...tenant.mig,
+    tenant.role !== "app" && tenant.role,
+    tenant.system !== "gpuslice" && `placed by ${tenant.system}`,
+  ].filter(Boolean);
+}
+
+function remarks(tenant, over) {
+  const { limit_mib: limit, refused_allocations: refused, suggested_mib: suggested } = tenant;
+  return [
+    over && ["bad", "Over limit", `by ${mib(tenant.used_mib - limit)}.`],
+    tenant.state === "trespassing" && ["bad", "Trespassing", "It was not given this card."],
+    tenant.state === "lingering" && ["warn", "Lingering", "Its pod is gone, but it still runs."],
+    refused > 0 && ["warn", "Refused", `${count(refused, "allocation")} at its limit.`],
+    limit > tenant.booked_mib && ["plain", "Limit", `${mib(limit)}, in room that its pod reuses.`],
+    suggested !== null && [
+      "hint",
+      "Suggestion",
+      `${mib(suggested)} would do, by its peak over ${duration(tenant.measured_seconds)}.`,
+    ],
+  ].filter(Boolean);
+}
+
+function remarkRow([tone, word, text]) {
+  const cell = make("td", make(`span.tag.${tone}`, word), ` ${text}`);
+  cell.colSpan = COLUMNS.length;
+  return make("tr.remark", cell);
+}
+
+function header(scope, ...children) {
+  const cell = make("th", ...children);
+  cell.scope = scope;
+  return cell;
+}
