@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
-.PHONY: demo test bench test-gpu lint native native-arm64 proto wheel cluster-up cluster-down clean
+.PHONY: demo test bench test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
@@ -45,6 +45,9 @@ native-arm64:
 proto: $(VENV)/installed-dev
 	cd src && ../$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
 		gpuslice/agent/proto/*.proto
+
+screenshot: $(VENV)/installed-dev
+	$(BIN)/python -m testbed.screenshot
 
 wheel: $(VENV)/installed-dev
 	$(BIN)/python -m build --wheel

@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 from gpuslice import __version__
-from gpuslice.cli import audit, cluster, cordon, explain, machine, plan, replay, show_gpus, top
+from gpuslice.cli import (
+    audit,
+    cluster,
+    cordon,
+    dashboard,
+    explain,
+    machine,
+    plan,
+    replay,
+    show_gpus,
+    top,
+)
 from gpuslice.cli.output import say
 from gpuslice.core.errors import InputError
 
@@ -27,6 +38,7 @@ app.command()(top.top)
 app.command()(explain.explain)
 app.command()(plan.plan)
 app.command()(audit.audit)
+app.command()(dashboard.dashboard)
 app.command()(replay.replay)
 app.command()(cordon.cordon)
 app.command()(cordon.uncordon)
