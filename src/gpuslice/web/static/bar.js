@@ -6,7 +6,7 @@ import { mib } from "./format.js";
 const HUES = 5;
 
 /** The class that ties a tenant's part of the bar to its row in the table. */
-export const hue = (at) => `hue-${at % HUES}`;
+export const hue = (at, overLimit) => `hue-${overLimit ? "over" : at % HUES}`;
 
 export const hasUnsizedTenant = (tenants) => tenants.some((row) => row.tenant.booked_mib === null);
 
@@ -40,9 +40,8 @@ function parts(card, tenants) {
 
 function tenantPart({ tenant, over_limit: over }, at) {
   const { owner, booked_mib: booked, used_mib: used, peak_mib: peak } = tenant;
-  const part = make(`div.part.tenant.${hue(at)}`);
+  const part = make(`div.part.tenant.${hue(at, over)}`);
   part.title = `${owner}: booked ${mib(booked)}, used ${mib(used)}, peak ${mib(peak)}`;
-  part.classList.toggle("over", over);
   part.classList.toggle("unmeasured", used === null);
   part.classList.toggle("lingering", tenant.state === "lingering");
   for (const [tag, amount] of [["div.used", used], ["div.peak", peak]]) {

@@ -22,7 +22,7 @@ export function tenantTable({ card, tenants }) {
 function tenantRows({ tenant, over_limit: over, matches }, at, hasSiblings) {
   const name = header(
     "row",
-    make(`i.swatch.${hue(at)}`),
+    make(`i.swatch.${hue(at, over)}`),
     make(matches ? "mark" : "span", make("bdi", tenant.owner)),
     hasSiblings && make("bdi.quiet", ` ${tenant.container}`),
     tags(tenant).flatMap((tag) => [" ", make("span.tag", tag)]),
