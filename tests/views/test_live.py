@@ -91,11 +91,10 @@ def test_it_follows_pods_and_usage_and_says_when_it_no_longer_can(tmp_path):
 
             server.status["pods"] = 503
             server.tell("pods", "ERROR", {"code": 410})
-            stale = await until(viewer, lambda found: "no pods" in "".join(found.notes))
-            assert stale.notes[0].startswith("Out of date")
+            stale = await until(viewer, lambda found: "no pods" in (found.out_of_date or ""))
             assert "default/second" in used(stale)
             server.status.clear()
-            await until(viewer, lambda found: not found.notes)
+            await until(viewer, lambda found: not (found.notes or found.out_of_date))
 
     asyncio.run(scenario())
 

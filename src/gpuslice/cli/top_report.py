@@ -57,6 +57,8 @@ def wrapped(text: str, width: int | None, first: str = "", later: str | None = N
 def page(overview: Overview, width: int | None) -> Page:
     head = _toned(f"{overview.source}  {overview.at or ''}".strip(), width, Tone.HEADING)
     head += _toned(_totals(overview), width, Tone.PLAIN)
+    if overview.out_of_date:
+        head += _toned(f"Out of date: {overview.out_of_date}", width, Tone.ALARM)
     for note in overview.notes:
         head += _toned(note, width, Tone.ADVICE)
     body = card_lines(overview.cards, width) if overview.cards else []

@@ -54,7 +54,7 @@ async def _keep_fresh(
         try:
             shown = last = await again()
         except (InputError, OSError) as error:
-            shown = replace(last, notes=[f"Out of date: {error}."])
+            shown = replace(last, out_of_date=f"{error}.")
         screen.overview = shown
         took = clock() - began
 

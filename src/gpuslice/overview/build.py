@@ -27,12 +27,16 @@ class Viewer:
 
 
 def overview_of(sight: Sight, patience_seconds: int) -> Overview:
+    doubts = _doubts(sight)
+    unmeasured = ["Pods that another system placed are booked here, but not measured."]
     return Overview(
         source=sight.source,
         at=sight.at.isoformat(timespec="seconds") if sight.at else None,
         cards=card_views(sight, patience_seconds),
         waiting=waiting_views(sight),
-        notes=sight.notes + _doubts(sight),
+        out_of_date=sight.out_of_date,
+        in_doubt=bool(doubts),
+        notes=sight.notes + doubts + (unmeasured if sight.cluster.holdings else []),
     )
 
 
@@ -49,6 +53,4 @@ def _doubts(sight: Sight) -> list[str]:
         )
     if names := [name for name, record in cluster.records.items() if record.doubt]:
         notes.append(f"On {some(names)}, something is not known; `gpuslice audit` says what.")
-    if cluster.holdings:
-        notes.append("Pods that another system placed are booked here, but not measured.")
     return notes

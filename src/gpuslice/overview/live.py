@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Generic, TypeVar
 
 from gpuslice.core.errors import InputError
@@ -106,6 +106,11 @@ class LiveCluster:
         now = datetime.now(UTC)
         sight = Sight(self._api.server, Cluster(for_view=True), now, notes=self._notes())
         sight.namespace = self._api.namespace
+        for mirror in (self._nodes, self._pods):
+            if mirror.failure is not None:
+                seconds = time.monotonic() - mirror.failed_at
+                sight.at, sight.notes = now - timedelta(seconds=seconds), []
+                sight.out_of_date = f"nothing new for {seconds:.0f} s, since {mirror.failure}."
         sight.cluster.quotas.replace_all(self._quotas.items.values())
         nodes, pods = list(self._nodes.items.values()), list(self._pods.items.values())
         await asyncio.to_thread(_fill, sight, nodes, pods, self._heartbeats(now))
@@ -123,10 +128,6 @@ class LiveCluster:
         ]
 
     def _notes(self) -> list[str]:
-        for mirror in (self._nodes, self._pods):
-            if mirror.failure is not None:
-                seconds = time.monotonic() - mirror.failed_at
-                return [f"Out of date: nothing new for {seconds:.0f} s, since {mirror.failure}."]
         notes = []
         if failure := self._leases.failure:
             notes.append(f"Usage is not known, since {failure}.")

@@ -70,6 +70,8 @@ class WaitingView(Struct, kw_only=True):
 class Overview(Struct, kw_only=True):
     source: str
     at: str | None  # when the facts are from, in RFC 3339
+    out_of_date: str | None = None  # why nothing newer is known
+    in_doubt: bool = False  # something may be booked that no card shows
     cards: list[CardView]
     waiting: list[WaitingView]  # the longest wait first
     notes: list[str]

@@ -23,6 +23,7 @@ class Sight:
     silent: set[str] = field(default_factory=set)  # nodes whose agent is known not to answer
     queue: list[Run] = field(default_factory=list)  # on one machine
     namespace: str = "default"  # where a manifest that names none would go
+    out_of_date: str | None = None
     notes: list[str] = field(default_factory=list)
 
     def hear(self, heartbeats: Iterable[tuple[Lease, float]]) -> None:

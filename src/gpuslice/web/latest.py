@@ -14,8 +14,6 @@ log = logging.getLogger(__name__)
 REST_SECONDS = 2.0
 _MOST_WAIT_SECONDS = 1.0
 _OLD_SECONDS = 15.0
-# How the overview's note begins when a cluster has stopped answering.
-_OUT_OF_DATE = "Out of date: "
 
 
 class Latest:
@@ -51,17 +49,12 @@ class Latest:
                 await asyncio.wait([self._work], timeout=_MOST_WAIT_SECONDS)
 
     @property
-    def notes(self) -> list[str]:
-        return [note for note in self.picture.overview.notes if not note.startswith(_OUT_OF_DATE)]
-
-    @property
     def staleness(self) -> str | None:
         """Why the picture is out of date, if it is."""
         if self._failure is not None:
             return self._failure
-        for note in self.picture.overview.notes:
-            if note.startswith(_OUT_OF_DATE):
-                return note.removeprefix(_OUT_OF_DATE)
+        if self.picture.overview.out_of_date is not None:
+            return self.picture.overview.out_of_date
         age = self._clock() - self._looked_at
         if age > _OLD_SECONDS + 3 * self._cost:
             return f"these figures are {age:.0f} s old, and new ones are being worked out."

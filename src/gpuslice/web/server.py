@@ -106,7 +106,7 @@ def _answer(latest: Latest, query: _Query) -> bytes:
         "source": _encodable(picture.overview.source),
         "at": picture.overview.at,
         "staleness": staleness and _encodable(staleness),
-        "notes": latest.notes,
+        "notes": picture.overview.notes,
         "totals": picture.totals,
         "nodes": picture.nodes(words, query.show, query.page),
         "waiting": picture.waiting(words, query.waiting),

@@ -8,9 +8,6 @@ from msgspec import Struct
 
 from gpuslice.overview.report import CardView, Overview, TenantState, TenantView
 
-# How the overview's notes end when a pod's cards or a node's records are not known.
-_DOUBT = "`gpuslice audit` says"
-
 
 class Problem(enum.StrEnum):
     """The worst first."""
@@ -77,7 +74,7 @@ def totals_of(overview: Overview, problems: Sequence[Sequence[Problem]]) -> Tota
         bookable=_sum([card.bookable_mib for card in cards]),
         booked=booked,
         used=_sum([card.used_mib for card in cards]),
-        in_doubt=any(_DOUBT in note for note in overview.notes),
+        in_doubt=overview.in_doubt,
         waiting=len(overview.waiting),
         longest_wait_seconds=max(waits, default=None),
         troubled_cards=sum(map(bool, problems)),
