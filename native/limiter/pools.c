@@ -119,6 +119,11 @@ static RARE void undo(struct pool *pool, const struct taking *taking) {
     trim(pool);
 }
 
+static CUresult refused(const struct pool *pool, bool last_try) {
+    if (last_try) account_refuse(pool->card);
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
 /* The driver may be unable to use what is idle, and grow by more than we expect. It may also give a
  * graph memory that it calls used: the graph's own, or that of one before it in the stream. */
 static CUresult try_to_take(struct pool *pool, const struct taking *taking, bool last_try) {
@@ -129,13 +134,13 @@ static CUresult try_to_take(struct pool *pool, const struct taking *taking, bool
                                                            : idle(pool);
     uint64_t lacking = taking->bytes > reusable ? taking->bytes - reusable : 0;
     struct reservation growth = {pool->card, pool->kind, round_up(lacking, USUAL_GROWTH_STEP)};
-    if (!account_reserve(&growth)) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (!account_reserve(&growth)) return refused(pool, last_try);
     CUresult result = call_driver(pool, taking);
     uint64_t size = reserved(pool), allowed = pool->counted + growth.bytes;
     if (result == CUDA_SUCCESS && size > allowed && !account_extend(&growth, size - allowed)) {
         undo(pool, taking);
         size = reserved(pool);
-        result = CUDA_ERROR_OUT_OF_MEMORY;
+        result = refused(pool, last_try);
     }
     count(pool, size, &growth);
     if (result == CUDA_SUCCESS && taking->backed) *taking->backed = pool->shrinks;
@@ -153,7 +158,6 @@ static CUresult take(CUmemoryPool handle, CUdevice device, const struct taking *
         if (result == CUDA_ERROR_OUT_OF_MEMORY) {
             trim_all(pool->card);
             result = try_to_take(pool, taking, true);
-            if (result == CUDA_ERROR_OUT_OF_MEMORY) account_refuse(pool->card);
         }
     }
     pthread_mutex_unlock(&own()->lock);

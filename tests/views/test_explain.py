@@ -7,6 +7,7 @@ import re
 
 import msgspec
 import pytest
+import yaml
 from msgspec.structs import replace
 
 from gpuslice.core.policies import BestFit
@@ -97,7 +98,7 @@ STRICT = {"gpuslice.io/numa": "strict"}
         (None, manifest("p", container(memory_percent=60, gpu=2)), "memory-percent to 50 "),
         (None, manifest("p", container(gpu=2)), "Ask for a share, with gpuslice.io/memory: 8000Mi"),
         (None, manifest("p", container(gpu=2)), "Ask for 1 card (a, card 1)"),
-        (None, manifest("p", asking({"nvidia.com/gpumem": 20000})), "Ask for 16000 MiB"),
+        (None, manifest("p", asking({"nvidia.com/gpumem": 20000})), "gpuslice.io/memory: 16000Mi}"),
         (None, manifest("p", 12000, container("b", 12000)), "memory to 8000Mi for b"),
         (None, manifest("p", container(memory=9, gpu=2), annotations=STRICT), "numa to prefer"),
         (None, manifest("p", 9, annotations={"gpuslice.io/cards": "GPU-x"}), "list of card UUIDs"),
@@ -138,6 +139,39 @@ def test_cordoned_cards_and_mig_have_theirs(tmp_path):
     ]
     found = explained(dump, tmp_path, manifest("p", asking({"nvidia.com/mig-2g.10gb": 1})))
     assert found.changes == ["Ask for the MIG profile 3g.20gb (m, card 0)."]
+
+
+@pytest.mark.parametrize(
+    ("limits", "annotations"),
+    [
+        ({"nvidia.com/gpu": 1}, {}),
+        ({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 2000, "nvidia.com/gpucores": 100}, {}),
+        ({"nvidia.com/gpumem-percentage": 90}, {}),
+        ({"aliyun.com/gpu-mem": 12}, {}),
+        ({"tencent.com/vcuda-core": 50, "tencent.com/vcuda-memory": 50}, {}),
+        ({}, {"gpu-fraction": "0.755"}),
+    ],
+)
+def test_another_systems_pod_fits_once_it_is_edited_as_advised(tmp_path, limits, annotations):
+    dump = Dump(node(16000))
+    dump.run(pod("first", container(memory=8100, compute=60)))
+    change = explained(
+        dump, tmp_path, manifest("p", asking(limits), annotations=annotations)
+    ).changes[0]
+    theirs, ours = re.fullmatch(
+        r"Replace (.*) with the limits (\{.*\}) \(a, card 0\).", change
+    ).groups()
+    assert set(theirs.split(" and ")) == {*limits, *annotations}
+    assert explained(dump, tmp_path, manifest("p", asking(yaml.safe_load(ours)))).status == "placed"
+
+
+def test_waiting_helps_against_a_cordon_and_not_against_a_small_node(tmp_path):
+    dump = Dump(node(16000))
+    with_cpus(dump)
+    assert not explained(dump, tmp_path, manifest("p", asking(SHARE | {"cpu": 8}))).fits_when_idle
+    cordoned(dump)
+    not_ready(dump)
+    assert explained(dump, tmp_path, manifest("p", 1000)).fits_when_idle
 
 
 def test_it_says_when_waiting_will_not_help(tmp_path):

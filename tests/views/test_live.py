@@ -3,6 +3,8 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from datetime import timedelta
+from email.utils import format_datetime
 
 import msgspec
 import pytest
@@ -38,7 +40,10 @@ class Server:
         if "watch" in request.query:
             return web.Response(body=msgspec.json.encode(await self.events[kind].get()) + b"\n")
         items = self.dump.lists()[kind]
-        return web.Response(body=msgspec.json.encode({"metadata": {}, "items": items}))
+        date = {"Date": format_datetime(self.dump.now, usegmt=True)}
+        return web.Response(
+            body=msgspec.json.encode({"metadata": {}, "items": items}), headers=date
+        )
 
     def tell(self, kind, event, item):
         self.events[kind].put_nowait({"type": event, "object": item})
@@ -125,6 +130,7 @@ def test_leases_and_quotas_can_be_done_without_and_pods_cannot(tmp_path):
 
 def test_explain_uses_the_current_namespace_and_needs_no_more_than_the_pod(tmp_path):
     dump, waiting = Dump(node(16000)), pod("p", 20000)
+    dump.now -= timedelta(hours=1)  # the user's clock is fast
     waiting.metadata.namespace = "ml"
     waiting.status.conditions = [Condition("PodScheduled", "Unschedulable", "refused by gpuslice.")]
     dump.pods.append(waiting)

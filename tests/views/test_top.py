@@ -1,11 +1,20 @@
 """`gpuslice top` on files."""
 
 import json
+from datetime import timedelta
 
 import pytest
 
 from gpuslice.cli.top_report import page
-from gpuslice.kube.annotations import INVENTORY, USAGE, Lingering, read_assignment
+from gpuslice.kube.annotations import ASSIGNMENT, INVENTORY, USAGE, Lingering, read_assignment
+from gpuslice.kube.objects import (
+    ContainerState,
+    ContainerStatus,
+    Lease,
+    LeaseSpec,
+    Metadata,
+    Running,
+)
 from tests.builders import container, kube_node, mig_node, node, pod
 from tests.conftest import CHECKOUT, assert_one_clear_error, gpuslice
 from tests.views.dumps import Dump
@@ -69,6 +78,35 @@ def test_a_suggestion_holds_on_every_card_of_the_container(tmp_path):
     assert [each.suggested_mib for each in tenants(dump.view(tmp_path))] == [5120, 5120]
     dump.report(machine.cards[1].uuid, running, used_mib=9, peak_mib=9000, **HOUR)
     assert [each.suggested_mib for each in tenants(dump.view(tmp_path))] == [None, None]
+
+
+def test_no_size_is_suggested_if_it_saves_nothing_or_the_container_keeps_restarting(tmp_path):
+    dump, usage = Dump(node(80000)), {"used_mib": 9, "peak_mib": 500, **HOUR}
+    dump.run(pod("a", 12000, init=[container("warm", 12000)]), **usage)
+    for name, minutes in (("b", None), ("c", 9), ("d", 11)):
+        since = minutes and Running((dump.now - timedelta(minutes=minutes)).isoformat())
+        status = ContainerStatus("id", "main", 3, ContainerState(since))
+        dump.run(pod(name, 12000), **usage).status.container_statuses = [status]
+    assert [t.owner for t in tenants(dump.view(tmp_path)) if t.suggested_mib] == ["default/d"]
+
+
+def test_a_card_is_not_called_free_while_a_pod_may_have_it(tmp_path):
+    dump = Dump(node(8000), node(8000, name="b"))
+    dump.run(pod("p", 5000)).metadata.annotations[ASSIGNMENT] = '{"version": 9}'
+    overview = dump.view(tmp_path)
+    assert [(c.in_doubt, c.free_mib) for c in overview.cards] == [(True, None), (False, 8000)]
+    assert "More may be booked" in text(overview)
+
+
+def test_one_nodes_fast_clock_does_not_silence_the_others(tmp_path):
+    dump = Dump(node(8000))
+    lists = dump.lists()
+    for name, ahead in (("a", 0), ("b", 0), ("c", 3600)):
+        renewed = (dump.now + timedelta(seconds=ahead)).isoformat()
+        metadata = Metadata(name=name, namespace="kube-node-lease")
+        lists["leases"].append(Lease(metadata, LeaseSpec(name, 40, renewed)))
+    dump.lists = lambda: lists
+    assert not dump.view(tmp_path).cards[0].agent_silent
 
 
 def test_a_mig_tenant_is_offered_only_a_smaller_instance_that_exists(tmp_path):

@@ -39,19 +39,20 @@ def test_the_peak_is_the_most_that_the_host_or_the_limiter_has_seen():
 
 def test_a_gap_is_unknown_keeps_the_peak_and_is_not_time_measured():
     history = History()
-    step(history, 0, sample(500, compute=40))
+    for now in (-10, -5, 0):
+        step(history, now, sample(500, compute=40))
     gap = step(history, 10)
     assert (gap.used_mib, gap.compute, gap.peak_mib, gap.peak_compute) == (None, None, 500, 40)
-    assert [step(history, now, sample(1)).seconds for now in (1000, 1003)] == [0, 3]
+    assert [step(history, now, sample(1)).seconds for now in (1000, 1003)] == [10, 13]
     assert history.see([], set(), 1005) == {}
     assert step(history, 1006, sample(1)).peak_mib == 1
 
 
 def test_compute_is_a_mean_over_ten_seconds():
     history = History()
-    found = [step(history, 2 * n, sample(1, compute=100 * (n == 4))) for n in range(11)]
-    assert [each.compute for each in found] == [0, 0, 0, 0, 20, 20, 20, 20, 20, 0, 0]
-    assert found[-1].peak_compute == 20
+    found = [step(history, 2 * n, sample(1, compute=100 * (n in (0, 5)))) for n in range(11)]
+    assert [each.compute for each in found] == [100, 50, 33, 25, 20, 20, 20, 20, 20, 20, 0]
+    assert [each.peak_compute for each in found] == [None] * 5 + [20] * 6
 
 
 def test_refusals_never_go_back():

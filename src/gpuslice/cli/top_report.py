@@ -139,6 +139,8 @@ def _card_remarks(card: CardView) -> Iterator[tuple[str, Tone]]:
         yield "Oversold" + (f" by {-free} MiB." if free < 0 else "."), Tone.ALARM
     if card.fault:
         yield f"Unhealthy: {card.fault}.", Tone.ALARM
+    if card.in_doubt:
+        yield "More may be booked: a pod's cards on this node are not known.", Tone.ADVICE
     if card.cordoned:
         yield "Cordoned.", Tone.ADVICE
     if card.unmanaged_mib:

@@ -40,6 +40,7 @@ class Diagnosis(Struct, frozen=True):
     nearest: list[str]  # sentences on how close the pod comes to a place
     cards: Counter[Misfit]
     closed: Closed
+    over_quota: bool = False
 
 
 def diagnose(pod: PodRequest, survey: Survey) -> Diagnosis:
@@ -47,7 +48,9 @@ def diagnose(pod: PodRequest, survey: Survey) -> Diagnosis:
     closed = survey.closed()
     if not closed.open_nodes:
         return Diagnosis([], Counter(), closed)
-    if sentences := _about_quota(pod, survey) or _about_cpus(pod, survey):
+    if sentences := _about_quota(pod, survey):
+        return Diagnosis(sentences, Counter(), closed, over_quota=True)
+    if sentences := _about_cpus(pod, survey):
         return Diagnosis(sentences, Counter(), closed)
     return Diagnosis(*_about_cards(pod, survey, closed), closed)
 
@@ -194,6 +197,8 @@ def _nearest_miss(request: Request, misses: list[Miss]) -> str:
     node, state, why = max(misses, key=lambda miss: miss[1].room_mib)
     where = f"{node.name}, card {state.card.index}"
     taken = state.taken
+    if state.free_mib is None and why in (Misfit.SHARED, Misfit.TAKEN_WHOLE):
+        return f"The nearest card is of unknown size, and is in use ({where})."
     if why is Misfit.COMPUTE:
         left = FULL_COMPUTE - taken.compute
         return f"The card with most memory free has {left}% compute free ({where})."

@@ -62,6 +62,7 @@ class _Track:
     last_refusals: int | None = None
     measured_at: float | None = None
     computes: deque[tuple[float, float]] = field(default_factory=deque)
+    computes_since: float = 0  # a mean of fewer samples would be too high for a peak
 
     def see(self, sample: Sample, now: float) -> TenantUsage:
         used = None if sample.used_bytes is None else mib_up(sample.used_bytes)
@@ -72,7 +73,7 @@ class _Track:
         if used is not None or sample.peak_bytes:
             self.peak_mib = max(self.peak_mib or 0, used or 0, mib_up(sample.peak_bytes))
         compute = self._mean_compute(sample.compute, now)
-        if compute is not None:
+        if compute is not None and now - self.computes_since >= _COMPUTE_SECONDS:
             self.peak_compute = max(self.peak_compute or 0, compute)
         return TenantUsage(
             uid=sample.uid,
@@ -90,6 +91,8 @@ class _Track:
             self.computes.popleft()
         if percent is None:
             return None
+        if not self.computes:
+            self.computes_since = now
         self.computes.append((now, percent))
         return min(100, round(fmean(each for _, each in self.computes)))
 

@@ -2,8 +2,11 @@
 
 import os
 import ssl
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -91,6 +94,7 @@ class Api:
         self.namespace = namespace  # the one that kubectl would use
         self.server = f"{client.base_url.scheme}://{client.base_url.netloc.decode()}"
         self._client = client
+        self._last_date: tuple[str, float] = ("", 0)
         self._shortcut = transport if isinstance(transport, Shortcut) else None
 
     @classmethod
@@ -110,6 +114,15 @@ class Api:
             raise InputError(
                 f"no usable kubeconfig or service account: {type(error).__name__}: {cause}"
             ) from error
+
+    def now(self) -> datetime:
+        """By the API server's clock, to within a second or two, once it has answered."""
+        date, heard_at = self._last_date
+        try:
+            then = parsedate_to_datetime(date).astimezone(UTC)
+        except ValueError:
+            return datetime.now(UTC)
+        return then + timedelta(seconds=time.time() - heard_at)
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -210,6 +223,7 @@ class Api:
             raise self._unreachable(error) from error
         if reply.is_error:
             raise _failure(reply.content, reply.status_code)
+        self._last_date = reply.headers.get("Date", ""), time.time()
         return reply.content
 
     def _unreachable(self, error: Exception) -> ApiError:

@@ -127,9 +127,19 @@ class PodSpec(_Object):
     resource_claims: list[Any] = []
 
 
+class Running(_Object):
+    started_at: Any = None
+
+
+class ContainerState(_Object):
+    running: Running | None = None
+
+
 class ContainerStatus(_Object):
     container_id: str = field(default="", name="containerID")
     name: str = ""
+    restart_count: int = 0
+    state: ContainerState = field(default_factory=ContainerState)
 
 
 class Condition(_Object):

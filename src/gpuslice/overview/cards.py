@@ -9,6 +9,7 @@ from gpuslice.core.ledger import Booking, CardState, Ledger
 from gpuslice.core.requests import Role
 from gpuslice.core.usage import CardUsage, TenantUsage
 from gpuslice.dialects.records.nodes import MADE_UP, OURS
+from gpuslice.kube.objects import moment
 from gpuslice.overview.report import CardView, TenantState, TenantView
 from gpuslice.overview.sight import Sight
 from gpuslice.overview.sizing import suggest_size
@@ -28,6 +29,7 @@ def card_views(sight: Sight, patience_seconds: int, only_on: str | None = None) 
     tenants = _booked_tenants(sight, bookings)
     # Not `cluster.nodes`, which leaves out the cards that another system still gives.
     ledger = Ledger((Node(name, cluster.cards_of(name).cards) for name in names), bookings)
+    doubted = {each.node for each in cluster.bookings.values() if each.cards_unknown}
     views = []
     holders: dict[_Holder, list[tuple[Card, TenantView]]] = defaultdict(list)
     for node in ledger.states():
@@ -41,11 +43,30 @@ def card_views(sight: Sight, patience_seconds: int, only_on: str | None = None) 
             for holder, view in on_card.items():
                 holders[holder].append((card, view))
             views.append(_card_view(sight, node.name, state, usage, list(on_card.values())))
-    for held in holders.values():
-        if (size := suggest_size(held, patience_seconds)) is not None:
+            if node.name in doubted:
+                views[-1].in_doubt = True
+                views[-1].free_mib = state.free_mib if state.oversold else None
+    unsettled = _unsettled(sight, patience_seconds)
+    for holder, held in holders.items():
+        size = suggest_size(held, bookings[holder[0]].grants, patience_seconds)
+        if size is not None and holder not in unsettled:
             for _, view in held:
                 view.suggested_mib = size
     return views
+
+
+def _unsettled(sight: Sight, patience_seconds: int) -> set[_Holder]:
+    """Containers that restart, and may never have got as far as their real work."""
+    found = set()
+    for pod in sight.cluster.pods:
+        for status in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+            if status.restart_count:
+                since = status.state.running and moment(status.state.running.started_at)
+                if not (
+                    since and sight.at and (sight.at - since).total_seconds() >= patience_seconds
+                ):
+                    found.add((pod.metadata.uid, status.name))
+    return found
 
 
 def _booked_tenants(

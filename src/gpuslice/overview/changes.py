@@ -16,14 +16,14 @@ from gpuslice.core.placement import Placement
 from gpuslice.core.quotas import Metered
 from gpuslice.core.requests import SMALL_SHARE_MIB, Numa, PodRequest, Request
 from gpuslice.core.units import counted
-from gpuslice.dialects import native
-from gpuslice.dialects.pods import foreign_limits
+from gpuslice.dialects import kai, native
+from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.kube.objects import Affinity, Pod, Toleration
 from gpuslice.kube.selectors import CORDON
 from gpuslice.offline.cluster import Cluster
 
 _MOST_TAINTS = 8
-_KUBERNETES_TAINTS = "node.kubernetes.io/"
+KUBERNETES_TAINTS = "node.kubernetes.io/"
 
 
 class Trial(Struct, frozen=True):
@@ -40,6 +40,8 @@ class Change:
     say: Callable[[int, Placement], str]
     least: int = 0
     most: int = 0
+    # The request that must be written anew in our names, since its own have other units and rules.
+    rewrites: int | None = None
 
 
 def changes_to(trial: Trial, cluster: Cluster) -> Iterator[Change]:
@@ -87,36 +89,30 @@ def _with_profile(profile: str, trial: Trial, _: int) -> Trial:
 def _sizes(trial: Trial, at: int, largest_mib: int) -> Iterator[Change]:
     request: Request = trial.request.requests[at]
     whose = f" for {request.container}" if len(trial.request.requests) > 1 else ""
-    limits = next(c for c, _ in trial.pod.containers() if c.name == request.container)
-    ours = {} if foreign_limits(trial.pod) else limits.resources.limits
+    foreign = _their_fields(trial.pod, request.container)
 
-    def lower(field: str, key: str, unit: str, words: str, least: int, below: int) -> Change:
-        """In our own names where the pod uses them."""
-        text = f"lower {key} to {{}}{unit}" if key in ours else f"ask for {{}}{words}"
+    def resize(
+        changed: Callable[[int], dict[str, Any]], text: str, least: int, most: int
+    ) -> Change:
+        def apply(trial: Trial, value: int) -> Trial:
+            return _asking(_in_our_terms(trial, at) if foreign else trial, at, **changed(value))
+
         return Change(
-            lambda trial, value: _asking(trial, at, **{field: value}),
-            lambda value, _: text.format(value) + whose,
-            least,
-            below - 1,
+            apply, lambda n, _: text.format(n) + whose, least, most, at if foreign else None
         )
 
     if (mib := request.memory_mib) is not None:
-        yield lower("memory_mib", native.MEMORY, "Mi", " MiB", SMALL_SHARE_MIB, mib)
+        text = f"lower {native.MEMORY} to {{}}Mi"
+        yield resize(lambda n: {"memory_mib": n}, text, SMALL_SHARE_MIB, mib - 1)
     elif (percent := request.memory_percent) is not None:
-        yield lower("memory_percent", native.PERCENT, "", "% of the memory", 1, math.ceil(percent))
+        text = f"lower {native.PERCENT} to {{}}"
+        yield resize(lambda n: {"memory_percent": n}, text, 1, math.ceil(percent) - 1)
     elif request.profile is None:
-        yield Change(
-            lambda trial, value: _asking(trial, at, memory_mib=value, exclusive=False),
-            lambda value, _: f"ask for a share{whose}, with {native.MEMORY}: {value}Mi",
-            SMALL_SHARE_MIB,
-            largest_mib,
-        )
-    yield lower("compute", native.COMPUTE, "", "% compute", 0, request.compute)
-    if request.exclusive and not request.whole:
-        yield Change(
-            lambda trial, _: _asking(trial, at, exclusive=False),
-            _saying(f"accept other tenants on the card{whose}"),
-        )
+        text = f"ask for a share, with {native.MEMORY}: {{}}Mi"
+        yield resize(lambda n: {"memory_mib": n}, text, SMALL_SHARE_MIB, largest_mib)
+    yield resize(
+        lambda n: {"compute": n}, f"lower {native.COMPUTE} to {{}}", 0, request.compute - 1
+    )
     noun = "MIG instance" if request.mig else "card"
     yield Change(
         lambda trial, value: _asking(trial, at, cards=value),
@@ -124,6 +120,38 @@ def _sizes(trial: Trial, at: int, largest_mib: int) -> Iterator[Change]:
         1,
         request.cards - 1,
     )
+
+
+def rewritten(trial: Trial, at: int) -> str:
+    request = trial.request.requests[at]
+    limits = {
+        native.GPU: request.cards,
+        native.MEMORY: request.memory_mib and f"{request.memory_mib}Mi",
+        native.PERCENT: None if request.memory_mib else request.memory_percent,
+        native.COMPUTE: request.compute,
+    }
+    ours = ", ".join(f"{key}: {value}" for key, value in limits.items() if value)
+    theirs = " and ".join(_their_fields(trial.pod, request.container))
+    whose = f" of {request.container}" if len(trial.request.requests) > 1 else ""
+    return f"replace {theirs}{whose} with the limits {{{ours}}}"
+
+
+def _their_fields(pod: Pod, name: str) -> list[str]:
+    """Those in which the container asks in another system's names."""
+    limits = next(each for each, _ in pod.containers() if each.name == name).resources.limits
+    fields = [key for key in limits if key.startswith(FOREIGN_PREFIXES)]
+    if kai.asks_for_share(pod) and kai.sharing_container(pod) == name:
+        fields += [key for key in kai.DIALECT.asking_annotations if key in pod.metadata.annotations]
+        if name == pod.spec.containers[0].name:  # then it is the webhook that has named it
+            fields = [key for key in fields if key != kai.CONTAINER]
+    return fields
+
+
+def _in_our_terms(trial: Trial, at: int) -> Trial:
+    percent = trial.request.requests[at].memory_percent
+    whole_percent = None if percent is None else math.ceil(percent)
+    plain = dict.fromkeys(("exclusive", "up_to_total", "together"), False)
+    return _asking(trial, at, memory_percent=whole_percent, **plain)
 
 
 def _host_needs(request: PodRequest) -> Iterator[Change]:
@@ -181,14 +209,14 @@ def _node_choices(pod: Pod, cluster: Cluster) -> Iterator[Change]:
             taints = [*node.spec.taints, *[CORDON] * node.spec.unschedulable]
             keys |= {each.key: None for each in taints if each.effect != "PreferNoSchedule"}
     for key in list(keys)[:_MOST_TAINTS]:
-        yield Change(partial(_tolerating, key), partial(_about_taint, key))
+        yield Change(partial(tolerating, key), partial(_about_taint, key))
     yield Change(
         lambda trial, _: replace(trial, with_silent=True),
         _saying("get the node's gpuslice agent to answer"),
     )
 
 
-def _tolerating(key: str, trial: Trial, _: int) -> Trial:
+def tolerating(key: str, trial: Trial, _: int) -> Trial:
     tolerations = [*trial.pod.spec.tolerations, Toleration(key=key, operator="Exists")]
     return _with_spec(trial, tolerations=tolerations)
 
@@ -196,7 +224,7 @@ def _tolerating(key: str, trial: Trial, _: int) -> Trial:
 def _about_taint(key: str, _: int, placement: Placement) -> str:
     if key == CORDON.key:
         return f"run `kubectl uncordon {placement.node}`"
-    if key.startswith(_KUBERNETES_TAINTS):
+    if key.startswith(KUBERNETES_TAINTS):
         return f"mend the node, which is tainted {key}"
     return f"tolerate the taint {key}"
 

@@ -33,7 +33,7 @@ class Status(enum.StrEnum):
 
 class Obstacle(Struct, frozen=True):
     count: int
-    of: str  # "card" or "node"
+    of: str  # "card", "node" or "quota"
     reason: str  # completes "3 cards ..."
 
 
@@ -165,6 +165,7 @@ def _refused(sight: Sight, planner: Planner, outcome: Outcome, pod: Pod) -> Expl
         **skipped,
     }
     obstacles += [Obstacle(count, "node", why) for why, count in on_nodes.items() if count]
+    obstacles += [Obstacle(1, "quota", "used up")] if found.over_quota else []
     remedies = Remedies(planner, sight.cluster, Trial(pod, request))
     return replace(
         told,

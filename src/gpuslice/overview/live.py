@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
 
 from gpuslice.core.errors import InputError
@@ -103,7 +103,7 @@ class LiveCluster:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def look(self) -> Sight:
-        now = datetime.now(UTC)
+        now = self._api.now()
         sight = Sight(self._api.server, Cluster(for_view=True), now, notes=self._notes())
         sight.namespace = self._api.namespace
         for mirror in (self._nodes, self._pods):

@@ -8,9 +8,18 @@ from gpuslice.core.grants import by_card
 from gpuslice.core.ledger import Booking, Ledger, NodeState
 from gpuslice.core.placement import Placement, place
 from gpuslice.core.policies import FirstFit
+from gpuslice.kube.selectors import CORDON
 from gpuslice.offline.cluster import Cluster
 from gpuslice.offline.plan import Planner
-from gpuslice.overview.changes import Change, Trial, changes_to, other_isolations
+from gpuslice.overview.changes import (
+    KUBERNETES_TAINTS,
+    Change,
+    Trial,
+    changes_to,
+    other_isolations,
+    rewritten,
+    tolerating,
+)
 
 _NODES_TO_CLEAR = 8
 _MOST_NAMED = 3
@@ -34,19 +43,33 @@ class Remedies:
         return [*found, *self._uncordon(), *self._wait()]
 
     def fits_when_idle(self) -> bool:
-        """With no tenant, stranger or fault on any node that it may use."""
-        request = replace(self._trial.request, allowances=())
-        names = self._among(replace(self._trial, with_silent=True))
-        idle = (self._planner.ledger.state(name).idle() for name in names)
-        return any(place([node], request, FirstFit()) for node in idle)
+        """With no tenant, stranger, fault or cordon on any node that it may use."""
+        trial, ledger = replace(self._trial, with_silent=True), self._planner.ledger
+        keys = {t.key for node in self._cluster.kube_nodes.values() for t in node.spec.taints}
+        for key in sorted({CORDON.key, *keys}):
+            trial = tolerating(key, trial, 0) if key.startswith(KUBERNETES_TAINTS) else trial
+        request = replace(trial.request, allowances=())
+        for node in (self._cluster.nodes[name] for name in self._among(trial)):
+            idle = replace(
+                ledger.state(node.name).idle(),
+                free_cpu_milli=node.cpu_milli,
+                free_host_memory_mib=node.host_memory_mib,
+            )
+            if place([idle], request, FirstFit()):
+                return True
+        return False
 
     def _among(self, trial: Trial) -> dict[str, None]:
         return self._planner.candidates(trial.pod, trial.with_silent)[0]
 
-    def _place(self, changes: Sequence[Change], values: Sequence[int]) -> Placement | None:
+    def _changed(self, changes: Sequence[Change], values: Sequence[int]) -> Trial:
         trial = self._trial
         for change, value in zip(changes, values, strict=True):
             trial = change.apply(trial, value)
+        return trial
+
+    def _place(self, changes: Sequence[Change], values: Sequence[int]) -> Placement | None:
+        trial = self._changed(changes, values)
         return self._planner.placer.place(trial.request, self._among(trial))
 
     def _fits_at_most(self, changes: Sequence[Change]) -> Placement | None:
@@ -75,7 +98,12 @@ class Remedies:
                     values[at], placement = middle, found
                 else:
                     too_much = middle
-        steps = ", and ".join(c.say(v, placement) for c, v in zip(changes, values, strict=True))
+        trial = self._changed(changes, values)
+        said = (
+            each.say(value, placement) if each.rewrites is None else rewritten(trial, each.rewrites)
+            for each, value in zip(changes, values, strict=True)
+        )
+        steps = ", and ".join(dict.fromkeys(said))
         return f"{steps[0].upper()}{steps[1:]} ({where(placement)})."
 
     def _uncordon(self) -> Iterator[str]:

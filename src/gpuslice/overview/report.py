@@ -48,7 +48,7 @@ class CardView(Struct, kw_only=True):
     total_mib: int | None
     bookable_mib: int | None
     booked_mib: int | None
-    free_mib: int | None  # negative if it is oversold
+    free_mib: int | None  # negative if it is oversold, and None while in doubt
     unmanaged_mib: int
     used_mib: int | None  # by every process, ours or not
     booked_compute: int
@@ -57,6 +57,7 @@ class CardView(Struct, kw_only=True):
     fault: str | None
     cordoned: bool
     agent_silent: bool
+    in_doubt: bool = False  # a pod whose cards are not known may have this one
     tenants: list[TenantView]
 
 

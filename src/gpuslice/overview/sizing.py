@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpuslice.core.cards import Card
+from gpuslice.core.grants import Grants, charge
 from gpuslice.core.requests import SMALL_SHARE_MIB, Role
 from gpuslice.overview.report import TenantState, TenantView
 
@@ -11,8 +14,10 @@ _STEP_MIB = 256
 _LEAST_SAVING_MIB = 1024
 
 
-def suggest_size(views: Sequence[tuple[Card, TenantView]], patience_seconds: int) -> int | None:
-    """For one container on all its cards, since it has one size for them all."""
+def suggest_size(
+    views: Sequence[tuple[Card, TenantView]], grants: Grants, patience_seconds: int
+) -> int | None:
+    """One container has one size on all its cards. `grants` are its whole pod's."""
     if not all(_can_be_judged(view, patience_seconds) for _, view in views):
         return None
     peak = max(view.peak_mib or 0 for _, view in views)
@@ -22,7 +27,12 @@ def suggest_size(views: Sequence[tuple[Card, TenantView]], patience_seconds: int
     if first.mig:
         kinds = [e.memory_mib for e in card.profiles] + [e.memory_mib for e in card.instances]
         size = min((each for each in kinds if each >= size), default=limit)
-    return size if 2 * peak <= limit and limit - size >= _LEAST_SAVING_MIB else None
+    # An init container may keep the pod's booking where it is.
+    smaller = [replace(g, memory_mib=size) if g.container == first.container else g for g in grants]
+    saving = (
+        limit - size if first.mig else charge(grants).memory_mib - charge(tuple(smaller)).memory_mib
+    )
+    return size if 2 * peak <= limit and saving >= _LEAST_SAVING_MIB else None
 
 
 def _can_be_judged(view: TenantView, patience_seconds: int) -> bool:

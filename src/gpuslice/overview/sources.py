@@ -12,7 +12,7 @@ from gpuslice.core.errors import InputError
 from gpuslice.hardware import nvml
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import Api
-from gpuslice.kube.objects import moment
+from gpuslice.kube.objects import Lease, moment
 from gpuslice.local.machine import survey
 from gpuslice.local.state import State
 from gpuslice.local.usage import MachineMeter
@@ -74,10 +74,7 @@ class _Files:
 
     def _read(self) -> Sight:
         cluster = read_cluster(self._paths, for_view=True)
-        # The last renewal of any Lease, kubelets' included, tells when the dump was saved.
-        saved_at = max(
-            filter(None, (moment(e.spec.renew_time) for e in cluster.leases)), default=None
-        )
+        saved_at = _saved_at(cluster.leases)
         sight = Sight(", ".join(path.name for path in self._paths), cluster, saved_at)
         agents = [
             lease
@@ -93,6 +90,14 @@ class _Files:
                 f"{self._namespace}. Save `kubectl get nodes,pods,leases,quota -A -o json`."
             )
         return sight
+
+
+def _saved_at(leases: Sequence[Lease]) -> datetime | None:
+    """By most kubelets' clocks, since any one node's may be wrong."""
+    renewals = [(e.metadata.namespace, at) for e in leases if (at := moment(e.spec.renew_time))]
+    if of_kubelets := sorted(at for namespace, at in renewals if namespace == "kube-node-lease"):
+        return of_kubelets[len(of_kubelets) // 2]
+    return max((at for _, at in renewals), default=None)
 
 
 def _stamp(path: Path) -> object:

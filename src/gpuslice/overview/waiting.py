@@ -78,6 +78,8 @@ def kind_of(planner: Planner, pod: Pod) -> Hashable:
 
 def not_asked(pod: Pod) -> str | None:
     """Why gpuslice has no say yet, or none at all, about a pod that is in the cluster."""
+    if pod.metadata.deletion_timestamp:
+        return "It is being deleted, and is not placed any more."
     if pod.spec.scheduling_gates:
         return "It has scheduling gates, and is not tried until they are removed."
     if takes_slots(pod):

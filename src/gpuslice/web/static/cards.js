@@ -47,6 +47,7 @@ function cardFigures({ card, tenants }) {
       : `${booked} of ${mib(card.bookable_mib)} booked`,
     card.used_mib === null ? "usage unknown" : `${mib(card.used_mib)} used`,
     card.free_mib < 0 && make("strong", `oversold by ${mib(-card.free_mib)}`),
+    card.in_doubt && make("strong", "more may be booked"),
     card.free_mib !== null && card.free_mib >= 0 && !unsized && `${mib(card.free_mib)} free`,
     card.unmanaged_mib > 0 && `${mib(card.unmanaged_mib)} unmanaged`,
     compute.length > 0 && `compute ${compute.join(", ")}`,
