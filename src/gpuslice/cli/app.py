@@ -13,6 +13,7 @@ from gpuslice.cli import (
     cluster,
     cordon,
     dashboard,
+    doctor,
     explain,
     machine,
     plan,
@@ -36,6 +37,7 @@ app.command()(machine.usage)
 app.command()(show_gpus.show_gpus)
 app.command()(top.top)
 app.command()(explain.explain)
+app.command()(doctor.doctor)
 app.command()(plan.plan)
 app.command()(audit.audit)
 app.command()(dashboard.dashboard)

@@ -33,6 +33,11 @@ NamespaceDialects = Annotated[
     list[str] | None,
     typer.Option(metavar="NAMESPACE=LIST", help="The same for one namespace; may be repeated."),
 ]
+Handover = Literal["cdi", "env", "runtime-cdi", "devices"]
+Tolerate = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY", help="A taint that every GPU pod tolerates; may be repeated."),
+]
 AliyunUnit = Annotated[Literal["GiB", "MiB"], typer.Option(help="What aliyun.com/gpu-mem counts.")]
 
 

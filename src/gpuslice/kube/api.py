@@ -127,8 +127,15 @@ class Api:
     async def close(self) -> None:
         await self._client.aclose()
 
+    async def get(self, path: str, shape: type[T]) -> T:
+        return _decode(await self._call("GET", path), shape)
+
     async def get_pod(self, namespace: str, name: str) -> Pod:
-        return _decode(await self._call("GET", pod_path(namespace, name)), Pod)
+        return await self.get(pod_path(namespace, name), Pod)
+
+    async def dry_run(self, path: str, body: Mapping[str, Any], shape: type[T]) -> T:
+        """The object as admission would let it be created. Nothing is stored."""
+        return _decode(await self._call("POST", path, json=body, params={"dryRun": "All"}), shape)
 
     async def create(self, path: str, body: Mapping[str, Any]) -> None:
         await self._write("POST", path, body, "application/json")
@@ -136,7 +143,11 @@ class Api:
     async def patch(self, path: str, body: Mapping[str, Any]) -> None:
         await self._write("PATCH", path, body, "application/merge-patch+json")
 
-    async def annotate(self, path: str, uid: str, annotations: Mapping[str, str]) -> None:
+    async def patch_by_name(self, path: str, body: Mapping[str, Any]) -> None:
+        """Unlike `patch`, it changes only the named items of a list."""
+        await self._write("PATCH", path, body, "application/strategic-merge-patch+json")
+
+    async def annotate(self, path: str, uid: str, annotations: Mapping[str, str | None]) -> None:
         """The UID keeps the patch off a newer object of the same name."""
         await self.patch(path, {"metadata": {"uid": uid, "annotations": annotations}})
 

@@ -240,6 +240,7 @@ class NodeSpec(_Object):
 
 class NodeInfo(_Object):
     kubelet_version: str = ""
+    container_runtime_version: str = ""
 
 
 class NodeStatus(_Object):
@@ -283,6 +284,7 @@ class LeaseSpec(_Object):
     holder_identity: str = ""
     lease_duration_seconds: int = 0
     renew_time: str | None = None
+    acquire_time: str | None = None
 
 
 class Lease(_Object):

@@ -17,10 +17,11 @@ from gpuslice.core.requests import MOST_CARDS
 from gpuslice.core.units import MIB
 from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
 
+FIRST_DRIVER_WITH_CGROUP_LIMITS = 615
+
 _READ = os.O_RDONLY | UNTRUSTED
 _SLOTS = 1024
 _FLOCK = struct.Struct("hhqqi4x")
-_READINGS_WANTED_AT = (2 + MOST_CARDS) * WORD.size
 _COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * WORD.size
 _CARDS_AT, _CARD_SIZE = _COUNTS_AT + _SLOTS * _COUNTS_SIZE, 128
 _SHARED_CARD = struct.Struct("Q32xQQ")  # source, peak and refusals
@@ -67,13 +68,6 @@ def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
                 for card, grant in enumerate(grants)
             }
     return dict.fromkeys((grant.uuid for grant in grants), Told())
-
-
-def readings_wanted(usage_path: Path) -> int:
-    """A number that changes when a process starts to wait for the agent's next reading."""
-    with suppress(OSError), opened(usage_path, _READ) as descriptor:
-        return read_word(descriptor, _READINGS_WANTED_AT)
-    return 0
 
 
 def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
