@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from gpuslice.agent.checks.findings import NodeFindings
 from gpuslice.agent.records import Record
 from gpuslice.core.usage import NodeUsage
 from gpuslice.files import stored
@@ -18,6 +19,7 @@ from gpuslice.kube.annotations import (
 )
 from gpuslice.limiter.files import CONTAINER_FOLDER, limits_text
 from gpuslice.local.state import RunRecord
+from gpuslice.scheduler.certificates import Pairs
 from tests.conftest import CHECKOUT
 
 SAMPLES = CHECKOUT / "tests/samples/v1"
@@ -34,6 +36,8 @@ SHAPES = {
     "run": RunRecord,
     "usage-source": UsageSources,
     "usage": NodeUsage,
+    "certificates": Pairs,
+    "findings": NodeFindings,
 }
 
 

@@ -53,7 +53,7 @@ struct readings *readings_latest(void) {
 
 bool readings_wait_for_one_after(uint64_t round) {
     int64_t give_up_at = steady_time() + PATIENCE;
-    usage->readings_wanted++;
+    usage_want_reading();
     while (readings_file && steady_time() < give_up_at) {
         if (readings_file->latest.round > round && readings_file->writes % 2 == 0) return true;
         pause_for(2 * MILLISECOND);

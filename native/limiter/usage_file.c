@@ -145,6 +145,12 @@ uint64_t usage_total(int card) {
     return total;
 }
 
+/* A write to the mapping wakes nobody, but a new time on the file does. */
+void usage_want_reading(void) {
+    usage->readings_wanted++;
+    utimensat(AT_FDCWD, file_path, NULL, 0);
+}
+
 void usage_note_peak(int card) {
     uint64_t total = usage_total(card), peak = usage->cards[card].peak;
     while (total > peak && !atomic_compare_exchange_weak(&usage->cards[card].peak, &peak, total))

@@ -2,8 +2,7 @@
  *
  * Each process has a slot, and holds a POSIX lock on one byte for it. The kernel drops that lock
  * however the process ends, so there is nothing a killed process can leave held.
- * Python reads `counts`, `source`, `peak`, `refusals` and `readings_wanted`, in
- * gpuslice/limiter/usage.py. */
+ * Python reads `counts`, `source`, `peak` and `refusals`, in gpuslice/limiter/usage.py. */
 #pragma once
 
 #include <stdatomic.h>
@@ -52,7 +51,7 @@ struct usage {
     _Atomic uint64_t version;
     _Atomic uint64_t slots_used;
     _Atomic uint64_t context_size[MOST_CARDS]; /* as last measured, or 0 */
-    _Atomic uint64_t readings_wanted;          /* raised to hurry the agent */
+    _Atomic uint64_t readings_wanted;          /* raised to hurry an older agent */
     _Alignas(256) struct counts counts[SLOT_COUNT];
     struct shared_card cards[MOST_CARDS];
     struct tab tabs[MOST_CARDS][SLOT_COUNT];
@@ -83,6 +82,9 @@ static inline uint64_t usage_of(int slot, int card) {
 
 /* Dead processes are in these until usage_find_processes has run. */
 uint64_t usage_total(int card);
+
+/* Asks the agent for a reading. */
+void usage_want_reading(void);
 
 /* Raises the card's peak to its total. */
 void usage_note_peak(int card);

@@ -10,11 +10,13 @@ from gpuslice.agent import identity
 from gpuslice.agent.admission import Admission
 from gpuslice.agent.guard import Guard, Refusal
 from gpuslice.agent.processes import pod_in_cgroups
+from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import RecordStore
 from gpuslice.core.policies import BestFit
 from gpuslice.files.stored import NewerFormat
+from gpuslice.kube.annotations import ASSIGNMENT, INVENTORY
 from gpuslice.kube.objects import ContainerStatus
-from tests.builders import cards, container, node, pod
+from tests.builders import cards, container, kube_node, node, pod
 from tests.kubernetes.harness import Scheduler, bound
 
 A, B = frozenset({"slot-a"}), frozenset({"slot-b"})
@@ -109,6 +111,31 @@ def test_a_corrupt_record_is_rebuilt_and_a_newer_one_is_left_alone(agent):
     with pytest.raises(NewerFormat, match="upgrade gpuslice"):
         agent.start([running])
     assert path.read_text() == '{"version": 2}'
+
+
+def test_a_newer_assignment_or_inventory_is_refused_and_never_written_over(agent, caplog):
+    written = []
+
+    class Api:
+        async def annotate(self, path, uid, annotations):
+            written.extend(annotations)
+
+        async def patch(self, path, body):
+            pass
+
+    known, new = agent.see(on_card_0("known", 1000)), on_card_0("new", 1000)
+    machine = kube_node(node(8000))
+    for metadata, key in ((known, ASSIGNMENT), (new, ASSIGNMENT), (machine, INVENTORY)):
+        metadata.metadata.annotations[key] = '{"version": 2}'
+    with pytest.raises(Refusal, match=r"version 2.*upgrade gpuslice"):
+        agent.guard.record_for(agent.see(new))
+    publisher = Publisher(Api(), agent.guard, "a", "gpuslice")
+    publisher.see_node(machine)
+    asyncio.run(publisher.publish())
+    assert (written, caplog.text.count("upgrade gpuslice")) == ([], 2)
+    known.metadata.annotations[ASSIGNMENT] = machine.metadata.annotations[INVENTORY] = "{"
+    asyncio.run(publisher.publish())
+    assert written == [INVENTORY, ASSIGNMENT]
 
 
 def test_a_held_whole_card_follows_what_is_bookable(agent):

@@ -11,11 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuslice.agent.backstop import EVICTED, OVER_LIMIT, Backstop
+from gpuslice.agent.backstop import OVER_LIMIT, Backstop
 from gpuslice.agent.meter import Usage
 from gpuslice.agent.processes import Membership, container_in_cgroups
 from gpuslice.core.grants import Grant
 from gpuslice.kube.api import ApiError
+from gpuslice.kube.events import EVICTED
 from gpuslice.limiter import readings
 from gpuslice.limiter.usage import Source, Told, read_usage
 from tests.builders import cards, pod
@@ -25,10 +26,10 @@ GRANTS = (Grant(container="main", uuid=CARD.uuid, index=0, memory_mib=1000),)
 
 
 class Node:
-    def __init__(self, evict):
+    def __init__(self, evict, by_mark=False):
         self.pod, self.calls, self.refused = pod("p", 1000), [], set()
         guard = SimpleNamespace(node="a", pods={self.pod.metadata.uid: self.pod})
-        self.backstop = Backstop(self, guard, 30, evict)
+        self.backstop = Backstop(self, guard, 30, evict, by_mark)
 
     def _note(self, call):
         self.calls.append(call)
@@ -43,7 +44,8 @@ class Node:
 
     async def annotate(self, path, uid, annotations):
         self._note("annotate")
-        self.pod.metadata.annotations.update(annotations)
+        changed = self.pod.metadata.annotations | annotations
+        self.pod.metadata.annotations = {k: v for k, v in changed.items() if v is not None}
 
     def at(self, now, mib=None, source=None):
         """What the backstop does then. Without `mib` there is no new measurement."""
@@ -74,6 +76,13 @@ def test_a_refused_eviction_is_tried_again_until_the_pod_is_going():
     assert node.at(40, 1065) == ["evict", EVICTED]
     node.pod.metadata.deletion_timestamp = "now"
     assert node.at(50, 1065) == []
+
+
+def test_a_pod_is_marked_for_the_scheduler_to_evict_until_it_is_within_its_limit():
+    node = Node(evict=True, by_mark=True)
+    assert [node.at(now, 2000) for now in (0, 30, 45)] == [[], [OVER_LIMIT, "annotate"], []]
+    assert "holds 2000 MiB" in node.pod.metadata.annotations["gpuslice.io/evict"]
+    assert (node.at(46, 1064), node.pod.metadata.annotations) == (["annotate"], {})
 
 
 def test_a_slight_excess_is_told_but_does_not_count_towards_eviction():

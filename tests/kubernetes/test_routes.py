@@ -1,6 +1,7 @@
 """Bad HTTP bodies get one clear error and change no booking."""
 
 import asyncio
+import io
 import json
 
 import msgspec
@@ -49,6 +50,14 @@ def test_a_malformed_body(path, caplog):
         assert status == 400
         assert json.loads(text)["Error"].startswith(f"the body of {path} is unusable: ")
     assert (scheduler.booked(), scheduler.sent, caplog.records) == ([1000], [], [])
+
+
+@pytest.mark.parametrize("path", ["/filter", "/prioritize", "/bind", "/mutate"])
+def test_a_body_has_a_size_limit(path):
+    app = extender_app(Scheduler(node(8000)).extender, lambda: True)
+    app = webhook_app(Rules("gpuslice")) if path == "/mutate" else app
+    bodies = (io.BytesIO(b" " * size) for size in (8 << 20, (8 << 20) + 1))
+    assert [status for status, _ in post(app, path, *bodies)] == [400, 413]
 
 
 def test_a_malformed_pod_is_denied_by_the_webhook():

@@ -307,11 +307,12 @@ def test_a_held_pod_keeps_no_instance_alive(dynamic):
 def test_an_instances_container_gets_no_limiter_and_no_limit_on_its_card(tmp_path):
     assert Host(tmp_path, mig_node(["3g.20gb", "3g.20gb"])).run("""
         from gpuslice.agent.handover import Handovers
+from gpuslice.agent.ways import ByVariable
         from gpuslice.agent.meter import Meter, Tenant
         agent, store = Agent(), RecordStore(folder / "agent")
         uid = agent.arrive(100).metadata.uid
         record = agent.guard.records[uid]
-        given = Handovers(folder / "agent", store, None).describe(record, "main", {})
+        given = Handovers(folder / "agent", store, ByVariable()).describe(record, "main", {})
         (usage,) = Meter(store).measure({record.uid: Tenant(record, {})}, agent.guard.cards)
         show(len(given.mounts), given.env["NVIDIA_VISIBLE_DEVICES"][:4], usage.limit_bytes)
     """) == [[0, "MIG-", None]]

@@ -33,7 +33,7 @@ def test_nothing_is_claimed_of_the_cluster_before_it_is_read():
     found = asyncio.run(scenario())
     assert found.value("scheduler_ready") == 0
     gauges = {e for e in found.names() if not e.endswith("_total") and DURATION not in e}
-    assert gauges == {"gpuslice_scheduler_ready"}
+    assert gauges == {"gpuslice_scheduler_ready", "gpuslice_scheduler_leading"}
     assert counted(found, "refusals_total", "reason") == {"not_ready": 2}
     assert set(found.by("scheduler_refusals_total", "reason")) == set(Reason)
 

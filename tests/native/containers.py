@@ -17,6 +17,7 @@ from gpuslice.agent.handover import Handovers
 from gpuslice.agent.meter import Meter, Tenant
 from gpuslice.agent.processes import cgroup_v2_root
 from gpuslice.agent.records import Record, RecordStore
+from gpuslice.agent.ways import ByVariable
 from gpuslice.core.grants import Grant
 from gpuslice.hardware import nvml
 from testbed.host import children
@@ -110,7 +111,7 @@ class ContainerNode:
         self.bench, self.state = bench, bench.folder / "agent"
         self.state.mkdir()
         self.store = RecordStore(self.state)
-        self.handovers = Handovers(self.state, self.store, None)
+        self.handovers = Handovers(self.state, self.store, ByVariable())
         self.cgroup = cgroup_v2_root() / f"gpuslice-test-{secrets.token_hex(4)}"
         self.cgroup.mkdir()
         self._containers, self._agent, self._host = [], None, None

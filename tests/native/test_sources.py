@@ -1,11 +1,17 @@
 """The four sources of usage, in containers, on each generation of the driver."""
 
+import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 
+from gpuslice.agent.doorbell import Doorbell
 from gpuslice.agent.handover import Handovers
-from gpuslice.limiter.usage import Source, read_usage, readings_wanted
+from gpuslice.agent.ways import ByVariable
+from gpuslice.limiter import readings
+from gpuslice.limiter.readings import ProcessReading
+from gpuslice.limiter.usage import Source, read_usage
 from testbed.host import wait_for
 from tests.builders import node
 from tests.conformance.mix import Mix
@@ -106,8 +112,27 @@ def test_a_container_that_starts_before_the_agents_next_round_waits_for_it(on):
         container = machine.container(1000)
         process = container.start()
         process.send("retain() > 0")
-        wait_for(lambda: readings_wanted(container.files.usage), "the limiter to ask", 20)
+        wait_for(lambda: any(container.files.usage.read_bytes()[144:152]), "the limiter to ask", 20)
         assert source(container) is Source.AGENT
+
+
+def test_a_limiter_that_waits_for_a_reading_rings_the_agent(on):
+    container = on("550.54.15").container(1000)
+    process, doorbell = container.start_with_context(), Doorbell()
+    doorbell.listen_to([container.files.usage.parent])
+
+    async def rings_within(seconds):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(doorbell.wait(3600), seconds)
+            return True
+        return False
+
+    assert not asyncio.run(rings_within(0.1))
+    readings.finish_round(
+        container.files.readings, 9, [ProcessReading(0, process("os.getpid()"), 414 << 20, 0)], [0]
+    )
+    process("alloc(900 * MIB)")
+    assert asyncio.run(rings_within(60))
 
 
 def test_through_the_agent_the_next_allocation_waits_for_implicit_growth_to_be_measured(on):
@@ -212,7 +237,7 @@ def test_shares_on_a_driver_whose_samples_have_host_pids(on, agent):
 @pytest.mark.parametrize("driver", [R550, R570])
 def test_a_container_bursts_only_while_the_card_is_otherwise_idle(on, driver):
     machine = on(driver)
-    machine.handovers = Handovers(machine.state, machine.store, None, burst=True)
+    machine.handovers = Handovers(machine.state, machine.store, ByVariable(), burst=True)
     burster, neighbour = machine.container(2000, compute=20), machine.container(2000)
     machine.start_agent()
     tenants = [burster.start_with_context(), neighbour.start_with_context()]

@@ -12,7 +12,7 @@ from gpuslice.core.requests import Role
 from gpuslice.core.usage import CardUsage, History, NodeUsage, Sample, TenantUsage
 from gpuslice.files import stored
 from gpuslice.hardware.nvml import Reading
-from gpuslice.kube.annotations import USAGE, usage_text
+from gpuslice.kube.annotations import USAGE, may_replace, usage_text
 from gpuslice.kube.objects import Lease, Metadata
 from tests.builders import cards, mig_node
 
@@ -92,11 +92,12 @@ def test_a_restarted_agent_goes_on_from_its_lease():
     assert (tenant.used_mib, tenant.peak_mib, tenant.refused, tenant.seconds) == (20, 5000, 2, 9)
 
 
-@pytest.mark.parametrize(("text", "overtaken"), [("{", False), ('{"version": 2}', True)])
-def test_only_a_newer_report_is_left_alone(text, overtaken):
-    agent = Agent()
-    agent.log.recover(lease_with(text))
-    assert agent.log.overtaken == overtaken
+@pytest.mark.parametrize(("text", "replaced"), [("{", True), ('{"version": 2}', False)])
+def test_only_a_newer_report_is_left_alone(text, replaced):
+    agent, lease = Agent(), lease_with(text)
+    agent.log.recover(lease)
+    assert agent.card().tenants == ()
+    assert may_replace(lease.metadata, USAGE) == replaced
 
 
 def test_old_figures_turn_unknown_and_a_released_pod_is_gone_at_once():

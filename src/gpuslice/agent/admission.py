@@ -60,7 +60,7 @@ class Admission:
         self._publisher.wake()
         grants = record.grants_of(turn.container)
         variables = environment(turn.pod, turn.container, grants, self._guard.cards)
-        return self._handovers.describe(record, turn.container, variables)
+        return self._handovers.describe(record, turn.container, variables, self._guard.cards)
 
     async def pre_start(self, slots: Slots) -> None:
         try:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
-from gpuslice.agent.events import Event, post_on_pod
 from gpuslice.agent.guard import Guard
 from gpuslice.agent.meter import Meter, Tenant, Usage
 from gpuslice.core.units import MIB, mib_up
 from gpuslice.files import stored
-from gpuslice.kube.annotations import USAGE_SOURCE, UsageSources
+from gpuslice.kube.annotations import EVICT, USAGE_SOURCE, UsageSources, may_replace
 from gpuslice.kube.api import Api, ApiError, pod_path
+from gpuslice.kube.events import Event, evict_and_tell, post_on_pod
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.service import woken
 from gpuslice.limiter.usage import Source
@@ -22,7 +22,6 @@ from gpuslice.limiter.usage import Source
 log = logging.getLogger(__name__)
 
 OVER_LIMIT = "GpuMemoryOverLimit"
-EVICTED = "GpuMemoryEvicted"
 
 # The limiter lets a full container load a kernel, and that is no reason to end it.
 _SPARED_BYTES = 64 * MIB
@@ -42,7 +41,11 @@ class _Excess:
 
 
 class Backstop:
-    def __init__(self, api: Api, guard: Guard, grace_seconds: float, evict: bool) -> None:
+    def __init__(
+        self, api: Api, guard: Guard, grace_seconds: float, evict: bool, by_mark: bool = False
+    ) -> None:
+        """`by_mark` leaves the eviction itself to the scheduler."""
+        self._by_mark = by_mark
         self._api = api
         self._guard = guard
         self._grace = grace_seconds
@@ -89,6 +92,11 @@ class Backstop:
         for excess in list(self._excesses.values()):
             if (pod := self._guard.pods.get(excess.usage.pod)) is not None:
                 await self._answer(pod, excess)
+        far_over = {e.usage.pod for e in self._excesses.values() if e.evict_at != math.inf}
+        for uid, pod in list(self._guard.pods.items()):
+            is_spared = not ((self._evict and uid in far_over) or pod.metadata.deletion_timestamp)
+            if is_spared and EVICT in pod.metadata.annotations:
+                await self._mark(pod, None)
         self._annotate_at = {uid: at for uid, at in self._annotate_at.items() if at > now}
         for uid, sources in _worst_sources(self._usages).items():
             if (pod := self._guard.pods.get(uid)) and uid not in self._annotate_at:
@@ -116,20 +124,26 @@ class Backstop:
             excess.warn_at = now + (_REPEAT_EVENT_SECONDS if posted else _RETRY_SECONDS)
         if self._evict and now >= excess.evict_at and not pod.metadata.deletion_timestamp:
             excess.evict_at = now + _RETRY_SECONDS
-            try:
-                await self._api.evict(pod)
-            except ApiError as error:
-                log.warning("cannot evict pod %s: %s", pod.full_name, error)
-                return
-            log.warning("evicted pod %s", pod.full_name)
-            await self._post_event(pod, EVICTED, f"evicted, because {facts}")
+            if not self._by_mark:
+                await evict_and_tell(self._api, self._guard.node, pod, facts)
+            elif EVICT not in pod.metadata.annotations:
+                await self._mark(pod, facts)
+
+    async def _mark(self, pod: Pod, facts: str | None) -> None:
+        try:
+            path = pod_path(pod.namespace, pod.name)
+            await self._api.annotate(path, pod.metadata.uid, {EVICT: facts})
+        except ApiError as error:
+            log.warning("cannot change the eviction mark of pod %s: %s", pod.full_name, error)
 
     async def _post_event(self, pod: Pod, reason: str, message: str) -> bool:
         return await post_on_pod(self._api, self._guard.node, pod, Event(reason, message))
 
     async def _show_sources(self, pod: Pod, sources: Mapping[str, Source], now: float) -> None:
         text = stored.encode(UsageSources(containers=dict(sorted(sources.items()))))
-        if pod.metadata.annotations.get(USAGE_SOURCE) == text:
+        if pod.metadata.annotations.get(USAGE_SOURCE) == text or not may_replace(
+            pod.metadata, USAGE_SOURCE
+        ):
             return
         self._annotate_at[pod.metadata.uid] = now + _ANNOTATE_SECONDS
         if Source.ESTIMATE in sources.values():

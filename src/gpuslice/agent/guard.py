@@ -22,7 +22,8 @@ from gpuslice.core.refusals import explain
 from gpuslice.core.requests import Numa, PodRequest
 from gpuslice.dialects.holdings import takes_slots, usable_assignment
 from gpuslice.dialects.pods import container_requests, pod_request
-from gpuslice.kube.annotations import Inventory, Lingering
+from gpuslice.files import stored
+from gpuslice.kube.annotations import ASSIGNMENT, Inventory, Lingering
 from gpuslice.kube.objects import Pod
 
 log = logging.getLogger(__name__)
@@ -257,8 +258,9 @@ class Guard:
 
 def _request(pod: Pod) -> PodRequest:
     try:
+        stored.refuse_if_newer(pod.metadata.annotations.get(ASSIGNMENT), f"its {ASSIGNMENT}")
         return pod_request(pod)
-    except InvalidRequest as error:
+    except (InvalidRequest, stored.NewerFormat) as error:
         raise Refusal(f"pod {pod.full_name}: {error}") from error
 
 

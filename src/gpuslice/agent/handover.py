@@ -4,11 +4,14 @@ Single files are mounted and not their folder, so a running container keeps them
 disk is wiped or the library is upgraded.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from gpuslice.agent.mig_specs import VISIBLE, cdi_device, to_be_made
-from gpuslice.agent.proto.device_plugin_pb2 import CdiDevice, Handover, Mount
+from gpuslice.agent.mig_specs import cdi_device, to_be_made
+from gpuslice.agent.proto.device_plugin_pb2 import Handover, Mount
 from gpuslice.agent.records import Record, RecordStore
+from gpuslice.agent.ways import NONE_VISIBLE, Way
+from gpuslice.core.cards import Card
 from gpuslice.core.grants import Grants
 from gpuslice.files.folders import ensure_file
 from gpuslice.files.stored import write_atomically
@@ -20,33 +23,31 @@ _READINGS = CONTAINER_FOLDER / "readings"
 
 
 class Handovers:
-    def __init__(
-        self, state_dir: Path, store: RecordStore, cdi_kind: str | None, burst: bool = False
-    ) -> None:
+    def __init__(self, state_dir: Path, store: RecordStore, way: Way, burst: bool = False) -> None:
         self._burst = burst
         self._library = state_dir / LIBRARY_NAME
         self._preload = state_dir / "ld.so.preload"
         self._store = store
-        self._cdi_kind = cdi_kind
+        self._way = way
 
     def install_limiter(self) -> None:
         self._library.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self._library, library().read_bytes(), 0o755)
         write_atomically(self._preload, f"{CONTAINER_FOLDER / LIBRARY_NAME}\n".encode())
 
-    def describe(self, record: Record, container: str, variables: dict[str, str]) -> Handover:
+    def describe(
+        self, record: Record, container: str, variables: dict[str, str], cards: Sequence[Card] = ()
+    ) -> Handover:
         """kubelet keeps this answer for the pod's whole life."""
         grants = record.grants_of(container)
-        uuids = [uuid for g in grants for uuid in (g.mig.devices if g.mig else [g.uuid])]
-        cdi_names = [f"{self._cdi_kind}={uuid}" for uuid in uuids] if self._cdi_kind else []
+        handover = Handover(env=variables)
+        handover.MergeFrom(self._way.give(grants, cards))
         if to_be_made(grants):
-            cdi_names.append(cdi_device(record.uid, container))
-        # CUDA images set the variable to `all`, which NVIDIA's runtime would act on.
-        return Handover(
-            env=variables | {VISIBLE: "void" if cdi_names else ",".join(uuids)},
-            mounts=self._limiter_mounts(record, container) if _is_limited(grants) else [],
-            cdi_devices=[CdiDevice(name=name) for name in cdi_names],
-        )
+            handover.env.update(NONE_VISIBLE)
+            handover.cdi_devices.add(name=cdi_device(record.uid, container))
+        if _is_limited(grants):
+            handover.mounts.extend(self._limiter_mounts(record, container))
+        return handover
 
     def _limiter_mounts(self, record: Record, container: str) -> list[Mount]:
         files = self._store.files(record.uid, container)

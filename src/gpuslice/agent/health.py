@@ -6,10 +6,10 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from gpuslice.agent.events import Event
 from gpuslice.core.cards import Card
 from gpuslice.hardware.nvml import Reading
 from gpuslice.hardware.xids import APPLICATION_XIDS
+from gpuslice.kube.events import Event
 
 UNHEALTHY = "GpuUnhealthy"
 RECOVERED = "GpuRecovered"

@@ -6,11 +6,12 @@ Each container is told its own figures, for drivers that do not show them inside
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from gpuslice.agent import processes
+from gpuslice.agent.doorbell import Doorbell
 from gpuslice.agent.records import Record, RecordStore
 from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError
@@ -21,11 +22,19 @@ from gpuslice.hardware import activity
 from gpuslice.hardware.activity import CardActivity
 from gpuslice.hardware.warnings import warn_once
 from gpuslice.limiter import readings
-from gpuslice.limiter.usage import Source, Told, read_usage, readings_wanted
+from gpuslice.limiter.usage import (
+    FIRST_DRIVER_WITH_CGROUP_LIMITS,
+    Source,
+    Told,
+    read_usage,
+)
 
 _FIRST_DRIVER_WITH_ALL_INSIDE = 570
-_FIRST_DRIVER_WITH_CGROUP_LIMITS = 615
-_POLL_SECONDS = 0.02
+_LEAST_SECONDS = 0.02
+# While a limiter needs us to tell how much of a card's time it has had.
+_BUSY_SECONDS = 0.25
+# An older limiter cannot ring, and waits up to 1.5 s for a reading.
+_CALM_SECONDS = 1.0
 
 _Container = tuple[str, str]  # a pod's UID, and the container's name
 
@@ -61,22 +70,20 @@ class Usage:
 class Meter:
     def __init__(self, store: RecordStore) -> None:
         self._store = store
-        self._driver = activity.driver_major()
+        self.driver = activity.driver_major()
         self._cards: dict[str, CardActivity] = {}
         self._limited: set[tuple[str, str]] = set()
-        self._wanted: dict[_Container, int] = {}
+        self._doorbell = Doorbell() if self.driver < _FIRST_DRIVER_WITH_ALL_INSIDE else None
+        self._pause = _CALM_SECONDS
         self._took = 0.0
 
     async def until_due(self) -> None:
         """Soon, if a limiter is waiting. They cannot keep us busy over a quarter of the time."""
-        if self._driver >= _FIRST_DRIVER_WITH_ALL_INSIDE:
+        if self._doorbell is None:
             await asyncio.sleep(2)
             return
-        await asyncio.sleep(min(3 * self._took, 2))
-        for _ in range(round(0.25 / _POLL_SECONDS)):
-            await asyncio.sleep(_POLL_SECONDS)
-            if self._wishes(self._wanted) != self._wanted:
-                return
+        await asyncio.sleep(min(max(3 * self._took, _LEAST_SECONDS), 2))
+        await self._doorbell.wait(self._pause)
 
     def measure(self, tenants: Mapping[str, Tenant], cards: Sequence[Card]) -> list[Usage]:
         """Not for the event loop, since NVML can hang."""
@@ -84,7 +91,8 @@ class Meter:
         granted = [
             (uid, name) for uid, each in tenants.items() for name in each.record.containers()
         ]
-        self._wanted = self._wishes(granted)
+        if self._doorbell is not None:
+            self._doorbell.listen_to([self._store.folder, *map(self._store.folder_of, tenants)])
         rounds = {}
         for container in granted:
             with suppress(OSError):  # it has not started
@@ -102,13 +110,13 @@ class Meter:
             usages += self._usages(tenants[container[0]], container[1], on_cards, shown)
             if container in rounds:
                 self._tell(record, container[1], rounds[container], on_cards, shown)
-        if self._driver >= _FIRST_DRIVER_WITH_CGROUP_LIMITS:
+        if self.driver >= FIRST_DRIVER_WITH_CGROUP_LIMITS:
             self._limit_cgroups(tenants)
+        capped = {g.uuid for each in tenants.values() for g in each.record.grants if g.compute}
+        busy = any(self._cards[uuid].percent_besides(set()) for uuid in capped & shown.keys())
+        self._pause = _BUSY_SECONDS if busy else _CALM_SECONDS
         self._took = time.monotonic() - start
         return usages
-
-    def _wishes(self, containers: Iterable[_Container]) -> dict[_Container, int]:
-        return {each: readings_wanted(self._store.files(*each).usage) for each in containers}
 
     def _refresh(self, card: Card) -> bool:
         try:

@@ -38,7 +38,8 @@ def to_be_made(grants: Grants) -> bool:
 class MigSpecs:
     """Ours go in the last of `folders`. With no `cdi_kind` they only set NVIDIA's variable."""
 
-    def __init__(self, folders: Sequence[Path], cdi_kind: str | None) -> None:
+    def __init__(self, folders: Sequence[Path], cdi_kind: str | None, prefix: str = "") -> None:
+        self._prefix = prefix
         self._folders = folders
         self._cdi_kind = cdi_kind
 
@@ -76,7 +77,7 @@ class MigSpecs:
                     raise InputError(f"NVML does not tell the device number of {grant.uuid}")
                 nodes += device_nodes(minor, access)
         if self._cdi_kind is None:
-            return {"env": [f"{VISIBLE}={','.join(uuids)}"]}
+            return {"env": [f"{VISIBLE}={','.join(self._prefix + uuid for uuid in uuids)}"]}
         # With their numbers, since the host need not have these nodes yet.
         described = ({"type": "c", "fileMode": 0o666, **n._asdict()} for n in dict.fromkeys(nodes))
         return {"deviceNodes": list(described)}

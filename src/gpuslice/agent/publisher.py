@@ -1,6 +1,6 @@
 """Keeping the API server's picture of this node true: inventory, labels, assignments, heartbeat.
 
-Usage rides on the heartbeat, so it costs no write and wakes nobody who watches nodes or pods.
+Reports ride on the heartbeat, so they cost no write and wake nobody who watches nodes or pods.
 """
 
 import asyncio
@@ -14,16 +14,14 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from gpuslice.agent.guard import Guard
-from gpuslice.core.usage import NodeUsage
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
     AGENT_LEASE_LABEL,
     ASSIGNMENT,
     INVENTORY,
-    USAGE,
     MadeInstances,
-    usage_text,
+    may_replace,
 )
 from gpuslice.kube.api import NODES, Api, ApiError, leases_path, pod_path
 from gpuslice.kube.objects import KubeNode, Metadata
@@ -44,7 +42,7 @@ class Publisher:
         node: str,
         namespace: str,
         made: Callable[[], MadeInstances | None] = lambda: None,
-        usage: Callable[[], NodeUsage | None] = lambda: None,
+        reports: Callable[[], dict[str, str]] = dict,
     ) -> None:
         self.node: KubeNode | None = None
         # As we last derived them, which tells ours from others'. None leaves labels alone.
@@ -53,7 +51,7 @@ class Publisher:
         self._guard = guard
         self._name = node
         self._made = made
-        self._usage = usage
+        self._reports = reports
         self._leases = leases_path(namespace)
         self._woken = asyncio.Event()
         self._serving = False
@@ -144,7 +142,7 @@ class Publisher:
     async def _annotate(self, path: str, seen: Metadata, key: str, text: str) -> None:
         version, written = self._written.get(seen.uid, (None, None))
         current = written if version == seen.resource_version else seen.annotations.get(key)
-        if current != text:
+        if current != text and may_replace(seen, key):
             await self._api.annotate(path, seen.uid, {key: text})
             self._written[seen.uid] = (seen.resource_version, text)
 
@@ -157,6 +155,7 @@ class Publisher:
             "metadata": {
                 "name": self._name,
                 "labels": {AGENT_LEASE_LABEL: "true"},
+                "annotations": self._reports(),
                 "ownerReferences": [{**owner, "uid": self.node.metadata.uid}],
             },
             "spec": {
@@ -165,8 +164,6 @@ class Publisher:
                 "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             },
         }
-        if (usage := self._usage()) is not None:
-            lease["metadata"]["annotations"] = {USAGE: usage_text(usage)}
         try:
             await self._api.patch(f"{self._leases}/{self._name}", lease)
         except ApiError as error:

@@ -56,17 +56,17 @@ def _limiter_files(pods: Path, uid: str, container: str) -> LimiterFiles:
 
 class RecordStore:
     def __init__(self, state_dir: Path) -> None:
-        self._folder = state_dir / "pods"
+        self.folder = state_dir / "pods"
 
     def folder_of(self, uid: str) -> Path:
-        return self._folder / uid
+        return self.folder / uid
 
     def files(self, uid: str, container: str) -> LimiterFiles:
-        return _limiter_files(self._folder, uid, container)
+        return _limiter_files(self.folder, uid, container)
 
     def load(self) -> list[Record]:
         records = []
-        for path in sorted(self._folder.glob("*/record.json")):
+        for path in sorted(self.folder.glob("*/record.json")):
             try:
                 records.append(stored.decode(path.read_bytes(), Record, str(path)))
             except stored.NewerFormat:
@@ -77,7 +77,7 @@ class RecordStore:
 
     def save(self, record: Record) -> None:
         # Private, because the usage files below must be writable by any user in a container.
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder = self.folder_of(record.uid)
         folder.mkdir(exist_ok=True)
         stored.write_atomically(folder / "record.json", stored.encode(record).encode())

@@ -12,6 +12,9 @@ from typing import Any, NoReturn, TypeVar
 from gpuslice.agent import processes
 from gpuslice.agent.admission import Admission
 from gpuslice.agent.backstop import Backstop
+from gpuslice.agent.checks.findings import FINDINGS, NodeFindings
+from gpuslice.agent.checks.node import node_findings
+from gpuslice.agent.checks.settings import NodeSettings
 from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.guard import Guard
 from gpuslice.agent.handover import Handovers
@@ -28,6 +31,8 @@ from gpuslice.agent.steering import Steering
 from gpuslice.agent.survey import SURVEY_SECONDS, CardSettings, Surveyor
 from gpuslice.agent.takeover import Takeover
 from gpuslice.agent.usage_log import UsageLog
+from gpuslice.agent.watchdog import die_if_stalled
+from gpuslice.agent.ways import ByCdi, ByDevices, ByVariable, Way
 from gpuslice.core.cards import TopologyPolicy
 from gpuslice.core.errors import InputError
 from gpuslice.core.policies import Policy
@@ -36,7 +41,7 @@ from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
 from gpuslice.hardware import nvml
 from gpuslice.hardware.warnings import warn_once
-from gpuslice.kube.annotations import Inventory, read_inventory
+from gpuslice.kube.annotations import USAGE, Inventory, may_replace, read_inventory, usage_text
 from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
 from gpuslice.kube.listening import Address
 from gpuslice.kube.monitoring import monitoring
@@ -50,23 +55,27 @@ log = logging.getLogger(__name__)
 
 _LINGERING_POLL_SECONDS = 0.2
 _DRIVER_RETRY_SECONDS = 10.0
+_CHECK_SECONDS = 120.0
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     node: str
-    cdi_kind: str | None  # None hands cards over in NVIDIA_VISIBLE_DEVICES
+    way: Way
     cdi_dirs: tuple[Path, ...]
     cards: CardSettings
     state_dir: Path
     kubelet_dir: Path
+    host_root: Path
     topology_policy: TopologyPolicy | None  # None reads it from kubelet
     policy: Policy
     namespace: str
     burst: bool
     over_limit_grace_seconds: int
     evict_over_limit: bool
+    evict_by_mark: bool
+    watchdog_seconds: int
     node_labels: bool
     passthrough: dict[str, str] | None  # the names of PCI device IDs, if it is on
     metrics_address: Address | None
@@ -101,6 +110,12 @@ async def _share(settings: Settings, metrics: AgentMetrics) -> None:
             await api.close()
 
 
+def _mig_specs(settings: Settings) -> MigSpecs:
+    way = settings.way
+    kind = way.kind if isinstance(way, ByCdi) else None
+    return MigSpecs(settings.cdi_dirs, kind, way.prefix if isinstance(way, ByVariable) else "")
+
+
 class _Agent:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
@@ -110,22 +125,25 @@ class _Agent:
         kubelet = Kubelet(settings.kubelet_dir)
         guard = Guard(settings.node, store, settings.policy, processes.pods_with_processes)
         self._guard = guard
-        self._handovers = Handovers(settings.state_dir, store, settings.cdi_kind, settings.burst)
-        specs = MigSpecs(settings.cdi_dirs, settings.cdi_kind)
+        self._handovers = Handovers(settings.state_dir, store, settings.way, settings.burst)
+        specs = _mig_specs(settings)
         self._mig = mig = DynamicMig(settings.state_dir, specs, _BOOT_ID.read_text().strip())
         self._usage = usage = UsageLog(guard, time.monotonic)
         self._lease: Lease | None = None
+        self._findings: NodeFindings | None = None
         self._surveyor = Surveyor(guard, mig, settings.cards, self._changed.set, usage.see_cards)
         self._meter = Meter(store)
         grace = settings.over_limit_grace_seconds
-        self._backstop = Backstop(api, guard, grace, settings.evict_over_limit)
+        self._backstop = Backstop(
+            api, guard, grace, settings.evict_over_limit, settings.evict_by_mark
+        )
         self._publisher = Publisher(
             api,
             guard,
             settings.node,
             settings.namespace,
             mig.made,
-            lambda: None if usage.overtaken else usage.current(),
+            self._reports,
         )
         self._steering = Steering(
             api,
@@ -182,6 +200,9 @@ class _Agent:
             tasks.create_task(self._takeover.run(self._changed.set))
             tasks.create_task(self._publisher.run())
             tasks.create_task(self._plugin.run())
+            tasks.create_task(self._keep_checking())
+            if self._settings.watchdog_seconds:
+                tasks.create_task(die_if_stalled(self._settings.watchdog_seconds))
 
     def _recover(self, published: Inventory) -> None:
         self._guard.recover(published.lingering)
@@ -196,6 +217,30 @@ class _Agent:
             self._usage.recover(self._lease)
         if self._settings.node_labels:
             self._publisher.labels = node_labels(published.cards)
+
+    def _reports(self) -> dict[str, str]:
+        reports = {USAGE: usage_text(self._usage.current())}
+        if self._findings is not None:
+            reports[FINDINGS] = stored.encode(self._findings)
+        if (lease := self._lease) is None:
+            return reports
+        return {key: text for key, text in reports.items() if may_replace(lease.metadata, key)}
+
+    async def _keep_checking(self) -> NoReturn:
+        settings, way = self._settings, self._settings.way
+        while True:
+            node = NodeSettings(
+                cards=self._guard.cards,
+                driver=self._meter.driver,
+                cdi_kind=way.kind if isinstance(way, ByCdi) else None,
+                by_devices=isinstance(way, ByDevices),
+                cdi_dirs=settings.cdi_dirs,
+                kubelet_dir=settings.kubelet_dir,
+                host_root=settings.host_root,
+                topology_policy=settings.topology_policy,
+            )
+            self._findings = await asyncio.to_thread(node_findings, node)
+            await asyncio.sleep(_CHECK_SECONDS)
 
     def _watches(self) -> tuple[Watch[Any], ...]:
         name, guard = self._settings.node, self._guard

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from gpuslice.agent import processes
 from gpuslice.agent.dynamic_mig import DynamicMig
-from gpuslice.agent.events import Event, post_on_node
 from gpuslice.agent.guard import Guard
 from gpuslice.agent.health import Check, Health
 from gpuslice.agent.records import Record
@@ -24,6 +23,7 @@ from gpuslice.hardware.xids import Xids
 from gpuslice.kube import marks
 from gpuslice.kube.annotations import CORDONED_CARDS, DYNAMIC_MIG
 from gpuslice.kube.api import Api
+from gpuslice.kube.events import Event, post_on_node
 from gpuslice.kube.objects import KubeNode
 from gpuslice.kube.service import woken
 

@@ -18,8 +18,6 @@ _STALE_SECONDS = 15  # NVML has hung, and the last figures must not pass for tod
 
 class UsageLog:
     def __init__(self, guard: Guard, clock: Callable[[], float]) -> None:
-        # The Lease holds a later gpuslice's report, which must be left as it is.
-        self.overtaken = False
         self._guard = guard
         self._clock = clock
         self._history = History()
@@ -32,7 +30,6 @@ class UsageLog:
         try:
             self._history = History(read_node_usage(lease))
         except stored.UnreadableRecord as error:
-            self.overtaken = isinstance(error, stored.NewerFormat)
             log.warning("%s; earlier peaks are not known", error)
         self.see([])
 

@@ -6,7 +6,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpuslice.cli.options import AliyunUnit, Dialects, NamespaceDialects, address
+from gpuslice.cli.options import (
+    AliyunUnit,
+    Dialects,
+    Handover,
+    NamespaceDialects,
+    Tolerate,
+    address,
+)
 from gpuslice.cli.output import log_as_service
 from gpuslice.core import units
 from gpuslice.core.cards import DEFAULT_TENANTS, TopologyPolicy
@@ -29,8 +36,25 @@ def _metrics_address(text: str | None) -> tuple[str, int] | None:
 
 
 def scheduler(
-    tls_cert: Annotated[Path, typer.Option(metavar="FILE", help="The webhook's certificate.")],
-    tls_key: Annotated[Path, typer.Option(metavar="FILE", help="Its private key.")],
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The webhook's certificate.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    tls_secret: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="In the place of those, issue and renew certificates in this Secret, for the "
+            "Service and the MutatingWebhookConfiguration of the same name.",
+        ),
+    ] = None,
+    leader_lease: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Place pods only while the kube-scheduler on this host holds this Lease.",
+        ),
+    ] = None,
     webhook_address: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where the API server reaches the webhook.")
     ] = "0.0.0.0:8443",
@@ -51,6 +75,13 @@ def scheduler(
     dialects: Dialects = "all",
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
+    tolerate: Tolerate = None,
+    runtime_class: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For GPU pods that name no RuntimeClass.")
+    ] = None,
+    evict_marked: Annotated[
+        bool, typer.Option("--evict-marked", help="Evict the pods that agents mark for it.")
+    ] = False,
 ) -> None:
     """Serve the admission webhook and the kube-scheduler extender."""
     from gpuslice.dialects.switches import Switches
@@ -58,18 +89,30 @@ def scheduler(
     from gpuslice.scheduler.service import Settings, serve
 
     settings = Settings(
-        tls_cert=tls_cert,
-        tls_key=tls_key,
+        tls=_tls(tls_cert, tls_key, tls_secret),
+        leader_lease=leader_lease,
+        runtime_class=runtime_class,
+        evicts=evict_marked,
         webhook_address=address("--webhook-address", webhook_address),
         extender_address=address("--extender-address", extender_address),
         metrics_address=_metrics_address(metrics_address),
         scheduler_name=scheduler_name,
         policy=policy_named(policy),
         namespace=namespace,
-        switches=Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit),
+        switches=Switches.from_flags(
+            dialects, namespace_dialects or [], aliyun_unit, tolerate or []
+        ),
     )
     log_as_service()
     run_service(serve(settings))
+
+
+def _tls(certificate: Path | None, key: Path | None, secret: str | None) -> tuple[Path, Path] | str:
+    if certificate and key and not secret:
+        return certificate, key
+    if secret and not (certificate or key):
+        return secret
+    raise InputError("give --tls-cert with --tls-key, or else --tls-secret")
 
 
 def agent(
@@ -77,9 +120,16 @@ def agent(
         str | None, typer.Option(envvar="NODE_NAME", help="This node. Default: the host name.")
     ] = None,
     handover: Annotated[
-        Literal["cdi", "env"],
-        typer.Option(help="Hand cards over as CDI devices, or in NVIDIA_VISIBLE_DEVICES."),
+        Handover,
+        typer.Option(
+            help="Hand cards over as CDI devices, in NVIDIA_VISIBLE_DEVICES, there as CDI devices "
+            "that NVIDIA's runtime describes itself, or as device nodes with --driver-folder."
+        ),
     ] = "cdi",
+    driver_folder: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="The host's folder to mount at /usr/local/nvidia."),
+    ] = Path("/home/kubernetes/bin/nvidia"),
     cdi_kind: Annotated[
         str, typer.Option(help="The CDI kind whose devices are named by card UUID.")
     ] = "nvidia.com/gpu",
@@ -137,6 +187,15 @@ def agent(
     kubelet_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="Holds device-plugins/ and pod-resources/.")
     ] = Path("/var/lib/kubelet"),
+    host_root: Annotated[
+        Path,
+        typer.Option(
+            metavar="DIR",
+            envvar="GPUSLICE_HOST_ROOT",
+            readable=False,
+            help="Where the host's files are, for the checks that `gpuslice doctor` shows.",
+        ),
+    ] = Path("/"),
     burst: Annotated[
         bool,
         typer.Option(
@@ -155,6 +214,22 @@ def agent(
     evict_over_limit: Annotated[
         bool, typer.Option("--evict-over-limit", help="Also evict such a container's pod.")
     ] = False,
+    evict_by: Annotated[
+        Literal["agent", "scheduler"],
+        typer.Option(
+            help="With scheduler, the agent only marks the pod; see --evict-marked there."
+        ),
+    ] = "agent",
+    watchdog: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=3600,
+            metavar="SECONDS",
+            help="Be killed after stalling this long, since kubelet admits no pod while it waits "
+            "for an answer. 0 is never.",
+        ),
+    ] = 15,
     node_labels: Annotated[
         bool, typer.Option(help="Set the nvidia.com/gpu.* labels that the node lacks.")
     ] = True,
@@ -163,6 +238,7 @@ def agent(
     namespace: _Namespace = "gpuslice",
 ) -> None:
     """Publish this node's cards and hand them to containers."""
+    from gpuslice.agent import ways
     from gpuslice.agent.passthrough import resource_names
     from gpuslice.agent.service import Settings, serve
     from gpuslice.agent.survey import CardSettings
@@ -174,9 +250,15 @@ def agent(
         raise InputError(f"--headroom: {error}") from error
     if (passthrough_name or pci_ids) and not passthrough:
         raise InputError("--passthrough-name and --pci-ids need --passthrough beside them")
+    by_name: dict[str, ways.Way] = {
+        "cdi": ways.ByCdi(cdi_kind),
+        "env": ways.ByVariable(),
+        "runtime-cdi": ways.ByVariable(ways.RUNTIME_CDI_PREFIX),
+        "devices": ways.ByDevices(driver_folder.absolute()),
+    }
     settings = Settings(
         node=node_name or socket.gethostname().lower(),
-        cdi_kind=cdi_kind if handover == "cdi" else None,
+        way=by_name[handover],
         cdi_dirs=tuple(cdi_dir or (Path("/etc/cdi"), Path("/var/run/cdi"))),
         cards=CardSettings(
             headroom_mib=headroom_mib,
@@ -188,9 +270,12 @@ def agent(
         passthrough=resource_names(pci_ids, passthrough_name or []) if passthrough else None,
         state_dir=state_dir.absolute(),
         kubelet_dir=kubelet_dir.absolute(),
+        host_root=host_root,
         burst=burst,
         over_limit_grace_seconds=over_limit_grace,
         evict_over_limit=evict_over_limit,
+        evict_by_mark=evict_by == "scheduler",
+        watchdog_seconds=watchdog,
         node_labels=node_labels,
         metrics_address=_metrics_address(metrics_address),
         policy=policy_named(policy),

@@ -11,6 +11,7 @@ from gpuslice.cli.options import (
     NamespaceDialects,
     Output,
     Simulate,
+    Tolerate,
 )
 from gpuslice.cli.origin import (
     DEFAULT_SUGGEST_AFTER,
@@ -51,6 +52,7 @@ def explain(
     dialects: Dialects = "all",
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
+    tolerate: Tolerate = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Say why a pod waits and what would make it fit, or what it got and uses.
@@ -66,7 +68,7 @@ def explain(
     from gpuslice.overview.lookup import about_manifest, about_pod
 
     chosen_policy = policy_named(policy)
-    switches = Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit)
+    switches = Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit, tolerate or [])
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
     if namespace is not None and not re.fullmatch(_NAME, namespace):
         raise InputError(f"--namespace is {namespace!r}, which is not the name of one")

@@ -3,7 +3,14 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import AliyunUnit, ClusterFiles, Dialects, NamespaceDialects, Output
+from gpuslice.cli.options import (
+    AliyunUnit,
+    ClusterFiles,
+    Dialects,
+    NamespaceDialects,
+    Output,
+    Tolerate,
+)
 from gpuslice.cli.output import Format, say
 from gpuslice.core.policies import DEFAULT_POLICY, POLICIES, policy_named
 
@@ -18,6 +25,7 @@ def plan(
     dialects: Dialects = "all",
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
+    tolerate: Tolerate = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Show where pods would go, changing nothing.
@@ -31,7 +39,7 @@ def plan(
     from gpuslice.offline.plan import plan as make_plan
 
     chosen_policy = policy_named(policy)
-    switches = Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit)
+    switches = Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit, tolerate or [])
     snapshot = take_snapshot(cluster or [])
     notes = snapshot.notes()
     templates = []

@@ -133,6 +133,7 @@ class Ledger:
         self, nodes: Iterable[Node] = (), bookings: Mapping[str, Booking] | None = None
     ) -> None:
         self.turnover = Turnover()
+        self.holders = 0  # bookings with cards
         self._nodes = {node.name: node for node in nodes}
         self._bookings: dict[str, Booking] = {}
         self._totals: dict[str, _Totals] = {}
@@ -206,6 +207,7 @@ class Ledger:
             del self._charges[booking.namespace]
 
     def _count(self, key: str, booking: Booking, sign: int) -> None:
+        self.holders += sign if booking.grants else 0
         if booking.namespace and booking.grants:
             self._charge(booking, sign)
         if (totals := self._totals.get(booking.node)) is None:

@@ -7,7 +7,7 @@ from gpuslice.core.errors import InputError
 from gpuslice.core.policies import policy_named
 from gpuslice.core.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request, Role
 from gpuslice.dialects.fields import Dialect, hint, names, number
-from gpuslice.kube.annotations import ASSIGNMENT, RETRY, USAGE_SOURCE
+from gpuslice.kube.annotations import ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE
 from gpuslice.kube.objects import Container, Pod
 
 PREFIX = "gpuslice.io/"
@@ -25,6 +25,7 @@ ISOLATION = PREFIX + "isolation"
 POLICY = PREFIX + "policy"
 ALIYUN_UNIT = PREFIX + "aliyun-unit"
 ANNOTATIONS = (MODELS, EXCLUDE_MODELS, CARDS, EXCLUDE_CARDS, NUMA, ISOLATION, POLICY, ALIYUN_UNIT)
+_WRITTEN_BY_US = (ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE)
 
 
 def _request(_: Pod, container: Container, role: Role) -> Request | None:
@@ -69,7 +70,7 @@ def options(annotations: Mapping[str, str]) -> PodRequest:
 
 def _check_annotations(annotations: Mapping[str, str]) -> None:
     for key in annotations:
-        if key.startswith(PREFIX) and key not in (*ANNOTATIONS, ASSIGNMENT, RETRY, USAGE_SOURCE):
+        if key.startswith(PREFIX) and key not in (*ANNOTATIONS, *_WRITTEN_BY_US):
             raise InputError(
                 f"{key} is not an annotation that gpuslice knows{hint(key, ANNOTATIONS)}"
             )

@@ -10,7 +10,7 @@ from gpuslice.core.errors import InputError, InvalidRequest
 from gpuslice.core.units import is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia
 from gpuslice.dialects.pods import FOREIGN, dialect_of, foreign_limits
-from gpuslice.kube.objects import Pod
+from gpuslice.kube.objects import Pod, Toleration
 
 _NAMES = frozenset(dialect.name for dialect in FOREIGN)
 
@@ -20,16 +20,25 @@ class Switches:
     served: frozenset[str] = _NAMES
     by_namespace: Mapping[str, frozenset[str]] = field(default_factory=dict)
     aliyun_unit: str = aliyun.DEFAULT_UNIT
+    tolerated: tuple[str, ...] = ()  # the taints of GPU nodes, by key
 
     @classmethod
-    def from_flags(cls, dialects: str, by_namespace: Iterable[str], aliyun_unit: str) -> Self:
+    def from_flags(
+        cls,
+        dialects: str,
+        by_namespace: Iterable[str],
+        aliyun_unit: str,
+        tolerated: Iterable[str] = (),
+    ) -> Self:
         exceptions = {}
         for text in by_namespace:
             namespace, equals, names = text.partition("=")
             if not (namespace.strip() and equals):
                 raise InputError(f"--namespace-dialects is {text!r}; write it like ml=hami,kai")
             exceptions[namespace.strip()] = _listed("--namespace-dialects", names)
-        return cls(_listed("--dialects", dialects), exceptions, aliyun_unit)
+        return cls(
+            _listed("--dialects", dialects), exceptions, aliyun_unit, tuple(filter(None, tolerated))
+        )
 
     def left_to(self, pod: Pod) -> str | None:
         """The other system whose pod this is to stay. Raises InvalidRequest if it asks us too."""
@@ -45,6 +54,11 @@ class Switches:
                     )
             return None
         return kai.DIALECT.name if kai.is_reservation(pod) else next(iter(off), None)
+
+    def tolerations_for(self, pod: Pod) -> list[Toleration]:
+        """Those that a GPU pod lacks. Kubernetes adds one only for a resource that it names."""
+        wanted = (Toleration(key, "Exists", effect="NoSchedule") for key in self.tolerated)
+        return [each for each in wanted if each not in pod.spec.tolerations]
 
     def stamped(self, pod: Pod) -> Pod:
         """With annotations for what its request leaves open and must not change later."""

@@ -43,6 +43,16 @@ def decode(text: str | bytes, shape: type[T], source: str) -> T:
         raise UnreadableRecord(f"{source} is unreadable: {error}") from error
 
 
+def refuse_if_newer(text: str | None, source: str) -> None:
+    """Before replacing what is there. What is merely unreadable may be replaced."""
+    try:
+        decode(text or "", _Envelope, source)
+    except NewerFormat:
+        raise
+    except UnreadableRecord:
+        return
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".new-")
     try:

@@ -16,6 +16,7 @@ from gpuslice.core.mig import Profile
 from gpuslice.core.units import MIB, mib_up
 from gpuslice.core.usage import CardUsage, TenantUsage
 from gpuslice.hardware import sysfs
+from gpuslice.hardware.driver_root import load_nvml
 from gpuslice.hardware.nvml_calls import FAILURES, dispensable, optional
 from gpuslice.hardware.nvml_links import read_links
 from gpuslice.hardware.nvml_mig import read_mig
@@ -63,6 +64,7 @@ class _Memory(Struct, frozen=True):
 
 @contextmanager
 def session() -> Iterator[None]:
+    load_nvml()
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:

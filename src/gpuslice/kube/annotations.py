@@ -1,5 +1,7 @@
 """The annotations we write on nodes and pods. docs/formats.md describes them."""
 
+import logging
+from functools import lru_cache
 from typing import TypeVar
 
 from msgspec import Struct
@@ -12,7 +14,7 @@ from gpuslice.core.mig import Instance
 from gpuslice.core.requests import CpuWish
 from gpuslice.core.usage import NodeUsage
 from gpuslice.files import stored
-from gpuslice.kube.objects import KubeNode, Lease, Pod
+from gpuslice.kube.objects import KubeNode, Lease, Metadata, Pod
 
 T = TypeVar("T")
 
@@ -20,6 +22,7 @@ INVENTORY = "gpuslice.io/inventory"
 ASSIGNMENT = "gpuslice.io/assignment"
 USAGE_SOURCE = "gpuslice.io/usage-source"
 USAGE = "gpuslice.io/usage"
+EVICT = "gpuslice.io/evict"
 RETRY = "gpuslice.io/retry"
 STEER = "gpuslice.io/steer"
 STEERED = "gpuslice.io/steered"
@@ -111,6 +114,22 @@ def read_assignment(pod: Pod) -> Assignment | None:
     return stored.decode(text, Assignment, f"{ASSIGNMENT} on pod {pod.full_name}")
 
 
+def may_replace(metadata: Metadata, key: str) -> bool:
+    """Not what a later gpuslice has written, as happens in the middle of an upgrade."""
+    try:
+        stored.refuse_if_newer(metadata.annotations.get(key), f"{key} on {metadata.name}")
+    except stored.NewerFormat as error:
+        _warn_of(str(error))
+        return False
+    return True
+
+
+@lru_cache(maxsize=256)
+def _warn_of(message: str) -> None:
+    """Once, though it is met at every round."""
+    logging.getLogger(__name__).warning("%s", message)
+
+
 def read_node_usage(lease: Lease) -> NodeUsage | None:
     text = lease.metadata.annotations.get(USAGE)
     if text is None:
@@ -130,5 +149,8 @@ def read_from_lease(lease: Lease, key: str, shape: type[T]) -> T | None:
     """None too if it is unreadable: whoever waits for it then gives up in time."""
     try:
         return stored.decode(lease.metadata.annotations.get(key, ""), shape, key)
+    except stored.NewerFormat as error:
+        _warn_of(str(error))
+        return None
     except stored.UnreadableRecord:
         return None

@@ -5,6 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, NoReturn, TypeVar
 
@@ -29,15 +30,29 @@ class _Follower(ABC, Generic[T]):
     selector: Mapping[str, str] = field(default_factory=dict)
     listed: asyncio.Event = field(default_factory=asyncio.Event)
     on_error: Callable[[ApiError], None] | None = None  # in the place of a warning in the log
+    _wanting_a_list: list[asyncio.Event] = field(default_factory=list, init=False)
+    _following: asyncio.Timeout | None = field(default=None, init=False)
+
+    async def list_again(self) -> None:
+        """Returns once a list that was asked for after this call has been taken in."""
+        done = asyncio.Event()
+        self._wanting_a_list.append(done)
+        if self._following is not None and not self._following.expired():
+            self._following.reschedule(0)
+        await done.wait()
 
     async def run(self, api: Api) -> NoReturn:
         backoff = 0.25
         while True:
             try:
+                served = len(self._wanting_a_list)
                 version = await self._list(api)
                 self.listed.set()
+                for _ in range(served):
+                    self._wanting_a_list.pop(0).set()
                 backoff = 0.25
-                await self._follow(api, version)
+                if not self._wanting_a_list:
+                    await self._follow_until_interrupted(api, version)
             except ApiError as error:
                 if self.on_error is None:
                     log.warning("watching %s: %s", self.path, error)
@@ -52,6 +67,14 @@ class _Follower(ABC, Generic[T]):
 
     def _saw(self, item: T) -> None:
         """Before each event's callback."""
+
+    async def _follow_until_interrupted(self, api: Api, version: str) -> None:
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._following:
+                    await self._follow(api, version)
+        finally:
+            self._following = None
 
     async def _follow(self, api: Api, version: str) -> None:
         relist_at = time.monotonic() + _RELIST_SECONDS

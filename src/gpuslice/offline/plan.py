@@ -72,12 +72,20 @@ class Planner:
 
     def pods(self, templates: Iterable[PodTemplate]) -> Iterator[Pod]:
         for template in templates:
+            pod = self._with_tolerations(template.pod)
             if not template.on_every_node:
-                yield template.pod
+                yield pod
                 continue
             for name in self.candidates(template.pod)[0]:
-                pod = with_suffix(template.pod, name)
-                yield replace(pod, spec=replace(pod.spec, node_name=name))
+                yield replace(with_suffix(pod, name), spec=replace(pod.spec, node_name=name))
+
+    def _with_tolerations(self, pod: Pod) -> Pod:
+        """Those that the webhook would add."""
+        with suppress(InvalidRequest):
+            if (added := self._switches.tolerations_for(pod)) and pod_request(pod).requests:
+                tolerations = [*pod.spec.tolerations, *added]
+                return replace(pod, spec=replace(pod.spec, tolerations=tolerations))
+        return pod
 
     def add(self, pod: Pod, key: str, subject: str | None = None) -> Outcome:
         outcome = self.judge(pod, subject or f"pod {pod.full_name}")

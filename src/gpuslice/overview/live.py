@@ -92,7 +92,7 @@ class LiveCluster:
                     continue
                 if mirror in (self._nodes, self._pods):
                     if error.status == _FORBIDDEN:
-                        raise Forbidden(f"{error}. deploy/viewer.yaml has the rights to ask for")
+                        raise Forbidden(f"{error}. Ask for the role gpuslice-viewer")
                     raise InputError(f"{error}. To work from a file, give --cluster FILE")
                 if error.status == _FORBIDDEN:
                     task.cancel()

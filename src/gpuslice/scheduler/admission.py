@@ -13,7 +13,7 @@ from gpuslice.dialects.pods import FOREIGN, pod_request
 from gpuslice.dialects.quotas import Quotas
 from gpuslice.dialects.records.hami import ALLOCATED
 from gpuslice.dialects.switches import Switches
-from gpuslice.kube.annotations import ASSIGNMENT
+from gpuslice.kube.annotations import ASSIGNMENT, EVICT
 from gpuslice.kube.objects import NodeSelector, Pod, Requirement, SelectorTerm
 
 _MIRROR = "kubernetes.io/config.mirror"
@@ -34,6 +34,7 @@ class Rules:
     switches: Switches = field(default_factory=Switches)
     quotas: Quotas = field(default_factory=Quotas)
     quotas_are_known: Callable[[], bool] = lambda: True
+    runtime_class: str | None = None  # for GPU pods that name none
 
 
 def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
@@ -41,6 +42,7 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     annotations = pod.metadata.annotations
     # Either would count as the record of a pod that has been placed.
     admission = Admission(_removals(pod, ASSIGNMENT) + _removals(pod, ALLOCATED))
+    admission.patch += _removals(pod, EVICT)
     # A mirror pod only reports a static pod, which kubelet runs as its file says.
     if _MIRROR in annotations or rules.switches.left_to(pod):
         return admission
@@ -55,6 +57,11 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     if pod.spec.node_name:
         admission.patch += _pin_by_affinity(pod, original["spec"])
         admission.warnings.append("nodeName became a node affinity, so that the pod can wait")
+    elif added := rules.switches.tolerations_for(pod):
+        tolerations = [*(original["spec"].get("tolerations") or []), *msgspec.to_builtins(added)]
+        admission.patch.append(_set(tolerations, "spec", "tolerations"))
+    if rules.runtime_class and not original["spec"].get("runtimeClassName"):
+        admission.patch.append(_set(rules.runtime_class, "spec", "runtimeClassName"))
     named = pod.spec.scheduler_name
     if pod.spec.node_name or named in _REPLACED_SCHEDULERS:
         admission.patch.append(_set(rules.scheduler_name, "spec", "schedulerName"))

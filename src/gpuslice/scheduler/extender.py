@@ -171,8 +171,13 @@ class Extender:
             raise
         self._books.advance(uid, Stage.BOUND)
 
-    def see_unbound(self, pod: Pod) -> None:
-        self._nominator.see(self._unbound.see(pod, self._books.clock()))
+    def see_unbound(self, pod: Pod, standing_by: bool = False) -> None:
+        """A standby is asked about no pod, so its policy learns from those that it sees."""
+        unbound = self._unbound.see(pod, self._books.clock())
+        self._nominator.see(unbound)
+        if standing_by and takes_slots(pod):
+            with suppress(InvalidRequest):
+                self._chooser.learn(unbound)
 
     def see_listed_unbound(self, pod: Pod) -> None:
         """It may have been refused before a restart, and still be waiting for us."""

@@ -16,8 +16,10 @@ from gpuslice.kube.service import woken
 from gpuslice.kube.watch import PagedWatch, Watch
 from gpuslice.scheduler.books import Books
 from gpuslice.scheduler.chooser import Chooser
+from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.extender import Extender
 from gpuslice.scheduler.heartbeats import Heartbeats
+from gpuslice.scheduler.leadership import Leadership
 from gpuslice.scheduler.nomination_writer import NominationWriter
 from gpuslice.scheduler.nominator import Nominator
 from gpuslice.scheduler.relearning import Sample
@@ -28,19 +30,25 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _GATHER_SECONDS = 0.02
+_CATCH_UP_SECONDS = 15.0
 _NUDGES_AT_ONCE = 16
 _TURNED_AWAY = ("UnexpectedAdmissionError", "TopologyAffinityError")
 
 
 class Scheduler:
-    def __init__(self, api: Api, name: str, policy: Policy, namespace: str) -> None:
+    def __init__(
+        self, api: Api, name: str, policy: Policy, namespace: str, host: str | None = None
+    ) -> None:
+        """With the `host` name of its kube-scheduler it is a replica, and leads when that does."""
+        self._ready = asyncio.Event()
+        self.leadership = None if host is None else Leadership(host, self._catch_up)
+        self.evictions = Evictions(api, self.leads)
         self._api = api
         self._name = name
-        self._ready = False
         self._roomier: set[str] = set()
         self._room_appeared = asyncio.Event()
         self._sample: Sample | None = Sample()
-        self._writes = writes = Writes(api, namespace)
+        self._writes = writes = Writes(api, namespace, self.leadership)
         self.books = books = Books(time.monotonic, self._note_room)
         self._heartbeats = heartbeats = Heartbeats(time.monotonic, self._note_room)
         self._placer = Placer(books.ledger, policy)
@@ -48,7 +56,7 @@ class Scheduler:
         chooser = Chooser(books, self._placer, heartbeats.live)
         has_work = asyncio.Event()
         self._nominator = Nominator(books, chooser, has_work.set)
-        self.nominations = NominationWriter(api, self._nominator, has_work)
+        self.nominations = NominationWriter(api, self._nominator, has_work, self.leads)
         self.extender = Extender(books, chooser, self._nominator, writes.bind, self._steerer)
         self._watches = (
             PagedWatch(
@@ -87,7 +95,19 @@ class Scheduler:
         )
 
     def is_ready(self) -> bool:
-        return self._ready
+        return self._ready.is_set()
+
+    def leads(self) -> bool:
+        return self.is_ready() and (self.leadership is None or self.leadership.leads())
+
+    async def before_filter(self) -> None:
+        if self.leadership is not None and not self.leadership.leads():
+            await self.leadership.wait(_CATCH_UP_SECONDS)
+        await self.nominations.pace()
+
+    async def _catch_up(self) -> None:
+        await self._ready.wait()
+        await asyncio.gather(*(watch.list_again() for watch in self._watches))
 
     def live_agents(self) -> Set[str]:
         return self._heartbeats.live()
@@ -104,7 +124,7 @@ class Scheduler:
             self._placer.catch_up()
             # Each full collection would otherwise pause for the whole ledger, which has no cycles.
             gc.freeze()
-            self._ready = True
+            self._ready.set()
             log.info("ready, with %d nodes that have cards", len(self.books.kubelets))
             tasks.create_task(self.nominations.run())
             while True:
@@ -112,7 +132,8 @@ class Scheduler:
                 self.books.expire()
                 self._nominator.expire()
                 self._placer.catch_up()  # so that changes do not pile up for one filter call
-                await self._wake_waiters()
+                if self.leads():
+                    await self._wake_waiters()
                 await asyncio.sleep(_GATHER_SECONDS)  # one round then serves many events
 
     def _see_nodes(self, nodes: Sequence[KubeNode]) -> None:
@@ -156,6 +177,7 @@ class Scheduler:
         if self._sample is not None:
             self._sample.offer(pods)
         for pod in pods:
+            self.evictions.see(pod)
             if self._is_ours_to_bind(pod):
                 self.extender.see_listed_unbound(pod)
             elif pod.spec.node_name or pod.finished:
@@ -164,6 +186,7 @@ class Scheduler:
     def _keep_only_pods(self, uids: Set[str], asked_at: float) -> None:
         self.books.end_list(uids, asked_at)
         self.extender.end_list(uids, asked_at)
+        self.evictions.keep_only(uids)
         self._roomier.update(self.books.kubelets)
 
     def _see_pod(self, pod: Pod) -> None:
@@ -171,13 +194,15 @@ class Scheduler:
         if turned_away and self.books.is_bound(pod.metadata.uid):
             self._heartbeats.doubt(pod.spec.node_name)
         self.books.see_pod(pod)
+        self.evictions.see(pod)
         if self._is_ours_to_bind(pod):
-            self.extender.see_unbound(pod)
+            self.extender.see_unbound(pod, standing_by=self.is_ready() and not self.leads())
         elif pod.spec.node_name or pod.finished:
             self.extender.forget_pod(pod.metadata.uid)
 
     def _forget_pod(self, pod: Pod) -> None:
         self.books.forget_pod(pod)
+        self.evictions.forget(pod.metadata.uid)
         self.extender.forget_pod(pod.metadata.uid)
 
     def _is_ours_to_bind(self, pod: Pod) -> bool:

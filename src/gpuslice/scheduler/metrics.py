@@ -3,7 +3,7 @@
 Cards and containers are left to the agents, so that a scrape grows only with the nodes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from prometheus_client import Metric
@@ -19,17 +19,25 @@ _BOUNDS = (*(str(float(bound)) for bound in BUCKET_SECONDS), "+Inf")
 
 
 class SchedulerMetrics:
-    def __init__(self, scheduler: Scheduler, decisions: Decisions) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        decisions: Decisions,
+        has_certificate: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._has_certificate = has_certificate
         self._scheduler = scheduler
         self._decisions = decisions
         self._oversold = _Oversold(scheduler.books.ledger)
 
     def is_ready(self) -> bool:
-        return self._scheduler.is_ready()
+        return self._scheduler.is_ready() and self._has_certificate()
 
     def collect(self) -> Iterator[Metric]:
         meaning = "1 once the scheduler has read the whole cluster."
         yield gauge("gpuslice_scheduler_ready", meaning, (), [((), self.is_ready())])
+        meaning = "1 on the replica that places pods."
+        yield gauge("gpuslice_scheduler_leading", meaning, (), [((), self._scheduler.leads())])
         yield from _about_decisions(self._decisions)
         if self.is_ready():
             yield from self._about_cluster()
@@ -41,6 +49,12 @@ class SchedulerMetrics:
             "Pods that were refused and wait for room.",
             (),
             [((), scheduler.extender.count_waiting())],
+        )
+        yield gauge(
+            "gpuslice_scheduler_booked_pods",
+            "Pods for which cards are booked or kept clear, bound or not.",
+            (),
+            [((), scheduler.books.ledger.holders)],
         )
         live = scheduler.live_agents()
         yield gauge(

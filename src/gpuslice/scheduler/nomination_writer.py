@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -19,7 +20,10 @@ _FORBIDDEN_REST_SECONDS = 300.0
 
 
 class NominationWriter:
-    def __init__(self, api: Api, nominator: Nominator, has_work: asyncio.Event) -> None:
+    def __init__(
+        self, api: Api, nominator: Nominator, has_work: asyncio.Event, leads: Callable[[], bool]
+    ) -> None:
+        self._leads = leads
         self._api = api
         self._nominator = nominator
         self._has_work = has_work
@@ -32,7 +36,8 @@ class NominationWriter:
             while True:
                 # Even with no rest due, this lets a filter call in between two nominations.
                 await asyncio.sleep(max(0, self._rest_until - time.monotonic()))
-                if self._in_flight < _AT_ONCE and (write := self._nominator.next_write()):
+                may_write = self._in_flight < _AT_ONCE and self._leads()
+                if may_write and (write := self._nominator.next_write()):
                     self._in_flight += 1
                     tasks.create_task(self._write(*write))
                 else:

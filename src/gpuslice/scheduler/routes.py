@@ -15,6 +15,7 @@ from gpuslice.scheduler.admission import Rules, admit
 from gpuslice.scheduler.chooser import Reason, Refused
 from gpuslice.scheduler.decisions import Decisions, Outcome, Verb
 from gpuslice.scheduler.extender import Extender
+from gpuslice.scheduler.leadership import NOT_LEADING
 
 T = TypeVar("T")
 
@@ -87,8 +88,12 @@ def extender_app(
     is_ready: Callable[[], bool],
     pace: Callable[[], Awaitable[None]] | None = None,
     decisions: Decisions | None = None,
+    leads: Callable[[], bool] = lambda: True,
 ) -> web.Application:
     counts = decisions or Decisions()
+
+    def why_not() -> str | None:
+        return _NOT_READY if not is_ready() else None if leads() else NOT_LEADING
 
     def route(verb: Verb, handler: Handler) -> web.RouteDef:
         async def timed(request: web.Request) -> web.StreamResponse:
@@ -99,11 +104,11 @@ def extender_app(
 
     async def filter_nodes(request: web.Request) -> web.Response:
         asked = await _body(request, _FilterArguments)
-        if not is_ready():
-            counts.refusals[Reason.NOT_READY] += 1
-            return _json({"Error": _NOT_READY})
         if pace is not None:
             await pace()
+        if reason := why_not():
+            counts.refusals[Reason.NOT_READY] += 1
+            return _json({"Error": reason})
         try:
             return _json({"NodeNames": extender.filter(asked.pod, asked.node_names)})
         except InvalidRequest as error:
@@ -129,8 +134,8 @@ def extender_app(
     async def bind(request: web.Request) -> web.Response:
         asked = await _body(request, _BindArguments)
         try:
-            if not is_ready():
-                raise Refused(Reason.NOT_READY, _NOT_READY)
+            if reason := why_not():
+                raise Refused(Reason.NOT_READY, reason)
             await extender.bind(asked.pod_uid, asked.node)
         except (Refused, InvalidRequest) as error:
             counts.refusals[error.reason if isinstance(error, Refused) else Reason.INVALID] += 1

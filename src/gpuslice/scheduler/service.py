@@ -1,6 +1,8 @@
 """`gpuslice scheduler`: its settings and its servers."""
 
+import asyncio
 import gc
+import socket
 import ssl
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from gpuslice.kube.listening import Address, listening
 from gpuslice.kube.monitoring import monitoring
 from gpuslice.kube.transport import pooled
 from gpuslice.scheduler.admission import Rules
+from gpuslice.scheduler.certificate_keeper import CertificateKeeper
 from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.following import Scheduler
 from gpuslice.scheduler.metrics import SchedulerMetrics
@@ -25,8 +28,7 @@ _YOUNG_OBJECTS = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    tls_cert: Path
-    tls_key: Path
+    tls: tuple[Path, Path] | str  # a certificate and its key, or the Secret in which we keep them
     webhook_address: Address
     extender_address: Address
     metrics_address: Address | None
@@ -34,27 +36,57 @@ class Settings:
     policy: Policy
     namespace: str
     switches: Switches
+    leader_lease: str | None
+    runtime_class: str | None
+    evicts: bool
 
 
 async def serve(settings: Settings) -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
-    tls = _tls_context(settings.tls_cert, settings.tls_key)
+    tls = settings.tls if isinstance(settings.tls, str) else _tls_context(*settings.tls)
     async with AsyncExitStack() as cleanup:
         api = Api.connect(pooled)
         cleanup.push_async_callback(api.close)
-        name = settings.scheduler_name
-        scheduler = Scheduler(api, name, settings.policy, settings.namespace)
-        rules = Rules(name, settings.switches, scheduler.books.quotas, scheduler.is_ready)
+        name, namespace = settings.scheduler_name, settings.namespace
+        host = socket.gethostname() if settings.leader_lease else None
+        scheduler = Scheduler(api, name, settings.policy, namespace, host)
+        keeper = None
+        if isinstance(tls, str):
+            keeper = CertificateKeeper(api, namespace, tls)
+            tls = keeper.context
+        rules = Rules(
+            name,
+            settings.switches,
+            scheduler.books.quotas,
+            scheduler.is_ready,
+            settings.runtime_class,
+        )
         decisions = Decisions()
-        pace = scheduler.nominations.pace
-        extender = extender_app(scheduler.extender, scheduler.is_ready, pace, decisions)
-        for server in (
+        metrics = SchedulerMetrics(scheduler, decisions, lambda: not keeper or keeper.is_ready())
+        extender = extender_app(
+            scheduler.extender,
+            scheduler.is_ready,
+            scheduler.before_filter,
+            decisions,
+            scheduler.leads,
+        )
+        servers = [
             listening(webhook_app(rules), settings.webhook_address, "--webhook-address", tls),
             listening(extender, settings.extender_address, "--extender-address"),
-            monitoring(SchedulerMetrics(scheduler, decisions), settings.metrics_address),
-        ):
+            monitoring(metrics, settings.metrics_address),
+        ]
+        for server in servers:
             await cleanup.enter_async_context(server)
-        await scheduler.run()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(scheduler.run())
+            if keeper:
+                tasks.create_task(keeper.run())
+            if scheduler.leadership and settings.leader_lease:
+                tasks.create_task(
+                    scheduler.leadership.follow(api, namespace, settings.leader_lease)
+                )
+            if settings.evicts:
+                tasks.create_task(scheduler.evictions.run())
 
 
 def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:

@@ -13,11 +13,12 @@ _IN_CONTAINER = "/dev/gpuslice-sim"
 def write_cdi_spec(machine: SimulatedMachine, folder: Path) -> None:
     description = machine.folder / "cards"
     library_folders = (f"/usr/lib/{platform.machine()}-linux-gnu", "/usr/lib64")
+    libraries = [_copied(name, machine.folder) for name in LIBRARIES]
     common = [
         _mount(description, f"{_IN_CONTAINER}/cards"),
         _mount(machine.folder / "state", f"{_IN_CONTAINER}/state", "rw"),
         _mount(description, f"{_IN_CONTAINER}/visible/none"),
-        *(_mount(driver_library(n), f"{lib}/{n}") for n in LIBRARIES for lib in library_folders),
+        *(_mount(copy, f"{lib}/{copy.name}") for copy in libraries for lib in library_folders),
     ]
     # Any file will do as a card's marker. It plays the part of /dev/nvidiaN.
     names = {card.uuid: [card.uuid] for card in machine.cards if not card.mig}
@@ -41,6 +42,12 @@ def write_cdi_spec(machine: SimulatedMachine, folder: Path) -> None:
     }
     folder.mkdir(parents=True, exist_ok=True)
     write_atomically(folder / "gpuslice-simulated.json", json.dumps(spec, indent=1).encode())
+
+
+def _copied(name: str, folder: Path) -> Path:
+    """We may run in a container ourselves, and then the runtime cannot see our own files."""
+    write_atomically(folder / name, driver_library(name).read_bytes(), 0o755)
+    return folder / name
 
 
 def _mount(source: Path, target: str, access: str = "ro") -> dict[str, object]:

@@ -15,7 +15,7 @@ from gpuslice.core.cards import Card, Node
 from gpuslice.core.errors import InputError
 from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder
 from gpuslice.files.native import native_library
-from gpuslice.hardware import sysfs
+from gpuslice.hardware import driver_root, sysfs
 from gpuslice.simulator.description import MOST_CARDS, bus_id, describe
 
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
@@ -69,6 +69,7 @@ class SimulatedMachine:
             "LD_LIBRARY_PATH": ":".join(filter(None, search_path)),
         }
         changed.pop("CUDA_VISIBLE_DEVICES", None)  # it names the real machine's cards
+        changed.pop(driver_root.ROOT_VARIABLE, None)
         return changed
 
     def enter(self) -> None:

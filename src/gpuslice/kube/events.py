@@ -11,6 +11,9 @@ from gpuslice.kube.objects import Pod
 log = logging.getLogger(__name__)
 
 
+EVICTED = "GpuMemoryEvicted"
+
+
 class Event(NamedTuple):
     reason: str
     message: str
@@ -20,6 +23,17 @@ class Event(NamedTuple):
 async def post_on_pod(api: Api, node: str, pod: Pod, event: Event) -> bool:
     about = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.metadata.uid}
     return await _post(api, node, about, event)
+
+
+async def evict_and_tell(api: Api, node: str, pod: Pod, facts: str) -> bool:
+    try:
+        await api.evict(pod)
+    except ApiError as error:
+        log.warning("cannot evict pod %s: %s", pod.full_name, error)
+        return False
+    log.warning("evicted pod %s", pod.full_name)
+    await post_on_pod(api, node, pod, Event(EVICTED, f"evicted, because {facts}"))
+    return True
 
 
 async def post_on_node(api: Api, node: str, event: Event) -> bool:

@@ -1,0 +1,40 @@
+"""Hearing at once that a limiter waits for a reading. It touches its usage file to say so."""
+
+import asyncio
+import ctypes
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gpuslice.hardware.warnings import warn_once
+from gpuslice.kube.service import woken
+
+_IN_ATTRIB = 0x4
+_IN_CREATE = 0x100
+
+
+class Doorbell:
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor < 0:
+            cause = os.strerror(ctypes.get_errno())
+            warn_once(f"limiters wait longer for their readings, since inotify fails: {cause}")
+
+    def listen_to(self, folders: Iterable[Path]) -> None:
+        """A new entry in one rings too. Rings so far are forgotten, and no watch is made twice."""
+        for folder in folders:
+            self._libc.inotify_add_watch(self._descriptor, bytes(folder), _IN_ATTRIB | _IN_CREATE)
+        with suppress(OSError):
+            os.read(self._descriptor, 1 << 16)
+
+    async def wait(self, seconds: float) -> None:
+        loop, rung = asyncio.get_running_loop(), asyncio.Event()
+        with suppress(OSError, ValueError):
+            loop.add_reader(self._descriptor, rung.set)
+        try:
+            await woken(rung, seconds)
+        finally:
+            with suppress(OSError, ValueError):
+                loop.remove_reader(self._descriptor)
