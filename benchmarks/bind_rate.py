@@ -13,7 +13,6 @@ admission policy are installed only for its own turns. Each side is timed in two
 
 import argparse
 import asyncio
-import json
 import random
 import ssl
 import statistics
@@ -26,15 +25,14 @@ from typing import Any
 
 import aiohttp
 import uvloop
-import yaml
 
 from benchmarks import fleet
 from benchmarks.fleet import Object
 from benchmarks.verdicts import Verdicts
 from testbed import tools
 from testbed.cluster import ADDRESS
-from testbed.deployment import Deployment
-from testbed.host import CHECKOUT, ClusterError
+from testbed.host import ClusterError
+from testbed.lone_scheduler import LoneScheduler
 
 TARGET = 0.8
 _PODS = "/api/v1/namespaces/default/pods"
@@ -72,7 +70,7 @@ def burst_of(count: int, with_cards: bool) -> list[Object]:
 
 
 class Bench:
-    def __init__(self, deployment: Deployment, http: aiohttp.ClientSession, nodes: int) -> None:
+    def __init__(self, deployment: LoneScheduler, http: aiohttp.ClientSession, nodes: int) -> None:
         self._deployment = deployment
         self._cluster = deployment.cluster
         self._http = http
@@ -92,10 +90,9 @@ class Bench:
     async def turn(self, side: str, count: int) -> dict[str, Burst]:
         pods = burst_of(count, with_cards=side == _OURS)
         if side == _OURS:
-            self._deployment.install_admission()
-            self._deployment.ensure_running()
+            self._deployment.start()
         await self._create(pods)
-        self._start_kube_scheduler(side)
+        self._deployment.start_kube_scheduler(_DAEMONS[side], with_extender=side == _OURS)
         await self._first_binding()
         queued = await self._timed(count, [])
         await self._check_and_clear(side, count)
@@ -103,22 +100,8 @@ class Bench:
         self._cluster.daemon(_DAEMONS[side]).stop()
         await self._check_and_clear(side, count)
         if side == _OURS:
-            self._deployment.remove_admission()
-            self._cluster.daemon("gpuslice-scheduler").stop()
+            self._deployment.stop()
         return {"queued": queued, "arriving": arriving}
-
-    def _start_kube_scheduler(self, side: str) -> None:
-        if side == _OURS:
-            self._deployment.start_kube_scheduler()
-            return
-        ours = yaml.safe_load((CHECKOUT / "deploy/kube-scheduler.yaml").read_text())
-        config = {key: ours[key] for key in ("apiVersion", "kind", "leaderElection")}
-        kubeconfig = str(self._deployment.kubeconfig("scheduler"))
-        config["clientConnection"] = {**ours["clientConnection"], "kubeconfig": kubeconfig}
-        path = self._cluster.folder / "stock-scheduler.yaml"
-        path.write_text(json.dumps(config))
-        flags = {"config": path, "secure-port": 0}
-        self._cluster.start_program(_DAEMONS[side], "kube-scheduler", flags)
 
     async def _timed(self, count: int, to_create: list[Object]) -> Burst:
         cpu_before, start = self._cpu_seconds(), time.perf_counter()
@@ -192,12 +175,12 @@ async def _side_by_side(work: Callable[[Any], Awaitable[None]], items: Iterable[
     await asyncio.gather(*(worker() for _ in range(_CREATORS)))
 
 
-async def measure(deployment: Deployment, nodes: int, pods: int, rounds: int) -> int:
+async def measure(deployment: LoneScheduler, nodes: int, pods: int, rounds: int) -> int:
     cluster = deployment.cluster
     tls = ssl.create_default_context(cafile=cluster.folder / "certs/apiserver.crt")
     bursts: dict[str, dict[str, list[Burst]]] = defaultdict(lambda: defaultdict(list))
     async with aiohttp.ClientSession(
-        f"https://{ADDRESS}:6443",
+        f"https://{ADDRESS}",
         headers={"Authorization": f"Bearer {cluster.admin_token()}", "Accept-Encoding": "identity"},
         connector=aiohttp.TCPConnector(ssl=tls),
     ) as http:
@@ -237,7 +220,7 @@ def main() -> None:
     asked = parser.parse_args()
     if reason := tools.missing():
         sys.exit(reason)
-    deployment = Deployment("bind-rate", {})
+    deployment = LoneScheduler("bind-rate")
     cluster = deployment.cluster
     cluster.down()
     try:

@@ -8,7 +8,6 @@ Needs root. Run: .venv/bin/python -m benchmarks.start_burst
 
 import argparse
 import json
-import signal
 import statistics
 import sys
 import time
@@ -22,8 +21,9 @@ from google.protobuf.wrappers_pb2 import StringValue
 from benchmarks.verdicts import Verdicts
 from testbed import tools
 from testbed.cluster import Cluster
+from testbed.components import KUBE_SCHEDULER, processes
 from testbed.deployment import Deployment
-from testbed.host import ClusterError, kill, wait_for
+from testbed.host import ClusterError, paused, wait_for
 from testbed.image import IMAGE
 from testbed.layouts import SHARING
 
@@ -68,14 +68,11 @@ def burst(cluster: Cluster, label: str, count: int, gpu: bool) -> float:
     # No two sizes are alike, so a pod with another's grant is found out.
     sizes = {f"{label}-{number}": 512 + number if gpu else 0 for number in range(count)}
     pods = {"apiVersion": "v1", "kind": "List", "items": [manifest(*e) for e in sizes.items()]}
-    scheduler = cluster.daemon("gpuslice-kube-scheduler" if gpu else "kube-scheduler").worker()
-    kill(scheduler, signal.SIGSTOP)
-    try:
+    stock = cluster.daemon("kube-scheduler").worker()
+    with paused(stock, *(each.pid for each in processes(cluster, KUBE_SCHEDULER))):
         cluster.kubectl("create", "--validate=false", "-f", "-", stdin=json.dumps(pods))
         time.sleep(_QUIET_SECONDS)
         began = time.time()
-    finally:
-        kill(scheduler, signal.SIGCONT)
     said = {name: _first_line(cluster, name) for name in sizes}
     for pod in json.loads(cluster.kubectl("get", "pods", "-o", "json"))["items"]:
         name = pod["metadata"]["name"]
@@ -101,18 +98,26 @@ def _first_line(cluster: Cluster, name: str) -> list[str]:
 def _remove_sandboxes(cluster: Cluster) -> bool:
     """kubelet does this only once a minute, and would slow whichever burst was then running."""
     folder = Path(cluster.folder, NODE, "lib/containerd/io.containerd.grpc.v1.cri/sandboxes")
+    kept = {each for each in folder.iterdir() if _is_ours(each)}
     socket = f"unix:///proc/{cluster.daemon(NODE).worker()}/root/run/containerd/containerd.sock"
     with grpc.insecure_channel(socket, [("grpc.default_authority", "localhost")]) as channel:
         remove: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(
             "/runtime.v1.RuntimeService/RemovePodSandbox"
         )
-        for sandbox in list(folder.iterdir()):
+        for sandbox in set(folder.iterdir()) - kept:
             try:
                 # Like the request, this message is one string in field 1.
                 remove(StringValue(value=sandbox.name).SerializeToString(), timeout=10)
             except grpc.RpcError as error:
                 raise ClusterError(str(error)) from error
-    return not any(folder.iterdir())
+    return set(folder.iterdir()) <= kept
+
+
+def _is_ours(sandbox: Path) -> bool:
+    try:
+        return (sandbox / "hostname").read_text().startswith("gpuslice-")
+    except OSError:
+        return False
 
 
 def _due_to(pod: dict[str, Any], mib: int) -> list[str]:

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from testbed import image, node, tools
 from testbed.host import BUILD, CHECKOUT, ClusterError, Command, Daemon, children, run, wait_for
-from testbed.layouts import Layout, NodeLayout
+from testbed.layouts import Layout
 
+# It is also the first address of Services, so pods reach the API server without kube-proxy.
 ADDRESS = "10.200.0.1"
 _ETCD = "http://127.0.0.1:2379"
 _CLONE_NEWNET = 0x40000000
@@ -61,6 +62,11 @@ class Cluster:
     def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:
         return run(self.kubectl_script, *arguments, stdin=stdin)
 
+    def helm(self, *arguments: str | Path, stdin: str = "") -> str:
+        variables = (f"KUBECONFIG={self._kubeconfig}", f"HOME={self.folder}")
+        command = self.in_network("env", "-i", *variables, tools.program("helm"), *arguments)
+        return run(*command, stdin=stdin)
+
     def admin_token(self) -> str:
         return (self.folder / "tokens.csv").read_text().partition(",")[0]
 
@@ -77,7 +83,7 @@ class Cluster:
 
     def write_kubeconfig(self, path: Path, token: str) -> None:
         server = {
-            "server": f"https://{ADDRESS}:6443",
+            "server": f"https://{ADDRESS}",
             "certificate-authority": str(self.folder / "certs/apiserver.crt"),
         }
         config = {
@@ -95,13 +101,15 @@ class Cluster:
         self.folder.mkdir(mode=0o700, parents=True)
         self._create_network(len(layout))
         self._write_credentials()
-        self._start_api_server()
+        self._start_etcd()
+        self.start_api_server()
         if layout:
-            image.build(self.folder / "image.tar")
-        wait_for(lambda: self.kubectl("get", "--raw", "/readyz"), "the API server")
+            (self.folder / "image.tar").hardlink_to(image.archive())
+        self.wait_for_api_server()
         self._start_controllers()
         for number, (name, each) in enumerate(layout.items(), 1):
-            self._start_node(name, number, each)
+            node.write_files(self.folder / name, number, each)
+            self.start_node(name)
         for name in layout:
             ready = ("wait", "--for=condition=Ready", "--timeout=1s", f"node/{name}")
             wait_for(partial(self.kubectl, *ready), f"node {name}; see {self.folder / name}")
@@ -141,7 +149,7 @@ class Cluster:
         arguments = [f"--{flag}={value}" for flag, value in flags.items()]
         self.start(name, self.in_network(tools.program(program), *arguments))
 
-    def _start_api_server(self) -> None:
+    def _start_etcd(self) -> None:
         etcd: dict[str, object] = {
             "data-dir": self.folder / "etcd",
             "listen-client-urls": _ETCD,
@@ -150,17 +158,25 @@ class Cluster:
             "unsafe-no-fsync": "true",
         }
         self.start_program("etcd", "etcd", etcd)
+
+    def wait_for_api_server(self) -> None:
+        wait_for(lambda: self.kubectl("get", "--raw", "/readyz"), "the API server")
+
+    def start_api_server(self) -> None:
         api_server: dict[str, object] = {
             "etcd-servers": _ETCD,
             "cert-dir": self.folder / "certs",
             "bind-address": ADDRESS,
             "advertise-address": ADDRESS,
-            "service-cluster-ip-range": "10.201.0.0/24",
+            "service-cluster-ip-range": "10.200.0.0/24",
+            "secure-port": 443,
+            "enable-aggregator-routing": "true",  # so it calls a webhook at its pods' addresses
             "service-account-key-file": self.folder / "accounts.key",
             "service-account-signing-key-file": self.folder / "accounts.key",
             "service-account-issuer": "https://kubernetes.default.svc",
             "token-auth-file": self.folder / "tokens.csv",
             "authorization-mode": "RBAC",
+            "shutdown-watch-termination-grace-period": "1s",
             "allow-privileged": "true",
             "kubelet-preferred-address-types": "InternalIP",
         }
@@ -176,8 +192,13 @@ class Cluster:
         }
         self.start_program("controllers", "kube-controller-manager", {**common, **controllers})
 
-    def _start_node(self, name: str, number: int, layout: NodeLayout) -> None:
-        node.write_files(self.folder / name, number, layout)
+    def stop_node(self, name: str) -> None:
+        """Like a power cut: its processes, mounts and /run are lost, and its disk stays."""
+        self.daemon(name).stop()
+        for group in (self.folder / f"{name}.cgroups").read_text().splitlines():
+            wait_for(partial(node.remove_cgroup, Path(group)), f"{group} to empty")
+
+    def start_node(self, name: str) -> None:
         cgroups = [str(group) for group in node.make_cgroups(f"{self.netns}-{name}")]
         (self.folder / f"{name}.cgroups").write_text("\n".join(cgroups))
         script = CHECKOUT / "testbed/node.sh"

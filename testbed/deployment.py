@@ -1,33 +1,28 @@
-"""gpuslice on the test cluster, from the files in deploy/ and under their service accounts."""
+"""gpuslice on the test cluster: the chart, installed with Helm, and a pool for each node."""
 
-import base64
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from string import Template
+from typing import Any
 
-from testbed.cluster import ADDRESS, Cluster
-from testbed.host import CHECKOUT, Command, run, wait_for
-from testbed.layouts import SHARING, Layout
-from testbed.node import address_of
+import yaml
+
+from testbed import components, tools
+from testbed.cluster import Cluster
+from testbed.components import Component, Process
+from testbed.host import CHART, CHECKOUT, ClusterError, Command, is_paused, paused, run, wait_for
+from testbed.layouts import SHARING, Layout, NodeLayout
+from testbed.node import CDI_DIR
 
 CARDS = CHECKOUT / "testbed/cards.yaml"
 # The namespace whose pods stay with the system that they were written for.
 LEFT_ALONE = "legacy"
 
-_GPUSLICE = (sys.executable, "-m", "gpuslice")
-_WEBHOOK = f"{ADDRESS}:8443"
-# Unlike urllib, http.client follows no proxy setting.
-_FETCH_METRICS = """
-import http.client, sys
-connection = http.client.HTTPConnection(sys.argv[1], timeout=10)
-connection.request("GET", "/metrics")
-reply = connection.getresponse()
-sys.stdout.buffer.write(reply.read())
-sys.exit(None if reply.status == 200 else f"status {reply.status}")
-"""
+_SIMULATION = "/var/lib/gpuslice-simulated"
 _TRIAL_POD = {
     "apiVersion": "v1",
     "kind": "Pod",
@@ -40,133 +35,127 @@ _TRIAL_POD = {
 }
 
 
+def webhook_answers(cluster: Cluster) -> bool:
+    create = ("create", "--dry-run=server", "--validate=false", "-o", "json", "-f", "-")
+    pod = json.loads(cluster.kubectl(*create, stdin=json.dumps(_TRIAL_POD)))
+    return bool(pod["spec"]["schedulerName"] == "gpuslice")
+
+
 class Deployment:
-    def __init__(self, name: str, layout: Layout = SHARING) -> None:
+    def __init__(self, name: str, layout: Layout = SHARING, cards: Path = CARDS) -> None:
         self.cluster = Cluster(name)
         self.layout = layout
-        self._folder = self.cluster.folder
+        self.scheduler = Component(self.cluster)
+        self._cards = cards
+        self._logs: dict[Path, str] = {}
 
     def up(self) -> None:
         self.cluster.up(self.layout)
-        self.make_accounts()
-        self.install_admission()
-        self.start_kube_scheduler()
+        self.install()
         self.ensure_running()
 
-    def make_accounts(self) -> None:
-        cluster = self.cluster
-        self._apply("rbac.yaml")
-        self._apply("evict-over-limit.yaml")
-        for account in ("scheduler", "agent"):
-            token = cluster.kubectl(
-                "-n", "gpuslice", "create", "token", account, "--duration=8760h"
-            )
-            cluster.write_kubeconfig(self.kubeconfig(account), token.strip())
-        run(
-            *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "365"),
-            *("-subj", "/CN=gpuslice", "-addext", f"subjectAltName=IP:{ADDRESS}"),
-            *("-keyout", self._folder / "webhook.key", "-out", self._folder / "webhook.crt"),
-        )
-
-    def install_admission(self) -> None:
-        self.protect_assignments()
-        self._apply("webhook.yaml")
-
-    def remove_admission(self) -> None:
-        for name in ("protect-assignments.yaml", "webhook.yaml"):
-            self.cluster.kubectl("delete", "-f", "-", stdin=self._filled_in(name))
-
-    def start_kube_scheduler(self) -> None:
-        config = self._folder / "kube-scheduler.yaml"
-        config.write_text(self._filled_in("kube-scheduler.yaml"))
-        flags: dict[str, object] = {
-            "config": config,
-            "secure-port": 0,
-            "pod-max-in-unschedulable-pods-duration": "20s",
+    def install(self, *settings: str) -> None:
+        """Or upgrades. Each setting is one of Helm's, such as `policy=spread`."""
+        values = {
+            "scheduler": {"namespaceDialects": {LEFT_ALONE: "none"}, "evictOverLimit": True},
+            "pools": {name: self._pool(name, each) for name, each in self.layout.items()},
         }
-        self.cluster.start_program("gpuslice-kube-scheduler", "kube-scheduler", flags)
+        self.cluster.helm(
+            *("upgrade", "--install", "gpuslice", CHART, "--namespace=gpuslice"),
+            *("--create-namespace", "--values=-", *(f"--set={each}" for each in settings)),
+            stdin=json.dumps(values),
+        )
 
-    def protect_assignments(self) -> None:
-        self._apply("protect-assignments.yaml")
+    def wait_for_rollout(self) -> None:
+        names = ["deployment/gpuslice-scheduler", *(f"ds/gpuslice-agent-{n}" for n in self.layout)]
+        for name in names:
+            self.cluster.kubectl("-n=gpuslice", "rollout", "status", name, "--timeout=120s")
+        self.ensure_running()
 
-    def ensure_running(self) -> None:
-        """Starts whatever part of gpuslice is down, and waits until all of it works."""
-        if self.cluster.daemon("gpuslice-scheduler").pid() is None:
-            self.start_scheduler()
+    def agent(self, node: str) -> Component:
+        return Component(self.cluster, node)
+
+    def kube_schedulers(self) -> list[Process]:
+        return list(components.processes(self.cluster, components.KUBE_SCHEDULER))
+
+    @contextmanager
+    def queue_held(self) -> Iterator[None]:
+        """Pods made in here are scheduled in one burst. After 7 s the leader would step down."""
+        with paused(*(each.pid for each in self.kube_schedulers())):
+            yield
+
+    def leader(self) -> Process | None:
+        for replica in (each for each in self.scheduler.running() if not is_paused(each.pid)):
+            with suppress(ClusterError):
+                if "\ngpuslice_scheduler_leading 1" in self.metrics_of(replica):
+                    return replica
+        return None
+
+    def ensure_running(self, replicas: int = 2) -> None:
+        """Lets go whatever part of gpuslice is held down, and waits until all of it works."""
         # A killed agent's Lease looks healthy for a while, so a new agent must renew it first.
-        renewed_after = dict.fromkeys(self.layout, datetime.min.replace(tzinfo=UTC))
+        down = [node for node in self.layout if not self.agent(node).running()]
+        since = datetime.now(UTC)
+
+        def all_run() -> bool:
+            components.release(self.cluster)
+            agents_run = all(self.agent(node).running() for node in self.layout)
+            return agents_run and len(self.scheduler.running()) >= replicas and bool(self.leader())
+
+        where = f"see {self.cluster.folder}/*/log/pods"
+        wait_for(all_run, f"the agents and a leader; {where}")
         for node in self.layout:
-            if self.cluster.daemon(f"agent-{node}").pid() is None:
-                renewed_after[node] = datetime.now(UTC)
-                self.start_agent(node)
-        wait_for(self._webhook_answers, f"the webhook; see {self._folder}/gpuslice-scheduler.log")
-        for node, since in renewed_after.items():
-            wait_for(
-                partial(self._serves, node, since), f"slots; see {self._folder}/agent-{node}.log"
-            )
-
-    def start_scheduler(self) -> None:
-        command = self.cluster.in_network(
-            *(*_GPUSLICE, "scheduler", "--webhook-address", _WEBHOOK),
-            *("--namespace-dialects", f"{LEFT_ALONE}=none"),
-            *("--metrics-address", self._metrics_address("scheduler")),
-            *(
-                "--tls-cert",
-                self._folder / "webhook.crt",
-                "--tls-key",
-                self._folder / "webhook.key",
-            ),
-        )
-        self.cluster.start(
-            "gpuslice-scheduler", command, KUBECONFIG=str(self.kubeconfig("scheduler"))
-        )
-
-    def start_agent(self, node: str, *more_flags: str) -> None:
-        layout = self.layout[node]
-        flags = ["--handover", layout.handover, "--over-limit-grace", "3", *layout.agent_flags]
-        flags += ["--metrics-address", self._metrics_address(node)]
-        flags += ["--cdi-dir", str(self._folder / node / "cdi"), *more_flags]
-        command = self.on_host(node, *_GPUSLICE, "agent", *flags)
-        self.cluster.start(f"agent-{node}", command, KUBECONFIG=str(self.kubeconfig("agent")))
+            earliest = since if node in down else datetime.min.replace(tzinfo=UTC)
+            wait_for(partial(self._serves, node, earliest), f"the slots of {node}; {where}")
+        wait_for(lambda: all_run() and webhook_answers(self.cluster), f"the webhook; {where}")
 
     def metrics(self, name: str) -> str:
-        """Of "scheduler", or of a node's agent."""
-        fetch = (sys.executable, "-c", _FETCH_METRICS, self._metrics_address(name))
+        """Of "scheduler", which is the leader, or of a node's agent."""
+        process = (
+            self.leader() if name == "scheduler" else next(iter(self.agent(name).running()), None)
+        )
+        if process is None:
+            raise ClusterError(f"{name} is not running")
+        return self.metrics_of(process)
+
+    def metrics_of(self, process: Process) -> str:
+        port = 9481 if "NODE_NAME" in process.variables else 9480
+        url = f"http://{process.variables['POD_IP']}:{port}/metrics"
+        fetch = ("timeout", "3", tools.program("busybox"), "wget", "-Y", "off", "-qO-", url)
         return run(*self.cluster.in_network(*fetch))
+
+    def logs(self) -> dict[Path, str]:
+        """Of our containers. Those that kubelet has removed are kept as they were last seen."""
+        for path in self.cluster.folder.glob("*/log/pods/gpuslice_*/[ag]*/*.log"):
+            with suppress(OSError):
+                self._logs[path] = path.read_text(errors="replace")
+        return dict(self._logs)
+
+    def simulation(self, node: str) -> Path:
+        """The folder of the node's simulated machine."""
+        (folder,) = (self.cluster.folder / node / "lib/gpuslice-simulated").glob("simulated-*")
+        return folder
 
     def on_host(self, node: str, *command: str | Path) -> Command:
         """Runs on the node with its cards, outside any container."""
         return self.cluster.on_node(
             node,
-            *("env", f"GPUSLICE_STATE_DIR={self._folder / node / 'driver'}"),
-            *(*_GPUSLICE, "simulate", CARDS, "--node", node, "--driver", self.layout[node].driver),
-            *("--cdi-dir", self._folder / node / "cdi", "--", *command),
+            *("env", f"GPUSLICE_STATE_DIR={_SIMULATION}", sys.executable, "-m", "gpuslice"),
+            *("simulate", self._cards, "--node", node, "--driver", self.layout[node].driver),
+            *("--", *command),
         )
 
-    def kubeconfig(self, account: str) -> Path:
-        return self._folder / f"{account}.kubeconfig"
-
-    def _metrics_address(self, name: str) -> str:
-        if name == "scheduler":
-            return f"{ADDRESS}:9480"
-        return f"{address_of(list(self.layout).index(name) + 1)}:9481"
-
-    def _filled_in(self, name: str) -> str:
-        certificate = self._folder / "webhook.crt"
-        authority = certificate.read_bytes() if certificate.exists() else b""
-        return Template((CHECKOUT / "deploy" / name).read_text()).substitute(
-            WEBHOOK_ADDRESS=_WEBHOOK,
-            WEBHOOK_CA_BASE64=base64.b64encode(authority).decode(),
-            SCHEDULER_KUBECONFIG=self.kubeconfig("scheduler"),
-        )
-
-    def _apply(self, name: str) -> None:
-        self.cluster.kubectl("apply", "-f", "-", stdin=self._filled_in(name))
-
-    def _webhook_answers(self) -> bool:
-        create = ("create", "--dry-run=server", "--validate=false", "-o", "json", "-f", "-")
-        pod = json.loads(self.cluster.kubectl(*create, stdin=json.dumps(_TRIAL_POD)))
-        return bool(pod["spec"]["schedulerName"] == "gpuslice")
+    def _pool(self, name: str, layout: NodeLayout) -> dict[str, Any]:
+        described = yaml.safe_load(self._cards.read_text())["nodes"]
+        (cards,) = (node["cards"] for node in described if node["name"] == name)
+        return {
+            "nodeSelector": {"kubernetes.io/hostname": name},
+            "handover": layout.handover,
+            "cdi": {"dirs": [CDI_DIR]},  # the nodes share this machine's /etc
+            "evictOverLimit": layout.evicts,
+            "extraArgs": ["--over-limit-grace=3", *layout.agent_flags],
+            "simulated": {"cards": cards, "driver": layout.driver},
+        }
 
     def _serves(self, node: str, since: datetime) -> bool:
         wanted = ("get", "-n", "gpuslice", f"node/{node}", f"lease/{node}", "-o", "json")

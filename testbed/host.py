@@ -1,11 +1,12 @@
 """Commands and background processes on the host. We signal only what we started."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +14,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+CHART = CHECKOUT / "deploy/chart"
 BUILD = CHECKOUT / "build/testbed"
 
 Command = Sequence[str | Path]
@@ -44,6 +46,15 @@ def wait_for(check: Callable[[], T | None], what: str, seconds: float = 90) -> T
     raise ClusterError(f"waited {seconds:g} s for {what}{cause}")
 
 
+def wipe(folder: Path) -> None:
+    """The folder itself stays, since a pod has it mounted."""
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
 def _status(pid: int) -> list[str]:
     """The fields of /proc/PID/stat from the state on; none once the process has ended."""
     try:
@@ -51,6 +62,29 @@ def _status(pid: int) -> list[str]:
     except OSError:
         return []
     return [] if fields[0] == "Z" else fields
+
+
+def is_alive(pid: int) -> bool:
+    return bool(_status(pid))
+
+
+def is_paused(pid: int) -> bool:
+    return _status(pid)[:1] == ["T"]
+
+
+@contextmanager
+def paused(*pids: int) -> Iterator[None]:
+    for pid in pids:
+        kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            kill(pid, signal.SIGCONT)
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(map(int, _status(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
 def all_pids() -> list[int]:
@@ -100,7 +134,7 @@ class Daemon:
         return int(pid) if _status(int(pid))[19:20] == [started] else None
 
     def cpu_seconds(self) -> float:
-        return sum(map(int, _status(self.pid() or 0)[11:13])) / os.sysconf("SC_CLK_TCK")
+        return cpu_seconds(self.pid() or 0)
 
     def worker(self) -> int:
         """The process itself, or its child where unshare or nsenter had to fork."""

@@ -1,6 +1,7 @@
-"""The cluster's one image: busybox, this machine's glibc and Python, and the probe.
+"""The cluster's images, all on busybox and this machine's glibc and Python.
 
-There is no registry, so it is written as a `docker save` archive.
+There is no registry, so they are written as a `docker save` archive. It is kept until its sources
+change.
 """
 
 import hashlib
@@ -12,11 +13,15 @@ import re
 import sys
 import sysconfig
 import tarfile
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from testbed import tools
-from testbed.host import CHECKOUT, ClusterError, run
+import yaml
+
+from gpuslice import __version__
+from testbed import installed, tools
+from testbed.host import BUILD, CHART, CHECKOUT, ClusterError, run
 
 IMAGE = "localhost/probe:1"
 PAUSE_IMAGE = "localhost/pause:1"
@@ -28,23 +33,57 @@ _UNWANTED = re.compile(
 )
 
 
-def build(archive: Path) -> None:
-    busybox = tools.program("busybox")
+def archive() -> Path:
+    sources = [CHECKOUT / name for name in ("pyproject.toml", "tests/native/workload.py")]
+    for folder in ("src", "native", "testbed"):
+        sources += [p for p in (CHECKOUT / folder).rglob("*.*") if p.suffix != ".pyc"]
+    stamps = [(path, path.stat().st_mtime_ns) for path in sorted(sources) if path.is_file()]
+    path = BUILD / f"images-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]}.tar"
+    if not path.exists():
+        for old in BUILD.glob("images-*"):
+            old.unlink()
+        _build(path.with_suffix(".new"))
+        path.with_suffix(".new").rename(path)
+    return path
+
+
+def _build(archive: Path) -> None:
+    busybox, kube_scheduler = tools.program("busybox"), Path(tools.program("kube-scheduler"))
     applets = [f"bin/{name}" for name in run(busybox, "--list").split() if name != "busybox"]
-    base = _layer({"bin/busybox": Path(busybox)}, dict.fromkeys(applets, "busybox"))
-    python = _layer(dict(_python_files()), {"usr/local/bin/python": "python3"})
-    files: dict[str, bytes] = {"base.tar": base, "python.tar": python}
+    with tempfile.TemporaryDirectory() as folder:
+        ours = dict(installed.files(Path(folder), f"{_PYTHON_LIBRARY}/site-packages"))
+        libraries = [path for path in ours.values() if path.suffix == ".so"]
+        files = {
+            "base.tar": _layer({"bin/busybox": Path(busybox)}, dict.fromkeys(applets, "busybox")),
+            "python.tar": _layer(
+                dict(_python_files([kube_scheduler, *libraries])),
+                {"usr/local/bin/python": "python3"},
+            ),
+            "ours.tar": _layer(ours, {}),
+            "stock.tar": _layer({"usr/local/bin/kube-scheduler": kube_scheduler}, {}),
+        }
+    digests = {name: f"sha256:{hashlib.sha256(data).hexdigest()}" for name, data in files.items()}
+    # Under the names that the chart gives them by default.
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    version = re.findall(r"v[\d.]+", run(kube_scheduler, "--version"))[0]
+    stock_tag = f"{values['scheduler']['kubeScheduler']['repository']}:{version}"
+    with_python = ["base.tar", "python.tar"]
     manifest = []
     for tag, command, layers in (
         (PAUSE_IMAGE, ["sleep", "2147483647"], ["base.tar"]),
-        (IMAGE, ["probe"], ["base.tar", "python.tar"]),
+        (IMAGE, ["probe"], with_python),
+        (
+            f"{values['image']['repository']}:{__version__}",
+            ["gpuslice"],
+            [*with_python, "ours.tar"],
+        ),
+        (stock_tag, ["kube-scheduler"], [*with_python, "stock.tar"]),
     ):
-        digests = [f"sha256:{hashlib.sha256(files[layer]).hexdigest()}" for layer in layers]
         config = {
             "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
             "os": "linux",
             "config": {"Env": ["PATH=/usr/local/bin:/bin"], "Cmd": command},
-            "rootfs": {"type": "layers", "diff_ids": digests},
+            "rootfs": {"type": "layers", "diff_ids": [digests[layer] for layer in layers]},
         }
         files[f"{command[0]}.json"] = json.dumps(config).encode()
         manifest.append({"Config": f"{command[0]}.json", "Layers": layers, "RepoTags": [tag]})
@@ -56,9 +95,9 @@ def build(archive: Path) -> None:
             tar.addfile(entry, io.BytesIO(data))
 
 
-def _python_files() -> Iterator[tuple[str, Path]]:
+def _python_files(more_binaries: list[Path]) -> Iterator[tuple[str, Path]]:
     interpreter = Path(sys.executable).resolve()
-    binaries = [interpreter, CHECKOUT / "src/gpuslice/_native/libgpuslice.so"]
+    binaries = [interpreter, CHECKOUT / "src/gpuslice/_native/libgpuslice.so", *more_binaries]
     standard = Path(sysconfig.get_path("stdlib"))
     for path in standard.rglob("*"):
         relative = str(path.relative_to(standard))
@@ -68,7 +107,8 @@ def _python_files() -> Iterator[tuple[str, Path]]:
 
     needed = run("ldd", *binaries)
     for name, path in re.findall(r"^\t(\S+) => (/\S+)", needed, re.M):
-        yield f"lib/{platform.machine()}-linux-gnu/{name}", Path(path)
+        if "site-packages" not in path:  # a package's own comes with it
+            yield f"lib/{platform.machine()}-linux-gnu/{name}", Path(path)
     for loader in re.findall(r"^\t(/\S+) \(", needed, re.M):
         yield loader.lstrip("/"), Path(loader)
 

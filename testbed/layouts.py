@@ -8,6 +8,7 @@ class NodeLayout:
     handover: str
     driver: str = "580.65.06"
     agent_flags: tuple[str, ...] = ()
+    evicts: bool = False
     # Two faked NUMA nodes, the static CPU manager and the policy single-numa-node.
     aligns_numa: bool = False
 
@@ -17,7 +18,7 @@ Layout = dict[str, NodeLayout]
 SHARING: Layout = {
     "n1": NodeLayout(handover="cdi", agent_flags=("--burst",)),
     # Its driver shows containers no usage, so its limiters depend on the agent.
-    "n2": NodeLayout(handover="env", driver="550.54.15", agent_flags=("--evict-over-limit",)),
+    "n2": NodeLayout(handover="env", driver="550.54.15", evicts=True),
 }
 TOPOLOGY: Layout = {
     "n3": NodeLayout(

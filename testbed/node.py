@@ -13,6 +13,7 @@ from testbed.image import PAUSE_IMAGE
 from testbed.layouts import NodeLayout
 
 CPUS_PER_NUMA = 16
+CDI_DIR = "/run/cdi"
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _V1_CONTROLLERS = {
@@ -60,7 +61,7 @@ def remove_cgroup(group: Path) -> bool:
 
 
 def write_files(folder: Path, number: int, layout: NodeLayout) -> None:
-    for part in ("lib", "log", "cni", "cdi"):
+    for part in ("lib", "log", "cni", "static"):
         (folder / part).mkdir(parents=True)
     address = address_of(number)
     (folder / "address").write_text(address)
@@ -68,7 +69,11 @@ def write_files(folder: Path, number: int, layout: NodeLayout) -> None:
     (folder / "kubelet.json").write_text(json.dumps(config))
     (folder / "cni/10-testbed.conflist").write_text(json.dumps(_network_config(number)))
     uses_cdi = layout.handover == "cdi"
-    runtime = tools.program("runc") if uses_cdi and not layout.aligns_numa else _runtime(folder)
+    runtime = (
+        tools.program("runc")
+        if uses_cdi and not layout.aligns_numa
+        else _runtime(folder, "runc" if uses_cdi else "nvidia-container-runtime")
+    )
     # Without CAP_SYS_RESOURCE a sandbox dies at once unless restrict_oom_score_adj is set.
     (folder / "containerd.toml").write_text(f"""\
 version = 2
@@ -82,7 +87,7 @@ sandbox_image = "{PAUSE_IMAGE}"
 restrict_oom_score_adj = true
 disable_apparmor = true
 enable_cdi = {str(uses_cdi).lower()}
-cdi_spec_dirs = ["{folder}/cdi"]
+cdi_spec_dirs = ["{CDI_DIR}"]
 cni = {{bin_dir = "{tools.CNI_PLUGINS}", conf_dir = "{folder}/cni"}}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
@@ -90,16 +95,16 @@ options = {{BinaryName = "{runtime}"}}
 """)
 
 
-def _runtime(folder: Path) -> str:
+def _runtime(folder: Path, name: str) -> str:
     edit = shlex.join([sys.executable, "-S", str(CHECKOUT / "testbed/edit_bundle.py")])
-    wrapper = folder / "runc"
+    wrapper = folder / name
     wrapper.write_text(f"""\
 #!/bin/sh
 for argument; do
     if [ "$argument" = update ]; then
         exec cat >/dev/null # kubelet moves containers between CPUs that are not there
     elif [ "$previous" = --bundle ] && grep -qE 'NVIDIA_VIS|"cpus"' "$argument/config.json"; then
-        {edit} "$argument" {shlex.quote(str(folder))}/cdi/gpuslice-simulated.json || exit
+        {edit} "$argument" {CDI_DIR}/gpuslice-simulated.json || exit
     fi
     previous=$argument
 done
@@ -142,6 +147,10 @@ def _kubelet_config(folder: Path, address: str) -> dict[str, object]:
         "authorization": {"mode": "AlwaysAllow"},
         "cgroupDriver": "cgroupfs",
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "staticPodPath": str(folder / "static"),
+        # A container that is killed again and again would otherwise wait for up to five minutes.
+        "featureGates": {"KubeletCrashLoopBackOffMax": True},
+        "crashLoopBackOff": {"maxContainerRestartPeriod": "1s"},
         "failSwapOn": False,
         "oomScoreAdj": 0,
         "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],

@@ -50,7 +50,9 @@ fi
 mount --make-rshared /
 
 containerd --config "$folder/containerd.toml" >"$folder/containerd.log" 2>&1 &
-until ctr --namespace k8s.io images import "$image"; do sleep 0.2; done
+until [ -e /var/lib/imported ]; do
+    ctr --namespace k8s.io images import "$image" && touch /var/lib/imported || sleep 0.2
+done
 while true; do
     kubelet --config "$folder/kubelet.json" --kubeconfig "$KUBECONFIG" --hostname-override "$name" \
         --node-ip "$(<"$folder/address")" -v 2 >>"$folder/kubelet.log" 2>&1 || sleep 1

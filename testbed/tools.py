@@ -12,7 +12,7 @@ TOOLS = BUILD / "tools"
 PATH = f"{TOOLS}/env/bin:{TOOLS}/root/usr/bin:{TOOLS}/root/usr/sbin:{TOOLS}/root/bin"
 CNI_PLUGINS = TOOLS / "root/usr/lib/cni"
 
-_DONE = TOOLS / f"installed-{KUBERNETES}"
+_DONE = TOOLS / f"installed-{KUBERNETES}-helm"
 _HOST_PACKAGES = {"ip": "iproute2", "openssl": "openssl", "nsenter": "util-linux"}
 _DEBIAN_KEYS = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
@@ -53,9 +53,8 @@ def install() -> None:
     downloads = TOOLS / "debs"
     downloads.mkdir(parents=True)
     parts = [f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")]
-    run(
-        "micromamba", "create", "-y", "-q", "-p", TOOLS / "env", "-c", "conda-forge", "etcd", *parts
-    )
+    parts += ["etcd", "kubernetes-helm"]
+    run("micromamba", "create", "-y", "-q", "-p", TOOLS / "env", "-c", "conda-forge", *parts)
     run(
         "apt-get",
         "download",

@@ -102,7 +102,7 @@ groups:
           description: >-
             {{ $value | humanizePercentage }} of binds fail. The FailedScheduling events of pending
             GPU pods have the API server's answer. Check the scheduler's account against
-            deploy/rbac.yaml and deploy/protect-assignments.yaml.
+            the chart's roles and admission policies.
 
       - alert: GpusliceSlowDecisions
         expr: |

@@ -1,8 +1,10 @@
 """The tests' view of the cluster: an API client, and an audit of the containers that run."""
 
 import json
+import tempfile
 import threading
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2 as httpx
@@ -14,6 +16,8 @@ from testbed.host import all_pids, wait_for
 from testbed.layouts import SHARING, TOPOLOGY
 
 ASSIGNMENT = "gpuslice.io/assignment"
+NODES = "/api/v1/nodes"
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/gpuslice/leases"
 PODS = "/api/v1/namespaces/default/pods"
 
 
@@ -38,6 +42,19 @@ CARD_TABLE = card_table(SHARING)
 _BOOKABLE = {uuid: mib for uuid, (_, mib) in card_table(SHARING | TOPOLOGY).items()}
 
 
+@contextmanager
+def connected(deployment, name, *flags):
+    cluster = deployment.cluster
+    with tempfile.TemporaryDirectory() as folder:
+        socket = Path(folder, "api")
+        cluster.start(name, [cluster.kubectl_script, *flags, "proxy", f"--unix-socket={socket}"])
+        try:
+            wait_for(socket.exists, "kubectl proxy")
+            yield Kube(deployment, socket)
+        finally:
+            cluster.daemon(name).stop()
+
+
 class Kube:
     def __init__(self, deployment, socket):
         self.deployment = deployment
@@ -57,7 +74,13 @@ class Kube:
 
     def create(self, *manifests):
         for manifest in manifests:
-            reply = self.try_create(manifest)
+
+            def answered(manifest=manifest):
+                """As a controller would: a dead replica stays among the endpoints for a while."""
+                reply = self.try_create(manifest)
+                return "failed calling webhook" not in reply.text and reply
+
+            reply = wait_for(answered, "the webhook")
             assert reply.status_code == 201, reply.text
 
     def bind(self, name, node, annotations=None):
@@ -123,7 +146,10 @@ class Kube:
 
         def empty():
             self.http.delete(PODS).raise_for_status()
-            return not self.pods() and not self.get("/apis/apps/v1/replicasets")["items"]
+            return (
+                not self.pods()
+                and not self.get("/apis/apps/v1/namespaces/default/replicasets")["items"]
+            )
 
         wait_for(empty, "the pods to go", 180)
         for node in self.deployment.layout:

@@ -1,14 +1,11 @@
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from testbed import tools
 from testbed.deployment import Deployment
-from testbed.host import wait_for
 from testbed.layouts import SHARING
-from tests.cluster.api import Audit, Kube
+from tests.cluster.api import Audit, connected
 
 
 @pytest.fixture(scope="package")
@@ -23,11 +20,8 @@ def running_cluster(request):
     cluster.down()
     try:
         deployment.up()
-        with tempfile.TemporaryDirectory() as folder:
-            socket = Path(folder, "api")
-            cluster.start("proxy", [cluster.kubectl_script, "proxy", f"--unix-socket={socket}"])
-            wait_for(socket.exists, "kubectl proxy")
-            yield Kube(deployment, socket)
+        with connected(deployment, "proxy") as kube:
+            yield kube
     finally:
         cluster.down()
 
@@ -43,13 +37,11 @@ def audit(running_cluster):
 
 @pytest.fixture
 def kube(running_cluster, audit):
-    cluster = running_cluster.cluster
-    agents = (f"agent-{node}" for node in running_cluster.deployment.layout)
-    logs = [cluster.daemon(name).log for name in ("gpuslice-scheduler", *agents)]
-    starts = [log.stat().st_size for log in logs]
+    before = running_cluster.deployment.logs()
     yield running_cluster
-    written = [log.read_bytes()[at:].decode() for log, at in zip(logs, starts, strict=True)]
-    print(*written, sep="\n")
+    after = running_cluster.deployment.logs()
+    written = [text.removeprefix(before.get(path, "")) for path, text in after.items()]
+    print(*filter(None, written), sep="\n")
     running_cluster.deployment.ensure_running()
     running_cluster.clear()
     assert not any("Traceback" in text for text in written)

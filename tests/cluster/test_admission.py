@@ -16,8 +16,8 @@ def shrunk(assignment):
 
 
 def restart_gpuslice(kube):
-    for name in ("gpuslice-scheduler", "agent-n1", "agent-n2"):
-        kube.cluster.daemon(name).stop()
+    for part in (kube.deployment.scheduler, *map(kube.deployment.agent, ("n1", "n2"))):
+        part.stop()
     kube.deployment.ensure_running()
 
 
@@ -44,7 +44,7 @@ def test_a_privileged_share_gets_a_warning(kube):
 
 def test_with_the_webhook_down_only_gpu_pods_are_refused(kube):
     """HAMi 653."""
-    kube.cluster.daemon("gpuslice-scheduler").stop()
+    kube.deployment.scheduler.stop()
     for gpu in (manifest("gpu", 1000), manifest("gpu", asking({"nvidia.com/gpu": 1}))):
         refused = kube.try_create(gpu)
         assert refused.is_error
@@ -62,7 +62,7 @@ def test_tenants_cannot_write_an_assignment(kube):
     kube.event("forger", "wants 30000 MiB")
     assert kube.assignment("forger") is None
 
-    kube.cluster.daemon("gpuslice-scheduler").stop()
+    kube.deployment.scheduler.stop()
     attempts = [
         kube.annotate("holder", shrunk(real)),
         kube.annotate("holder", None),
@@ -84,8 +84,8 @@ def test_an_edit_gains_nothing_even_without_the_admission_policy(kube):
     real = kube.assignment("holder")
     kube.cluster.kubectl("delete", "validatingadmissionpolicybinding", "gpuslice-assignments")
     try:
-        for name in ("gpuslice-scheduler", "agent-n2"):
-            kube.cluster.daemon(name).stop()
+        kube.deployment.scheduler.stop()
+        kube.deployment.agent("n2").stop()
         wait_for(lambda: kube.annotate("holder", shrunk(real)).is_success, "the policy to lapse")
         kube.deployment.ensure_running()
         wait_for(lambda: kube.assignment("holder") == real, "the agent to undo the edit")
@@ -101,4 +101,4 @@ def test_an_edit_gains_nothing_even_without_the_admission_policy(kube):
         assert kube.assignment("intruder")["waiting"] is True
         assert kube.phases()["intruder"] == "Pending"
     finally:
-        kube.deployment.protect_assignments()
+        kube.deployment.install()

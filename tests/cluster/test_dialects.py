@@ -127,7 +127,7 @@ def allocatable(kube):
 
 
 def test_a_resource_left_at_zero_is_removed_and_its_pods_run(kube):
-    agent = kube.cluster.daemon("agent-n1")
+    agent = kube.deployment.agent("n1")
     agent.stop()
     list_resource(kube, "aliyun.com/gpu-mem", "0")
     # What would happen to every such pod: kubelet turns it away for good.
@@ -166,7 +166,7 @@ time.sleep(3600)
 def test_a_node_is_taken_over_while_the_old_systems_pod_runs_on(kube):
     """The steps of docs/migrating.md."""
     cluster, uuids = kube.cluster, {made_up_uuid("n1", at) for at in range(2)}
-    cluster.daemon("agent-n1").stop()
+    kube.deployment.agent("n1").stop()
     cluster.start("old-plugin", cluster.on_node("n1", sys.executable, old_plugin.__file__, *uuids))
     try:
         old = asking({"nvidia.com/gpu": 1}, command=["python3", "-c", HOLD_3000])
@@ -189,7 +189,7 @@ def test_a_node_is_taken_over_while_the_old_systems_pod_runs_on(kube):
         kill(kubelet)
 
         assert kube.report("theirs")["cards"][0]["uuid"] == free
-        cluster.daemon("agent-n1").stop()
+        kube.deployment.agent("n1").stop()
         kube.deployment.ensure_running()
         kube.create(manifest("ours", 10000, **ON_N1))
         assert "1 taken whole" in kube.event("ours", "is 4912 MiB")

@@ -1,13 +1,12 @@
 """Kills and lost disks. The audit fixture checks all the while what running containers got."""
 
 import random
-import shutil
 import signal
 import time
 
 import pytest
 
-from testbed.host import kill, wait_for
+from testbed.host import kill, wait_for, wipe
 from tests.builders import container, deployment, manifest
 from tests.cluster.api import CARD_TABLE
 
@@ -24,10 +23,10 @@ def wait_until_slots_go(kube):
 
 def strike(kube, victim):
     if victim == "scheduler":
-        kube.cluster.daemon("gpuslice-scheduler").stop()
+        kube.deployment.scheduler.stop()
     for node in ("n1", "n2"):
         if victim == "agent":
-            kube.cluster.daemon(f"agent-{node}").stop()
+            kube.deployment.agent(node).stop()
         elif victim == "kubelet":
             kill(kube.cluster.kubelet_pid(node))
 
@@ -37,19 +36,18 @@ def test_no_card_is_oversold_after_a_kill_in_mid_burst(kube, audit, victim):
     chance = random.Random(victim)
     sizes = {f"p{n}": chance.choice([3000, 5000, 7000]) + n for n in range(44)}
     names = list(sizes)
-    # Held back and then let go, so that the kill falls among the bindings.
-    stock_scheduler = kube.cluster.daemon("gpuslice-kube-scheduler").worker()
     kube.create(*(manifest(name, sizes[name]) for name in names[:4]))
     for name in names[:4]:
         kube.report(name)
-    kill(stock_scheduler, signal.SIGSTOP)
-    try:
+
+    def bindings():
+        return sum(text.count("bound pod") for text in kube.deployment.logs().values())
+
+    # Held back and then let go, so that the kill falls among the bindings.
+    with kube.deployment.queue_held():
         kube.create(*(manifest(name, sizes[name]) for name in names[4:24]))
-        log = kube.cluster.daemon("gpuslice-scheduler").log
-        before = log.read_text().count("bound pod")
-    finally:
-        kill(stock_scheduler, signal.SIGCONT)
-    while log.read_text().count("bound pod") < before + 2:
+        before = bindings()
+    while bindings() < before + 2:
         time.sleep(0.002)
     strike(kube, victim)
     kube.deployment.ensure_running()
@@ -80,8 +78,8 @@ def test_a_pod_still_counts_after_the_agents_disk_is_wiped(kube, audit):
     kube.create(manifest("holder", 40000, annotations=L40S))
     (pid,) = wait_for(audit.running, "the holder to start")
     wait_for(lambda: kube.phases()["holder"] == "Running", "its status")
-    kube.cluster.daemon("agent-n2").stop()
-    shutil.rmtree(kube.cluster.folder / "n2/lib/gpuslice")
+    kube.deployment.agent("n2").stop()
+    wipe(kube.cluster.folder / "n2/lib/gpuslice")
     kube.deployment.ensure_running()
 
     kube.create(manifest("newcomer", 30000, schedulerName="other"))
@@ -100,7 +98,7 @@ def test_a_terminating_pod_holds_its_card_through_a_scheduler_restart(kube, audi
     kube.create(manifest("old", stubborn, annotations=L40S, terminationGracePeriodSeconds=600))
     (pid,) = wait_for(audit.running, "the old pod to start")
     kube.delete("old")
-    kube.cluster.daemon("gpuslice-scheduler").stop()
+    kube.deployment.scheduler.stop()
     kube.deployment.ensure_running()
     kube.create(manifest("new", 30000, annotations=L40S))
     assert "5459 MiB" in kube.event("new", "wants 30000 MiB")
@@ -109,7 +107,7 @@ def test_a_terminating_pod_holds_its_card_through_a_scheduler_restart(kube, audi
 
 
 def test_pods_wait_for_a_stopped_agent_and_start_when_it_is_back(kube):
-    kube.cluster.daemon("agent-n2").stop(signal.SIGTERM)
+    kube.deployment.agent("n2").stop(signal.SIGTERM)
     kube.create(manifest("early", 1000, **ON_N2))
     wait_until_slots_go(kube)
     kube.create(manifest("late", 2000, **ON_N2))
@@ -120,7 +118,7 @@ def test_pods_wait_for_a_stopped_agent_and_start_when_it_is_back(kube):
 
 
 def test_an_agents_crash_does_not_pile_up_failed_pods(kube):
-    kube.cluster.daemon("agent-n2").stop()
+    kube.deployment.agent("n2").stop()
     kube.create(deployment("pinned", 3, manifest("", 1000, nodeName="n2")))
 
     def waiting():

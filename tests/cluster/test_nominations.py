@@ -1,19 +1,17 @@
 """A long queue on the real kube-scheduler. The nodes are objects alone, so that no pod starts."""
 
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from benchmarks import fleet
-from testbed.host import kill, wait_for
+from testbed.host import wait_for
 from tests.builders import manifest
-from tests.cluster.api import PODS
+from tests.cluster.api import LEASES, PODS
 
 NODES = 2  # eight cards of 45459 MiB, and eight of 81153 MiB
 ROOM = 8 * 4 + 8 * 8  # for pods of 10000 MiB
 POOL = {"nodeSelector": {"pool": "queue"}, "tolerations": [{"operator": "Exists"}]}
-LEASES = "/apis/coordination.k8s.io/v1/namespaces/gpuslice/leases"
 
 
 @pytest.fixture
@@ -36,13 +34,8 @@ def test_a_queue_is_nominated_and_pods_that_cannot_come_keep_no_room(kube):
     stuck = {f"p{n}" for n in range(60, 64)}
     names = [f"p{n}" for n in range(ROOM + len(stuck) + 4)]
     queue = [manifest(name, 10000, **POOL, **(lacking if name in stuck else {})) for name in names]
-    kube_scheduler = kube.cluster.daemon("gpuslice-kube-scheduler").pid()
-    kill(kube_scheduler, signal.SIGSTOP)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(kube.create, queue))
-    finally:
-        kill(kube_scheduler, signal.SIGCONT)
+    with kube.deployment.queue_held(), ThreadPoolExecutor(4) as pool:
+        list(pool.map(kube.create, queue))
 
     def settled():
         pods = kube.pods().values()

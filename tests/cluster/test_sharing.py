@@ -196,8 +196,11 @@ def test_a_force_deleted_pod_keeps_its_room_while_its_processes_live(kube, audit
         kube.delete("old", force=True)
         wait_for(lambda: "lingering" in kube.inventory("n2"), "the agent to publish the grant")
         time.sleep(FORCED_DELETE_SECONDS + 1)
-        kube.cluster.daemon("gpuslice-scheduler").stop()
-        kube.deployment.ensure_running()
+        kube.deployment.scheduler.stop()
+        # A paused kubelet restarts no container, and ends none whose probe fails.
+        for stranded in (each for each in kube.deployment.kube_schedulers() if each.node == "n2"):
+            kill(stranded.pid)
+        kube.deployment.ensure_running(replicas=1)
         kube.create(manifest("after-restart", 41000, annotations=one_card))
         assert "5459 MiB" in kube.event("after-restart", "wants 41000 MiB")
         kube.delete("after-restart")
@@ -245,7 +248,10 @@ def test_the_examples_run_and_plan_agrees_with_the_live_cluster(kube, tmp_path):
 def test_a_pod_that_would_get_no_card_evicts_nobody(kube):
     path = "/apis/scheduling.k8s.io/v1/priorityclasses"
     kube.http.post(path, json={"metadata": {"name": "urgent"}, "value": 1000}).raise_for_status()
-    cpu = {"cpu": kube.get("/api/v1/nodes/n1")["status"]["allocatable"]["cpu"]}
+    # All that gpuslice's own pods leave, less a little.
+    cpu = {
+        "cpu": f"{int(kube.get('/api/v1/nodes/n1')['status']['allocatable']['cpu']) * 1000 - 500}m"
+    }
     kube.create(
         manifest(
             "victim",

@@ -4,16 +4,16 @@ Cards 0 and 1 are T4s, on NUMA nodes 0 and 1. Card 2 has dynamic MIG, and card 3
 """
 
 import json
-import shutil
-import signal
 import sys
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
-from testbed.host import CHECKOUT, kill, run, wait_for
+from testbed.components import release
+from testbed.host import CHECKOUT, kill, run, wait_for, wipe
 from testbed.layouts import TOPOLOGY
-from testbed.node import CPUS_PER_NUMA
+from testbed.node import CDI_DIR, CPUS_PER_NUMA
 from tests.builders import asking, container, guaranteed, manifest
 from tests.cluster.api import card_table
 from tests.faults import GPU_IS_LOST, Sysfs, raise_xid, set_fault
@@ -38,8 +38,7 @@ def numa_nodes(kube, name):
 
 
 def machine(kube):
-    (folder,) = (kube.cluster.folder / "n3/driver").glob("simulated-*")
-    return folder
+    return kube.deployment.simulation("n3")
 
 
 def on_host(kube, script, *arguments):
@@ -224,12 +223,13 @@ DESTROYING = [
 
 
 def test_dynamic_instances_come_and_go_while_the_agent_is_killed_at_each_step(kube):
-    agent, state = kube.cluster.daemon("agent-n3"), kube.cluster.folder / "n3/lib/gpuslice"
+    agent, state = kube.deployment.agent("n3"), kube.cluster.folder / "n3/lib/gpuslice"
 
     def until_killed_at(step, action):
+        agent.hold()
         trap = set_fault(machine(kube), 2, step, "kill")
         action()
-        wait_for(lambda: not trap.exists() and agent.pid() is None, f"the agent to die at {step}")
+        wait_for(lambda: not trap.exists() and not agent.running(), f"the agent to die at {step}")
 
     instances(kube, "+1g.5gb@6")  # an operator's own
     wait_for(lambda: kube.inventory("n3")["cards"][2].get("instances"), "that to be seen")
@@ -244,14 +244,14 @@ def test_dynamic_instances_come_and_go_while_the_agent_is_killed_at_each_step(ku
         name = f"p{turn}"
         until_killed_at(making, lambda n=name: kube.create(manifest(n, 9000, annotations=DYNAMIC)))
         if turn == 1:
-            shutil.rmtree(state)
-        kube.deployment.start_agent("n3")
+            wipe(state)
+        wait_for(lambda: release(kube.cluster) or agent.running(), "the agent to start")
         (card,) = kube.report(name)["cards"]
         assert instances(kube) == staying | {4: ("1g.10gb", card["uuid"].replace("GPU", "MIG"))}
         assert card["total_mib"] == 9856
         until_killed_at(destroying, lambda n=name: kube.delete(n))
         if turn == 2:
-            shutil.rmtree(state)
+            wipe(state)
         kube.deployment.ensure_running()
         wait_for(lambda: instances(kube) == staying, "the instance to be destroyed")
 
@@ -265,15 +265,21 @@ def test_dynamic_instances_come_and_go_while_the_agent_is_killed_at_each_step(ku
     wait_for(lambda: instances(kube) == {6: staying[6]}, "all but the operator's to be destroyed")
     assert instances(kube, "-1g.5gb@6") == {}
     wait_for(
-        lambda: not list((kube.cluster.folder / "n3/cdi").glob("gpuslice-mig-*")), "the specs to go"
+        lambda: (
+            not list(
+                Path(f"/proc/{kube.cluster.daemon('n3').worker()}/root{CDI_DIR}").glob(
+                    "gpuslice-mig-*"
+                )
+            )
+        ),
+        "the specs to go",
     )
     wait_for(lambda: not kube.inventory("n3")["cards"][2].get("instances"), "the card to be empty")
 
 
 def test_dynamic_instances_through_nvidias_variable_and_a_card_that_is_laid_out_anew(kube):
-    agent = kube.cluster.daemon("agent-n3")
-    agent.stop(signal.SIGTERM)
-    kube.deployment.start_agent("n3", "--handover=env")
+    kube.deployment.install("pools.n3.handover=env")
+    kube.deployment.wait_for_rollout()
     kube.create(manifest("small", container(memory=4000, gpu=3), annotations=DYNAMIC))
     assert kube.limits_seen("small") == [4864] * 3
     kube.create(manifest("half", asking({"nvidia.com/mig-4g.20gb": 1})))
@@ -284,7 +290,8 @@ def test_dynamic_instances_through_nvidias_variable_and_a_card_that_is_laid_out_
     kube.delete("half")
     assert kube.limits_seen("whole") == [40192]
     assert [each[0] for each in instances(kube).values()] == ["7g.40gb"]
-    agent.stop(signal.SIGTERM)
+    kube.deployment.install()
+    kube.deployment.wait_for_rollout()
 
 
 def test_nvidia_plugin_234_a_card_leaves_for_a_fault_or_a_cordon_and_comes_back(kube):

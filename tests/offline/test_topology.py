@@ -203,8 +203,7 @@ def test_plan_selects_on_the_labels_of_fixed_instances(file):
 
 
 def test_kube_scheduler_is_told_to_ignore_every_profile_that_we_know():
-    config = yaml.safe_load((CHECKOUT / "deploy/kube-scheduler.yaml").read_text())
-    ignored = {each["name"] for each in config["extenders"][0]["managedResources"]}
+    ignored = set((CHECKOUT / "deploy/chart/ignored-resources.txt").read_text().split())
     names = {profile.name.replace("+", ".") for profiles in MODELS.values() for profile in profiles}
     assert {f"nvidia.com/mig-{name}" for name in names} <= ignored
 

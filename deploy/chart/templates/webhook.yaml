@@ -1,12 +1,26 @@
-# Fill in the two variables, for example with envsubst.
+# The scheduler fills this in, and the webhook's caBundle. Upgrades leave both alone.
+apiVersion: v1
+kind: Secret
+metadata: {name: gpuslice, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: gpuslice, namespace: {{ .Release.Namespace }}}
+spec:
+  selector: {{- include "gpuslice.labels" "scheduler" | nindent 4 }}
+  ports: [{name: webhook, port: 443, targetPort: webhook}]
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata: {name: gpuslice}
+metadata:
+  name: gpuslice
+  # AKS would otherwise rewrite the selector, and upgrades would conflict with that.
+  annotations: {admissions.enforcer/disabled: "true"}
 webhooks:
   - name: pods.gpuslice.io
     clientConfig:
-      url: https://${WEBHOOK_ADDRESS}/mutate
-      caBundle: ${WEBHOOK_CA_BASE64}
+      service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
+    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
     # Only pods that mention a GPU depend on the webhook being up.

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from testbed.host import CHECKOUT, run, wait_for
+from testbed.host import run, wait_for
 from tests.builders import container, manifest
 from tests.cluster.test_backstop import doing, on
 from tests.conftest import GPUSLICE
@@ -23,7 +23,6 @@ _CARD = ("node", "card")
 def viewer(kube):
     cluster = kube.cluster
     config = cluster.folder / "viewer.kubeconfig"
-    cluster.kubectl("apply", "-f", CHECKOUT / "deploy/viewer.yaml")
     cluster.kubectl("create", "serviceaccount", "viewer")
     subject = "--serviceaccount=default:viewer"
     cluster.kubectl("create", "clusterrolebinding", "v", "--clusterrole=gpuslice-viewer", subject)
@@ -107,7 +106,7 @@ def test_one_figure_inside_in_top_and_in_the_metrics(kube, viewer):
     for name in ("scheduler", "n1", "n2") if shutil.which("promtool") or os.getenv("CI") else ():
         run("promtool", "check", "metrics", stdin=kube.deployment.metrics(name))
 
-    kube.cluster.daemon("agent-n1").stop()
+    kube.deployment.agent("n1").stop()
     kube.deployment.ensure_running()
     wait_for(lambda: in_metrics("memory_used_bytes") == inside, "the new agent to measure")
     assert in_metrics("memory_peak_bytes") == peaks

@@ -16,8 +16,8 @@ spec:
   matchConditions:
     - name: not-gpuslice
       expression: >-
-        !(request.userInfo.username in
-          ['system:serviceaccount:gpuslice:scheduler', 'system:serviceaccount:gpuslice:agent'])
+        !(request.userInfo.username in ['system:serviceaccount:{{ .Release.Namespace }}:scheduler',
+          'system:serviceaccount:{{ .Release.Namespace }}:agent'])
   variables:
     - name: after
       expression: "object.metadata.?annotations[?'gpuslice.io/assignment'].orValue('')"
@@ -30,11 +30,12 @@ spec:
       expression: >-
         variables.updated && (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([]))
           .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({}))
-    # The other systems complete their records from these namespaces. Add yours if it differs.
+    # The other systems complete their records from these namespaces.
     - name: guarded
       expression: >-
         variables.updated && oldObject.spec.?nodeName.orValue('') != '' &&
-        !request.userInfo.username.matches('^system:serviceaccount:(kube-system|hami-system):')
+        !request.userInfo.username.matches(
+          '^system:serviceaccount:({{ join "|" .Values.otherSystemsNamespaces }}):')
     - name: annotations
       expression: object.metadata.?annotations.orValue({})
     - name: oldAnnotations
@@ -47,6 +48,11 @@ spec:
   validations:
     - expression: variables.after == variables.before
       message: only gpuslice may set, change or remove the annotation gpuslice.io/assignment
+      reason: Forbidden
+    - expression: >-
+        !('gpuslice.io/evict' in variables.annotations) ||
+        (oldObject != null && 'gpuslice.io/evict' in variables.oldAnnotations)
+      message: only gpuslice may set the annotation gpuslice.io/evict
       reason: Forbidden
     - expression: >-
         !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',

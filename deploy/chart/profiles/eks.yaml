@@ -1,0 +1,3 @@
+# The NVIDIA AMI of Amazon Linux 2023, where NVIDIA's runtime is the default.
+agent:
+  handover: env

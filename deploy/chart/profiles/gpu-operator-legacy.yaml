@@ -1,0 +1,4 @@
+# Beside NVIDIA's GPU Operator with CDI off, as before 25.10, and devicePlugin.enabled=false.
+agent:
+  handover: env
+  driverRoot: /run/nvidia/driver # / if the driver is the host's own

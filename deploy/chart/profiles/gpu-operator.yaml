@@ -1,0 +1,7 @@
+# Beside NVIDIA's GPU Operator 25.10 or later, installed with devicePlugin.enabled=false.
+# The CDI spec that names cards was its plugin's, so NVIDIA's runtime describes each card itself.
+gpuPods:
+  runtimeClassName: nvidia
+agent:
+  handover: runtime-cdi
+  driverRoot: /run/nvidia/driver # / if the driver is the host's own

@@ -1,0 +1,39 @@
+{{/* Names are fixed, since a cluster can have only one gpuslice. */}}
+
+{{- define "gpuslice.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "gpuslice.pullSecrets" -}}
+imagePullSecrets: [{{ range .Values.image.pullSecrets }}{name: {{ quote . }}}, {{ end }}]
+{{- end }}
+
+{{/* Takes the component's name. */}}
+{{- define "gpuslice.labels" -}}
+app.kubernetes.io/name: gpuslice
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* Reading a large cluster, or starting eight cards, can take minutes. */}}
+{{- define "gpuslice.probes" -}}
+startupProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 1
+  failureThreshold: 300
+readinessProbe:
+  httpGet: {path: /readyz, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 3
+livenessProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 10
+  timeoutSeconds: 5
+{{- end }}
+
+{{- define "gpuslice.unprivileged" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}

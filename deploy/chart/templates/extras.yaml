@@ -1,0 +1,23 @@
+{{- if .Values.priorityQuota }}
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: gpuslice-critical-pods, namespace: {{ .Release.Namespace }}}
+spec:
+  hard: {pods: "100000"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
+{{- end }}
+{{- if .Values.metrics.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: gpuslice
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.metrics.labels }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: gpuslice}
+  podMetricsEndpoints: [{port: metrics, honorLabels: true}]
+{{- end }}

@@ -1,0 +1,120 @@
+{{- $scheduler := .Values.scheduler }}
+{{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpuslice-scheduler
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpuslice.labels" "scheduler" | nindent 4 }}
+spec:
+  replicas: {{ $scheduler.replicas }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- include "gpuslice.labels" "scheduler" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "gpuslice.labels" "scheduler" | nindent 8 }}
+      annotations:
+        checksum/config: {{ include (print .Template.BasePath "/kube-scheduler.yaml") . | sha256sum }}
+        kubectl.kubernetes.io/default-container: gpuslice
+    spec:
+      serviceAccountName: scheduler
+      priorityClassName: {{ $scheduler.priorityClassName | quote }}
+      {{- include "gpuslice.pullSecrets" . | nindent 6 }}
+      nodeSelector: {{ merge (deepCopy $scheduler.nodeSelector) (dict "kubernetes.io/os" "linux") | toJson }}
+      tolerations: {{ toJson $scheduler.tolerations }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "gpuslice.labels" "scheduler" | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: gpuslice
+          {{- include "gpuslice.image" . | nindent 10 }}
+          command: [gpuslice, scheduler]
+          args:
+            - --namespace={{ .Release.Namespace }}
+            - --policy={{ .Values.policy }}
+            - --tls-secret=gpuslice
+            - --leader-lease=gpuslice-scheduler
+            - --webhook-address=[$(POD_IP)]:{{ .Values.webhook.port }}
+            - --metrics-address=[$(POD_IP)]:9480
+            # On the pod's own loopback, where no other pod can reach it.
+            - --extender-address=127.0.0.1:8888
+            - --dialects={{ $scheduler.dialects }}
+            - --aliyun-unit={{ $scheduler.aliyunUnit }}
+            {{- range $namespace, $dialects := $scheduler.namespaceDialects }}
+            - {{ printf "--namespace-dialects=%s=%s" $namespace $dialects | quote }}
+            {{- end }}
+            {{- range .Values.gpuPods.tolerate }}
+            - {{ print "--tolerate=" . | quote }}
+            {{- end }}
+            {{- with .Values.gpuPods.runtimeClassName }}
+            - {{ print "--runtime-class=" . | quote }}
+            {{- end }}
+            {{- if $scheduler.evictOverLimit }}
+            - --evict-marked
+            {{- end }}
+            {{- range $scheduler.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          ports:
+            - {name: webhook, containerPort: {{ .Values.webhook.port }}}
+            - {name: metrics, containerPort: 9480}
+          lifecycle:
+            # Meanwhile the API server stops calling it, and kube-scheduler gives up the Lease.
+            preStop: {sleep: {seconds: 3}}
+          {{- include "gpuslice.probes" . | nindent 10 }}
+          {{- include "gpuslice.unprivileged" . | nindent 10 }}
+          resources: {{ toJson $scheduler.resources }}
+        - name: kube-scheduler
+          image: {{ printf "%s:%s" $scheduler.kubeScheduler.repository ($scheduler.kubeScheduler.tag | default $version) | quote }}
+          imagePullPolicy: IfNotPresent
+          command:
+            - kube-scheduler
+            - --config=/etc/gpuslice/config.yaml
+            # When it asks itself whether a new node helps a pod that lacked CPU, it counts the limits
+            # that it was told to ignore, and would wait five minutes.
+            - --pod-max-in-unschedulable-pods-duration=20s
+            - --secure-port=0
+          # This probes gpuslice. While that is down, kube-scheduler must give up the Lease.
+          livenessProbe:
+            httpGet: {path: /healthz, port: 9480}
+            initialDelaySeconds: 2
+            periodSeconds: 1
+            failureThreshold: 5
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpuslice, readOnly: true}
+          {{- include "gpuslice.unprivileged" . | nindent 10 }}
+          resources: {{ toJson $scheduler.kubeScheduler.resources }}
+      volumes:
+        - name: config
+          configMap: {name: gpuslice-kube-scheduler}
+---
+# Made here, so that uninstalling removes it.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata: {name: gpuslice-scheduler, namespace: {{ .Release.Namespace }}}
+{{- if gt (int $scheduler.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: gpuslice-scheduler, namespace: {{ .Release.Namespace }}}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "gpuslice.labels" "scheduler" | nindent 6 }}
+{{- end }}

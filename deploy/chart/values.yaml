@@ -1,0 +1,103 @@
+# docs/installing.md explains the choices, and profiles/ has those of each platform.
+
+image:
+  # No image is published. Build the Dockerfile, and name it here.
+  repository: localhost/gpuslice
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The placement policy: least-waste, best-fit, first-fit or spread.
+policy: least-waste
+
+# What the webhook adds to every GPU pod.
+gpuPods:
+  # The keys of the NoSchedule taints on GPU nodes.
+  tolerate: [nvidia.com/gpu]
+  # Where NVIDIA's runtime is needed and is not the default.
+  runtimeClassName: ""
+
+webhook:
+  # A private GKE cluster's control plane reaches only this port and 443.
+  port: 10250
+  # Pods of other namespaces are left as they are, and do not depend on gpuslice.
+  namespaceSelector: {}
+
+scheduler:
+  replicas: 2
+  # The other systems whose pods are served: all, none, or a list such as "hami,kai".
+  dialects: all
+  # The same by namespace, such as {legacy: none}.
+  namespaceDialects: {}
+  aliyunUnit: GiB
+  # Evict pods that stay over their limit. The agents of a pool can opt out.
+  evictOverLimit: false
+  extraArgs: []
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  kubeScheduler:
+    repository: registry.k8s.io/kube-scheduler
+    tag: "" # the cluster's version
+    # MIG profiles that pods name, beyond those in ignored-resources.txt.
+    moreIgnoredResources: []
+    resources:
+      requests: {cpu: 100m, memory: 128Mi}
+
+agent:
+  # How containers get their cards: cdi, env, runtime-cdi or devices.
+  handover: cdi
+  cdi:
+    kind: nvidia.com/gpu
+    dirs: [/etc/cdi, /var/run/cdi]
+  # Where the driver is on the host. "" leaves it to NVIDIA's runtime to put it into the agent's pod.
+  driverRoot: /
+  runtimeClassName: ""
+  kubeletDir: /var/lib/kubelet
+  stateDir: /var/lib/gpuslice
+  # kubelet's topology manager policy. auto reads it from kubelet.
+  topologyPolicy: auto
+  # Memory on each card that is never booked.
+  headroom: "0"
+  # The most containers on one card.
+  tenants: 32
+  # Let containers pass their compute share on an otherwise idle card.
+  burst: false
+  # The cards that make MIG instances as pods need them: indexes, UUIDs or all.
+  dynamicMig: ""
+  # false keeps these nodes out of scheduler.evictOverLimit.
+  evictOverLimit: true
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  # Without a selector, it runs on the nodes that have any of the labels in gpuLabels.
+  nodeSelector: {}
+  gpuLabels:
+    - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+    - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+    - {key: cloud.google.com/gke-accelerator, operator: Exists}
+    - {key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}
+    - {key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}
+  tolerations: [{operator: Exists}]
+  priorityClassName: system-node-critical
+  # With cards here, as in a cluster file, every node has them in the place of real ones.
+  simulated:
+    cards: []
+    driver: 580.65.06
+
+# For nodes that differ: a DaemonSet for each name, in the place of the one. Each has `agent` with its
+# own changes, and needs a nodeSelector that shares no node with another's.
+pools: {}
+
+# Where HAMi, gpu-manager or gpushare run. Only accounts there may change those systems' records.
+otherSystemsNamespaces: [kube-system, hami-system]
+
+metrics:
+  # Make a PodMonitor for the Prometheus Operator, with these labels.
+  podMonitor: false
+  labels: {}
+
+# GKE lets critical pods run outside kube-system only under a quota for them.
+priorityQuota: false

@@ -1,0 +1,57 @@
+"""gpuslice as its image has it: the wheel, and what that requires from this environment."""
+
+import compileall
+import importlib.metadata
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from testbed.host import CHECKOUT, run
+
+# While this file exists, a container that kubelet has started again waits. It is the pod's own.
+HOLD = "dev/shm/hold"
+_LAUNCHER = f"""\
+#!/bin/sh
+while [ -e /{HOLD} ]; do sleep 0.1; done
+exec python3 -m gpuslice "$@"
+"""
+
+
+def files(scratch: Path, site_packages: str) -> Iterator[tuple[str, Path]]:
+    """Each one's path in the image, and where it is now."""
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", scratch, cwd=CHECKOUT)
+    (wheel,) = scratch.glob("*.whl")
+    unpacked = scratch / "unpacked"
+    zipfile.ZipFile(wheel).extractall(unpacked)
+    compileall.compile_dir(unpacked, quiet=1)
+    for path in unpacked.rglob("*"):
+        if path.is_file():
+            yield f"{site_packages}/{path.relative_to(unpacked)}", path
+    (ours,) = importlib.metadata.distributions(path=[str(unpacked)])
+    for distribution in _required_by(ours):
+        for file in distribution.files or ():
+            path = Path(str(file.locate()))
+            if not {"..", "tests"} & set(file.parts) and path.is_file():
+                yield f"{site_packages}/{file}", path
+    (scratch / "launcher").write_text(_LAUNCHER)
+    yield "usr/local/bin/gpuslice", scratch / "launcher"
+
+
+def _required_by(first: importlib.metadata.Distribution) -> list[importlib.metadata.Distribution]:
+    found: dict[str, importlib.metadata.Distribution] = {}
+    to_read = [(first, "")]
+    seen: set[tuple[object, str]] = set()
+    while to_read:
+        distribution, extra = to_read.pop()
+        for wanted in map(Requirement, distribution.requires or ()):
+            if wanted.marker is None or wanted.marker.evaluate({"extra": extra}):
+                name = canonicalize_name(wanted.name)
+                found[name] = importlib.metadata.distribution(name)
+                new = {(name, each) for each in ("", *wanted.extras)} - seen
+                seen |= new
+                to_read += [(found[name], each) for _, each in new]
+    return list(found.values())
