@@ -2,10 +2,10 @@ PYTHON ?= python3
 CARD ?= 0
 VENV := .venv
 BIN := $(VENV)/bin
-BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst
+BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
-.PHONY: demo test bench test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
+.PHONY: demo test bench soak test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
@@ -24,6 +24,10 @@ bench: $(VENV)/installed-dev $(LIMITER)
 	@failed=; for name in $(BENCH); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; \
 	done; test -z "$$failed" || { echo "Missed a target or could not run:$$failed"; exit 1; }
+
+SEED ?= 1
+soak: $(VENV)/installed-dev $(LIMITER)
+	SOAK_SEED=$(SEED) SOAK_FAULTS=210 SOAK_PODS=2100 $(BIN)/pytest -s tests/cluster/test_soak.py
 
 # With the machine's own Python, which has PyTorch, and installing nothing.
 test-gpu:
@@ -52,10 +56,10 @@ screenshot: $(VENV)/installed-dev
 wheel: $(VENV)/installed-dev
 	$(BIN)/python -m build --wheel
 
-cluster-up: $(VENV)/installed $(LIMITER)
+cluster-up: $(VENV)/installed-dev $(LIMITER)
 	@$(BIN)/python -m testbed up
 
-cluster-down: $(VENV)/installed
+cluster-down: $(VENV)/installed-dev
 	@$(BIN)/python -m testbed down
 
 clean:
