@@ -85,11 +85,13 @@ class Deployment:
             yield
 
     def leader(self) -> Process | None:
-        for replica in (each for each in self.scheduler.running() if not is_paused(each.pid)):
-            with suppress(ClusterError):
-                if "\ngpuslice_scheduler_leading 1" in self.metrics_of(replica):
-                    return replica
-        return None
+        return next(filter(self.leads, self.scheduler.running()), None)
+
+    def leads(self, replica: Process) -> bool:
+        with suppress(ClusterError):
+            if not is_paused(replica.pid):
+                return "\ngpuslice_scheduler_leading 1" in self.metrics_of(replica)
+        return False
 
     def ensure_running(self, replicas: int = 2) -> None:
         """Lets go whatever part of gpuslice is held down, and waits until all of it works."""

@@ -133,7 +133,6 @@ def _fake_numa(folder: Path) -> dict[str, object]:
         "topologyManagerPolicy": "single-numa-node",
         "cpuManagerPolicy": "static",
         "reservedSystemCPUs": "0",
-        "nodeStatusUpdateFrequency": "2s",
     }
 
 
@@ -147,6 +146,7 @@ def _kubelet_config(folder: Path, address: str) -> dict[str, object]:
         "authorization": {"mode": "AlwaysAllow"},
         "cgroupDriver": "cgroupfs",
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "nodeStatusUpdateFrequency": "2s",
         "staticPodPath": str(folder / "static"),
         # A container that is killed again and again would otherwise wait for up to five minutes.
         "featureGates": {"KubeletCrashLoopBackOffMax": True},

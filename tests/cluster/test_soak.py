@@ -75,6 +75,7 @@ def test_the_promises_hold_through_every_fault(kube, audit):
         for number, name in enumerate(names, 1):
             began = time.monotonic()
             faults.strike(name)
+            kube.deployment.logs()  # before kubelet removes them
             took = time.monotonic() - began
             print(
                 f"{time.strftime('%T')} {name}: {took:.0f} s, {len(load.started)} pods", flush=True

@@ -1,6 +1,7 @@
 """A replica binds only while it holds the Lease, and only once it has caught up."""
 
 import asyncio
+import os
 import time
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from gpuslice.scheduler import following
 from gpuslice.scheduler.chooser import Refused
 from gpuslice.scheduler.leadership import Leadership
 from gpuslice.scheduler.routes import extender_app
+from gpuslice.scheduler.starter import keep_starting
 from tests.builders import node, pod
 from tests.kubernetes import harness
 from tests.kubernetes.test_following import Server, booked, connected, placed, until
@@ -139,6 +141,24 @@ def test_a_standby_writes_nothing_and_the_leader_does_what_is_due():
             assert len(server.written("eviction")) == 2
             (event,) = server.written("events")
             assert event["message"] == "evicted, because it holds too much"
+
+    asyncio.run(scenario())
+
+
+def test_kube_scheduler_gets_its_settings_at_each_start_and_only_while_we_are_ready(tmp_path):
+    settings, pipe, ready = tmp_path / "settings", tmp_path / "pipe", []
+    settings.write_text("kind: x")
+    os.mkfifo(pipe)
+
+    async def scenario():
+        feeding = asyncio.create_task(keep_starting(settings, pipe, lambda: bool(ready)))
+        reading = asyncio.create_task(asyncio.to_thread(pipe.read_text))
+        await asyncio.sleep(0.6)
+        was_early = reading.done()
+        ready.append(True)
+        assert (await reading, was_early) == ("kind: x", False)
+        assert await asyncio.to_thread(pipe.read_text) == "kind: x"
+        feeding.cancel()
 
     asyncio.run(scenario())
 

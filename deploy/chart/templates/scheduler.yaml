@@ -46,6 +46,9 @@ spec:
             - --policy={{ .Values.policy }}
             - --tls-secret=gpuslice
             - --leader-lease=gpuslice-scheduler
+            - --feed-config
+            - /etc/gpuslice/config.yaml
+            - /run/gpuslice/config
             - --webhook-address=[$(POD_IP)]:{{ .Values.webhook.port }}
             - --metrics-address=[$(POD_IP)]:9480
             # On the pod's own loopback, where no other pod can reach it.
@@ -73,7 +76,12 @@ spec:
           ports:
             - {name: webhook, containerPort: {{ .Values.webhook.port }}}
             - {name: metrics, containerPort: 9480}
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpuslice, readOnly: true}
+            - {name: pipe, mountPath: /run/gpuslice}
           lifecycle:
+            # kubelet starts the next container only after this.
+            postStart: {exec: {command: [sh, -c, "cd /run/gpuslice && { test -p config || mkfifo config; }"]}}
             # Meanwhile the API server stops calling it, and kube-scheduler gives up the Lease.
             preStop: {sleep: {seconds: 3}}
           {{- include "gpuslice.probes" . | nindent 10 }}
@@ -84,24 +92,30 @@ spec:
           imagePullPolicy: IfNotPresent
           command:
             - kube-scheduler
-            - --config=/etc/gpuslice/config.yaml
+            # A pipe, so that it starts only while gpuslice is ready.
+            - --config=/run/gpuslice/config
             # When it asks itself whether a new node helps a pod that lacked CPU, it counts the limits
             # that it was told to ignore, and would wait five minutes.
             - --pod-max-in-unschedulable-pods-duration=20s
             - --secure-port=0
-          # This probes gpuslice. While that is down, kube-scheduler must give up the Lease.
+          # These probe gpuslice. While that is down, kube-scheduler must give up the Lease.
+          startupProbe:
+            httpGet: {path: /healthz, port: 9480}
+            periodSeconds: 1
+            failureThreshold: 86400
           livenessProbe:
             httpGet: {path: /healthz, port: 9480}
-            initialDelaySeconds: 2
             periodSeconds: 1
             failureThreshold: 5
           volumeMounts:
-            - {name: config, mountPath: /etc/gpuslice, readOnly: true}
+            - {name: pipe, mountPath: /run/gpuslice, readOnly: true}
           {{- include "gpuslice.unprivileged" . | nindent 10 }}
           resources: {{ toJson $scheduler.kubeScheduler.resources }}
       volumes:
         - name: config
           configMap: {name: gpuslice-kube-scheduler}
+        - name: pipe
+          emptyDir: {}
 ---
 # Made here, so that uninstalling removes it.
 apiVersion: coordination.k8s.io/v1

@@ -55,6 +55,13 @@ def scheduler(
             help="Place pods only while the kube-scheduler on this host holds this Lease.",
         ),
     ] = None,
+    feed_config: Annotated[
+        tuple[Path, Path] | None,
+        typer.Option(
+            metavar="FILE PIPE",
+            help="While ready, write kube-scheduler's settings into the pipe that is its --config.",
+        ),
+    ] = None,
     webhook_address: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where the API server reaches the webhook.")
     ] = "0.0.0.0:8443",
@@ -91,6 +98,7 @@ def scheduler(
     settings = Settings(
         tls=_tls(tls_cert, tls_key, tls_secret),
         leader_lease=leader_lease,
+        feed=feed_config,
         runtime_class=runtime_class,
         evicts=evict_marked,
         webhook_address=address("--webhook-address", webhook_address),

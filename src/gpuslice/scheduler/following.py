@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _GATHER_SECONDS = 0.02
+# A Lease that is given up passes on at once, while Bindings may still be on their way.
+_SETTLE_SECONDS = 1.0
 _CATCH_UP_SECONDS = 15.0
 _NUDGES_AT_ONCE = 16
 _TURNED_AWAY = ("UnexpectedAdmissionError", "TopologyAffinityError")
@@ -107,6 +109,7 @@ class Scheduler:
 
     async def _catch_up(self) -> None:
         await self._ready.wait()
+        await asyncio.sleep(_SETTLE_SECONDS)
         await asyncio.gather(*(watch.list_again() for watch in self._watches))
 
     def live_agents(self) -> Set[str]:

@@ -21,6 +21,7 @@ from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.following import Scheduler
 from gpuslice.scheduler.metrics import SchedulerMetrics
 from gpuslice.scheduler.routes import extender_app, webhook_app
+from gpuslice.scheduler.starter import keep_starting
 
 # More than a page of pods has, so that a list's objects are freed before a collection visits them.
 _YOUNG_OBJECTS = 100_000
@@ -37,6 +38,9 @@ class Settings:
     namespace: str
     switches: Switches
     leader_lease: str | None
+    feed: (
+        tuple[Path, Path] | None
+    )  # kube-scheduler's settings, and the pipe that it reads them from
     runtime_class: str | None
     evicts: bool
 
@@ -85,6 +89,8 @@ async def serve(settings: Settings) -> None:
                 tasks.create_task(
                     scheduler.leadership.follow(api, namespace, settings.leader_lease)
                 )
+            if settings.feed:
+                tasks.create_task(keep_starting(*settings.feed, scheduler.is_ready))
             if settings.evicts:
                 tasks.create_task(scheduler.evictions.run())
 

@@ -66,11 +66,15 @@ class Faults:
         """Past its Lease, with calls from its kube-scheduler on their way."""
         leader = self._leader_with_standby()
         with paused(*self._pod_of(leader)):
-            successor = wait_for(self._deployment.leader, "the other replica to lead")
+            wait_for(self._deployment.leader, "the other replica to lead")
             started = len(self._load.started)
             wait_for(lambda: len(self._load.started) > started + 3, "it to place pods")
-        time.sleep(3)
-        assert self._deployment.leader().pod == successor.pod
+        # Either may lead from here on: a kube-scheduler that is told to end frees the Lease,
+        # though it has passed to another meanwhile.
+        (other,) = (each for each in self._deployment.scheduler.running() if each != leader)
+        for _ in range(10):
+            assert not all(map(self._deployment.leads, (leader, other, leader)))
+            time.sleep(0.2)
 
     def kill_agent(self, node):
         self._deployment.agent(node).stop()
@@ -105,22 +109,18 @@ class Faults:
             time.sleep(self._chance.uniform(1, 4))
 
     def kill_api_server(self, node):
-        self._cluster.daemon("kube-apiserver").stop()
-        self._run_static_pod(node)
-        self._start_api_server()
-
-    def pause_api_server(self, node):
         """Just as kubelet is to ask the agent about a pod."""
         with paused(self._cluster.kubelet_pid(node)):
             name = self._send_gpu_pod(node)
             time.sleep(0.5)
-            server = self._cluster.daemon("kube-apiserver").worker()
-            kill(server, signal.SIGSTOP)
-        try:
-            self._run_static_pod(node)
-        finally:
-            kill(server, signal.SIGCONT)
+            self._cluster.daemon("kube-apiserver").stop()
+        self._run_static_pod(node)
+        self._start_api_server()
         self._kube.delete(name)
+
+    def pause_api_server(self, _):
+        with paused(self._cluster.daemon("kube-apiserver").worker()):
+            time.sleep(self._chance.uniform(2, 12))
 
     def expire_watches(self, node):
         """A restarted API server has no history, so those who slept through it are told 410."""
@@ -131,7 +131,10 @@ class Faults:
         before = expired()
         sleepers = [self._deployment.agent(node), self._deployment.scheduler]
         with paused(*(process.pid for each in sleepers for process in each.running())):
-            self._cluster.daemon("kube-apiserver").stop(signal.SIGTERM)
+            server = self._cluster.daemon("kube-apiserver")
+            kill(server.worker(), signal.SIGTERM)
+            time.sleep(2)  # it ends the watches in good order, and would then wait for the sleepers
+            server.stop()
             self._start_api_server()
         wait_for(lambda: expired() > before, "a watch to expire")
 

@@ -77,7 +77,7 @@ class Load(threading.Thread):
         for pod in (pod for pod in staying if pod["status"]["phase"] in ("Failed", "Succeeded")):
             if pod["metadata"]["uid"] not in self._deleted:
                 self.turned_away[pod["status"].get("reason", "ended")] += 1
-            self._delete(pod)
+            self._remove(pod)
         names = {pod["metadata"]["name"] for pod in pods.values()}
         for name in ANCHORS.keys() - names if self.creating else ():
             pinned = {"nodeSelector": {"kubernetes.io/hostname": ANCHORS[name]}}
@@ -86,7 +86,7 @@ class Load(threading.Thread):
         while self._orders and movers:
             recreate, done = self._orders[0]
             victim = movers.pop(self._chance.randrange(len(movers)))
-            self._delete(victim, force=True)
+            self._remove(victim, force=True)
             if recreate:
                 self._create(victim["metadata"]["name"], self._some_containers())
             self._orders.pop(0)
@@ -94,7 +94,7 @@ class Load(threading.Thread):
         seen = [pod for pod in (movers if self.creating else staying) if self._is_up(pod)]
         if len(seen) > 4 or (seen and len(seen) < len(movers)) or not self.creating:
             for pod in seen if not self.creating else self._chance.sample(seen, 1):
-                self._delete(pod)
+                self._remove(pod)
         for _ in range(min(2, ALIVE - len(pods)) if self.creating else 0):
             self._create(f"p{next(self._numbers)}", self._some_containers())
 
@@ -123,7 +123,7 @@ class Load(threading.Thread):
         if reply.status_code in (400, 403, 422) and "serviceaccount" not in reply.text:
             self.violations.append(f"pod {name} was refused: {reply.text}")
 
-    def _delete(self, pod, force=False):
+    def _remove(self, pod, force=False):
         uid = pod["metadata"]["uid"]
         self._deleted.add(uid)
         options = {"preconditions": {"uid": uid}} | ({"gracePeriodSeconds": 0} if force else {})
