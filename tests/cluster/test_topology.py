@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+import yaml
 
 from testbed.components import release
 from testbed.host import CHECKOUT, kill, run, wait_for, wipe
@@ -17,6 +18,7 @@ from testbed.node import CDI_DIR, CPUS_PER_NUMA
 from tests.builders import asking, container, guaranteed, manifest
 from tests.cluster.api import card_table
 from tests.faults import GPU_IS_LOST, Sysfs, raise_xid, set_fault
+from tests.test_manual import commands_in
 
 pytestmark = pytest.mark.parametrize("running_cluster", [TOPOLOGY], ids=["n3"], indirect=True)
 
@@ -370,3 +372,16 @@ def test_passthrough_cards_and_vgpus_get_exactly_their_variables_and_device_node
     ]
     (sysfs.dev / "vfio/129").unlink()
     wait_for(lambda: offered("A100") == "2", "the card to turn unhealthy")
+
+
+def test_the_readmes_install_command_gives_cards_to_the_example_pods(running_cluster, monkeypatch):
+    """It replaces the release, so it comes last. The audit knows only the usual cards."""
+    kube = running_cluster
+    monkeypatch.chdir(CHECKOUT)
+    kube.cluster.helm("uninstall", "gpuslice", "--namespace=gpuslice")
+    wait_for(lambda: not kube.get("/api/v1/namespaces/gpuslice/pods")["items"], "our pods to go")
+    ((_, *arguments),) = commands_in(CHECKOUT / "README.md", "helm")
+    kube.cluster.helm(*arguments)
+    kube.create(*yaml.safe_load_all((CHECKOUT / "examples/pods.yaml").read_text()))
+    wait_for(lambda: list(kube.phases().values()) == ["Running"] * 4, "the examples to run")
+    assert kube.limits_seen("train", "train") == [45459]
