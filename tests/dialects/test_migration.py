@@ -167,7 +167,9 @@ def test_their_memory_is_not_counted_twice(tmp_path, monkeypatch):
     agent = Agent(tmp_path, 8000)
     old = agent.see(typed(running(nvidia("old"))))
     reading = Reading(cards(8000)[0], 7000 * MIB, {os.getpid(): 7000 * MIB})
-    monkeypatch.setattr(survey.processes, "pod_of", lambda _: old.metadata.uid)
+    monkeypatch.setattr(
+        survey.processes, "card_user", lambda _: survey.processes.CardUser(pod=old.metadata.uid)
+    )
     # As after a survey that did not know the pod yet.
     agent.guard.cards = cards(8000, unmanaged_mib=7000)
     assert survey.without_tenants([reading], agent.guard, {})[0].unmanaged_mib == 0

@@ -307,7 +307,7 @@ def test_a_held_pod_keeps_no_instance_alive(dynamic):
 def test_an_instances_container_gets_no_limiter_and_no_limit_on_its_card(tmp_path):
     assert Host(tmp_path, mig_node(["3g.20gb", "3g.20gb"])).run("""
         from gpuslice.agent.handover import Handovers
-from gpuslice.agent.ways import ByVariable
+        from gpuslice.agent.ways import ByVariable
         from gpuslice.agent.meter import Meter, Tenant
         agent, store = Agent(), RecordStore(folder / "agent")
         uid = agent.arrive(100).metadata.uid

@@ -101,7 +101,7 @@ class Meter:
         pids: dict[_Container, dict[str, set[int]]] = {each: defaultdict(set) for each in granted}
         for uuid in shown:
             for pid in self._cards[uuid].bytes:
-                found = processes.container_of(pid, tenants)
+                found = processes.container_in_cgroups(processes.card_user(pid).cgroups, tenants)
                 if found and (name := tenants[found.pod].container(found.container_id, pid)):
                     pids.setdefault((found.pod, name), defaultdict(set))[uuid].add(pid)
         usages: list[Usage] = []
@@ -174,7 +174,7 @@ class Meter:
             card, own = self._cards[grant.uuid], pids.get(grant.uuid, set())
             others.append(card.percent_besides(own))
             for pid in own:
-                inside, busy = processes.pid_in_container(pid), card.busy_nanoseconds[pid]
+                inside, busy = processes.card_user(pid).inner_pid, card.busy_nanoseconds[pid]
                 found.append(readings.ProcessReading(position, inside, card.bytes[pid], busy))
         with suppress(OSError):  # the pod has just gone
             path = self._store.files(record.uid, name).readings

@@ -4,12 +4,15 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 # kubelet names a pod's cgroup after its UID. The systemd driver turns the dashes to underscores.
 _POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 # The runtime names the one below after the container, perhaps with a prefix and `.scope`.
 _CONTAINER = re.compile(_POD_UID.pattern + r"(?:\.slice)?[/:][^/\n]*?([0-9a-f]{64})[^/\n]*")
+_INNER_PID = re.compile(r"^NSpid:\t\d+\t(\d+)", re.M)
+_MOST_REMEMBERED = 512
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,20 @@ def pod_in_cgroups(text: str) -> str | None:
 
 def container_in_cgroups(text: str, pods: Collection[str]) -> Membership | None:
     """The outermost among `pods`, since a container may make cgroups of any name below its own."""
-    for line in sorted(text.split("\n"), key=lambda line: not line.startswith("0::")):
-        for match in _CONTAINER.finditer(line):
-            if (uid := match[1].replace("_", "-")) in pods:
-                cgroup = line[3 : match.end()] if line.startswith("0::") else None
-                return Membership(uid, match[2], cgroup)
-    return None
+    return next((each for each in _containers_in(text) if each.pod in pods), None)
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _containers_in(text: str) -> tuple[Membership, ...]:
+    return tuple(
+        Membership(
+            match[1].replace("_", "-"),
+            match[2],
+            line[3 : match.end()] if line.startswith("0::") else None,
+        )
+        for line in sorted(text.split("\n"), key=lambda line: not line.startswith("0::"))
+        for match in _CONTAINER.finditer(line)
+    )
 
 
 def _read(pid: int, name: str) -> str:
@@ -40,6 +51,30 @@ def _read(pid: int, name: str) -> str:
         return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
     except OSError:
         return ""
+
+
+@dataclass(frozen=True)
+class CardUser:
+    """A process that NVML lists. It has reached its container by then, and stays there."""
+
+    cgroups: str = ""
+    pod: str | None = None
+    inner_pid: int = 0  # in its container; the same, if that shares the host's pids
+
+
+def card_user(pid: int) -> CardUser:
+    try:
+        folder = os.stat(f"/proc/{pid}")  # noqa: PTH116 - a Path costs more than the call
+    except OSError:
+        return CardUser(inner_pid=pid)
+    return _card_user(pid, folder.st_ino, folder.st_ctime_ns)
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _card_user(pid: int, *_identity: int) -> CardUser:
+    """A later process with the same pid has another folder in /proc."""
+    cgroups, inner = _read(pid, "cgroup"), _INNER_PID.search(_read(pid, "status"))
+    return CardUser(cgroups, pod_in_cgroups(cgroups), int(inner[1]) if inner else pid)
 
 
 def pod_of(pid: int) -> str | None:
@@ -56,12 +91,6 @@ def limited_as(pid: int, uid: str) -> str | None:
         rf"/pods/{uid}/([^/ ]+)\.limits /etc/gpuslice/limits ", _read(pid, "mountinfo")
     )
     return found[1] if found else None
-
-
-def pid_in_container(pid: int) -> int:
-    """The same, if the container shares the host's pids."""
-    found = re.search(r"^NSpid:\t\d+\t(\d+)", _read(pid, "status"), re.M)
-    return int(found[1]) if found else pid
 
 
 def all_pids() -> Iterator[int]:

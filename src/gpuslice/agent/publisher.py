@@ -79,7 +79,8 @@ class Publisher:
                 except ApiError as error:
                     log.warning("cannot publish: %s", error)
                     await asyncio.sleep(_RETRY_SECONDS)
-                await woken(self._woken, _RETRY_SECONDS)
+                else:
+                    await woken(self._woken, max(self._renew_at - time.monotonic(), _RETRY_SECONDS))
         finally:
             self._serving = False
             with suppress(ApiError, TimeoutError):

@@ -56,7 +56,10 @@ def without_tenants(
     # On the bare cards, or a whole card's booking would shrink by its own tenant's memory.
     guests = guard.guests.bookings(tuple(reading.card for reading in readings))
     grants |= {uid: booking.grants for uid, booking in guests.items()}
-    return [with_unmanaged(reading, grants, processes.pod_of) for reading in readings]
+    return [
+        with_unmanaged(reading, grants, lambda pid: processes.card_user(pid).pod)
+        for reading in readings
+    ]
 
 
 class Surveyor:
