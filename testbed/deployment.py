@@ -57,6 +57,7 @@ class Deployment:
     def install(self, *settings: str) -> None:
         """Or upgrades. Each setting is one of Helm's, such as `policy=spread`."""
         values = {
+            "minReadySeconds": 0,
             "scheduler": {"namespaceDialects": {LEFT_ALONE: "none"}, "evictOverLimit": True},
             "pools": {name: self._pool(name, each) for name, each in self.layout.items()},
         }

@@ -10,6 +10,9 @@ image:
 # The placement policy: least-waste, best-fit, first-fit or spread.
 policy: least-waste
 
+# An upgrade goes on only once a new pod has stayed up this long.
+minReadySeconds: 10
+
 # What the webhook adds to every GPU pod.
 gpuPods:
   # The keys of the NoSchedule taints on GPU nodes.
@@ -36,6 +39,7 @@ scheduler:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
   nodeSelector: {}
+  # Needed if every node is tainted. While no replica runs, no GPU pod can be created.
   tolerations: []
   priorityClassName: system-cluster-critical
   kubeScheduler:

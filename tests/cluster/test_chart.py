@@ -53,6 +53,8 @@ def test_every_profile_is_accepted_by_the_api_server_and_by_our_commands(running
         ("agent.handovr=env", "handovr"),
         ("agent.headroom=500", "headroom"),
         ("scheduler.dialects=hamii", "dialects"),
+        ("webhook.port=9480", "port"),
+        ("scheduler.kubeScheduler.moreIgnoredResources={mig-1g.5gb}", "moreIgnoredResources"),
         ("pools.a.burst=true", "nodeSelector"),
         ("agent.handover=devices", "folder of the driver's own"),
     ],

@@ -97,11 +97,16 @@ def test_the_promises_hold_through_every_fault(kube, audit):
         load.finish()
 
     print(f"Seed {SEED}: {len(first + second)} faults, {len(load.started)} pods started.")
-    print(f"Pods that kubelet failed, by reason: {dict(load.turned_away)}")
+    print(
+        f"Pods that failed at admission, by the last fault and who refused: {dict(load.turned_away)}"
+    )
     print(f"Placement resumed after {sorted(round(each, 1) for each in faults.failovers)} s.")
     print(f"kB and descriptors, {started_after - started_before} pods apart: {before} {after}")
     assert load.violations == []
-    assert load.turned_away.keys() <= {"UnexpectedAdmissionError"}
+    # Without the API server the agent may not know a pod. Otherwise it has no cause to refuse.
+    assert all(
+        "api" in fault or "expire" in fault for fault, by in load.turned_away if by == "the agent"
+    )
     assert_nothing_is_booked(kube)
     assert before.keys() == after.keys()
     for process, (memory, descriptors) in before.items():

@@ -84,6 +84,22 @@ async def replica(pods):
         work.cancel()
 
 
+def test_a_watch_of_the_lease_that_falls_silent_is_replaced_by_a_list(monkeypatch):
+    monkeypatch.setattr("gpuslice.scheduler.leadership._SILENCE_SECONDS", 0.05)
+
+    async def scenario():
+        server, leadership = Server([]), Leadership("here", lambda: asyncio.sleep(0))
+        async with connected(server.answer) as api:
+            task = asyncio.create_task(leadership.follow(api, "gpuslice", "l"))
+            for holder, leads in (("here_a", True), ("there_a", False)):
+                server.lists["leases"] = [lease(holder, seconds=600)]
+                await until(lambda leads=leads: leadership.leads() == leads)
+            assert not task.done()
+            task.cancel()
+
+    asyncio.run(scenario())
+
+
 def test_a_new_leader_knows_of_bindings_that_its_watch_has_missed():
     old, missed = placed("old", 1000), placed("missed", 70000)
 
@@ -157,7 +173,9 @@ def test_kube_scheduler_gets_its_settings_at_each_start_and_only_while_we_are_re
         was_early = reading.done()
         ready.append(True)
         assert (await reading, was_early) == ("kind: x", False)
-        assert await asyncio.to_thread(pipe.read_text) == "kind: x"
+        with await asyncio.to_thread(pipe.open) as slow:
+            await asyncio.sleep(0.6)
+            assert await asyncio.to_thread(slow.read) == "kind: x"
         feeding.cancel()
 
     asyncio.run(scenario())

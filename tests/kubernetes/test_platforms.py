@@ -17,7 +17,9 @@ from gpuslice.agent.records import Record, RecordStore
 from gpuslice.core.grants import Grant, instance_grant
 from gpuslice.core.requests import Request
 from gpuslice.dialects.switches import Switches
+from gpuslice.files.stored import NewerFormat
 from gpuslice.kube.objects import Pod, Taint
+from gpuslice.limiter import readings
 from gpuslice.scheduler.admission import Rules, admit
 from gpuslice.simulator.machine import SimulatedMachine, driver_library
 from tests.builders import cards, container, manifest, mig_node, node
@@ -51,6 +53,31 @@ def test_without_a_runtime_a_container_gets_its_device_nodes_and_the_driver(tmp_
     (card,) = mig_node(["1g.5gb"]).cards
     with pytest.raises(Refusal, match="cannot give MIG"):
         given(tmp_path, way, instance_grant(Request(container="main"), card, card.instances[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("limits", b"gpuslice-limits 3\nnew\n"), ("readings", b"\2" + bytes(9))]
+)
+def test_a_newer_limiter_file_is_refused_and_left_untouched(tmp_path, name, content):
+    store, record = RecordStore(tmp_path), Record(uid="u", pod="default/p", grants=(GRANT,))
+    handovers = Handovers(tmp_path, store, ways.ByVariable())
+    handovers.prepare(record)
+    path = getattr(store.files("u", "main"), name)
+    path.write_bytes(content)
+    with pytest.raises(NewerFormat, match="upgrade gpuslice"):
+        handovers.prepare(record)
+    if name == "readings":
+        with pytest.raises(NewerFormat):
+            readings.begin_round(path)
+    assert path.read_bytes() == content
+
+
+def test_under_selinux_the_agents_files_are_labelled_for_containers(tmp_path, monkeypatch):
+    labels = {}
+    monkeypatch.setattr("os.getxattr", lambda *_: b"system_u:object_r:var_lib_t:s0")
+    monkeypatch.setattr("os.setxattr", lambda path, _, label: labels.update({path: label}))
+    Handovers(tmp_path, RecordStore(tmp_path), ways.ByVariable()).install_limiter()
+    assert b":container_file_t:" in labels[tmp_path]
 
 
 def test_the_driver_is_found_under_its_root_through_an_absolute_link(tmp_path):

@@ -2,3 +2,5 @@
 agent:
   handover: env
   driverRoot: /run/nvidia/driver # / if the driver is the host's own
+  # The Operator changes this label while it replaces the driver, which the agent would keep open.
+  nodeSelector: {nvidia.com/gpu.deploy.gpu-feature-discovery: "true"}

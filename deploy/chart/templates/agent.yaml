@@ -10,6 +10,7 @@ metadata:
   namespace: {{ $.Release.Namespace }}
   labels: {{- include "gpuslice.labels" "agent" | nindent 4 }}
 spec:
+  minReadySeconds: {{ $.Values.minReadySeconds }}
   updateStrategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   selector:
@@ -69,7 +70,10 @@ spec:
             - --cdi-dir={{ . }}
             {{- end }}
             {{- if eq $agent.handover "devices" }}
-            {{- if has $agent.driverRoot (list "" "/") }}
+            {{- if toString $agent.dynamicMig }}
+            {{- fail "agent.handover devices cannot give MIG instances, so leave agent.dynamicMig empty" }}
+            {{- end }}
+            {{- if eq (clean (print "/" $agent.driverRoot)) "/" }}
             {{- fail "agent.handover devices mounts agent.driverRoot into every GPU pod, so it must be a folder of the driver's own" }}
             {{- end }}
             - --driver-folder={{ $agent.driverRoot }}

@@ -26,7 +26,9 @@ spec:
     - name: node
       expression: >-
         variables.kind == 'pods' ? oldObject.spec.?nodeName.orValue('') :
-        variables.kind == 'events' ? object.?source.?host.orValue('') : object.metadata.name
+        variables.kind != 'events' ? object.metadata.name :
+        object.involvedObject.?kind.orValue('') == 'Node' ? object.involvedObject.name :
+        object.?source.?host.orValue('')
     {{- range list "labels" "annotations" }}
     - name: {{ . }}
       expression: >-

@@ -8,6 +8,7 @@ metadata:
   labels: {{- include "gpuslice.labels" "scheduler" | nindent 4 }}
 spec:
   replicas: {{ $scheduler.replicas }}
+  minReadySeconds: {{ .Values.minReadySeconds }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:

@@ -4,7 +4,9 @@ Single files are mounted and not their folder, so a running container keeps them
 disk is wiped or the library is upgraded.
 """
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gpuslice.agent.mig_specs import cdi_device, to_be_made
@@ -15,9 +17,16 @@ from gpuslice.core.cards import Card
 from gpuslice.core.grants import Grants
 from gpuslice.files.folders import ensure_file
 from gpuslice.files.stored import write_atomically
-from gpuslice.limiter.files import CONTAINER_FOLDER, LIBRARY_NAME, library, limits_text
+from gpuslice.limiter.files import (
+    CONTAINER_FOLDER,
+    LIBRARY_NAME,
+    library,
+    limits_text,
+    refuse_newer_limits,
+)
 from gpuslice.limiter.readings import ensure_readings
 
+_SELINUX = "security.selinux"
 _USAGE = CONTAINER_FOLDER / "usage"
 _READINGS = CONTAINER_FOLDER / "readings"
 
@@ -32,6 +41,7 @@ class Handovers:
 
     def install_limiter(self) -> None:
         self._library.parent.mkdir(parents=True, exist_ok=True)
+        _open_to_containers(self._library.parent)
         write_atomically(self._library, library().read_bytes(), 0o755)
         write_atomically(self._preload, f"{CONTAINER_FOLDER / LIBRARY_NAME}\n".encode())
 
@@ -68,12 +78,21 @@ class Handovers:
             if not _is_limited(record.grants_of(container)):
                 continue
             files = self._store.files(record.uid, container)
+            refuse_newer_limits(files.limits)
             text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
             # Replacing the file would fail a sibling container that is mounting it right now.
             if not files.limits.is_file() or files.limits.read_bytes() != text:
                 write_atomically(files.limits, text)
             ensure_file(files.usage, 0o666)
             ensure_readings(files.readings)
+
+
+def _open_to_containers(folder: Path) -> None:
+    """Under SELinux they cannot read /var/lib, and nothing relabels a device plugin's mounts."""
+    with suppress(OSError):
+        if b":var_lib_t:" in os.getxattr(folder, _SELINUX):
+            for path in (folder, *folder.rglob("*")):
+                os.setxattr(path, _SELINUX, b"system_u:object_r:container_file_t:s0")
 
 
 def _is_limited(grants: Grants) -> bool:

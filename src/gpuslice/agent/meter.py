@@ -95,8 +95,12 @@ class Meter:
             self._doorbell.listen_to([self._store.folder, *map(self._store.folder_of, tenants)])
         rounds = {}
         for container in granted:
-            with suppress(OSError):  # it has not started
+            try:
                 rounds[container] = readings.begin_round(self._store.files(*container).readings)
+            except OSError:
+                continue  # it has not started
+            except InputError as error:
+                warn_once(str(error))
         shown = {card.uuid: card for card in cards if tenants and self._refresh(card)}
         pids: dict[_Container, dict[str, set[int]]] = {each: defaultdict(set) for each in granted}
         for uuid in shown:

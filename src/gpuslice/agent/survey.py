@@ -39,6 +39,7 @@ class CardSettings:
     headroom_mib: int = 0
     tenants: int = DEFAULT_TENANTS
     dynamic_mig: str = ""  # unless the node's annotation says otherwise
+    gives_mig: bool = True
     recovery_seconds: int = 0
     patience_seconds: float = 30  # with NVML
 
@@ -175,10 +176,11 @@ class Surveyor:
     def _configured(self, card: Card, cordoned: bool, dynamic: bool) -> Card:
         profiles = self._profiles_of(card) if dynamic else ()
         held_by_compute_mode = card.max_tenants < DEFAULT_TENANTS
+        tenants = card.max_tenants if held_by_compute_mode else self._settings.tenants
         return replace(
             card,
             headroom_mib=self._settings.headroom_mib,
-            max_tenants=card.max_tenants if held_by_compute_mode else self._settings.tenants,
+            max_tenants=0 if card.mig and not self._settings.gives_mig else tenants,
             cordoned=cordoned,
             profiles=profiles,
             # Those that we made for pods are in their grants.

@@ -272,6 +272,7 @@ def agent(
             headroom_mib=headroom_mib,
             tenants=tenants,
             dynamic_mig=dynamic_mig,
+            gives_mig=handover != "devices",
             recovery_seconds=recovery,
         ),
         topology_policy=None if topology_policy == "auto" else TopologyPolicy(topology_policy),

@@ -22,6 +22,13 @@ class NewerFormat(UnreadableRecord):
     """Written by a later gpuslice. It must be left as it is."""
 
 
+def too_new(source: object, version: int, known: int) -> NewerFormat:
+    return NewerFormat(
+        f"{source} has format version {version}, and this gpuslice reads up to {known}; upgrade "
+        "gpuslice"
+    )
+
+
 class _Envelope(msgspec.Struct):
     version: int
 
@@ -34,10 +41,7 @@ def decode(text: str | bytes, shape: type[T], source: str) -> T:
     try:
         version = msgspec.json.decode(text, type=_Envelope).version
         if version > VERSION:
-            raise NewerFormat(
-                f"{source} has format version {version}, and this gpuslice reads up to "
-                f"{VERSION}; upgrade gpuslice"
-            )
+            raise too_new(source, version, VERSION)
         return msgspec.json.decode(text, type=shape)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise UnreadableRecord(f"{source} is unreadable: {error}") from error

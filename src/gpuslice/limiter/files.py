@@ -1,6 +1,7 @@
 """The limiter's library and limits file. docs/formats.md describes the file."""
 
 import os
+import re
 from pathlib import Path, PurePath
 
 from gpuslice.core.cards import FULL_COMPUTE
@@ -8,10 +9,12 @@ from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grant, Grants
 from gpuslice.core.units import MIB
 from gpuslice.files.native import native_library
+from gpuslice.files.stored import too_new
 
 LIBRARY_NAME = "libgpuslice.so"
 LIMITS_VARIABLE = "GPUSLICE_LIMITS"
 CONTAINER_FOLDER = PurePath("/etc/gpuslice")
+_NEWEST = 2
 
 
 def library() -> Path:
@@ -29,6 +32,12 @@ def limits_text(
     lines += [f"readings {readings_path}"] if readings_path else []
     lines += ["burst"] if capped and burst else []
     return os.fsencode("\n".join([*lines, *map(_card_line, grants), "end", ""]))
+
+
+def refuse_newer_limits(path: Path) -> None:
+    found = path.is_file() and re.match(rb"gpuslice-limits (\d{1,9})\n", path.read_bytes())
+    if found and int(found[1]) > _NEWEST:
+        raise too_new(path, int(found[1]), _NEWEST)
 
 
 def _is_capped(grant: Grant) -> bool:

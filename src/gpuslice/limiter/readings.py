@@ -7,12 +7,13 @@ import os
 import struct
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuslice.core.requests import MOST_CARDS
 from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
-from gpuslice.files.stored import write_atomically
+from gpuslice.files.stored import too_new, write_atomically
 
 _ROUND_BEGUN_AT, _WRITES_AT, _LATEST_AT = 8, 16, 24
 _LATEST = struct.Struct(f"QqQ{MOST_CARDS}Q")
@@ -30,6 +31,8 @@ class ProcessReading(NamedTuple):
 
 def ensure_readings(path: Path) -> None:
     """With a reading of no processes, or a quick container would take the agent for silent."""
+    with suppress(FileNotFoundError), opened(path, os.O_RDONLY | UNTRUSTED) as descriptor:
+        _refuse_newer(descriptor, path)
     if not path.is_file() or path.stat().st_size < _SIZE:
         first = _LATEST.pack(0, time.time_ns(), 0, *[100] * MOST_CARDS)
         write_atomically(path, (WORD.pack(1).ljust(_LATEST_AT, b"\0") + first).ljust(_SIZE, b"\0"))
@@ -38,9 +41,15 @@ def ensure_readings(path: Path) -> None:
 def begin_round(path: Path) -> int:
     """Call before asking the driver, so that the limiter knows which changes the answer holds."""
     with opened(path, os.O_RDWR | UNTRUSTED) as descriptor:
+        _refuse_newer(descriptor, path)
         number = read_word(descriptor, _ROUND_BEGUN_AT) + 1
         os.pwrite(descriptor, WORD.pack(number), _ROUND_BEGUN_AT)
     return number
+
+
+def _refuse_newer(descriptor: int, path: Path) -> None:
+    if (version := read_word(descriptor, 0)) > 1:
+        raise too_new(path, version, 1)
 
 
 def finish_round(

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Callable, Set
 from typing import NoReturn
 
+from gpuslice.dialects.holdings import takes_slots
 from gpuslice.kube.annotations import EVICT
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import evict_and_tell
@@ -25,7 +26,8 @@ class Evictions:
 
     def see(self, pod: Pod) -> None:
         uid = pod.metadata.uid
-        if EVICT not in pod.metadata.annotations or pod.metadata.deletion_timestamp or pod.finished:
+        is_marked = EVICT in pod.metadata.annotations and takes_slots(pod)
+        if not is_marked or pod.metadata.deletion_timestamp or pod.finished:
             self.forget(uid)
             return
         if uid not in self._marked:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 NOT_LEADING = "this replica of gpuslice does not lead, or has not caught up yet"
 # Of a Lease's duration. The rest is for Bindings on their way, before another replica may lead.
 _TRUSTED_PART = 0.7
+_SILENCE_SECONDS = 3.0  # the Lease is renewed every second
 
 _Term = tuple[str, str | None]  # the holder, and when it took the Lease
 
@@ -84,6 +85,12 @@ class Leadership:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(watch.run(api))
             tasks.create_task(self.keep_caught_up())
+            while True:
+                # A connection can die without a sign, while kube-scheduler renews on its own.
+                try:
+                    await asyncio.wait_for(self._changed.wait(), _SILENCE_SECONDS)
+                except TimeoutError:
+                    await watch.list_again()
 
     async def keep_caught_up(self) -> NoReturn:
         """Our watches may not have shown the last leader's final Bindings."""

@@ -26,5 +26,10 @@ async def keep_starting(settings: Path, pipe: Path, is_ready: Callable[[], bool]
         if is_ready():
             # This fails unless a reader is waiting.
             with suppress(OSError), opened(pipe, os.O_WRONLY | os.O_NONBLOCK) as descriptor:
+                # A new pipe takes its place, or a slow reader would be given the text twice.
+                fresh = pipe.with_suffix(".new")
+                fresh.unlink(missing_ok=True)
+                os.mkfifo(fresh)
+                fresh.rename(pipe)
                 os.write(descriptor, text)
         await asyncio.sleep(_LOOK_SECONDS)

@@ -3,6 +3,8 @@
 import json
 import random
 import signal
+import subprocess
+import sys
 import time
 
 from testbed.components import processes
@@ -17,22 +19,29 @@ RESTARTING = {
     "pause_leader": 2,
     "kill_agent": 6,
     "stall_agent": 1,
-    "kill_api_server": 1,
     "wipe_disk": 3,
     "reboot_node": 1,
     "remove_node": 1,
     "upgrade_chart": 1,
     "expire_watches": 1,
-    "pause_api_server": 1,
 }
 # gpuslice's own processes outlive these, so their memory can be compared before and after.
 GENTLE = {
     "pause_agent": 3,
     "kill_kubelet": 3,
     "pause_kubelet": 2,
+    "kill_api_server": 1,
+    "pause_api_server": 1,
     "force_delete": 4,
     "recreate": 4,
 }
+_BIND = """
+import http.client
+connection = http.client.HTTPConnection("127.0.0.1:8888")
+connection.request("POST", "/bind", '{"PodUID": "any", "Node": "n1"}')
+print("sent", flush=True)
+print(connection.getresponse().read())
+"""
 
 
 class Faults:
@@ -45,6 +54,7 @@ class Faults:
 
     def strike(self, name):
         self._count += 1
+        self._load.last_fault = name
         getattr(self, name)(self._chance.choice(list(self._deployment.layout)))
         self._deployment.ensure_running()
 
@@ -65,10 +75,17 @@ class Faults:
     def pause_leader(self, _):
         """Past its Lease, with calls from its kube-scheduler on their way."""
         leader = self._leader_with_standby()
-        with paused(*self._pod_of(leader)):
-            wait_for(self._deployment.leader, "the other replica to lead")
-            started = len(self._load.started)
-            wait_for(lambda: len(self._load.started) > started + 3, "it to place pods")
+        extender, *beside = self._pod_of(leader)
+        with paused(*beside):
+            with paused(extender):
+                wait_for(self._deployment.leader, "the other replica to lead")
+                started = len(self._load.started)
+                wait_for(lambda: len(self._load.started) > started + 3, "it to place pods")
+                # As its kube-scheduler might have, just before the pause.
+                asking = ["nsenter", f"--net=/proc/{extender}/ns/net", sys.executable, "-c", _BIND]
+                late = subprocess.Popen(asking, stdout=subprocess.PIPE, text=True)
+                assert late.stdout.readline() == "sent\n"
+            assert "does not lead" in late.communicate()[0]
         # Either may lead from here on: a kube-scheduler that is told to end frees the Lease,
         # though it has passed to another meanwhile.
         (other,) = (each for each in self._deployment.scheduler.running() if each != leader)

@@ -39,7 +39,8 @@ class Load(threading.Thread):
         self._chance = random.Random(seed)
         self._numbers = iter(range(10**9))
         self._running = {}
-        self._deleted = set()
+        self.last_fault = None
+        self._deleted, self._failed = set(), set()
         self._doubts = Counter()
         self._orders = []
         self._finished = threading.Event()
@@ -75,9 +76,8 @@ class Load(threading.Thread):
         self._look(pods)
         staying = [pod for pod in pods.values() if "deletionTimestamp" not in pod["metadata"]]
         for pod in (pod for pod in staying if pod["status"]["phase"] in ("Failed", "Succeeded")):
-            if pod["metadata"]["uid"] not in self._deleted:
-                self.turned_away[pod["status"].get("reason", "ended")] += 1
-            self._remove(pod)
+            self._note_failure(pod)
+            self._remove(pod, excused=False)
         names = {pod["metadata"]["name"] for pod in pods.values()}
         for name in ANCHORS.keys() - names if self.creating else ():
             pinned = {"nodeSelector": {"kubernetes.io/hostname": ANCHORS[name]}}
@@ -97,6 +97,16 @@ class Load(threading.Thread):
                 self._remove(pod)
         for _ in range(min(2, ALIVE - len(pods)) if self.creating else 0):
             self._create(f"p{next(self._numbers)}", self._some_containers())
+
+    def _note_failure(self, pod):
+        uid, status = pod["metadata"]["uid"], pod["status"]
+        if uid in self._deleted or uid in self._failed:
+            return
+        self._failed.add(uid)
+        by = "the agent" if "gpuslice: " in status.get("message", "") else "kubelet"
+        self.turned_away[self.last_fault, by] += 1
+        if status.get("reason") != "UnexpectedAdmissionError":
+            self.violations.append(f"pod {pod['metadata']['name']} has ended: {status}")
 
     def _some_containers(self):
         chance = self._chance
@@ -123,9 +133,10 @@ class Load(threading.Thread):
         if reply.status_code in (400, 403, 422) and "serviceaccount" not in reply.text:
             self.violations.append(f"pod {name} was refused: {reply.text}")
 
-    def _remove(self, pod, force=False):
+    def _remove(self, pod, force=False, excused=True):
         uid = pod["metadata"]["uid"]
-        self._deleted.add(uid)
+        if excused:  # the end of its containers is then our own doing
+            self._deleted.add(uid)
         options = {"preconditions": {"uid": uid}} | ({"gracePeriodSeconds": 0} if force else {})
         path = f"{PODS}/{pod['metadata']['name']}"
         self._kube.http.request("DELETE", path, json=options, timeout=3)
