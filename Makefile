@@ -3,21 +3,29 @@ CARD ?= 0
 VENV := .venv
 BIN := $(VENV)/bin
 BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
+ON_CARDS := tests/native tests/conformance tests/machine
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
-.PHONY: demo test bench soak test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
+.PHONY: demo test test-cluster test-rest bench soak test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
 
-# Many tests mostly wait, so they run side by side. The cluster gets the machine to itself.
+# Many tests mostly wait, so they run side by side. Those that share a simulated card's time go first,
+# since a cluster beside them would disturb that.
 test: $(VENV)/installed-dev $(LIMITER)
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest --ignore tests/cluster --numprocesses 4 --dist loadfile
-	$(BIN)/pytest tests/cluster
+	$(BIN)/pytest $(ON_CARDS) --numprocesses 4 --dist loadfile
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-cluster test-rest
 endif
+
+test-cluster:
+	$(BIN)/pytest tests/cluster
+
+test-rest:
+	nice $(BIN)/pytest $(addprefix --ignore=,tests/cluster $(ON_CARDS)) --numprocesses 2 --dist loadfile
 
 # Runs them all, and fails at the end if one missed its target.
 bench: $(VENV)/installed-dev $(LIMITER)

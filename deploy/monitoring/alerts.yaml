@@ -89,6 +89,16 @@ groups:
             New GPU pods cannot start; running ones are not affected. The scheduler is down, is not
             scraped, or cannot list nodes, pods, Leases and quotas. Its log says which.
 
+      - alert: GpusliceNoLeader
+        expr: max(gpuslice_scheduler_leading) == 0 and max(gpuslice_scheduler_ready) == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No gpuslice scheduler places pods.
+          description: >-
+            A replica is ready, but none leads. Look at who holds the Lease gpuslice-scheduler, and at
+            the kube-scheduler containers of the scheduler's pods.
+
       # These two wait for longer than their window, so that one bad call cannot fire them.
       - alert: GpusliceBindsFailing
         expr: |

@@ -111,6 +111,15 @@ def test_one_figure_inside_in_top_and_in_the_metrics(kube, viewer):
     wait_for(lambda: in_metrics("memory_used_bytes") == inside, "the new agent to measure")
     assert in_metrics("memory_peak_bytes") == peaks
 
+    spin = "print('{}', flush=True); share_of_card(5_000_000, 0, time.time() + 600)"
+    kube.create(manifest("busy", doing(spin, memory=600), **on("n1")))
+
+    def computes():
+        found = in_top(viewer("top"), "used_compute")
+        return found.get(("busy", "main")) and found
+
+    assert wait_for(computes, "the busy container's compute")["n1", "a"] == 0
+
     kube.clear()
     for node in ("n1", "n2"):
         wait_for(lambda n=node: 'pod="' not in kube.deployment.metrics(n), "the series to vanish")

@@ -97,9 +97,7 @@ def test_the_promises_hold_through_every_fault(kube, audit):
         load.finish()
 
     print(f"Seed {SEED}: {len(first + second)} faults, {len(load.started)} pods started.")
-    print(
-        f"Pods that failed at admission, by the last fault and who refused: {dict(load.turned_away)}"
-    )
+    print(f"Failed at admission, by the last fault and who refused: {dict(load.turned_away)}")
     print(f"Placement resumed after {sorted(round(each, 1) for each in faults.failovers)} s.")
     print(f"kB and descriptors, {started_after - started_before} pods apart: {before} {after}")
     assert load.violations == []

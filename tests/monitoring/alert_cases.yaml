@@ -179,6 +179,21 @@ tests:
             value: 1
       - {expr: *firing, eval_time: 24m, exp_samples: []}
 
+  - name: a failover, and then no leader
+    interval: 1m
+    input_series:
+      - series: gpuslice_scheduler_ready{instance="s1"}
+        values: 1x30
+      - series: gpuslice_scheduler_leading{instance="s1"}
+        values: 0 0 1x7 0x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - labels: '{alertname="GpusliceNoLeader"}'
+            value: 1
+
   - name: no scheduler is scraped
     interval: 1m
     input_series:

@@ -5,16 +5,12 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from gpuslice.agent import processes
 from gpuslice.agent.admission import Admission
 from gpuslice.agent.backstop import Backstop
-from gpuslice.agent.checks.findings import FINDINGS, NodeFindings
-from gpuslice.agent.checks.node import node_findings
-from gpuslice.agent.checks.settings import NodeSettings
 from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.guard import Guard
 from gpuslice.agent.handover import Handovers
@@ -27,23 +23,22 @@ from gpuslice.agent.passthrough import Passthrough
 from gpuslice.agent.plugin import Device, Plugin
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import RecordStore
+from gpuslice.agent.reports import Reports
+from gpuslice.agent.settings import Settings
 from gpuslice.agent.steering import Steering
-from gpuslice.agent.survey import SURVEY_SECONDS, CardSettings, Surveyor
+from gpuslice.agent.survey import SURVEY_SECONDS, Surveyor
 from gpuslice.agent.takeover import Takeover
 from gpuslice.agent.usage_log import UsageLog
 from gpuslice.agent.watchdog import die_if_stalled
-from gpuslice.agent.ways import ByCdi, ByDevices, ByVariable, Way
-from gpuslice.core.cards import TopologyPolicy
+from gpuslice.agent.ways import ByCdi, ByVariable
 from gpuslice.core.errors import InputError
-from gpuslice.core.policies import Policy
 from gpuslice.dialects import native
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
 from gpuslice.hardware import nvml
 from gpuslice.hardware.warnings import warn_once
-from gpuslice.kube.annotations import USAGE, Inventory, may_replace, read_inventory, usage_text
+from gpuslice.kube.annotations import Inventory, read_inventory
 from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
-from gpuslice.kube.listening import Address
 from gpuslice.kube.monitoring import monitoring
 from gpuslice.kube.objects import KubeNode, Lease, Pod
 from gpuslice.kube.service import woken
@@ -55,30 +50,7 @@ log = logging.getLogger(__name__)
 
 _LINGERING_POLL_SECONDS = 0.2
 _DRIVER_RETRY_SECONDS = 10.0
-_CHECK_SECONDS = 120.0
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    node: str
-    way: Way
-    cdi_dirs: tuple[Path, ...]
-    cards: CardSettings
-    state_dir: Path
-    kubelet_dir: Path
-    host_root: Path
-    topology_policy: TopologyPolicy | None  # None reads it from kubelet
-    policy: Policy
-    namespace: str
-    burst: bool
-    over_limit_grace_seconds: int
-    evict_over_limit: bool
-    evict_by_mark: bool
-    watchdog_seconds: int
-    node_labels: bool
-    passthrough: dict[str, str] | None  # the names of PCI device IDs, if it is on
-    metrics_address: Address | None
 
 
 async def serve(settings: Settings) -> None:
@@ -129,8 +101,7 @@ class _Agent:
         specs = _mig_specs(settings)
         self._mig = mig = DynamicMig(settings.state_dir, specs, _BOOT_ID.read_text().strip())
         self._usage = usage = UsageLog(guard, time.monotonic)
-        self._lease: Lease | None = None
-        self._findings: NodeFindings | None = None
+        self._reports = Reports(usage)
         self._surveyor = Surveyor(guard, mig, settings.cards, self._changed.set, usage.see_cards)
         self._meter = Meter(store)
         grace = settings.over_limit_grace_seconds
@@ -143,7 +114,7 @@ class _Agent:
             settings.node,
             settings.namespace,
             mig.made,
-            self._reports,
+            self._reports.current,
         )
         self._steering = Steering(
             api,
@@ -200,7 +171,9 @@ class _Agent:
             tasks.create_task(self._takeover.run(self._changed.set))
             tasks.create_task(self._publisher.run())
             tasks.create_task(self._plugin.run())
-            tasks.create_task(self._keep_checking())
+            tasks.create_task(
+                self._reports.keep_checking(self._settings, self._guard, self._meter.driver)
+            )
             if self._settings.watchdog_seconds:
                 tasks.create_task(die_if_stalled(self._settings.watchdog_seconds))
 
@@ -213,34 +186,10 @@ class _Agent:
             published.made, (r for r in self._guard.records.values() if r.uid not in unadmitted)
         )
         self._surveyor.health.recover(published.cards, time.monotonic())
-        if self._lease is not None:
-            self._usage.recover(self._lease)
+        if self._reports.lease is not None:
+            self._usage.recover(self._reports.lease)
         if self._settings.node_labels:
             self._publisher.labels = node_labels(published.cards)
-
-    def _reports(self) -> dict[str, str]:
-        reports = {USAGE: usage_text(self._usage.current())}
-        if self._findings is not None:
-            reports[FINDINGS] = stored.encode(self._findings)
-        if (lease := self._lease) is None:
-            return reports
-        return {key: text for key, text in reports.items() if may_replace(lease.metadata, key)}
-
-    async def _keep_checking(self) -> NoReturn:
-        settings, way = self._settings, self._settings.way
-        while True:
-            node = NodeSettings(
-                cards=self._guard.cards,
-                driver=self._meter.driver,
-                cdi_kind=way.kind if isinstance(way, ByCdi) else None,
-                by_devices=isinstance(way, ByDevices),
-                cdi_dirs=settings.cdi_dirs,
-                kubelet_dir=settings.kubelet_dir,
-                host_root=settings.host_root,
-                topology_policy=settings.topology_policy,
-            )
-            self._findings = await asyncio.to_thread(node_findings, node)
-            await asyncio.sleep(_CHECK_SECONDS)
 
     def _watches(self) -> tuple[Watch[Any], ...]:
         name, guard = self._settings.node, self._guard
@@ -278,7 +227,7 @@ class _Agent:
         self._publisher.see_node(node)
 
     def _see_lease(self, lease: Lease) -> None:
-        self._lease = lease
+        self._reports.lease = lease
         self._steering.see_lease(lease)
 
     def _advertise(self, slots: Sequence[Device]) -> None:

@@ -9,8 +9,8 @@ import typer
 
 from gpuslice import __version__
 from gpuslice.cli import (
+    agent,
     audit,
-    cluster,
     cordon,
     dashboard,
     doctor,
@@ -18,6 +18,7 @@ from gpuslice.cli import (
     machine,
     plan,
     replay,
+    scheduler,
     show_gpus,
     top,
 )
@@ -46,8 +47,8 @@ app.command()(cordon.cordon)
 app.command()(cordon.uncordon)
 app.command()(machine.demo)
 app.command()(machine.simulate)
-app.command()(cluster.scheduler)
-app.command()(cluster.agent)
+app.command()(scheduler.scheduler)
+app.command()(agent.agent)
 
 
 def _show_version(asked: bool) -> None:

@@ -68,7 +68,7 @@ class CardActivity:
         now = time.time_ns() // 1000
         since = self._sampled_until
         if not 0 <= now - since < _LONGEST_GAP_MICROSECONDS:
-            since = self._sampled_until = now
+            since = self._sampled_until = now - _LONGEST_SAMPLE_MICROSECONDS
             self._percent = {}
         try:
             self._card_percent = 100

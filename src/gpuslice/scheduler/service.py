@@ -38,9 +38,7 @@ class Settings:
     namespace: str
     switches: Switches
     leader_lease: str | None
-    feed: (
-        tuple[Path, Path] | None
-    )  # kube-scheduler's settings, and the pipe that it reads them from
+    feed: tuple[Path, Path] | None  # kube-scheduler's settings, and its pipe
     runtime_class: str | None
     evicts: bool
 

@@ -1,0 +1,49 @@
+"""What the agent tells users on its Lease: its node's usage, and doctor's checks of the node."""
+
+import asyncio
+from typing import NoReturn
+
+from gpuslice.agent.checks.findings import FINDINGS, NodeFindings
+from gpuslice.agent.checks.node import node_findings
+from gpuslice.agent.checks.settings import NodeSettings
+from gpuslice.agent.guard import Guard
+from gpuslice.agent.settings import Settings
+from gpuslice.agent.usage_log import UsageLog
+from gpuslice.agent.ways import ByCdi, ByDevices
+from gpuslice.files import stored
+from gpuslice.kube.annotations import USAGE, may_replace, usage_text
+from gpuslice.kube.objects import Lease
+
+_CHECK_SECONDS = 120.0
+
+
+class Reports:
+    def __init__(self, usage: UsageLog) -> None:
+        self.lease: Lease | None = None  # as it was last seen
+        self._usage = usage
+        self._findings: NodeFindings | None = None
+
+    def current(self) -> dict[str, str]:
+        """By annotation."""
+        reports = {USAGE: usage_text(self._usage.current())}
+        if self._findings is not None:
+            reports[FINDINGS] = stored.encode(self._findings)
+        if (lease := self.lease) is None:
+            return reports
+        return {key: text for key, text in reports.items() if may_replace(lease.metadata, key)}
+
+    async def keep_checking(self, settings: Settings, guard: Guard, driver: int) -> NoReturn:
+        way = settings.way
+        while True:
+            node = NodeSettings(
+                cards=guard.cards,
+                driver=driver,
+                cdi_kind=way.kind if isinstance(way, ByCdi) else None,
+                by_devices=isinstance(way, ByDevices),
+                cdi_dirs=settings.cdi_dirs,
+                kubelet_dir=settings.kubelet_dir,
+                host_root=settings.host_root,
+                topology_policy=settings.topology_policy,
+            )
+            self._findings = await asyncio.to_thread(node_findings, node)
+            await asyncio.sleep(_CHECK_SECONDS)
