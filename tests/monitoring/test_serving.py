@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gpuslice.cli import scheduler as scheduler_command
+from gpuslice.cli import scheduler as scheduler_cli
 from gpuslice.core.errors import InputError
 from tests.conftest import CHECKOUT, GPUSLICE, assert_one_clear_error, gpuslice
 from tests.kubernetes.test_following import Server
@@ -128,4 +128,4 @@ def test_a_busy_port_is_one_clear_error(command, tmp_path, monkeypatch):
 
 def test_an_address_needs_a_host():
     with pytest.raises(InputError, match="--metrics-address is '9480'"):
-        scheduler_command.scheduler(CHECKOUT, CHECKOUT, metrics_address="9480")
+        scheduler_cli.scheduler(CHECKOUT, CHECKOUT, metrics_address="9480")
