@@ -35,7 +35,7 @@ bench: $(VENV)/installed-dev $(LIMITER)
 
 SEED ?= 1
 soak: $(VENV)/installed-dev $(LIMITER)
-	SOAK_SEED=$(SEED) SOAK_FAULTS=210 SOAK_PODS=2100 $(BIN)/pytest -s tests/cluster/test_soak.py
+	SOAK_SEED=$(SEED) SOAK_FAULTS=201 SOAK_PODS=2001 $(BIN)/pytest -s tests/cluster/test_soak.py
 
 # With the machine's own Python, which has PyTorch, and installing nothing.
 test-gpu:

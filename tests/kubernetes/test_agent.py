@@ -100,6 +100,36 @@ def test_a_running_pod_with_no_record_and_no_assignment_stops_all_grants(agent):
     assert "default/mystery" in agent.guard.why_waiting(agent.guard.records[new.metadata.uid])
 
 
+@pytest.mark.parametrize("second", [A, A | B])
+def test_two_pods_to_which_kubelet_gave_one_slot_both_start(agent, second):
+    pods = [on_card_0("p", 1000), on_card_0("q", container(memory=2000, gpu=len(second)))]
+    listing = {}
+    for each, slots in zip(map(agent.see, pods), (A, second), strict=True):
+        sharers = identity.holders_of(listing, slots)
+        agent.guard.note_slots(each.metadata.uid, {"main": slots}, sharers)
+        listing[each.full_name] = {"main": slots}
+    assert agent.verify(listing, A) == agent.verify(listing, second) == list(listing)
+    listing["default/p"] = {"main": A | {"slot-c"}}
+    with pytest.raises(Refusal, match="default/p was mistaken"):
+        agent.verify(listing, second)
+
+
+def test_a_pod_is_not_failed_because_kubelet_was_paused_while_we_asked_it(agent, monkeypatch):
+    monkeypatch.setattr("gpuslice.agent.admission._ALLOCATE_SECONDS", 0.05)
+    waiting, delays = agent.see(on_card_0("p", 1000)), [3600, 0]
+
+    class Api:
+        async def get_pod(self, *_):
+            return waiting
+
+    async def list_pods():
+        await asyncio.sleep(delays.pop(0))
+        return {"default/p": {"main": frozenset()}}
+
+    admission = Admission(Api(), agent.guard, None, None, list_pods, None, None)
+    assert asyncio.run(admission.identify(1)).pod == waiting
+
+
 def test_a_corrupt_record_is_rebuilt_and_a_newer_one_is_left_alone(agent):
     running = started(on_card_0("p", 1000))
     agent.start([running])

@@ -1,6 +1,7 @@
 """The agent's two answers to kubelet: what a container gets, and whether it may start now."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from gpuslice.kube.objects import Pod
 
 # kubelet admits no other pod meanwhile, so the answer must come within 2 s.
 _ALLOCATE_SECONDS = 1.8
+_AFTER_PAUSE_SECONDS = 4.0
 _CONFIRM_SECONDS = 0.5
 _PRE_START_SECONDS = 20.0
 # Room that is on its way mostly comes at once. After this, kubelet shows why and tries again.
@@ -44,6 +46,7 @@ class Admission:
         self._mig = mig
         self._numa_of = numa_of
         self._refused: set[str] = set()
+        self._heard_at = -math.inf
 
     async def allocate(self, slots: Slots) -> Handover:
         numa = self._numa_of(slots)
@@ -52,7 +55,9 @@ class Admission:
             if numa is not None:
                 self._guard.keep_near(turn.pod, numa)
             record = self._guard.record_for(turn.pod)
-            self._guard.note_slots(record.uid, {**turn.earlier, turn.container: slots})
+            given = {**turn.earlier, turn.container: slots}
+            sharers = identity.holders_of(turn.listing, frozenset().union(*given.values()))
+            self._guard.note_slots(record.uid, given, sharers)
         except (Refusal, OSError):
             # Before 1.34 kubelet goes on listing such a pod, which would confuse the next call.
             self._refused = {*self._refused, turn.pod.metadata.uid} & self._guard.pods.keys()
@@ -81,23 +86,36 @@ class Admission:
             raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
 
     async def identify(self, slots: int) -> Turn:
-        turns: list[Turn] = []
-        caught_up = False
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_ALLOCATE_SECONDS):
-                while True:
-                    listing = await self._list_pods()
-                    await self._confirm(self._turns(listing, slots))
-                    turns = self._turns(listing, slots)
-                    if len(turns) == 1:
-                        return turns[0]
-                    await asyncio.sleep(_POLL_SECONDS)  # our watch may be behind kubelet's
-                    if not caught_up and not self._turns(listing, slots):
-                        caught_up = await self._catch_up()
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        turns = await self._look_for_turn(slots)
+        # kubelet or we were paused, so the time is lost already, and the pod need not be.
+        was_paused = self._heard_at < began or clock() - began > _ALLOCATE_SECONDS + _POLL_SECONDS
+        if len(turns) != 1 and was_paused:
+            turns = await self._look_for_turn(slots, _AFTER_PAUSE_SECONDS)
+        if len(turns) == 1:
+            return turns[0]
         could_be = ", ".join(turn.pod.full_name for turn in turns) or "no pod that it knows"
         raise Refusal(
             f"the agent cannot tell which pod kubelet is admitting: it could be {could_be}"
         )
+
+    async def _look_for_turn(self, slots: int, seconds: float | None = None) -> list[Turn]:
+        turns: list[Turn] = []
+        caught_up = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds or _ALLOCATE_SECONDS):
+                while True:
+                    listing = await self._list_pods()
+                    self._heard_at = asyncio.get_running_loop().time()
+                    await self._confirm(self._turns(listing, slots))
+                    turns = self._turns(listing, slots)
+                    if len(turns) == 1:
+                        break
+                    await asyncio.sleep(_POLL_SECONDS)  # our watch may be behind kubelet's
+                    if not caught_up and not self._turns(listing, slots):
+                        caught_up = await self._catch_up()
+        return turns
 
     def _turns(self, listing: Listing, slots: int) -> list[Turn]:
         pods = (pod for uid, pod in self._guard.pods.items() if uid not in self._refused)

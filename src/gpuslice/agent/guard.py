@@ -166,12 +166,15 @@ class Guard:
         else:
             log.warning("pod %s has its CPUs on NUMA node %d, and its cards not", record.pod, numa)
 
-    def note_slots(self, uid: str, slots: dict[str, frozenset[str]]) -> None:
-        """kubelet has given these slots to this pod, so they are no longer any other's."""
+    def note_slots(
+        self, uid: str, slots: dict[str, frozenset[str]], sharers: Collection[str] = ()
+    ) -> None:
+        """kubelet has given these slots to this pod, so they are no other's but the `sharers`'."""
         given = frozenset().union(*slots.values())
         for other in list(self.records.values()):
             kept = {name: ids for name, ids in other.slots.items() if not ids & given}
-            if other.uid != uid and kept != other.slots:
+            shares = other.pod in sharers and other.uid in self.pods
+            if other.uid != uid and kept != other.slots and not shares:
                 self._save(replace(other, slots=kept))
         self._save(replace(self.records[uid], slots=slots))
 

@@ -26,6 +26,7 @@ class Turn:
     pod: Pod
     container: str
     earlier: dict[str, Slots]  # what the pod's containers before this one were given
+    listing: Listing
 
 
 def turns(
@@ -35,14 +36,13 @@ def turns(
     found = []
     for pod in pods:
         if pod.full_name in listing:
-            turn = _next_turn(pod, listing[pod.full_name], records.get(pod.metadata.uid), slots)
+            turn = _next_turn(pod, listing, records.get(pod.metadata.uid), slots)
             found += [turn] if turn else []
     return found
 
 
-def _next_turn(
-    pod: Pod, listed: Mapping[str, Slots], record: Record | None, slots: int
-) -> Turn | None:
+def _next_turn(pod: Pod, listing: Listing, record: Record | None, slots: int) -> Turn | None:
+    listed = listing[pod.full_name]
     asking = [(container, role) for container, role in pod.containers() if _slots_asked(container)]
     earlier = dict(record.slots) if record else {}
     if any(name in listed and not listed[name] for name in earlier):
@@ -55,7 +55,7 @@ def _next_turn(
         return None
     if pod.admitted and all(role is Role.INIT for _, role in remaining):
         return None  # served long ago, though neither the list nor our record shows it
-    return Turn(pod, remaining[0][0].name, earlier)
+    return Turn(pod, remaining[0][0].name, earlier, listing)
 
 
 def _slots_asked(container: Container) -> int:
@@ -65,17 +65,22 @@ def _slots_asked(container: Container) -> int:
         return 0
 
 
+def holders_of(listing: Listing, slots: Slots) -> list[str]:
+    """kubelet can give one slot to two pods. Our question to it in Allocate makes it count its
+    slots afresh if a pod has just ended, and it then forgets those that it is handing out."""
+    return [name for name, listed in listing.items() if slots & frozenset().union(*listed.values())]
+
+
 def verify(
     listing: Listing, pods: Iterable[Pod], records: Mapping[str, Record], slots: Slots
 ) -> list[Record]:
     """The record of the pod whose container is about to start with `slots`.
 
-    There are several only for an init container after a wiped disk, when any may be the one.
+    There are several when any may be the one: for an init container after a wiped disk, and for
+    slots that two pods have.
     """
     by_name = {pod.full_name: pod for pod in pods if pod.full_name in listing}
-    holders = [
-        name for name, listed in listing.items() if slots & frozenset().union(*listed.values())
-    ]
+    holders = holders_of(listing, slots)
     answered = [record for record in records.values() if slots in record.slots.values()]
 
     if not holders:
@@ -86,20 +91,22 @@ def verify(
             return found
         raise Refusal("no pod on this node is known to have this container's slots")
 
-    pod = by_name.get(holders[0]) if len(holders) == 1 else None
-    record = records.get(pod.metadata.uid) if pod else None
-    if record is None:
-        raise Refusal(f"the cards of pod {holders[0]} are not known; delete it and create it again")
-    mistaken = [other.pod for other in answered if other.uid != record.uid]
-    for container, given in listing[record.pod].items():
-        if given and record.slots.get(container, given if record.recovered else None) != given:
-            mistaken.append(f"another container than {container}")
-    if mistaken:
-        raise Refusal(
-            f"pod {record.pod} was mistaken for {mistaken[0]} when it was admitted; delete it and "
-            "create it again"
-        )
-    return [record]
+    found = []
+    for name in holders:
+        if name not in by_name or (record := records.get(by_name[name].metadata.uid)) is None:
+            raise Refusal(f"the cards of pod {name} are not known; delete it and create it again")
+        found.append(record)
+    for record in found:
+        mistaken = [other.pod for other in answered if other not in found]
+        for container, given in listing[record.pod].items():
+            if given and record.slots.get(container, given if record.recovered else None) != given:
+                mistaken.append(f"another container than {container}")
+        if mistaken:
+            raise Refusal(
+                f"pod {record.pod} was mistaken for {mistaken[0]} when it was admitted; delete it "
+                "and create it again"
+            )
+    return found
 
 
 def _has_init(record: Record) -> bool:

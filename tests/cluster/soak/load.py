@@ -15,6 +15,7 @@ from tests.cluster.api import ASSIGNMENT, PODS
 
 ALIVE = 22  # they ask for more than the cards have, so some always wait
 ANCHORS = {"anchor-n1": "n1", "anchor-n2": "n2"}
+_STUCK_SECONDS = 75  # kubelet tries again at least every minute
 _TICK_SECONDS = 0.25
 
 
@@ -41,6 +42,7 @@ class Load(threading.Thread):
         self._running = {}
         self.last_fault = None
         self._deleted, self._failed = set(), set()
+        self._stuck_since = {}
         self._doubts = Counter()
         self._orders = []
         self._finished = threading.Event()
@@ -78,6 +80,7 @@ class Load(threading.Thread):
         for pod in (pod for pod in staying if pod["status"]["phase"] in ("Failed", "Succeeded")):
             self._note_failure(pod)
             self._remove(pod, excused=False)
+        self._note_stuck(staying)
         names = {pod["metadata"]["name"] for pod in pods.values()}
         for name in ANCHORS.keys() - names if self.creating else ():
             pinned = {"nodeSelector": {"kubernetes.io/hostname": ANCHORS[name]}}
@@ -107,6 +110,15 @@ class Load(threading.Thread):
         self.turned_away[self.last_fault, by] += 1
         if status.get("reason") != "UnexpectedAdmissionError":
             self.violations.append(f"pod {pod['metadata']['name']} has ended: {status}")
+
+    def _note_stuck(self, pods):
+        """A later fault may remove such a pod, and the end of the run would then not show it."""
+        stuck = [pod for pod in pods if "create it again" in json.dumps(pod["status"])]
+        before, now = self._stuck_since, time.monotonic()
+        self._stuck_since = {(uid := p["metadata"]["uid"]): before.get(uid, now) for p in stuck}
+        for pod in stuck:
+            if now - self._stuck_since[pod["metadata"]["uid"]] > _STUCK_SECONDS:
+                self.violations.append(f"pod {pod['metadata']['name']} is stuck: {pod['status']}")
 
     def _some_containers(self):
         chance = self._chance
