@@ -88,7 +88,11 @@ async def serving(command):
         ("scheduler", scheduler_command, "scheduler_agent_up", {"a": 1}),
     ],
 )
-def test_a_service_answers_from_its_start(name, command, metric, expected, tmp_path, monkeypatch):
+def test_a_service_answers_from_its_start(
+    name, command, metric, expected, tmp_path_factory, monkeypatch
+):
+    tmp_path = tmp_path_factory.mktemp("s")  # the path of a socket must be short
+
     async def scenario():
         server, api_is_up = Server([]), asyncio.Event()
 

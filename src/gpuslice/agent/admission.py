@@ -18,6 +18,7 @@ from gpuslice.kube.api import PODS, Api, ApiError, pods_on
 from gpuslice.kube.objects import Pod
 
 # kubelet admits no other pod meanwhile, so the answer must come within 2 s.
+_PROMISED_SECONDS = 2.0
 _ALLOCATE_SECONDS = 1.8
 _AFTER_PAUSE_SECONDS = 4.0
 _CONFIRM_SECONDS = 0.5
@@ -90,7 +91,7 @@ class Admission:
         began = clock()
         turns = await self._look_for_turn(slots)
         # kubelet or we were paused, so the time is lost already, and the pod need not be.
-        was_paused = self._heard_at < began or clock() - began > _ALLOCATE_SECONDS + _POLL_SECONDS
+        was_paused = self._heard_at < began or clock() - began > _PROMISED_SECONDS
         if len(turns) != 1 and was_paused:
             turns = await self._look_for_turn(slots, _AFTER_PAUSE_SECONDS)
         if len(turns) == 1:
