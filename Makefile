@@ -4,9 +4,11 @@ VENV := .venv
 BIN := $(VENV)/bin
 BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
 ON_CARDS := tests/native tests/conformance tests/machine
+SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
-.PHONY: demo test test-cluster test-rest bench soak test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
+.PHONY: test-on-cards test-cluster test-rest cluster-tools
+.PHONY: demo test bench soak test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
@@ -17,9 +19,15 @@ test: $(VENV)/installed-dev $(LIMITER)
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(BIN)/pytest $(ON_CARDS) --numprocesses 4 --dist loadfile
-	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-cluster test-rest
+	@$(SIDE_BY_SIDE) test-on-cards cluster-tools
+	@$(SIDE_BY_SIDE) test-cluster test-rest
 endif
+
+test-on-cards:
+	$(BIN)/pytest $(ON_CARDS) --numprocesses 4 --dist loadfile
+
+cluster-tools:
+	nice $(BIN)/python -m testbed prepare
 
 test-cluster:
 	$(BIN)/pytest tests/cluster

@@ -1,10 +1,10 @@
-"""`make cluster-up` and `make cluster-down`."""
+"""`make cluster-up` and `make cluster-down`, and fetching beforehand what a cluster needs."""
 
 import argparse
 import os
 import sys
 
-from testbed import tools
+from testbed import image, tools
 from testbed.deployment import Deployment
 from testbed.host import ClusterError
 
@@ -31,11 +31,15 @@ Its logs are in {os.path.relpath(cluster.folder)}. `make cluster-down` removes i
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["up", "down"])
+    parser.add_argument("action", choices=["up", "down", "prepare"])
     try:
-        if parser.parse_args().action == "up":
+        action = parser.parse_args().action
+        if action == "up":
             up(Deployment("dev"))
-        else:
+        elif action == "down":
             Deployment("dev").cluster.down()
+        elif not tools.missing():  # the tests say what is
+            tools.install()
+            image.archive()
     except ClusterError as error:
         sys.exit(f"{error}\n`make cluster-down` removes whatever was started.")

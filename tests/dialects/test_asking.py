@@ -393,12 +393,13 @@ def test_a_mistaken_switch(flags, words):
 def test_the_deployed_files_name_every_field_of_every_dialect():
     """Or the webhook would not be called, or kube-scheduler would look for the limit on nodes."""
     webhook, scheduler = (
-        (CHECKOUT / "deploy" / name).read_text() for name in ("webhook.yaml", "kube-scheduler.yaml")
+        (CHECKOUT / "deploy/chart" / name).read_text()
+        for name in ("templates/webhook.yaml", "ignored-resources.txt")
     )
     limits = {key for each in FOREIGN for key in each.limits} - {"nvidia.com/priority"}
     asking_annotations = {key for each in FOREIGN for key in each.asking_annotations}
     assert limits | asking_annotations <= set(re.findall(r"'([\w./-]+)'", webhook))
-    assert limits <= set(re.findall(r"name: (\S+), ignoredByScheduler: true", scheduler))
+    assert limits <= set(scheduler.split())
 
 
 def test_node_labels_say_only_what_is_true_of_every_card():
