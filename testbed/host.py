@@ -50,7 +50,7 @@ def wipe(folder: Path) -> None:
     """The folder itself stays, since a pod has it mounted."""
     for path in folder.iterdir():
         if path.is_dir():
-            shutil.rmtree(path)
+            shutil.rmtree(path, ignore_errors=True)  # a runtime may be making folders in it
         else:
             path.unlink()
 

@@ -54,7 +54,9 @@ def install() -> None:
     downloads.mkdir(parents=True)
     parts = [f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")]
     parts += ["etcd", "kubernetes-helm"]
-    run("micromamba", "create", "-y", "-q", "-p", TOOLS / "env", "-c", "conda-forge", *parts)
+    # With a cache of its own, since tests may be using the shared one meanwhile.
+    micromamba = ("env", f"CONDA_PKGS_DIRS={downloads}/conda", "micromamba")
+    run(*micromamba, "create", "-y", "-q", "-p", TOOLS / "env", "-c", "conda-forge", *parts)
     run(
         "apt-get",
         "download",

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonpatch
 import msgspec
@@ -46,7 +47,7 @@ def test_without_a_runtime_a_container_gets_its_device_nodes_and_the_driver(tmp_
     way = ways.ByDevices(tmp_path / "driver")
     found = given(tmp_path, way)
     names = [each.container_path.removeprefix("/dev/") for each in found.devices]
-    assert names == ["nvidia5", "nvidiactl", "nvidia-uvm", "nvidia-modeset"]
+    assert names == ["nvidia5", "nvidiactl", "nvidia-uvm", "nvidia-modeset", "gpuslice-witness"]
     mounts = {each.container_path: (each.host_path, each.read_only) for each in found.mounts}
     assert mounts["/usr/local/nvidia"] == (str(tmp_path / "driver"), True)
     assert "/etc/ld.so.preload" in mounts
@@ -70,6 +71,19 @@ def test_a_newer_limiter_file_is_refused_and_left_untouched(tmp_path, name, cont
         with pytest.raises(NewerFormat):
             readings.begin_round(path)
     assert path.read_bytes() == content
+
+
+def test_after_a_wipe_no_container_can_start_until_its_files_are_back(tmp_path):
+    store, record = RecordStore(tmp_path), Record(uid="u", pod="default/p", grants=(GRANT,))
+    handovers = Handovers(tmp_path, store, ways.ByVariable())
+    answer = handovers.describe(record, "main", {})
+    for mount in answer.mounts:  # as a runtime does with those that are missing
+        Path(mount.host_path).mkdir(parents=True)
+    (witness,) = (Path(each.host_path) for each in answer.devices)
+    assert not witness.exists()
+    handovers.prepare(record)
+    assert witness.is_char_device()
+    assert all(Path(mount.host_path).is_file() for mount in answer.mounts)
 
 
 def test_under_selinux_the_agents_files_are_labelled_for_containers(tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ from gpuslice.limiter.files import (
 )
 from gpuslice.limiter.readings import ensure_readings
 
+_WITNESS = "/dev/gpuslice-witness"
 _SELINUX = "security.selinux"
 _USAGE = CONTAINER_FOLDER / "usage"
 _READINGS = CONTAINER_FOLDER / "readings"
@@ -42,6 +43,7 @@ class Handovers:
     def install_limiter(self) -> None:
         self._library.parent.mkdir(parents=True, exist_ok=True)
         _open_to_containers(self._library.parent)
+        _remove_stand_ins(self._library, self._preload)
         write_atomically(self._library, library().read_bytes(), 0o755)
         write_atomically(self._preload, f"{CONTAINER_FOLDER / LIBRARY_NAME}\n".encode())
 
@@ -57,7 +59,14 @@ class Handovers:
             handover.cdi_devices.add(name=cdi_device(record.uid, container))
         if _is_limited(grants):
             handover.mounts.extend(self._limiter_mounts(record, container))
+            witness = str(self._witness(record))
+            handover.devices.add(host_path=witness, container_path=_WITNESS, permissions="r")
         return handover
+
+    def _witness(self, record: Record) -> Path:
+        """A link to /dev/null. If our disk is wiped as a container starts, the runtime mounts empty
+        folders in the place of the limiter's files, but it refuses a device that is missing."""
+        return self._store.folder_of(record.uid) / "witness"
 
     def _limiter_mounts(self, record: Record, container: str) -> list[Mount]:
         files = self._store.files(record.uid, container)
@@ -78,6 +87,7 @@ class Handovers:
             if not _is_limited(record.grants_of(container)):
                 continue
             files = self._store.files(record.uid, container)
+            _remove_stand_ins(files.limits, files.usage, files.readings)
             refuse_newer_limits(files.limits)
             text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
             # Replacing the file would fail a sibling container that is mounting it right now.
@@ -85,6 +95,15 @@ class Handovers:
                 write_atomically(files.limits, text)
             ensure_file(files.usage, 0o666)
             ensure_readings(files.readings)
+        with suppress(FileExistsError):
+            self._witness(record).symlink_to(os.devnull)
+
+
+def _remove_stand_ins(*paths: Path) -> None:
+    """The empty folders that a runtime has made of files that were missing."""
+    for path in paths:
+        with suppress(OSError):
+            path.rmdir()
 
 
 def _open_to_containers(folder: Path) -> None:
