@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from gpuslice.hardware.warnings import warn_once
+from gpuslice.files.warnings import warn_once
 from gpuslice.kube.service import woken
 
 _IN_ATTRIB = 0x4

@@ -20,8 +20,8 @@ from gpuslice.core.cards import Card
 from gpuslice.core.errors import InputError
 from gpuslice.core.mig import Instance
 from gpuslice.files import stored
+from gpuslice.files.warnings import warn_once
 from gpuslice.hardware import nvml_mig
-from gpuslice.hardware.warnings import warn_once
 from gpuslice.kube.annotations import MadeInstances
 
 T = TypeVar("T")

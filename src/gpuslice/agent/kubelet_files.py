@@ -13,8 +13,8 @@ import yaml
 
 from gpuslice.core.cards import Alignment, TopologyPolicy
 from gpuslice.core.errors import InputError
+from gpuslice.files.warnings import warn_once
 from gpuslice.hardware.sysfs import cpus_in
-from gpuslice.hardware.warnings import warn_once
 
 _CREDENTIALS = struct.Struct("3i")
 

@@ -18,9 +18,9 @@ from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grant
 from gpuslice.core.units import MIB
 from gpuslice.core.usage import Sample
+from gpuslice.files.warnings import warn_once
 from gpuslice.hardware import activity
 from gpuslice.hardware.activity import CardActivity
-from gpuslice.hardware.warnings import warn_once
 from gpuslice.limiter import readings
 from gpuslice.limiter.usage import (
     FIRST_DRIVER_WITH_CGROUP_LIMITS,

@@ -20,9 +20,9 @@ from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.plugin import Device, Plugin
 from gpuslice.agent.proto.device_plugin_pb2 import DeviceNode, Handover
 from gpuslice.core.errors import InputError
+from gpuslice.files.warnings import warn_once
 from gpuslice.hardware import pci_names, vfio
 from gpuslice.hardware.vfio import VfioDevice
-from gpuslice.hardware.warnings import warn_once
 
 log = logging.getLogger(__name__)
 

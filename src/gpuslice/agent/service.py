@@ -35,8 +35,8 @@ from gpuslice.core.errors import InputError
 from gpuslice.dialects import native
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
+from gpuslice.files.warnings import warn_once
 from gpuslice.hardware import nvml
-from gpuslice.hardware.warnings import warn_once
 from gpuslice.kube.annotations import Inventory, read_inventory
 from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
 from gpuslice.kube.monitoring import monitoring

@@ -4,9 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpuslice.cli.options import (
-    Handover,
-)
+from gpuslice.cli.options import Handover, HostRoot, KubeletTopology
 from gpuslice.cli.output import log_as_service
 from gpuslice.cli.service_options import MetricsAddress, Namespace, Policy, monitoring_address
 from gpuslice.core import units
@@ -50,7 +48,7 @@ def agent(
         ),
     ] = "",
     topology_policy: Annotated[
-        Literal["auto", "none", "best-effort", "restricted", "single-numa-node"],
+        KubeletTopology,
         typer.Option(help="kubelet's topology manager policy. auto reads it from kubelet."),
     ] = "auto",
     recovery: Annotated[
@@ -87,15 +85,7 @@ def agent(
     kubelet_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="Holds device-plugins/ and pod-resources/.")
     ] = Path("/var/lib/kubelet"),
-    host_root: Annotated[
-        Path,
-        typer.Option(
-            metavar="DIR",
-            envvar="GPUSLICE_HOST_ROOT",
-            readable=False,
-            help="Where the host's files are, for the checks that `gpuslice doctor` shows.",
-        ),
-    ] = Path("/"),
+    host_root: HostRoot = Path("/"),
     burst: Annotated[
         bool,
         typer.Option(

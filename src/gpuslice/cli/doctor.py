@@ -1,10 +1,10 @@
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import Handover, Output, Simulate
+from gpuslice.cli.options import Handover, HostRoot, KubeletTopology, Output, Simulate
 from gpuslice.cli.origin import AgentNamespace, ThisMachine
 from gpuslice.cli.output import Format
 from gpuslice.core.errors import InputError
@@ -16,15 +16,7 @@ def doctor(
     local: ThisMachine = False,
     simulate: Simulate = None,
     agent_namespace: AgentNamespace = "gpuslice",
-    host_root: Annotated[
-        Path,
-        typer.Option(
-            metavar="DIR",
-            envvar="GPUSLICE_HOST_ROOT",
-            readable=False,
-            help="Where the host's files are, as seen from a pod.",
-        ),
-    ] = Path("/"),
+    host_root: HostRoot = Path("/"),
     handover: Annotated[
         Handover, typer.Option(envvar="GPUSLICE_HANDOVER", help="As the agent's.")
     ] = "cdi",
@@ -43,7 +35,7 @@ def doctor(
         str, typer.Option(metavar="DIR", envvar="GPUSLICE_KUBELET_DIR", help="As the agent's.")
     ] = "/var/lib/kubelet",
     topology_policy: Annotated[
-        Literal["auto", "none", "best-effort", "restricted", "single-numa-node"],
+        KubeletTopology,
         typer.Option(envvar="GPUSLICE_TOPOLOGY_POLICY", help="As the agent's."),
     ] = "auto",
     output: Output = Format.TABLE,

@@ -34,6 +34,16 @@ NamespaceDialects = Annotated[
     typer.Option(metavar="NAMESPACE=LIST", help="The same for one namespace; may be repeated."),
 ]
 Handover = Literal["cdi", "env", "runtime-cdi", "devices"]
+KubeletTopology = Literal["auto", "none", "best-effort", "restricted", "single-numa-node"]
+HostRoot = Annotated[
+    Path,
+    typer.Option(
+        metavar="DIR",
+        envvar="GPUSLICE_HOST_ROOT",
+        readable=False,
+        help="Where a pod sees the host's files, for the checks that `gpuslice doctor` shows.",
+    ),
+]
 Tolerate = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY", help="A taint that every GPU pod tolerates; may be repeated."),

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuslice.cli.output import plain, table
 from gpuslice.core.ledger import CardState, NodeState
-from gpuslice.dialects.records.nodes import MADE_UP
+from gpuslice.dialects.records.nodes import known_uuid
 
 if TYPE_CHECKING:  # it brings numpy, which show-gpus has no time for
     from gpuslice.offline.plan import Outcome
@@ -78,7 +78,7 @@ def card_report(node: str, state: CardState) -> CardReport:
         bookable_mib=card.bookable_mib,
         booked_mib=state.booked_mib,
         free_mib=state.free_mib,
-        uuid=None if card.uuid.startswith(MADE_UP) else card.uuid,
+        uuid=known_uuid(card),
         mig=card.mig_kind,
         instances=_instance_reports(state) if card.mig else [],
         fault=card.fault,

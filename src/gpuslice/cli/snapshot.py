@@ -66,11 +66,7 @@ async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -
         raise InputError(f"{error}. To work from a file, give --cluster FILE") from error
     finally:
         await api.close()
-    for node in nodes:
-        cluster.add_kube_node(node, "the cluster")
-    for pod in pods:
-        cluster.add_running_pod(pod, "the cluster")
-    cluster.finish()
+    cluster.fill(nodes, pods)
     return cluster
 
 

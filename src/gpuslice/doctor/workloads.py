@@ -48,11 +48,7 @@ def check_health(inventory: Inventory) -> Iterator[Finding]:
 
 def check_bookings(nodes: Sequence[KubeNode], pods: Sequence[Pod]) -> Iterator[About]:
     cluster = Cluster(for_audit=True)
-    for node in nodes:
-        cluster.add_kube_node(node, "the cluster")
-    for pod in pods:
-        cluster.add_running_pod(pod, "the cluster")
-    cluster.finish()
+    cluster.fill(nodes, pods)
     found = audit(cluster)
     end_one = "`gpuslice audit --problems` lists its pods. Delete one, or end what else uses it."
     for card in found.cards:

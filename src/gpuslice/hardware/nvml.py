@@ -15,12 +15,12 @@ from gpuslice.core.errors import InputError
 from gpuslice.core.mig import Profile
 from gpuslice.core.units import MIB, mib_up
 from gpuslice.core.usage import CardUsage, TenantUsage
+from gpuslice.files.warnings import warn_once
 from gpuslice.hardware import sysfs
 from gpuslice.hardware.driver_root import load_nvml
 from gpuslice.hardware.nvml_calls import FAILURES, dispensable, optional
 from gpuslice.hardware.nvml_links import read_links
 from gpuslice.hardware.nvml_mig import read_mig
-from gpuslice.hardware.warnings import warn_once
 
 _LINKS_SECONDS = 60  # they take hundreds of calls to read, and seldom change
 _TENANTS_BY_MODE = {

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from gpuslice.hardware.warnings import warn_once
+from gpuslice.files.warnings import warn_once
 
 T = TypeVar("T")
 

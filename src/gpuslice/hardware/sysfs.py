@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from gpuslice.hardware.warnings import warn_once
+from gpuslice.files.warnings import warn_once
 
 ROOT_VARIABLE = "GPUSLICE_SYSFS"
 PROC_VARIABLE = "GPUSLICE_PROCFS"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from gpuslice.files.warnings import warn_once
 from gpuslice.hardware import sysfs
-from gpuslice.hardware.warnings import warn_once
 
 _NVIDIA = "0x10de"
 _DRIVERS = ("vfio-pci", "nvgrace_gpu_vfio_pci")

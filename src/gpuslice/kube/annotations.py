@@ -1,7 +1,5 @@
 """The annotations we write on nodes and pods. docs/formats.md describes them."""
 
-import logging
-from functools import lru_cache
 from typing import TypeVar
 
 from msgspec import Struct
@@ -14,6 +12,7 @@ from gpuslice.core.mig import Instance
 from gpuslice.core.requests import CpuWish
 from gpuslice.core.usage import NodeUsage
 from gpuslice.files import stored
+from gpuslice.files.warnings import warn_once
 from gpuslice.kube.objects import KubeNode, Lease, Metadata, Pod
 
 T = TypeVar("T")
@@ -119,15 +118,9 @@ def may_replace(metadata: Metadata, key: str) -> bool:
     try:
         stored.refuse_if_newer(metadata.annotations.get(key), f"{key} on {metadata.name}")
     except stored.NewerFormat as error:
-        _warn_of(str(error))
+        warn_once(str(error))
         return False
     return True
-
-
-@lru_cache(maxsize=256)
-def _warn_of(message: str) -> None:
-    """Once, though it is met at every round."""
-    logging.getLogger(__name__).warning("%s", message)
 
 
 def read_node_usage(lease: Lease) -> NodeUsage | None:
@@ -150,7 +143,7 @@ def read_from_lease(lease: Lease, key: str, shape: type[T]) -> T | None:
     try:
         return stored.decode(lease.metadata.annotations.get(key, ""), shape, key)
     except stored.NewerFormat as error:
-        _warn_of(str(error))
+        warn_once(str(error))
         return None
     except stored.UnreadableRecord:
         return None

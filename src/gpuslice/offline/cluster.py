@@ -125,6 +125,14 @@ class Cluster:
             self.strangers[key] = limit
         self.bookings[key] = booking
 
+    def fill(self, nodes: Iterable[KubeNode], pods: Iterable[Pod]) -> None:
+        """Adds what a live cluster has listed, and finishes."""
+        for node in nodes:
+            self.add_kube_node(node, "the cluster")
+        for pod in pods:
+            self.add_running_pod(pod, "the cluster")
+        self.finish()
+
     def finish(self) -> None:
         for node, guests in self._guests.items():
             self.holdings |= holdings(node, self.cards_of(node), guests)

@@ -8,7 +8,7 @@ from gpuslice.core.grants import by_card, shares
 from gpuslice.core.ledger import Booking, CardState, Ledger
 from gpuslice.core.requests import Role
 from gpuslice.core.usage import CardUsage, TenantUsage
-from gpuslice.dialects.records.nodes import MADE_UP, OURS
+from gpuslice.dialects.records.nodes import OURS, known_uuid
 from gpuslice.kube.objects import moment
 from gpuslice.overview.report import CardView, TenantState, TenantView
 from gpuslice.overview.sight import Sight
@@ -137,7 +137,7 @@ def _card_view(
     return CardView(
         node=node,
         index=card.index,
-        uuid=None if card.uuid.startswith(MADE_UP) else card.uuid,
+        uuid=known_uuid(card),
         model=card.model,
         numa=card.numa,
         mig=card.mig_kind,

@@ -147,10 +147,6 @@ def _fill(
     pods: list[Pod],
     heartbeats: list[tuple[Lease, float]] | None,
 ) -> None:
-    for node in nodes:
-        sight.cluster.add_kube_node(node, "the cluster")
-    for pod in pods:
-        sight.cluster.add_running_pod(pod, "the cluster")
-    sight.cluster.finish()
+    sight.cluster.fill(nodes, pods)
     if heartbeats is not None:
         sight.hear(heartbeats)

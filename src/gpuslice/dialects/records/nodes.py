@@ -37,6 +37,10 @@ class NodeCards(Struct, frozen=True):
     doubt: str | None = None
 
 
+def known_uuid(card: Card) -> str | None:
+    return None if card.uuid.startswith(MADE_UP) else card.uuid
+
+
 def our_cards(inventory: Inventory) -> NodeCards:
     return NodeCards(inventory.cards, OURS, inventory.located)
 

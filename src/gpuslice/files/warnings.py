@@ -1,4 +1,4 @@
-"""Hardware is read every few seconds, and what is wrong with it is worth saying only once."""
+"""Hardware and records are read every few seconds, and a fault in them is worth saying once."""
 
 import logging
 from functools import lru_cache
