@@ -7,6 +7,7 @@ from datetime import timedelta
 import jsonpatch
 import msgspec
 import pytest
+import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from gpuslice.files import stored
 from gpuslice.kube.annotations import INVENTORY, USAGE_SOURCE, UsageSources
 from gpuslice.kube.objects import KubeNode, Lease, LeaseSpec, Metadata, NodeInfo, Pod, Taint
 from gpuslice.scheduler.admission import Rules, admit
+from testbed.host import CHART
 from tests.builders import kube_node, node, pod
 from tests.conftest import gpuslice
 from tests.doctor.hosts import ACCEPT, CONFIG, expect, with_nvidia
@@ -45,6 +47,7 @@ class Cluster:
         self.leases["scheduler"] = Lease(Metadata(name="gpuslice-scheduler"), election)
         self.version, self.refusals, self.mutates, self.renewing = "v1.34.1", {}, True, []
         self.named = {
+            "pods": {},
             WEBHOOKS: {"gpuslice": {"webhooks": [{"name": "pods.gpuslice.io"}]}},
             "validatingadmissionpolicies": {name: {} for name in POLICIES},
             BINDINGS: {
@@ -294,3 +297,19 @@ def test_credentials_that_are_refused_are_unusable_input(cluster):
     cluster.refusals["version"] = 401, "Unauthorized"
     with pytest.raises(InputError, match=r"Unauthorized.*--local"):
         cluster.examine()
+
+
+def test_every_node_that_the_chart_takes_for_a_gpu_node_is_missed_without_an_agent(cluster):
+    wanted = yaml.safe_load((CHART / "values.yaml").read_text())["agent"]["gpuLabels"]
+    labels = {f"n{n}": {e["key"]: e.get("values", ["any"])[0]} for n, e in enumerate(wanted)}
+    for name, each in (labels | {"other": {"kubernetes.azure.com/accelerator": "amd"}}).items():
+        cluster.nodes[name] = KubeNode(Metadata(name=name, labels=each))
+    assert expect(cluster.examine().findings, "agent", "warning").subjects == list(labels)
+
+
+@pytest.mark.parametrize(("ready", "status"), [("True", "ok"), ("False", "warning")])
+def test_a_leader_whose_pod_is_not_ready(cluster, ready, status):
+    cluster.leases["scheduler"].spec.holder_identity = "replica-1_5c1e"
+    conditions = [{"type": "Ready", "status": ready}]
+    cluster.named["pods"] = {"replica-1": {"status": {"conditions": conditions}}}
+    expect(cluster.examine().findings, "scheduler", status, "replica-1")

@@ -100,3 +100,10 @@ def test_the_state_folder(tmp_path, monkeypatch):
 def test_an_old_driver_is_exact_only_with_the_hosts_pids():
     expect([machine.check_run_usage(550, "pid:[4026531836]")], "usage-source", "ok")
     expect([machine.check_run_usage(550, "pid:[4026532001]")], "usage-source", "warning", "565")
+
+
+def test_a_wrong_driver_root_is_named(tmp_path):
+    flags = ("--local", "--kubelet-dir", tmp_path / "absent", "-o", "json")
+    done = gpuslice("doctor", *flags, env={"GPUSLICE_DRIVER_ROOT": str(tmp_path)})
+    found = {each["check"]: each["found"] for each in json.loads(done.stdout)["findings"]}
+    assert f"there is no libnvidia-ml.so.1 under {tmp_path}" in found["driver"]

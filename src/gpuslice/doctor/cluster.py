@@ -42,9 +42,9 @@ async def examine_cluster(namespace: str, patience: float = _RENEWAL_SECONDS) ->
             answer(api.list(NODES, KubeNode)),
             answer(api.list(PODS, Pod, _PLACED)),
         )
+        whole.append(await check_scheduler(api, leases, namespace))
     finally:
         await api.close()
-    whole.append(check_scheduler(leases, namespace))
     findings = [(CLUSTER, each) for each in whole]
     reports = _agents_reports(leases, namespace, findings)
     if isinstance(all_nodes, ApiError):

@@ -4,8 +4,10 @@ import asyncio
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from msgspec import Struct, field
+
 from gpuslice.agent.checks.findings import Check, Finding
-from gpuslice.doctor.asking import unanswered
+from gpuslice.doctor.asking import answer, unanswered
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import Api, ApiError, leases_path
 from gpuslice.kube.objects import Lease, moment
@@ -13,6 +15,19 @@ from gpuslice.kube.objects import Lease, moment
 SCHEDULER = Check("scheduler")
 
 _ELECTION = "gpuslice-scheduler"
+
+
+class _Condition(Struct):
+    type: str = ""
+    status: str = ""
+
+
+class _PodStatus(Struct):
+    conditions: list[_Condition] = []
+
+
+class _Replica(Struct):
+    status: _PodStatus = field(default_factory=_PodStatus)
 
 
 @dataclass(frozen=True)
@@ -50,7 +65,7 @@ def _is_recent(lease: Lease, now: datetime) -> bool:
     return renewed is not None and abs((now - renewed).total_seconds()) < duration
 
 
-def check_scheduler(leases: Leases | ApiError, namespace: str) -> Finding:
+async def check_scheduler(api: Api, leases: Leases | ApiError, namespace: str) -> Finding:
     if isinstance(leases, ApiError):
         return unanswered(SCHEDULER, leases, f"list leases in {namespace}")
     if _ELECTION not in leases.by_name:
@@ -60,8 +75,20 @@ def check_scheduler(leases: Leases | ApiError, namespace: str) -> Finding:
             "namespace with --agent-namespace.",
         )
     if _ELECTION in leases.live:
-        return SCHEDULER.ok(f"{leases.by_name[_ELECTION].spec.holder_identity} leads.")
+        return await _check_leader(api, namespace, leases.by_name[_ELECTION].spec.holder_identity)
     return SCHEDULER.problem(
         f"Nobody renews the Lease {namespace}/{_ELECTION}, so no GPU pod is placed.",
         f"Find the scheduler's pods in `kubectl -n {namespace} get pods`, and read their logs.",
     )
+
+
+async def _check_leader(api: Api, namespace: str, holder: str) -> Finding:
+    """kube-scheduler renews the Lease by itself, also while gpuslice beside it is down."""
+    name = holder.rpartition("_")[0] or holder
+    replica = await answer(api.get(f"/api/v1/namespaces/{namespace}/pods/{name}", _Replica))
+    if isinstance(replica, _Replica) and _Condition("Ready", "False") in replica.status.conditions:
+        return SCHEDULER.warning(
+            f"{name} holds the Lease but is not ready, so GPU pods may not be placed.",
+            f"If that lasts, run `kubectl -n {namespace} delete pod {name} --force`.",
+        )
+    return SCHEDULER.ok(f"{holder} leads.")

@@ -41,7 +41,7 @@ def examine_machine(settings: NodeSettings, state_folder: Path) -> Report:
             "Install NVIDIA's driver and load it, until `nvidia-smi` works. In the agent's pod, "
             "set the Helm value agent.driverRoot: /run/nvidia/driver under the GPU Operator."
         )
-        findings = [DRIVER.problem(f"NVML does not start: {error.__cause__}.", fix)]
+        findings = [DRIVER.problem(f"NVML does not start: {error.__cause__ or error}.", fix)]
     else:
         settings = replace(settings, driver=driver, cards=tuple(r.card for r in survey.readings))
         findings = [DRIVER.ok(f"NVML answers, with driver {driver or 'unknown'}.")]

@@ -23,11 +23,13 @@ _GPU_LABELS = (
     labels.COUNT,
     labels.PRODUCT,
     "nvidia.com/gpu.present",
+    "feature.node.kubernetes.io/pci-10de.present",
     "feature.node.kubernetes.io/pci-0300_10de.present",
     "feature.node.kubernetes.io/pci-0302_10de.present",
     "cloud.google.com/gke-accelerator",
     "k8s.amazonaws.com/accelerator",
 )
+_MAKER_LABELS = ("kubernetes.azure.com/accelerator", "karpenter.k8s.aws/instance-gpu-manufacturer")
 _FROM_INSIDE = "run `kubectl exec AGENT-POD -- gpuslice doctor --local`"
 
 
@@ -36,7 +38,9 @@ def is_ours(node: KubeNode) -> bool:
 
 
 def has_cards(node: KubeNode) -> bool:
-    labelled = any(node.metadata.labels.get(key, "0") not in ("0", "false") for key in _GPU_LABELS)
+    found = node.metadata.labels
+    labelled = any(found.get(key, "0") not in ("0", "false") for key in _GPU_LABELS)
+    labelled |= any(found.get(key) == "nvidia" for key in _MAKER_LABELS)
     return labelled or any(
         key.startswith((native.GPU, *FOREIGN_PREFIXES)) and not is_zero(count)
         for key, count in node.status.capacity.items()
