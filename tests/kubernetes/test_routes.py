@@ -60,6 +60,19 @@ def test_a_body_has_a_size_limit(path):
     assert [status for status, _ in post(app, path, *bodies)] == [400, 413]
 
 
+def test_the_webhook_limits_a_pods_items_and_does_not_count_those_in_strings():
+    def review(containers):
+        pod = {"spec": {"containers": containers}}
+        return json.dumps({"request": {"uid": "u", "object": pod}})
+
+    quoting = [{"name": "a", "args": [json.dumps(["\\", 0] * 50_000)]}]
+    bodies = review([{}] * 50_001), review(quoting), '"' + '\\",' * 200_000
+    many, quoted, cut_off = post(webhook_app(Rules("gpuslice")), "/mutate", *bodies)
+    assert many == (413, "gpuslice reviews no pod with over 50000 fields and list items")
+    assert json.loads(quoted[1])["response"]["allowed"]
+    assert cut_off[0] == 400
+
+
 def test_a_malformed_pod_is_denied_by_the_webhook():
     review = {"request": {"uid": "u", "object": {"spec": {"containers": [{"name": 5}]}}}}
     ((status, text),) = post(webhook_app(Rules("gpuslice")), "/mutate", json.dumps(review))

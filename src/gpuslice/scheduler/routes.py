@@ -1,5 +1,6 @@
 """The HTTP side of the webhook and the extender: bodies in, bodies out, no decisions."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
@@ -20,6 +21,9 @@ from gpuslice.scheduler.leadership import NOT_LEADING
 T = TypeVar("T")
 
 _MOST_BODY_BYTES = 8 << 20  # the API server accepts objects of up to 3 MiB
+# A small body can hold so many that reviewing it would stall the probes and the extender.
+_MOST_POD_ITEMS = 50_000
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_READY = "gpuslice has not read the whole cluster yet"
 _Name = Annotated[str, Meta(min_length=1)]
 
@@ -51,6 +55,9 @@ class _BindArguments(Struct, rename="pascal"):
 
 def webhook_app(rules: Rules) -> web.Application:
     async def mutate(request: web.Request) -> web.Response:
+        if _has_more_items(await request.read(), _MOST_POD_ITEMS):
+            text = f"gpuslice reviews no pod with over {_MOST_POD_ITEMS} fields and list items"
+            return web.Response(status=web.HTTPRequestEntityTooLarge.status_code, text=text)
         asked = (await _body(request, _Review)).request
         answer = {"uid": asked.uid, **_review(asked, rules)}
         return _json(
@@ -58,6 +65,13 @@ def webhook_app(rules: Rules) -> web.Application:
         )
 
     return _app(web.post("/mutate", mutate))
+
+
+def _has_more_items(body: bytes, most: int) -> bool:
+    """By the commas outside strings. An item has two strings at most, which bounds the search."""
+    return body.count(b",") > most and (
+        _JSON_STRING.sub(b"", body, count=2 * most).count(b",") > most
+    )
 
 
 def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
