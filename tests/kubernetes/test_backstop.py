@@ -143,6 +143,16 @@ def test_nothing_in_a_usage_file_takes_the_agent_out_of_bounds(tmp_path, seed):
     assert read_usage(path, GRANTS) == {CARD.uuid: left}
 
 
+def test_a_newer_usage_file_is_not_read_and_that_is_said_once(tmp_path, caplog):
+    path, content = tmp_path / "usage", struct.pack("Q", 2) + b"\1" * 300_000
+    path.write_bytes(content)
+    for _ in range(2):
+        assert read_usage(path, GRANTS) == {CARD.uuid: Told(refusals=None)}
+    (message,) = caplog.messages
+    assert f"{path} has format version 2" in message
+    assert path.read_bytes() == content
+
+
 def test_a_lease_on_its_files_does_not_hold_the_agent_up(tmp_path):
     path = tmp_path / "file"
     readings.ensure_readings(path)

@@ -16,6 +16,8 @@ from gpuslice.core.grants import Grants
 from gpuslice.core.requests import MOST_CARDS
 from gpuslice.core.units import MIB
 from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
+from gpuslice.files.stored import too_new
+from gpuslice.files.warnings import warn_once
 
 FIRST_DRIVER_WITH_CGROUP_LIMITS = 615
 
@@ -48,7 +50,7 @@ class Told:
     source: Source | None = None  # None until it has used the card
     holds_memory: bool = False
     peak_bytes: int = 0
-    refusals: int | None = 0  # None from a limiter that is too old to count them
+    refusals: int | None = 0  # None from a limiter that is too old or too new
 
 
 def cuda_processes(usage_path: Path) -> set[int]:
@@ -61,7 +63,10 @@ def cuda_processes(usage_path: Path) -> set[int]:
 def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
     """By card UUID. `grants` are one container's, in the order of its limits file."""
     with suppress(OSError), opened(usage_path, _READ) as descriptor:
-        if read_word(descriptor, 0) == 1:
+        if (version := read_word(descriptor, 0)) > 1:
+            warn_once(str(too_new(usage_path, version, 1)))
+            return dict.fromkeys((grant.uuid for grant in grants), Told(refusals=None))
+        if version:
             slots = list(_live_slots(descriptor))
             return {
                 grant.uuid: _told(descriptor, slots, card, (grant.memory_mib or 0) * MIB)
