@@ -11,7 +11,7 @@ import yaml
 
 from gpuslice import __version__
 from gpuslice.cli.app import app
-from testbed.host import CHART, ClusterError, wait_for
+from testbed.host import CHART, ClusterError, run, wait_for
 from tests.builders import asking, container, manifest
 from tests.cluster.api import ASSIGNMENT, LEASES, NODES, PODS, connected
 from tests.conftest import GPUSLICE
@@ -153,6 +153,25 @@ def test_nvidia_plugin_87_doctor_finds_the_node_where_an_image_takes_every_card(
     assert [key for key, each in found.items() if each["status"] != "warning"] == [
         ("card-isolation", "n2")
     ]
+
+
+def test_an_emptied_secret_gets_a_new_key_that_every_replica_serves(kube):
+    def trusted():
+        path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpuslice"
+        return base64.b64decode(kube.get(path)["webhooks"][0]["clientConfig"]["caBundle"]).decode()
+
+    def serves(replica, certificate):
+        address = f"{replica.variables['POD_IP']}:10250"
+        asking = kube.cluster.in_network("openssl", "s_client", "-connect", address)
+        return certificate.strip() in run(*asking)
+
+    old, replicas = trusted(), kube.deployment.scheduler.running()
+    assert [serves(each, old) for each in replicas] == [True, True]
+    kube.cluster.kubectl("-n=gpuslice", "patch", "secret", "gpuslice", "-p", '{"data": null}')
+    wait_for(lambda: old.strip() not in trusted(), "the old certificate to go")
+    wait_for(lambda: all(serves(each, trusted()) for each in replicas), "the new one to be served")
+    kube.create(manifest("after", 1000))
+    assert kube.limits_seen("after") == [1000]
 
 
 def test_gpu_pods_tolerate_the_taint_of_gpu_nodes(kube):
