@@ -1,12 +1,16 @@
 """What users have stored must open whole in every later release. Never edit these samples."""
 
+import fcntl
+import gzip
 import json
+import struct
 
 import pytest
 from msgspec.structs import replace
 
 from gpuslice.agent.checks.findings import NodeFindings
 from gpuslice.agent.records import Record
+from gpuslice.core.grants import Grant
 from gpuslice.core.usage import NodeUsage
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
@@ -17,7 +21,9 @@ from gpuslice.kube.annotations import (
     Steered,
     UsageSources,
 )
+from gpuslice.limiter import readings
 from gpuslice.limiter.files import CONTAINER_FOLDER, limits_text
+from gpuslice.limiter.usage import Source, Told, read_usage
 from gpuslice.local.state import RunRecord
 from gpuslice.scheduler.certificates import Pairs
 from tests.conftest import CHECKOUT
@@ -57,3 +63,28 @@ def test_the_limits_file_is_written_in_the_oldest_version_that_can_hold_it():
     assert limits_text(uncapped, usage, burst=True) == (SAMPLES / "limits").read_bytes()
     second = SAMPLES.with_name("v2") / "limits"
     assert limits_text(grants, usage, readings, burst=True) == second.read_bytes()
+
+
+def unpacked(name):
+    return gzip.decompress((SAMPLES / f"{name}.gz").read_bytes())
+
+
+def test_the_usage_file_of_a_container_that_outlives_an_upgrade_is_read(tmp_path):
+    path = tmp_path / "usage"
+    path.write_bytes(unpacked("limiter-usage"))
+    grants = tuple(Grant(container="c", uuid=f"g{n}", index=n, memory_mib=4000) for n in range(2))
+    with path.open("r+b") as file:
+        # The first slot's lock. This kind is seen by its own process too.
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 1, 0))
+        assert read_usage(path, grants) == {
+            "g0": Told(86 << 20, Source.PROCESS_LIST, True, peak_bytes=1414 << 20, refusals=1),
+            "g1": Told(),
+        }
+
+
+def test_readings_are_written_as_that_containers_limiter_expects(tmp_path, monkeypatch):
+    monkeypatch.setattr(readings.time, "time_ns", lambda: 10**18)
+    path, process = tmp_path / "readings", readings.ProcessReading(1, 7, 414 << 20, 5000)
+    readings.ensure_readings(path)
+    readings.finish_round(path, readings.begin_round(path), [process], [0, 40])
+    assert path.read_bytes() == unpacked("limiter-readings")
