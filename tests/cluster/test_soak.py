@@ -4,6 +4,8 @@ import os
 import random
 import re
 import time
+from collections import Counter
+from itertools import filterfalse
 from pathlib import Path
 
 import pytest
@@ -82,6 +84,7 @@ def test_the_promises_hold_through_every_fault(kube, audit):
             )
             wait_for_pods(start + (until_pods - start) * number // len(names))
             assert (load.violations, audit.oversold) == ([], [])
+            assert list(filterfalse(faults.cause_of, load.rejections)) == []
 
     load.start()
     try:
@@ -97,14 +100,12 @@ def test_the_promises_hold_through_every_fault(kube, audit):
         load.finish()
 
     print(f"Seed {SEED}: {len(first + second)} faults, {len(load.started)} pods started.")
-    print(f"Failed at admission, by the last fault and who refused: {dict(load.turned_away)}")
+    causes = Counter((faults.cause_of(each), each.by) for each in load.rejections)
+    print(f"Failed at admission, by the fault and who refused: {dict(causes)}")
     print(f"Placement resumed after {sorted(round(each, 1) for each in faults.failovers)} s.")
     print(f"kB and descriptors, {started_after - started_before} pods apart: {before} {after}")
     assert load.violations == []
-    # Without the API server the agent may not know a pod. Otherwise it has no cause to refuse.
-    assert all(
-        "api" in fault or "expire" in fault for fault, by in load.turned_away if by == "the agent"
-    )
+    assert list(filterfalse(faults.cause_of, load.rejections)) == []
     assert_nothing_is_booked(kube)
     assert before.keys() == after.keys()
     for process, (memory, descriptors) in before.items():

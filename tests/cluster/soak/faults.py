@@ -8,9 +8,11 @@ import sys
 import time
 
 from testbed.components import processes
-from testbed.host import is_alive, kill, paused, wait_for, wipe
+from testbed.host import CHART, is_alive, kill, paused, wait_for, wipe
 from tests.builders import container, manifest
 from tests.cluster.api import LEASES, NODES, PODS
+from tests.conftest import CHECKOUT
+from tests.test_manual import commands_in
 
 RESTARTING = {
     "kill_leader_process": 4,
@@ -35,6 +37,19 @@ GENTLE = {
     "force_delete": 4,
     "recreate": 4,
 }
+# When a pod may fail at admission: kubelet has no agent to ask, or the agent does not know the pod.
+_CUTTING_OFF = {
+    "kill_agent",
+    "pause_agent",
+    "stall_agent",
+    "wipe_disk",
+    "reboot_node",
+    "remove_node",
+    "kill_kubelet",
+    "expire_watches",
+}
+_WITHOUT_API = {"kill_api_server", "pause_api_server", "expire_watches"}
+_RECOVERY_SECONDS = 10
 _BIND = """
 import http.client
 connection = http.client.HTTPConnection("127.0.0.1:8888")
@@ -51,12 +66,26 @@ class Faults:
         self._deployment, self._cluster = kube.deployment, kube.cluster
         self._chance = random.Random(seed)
         self._count = 0
+        self._struck = []
 
     def strike(self, name):
         self._count += 1
-        self._load.last_fault = name
-        getattr(self, name)(self._chance.choice(list(self._deployment.layout)))
+        node, began = self._chance.choice(list(self._deployment.layout)), time.time()
+        getattr(self, name)(node)
         self._deployment.ensure_running()
+        self._struck.append((name, node, began, time.time() + _RECOVERY_SECONDS))
+
+    def cause_of(self, rejection):
+        """The fault that excuses it, or None."""
+        for name, node, began, recovered in reversed(self._struck):
+            if rejection.by == "the agent":
+                excuses = name in _WITHOUT_API
+            else:
+                on_its_node = name in _CUTTING_OFF and node == rejection.node
+                excuses = on_its_node or name == "upgrade_chart"
+            if excuses and began <= rejection.latest and rejection.earliest <= recovered:
+                return name
+        return None
 
     def kill_leader_process(self, _):
         self._time_failover(lambda leader: kill(leader.pid))
@@ -185,7 +214,13 @@ class Faults:
 
     def upgrade_chart(self, _):
         memory = f"resources.requests.memory={200 + self._count}Mi"
-        self._deployment.install(f"scheduler.{memory}", f"agent.{memory}")
+        ((_, *documented),) = (
+            command
+            for command in commands_in(CHECKOUT / "docs/installing.md", "helm")
+            if command[1] == "upgrade"
+        )
+        arguments = (CHART if each == "deploy/chart" else each for each in documented)
+        self._cluster.helm(*arguments, f"--set=scheduler.{memory},agent.{memory}")
         self._deployment.wait_for_rollout()
         wait_for(lambda: len(self._deployment.scheduler.running()) == 2, "the old replicas to go")
 

@@ -6,7 +6,9 @@ import re
 import threading
 import time
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx2 as httpx
 
@@ -17,6 +19,16 @@ ALIVE = 22  # they ask for more than the cards have, so some always wait
 ANCHORS = {"anchor-n1": "n1", "anchor-n2": "n2"}
 _STUCK_SECONDS = 75  # kubelet tries again at least every minute
 _TICK_SECONDS = 0.25
+
+
+class Rejection(NamedTuple):
+    """A pod that failed at admission, some time between `earliest` and `latest`."""
+
+    node: str
+    by: str
+    earliest: float
+    latest: float
+    message: str
 
 
 def _container(name, mib, cards=1):
@@ -32,7 +44,7 @@ class Load(threading.Thread):
     def __init__(self, kube, audit, seed):
         super().__init__(daemon=True)
         self.started = set()
-        self.turned_away = Counter()
+        self.rejections = []
         self.violations = []
         self.lost_nodes = set()
         self.creating = True
@@ -40,7 +52,6 @@ class Load(threading.Thread):
         self._chance = random.Random(seed)
         self._numbers = iter(range(10**9))
         self._running = {}
-        self.last_fault = None
         self._deleted, self._failed = set(), set()
         self._stuck_since = {}
         self._doubts = Counter()
@@ -106,10 +117,13 @@ class Load(threading.Thread):
         if uid in self._deleted or uid in self._failed:
             return
         self._failed.add(uid)
-        by = "the agent" if "gpuslice: " in status.get("message", "") else "kubelet"
-        self.turned_away[self.last_fault, by] += 1
         if status.get("reason") != "UnexpectedAdmissionError":
             self.violations.append(f"pod {pod['metadata']['name']} has ended: {status}")
+            return
+        node, message = pod["spec"]["nodeName"], status["message"]
+        by = "the agent" if "gpuslice: " in message else "kubelet"
+        arrived = datetime.fromisoformat(status["startTime"]).timestamp()
+        self.rejections.append(Rejection(node, by, arrived, time.time(), message))
 
     def _note_stuck(self, pods):
         """A later fault may remove such a pod, and the end of the run would then not show it."""
