@@ -2,11 +2,9 @@
 
 import os
 import random
-import re
 import time
 from collections import Counter
 from itertools import filterfalse
-from pathlib import Path
 
 import pytest
 
@@ -14,13 +12,14 @@ from testbed.host import wait_for
 from tests.builders import container, manifest
 from tests.cluster.api import CARD_TABLE
 from tests.cluster.soak.faults import GENTLE, RESTARTING, Faults
+from tests.cluster.soak.footprint import footprints
 from tests.cluster.soak.load import Load
 
 SEED = int(os.environ.get("SOAK_SEED", "1"))
 FAULTS = int(os.environ.get("SOAK_FAULTS", "0"))
 PODS = int(os.environ.get("SOAK_PODS", "0"))
 FAILOVER_TARGET_SECONDS = 20
-MOST_GROWTH, MOST_MORE_DESCRIPTORS = 1.1, 8
+MOST_GROWTH, MOST_MORE_DESCRIPTORS, MOST_POOLED = 1.1, 8, 32
 
 
 def schedule():
@@ -30,23 +29,6 @@ def schedule():
     first = [*RESTARTING, *chance.choices([*weights], [*weights.values()], k=more - more // 3)]
     second = [*GENTLE, *chance.choices([*GENTLE], [*GENTLE.values()], k=more // 3)]
     return chance.sample(first, len(first)), chance.sample(second, len(second))
-
-
-def footprints(deployment):
-    """Each process's resident kB, and the fewest descriptors that it has in a second."""
-    found = {}
-    for part in (deployment.scheduler, *map(deployment.agent, deployment.layout)):
-        for process in part.running():
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            counts = []
-            for _ in range(10):
-                counts.append(len(list(Path(f"/proc/{process.pid}/fd").iterdir())))
-                time.sleep(0.03)
-            found[process.pod, process.pid] = (
-                int(re.search(r"VmRSS:\s*(\d+)", status)[1]),
-                min(counts),
-            )
-    return found
 
 
 def assert_nothing_is_booked(kube):
@@ -103,13 +85,14 @@ def test_the_promises_hold_through_every_fault(kube, audit):
     causes = Counter((faults.cause_of(each), each.by) for each in load.rejections)
     print(f"Failed at admission, by the fault and who refused: {dict(causes)}")
     print(f"Placement resumed after {sorted(round(each, 1) for each in faults.failovers)} s.")
-    print(f"kB and descriptors, {started_after - started_before} pods apart: {before} {after}")
+    print(f"Footprints, {started_after - started_before} pods apart: {before} {after}")
     assert load.violations == []
     assert list(filterfalse(faults.cause_of, load.rejections)) == []
     assert_nothing_is_booked(kube)
     assert before.keys() == after.keys()
-    for process, (memory, descriptors) in before.items():
-        assert after[process][0] <= memory * MOST_GROWTH
-        assert after[process][1] <= descriptors + MOST_MORE_DESCRIPTORS
+    for process, earlier in before.items():
+        assert after[process].kilobytes <= earlier.kilobytes * MOST_GROWTH
+        assert after[process].descriptors <= earlier.descriptors + MOST_MORE_DESCRIPTORS
+        assert after[process].pooled <= MOST_POOLED
     if FAULTS:  # the long run is the benchmark of this; the short one must not depend on speed
         assert max(faults.failovers) < FAILOVER_TARGET_SECONDS
