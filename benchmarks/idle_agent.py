@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks.verdicts import Verdicts
 from testbed import tools
 from testbed.deployment import Deployment
-from testbed.host import cpu_seconds, wait_for
+from testbed.host import cpu_seconds, resident_kib, wait_for
 from testbed.image import IMAGE
 from testbed.layouts import NodeLayout
 
@@ -39,11 +39,6 @@ def tenant(number: int) -> dict[str, object]:
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"t{number}"}, "spec": spec}
 
 
-def resident_mb(pid: int) -> float:
-    (kilobytes,) = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(kilobytes) * 1024 / 1e6
-
-
 def measure(deployment: Deployment, seconds: int) -> list[tuple[float, float]]:
     """MB and percent of a core, of the agent and of kubelet."""
     cluster = deployment.cluster
@@ -61,7 +56,7 @@ def measure(deployment: Deployment, seconds: int) -> list[tuple[float, float]]:
         time.sleep(_SCRAPE_SECONDS)
     took = time.monotonic() - began
     return [
-        (resident_mb(pid), 100 * (cpu_seconds(pid) - used) / took)
+        (resident_kib(pid) * 1024 / 1e6, 100 * (cpu_seconds(pid) - used) / took)
         for pid, used in zip(pids, before, strict=True)
     ]
 

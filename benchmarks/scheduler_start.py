@@ -30,7 +30,7 @@ from aiohttp import web
 from benchmarks import fleet, running_fleet
 from benchmarks.fleet import Object
 from benchmarks.verdicts import Verdicts
-from testbed.host import run
+from testbed.host import resident_kib, run
 
 TARGET_SECONDS = 15
 TARGET_MB = 500
@@ -172,11 +172,6 @@ async def _start(folder: Path, api_port: int, port: int) -> asyncio.subprocess.P
         )
 
 
-def _peak_mb(pid: int) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-
-
 def _log_of(folder: Path) -> str:
     return (folder / "log").read_text()[-3000:]
 
@@ -216,7 +211,7 @@ async def measure(api: StandIn, folder: Path, baseline: float, verdicts: Verdict
                 f"{time.perf_counter() - start:.1f} s; {len(during)} filter calls meanwhile took "
                 f"{statistics.median(during) * 1e3:.0f} ms, and at worst {max(during) * 1e3:.0f} ms"
             )
-            peak = _peak_mb(process.pid)
+            peak = resident_kib(process.pid, peak=True) * 1024 / 1e6
             print(f"peak memory {peak:.0f} MB; {verdicts.of(peak < TARGET_MB, f'{TARGET_MB} MB')}")
             return client.placed
     finally:

@@ -1,10 +1,11 @@
 """The memory and descriptors that gpuslice's processes hold."""
 
-import re
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from testbed.host import resident_kib
 
 _ESTABLISHED, _API_PORT = "01", 443
 
@@ -30,8 +31,7 @@ def _footprint(pid):
         pooled = sum(each in live for each in held)
         looks.append((len(held) - pooled, pooled))
         time.sleep(0.03)
-    resident = re.search(r"VmRSS:\s*(\d+)", (process / "status").read_text())[1]
-    return Footprint(int(resident), *min(looks))
+    return Footprint(resident_kib(pid), *min(looks))
 
 
 def _held_by(process):
