@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from testbed.host import kill, wait_for, wipe
+from testbed.host import kill, paused, wait_for, wipe
 from tests.builders import container, deployment, manifest
 from tests.cluster.api import CARD_TABLE
 
@@ -129,3 +129,30 @@ def test_an_agents_crash_does_not_pile_up_failed_pods(kube):
     assert len(wait_for(waiting, "the replicas to wait")) <= 6
     kube.deployment.ensure_running()
     wait_for(lambda: list(kube.phases().values()).count("Running") == 3, "the replicas to run")
+
+
+def test_a_deleted_pod_that_kubelet_admits_late_does_not_get_its_namesakes_cards(kube, audit):
+    def send(name, *containers):
+        kube.create(manifest(name, *containers, schedulerName="other"))
+        kube.bind(name, "n2").raise_for_status()
+
+    old = container(memory=1000, fields={"env": [{"name": "GPU_AGE", "value": "old"}]})
+    # kubelet waits 2 s for an answer about each of these, in which the old pod could start.
+    delays = ["gone1", "gone2"]
+    with paused(kube.cluster.kubelet_pid("n2")):
+        send("twin", old)
+        for name in ("bystander", *delays):
+            send(name, 2000)
+        for name in ("twin", *delays):
+            kube.delete(name, force=True)
+        send("twin", container(memory=3000), container("other", 4000))
+    seen = set()
+
+    def all_have_started():
+        for report in audit.running().values():
+            seen.add((report["variables"].get("GPU_AGE"), report["cards"][0]["total_mib"]))
+        return (None, 3000) in seen and (None, 4000) in seen
+
+    wait_for(all_have_started, "the new pod")
+    assert ("old", 3000) not in seen
+    assert kube.limits_seen("bystander") == [2000]

@@ -1,6 +1,7 @@
 """The agent's decisions, in the orders of events that a real kubelet seldom shows on demand."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from gpuslice.agent import identity
 from gpuslice.agent.admission import Admission
 from gpuslice.agent.guard import Guard, Refusal
+from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.processes import pod_in_cgroups
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import RecordStore
@@ -25,6 +27,7 @@ A, B = frozenset({"slot-a"}), frozenset({"slot-b"})
 class Agent:
     def __init__(self, folder, *sizes):
         self.folder, self.sizes, self.alive = folder, sizes, set()
+        self.owners = {}
         self.start([])
 
     def start(self, pods, lingering=()):
@@ -44,12 +47,18 @@ class Agent:
         return [grant.index for grant in record.grants], record.waiting
 
     def turns(self, listing, slots=1):
-        found = identity.turns(listing, self.guard.pods.values(), self.guard.records, slots)
+        guard = self.guard
+        found = identity.turns(listing, self.owners, guard.pods.values(), guard.records, slots)
         return [(turn.pod.name, turn.container) for turn in found]
 
     def verify(self, listing, slots):
-        found = identity.verify(listing, self.guard.pods.values(), self.guard.records, slots)
+        guard = self.guard
+        found = identity.verify(listing, self.owners, guard.pods.values(), guard.records, slots)
         return [record.pod for record in found]
+
+    def identify(self, api, list_pods):
+        admission = Admission(api, self.guard, None, None, list_pods, self.owners.copy, None, None)
+        return asyncio.run(admission.identify(1))
 
 
 @pytest.fixture
@@ -126,8 +135,7 @@ def test_a_pod_is_not_failed_because_kubelet_was_paused_while_we_asked_it(agent,
         await asyncio.sleep(delays.pop(0))
         return {"default/p": {"main": frozenset()}}
 
-    admission = Admission(Api(), agent.guard, None, None, list_pods, None, None)
-    assert asyncio.run(admission.identify(1)).pod == waiting
+    assert agent.identify(Api(), list_pods).pod == waiting
 
 
 def test_a_corrupt_record_is_rebuilt_and_a_newer_one_is_left_alone(agent):
@@ -218,6 +226,54 @@ class HungApi:
         await asyncio.Event().wait()
 
 
+@pytest.mark.parametrize("listed", [A, frozenset()], ids=["app", "init"])
+def test_a_deleted_pod_does_not_start_on_the_answer_meant_for_its_namesake(agent, listed):
+    init = [] if listed else [container("first", 100)]
+    uid = agent.see(on_card_0("p", 100, init=init)).metadata.uid
+    agent.guard.note_slots(uid, {"main" if listed else "first": A})
+    listing = {"default/p": {"main": listed}}
+    for owners in ({}, {"slot-a": {uid}}, {"slot-a": {uid, "a sharer that has ended"}}):
+        agent.owners = owners
+        assert agent.verify(listing, A) == ["default/p"]
+    agent.owners = {"slot-a": {"the deleted pod"}}
+    with pytest.raises(Refusal, match="an earlier pod named default/p" if listed else "no pod"):
+        agent.verify(listing, A)
+
+
+def test_an_answer_that_went_to_a_namesake_confuses_no_later_one(agent):
+    new = agent.see(on_card_0("p", 100, container("next", 100), init=[container("first", 100)]))
+    agent.guard.note_slots(new.metadata.uid, {"first": A})
+    agent.see(on_card_0("q", 100))
+    agent.owners = {"slot-a": {"the deleted pod"}}
+    listing = {"default/p": {"main": A}, "default/q": {"main": frozenset()}}
+
+    async def list_pods():
+        return listing
+
+    assert agent.identify(HungApi(), list_pods).pod.name == "q"
+    agent.owners = {}
+    listing = {"default/p": {"main": frozenset(), "next": frozenset()}}
+    assert agent.identify(HungApi(), list_pods).container == "first"
+
+
+def test_the_owners_of_slots_come_from_kubelets_checkpoint(tmp_path, caplog):
+    def owners(entries):
+        text = json.dumps({"Data": {"PodDeviceEntries": entries}, "Checksum": 1})
+        (kubelet.plugin_folder / "kubelet_internal_checkpoint").write_text(text)
+        return kubelet.slot_owners()
+
+    def entry(uid, ids, resource="gpuslice.io/gpu"):
+        return {"PodUID": uid, "ContainerName": "c", "ResourceName": resource, "DeviceIDs": ids}
+
+    kubelet = Kubelet(tmp_path)
+    kubelet.plugin_folder.mkdir()
+    ours = [entry("p", {"0": ["a"], "1": ["b"]}), entry("q", {"-1": ["a"]})]
+    assert owners([*ours, entry("r", {"-1": ["a"]}, "x.y/nic")]) == {"a": {"p", "q"}, "b": {"p"}}
+    assert (owners(None), caplog.text) == ({}, "")
+    assert owners([{"UID": "p"}]) == {}
+    assert "told apart by name alone" in caplog.text
+
+
 def test_allocate_does_not_need_the_api_server_and_refuses_when_in_doubt(agent):
     agent.see(on_card_0("p", 100))
     agent.see(on_card_0("q", 100))
@@ -226,11 +282,10 @@ def test_allocate_does_not_need_the_api_server_and_refuses_when_in_doubt(agent):
     async def list_pods():
         return listing
 
-    admission = Admission(HungApi(), agent.guard, None, None, list_pods, None, None)
-    assert asyncio.run(admission.identify(1)).pod.name == "p"
+    assert agent.identify(HungApi(), list_pods).pod.name == "p"
     listing["default/q"] = {"main": frozenset()}
     with pytest.raises(Refusal, match="could be default/p, default/q"):
-        asyncio.run(admission.identify(1))
+        agent.identify(HungApi(), list_pods)
 
 
 @pytest.mark.parametrize(
@@ -268,5 +323,4 @@ def test_allocate_finds_a_pod_that_the_watch_has_not_delivered(agent):
     async def list_pods():
         return {"default/late": {"main": frozenset()}}
 
-    admission = Admission(Api(), agent.guard, None, None, list_pods, None, None)
-    assert asyncio.run(admission.identify(1)).pod is late
+    assert agent.identify(Api(), list_pods).pod is late

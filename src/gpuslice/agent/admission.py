@@ -9,7 +9,7 @@ from gpuslice.agent import identity
 from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.guard import Guard, Refusal
 from gpuslice.agent.handover import Handovers
-from gpuslice.agent.identity import Listing, Slots, Turn
+from gpuslice.agent.identity import Listing, Owners, Slots, Turn
 from gpuslice.agent.proto.device_plugin_pb2 import Handover
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import Record
@@ -36,6 +36,7 @@ class Admission:
         handovers: Handovers,
         publisher: Publisher,
         list_pods: Callable[[], Awaitable[Listing]],
+        slot_owners: Callable[[], Owners],
         mig: DynamicMig,
         numa_of: Callable[[Slots], int | None],
     ) -> None:
@@ -44,6 +45,7 @@ class Admission:
         self._handovers = handovers
         self._publisher = publisher
         self._list_pods = list_pods
+        self._slot_owners = slot_owners
         self._mig = mig
         self._numa_of = numa_of
         self._refused: set[str] = set()
@@ -72,8 +74,9 @@ class Admission:
         try:
             async with asyncio.timeout(_PRE_START_SECONDS):
                 listing = await self._list_pods()
-                guard = self._guard
-                for record in identity.verify(listing, guard.pods.values(), guard.records, slots):
+                guard, owners = self._guard, self._slot_owners()
+                found = identity.verify(listing, owners, guard.pods.values(), guard.records, slots)
+                for record in found:
                     await self._until_granted(record)
                     # From the annotation, the grant can be rebuilt if our disk is lost.
                     await self._publisher.publish_assignment(record.uid)
@@ -89,11 +92,14 @@ class Admission:
     async def identify(self, slots: int) -> Turn:
         clock = asyncio.get_running_loop().time
         began = clock()
-        turns = await self._look_for_turn(slots)
+        # Only now is every earlier answer sure to be in the checkpoint.
+        owners = self._slot_owners()
+        self._guard.keep_slots(lambda record: identity.own_slots(record, owners))
+        turns = await self._look_for_turn(slots, owners)
         # kubelet or we were paused, so the time is lost already, and the pod need not be.
         was_paused = self._heard_at < began or clock() - began > _PROMISED_SECONDS
         if len(turns) != 1 and was_paused:
-            turns = await self._look_for_turn(slots, _AFTER_PAUSE_SECONDS)
+            turns = await self._look_for_turn(slots, owners, _AFTER_PAUSE_SECONDS)
         if len(turns) == 1:
             return turns[0]
         could_be = ", ".join(turn.pod.full_name for turn in turns) or "no pod that it knows"
@@ -101,7 +107,9 @@ class Admission:
             f"the agent cannot tell which pod kubelet is admitting: it could be {could_be}"
         )
 
-    async def _look_for_turn(self, slots: int, seconds: float | None = None) -> list[Turn]:
+    async def _look_for_turn(
+        self, slots: int, owners: Owners, seconds: float | None = None
+    ) -> list[Turn]:
         turns: list[Turn] = []
         caught_up = False
         with suppress(TimeoutError):
@@ -109,18 +117,18 @@ class Admission:
                 while True:
                     listing = await self._list_pods()
                     self._heard_at = asyncio.get_running_loop().time()
-                    await self._confirm(self._turns(listing, slots))
-                    turns = self._turns(listing, slots)
+                    await self._confirm(self._turns(listing, owners, slots))
+                    turns = self._turns(listing, owners, slots)
                     if len(turns) == 1:
                         break
                     await asyncio.sleep(_POLL_SECONDS)  # our watch may be behind kubelet's
-                    if not caught_up and not self._turns(listing, slots):
+                    if not caught_up and not self._turns(listing, owners, slots):
                         caught_up = await self._catch_up()
         return turns
 
-    def _turns(self, listing: Listing, slots: int) -> list[Turn]:
+    def _turns(self, listing: Listing, owners: Owners, slots: int) -> list[Turn]:
         pods = (pod for uid, pod in self._guard.pods.items() if uid not in self._refused)
-        return identity.turns(listing, pods, self._guard.records, slots)
+        return identity.turns(listing, owners, pods, self._guard.records, slots)
 
     async def _confirm(self, turns: list[Turn]) -> None:
         """kubelet lists names, and the pod we know by a name may have been replaced."""

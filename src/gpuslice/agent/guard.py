@@ -178,6 +178,11 @@ class Guard:
                 self._save(replace(other, slots=kept))
         self._save(replace(self.records[uid], slots=slots))
 
+    def keep_slots(self, own: Callable[[Record], dict[str, frozenset[str]]]) -> None:
+        for record in list(self.records.values()):
+            if (kept := own(record)) != record.slots:
+                self._save(replace(record, slots=kept))
+
     def why_waiting(self, record: Record) -> str:
         request = self._limits_of(record)
         node = self._granted()

@@ -3,9 +3,12 @@
 kubelet admits one pod at a time, and serves its containers in order. Meanwhile its pod-resources
 list shows that pod without slots, which identifies it. Before a container starts the list shows
 who really has the slots, which verifies it. Plain init containers are never listed.
+
+The list has only names, and a kubelet that lags may admit a deleted pod whose name has passed on.
+Its checkpoint shows that, but only once we have answered, so such a pod is stopped at the start.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
 from gpuslice.agent.guard import Refusal
@@ -19,6 +22,8 @@ from gpuslice.kube.objects import Container, Pod
 Slots = frozenset[str]
 # For each pod's namespace/name, the slots of each container that kubelet lists.
 Listing = Mapping[str, Mapping[str, Slots]]
+# For each slot in kubelet's checkpoint, the UIDs of the pods that have it.
+Owners = Mapping[str, Set[str]]
 
 
 @dataclass(frozen=True)
@@ -30,15 +35,31 @@ class Turn:
 
 
 def turns(
-    listing: Listing, pods: Iterable[Pod], records: Mapping[str, Record], slots: int
+    listing: Listing, owners: Owners, pods: Iterable[Pod], records: Mapping[str, Record], slots: int
 ) -> list[Turn]:
     """Every container that an Allocate for this many slots could be for."""
     found = []
     for pod in pods:
-        if pod.full_name in listing:
+        if pod.full_name in listing and not _namesake_is_listed(pod, listing, owners):
             turn = _next_turn(pod, listing, records.get(pod.metadata.uid), slots)
             found += [turn] if turn else []
     return found
+
+
+def _namesake_is_listed(pod: Pod, listing: Listing, owners: Owners) -> bool:
+    listed = listing[pod.full_name].values()
+    return any(_went_to_another(slots, pod.metadata.uid, owners) for slots in listed)
+
+
+def _went_to_another(slots: Slots, uid: str, owners: Owners) -> bool:
+    """A slot that the checkpoint lacks proves nothing: kubelet may have yet to write it."""
+    return any(uid not in owners[slot] for slot in slots if slot in owners)
+
+
+def own_slots(record: Record, owners: Owners) -> dict[str, Slots]:
+    """Without those that we took for this pod's while kubelet was admitting another."""
+    answered = record.slots.items()
+    return {name: ids for name, ids in answered if not _went_to_another(ids, record.uid, owners)}
 
 
 def _next_turn(pod: Pod, listing: Listing, record: Record | None, slots: int) -> Turn | None:
@@ -72,7 +93,11 @@ def holders_of(listing: Listing, slots: Slots) -> list[str]:
 
 
 def verify(
-    listing: Listing, pods: Iterable[Pod], records: Mapping[str, Record], slots: Slots
+    listing: Listing,
+    owners: Owners,
+    pods: Iterable[Pod],
+    records: Mapping[str, Record],
+    slots: Slots,
 ) -> list[Record]:
     """The record of the pod whose container is about to start with `slots`.
 
@@ -84,7 +109,8 @@ def verify(
     answered = [record for record in records.values() if slots in record.slots.values()]
 
     if not holders:
-        live = {pod.metadata.uid for pod in by_name.values()}
+        uids = (pod.metadata.uid for pod in by_name.values())
+        live = {uid for uid in uids if not _went_to_another(slots, uid, owners)}
         candidates = answered or [record for record in records.values() if record.recovered]
         found = [record for record in candidates if record.uid in live and _has_init(record)]
         if found:
@@ -95,6 +121,8 @@ def verify(
     for name in holders:
         if name not in by_name or (record := records.get(by_name[name].metadata.uid)) is None:
             raise Refusal(f"the cards of pod {name} are not known; delete it and create it again")
+        if _namesake_is_listed(by_name[name], listing, owners):
+            raise Refusal(f"this container's slots were given to an earlier pod named {name}")
         found.append(record)
     for record in found:
         mistaken = [other.pod for other in answered if other not in found]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import grpc
 
+from gpuslice.agent import kubelet_files
 from gpuslice.agent.guests import Devices
-from gpuslice.agent.identity import Listing
+from gpuslice.agent.identity import Listing, Owners
 from gpuslice.agent.proto import pod_resources_pb2 as messages
 from gpuslice.agent.proto.device_plugin_pb2 import Empty, Registration
 from gpuslice.dialects import native
@@ -44,6 +45,10 @@ class Kubelet:
             pod: {name: each.get(native.GPU, frozenset()) for name, each in containers.items()}
             for pod, containers in (await self.list_devices()).items()
         }
+
+    def slot_owners(self) -> Owners:
+        checkpoint = self.plugin_folder / "kubelet_internal_checkpoint"
+        return kubelet_files.device_owners(checkpoint, native.GPU)
 
     async def list_devices(self) -> Devices:
         return {

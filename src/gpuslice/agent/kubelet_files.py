@@ -6,6 +6,7 @@ Its `configz` endpoint has the settings too, but the right to read that is far w
 import re
 import socket
 import struct
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,20 @@ _CREDENTIALS = struct.Struct("3i")
 
 class _CpuState(msgspec.Struct):
     entries: dict[str, dict[str, str]] = {}
+
+
+class _DeviceEntry(msgspec.Struct):
+    uid: str = msgspec.field(name="PodUID")
+    resource: str = msgspec.field(name="ResourceName")
+    ids_by_numa: dict[str, list[str]] = msgspec.field(name="DeviceIDs")
+
+
+class _DeviceData(msgspec.Struct):
+    entries: list[_DeviceEntry] | None = msgspec.field(name="PodDeviceEntries")
+
+
+class _DeviceCheckpoint(msgspec.Struct):
+    data: _DeviceData = msgspec.field(name="Data")
 
 
 def listener_pid(path: Path) -> int:
@@ -61,6 +76,21 @@ def cpus_by_pod(state: Path) -> dict[str, set[int]]:
         warn_once(f"init containers' CPUs are not counted, since {state} cannot be read: {error}")
         return {}
     return {uid: cpus_in(",".join(containers.values())) for uid, containers in entries.items()}
+
+
+def device_owners(checkpoint: Path, resource: str) -> dict[str, set[str]]:
+    """The UIDs of the pods that have each device. The pod-resources API gives only names."""
+    try:
+        entries = msgspec.json.decode(checkpoint.read_bytes(), type=_DeviceCheckpoint).data.entries
+    except (OSError, msgspec.MsgspecError) as error:
+        warn_once(f"pods are told apart by name alone, since {checkpoint} cannot be read: {error}")
+        return {}
+    owners: dict[str, set[str]] = {}
+    for entry in entries or ():
+        if entry.resource == resource:
+            for device in chain.from_iterable(entry.ids_by_numa.values()):
+                owners.setdefault(device, set()).add(entry.uid)
+    return owners
 
 
 def _config_files(process: Path, line: str) -> list[Path]:

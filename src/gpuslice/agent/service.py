@@ -130,6 +130,7 @@ class _Agent:
             self._handovers,
             self._publisher,
             kubelet.list_pods,
+            kubelet.slot_owners,
             mig,
             self._steering.numa_of,
         )
