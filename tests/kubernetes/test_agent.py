@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from gpuslice.kube.objects import ContainerStatus
 from tests.builders import cards, container, kube_node, node, pod
 from tests.kubernetes.harness import Scheduler, bound
 
-A, B = frozenset({"slot-a"}), frozenset({"slot-b"})
+A, B, NONE = frozenset({"slot-a"}), frozenset({"slot-b"}), frozenset()
 
 
 class Agent:
@@ -240,20 +241,42 @@ def test_a_deleted_pod_does_not_start_on_the_answer_meant_for_its_namesake(agent
         agent.verify(listing, A)
 
 
-def test_an_answer_that_went_to_a_namesake_confuses_no_later_one(agent):
-    new = agent.see(on_card_0("p", 100, container("next", 100), init=[container("first", 100)]))
-    agent.guard.note_slots(new.metadata.uid, {"first": A})
-    agent.see(on_card_0("q", 100))
-    agent.owners = {"slot-a": {"the deleted pod"}}
-    listing = {"default/p": {"main": A}, "default/q": {"main": frozenset()}}
+@pytest.fixture
+def answer(agent):
+    """Who gets the next Allocate. The first has gone to a deleted pod with p's name."""
+    listing = {}
 
     async def list_pods():
         return listing
 
-    assert agent.identify(HungApi(), list_pods).pod.name == "q"
-    agent.owners = {}
-    listing = {"default/p": {"main": frozenset(), "next": frozenset()}}
-    assert agent.identify(HungApi(), list_pods).container == "first"
+    def answer(owners, **listed):
+        agent.owners = owners
+        listing.clear()
+        listing.update({f"default/{name}": {"main": slots} for name, slots in listed.items()})
+        turn = asyncio.run(admission.identify(1))
+        return turn.pod.name, turn.container
+
+    api = Mock(get_pod=AsyncMock(side_effect=TimeoutError))
+    admission = Admission(api, agent.guard, None, None, list_pods, lambda: agent.owners, None, None)
+    new = agent.see(on_card_0("p", 100, init=[container("first", 100)]))
+    agent.guard.note_slots(new.metadata.uid, {"first": A})
+    agent.see(on_card_0("q", 100))
+    return answer
+
+
+@pytest.mark.parametrize("listed", [A, NONE], ids=["with its slots", "refused, or init only"])
+def test_a_deleted_namesake_that_is_still_listed_confuses_no_later_answer(answer, listed):
+    assert answer({"slot-a": {"the deleted pod"}}, p=listed, q=NONE) == ("q", "main")
+    assert answer({}, p=NONE) == ("p", "first")
+
+
+def test_a_second_wrong_answer_is_forgotten_though_the_checkpoint_has_lost_it(agent, answer):
+    assert answer({"slot-a": {"the deleted pod"}}, p=NONE) == ("p", "first")
+    uid = next(uid for uid, known in agent.guard.pods.items() if known.name == "p")
+    agent.guard.note_slots(uid, {"first": A})
+    assert answer({}, p=NONE) == ("p", "first")
+    agent.guard.note_slots(uid, {"first": B})
+    assert answer({"slot-b": {uid}}, p=NONE) == ("p", "main")
 
 
 def test_the_owners_of_slots_come_from_kubelets_checkpoint(tmp_path, caplog):

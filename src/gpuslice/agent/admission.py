@@ -49,6 +49,7 @@ class Admission:
         self._mig = mig
         self._numa_of = numa_of
         self._refused: set[str] = set()
+        self._shadowed: set[str] = set()  # pods whose name kubelet may still list for another
         self._heard_at = -math.inf
 
     async def allocate(self, slots: Slots) -> Handover:
@@ -92,9 +93,8 @@ class Admission:
     async def identify(self, slots: int) -> Turn:
         clock = asyncio.get_running_loop().time
         began = clock()
-        # Only now is every earlier answer sure to be in the checkpoint.
         owners = self._slot_owners()
-        self._guard.keep_slots(lambda record: identity.own_slots(record, owners))
+        self._forget_wrong_answers(owners)
         turns = await self._look_for_turn(slots, owners)
         # kubelet or we were paused, so the time is lost already, and the pod need not be.
         was_paused = self._heard_at < began or clock() - began > _PROMISED_SECONDS
@@ -106,6 +106,15 @@ class Admission:
         raise Refusal(
             f"the agent cannot tell which pod kubelet is admitting: it could be {could_be}"
         )
+
+    def _forget_wrong_answers(self, owners: Owners) -> None:
+        """Only during Allocate is every earlier answer sure to be in kubelet's checkpoint."""
+        guard = self._guard
+        self._shadowed &= {uid for uid, pod in guard.pods.items() if not pod.admitted}
+        for record in list(guard.records.values()):
+            if record.uid in self._shadowed or identity.answered_for_another(record, owners):
+                self._shadowed.add(record.uid)
+                guard.keep_only(record, identity.confirmed_slots(record, owners))
 
     async def _look_for_turn(
         self, slots: int, owners: Owners, seconds: float | None = None
@@ -128,7 +137,8 @@ class Admission:
 
     def _turns(self, listing: Listing, owners: Owners, slots: int) -> list[Turn]:
         pods = (pod for uid, pod in self._guard.pods.items() if uid not in self._refused)
-        return identity.turns(listing, owners, pods, self._guard.records, slots)
+        found = identity.turns(listing, owners, pods, self._guard.records, slots)
+        return [turn for turn in found if turn.pod.metadata.uid not in self._shadowed] or found
 
     async def _confirm(self, turns: list[Turn]) -> None:
         """kubelet lists names, and the pod we know by a name may have been replaced."""

@@ -178,10 +178,9 @@ class Guard:
                 self._save(replace(other, slots=kept))
         self._save(replace(self.records[uid], slots=slots))
 
-    def keep_slots(self, own: Callable[[Record], dict[str, frozenset[str]]]) -> None:
-        for record in list(self.records.values()):
-            if (kept := own(record)) != record.slots:
-                self._save(replace(record, slots=kept))
+    def keep_only(self, record: Record, slots: dict[str, frozenset[str]]) -> None:
+        if slots != record.slots:
+            self._save(replace(record, slots=slots))
 
     def why_waiting(self, record: Record) -> str:
         request = self._limits_of(record)

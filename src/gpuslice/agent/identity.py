@@ -5,7 +5,7 @@ list shows that pod without slots, which identifies it. Before a container start
 who really has the slots, which verifies it. Plain init containers are never listed.
 
 The list has only names, and a kubelet that lags may admit a deleted pod whose name has passed on.
-Its checkpoint shows that, but only once we have answered, so such a pod is stopped at the start.
+Its checkpoint shows that once we have answered, which is in time to refuse that pod's containers.
 """
 
 from collections.abc import Iterable, Mapping, Set
@@ -56,10 +56,16 @@ def _went_to_another(slots: Slots, uid: str, owners: Owners) -> bool:
     return any(uid not in owners[slot] for slot in slots if slot in owners)
 
 
-def own_slots(record: Record, owners: Owners) -> dict[str, Slots]:
-    """Without those that we took for this pod's while kubelet was admitting another."""
-    answered = record.slots.items()
-    return {name: ids for name, ids in answered if not _went_to_another(ids, record.uid, owners)}
+def answered_for_another(record: Record, owners: Owners) -> bool:
+    return any(_went_to_another(slots, record.uid, owners) for slots in record.slots.values())
+
+
+def confirmed_slots(record: Record, owners: Owners) -> dict[str, Slots]:
+    return {
+        name: slots
+        for name, slots in record.slots.items()
+        if all(record.uid in owners.get(slot, ()) for slot in slots)
+    }
 
 
 def _next_turn(pod: Pod, listing: Listing, record: Record | None, slots: int) -> Turn | None:
