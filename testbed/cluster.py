@@ -7,6 +7,7 @@ import os
 import secrets
 import shlex
 import shutil
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -77,8 +78,9 @@ class Cluster:
 
     def kubelet_pid(self, name: str) -> int:
         for pid in children(self.daemon(name).worker()):
-            if Path(f"/proc/{pid}/comm").read_text() == "kubelet\n":
-                return pid
+            with suppress(OSError):  # it has just ended
+                if Path(f"/proc/{pid}/comm").read_text() == "kubelet\n":
+                    return pid
         raise ClusterError(f"kubelet is not running on {name}")
 
     def write_kubeconfig(self, path: Path, token: str) -> None:
