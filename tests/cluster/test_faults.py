@@ -21,6 +21,11 @@ def wait_until_slots_go(kube):
     wait_for(gone, "the slots to go")
 
 
+def send(kube, name, *containers):
+    kube.create(manifest(name, *containers, schedulerName="other"))
+    kube.bind(name, "n2").raise_for_status()
+
+
 def strike(kube, victim):
     if victim == "scheduler":
         kube.deployment.scheduler.stop()
@@ -132,20 +137,16 @@ def test_an_agents_crash_does_not_pile_up_failed_pods(kube):
 
 
 def test_a_deleted_pod_that_kubelet_admits_late_does_not_get_its_namesakes_cards(kube, audit):
-    def send(name, *containers):
-        kube.create(manifest(name, *containers, schedulerName="other"))
-        kube.bind(name, "n2").raise_for_status()
-
     old = container(memory=1000, fields={"env": [{"name": "GPU_AGE", "value": "old"}]})
     # kubelet waits 2 s for an answer about each of these, in which the old pod could start.
     delays = ["gone1", "gone2"]
     with paused(kube.cluster.kubelet_pid("n2")):
-        send("twin", old)
+        send(kube, "twin", old)
         for name in ("bystander", *delays):
-            send(name, 2000)
+            send(kube, name, 2000)
         for name in ("twin", *delays):
             kube.delete(name, force=True)
-        send("twin", container(memory=3000), container("other", 4000))
+        send(kube, "twin", container(memory=3000), container("other", 4000))
     seen = set()
 
     def all_have_started():
@@ -156,3 +157,15 @@ def test_a_deleted_pod_that_kubelet_admits_late_does_not_get_its_namesakes_cards
     wait_for(all_have_started, "the new pod")
     assert ("old", 3000) not in seen
     assert kube.limits_seen("bystander") == [2000]
+
+
+def test_a_pod_starts_though_kubelet_froze_for_long_while_it_asked_the_agent(kube):
+    agent = kube.deployment.agent("n2").pid()
+    with paused(agent):
+        send(kube, "patient", 1000)
+        time.sleep(1)
+        with paused(kube.cluster.kubelet_pid("n2")):
+            kill(agent, signal.SIGCONT)
+            time.sleep(7)
+    wait_for(lambda: kube.phases()["patient"] != "Pending", "kubelet's verdict")
+    assert kube.phases() == {"patient": "Running"}

@@ -57,9 +57,12 @@ class Agent:
         found = identity.verify(listing, self.owners, guard.pods.values(), guard.records, slots)
         return [record.pod for record in found]
 
+    def admission(self, api, list_pods):
+        kubelet = Mock(Kubelet, list_pods=list_pods, slot_owners=lambda: self.owners)
+        return Admission(api, self.guard, None, None, kubelet, None, None)
+
     def identify(self, api, list_pods):
-        admission = Admission(api, self.guard, None, None, list_pods, self.owners.copy, None, None)
-        return asyncio.run(admission.identify(1))
+        return asyncio.run(self.admission(api, list_pods).identify(1))
 
 
 @pytest.fixture
@@ -137,6 +140,14 @@ def test_a_pod_is_not_failed_because_kubelet_was_paused_while_we_asked_it(agent,
         return {"default/p": {"main": frozenset()}}
 
     assert agent.identify(Api(), list_pods).pod == waiting
+
+
+def test_a_kubelet_that_is_gone_is_not_waited_for(agent, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuslice.agent.admission._ALLOCATE_SECONDS", 0.05)
+    monkeypatch.setattr("gpuslice.agent.admission._AFTER_PAUSE_SECONDS", 0.05)
+    admission = Admission(None, agent.guard, None, None, Kubelet(tmp_path), None, None)
+    with pytest.raises(Refusal, match="cannot tell"):
+        asyncio.run(admission.identify(1))
 
 
 def test_a_corrupt_record_is_rebuilt_and_a_newer_one_is_left_alone(agent):
@@ -256,8 +267,7 @@ def answer(agent):
         turn = asyncio.run(admission.identify(1))
         return turn.pod.name, turn.container
 
-    api = Mock(get_pod=AsyncMock(side_effect=TimeoutError))
-    admission = Admission(api, agent.guard, None, None, list_pods, lambda: agent.owners, None, None)
+    admission = agent.admission(Mock(get_pod=AsyncMock(side_effect=TimeoutError)), list_pods)
     new = agent.see(on_card_0("p", 100, init=[container("first", 100)]))
     agent.guard.note_slots(new.metadata.uid, {"first": A})
     agent.see(on_card_0("q", 100))

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 
 from gpuslice.agent import identity
@@ -10,6 +10,7 @@ from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.guard import Guard, Refusal
 from gpuslice.agent.handover import Handovers
 from gpuslice.agent.identity import Listing, Owners, Slots, Turn
+from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.proto.device_plugin_pb2 import Handover
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import Record
@@ -35,8 +36,7 @@ class Admission:
         guard: Guard,
         handovers: Handovers,
         publisher: Publisher,
-        list_pods: Callable[[], Awaitable[Listing]],
-        slot_owners: Callable[[], Owners],
+        kubelet: Kubelet,
         mig: DynamicMig,
         numa_of: Callable[[Slots], int | None],
     ) -> None:
@@ -44,8 +44,7 @@ class Admission:
         self._guard = guard
         self._handovers = handovers
         self._publisher = publisher
-        self._list_pods = list_pods
-        self._slot_owners = slot_owners
+        self._kubelet = kubelet
         self._mig = mig
         self._numa_of = numa_of
         self._refused: set[str] = set()
@@ -74,8 +73,8 @@ class Admission:
     async def pre_start(self, slots: Slots) -> None:
         try:
             async with asyncio.timeout(_PRE_START_SECONDS):
-                listing = await self._list_pods()
-                guard, owners = self._guard, self._slot_owners()
+                listing = await self._kubelet.list_pods()
+                guard, owners = self._guard, self._kubelet.slot_owners()
                 found = identity.verify(listing, owners, guard.pods.values(), guard.records, slots)
                 for record in found:
                     await self._until_granted(record)
@@ -93,12 +92,13 @@ class Admission:
     async def identify(self, slots: int) -> Turn:
         clock = asyncio.get_running_loop().time
         began = clock()
-        owners = self._slot_owners()
+        owners = self._kubelet.slot_owners()
         self._forget_wrong_answers(owners)
         turns = await self._look_for_turn(slots, owners)
         # kubelet or we were paused, so the time is lost already, and the pod need not be.
         was_paused = self._heard_at < began or clock() - began > _PROMISED_SECONDS
         if len(turns) != 1 and was_paused:
+            await self._kubelet.wait_while_frozen()
             turns = await self._look_for_turn(slots, owners, _AFTER_PAUSE_SECONDS)
         if len(turns) == 1:
             return turns[0]
@@ -124,7 +124,7 @@ class Admission:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds or _ALLOCATE_SECONDS):
                 while True:
-                    listing = await self._list_pods()
+                    listing = await self._kubelet.list_pods()
                     self._heard_at = asyncio.get_running_loop().time()
                     await self._confirm(self._turns(listing, owners, slots))
                     turns = self._turns(listing, owners, slots)

@@ -40,6 +40,16 @@ class Kubelet:
         method = "/v1beta1.Registration/Register"
         Empty.FromString(await _call(self.registry, method, registration.SerializeToString()))
 
+    async def wait_while_frozen(self) -> None:
+        """A call to an unknown method fails at once if kubelet runs, or is gone."""
+        while True:
+            try:
+                await _call(self.registry, "/v1beta1.Registration/Unknown", b"")
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                    continue
+            return
+
     async def list_pods(self) -> Listing:
         return {
             pod: {name: each.get(native.GPU, frozenset()) for name, each in containers.items()}

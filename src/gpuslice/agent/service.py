@@ -129,8 +129,7 @@ class _Agent:
             guard,
             self._handovers,
             self._publisher,
-            kubelet.list_pods,
-            kubelet.slot_owners,
+            kubelet,
             mig,
             self._steering.numa_of,
         )
