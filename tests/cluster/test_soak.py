@@ -65,7 +65,7 @@ def test_the_promises_hold_through_every_fault(kube, audit):
                 f"{time.strftime('%T')} {name}: {took:.0f} s, {len(load.started)} pods", flush=True
             )
             wait_for_pods(start + (until_pods - start) * number // len(names))
-            assert (load.violations, audit.oversold) == ([], [])
+            assert (load.violations, audit.oversold) == ([], []), load.rejections[-5:]
             assert list(filterfalse(faults.cause_of, load.rejections)) == []
 
     load.start()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -52,6 +53,7 @@ class Plugin:
         self._devices: Sequence[Device] = []
         self._devices_changed = asyncio.Event()
         self._listeners = 0
+        self._warn_at = 0.0
 
     def advertise(self, devices: Sequence[Device]) -> None:
         if devices != self._devices:
@@ -74,20 +76,26 @@ class Plugin:
                 await server.stop(None)
 
     async def _stay_registered(self) -> None:
-        """Returns when a restarting kubelet has deleted our socket."""
-        clock = asyncio.get_running_loop().time
-        register_at = warn_at = clock()
-        while self._socket.exists():
-            if not self._listeners and clock() >= register_at:
-                try:
-                    await self._kubelet.register(self._registration)
-                    log.info("registered %s with kubelet", self._registration.resource)
-                    register_at = clock() + _SILENCE_SECONDS
-                except grpc.aio.AioRpcError as error:
-                    if clock() >= warn_at:
-                        log.warning("cannot register with kubelet: %s", error.details())
-                        warn_at = clock() + _SILENCE_SECONDS
-            await asyncio.sleep(_SOCKET_POLL_SECONDS)
+        """Returns when a restarting kubelet has deleted our socket, even in mid-call: kubelet
+        would wait for that socket before it answered, and meanwhile fail pods that are running."""
+        async with asyncio.TaskGroup() as tasks:
+            attempt = tasks.create_task(self._register())
+            while self._socket.exists():
+                if attempt.done() and not self._listeners:
+                    attempt = tasks.create_task(self._register())
+                await asyncio.sleep(_SOCKET_POLL_SECONDS)
+            attempt.cancel()
+
+    async def _register(self) -> None:
+        try:
+            await self._kubelet.register(self._registration)
+        except grpc.aio.AioRpcError as error:
+            if time.monotonic() >= self._warn_at:
+                log.warning("cannot register with kubelet: %s", error.details())
+                self._warn_at = time.monotonic() + _SILENCE_SECONDS
+        else:
+            log.info("registered %s with kubelet", self._registration.resource)
+            await asyncio.sleep(_SILENCE_SECONDS)
 
     def _handlers(self) -> grpc.GenericRpcHandler:
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler

@@ -1,0 +1,39 @@
+"""The device plugin's server, through a restart of kubelet."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+from gpuslice.agent.kubelet import Kubelet
+from gpuslice.agent.plugin import Plugin
+
+
+def test_a_socket_that_kubelet_deletes_during_registration_is_served_again():
+    """kubelet then waits for that socket, and fails the pods that it admits again meanwhile."""
+
+    class Restarting(Kubelet):
+        calls = 0
+
+        async def register(self, registration):
+            self.calls += 1
+            socket = self.plugin_folder / registration.socket_name
+            if self.calls == 1:
+                socket.unlink()
+            else:
+                served.set_result(socket.exists())
+            await asyncio.Event().wait()
+
+    async def restart(kubelet):
+        nonlocal served
+        served = asyncio.Future()
+        running = asyncio.create_task(Plugin(kubelet, "a.b/c", "c.sock", None).run())
+        try:
+            return await asyncio.wait_for(served, 20)
+        finally:
+            running.cancel()
+
+    served = None
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket
+        kubelet = Restarting(Path(folder))
+        kubelet.plugin_folder.mkdir()
+        assert asyncio.run(restart(kubelet))
