@@ -4,10 +4,11 @@ VENV := .venv
 BIN := $(VENV)/bin
 BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
 ON_CARDS := tests/native tests/conformance tests/machine
+OWN_CLUSTER := tests/cluster/test_topology.py
 SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
-.PHONY: test-on-cards test-cluster test-rest cluster-tools
+.PHONY: test-on-cards test-cluster test-rest test-topology cluster-tools
 .PHONY: demo test bench soak test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
@@ -20,7 +21,7 @@ ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	@$(SIDE_BY_SIDE) test-on-cards cluster-tools
-	@$(SIDE_BY_SIDE) test-cluster test-rest
+	@$(SIDE_BY_SIDE) test-cluster test-rest test-topology
 endif
 
 test-on-cards:
@@ -30,7 +31,10 @@ cluster-tools:
 	nice $(BIN)/python -m testbed prepare
 
 test-cluster:
-	$(BIN)/pytest tests/cluster
+	$(BIN)/pytest tests/cluster --ignore=$(OWN_CLUSTER)
+
+test-topology:
+	$(BIN)/pytest $(OWN_CLUSTER)
 
 test-rest:
 	nice $(BIN)/pytest $(addprefix --ignore=,tests/cluster $(ON_CARDS)) --numprocesses 2 --dist loadfile

@@ -15,7 +15,9 @@ def running_cluster(request):
         if os.environ.get("CI"):
             pytest.fail(f"under CI the cluster tests must run, but {reason}")
         pytest.skip(reason)
-    deployment = Deployment("test", getattr(request, "param", SHARING))
+    layout = getattr(request, "param", SHARING)
+    # Named by its nodes, so that two can run side by side.
+    deployment = Deployment(f"test-{''.join(layout)}", layout)
     cluster = deployment.cluster
     cluster.down()
     try:
