@@ -30,7 +30,8 @@ def sizes_in_steps(demand: Demand, sizes: Floats) -> Ints:
     """Rounded down like room, so that an exact fit is seen as one, unless there are too many."""
     steps = np.clip(demand.need_mib * STEPS / sizes, _LEAST_STEPS, _NEVER).astype(np.intp)
     for on_kind in steps.T:
-        if len(np.unique(on_kind)) > _MOST_SIZES:
+        # np.unique would import numpy.ma, in the middle of the first placement.
+        if np.count_nonzero(np.bincount(on_kind)) > _MOST_SIZES:
             on_kind[:] = np.minimum(-(-on_kind // _COARSE_STEP) * _COARSE_STEP, _NEVER)
     return steps
 
