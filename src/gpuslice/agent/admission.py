@@ -19,9 +19,8 @@ from gpuslice.kube.api import PODS, Api, ApiError, pods_on
 from gpuslice.kube.objects import Pod
 
 # kubelet admits no other pod meanwhile, so the answer must come within 2 s.
-_PROMISED_SECONDS = 2.0
-_ALLOCATE_SECONDS = 1.8
-_AFTER_PAUSE_SECONDS = 4.0
+_ALLOCATE_SECONDS, _SLACK_SECONDS = 1.8, 0.2
+_AFTER_PAUSE_SECONDS, _MOST_PAUSES = 4.0, 3
 _CONFIRM_SECONDS = 0.5
 _PRE_START_SECONDS = 20.0
 # Room that is on its way mostly comes at once. After this, kubelet shows why and tries again.
@@ -91,17 +90,18 @@ class Admission:
 
     async def identify(self, slots: int) -> Turn:
         clock = asyncio.get_running_loop().time
-        began = clock()
         owners = self._kubelet.slot_owners()
         self._forget_wrong_answers(owners)
-        turns = await self._look_for_turn(slots, owners)
-        # kubelet or we were paused, so the time is lost already, and the pod need not be.
-        was_paused = self._heard_at < began or clock() - began > _PROMISED_SECONDS
-        if len(turns) != 1 and was_paused:
+        for pauses in range(_MOST_PAUSES + 1):
+            began, seconds = clock(), _AFTER_PAUSE_SECONDS if pauses else _ALLOCATE_SECONDS
+            turns = await self._look_for_turn(slots, owners, seconds)
+            if len(turns) == 1:
+                return turns[0]
             await self._kubelet.wait_while_frozen()
-            turns = await self._look_for_turn(slots, owners, _AFTER_PAUSE_SECONDS)
-        if len(turns) == 1:
-            return turns[0]
+            # If kubelet or we were paused, the time is lost already, and the pod need not be.
+            was_paused = clock() - began > seconds + _SLACK_SECONDS
+            if not was_paused and (pauses or self._heard_at >= began):
+                break
         could_be = ", ".join(turn.pod.full_name for turn in turns) or "no pod that it knows"
         raise Refusal(
             f"the agent cannot tell which pod kubelet is admitting: it could be {could_be}"
@@ -116,13 +116,11 @@ class Admission:
                 self._shadowed.add(record.uid)
                 guard.keep_only(record, identity.confirmed_slots(record, owners))
 
-    async def _look_for_turn(
-        self, slots: int, owners: Owners, seconds: float | None = None
-    ) -> list[Turn]:
+    async def _look_for_turn(self, slots: int, owners: Owners, seconds: float) -> list[Turn]:
         turns: list[Turn] = []
         caught_up = False
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds or _ALLOCATE_SECONDS):
+            async with asyncio.timeout(seconds):
                 while True:
                     listing = await self._kubelet.list_pods()
                     self._heard_at = asyncio.get_running_loop().time()

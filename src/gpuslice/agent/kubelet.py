@@ -16,7 +16,8 @@ from gpuslice.dialects import native
 
 # Without this, gRPC remembers a failed connection across channels, and backs off.
 _CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
-_RETRY_SECONDS = 0.02
+_CALL_SECONDS = 5.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.16
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,13 @@ class Kubelet:
     async def _ask(self, name: str) -> bytes:
         """Retries until cancelled: the API is rate limited, and starts late after a restart."""
         method, request = f"/v1.PodResourcesLister/{name}", messages.ListRequest()
+        pause = _FIRST_RETRY_SECONDS
         while True:
             try:
                 return await _call(self._pod_resources, method, request.SerializeToString())
             except grpc.aio.AioRpcError:
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
 
 def _ids(container: messages.Container) -> dict[str, frozenset[str]]:
@@ -110,4 +113,4 @@ def _pinned(holders: Iterable[messages.Container | messages.AllocatableResponse]
 async def _call(socket: Path, method: str, request: bytes) -> bytes:
     async with grpc.aio.insecure_channel(f"unix://{socket}", _CHANNEL_OPTIONS) as channel:
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
-        return await call(request, timeout=5)
+        return await call(request, timeout=_CALL_SECONDS)
