@@ -58,6 +58,12 @@ class Placer:
         self._spots.catch_up()
         self._census.catch_up()
 
+    def study(self) -> None:
+        """Keeps the policy's tables, and its count of turnover, current while nothing is placed."""
+        if isinstance(self._policy, LeastWaste):
+            self._spots.catch_up()
+            self._learner.tables()
+
     def place(
         self, pod: PodRequest, among: Collection[str] | None = None, admits: Admits | None = None
     ) -> Placement | None:

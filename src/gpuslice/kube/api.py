@@ -93,6 +93,7 @@ class Api:
     ) -> None:
         self.namespace = namespace  # the one that kubectl would use
         self.server = f"{client.base_url.scheme}://{client.base_url.netloc.decode()}"
+        self.unanswered = 0  # calls so far
         self._client = client
         self._last_date: tuple[str, float] = ("", 0)
         self._shortcut = transport if isinstance(transport, Shortcut) else None
@@ -238,6 +239,7 @@ class Api:
         return reply.content
 
     def _unreachable(self, error: Exception) -> ApiError:
+        self.unanswered += 1
         cause = str(error) or type(error).__name__
         return ApiError(f"no answer from the API server at {self._client.base_url}: {cause}")
 

@@ -24,6 +24,7 @@ from gpuslice.scheduler.nomination_writer import NominationWriter
 from gpuslice.scheduler.nominator import Nominator
 from gpuslice.scheduler.relearning import Sample
 from gpuslice.scheduler.steering import Steerer
+from gpuslice.scheduler.tidying import keep_tidy
 from gpuslice.scheduler.writes import Writes
 
 log = logging.getLogger(__name__)
@@ -119,6 +120,7 @@ class Scheduler:
         async with asyncio.TaskGroup() as tasks:
             for watch in self._watches:
                 tasks.create_task(watch.run(self._api))
+            tasks.create_task(keep_tidy(self._api))
             for watch in self._watches:
                 await watch.listed.wait()
             if self._sample is not None:
@@ -137,6 +139,8 @@ class Scheduler:
                 self._placer.catch_up()  # so that changes do not pile up for one filter call
                 if self.leads():
                     await self._wake_waiters()
+                else:
+                    self._placer.study()
                 await asyncio.sleep(_GATHER_SECONDS)  # one round then serves many events
 
     def _see_nodes(self, nodes: Sequence[KubeNode]) -> None:
