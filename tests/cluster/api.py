@@ -14,6 +14,7 @@ from gpuslice.hardware.smi import made_up_uuid
 from testbed.deployment import CARDS
 from testbed.host import all_pids, wait_for
 from testbed.layouts import SHARING, TOPOLOGY
+from tests.builders import manifest
 
 ASSIGNMENT = "gpuslice.io/assignment"
 NODES = "/api/v1/nodes"
@@ -73,11 +74,11 @@ class Kube:
         return self.http.post(path, json=manifest)
 
     def create(self, *manifests):
-        for manifest in manifests:
+        for each in manifests:
 
-            def answered(manifest=manifest):
+            def answered(each=each):
                 """As a controller would: a dead replica stays among the endpoints for a while."""
-                reply = self.try_create(manifest)
+                reply = self.try_create(each)
                 return "failed calling webhook" not in reply.text and reply
 
             reply = wait_for(answered, "the webhook")
@@ -88,6 +89,11 @@ class Kube:
         metadata = {"name": name, "annotations": annotations or {}}
         body = {"metadata": metadata, "target": {"kind": "Node", "name": node}}
         return self.http.post(f"{PODS}/{name}/binding", json=body)
+
+    def send(self, node, name, *containers, **spec):
+        """Makes a pod and binds it, with no assignment."""
+        self.create(manifest(name, *containers, schedulerName="other", **spec))
+        self.bind(name, node).raise_for_status()
 
     def patch(self, path, body):
         headers = {"Content-Type": "application/merge-patch+json"}

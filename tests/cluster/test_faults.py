@@ -21,11 +21,6 @@ def wait_until_slots_go(kube):
     wait_for(gone, "the slots to go")
 
 
-def send(kube, name, *containers):
-    kube.create(manifest(name, *containers, schedulerName="other"))
-    kube.bind(name, "n2").raise_for_status()
-
-
 def strike(kube, victim):
     if victim == "scheduler":
         kube.deployment.scheduler.stop()
@@ -87,8 +82,7 @@ def test_a_pod_still_counts_after_the_agents_disk_is_wiped(kube, audit):
     wipe(kube.cluster.folder / "n2/lib/gpuslice")
     kube.deployment.ensure_running()
 
-    kube.create(manifest("newcomer", 30000, schedulerName="other"))
-    kube.bind("newcomer", "n2")
+    kube.send("n2", "newcomer", 30000)
     assert "5459 MiB" in kube.event("newcomer", "starts when there is room")
     assert all("unmanaged_mib" not in card for card in kube.inventory("n2")["cards"])
 
@@ -141,12 +135,12 @@ def test_a_deleted_pod_that_kubelet_admits_late_does_not_get_its_namesakes_cards
     # kubelet waits 2 s for an answer about each of these, in which the old pod could start.
     delays = ["gone1", "gone2"]
     with paused(kube.cluster.kubelet_pid("n2")):
-        send(kube, "twin", old)
+        kube.send("n2", "twin", old)
         for name in ("bystander", *delays):
-            send(kube, name, 2000)
+            kube.send("n2", name, 2000)
         for name in ("twin", *delays):
             kube.delete(name, force=True)
-        send(kube, "twin", container(memory=3000), container("other", 4000))
+        kube.send("n2", "twin", container(memory=3000), container("other", 4000))
     seen = set()
 
     def all_have_started():
@@ -162,7 +156,7 @@ def test_a_deleted_pod_that_kubelet_admits_late_does_not_get_its_namesakes_cards
 def test_a_pod_starts_though_kubelet_froze_for_long_while_it_asked_the_agent(kube):
     agent = kube.deployment.agent("n2").pid()
     with paused(agent):
-        send(kube, "patient", 1000)
+        kube.send("n2", "patient", 1000)
         time.sleep(1)
         with paused(kube.cluster.kubelet_pid("n2")):
             kill(agent, signal.SIGCONT)

@@ -165,8 +165,7 @@ def test_a_pinned_deployment_waits_on_a_full_node_without_failed_pods(kube):
 def test_the_agent_places_holds_or_refuses_another_schedulers_pods(kube):
     sizes = {"first": 10000, "second": 10000, "held": 9000, "huge": 20000}
     for name, size in sizes.items():
-        kube.create(manifest(name, size, schedulerName="other", restartPolicy="Never"))
-        assert kube.bind(name, "n1").status_code == 201
+        kube.send("n1", name, size, restartPolicy="Never")
     cards = {kube.report(name)["cards"][0]["uuid"] for name in ("first", "second")}
     assert cards == {kube.assignment(name)["grants"][0]["uuid"] for name in ("first", "second")}
     assert len(cards) == 2

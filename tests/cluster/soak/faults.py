@@ -259,8 +259,7 @@ class Faults:
 
     def _send_gpu_pod(self, node):
         name = f"sent{self._count}"
-        self._kube.create(manifest(name, 600, schedulerName="other"))
-        self._kube.bind(name, node).raise_for_status()
+        self._kube.send(node, name, 600)
         return name
 
     def _run_static_pod(self, node):
