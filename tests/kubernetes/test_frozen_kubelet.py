@@ -45,14 +45,19 @@ class StandIn(grpc.GenericRpcHandler):
 
 
 @pytest.fixture
-def identify(tmp_path, monkeypatch):
+def api():
+    return Mock()
+
+
+@pytest.fixture
+def identify(tmp_path, monkeypatch, api):
     monkeypatch.setattr("gpuslice.agent.admission._ALLOCATE_SECONDS", 1)
     monkeypatch.setattr("gpuslice.agent.admission._AFTER_PAUSE_SECONDS", 1)
     monkeypatch.setattr("gpuslice.agent.admission._MOST_PAUSES", 2)
     monkeypatch.setattr("gpuslice.agent.kubelet._CALL_SECONDS", 0.4)
     agent = Agent(tmp_path / "agent", 8000)
     pod = agent.see(on_card_0("p", 1000))
-    api = Mock(get_pod=AsyncMock(return_value=pod), list=AsyncMock(return_value=([pod], "")))
+    api.get_pod, api.list = AsyncMock(return_value=pod), AsyncMock(return_value=([pod], ""))
 
     async def run(folder, script):
         server = grpc.aio.server(handlers=[StandIn(script)])
@@ -73,6 +78,17 @@ def identify(tmp_path, monkeypatch):
 @pytest.mark.parametrize("script", ["freeze", "empty freeze", "freeze empty freeze"])
 def test_the_pod_is_found_once_kubelet_runs_again(identify, script):
     assert identify(script) == "p"
+
+
+def test_a_listed_pod_is_kept_if_the_time_ends_while_the_api_server_is_asked(
+    identify, api, monkeypatch
+):
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("gpuslice.agent.admission._CONFIRM_SECONDS", 60)
+    api.get_pod = never
+    assert identify("pod") == "p"
 
 
 def test_a_kubelet_that_runs_but_never_lists_is_given_up(identify):

@@ -117,7 +117,8 @@ class Admission:
                 guard.keep_only(record, identity.confirmed_slots(record, owners))
 
     async def _look_for_turn(self, slots: int, owners: Owners, seconds: float) -> list[Turn]:
-        turns: list[Turn] = []
+        """kubelet's last list counts, even if time runs out before the API server confirms."""
+        listing: Listing = {}
         caught_up = False
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -125,13 +126,12 @@ class Admission:
                     listing = await self._kubelet.list_pods()
                     self._heard_at = asyncio.get_running_loop().time()
                     await self._confirm(self._turns(listing, owners, slots))
-                    turns = self._turns(listing, owners, slots)
-                    if len(turns) == 1:
+                    if len(self._turns(listing, owners, slots)) == 1:
                         break
                     await asyncio.sleep(_POLL_SECONDS)  # our watch may be behind kubelet's
                     if not caught_up and not self._turns(listing, owners, slots):
                         caught_up = await self._catch_up()
-        return turns
+        return self._turns(listing, owners, slots)
 
     def _turns(self, listing: Listing, owners: Owners, slots: int) -> list[Turn]:
         pods = (pod for uid, pod in self._guard.pods.items() if uid not in self._refused)
