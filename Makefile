@@ -5,8 +5,12 @@ BIN := $(VENV)/bin
 BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
 ON_CARDS := tests/native tests/conformance tests/machine
 OWN_CLUSTER := tests/cluster/test_topology.py
-SIDE_BY_SIDE = $(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync
+# CPU time is the limit, so Go's programs collect less often and numpy starts no threads.
+SIDE_BY_SIDE = GOGC=400 OPENBLAS_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync
 LIMITER := src/gpuslice/_native/libgpuslice.so
+
+# Or each of the tests' many commands would compile gpuslice anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-on-cards test-cluster test-rest test-topology cluster-tools
 .PHONY: demo test bench soak test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
@@ -14,14 +18,13 @@ LIMITER := src/gpuslice/_native/libgpuslice.so
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
 
-# Many tests mostly wait, so they run side by side. Those that share a simulated card's time go first,
-# since a cluster beside them would disturb that.
+# Many tests mostly wait, so two jobs run at a time, in this order. Those that share a simulated card's
+# time go first, beside jobs of low priority, since a cluster would disturb them.
 test: $(VENV)/installed-dev $(LIMITER)
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	@$(SIDE_BY_SIDE) test-on-cards cluster-tools
-	@$(SIDE_BY_SIDE) test-cluster test-rest test-topology
+	@$(SIDE_BY_SIDE) test-on-cards cluster-tools test-rest test-cluster test-topology
 endif
 
 test-on-cards:
@@ -30,10 +33,10 @@ test-on-cards:
 cluster-tools:
 	nice $(BIN)/python -m testbed prepare
 
-test-cluster:
+test-cluster: test-on-cards cluster-tools
 	$(BIN)/pytest tests/cluster --ignore=$(OWN_CLUSTER)
 
-test-topology:
+test-topology: test-on-cards cluster-tools
 	$(BIN)/pytest $(OWN_CLUSTER)
 
 test-rest:

@@ -58,6 +58,8 @@ class Cluster:
         """The environment is built afresh, so that no proxy setting leads a client elsewhere."""
         path = f"{tools.PATH}:{os.environ['PATH']}:/usr/sbin:/sbin"
         environment = {"PATH": path, "KUBECONFIG": str(self._kubeconfig), **variables}
+        if "GOGC" in os.environ:
+            environment["GOGC"] = os.environ["GOGC"]
         self.daemon(name).start(command, environment)
 
     def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:

@@ -36,13 +36,14 @@ def run(*command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
 def wait_for(check: Callable[[], T | None], what: str, seconds: float = 90) -> T:
     give_up_at = time.monotonic() + seconds
     cause = ""
-    while time.monotonic() < give_up_at:
+    while (began := time.monotonic()) < give_up_at:
         try:
             if result := check():
                 return result
         except ClusterError as error:
             cause = f": {error}"
-        time.sleep(0.1)
+        # A costly check, asked without pause, would take the CPU from what it waits for.
+        time.sleep(min(max(0.1, 2 * (time.monotonic() - began)), 0.5))
     raise ClusterError(f"waited {seconds:g} s for {what}{cause}")
 
 
@@ -58,7 +59,7 @@ def wipe(folder: Path) -> None:
 def _status(pid: int) -> list[str]:
     """The fields of /proc/PID/stat from the state on; none once the process has ended."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        fields = start_of(pid, "stat").decode(errors="replace").rpartition(")")[2].split()
     except OSError:
         return []
     return [] if fields[0] == "Z" else fields
@@ -93,7 +94,16 @@ def resident_kib(pid: int, *, peak: bool = False) -> int:
 
 
 def all_pids() -> list[int]:
-    return [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()]
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
+
+
+def start_of(pid: int, file: str) -> bytes:
+    """Of one of its files in /proc. Whole scans run many times a second, and pathlib is slow."""
+    descriptor = os.open(f"/proc/{pid}/{file}", os.O_RDONLY)
+    try:
+        return os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)
 
 
 def children(parent: int) -> list[int]:

@@ -12,7 +12,7 @@ import yaml
 
 from gpuslice.hardware.smi import made_up_uuid
 from testbed.deployment import CARDS
-from testbed.host import all_pids, wait_for
+from testbed.host import all_pids, start_of, wait_for
 from testbed.layouts import SHARING, TOPOLOGY
 from tests.builders import manifest
 
@@ -62,6 +62,7 @@ class Kube:
         self.cluster = deployment.cluster
         transport = httpx.HTTPTransport(uds=str(socket))
         self.http = httpx.Client(transport=transport, base_url="http://localhost", timeout=30)
+        self.http.headers["Accept-Encoding"] = "identity"  # or every long list is compressed
 
     def get(self, path, **params):
         return self.http.get(path, params=params).raise_for_status().json()
@@ -177,7 +178,7 @@ class Audit(threading.Thread):
         reports = {}
         for pid in all_pids():
             try:
-                if Path(f"/proc/{pid}/comm").read_text() != "probe\n":
+                if start_of(pid, "comm") != b"probe\n":
                     continue
                 if self._marker in Path(f"/proc/{pid}/cgroup").read_text():
                     reports[pid] = json.loads(Path(f"/proc/{pid}/root/tmp/report.json").read_text())
