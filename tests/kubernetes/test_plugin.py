@@ -4,6 +4,9 @@ import asyncio
 import tempfile
 from pathlib import Path
 
+import grpc
+
+from gpuslice.agent import plugin
 from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.plugin import Plugin
 
@@ -35,5 +38,31 @@ def test_a_socket_that_kubelet_deletes_during_registration_is_served_again():
     served = None
     with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket
         kubelet = Restarting(Path(folder))
+        kubelet.plugin_folder.mkdir()
+        assert asyncio.run(restart(kubelet))
+
+
+def test_the_socket_is_watched_closely_again_once_kubelet_stops_listening(monkeypatch):
+    monkeypatch.setattr(plugin, "_HEARD_POLL_SECONDS", 3600)
+
+    class Noting(Kubelet):
+        async def register(self, registration):
+            registered.put_nowait(self.plugin_folder / registration.socket_name)
+
+    async def restart(kubelet):
+        running = asyncio.create_task(Plugin(kubelet, "a.b/c", "c.sock", None).run())
+        try:
+            socket = await registered.get()
+            async with grpc.aio.insecure_channel(f"unix://{socket}") as channel:
+                await channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b"").read()
+                await asyncio.sleep(0.3)  # into the long pause
+            socket.unlink()
+            return (await asyncio.wait_for(registered.get(), 20)).exists()
+        finally:
+            running.cancel()
+
+    registered = asyncio.Queue()
+    with tempfile.TemporaryDirectory() as folder:
+        kubelet = Noting(Path(folder))
         kubelet.plugin_folder.mkdir()
         assert asyncio.run(restart(kubelet))

@@ -12,12 +12,14 @@ from gpuslice.agent.guard import Refusal
 from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.proto import device_plugin_pb2 as messages
 from gpuslice.core.errors import InputError
+from gpuslice.kube.service import woken
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 _SOCKET_POLL_SECONDS = 0.1
+_HEARD_POLL_SECONDS = 2.0  # kubelet stops listening to us before it restarts
 _SILENCE_SECONDS = 5.0
 
 
@@ -53,6 +55,7 @@ class Plugin:
         self._devices: Sequence[Device] = []
         self._devices_changed = asyncio.Event()
         self._listeners = 0
+        self._listener_left = asyncio.Event()
         self._warn_at = 0.0
 
     def advertise(self, devices: Sequence[Device]) -> None:
@@ -83,7 +86,8 @@ class Plugin:
             while self._socket.exists():
                 if attempt.done() and not self._listeners:
                     attempt = tasks.create_task(self._register())
-                await asyncio.sleep(_SOCKET_POLL_SECONDS)
+                pause = _HEARD_POLL_SECONDS if self._listeners else _SOCKET_POLL_SECONDS
+                await woken(self._listener_left, pause)
             attempt.cancel()
 
     async def _register(self) -> None:
@@ -125,6 +129,7 @@ class Plugin:
                 await changed.wait()
         finally:
             self._listeners -= 1
+            self._listener_left.set()
             self._on_connected(self._listeners > 0)
 
     async def _allocate(
