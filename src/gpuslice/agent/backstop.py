@@ -57,16 +57,19 @@ class Backstop:
 
     async def keep_measuring(self, meter: Meter, report: Callable[[list[Usage]], None]) -> NoReturn:
         """Apart from `keep_acting`, so that limiters get their readings while the API is down."""
+        first = True
         while True:
             try:
+                if not first:
+                    await meter.until_due()
                 usages = await asyncio.to_thread(meter.measure, self._tenants(), self._guard.cards)
             except Exception:  # whatever it is, kubelet must go on getting its answers
                 log.exception("cannot measure the containers")
                 usages = []
                 await asyncio.sleep(_RETRY_SECONDS)
+            first = False
             self.see(usages, time.monotonic())
             report(usages)
-            await meter.until_due()
 
     async def keep_acting(self) -> NoReturn:
         while True:

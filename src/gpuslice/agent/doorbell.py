@@ -29,12 +29,13 @@ class Doorbell:
         with suppress(OSError):
             os.read(self._descriptor, 1 << 16)
 
-    async def wait(self, seconds: float) -> None:
+    async def wait(self, seconds: float) -> bool:
+        """Whether a limiter may be waiting."""
         loop, rung = asyncio.get_running_loop(), asyncio.Event()
         with suppress(OSError, ValueError):
             loop.add_reader(self._descriptor, rung.set)
         try:
-            await woken(rung, seconds)
+            return await woken(rung, seconds) or self._descriptor < 0
         finally:
             with suppress(OSError, ValueError):
                 loop.remove_reader(self._descriptor)

@@ -8,7 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpuslice.agent import processes
 from gpuslice.agent.doorbell import Doorbell
@@ -39,8 +40,7 @@ _CALM_SECONDS = 1.0
 _Container = tuple[str, str]  # a pod's UID, and the container's name
 
 
-@dataclass(frozen=True)
-class Tenant:
+class Tenant(Struct, frozen=True):
     record: Record
     names: Mapping[str, str]  # by container ID, as far as the pod's status has told them
 
@@ -56,8 +56,7 @@ class Tenant:
         return any(known and name == container for known, name in self.names.items())
 
 
-@dataclass(frozen=True, kw_only=True)
-class Usage:
+class Usage(Struct, frozen=True, kw_only=True):
     pod: str  # its UID
     container: str
     card: Card
@@ -76,6 +75,7 @@ class Meter:
         self._doorbell = Doorbell() if self.driver < _FIRST_DRIVER_WITH_ALL_INSIDE else None
         self._pause = _CALM_SECONDS
         self._took = 0.0
+        self._told: dict[str, object] = {}  # by card, what the last round had to tell of it
 
     async def until_due(self) -> None:
         """Soon, if a limiter is waiting. They cannot keep us busy over a quarter of the time."""
@@ -83,7 +83,11 @@ class Meter:
             await asyncio.sleep(2)
             return
         await asyncio.sleep(min(max(3 * self._took, _LEAST_SECONDS), 2))
-        await self._doorbell.wait(self._pause)
+        if await self._doorbell.wait(self._pause) or self._pause < _CALM_SECONDS:
+            return
+        # A look at the cards costs far less than a round, and a reading is good for 5 s.
+        if not await asyncio.to_thread(self._has_news):
+            await self._doorbell.wait(_CALM_SECONDS)
 
     def measure(self, tenants: Mapping[str, Tenant], cards: Sequence[Card]) -> list[Usage]:
         """Not for the event loop, since NVML can hang."""
@@ -101,7 +105,8 @@ class Meter:
                 continue  # it has not started
             except InputError as error:
                 warn_once(str(error))
-        shown = {card.uuid: card for card in cards if tenants and self._refresh(card)}
+        shown = {card.uuid: card for card in cards if tenants and self._refresh(card.uuid)}
+        self._told = {uuid: self._cards[uuid].figures() for uuid in shown}
         pids: dict[_Container, dict[str, set[int]]] = {each: defaultdict(set) for each in granted}
         for uuid in shown:
             for pid in self._cards[uuid].bytes:
@@ -122,9 +127,16 @@ class Meter:
         self._took = time.monotonic() - start
         return usages
 
-    def _refresh(self, card: Card) -> bool:
+    def _has_news(self) -> bool:
+        """With no card to look at, a first tenant could go unnoticed."""
+        return not self._told or not all(
+            self._refresh(uuid) and self._cards[uuid].figures() == told
+            for uuid, told in self._told.items()
+        )
+
+    def _refresh(self, uuid: str) -> bool:
         try:
-            self._cards.setdefault(card.uuid, CardActivity(card.uuid)).refresh()
+            self._cards.setdefault(uuid, CardActivity(uuid)).refresh()
         except InputError as error:
             warn_once(str(error))
             return False
@@ -137,9 +149,9 @@ class Meter:
         told = read_usage(self._store.files(uid, name).usage, grants) if grants else {}
         limits = {grant.uuid: _limit_bytes(grant) for grant in grants}
         for uuid, card in shown.items():
-            own, said = pids.get(uuid, set()), told.get(uuid, Told())
-            if not (uuid in limits or own):
+            if uuid not in limits and uuid not in pids:
                 continue
+            own, said = pids.get(uuid, set()), told.get(uuid) or Told()
             used = sum(self._cards[uuid].bytes[pid] for pid in own) + said.managed_bytes
             # Without the host's pids, or the right to look into MIG instances, a card seems idle.
             hidden = not own and (said.holds_memory or card.mig)

@@ -35,7 +35,7 @@ def container_in_cgroups(text: str, pods: Collection[str]) -> Membership | None:
 
 @lru_cache(maxsize=_MOST_REMEMBERED)
 def _containers_in(text: str) -> tuple[Membership, ...]:
-    return tuple(
+    found = (
         Membership(
             match[1].replace("_", "-"),
             match[2],
@@ -44,6 +44,7 @@ def _containers_in(text: str) -> tuple[Membership, ...]:
         for line in sorted(text.split("\n"), key=lambda line: not line.startswith("0::"))
         for match in _CONTAINER.finditer(line)
     )
+    return tuple(dict.fromkeys(found))  # cgroup v1 repeats each for every controller
 
 
 def _read(pid: int, name: str) -> str:

@@ -153,8 +153,9 @@ class Steering:
             self._hold = None
 
     def _announce(self, announced: slots.Slots) -> None:
-        self._announced = announced
-        self._advertise([Device(slot, numa) for slot, numa in announced.items()])
+        if announced != self._announced:
+            self._announced = announced
+            self._advertise([Device(slot, numa) for slot, numa in announced.items()])
 
     def _set_alignment(self, alignment: Alignment | None) -> None:
         if alignment != self._guard.alignment:

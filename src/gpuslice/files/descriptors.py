@@ -2,8 +2,6 @@
 
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 WORD = struct.Struct("Q")
@@ -11,13 +9,18 @@ WORD = struct.Struct("Q")
 UNTRUSTED = os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-@contextmanager
-def opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+class opened:
+    """A class, since a generator would cost the agent's meter more than the two calls do."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self._path, self._flags = path, flags
+
+    def __enter__(self) -> int:
+        self._descriptor = os.open(self._path, self._flags)
+        return self._descriptor
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
 
 
 def read_word(descriptor: int, offset: int) -> int:

@@ -50,6 +50,10 @@ class CardActivity:
         self.busy_nanoseconds = {pid: self.busy_nanoseconds.get(pid, 0) for pid in self.bytes}
         self._sample(handle)
 
+    def figures(self) -> object:
+        """Equal to an earlier refresh's if nothing has happened on the card."""
+        return self.bytes, self.busy_nanoseconds, self._percent, self._card_percent
+
     def percent_besides(self, pids: set[int]) -> int:
         """How much of the card's time has lately gone to other processes."""
         if not self._percent:

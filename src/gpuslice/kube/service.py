@@ -29,9 +29,11 @@ def run_service(service: Coroutine[Any, Any, None]) -> None:
         raise cause from None
 
 
-async def woken(event: asyncio.Event, seconds: float) -> None:
-    """Waits for the event or the time, whichever is first, and clears the event."""
+async def woken(event: asyncio.Event, seconds: float) -> bool:
+    """Whether the event comes before the time is up. It is cleared."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+    came = event.is_set()
     event.clear()
+    return came

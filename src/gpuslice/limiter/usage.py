@@ -9,8 +9,9 @@ import fcntl
 import os
 import struct
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from gpuslice.core.grants import Grants
 from gpuslice.core.requests import MOST_CARDS
@@ -42,8 +43,7 @@ class Source(enum.StrEnum):
 _SOURCES = dict(enumerate(Source, 1))
 
 
-@dataclass(frozen=True)
-class Told:
+class Told(Struct, frozen=True):
     """What a workload says of one card."""
 
     managed_bytes: int = 0
