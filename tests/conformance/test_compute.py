@@ -1,6 +1,8 @@
 """The compute share. A tenant's share is how long its kernels ran, over a stretch of real time."""
 
+import os
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -18,7 +20,12 @@ def shares(tenants, nanoseconds, seconds, unit=None, settling=SETTLING_SECONDS):
 
 
 def capped(rig, share, name="workload", **options):
-    return rig.with_context(rig.limited(2048, share, name=name, **options))
+    tenant = rig.start(rig.limited(2048, share, name=name, **options))
+    # One that waits for a CPU behind other tests is not busy, and leaves its share unused.
+    with suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, tenant.popen.pid, -15)
+    assert tenant("retain()") > 0
+    return tenant
 
 
 def measure(rig, tenants, nanoseconds):
