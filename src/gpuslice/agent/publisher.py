@@ -59,6 +59,7 @@ class Publisher:
         self._renew_at = 0.0
         # Our own last write to each object, which the watch may not have shown yet.
         self._written: dict[str, tuple[str, str]] = {}
+        self._published: dict[str, object] = {}  # so as not to encode each one again
 
     def wake(self) -> None:
         self._woken.set()
@@ -90,9 +91,14 @@ class Publisher:
     async def publish_assignment(self, uid: str) -> None:
         """Also undoes any edit. The change makes kubelet retry a container that was held."""
         pod, record = self._guard.pods.get(uid), self._guard.records.get(uid)
-        if pod is not None and record is not None:
+        if pod is None or record is None:
+            return
+        state = record, pod.metadata.resource_version, pod.metadata.annotations.get(ASSIGNMENT)
+        if self._published.get(uid) != state:
+            self._published.pop(uid, None)
             path = pod_path(pod.namespace, pod.name)
             await self._annotate(path, pod.metadata, ASSIGNMENT, stored.encode(record.assignment()))
+            self._published[uid] = state
 
     async def publish(self) -> None:
         if (node := self.node) is None:
@@ -113,6 +119,7 @@ class Publisher:
                 if not error.refused:
                     raise
                 log.debug("cannot record the cards of pod %s: %s", uid, error)
+        self._published = {u: p for u, p in self._published.items() if u in self._guard.records}
         self._written = {
             uid: write
             for uid, write in self._written.items()
@@ -166,10 +173,19 @@ class Publisher:
             },
         }
         try:
-            await self._api.patch(f"{self._leases}/{self._name}", lease)
+            await self._renew(lease)
         except ApiError as error:
             if error.status != 404:
                 raise
             await self._api.create(self._leases, lease)
         self._announced = serving
         self._renew_at = time.monotonic() + _RENEW_SECONDS
+
+    async def _renew(self, lease: dict[str, Any]) -> None:
+        """A kept connection may have died in silence, and its own timeout would cost the Lease."""
+        path = f"{self._leases}/{self._name}"
+        try:
+            async with asyncio.timeout(_RENEW_SECONDS):
+                await self._api.patch(path, lease)
+        except TimeoutError:
+            await self._api.patch(path, lease)
