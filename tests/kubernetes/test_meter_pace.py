@@ -1,63 +1,84 @@
 """When the meter measures again, on a driver whose limiters depend on it."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 
+from gpuslice.agent import meter as metering
 from gpuslice.agent.doorbell import Doorbell
 from gpuslice.agent.meter import Meter, Tenant
 from gpuslice.agent.records import Record, RecordStore
-from gpuslice.core.errors import InputError
 from gpuslice.core.grants import Grant
 from gpuslice.hardware import activity
 from tests.builders import node
 
 (CARD,) = node(8000).cards
-GRANT = Grant(container="main", uuid=CARD.uuid, index=0, memory_mib=1000)
+GRANT = Grant(container="main", uuid=CARD.uuid, index=0, memory_mib=1000, compute=30)
 TENANTS = {"u": Tenant(Record(uid="u", pod="default/p", grants=(GRANT,)), {})}
 
 
-def stay(card):
-    card.bytes, card.busy_nanoseconds = {1: 100}, {1: 0}
+@pytest.fixture
+def card(monkeypatch):
+    card = SimpleNamespace(bytes={1: 100}, gpu=0, samples=[], lost=False, rung=False)
 
+    def handle(_):
+        if card.lost:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
 
-def grow(card):
-    card.bytes = {1: 200}
-
-
-def work(card):
-    card.busy_nanoseconds = {1: 5}
-
-
-def fail(card):
-    raise InputError("the card is lost")
+    monkeypatch.setattr(activity, "driver_major", lambda: 550)
+    monkeypatch.setattr(activity, "process_bytes", lambda _: card.bytes)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: card)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetProcessUtilization", lambda *_: card.samples)
+    return card
 
 
 @pytest.mark.parametrize(
-    ("tenants", "meanwhile", "rung", "seconds"),
+    ("tenants", "at_first", "later", "expected"),
     [
-        (TENANTS, stay, False, 2),
-        (TENANTS, stay, True, 1),
-        (TENANTS, grow, False, 1),
-        (TENANTS, work, False, 1),
-        (TENANTS, fail, False, 1),
-        ({}, stay, False, 1),
+        (TENANTS, {}, {}, [1, "unchanged", 1]),
+        (TENANTS, {}, {"rung": True}, [1]),
+        (TENANTS, {}, {"bytes": {1: 200}}, [1]),
+        (TENANTS, {}, {"gpu": 40}, [1]),
+        (TENANTS, {}, {"lost": True}, [1]),
+        (TENANTS, {"gpu": 40}, {}, [0.25]),
+        ({}, {}, {}, [1]),
     ],
 )
 def test_a_round_is_put_off_only_if_it_would_tell_nothing_new(
-    monkeypatch, tmp_path, tenants, meanwhile, rung, seconds
+    monkeypatch, tmp_path, card, tenants, at_first, later, expected
 ):
-    waits = []
+    steps = []
 
-    async def wait(_, at_most):
-        waits.append(at_most)
-        return rung
+    async def wait(_, seconds):
+        steps.append(seconds)
+        return card.rung
 
     monkeypatch.setattr(Doorbell, "wait", wait)
-    monkeypatch.setattr(activity, "driver_major", lambda: 550)
-    monkeypatch.setattr(activity.CardActivity, "refresh", stay)
+    monkeypatch.setattr(metering, "_QUICK_ROUND_SECONDS", 3600)
     meter = Meter(RecordStore(tmp_path))
+    vars(card).update(at_first)
     meter.measure(tenants, [CARD])
-    monkeypatch.setattr(activity.CardActivity, "refresh", meanwhile)
-    asyncio.run(meter.until_due())
-    assert sum(waits) == seconds
+    vars(card).update(later)
+    asyncio.run(meter.until_due(lambda: steps.append("unchanged")))
+    assert steps == expected
+
+
+def test_a_look_leaves_a_burst_that_is_over_for_the_next_round(card):
+    seen = activity.CardActivity(CARD.uuid)
+    seen.refresh()
+    card.samples = [SimpleNamespace(pid=1, smUtil=30, timeStamp=time.time_ns() // 1000)]
+    assert seen.has_changed()
+    seen.refresh()
+    assert seen.percent_of({1}) == 30
+
+
+def test_a_doorbell_that_cannot_listen_takes_a_limiter_to_be_waiting(tmp_path):
+    doorbell = Doorbell()
+    doorbell.listen_to([tmp_path])
+    assert not asyncio.run(doorbell.wait(0))
+    doorbell.listen_to([tmp_path, tmp_path / "missing"])
+    assert asyncio.run(doorbell.wait(0))

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 from gpuslice.agent.guard import Guard
@@ -57,17 +58,17 @@ class Backstop:
 
     async def keep_measuring(self, meter: Meter, report: Callable[[list[Usage]], None]) -> NoReturn:
         """Apart from `keep_acting`, so that limiters get their readings while the API is down."""
-        first = True
+        usages: list[Usage] | None = None
         while True:
             try:
-                if not first:
-                    await meter.until_due()
+                if usages is not None:
+                    # Reported again, or idle seconds would count for half in the mean compute.
+                    await meter.until_due(partial(report, usages))
                 usages = await asyncio.to_thread(meter.measure, self._tenants(), self._guard.cards)
             except Exception:  # whatever it is, kubelet must go on getting its answers
                 log.exception("cannot measure the containers")
                 usages = []
                 await asyncio.sleep(_RETRY_SECONDS)
-            first = False
             self.see(usages, time.monotonic())
             report(usages)
 

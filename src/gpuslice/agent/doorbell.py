@@ -18,14 +18,15 @@ class Doorbell:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self._descriptor < 0:
+        self._is_deaf = self._descriptor < 0
+        if self._is_deaf:
             cause = os.strerror(ctypes.get_errno())
             warn_once(f"limiters wait longer for their readings, since inotify fails: {cause}")
 
     def listen_to(self, folders: Iterable[Path]) -> None:
         """A new entry in one rings too. Rings so far are forgotten, and no watch is made twice."""
-        for folder in folders:
-            self._libc.inotify_add_watch(self._descriptor, bytes(folder), _IN_ATTRIB | _IN_CREATE)
+        add, events = self._libc.inotify_add_watch, _IN_ATTRIB | _IN_CREATE
+        self._is_deaf = -1 in [add(self._descriptor, bytes(folder), events) for folder in folders]
         with suppress(OSError):
             os.read(self._descriptor, 1 << 16)
 
@@ -35,7 +36,7 @@ class Doorbell:
         with suppress(OSError, ValueError):
             loop.add_reader(self._descriptor, rung.set)
         try:
-            return await woken(rung, seconds) or self._descriptor < 0
+            return await woken(rung, seconds) or self._is_deaf
         finally:
             with suppress(OSError, ValueError):
                 loop.remove_reader(self._descriptor)

@@ -6,7 +6,7 @@ Each container is told its own figures, for drivers that do not show them inside
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -34,8 +34,10 @@ _FIRST_DRIVER_WITH_ALL_INSIDE = 570
 _LEAST_SECONDS = 0.02
 # While a limiter needs us to tell how much of a card's time it has had.
 _BUSY_SECONDS = 0.25
-# An older limiter cannot ring, and waits up to 1.5 s for a reading.
+# A limiter whose ring is not heard waits up to 1.5 s for a reading.
 _CALM_SECONDS = 1.0
+# A reading is good for 5 s, which leaves no time to put a slow round off.
+_QUICK_ROUND_SECONDS = 0.2
 
 _Container = tuple[str, str]  # a pod's UID, and the container's name
 
@@ -75,9 +77,9 @@ class Meter:
         self._doorbell = Doorbell() if self.driver < _FIRST_DRIVER_WITH_ALL_INSIDE else None
         self._pause = _CALM_SECONDS
         self._took = 0.0
-        self._told: dict[str, object] = {}  # by card, what the last round had to tell of it
+        self._shown: list[str] = []  # the cards of the last round
 
-    async def until_due(self) -> None:
+    async def until_due(self, on_unchanged: Callable[[], None] = lambda: None) -> None:
         """Soon, if a limiter is waiting. They cannot keep us busy over a quarter of the time."""
         if self._doorbell is None:
             await asyncio.sleep(2)
@@ -85,8 +87,9 @@ class Meter:
         await asyncio.sleep(min(max(3 * self._took, _LEAST_SECONDS), 2))
         if await self._doorbell.wait(self._pause) or self._pause < _CALM_SECONDS:
             return
-        # A look at the cards costs far less than a round, and a reading is good for 5 s.
-        if not await asyncio.to_thread(self._has_news):
+        # A look at the cards costs far less than a round.
+        if self._took < _QUICK_ROUND_SECONDS and not await asyncio.to_thread(self._has_news):
+            on_unchanged()
             await self._doorbell.wait(_CALM_SECONDS)
 
     def measure(self, tenants: Mapping[str, Tenant], cards: Sequence[Card]) -> list[Usage]:
@@ -105,8 +108,8 @@ class Meter:
                 continue  # it has not started
             except InputError as error:
                 warn_once(str(error))
-        shown = {card.uuid: card for card in cards if tenants and self._refresh(card.uuid)}
-        self._told = {uuid: self._cards[uuid].figures() for uuid in shown}
+        shown = {card.uuid: card for card in cards if tenants and self._refresh(card)}
+        self._shown = list(shown)
         pids: dict[_Container, dict[str, set[int]]] = {each: defaultdict(set) for each in granted}
         for uuid in shown:
             for pid in self._cards[uuid].bytes:
@@ -129,14 +132,11 @@ class Meter:
 
     def _has_news(self) -> bool:
         """With no card to look at, a first tenant could go unnoticed."""
-        return not self._told or not all(
-            self._refresh(uuid) and self._cards[uuid].figures() == told
-            for uuid, told in self._told.items()
-        )
+        return not self._shown or any(self._cards[uuid].has_changed() for uuid in self._shown)
 
-    def _refresh(self, uuid: str) -> bool:
+    def _refresh(self, card: Card) -> bool:
         try:
-            self._cards.setdefault(uuid, CardActivity(uuid)).refresh()
+            self._cards.setdefault(card.uuid, CardActivity(card.uuid)).refresh()
         except InputError as error:
             warn_once(str(error))
             return False

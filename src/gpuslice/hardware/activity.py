@@ -6,6 +6,7 @@ Call these inside an NVML session.
 import time
 from collections import defaultdict
 from collections.abc import Set
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -50,8 +51,16 @@ class CardActivity:
         self.busy_nanoseconds = {pid: self.busy_nanoseconds.get(pid, 0) for pid in self.bytes}
         self._sample(handle)
 
-    def figures(self) -> object:
-        """Equal to an earlier refresh's if nothing has happened on the card."""
+    def has_changed(self) -> bool:
+        """Looks with a copy, so that the next `refresh` still gets the new samples."""
+        later = copy(self)
+        try:
+            later.refresh()
+        except InputError:
+            return True
+        return later._figures() != self._figures()
+
+    def _figures(self) -> object:
         return self.bytes, self.busy_nanoseconds, self._percent, self._card_percent
 
     def percent_besides(self, pids: set[int]) -> int:
