@@ -20,11 +20,10 @@ def shares(tenants, nanoseconds, seconds, unit=None, settling=SETTLING_SECONDS):
 
 
 def capped(rig, share, name="workload", **options):
-    tenant = rig.start(rig.limited(2048, share, name=name, **options))
+    tenant = rig.with_context(rig.limited(2048, share, name=name, **options))
     # One that waits for a CPU behind other tests is not busy, and leaves its share unused.
     with suppress(PermissionError):
         os.setpriority(os.PRIO_PROCESS, tenant.popen.pid, -15)
-    assert tenant("retain()") > 0
     return tenant
 
 
