@@ -12,6 +12,7 @@
 
 #define USE_FIRST_VERSION(name) __asm__(".symver " #name "," #name "@" FIRST_GLIBC)
 
+USE_FIRST_VERSION(dladdr);
 USE_FIRST_VERSION(dlerror);
 USE_FIRST_VERSION(dlopen);
 USE_FIRST_VERSION(dlvsym);

@@ -101,6 +101,7 @@
     X(nvmlDeviceGetMemoryInfo_v2)
 
 #define OTHER_CALLS(X)                                                                             \
+    X(cuCtxFromGreenCtx)                                                                           \
     X(cuCtxGetCurrent)                                                                             \
     X(cuCtxGetDevice)                                                                              \
     X(cuCtxPopCurrent_v2)                                                                          \
@@ -119,6 +120,7 @@
     X(cuGraphNodeGetType)                                                                          \
     X(cuMemPoolGetAttribute)                                                                       \
     X(cuStreamGetCtx)                                                                              \
+    X(cuStreamGetCtx_v2)                                                                           \
     X(cuStreamIsCapturing)                                                                         \
     X(cuStreamQuery)                                                                               \
     X(cuStreamSynchronize)                                                                         \

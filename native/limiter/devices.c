@@ -9,9 +9,8 @@
 #define CACHE_BIAS 2 /* leaves 0 for "not looked up yet" */
 
 static void format_uuid(const CUuuid *uuid, char text[UUID_SIZE]) {
-    text += sprintf(text, "GPU");
     for (int at = 0; at < 16; at++) {
-        bool starts_group = at == 0 || at == 4 || at == 6 || at == 8 || at == 10;
+        bool starts_group = at == 4 || at == 6 || at == 8 || at == 10;
         text += sprintf(text, starts_group ? "-%02x" : "%02x", (unsigned char)uuid->bytes[at]);
     }
 }
@@ -64,11 +63,19 @@ CUresult current_place(struct place *place) {
     return result == CUDA_SUCCESS ? card_of_device(place->device, &place->card) : result;
 }
 
+/* CUDA 12 refuses a green context's stream to the first form. */
+static CUresult context_of_stream(CUstream stream, CUcontext *context) {
+    if (!REAL(cuStreamGetCtx_v2)) return CUDA(cuStreamGetCtx, stream, context);
+    CUgreenCtx green = NULL;
+    CUresult result = CUDA(cuStreamGetCtx_v2, stream, context, &green);
+    return result == CUDA_SUCCESS && green ? CUDA(cuCtxFromGreenCtx, context, green) : result;
+}
+
 CUresult place_of_stream(CUstream stream, struct place *place) {
     CUresult current = current_place(place);
     if ((uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD) return current;
     CUcontext context;
-    CUresult result = CUDA(cuStreamGetCtx, stream, &context);
+    CUresult result = context_of_stream(stream, &context);
     if (result != CUDA_SUCCESS || (current == CUDA_SUCCESS && context == place->context))
         return result;
     result = CUDA(cuCtxPushCurrent_v2, context);

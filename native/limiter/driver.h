@@ -18,14 +18,17 @@ enum call { HOOKED_CALLS(AS_CALL_ID) OTHER_CALLS(AS_CALL_ID) CALL_COUNT };
 extern void *_Atomic driver_functions[CALL_COUNT];
 void *driver_look_up(enum call call);
 
-/* NULL if the program has not loaded that library, or the driver is too old for the call. */
+/* NULL if there is no driver, or it is too old for the call. This loads the driver, since the
+ * program may have meant to call a stub that would, and have got our hook in its place. */
 static inline void *driver_function(enum call call) {
     void *function = atomic_load_explicit(&driver_functions[call], memory_order_acquire);
     return __builtin_expect(function != NULL, 1) ? function : driver_look_up(call);
 }
 
 void driver_find_functions(void);
-bool driver_load_nvml(void);
+
+/* That stub, or NULL. It may find the driver where we cannot, by its library's own search path. */
+void *hidden_stub(enum call call, const void *caller);
 
 /* Our stand-in for a function of the driver, or else the same pointer. */
 void *stand_in_for(void *function);

@@ -5,6 +5,7 @@
 #include "devices.h"
 #include "first_use.h"
 #include "measure.h"
+#include "numbering.h"
 #include "pools.h"
 #include "timing.h"
 #include "usage_file.h"
@@ -37,22 +38,28 @@ static CUresult all_unlocked(CUresult result) {
     return result;
 }
 
+/* A stub that finds the driver asks it for cuInit, and so comes back to ours. */
+static CUresult init_through_stub(unsigned flags, const void *caller) {
+    static atomic_flag tried = ATOMIC_FLAG_INIT;
+    __typeof__(&cuInit) stub =
+        atomic_flag_test_and_set(&tried) ? NULL : hidden_stub(CALL_cuInit, caller);
+    return stub ? stub(flags) : CUDA_ERROR_NO_DEVICE;
+}
+
 CUresult cuInit(unsigned flags) {
-    if (!REAL(cuInit)) return CUDA_ERROR_NO_DEVICE;
+    if (!REAL(cuInit)) return init_through_stub(flags, __builtin_return_address(0));
     if (!account_open() || usage_join() < 0) return CUDA_ERROR_NOT_PERMITTED;
     /* These take the loader's lock, which a library's constructor holds when it calls us. So they
      * must not be left until we hold a lock of our own. */
     measure_start();
     driver_find_functions();
-    return REAL(cuInit)(flags);
+    return init_with_granted_cards(flags);
 }
 
 static CUresult granted_card(CUdevice device, int *card) {
     CUresult result = card_of_device(device, card);
     if (result != CUDA_SUCCESS || *card != NOT_GRANTED) return result;
-    complain("CUDA device %d is not one of this workload's cards; has CUDA_VISIBLE_DEVICES or "
-             "NVIDIA_VISIBLE_DEVICES been changed?",
-             device);
+    complain("CUDA device %d is not one of this workload's cards", device);
     return CUDA_ERROR_INVALID_DEVICE;
 }
 

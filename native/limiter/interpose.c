@@ -21,11 +21,12 @@ static void *const stand_ins[] = {HOOKED_CALLS(AS_POINTER)};
 __attribute__((visibility("default"))) const int gpuslice_limiter_loaded = 1;
 
 /* The handle is never closed, so the functions we keep stay mapped. */
-static void *loaded_library(enum call call) {
+static void *library_of(enum call call, int flags) {
     static void *_Atomic handles[2];
     bool is_nvml = names[call][0] == 'n';
     if (!handles[is_nvml])
-        handles[is_nvml] = dlopen(is_nvml ? NVML_LIBRARY : CUDA_LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
+        handles[is_nvml] = dlopen(is_nvml ? NVML_LIBRARY : CUDA_LIBRARY, RTLD_LAZY | flags);
+    if (!handles[is_nvml]) dlerror(); /* our failure must not show in the program's next dlerror */
     return handles[is_nvml];
 }
 
@@ -34,10 +35,9 @@ void *_Atomic driver_functions[CALL_COUNT];
 RARE void *driver_look_up(enum call call) {
     static atomic_bool missing[CALL_COUNT];
     if (missing[call]) return NULL;
-    void *library = loaded_library(call);
+    void *library = library_of(call, RTLD_LOCAL);
     void *function = library ? real_dlsym()(library, names[call]) : NULL;
-    if (!function) dlerror(); /* our failure must not show up in the program's next dlerror */
-    if (library && !function) missing[call] = true;
+    if (library && !function) dlerror(), missing[call] = true;
     driver_functions[call] = function;
     return function;
 }
@@ -46,10 +46,13 @@ void driver_find_functions(void) {
     for (int call = 0; call < CALL_COUNT; call++) driver_function(call);
 }
 
-bool driver_load_nvml(void) {
-    if (dlopen(NVML_LIBRARY, RTLD_LAZY | RTLD_LOCAL)) return true;
+void *hidden_stub(enum call call, const void *caller) {
+    Dl_info object;
+    void *scope = dladdr(caller, &object) ? dlopen(object.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    void *stub = scope ? real_dlsym()(scope, names[call]) : NULL;
+    if (!stub || stub == stand_ins[call]) stub = real_dlsym()(RTLD_NEXT, names[call]);
     dlerror();
-    return false;
+    return stub;
 }
 
 /* By pointer and not by name, so the driver alone decides which version a name means. */
@@ -81,7 +84,7 @@ static BEFORE_SANITIZERS int hook_named(const char *name) {
 
 static void *dlsym_of_hooked_name(void *handle, const char *name) {
     int call = hook_named(name);
-    void *real = driver_function(call);
+    void *real = library_of(call, RTLD_NOLOAD) ? driver_function(call) : NULL;
     void *found = real_dlsym()(handle, name);
     /* Programs probe for a driver this way. Our export must not pass for one. */
     if (found == stand_ins[call] && !real) return real_dlsym()(RTLD_NEXT, name);

@@ -11,11 +11,11 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "environment.h"
 #include "old_glibc.h"
 
 /* Where this exists the environment is not consulted, so it cannot raise a container's limit. */
 #define CONTAINER_PATH "/etc/gpuslice/limits"
-#define PATH_VARIABLE "GPUSLICE_LIMITS"
 #define MOST_TEXT 16384
 
 static struct limits loaded;
@@ -53,7 +53,8 @@ static bool parse_card(char *fields, bool may_have_share) {
     if (loaded.card_count == MOST_CARDS || !bytes) return false;
     if (fields && !(may_have_share && parse_share(fields, &loaded.cards[loaded.card_count].share)))
         return false;
-    if (strlen(uuid) != UUID_SIZE - 1 || card_with_uuid(uuid) != NOT_GRANTED) return false;
+    if (strlen(uuid_digits(uuid)) != UUID_DIGITS || card_with_uuid(uuid) != NOT_GRANTED)
+        return false;
     strcpy(loaded.cards[loaded.card_count].uuid, uuid);
     return parse_bytes(bytes, &loaded.cards[loaded.card_count++].bytes);
 }
@@ -100,7 +101,7 @@ static const char *read_file(const char *path) {
 }
 
 static void load(void) {
-    const char *path = getenv(PATH_VARIABLE);
+    const char *path = environment_limits_path();
     loaded.in_container = !path || access(CONTAINER_PATH, F_OK) == 0;
     if (loaded.in_container) path = CONTAINER_PATH;
     const char *problem = read_file(path);
@@ -114,8 +115,12 @@ const struct limits *limits(void) {
     return usable ? &loaded : NULL;
 }
 
+const char *uuid_digits(const char *uuid) {
+    return strncasecmp(uuid, UUID_PREFIX, strlen(UUID_PREFIX)) ? uuid : uuid + strlen(UUID_PREFIX);
+}
+
 int card_with_uuid(const char *uuid) {
     for (int card = 0; card < loaded.card_count; card++)
-        if (strcasecmp(loaded.cards[card].uuid, uuid) == 0) return card;
+        if (strcasecmp(uuid_digits(loaded.cards[card].uuid), uuid_digits(uuid)) == 0) return card;
     return NOT_GRANTED;
 }

@@ -5,7 +5,9 @@
 #include <stdint.h>
 
 #define MOST_CARDS 16
-#define UUID_SIZE 41
+#define UUID_PREFIX "GPU-"
+#define UUID_DIGITS 36 /* with their dashes */
+#define UUID_SIZE (sizeof UUID_PREFIX + UUID_DIGITS)
 #define NO_LIMIT UINT64_MAX
 #define NOT_GRANTED (-1)
 
@@ -24,6 +26,9 @@ struct limits {
 
 /* NULL, after one message on stderr, if the file is missing or wrong in any way. */
 const struct limits *limits(void);
+
+/* Without the prefix, which NVML leaves out on a Jetson. */
+const char *uuid_digits(const char *uuid);
 
 /* A card's position in the file, which is how the rest of the limiter names it. */
 int card_with_uuid(const char *uuid);

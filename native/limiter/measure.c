@@ -25,7 +25,7 @@ OWN_STATE(struct session, own)
 /* Never shut down. NVML counts its users, so the program's own shutdown should not end ours. */
 void measure_start(void) {
     char version[96] = "", namespace[32] = "";
-    if (own()->driver || !driver_load_nvml() || NVML(nvmlInit_v2) != NVML_SUCCESS) return;
+    if (own()->driver || NVML(nvmlInit_v2) != NVML_SUCCESS) return;
     int major = 0;
     (void)NVML(nvmlSystemGetDriverVersion, version, sizeof version);
     for (int at = 0; at < 5 && version[at] >= '0' && version[at] <= '9'; at++)

@@ -59,9 +59,11 @@ void disown(struct owned *owned) {
 
 CUresult current_context(CUcontext *context) {
     if (!depth) return CUDA_ERROR_INVALID_CONTEXT;
-    *context = stack[depth - 1];
-    return (*context)->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    *context = current_green() ? current_green()->memory.context : stack[depth - 1];
+    return *context && (*context)->active ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
+
+CUgreenCtx current_green(void) { return depth ? stack[depth - 1]->green : NULL; }
 
 static CUresult primary_of(CUdevice device, CUcontext *context) {
     const struct sim_card *card;
@@ -143,11 +145,6 @@ static CUresult set_peer_access(CUcontext peer, bool enabled) {
     return resize(context, &context->peer_mappings, enabled ? 2 * PAGE : 0);
 }
 
-struct CUgreenCtx_st {
-    struct owned memory;
-    CUdevice device;
-};
-
 static CUresult create_green(CUgreenCtx *out, CUdevice device) {
     CUcontext primary;
     struct owned memory = {0};
@@ -156,16 +153,14 @@ static CUresult create_green(CUgreenCtx *out, CUdevice device) {
     CUresult result = own(&memory, primary, GREEN_CONTEXT_BYTES);
     if (result != CUDA_SUCCESS) return release(device), result;
     *out = allocate_zeroed(sizeof **out);
-    **out = (struct CUgreenCtx_st){memory, device};
+    **out = (struct CUgreenCtx_st){memory, {.device = device, .green = *out}};
     return CUDA_SUCCESS;
 }
 
 static CUresult destroy_green(CUgreenCtx green) {
-    REQUIRE(green);
-    CUdevice device = green->device;
+    REQUIRE(green && green->memory.context);
     disown(&green->memory);
-    free(green);
-    return release(device);
+    return release(green->handle.device);
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
@@ -232,6 +227,12 @@ CUresult cuGreenCtxCreate(CUgreenCtx *green, CUdevResourceDesc description, CUde
 }
 
 CUresult cuGreenCtxDestroy(CUgreenCtx green) { return LOCKED(destroy_green(green)); }
+
+CUresult cuCtxFromGreenCtx(CUcontext *context, CUgreenCtx green) {
+    REQUIRE(context && green);
+    *context = &green->handle;
+    return CUDA_SUCCESS;
+}
 
 CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext context) {
     TRY(check_initialized());

@@ -24,25 +24,45 @@ static int list_present(const struct sim_machine *machine, const struct sim_card
     return count;
 }
 
+/* CUDA's own form has `GPU-` or `MIG-` even where NVML's has not, as on a Jetson. */
+static const char *digits_of(const struct sim_card *card) {
+    return card->uuid + (card->uuid[3] == '-' ? strlen("GPU-") : 0);
+}
+
 static const struct sim_card *card_named(const struct sim_card **present, int count,
                                          const char *name, size_t length) {
     if (length && strspn(name, "0123456789") == length) {
         int index = length < 4 ? atoi(name) : SIM_MOST_CARDS;
         return index < count ? present[index] : NULL;
     }
-    for (int index = 0; length > strlen("GPU-") && index < count; index++)
-        if (strncmp(present[index]->uuid, name, length) == 0) return present[index];
+    for (int index = 0; length > strlen("GPU-") && index < count; index++) {
+        char uuid[64];
+        snprintf(uuid, sizeof uuid, "%s-%s", present[index]->parent ? "MIG" : "GPU",
+                 digits_of(present[index]));
+        if (strncmp(uuid, name, length) == 0) return present[index];
+    }
     return NULL;
+}
+
+/* NVML counts by PCI address, and CUDA the fastest card first. Here that is the newest model. */
+static void put_fastest_first(const struct sim_card **cards, int count) {
+    const char *order = getenv("CUDA_DEVICE_ORDER");
+    for (int next = 1; next < count && !(order && strcmp(order, "PCI_BUS_ID") == 0); next++)
+        for (int at = next; at && cards[at]->capability_major > cards[at - 1]->capability_major;
+             at--) {
+            const struct sim_card *faster = cards[at];
+            cards[at] = cards[at - 1];
+            cards[at - 1] = faster;
+        }
 }
 
 /* Like the real driver, this stops at the first entry that names no card. */
 static void choose_devices(const struct sim_machine *machine, const char *list) {
-    if (!list) {
-        device_count = list_present(machine, devices);
-        return;
-    }
     const struct sim_card *present[SIM_MOST_CARDS];
-    for (int count = list_present(machine, present); device_count < count;) {
+    int count = list_present(machine, present);
+    put_fastest_first(present, count);
+    if (!list) memcpy(devices, present, (size_t)(device_count = count) * sizeof *present);
+    while (device_count < count) {
         size_t length = strcspn(list, ",");
         const struct sim_card *card = card_named(present, count, list, length);
         if (!card) return;
@@ -127,7 +147,7 @@ CUresult cuDeviceGetPCIBusId(char *bus_id, int size, CUdevice device) {
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
     const struct sim_card *card;
     TRY(card_for_query(device, uuid, &card));
-    const char *text = card->uuid + strlen("GPU-");
+    const char *text = digits_of(card);
     for (size_t at = 0; at < sizeof uuid->bytes; at++, text += 2) {
         text += *text == '-';
         if (sscanf(text, "%2hhx", (unsigned char *)&uuid->bytes[at]) != 1)

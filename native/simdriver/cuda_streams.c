@@ -7,6 +7,7 @@
 
 struct CUstream_st {
     struct owned owner;
+    CUgreenCtx green;
     CUgraph _Atomic capture;
     bool global;
     unsigned spoilings_before;
@@ -14,6 +15,7 @@ struct CUstream_st {
 
 struct CUevent_st {
     struct owned owner;
+    CUgreenCtx green;
     bool timed, recorded;
     struct mark mark;
 };
@@ -30,6 +32,10 @@ CUresult stream_context(CUstream stream, CUcontext *context) {
     if (is_default(stream)) return current_context(context);
     *context = stream->owner.context;
     return is_alive(&stream->owner) ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
+static CUgreenCtx green_of(CUstream stream) {
+    return is_default(stream) ? current_green() : stream->green;
 }
 
 CUgraph capture_of(CUstream stream) { return is_default(stream) ? NULL : stream->capture; }
@@ -69,13 +75,24 @@ static CUresult new_owned(void *out, size_t bytes) {
 /* The real driver has freed what belonged to a context that is gone, so using it is a crash. */
 static CUresult check_event(CUevent event) {
     if (!event) return CUDA_ERROR_INVALID_HANDLE;
-    if (!is_alive(&event->owner)) abort();
+    if (!is_alive(&event->owner) || (event->green && !event->green->memory.context)) abort();
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     REQUIRE(flags <= 1);
-    return new_owned(stream, sizeof **stream);
+    TRY(new_owned(stream, sizeof **stream));
+    (*stream)->green = current_green();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxStreamCreate(CUstream *stream, CUgreenCtx green, unsigned flags, int priority) {
+    (void)priority;
+    REQUIRE(green && flags == 1);
+    TRY(cuCtxPushCurrent_v2(&green->handle));
+    CUresult result = cuStreamCreate(stream, flags);
+    cuCtxPopCurrent_v2(NULL);
+    return result;
 }
 
 CUresult cuStreamDestroy_v2(CUstream stream) {
@@ -84,8 +101,15 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
     return CUDA_SUCCESS;
 }
 
+/* As on CUDA 12. */
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
     REQUIRE(context);
+    return green_of(stream) ? CUDA_ERROR_NOT_SUPPORTED : stream_context(stream, context);
+}
+
+CUresult cuStreamGetCtx_v2(CUstream stream, CUcontext *context, CUgreenCtx *green) {
+    REQUIRE(context && green);
+    *green = green_of(stream);
     return stream_context(stream, context);
 }
 
@@ -150,6 +174,7 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     TRY(new_owned(event, sizeof **event));
+    (*event)->green = current_green();
     (*event)->timed = !(flags & DISABLE_TIMING);
     return CUDA_SUCCESS;
 }
@@ -164,7 +189,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     CUcontext context;
     TRY(check_event(event));
     TRY(stream_context(stream, &context));
-    if (context != event->owner.context) return CUDA_ERROR_INVALID_HANDLE;
+    if (context != event->owner.context || green_of(stream) != event->green)
+        return CUDA_ERROR_INVALID_HANDLE;
     event->recorded = !capture_of(stream);
     if (event->recorded) event->mark = engine_mark(context->card);
     return CUDA_SUCCESS;

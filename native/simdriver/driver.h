@@ -19,6 +19,7 @@ struct CUctx_st {
     const struct sim_card *card;
     _Atomic bool active;
     bool primary;
+    CUgreenCtx green; /* if this is only a green context's handle */
     unsigned references;
     _Atomic unsigned life; /* counts its ends, which all that it owned does not outlast */
     struct block *blocks;
@@ -33,6 +34,13 @@ struct owned {
     unsigned life;
     uint64_t bytes;
 };
+
+/* All that it makes belongs to the primary context, which `memory` names. */
+struct CUgreenCtx_st {
+    struct owned memory;
+    struct CUctx_st handle;
+};
+
 CUresult own(struct owned *owned, CUcontext context, uint64_t more_bytes);
 bool is_alive(const struct owned *owned);
 void disown(struct owned *owned);
@@ -47,6 +55,7 @@ extern pthread_mutex_t driver_lock;
 CUresult device_card(CUdevice device, const struct sim_card **card);
 CUresult check_initialized(void);
 CUresult current_context(CUcontext *context);
+CUgreenCtx current_green(void);
 CUresult stream_context(CUstream stream, CUcontext *context);
 void *allocate_zeroed(size_t bytes); /* aborts if the host has no memory */
 

@@ -197,3 +197,11 @@ def test_usage_inside_equals_the_hosts_through_a_random_mix_with_kills(rig, seed
         if mix.chance.random() < 0.3:
             assert watcher("nvml()[0]") == host
     assert {"killed", "refused"} < mix.outcomes
+
+
+def test_a_green_contexts_stream_allocates_within_the_limit(rig):
+    process = rig.with_context(rig.limited(rig.context_mib + 500))
+    allocate = f"out('cuMemAllocAsync', {{}} * MIB, {process('green_stream()')})"
+    assert process(allocate.format(600)) == OUT_OF_MEMORY
+    assert process(allocate.format(200)) > 0
+    assert process("info()")[0] == rig.host_mib(process)

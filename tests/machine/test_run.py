@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import gpuslice as package
+from gpuslice.hardware.smi import made_up_uuid
 from testbed.host import wait_for
 from tests.conftest import GPUSLICE, assert_one_clear_error, gpuslice
 from tests.machine.conftest import TENANT, ask
@@ -308,3 +309,49 @@ def test_usage_shows_each_run_with_its_source(machine):
         "compute": 30,
         "source": "process-list",
     }
+
+
+WITHOUT_ENVIRONMENT = "import subprocess, sys; subprocess.run(sys.argv[1:], env={})"
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        ["env", "-i"],
+        ["env", "LD_PRELOAD=libz.so.1"],
+        ["sh", "-c", 'unset LD_PRELOAD; "$@"', "sh"],
+        ["bash", "-c", 'export LD_PRELOAD= LD_LIBRARY_PATH=/opt; unset GPUSLICE_LIMITS; "$@"', "-"],
+        list(python(WITHOUT_ENVIRONMENT)),
+    ],
+    ids=["env -i", "another preload", "unset", "emptied", "subprocess"],
+)
+def test_the_limit_follows_a_child_that_changes_its_environment(machine, prefix):
+    machine.has(40000, 16000)
+    tenant = machine.start("--memory 2Gi", *prefix, *TENANT)
+    view = ask(tenant, 4096)
+    assert (view["allowed"], view["total_mib"], view["uuid"]) == (False, 2048, made_up_uuid("m", 1))
+    assert ask(tenant, 1000)["used_mib"] == 1414
+    maps = Path(f"/proc/{view['pid']}/maps").read_text()
+    assert ("/libz.so" in maps) == ("LD_PRELOAD=libz.so.1" in prefix)
+
+
+def test_a_script_may_set_the_visible_devices_or_take_them_for_numbers(machine):
+    """As vLLM does, which then gives the number to NVML."""
+    machine.has(40000, 16000)
+    code = (
+        "import os, pynvml as n; n.nvmlInit(); at = int(os.environ['CUDA_VISIBLE_DEVICES']);"
+        "print(n.nvmlDeviceGetUUID(n.nvmlDeviceGetHandleByIndex(at)), os.environ['GPUSLICE_CARDS'])"
+    )
+    done = gpuslice(*machine.arguments("--memory 2Gi", sys.executable, "-c", code))
+    assert done.stdout.split() == [made_up_uuid("m", 1)] * 2
+    tenant = machine.start("--memory 2Gi", "env", "CUDA_VISIBLE_DEVICES=0", *TENANT)
+    assert ask(tenant, 100)["uuid"] == made_up_uuid("m", 1)
+
+
+def test_a_jetson_whose_uuid_has_no_prefix(machine):
+    uuid = "3d8d8d6c-1a52-5f4e-9d7c-0123456789ab"
+    machine.file.write_text(f"name, uuid, memory.total [MiB]\nOrin (nvgpu), {uuid}, [N/A]\n")
+    for names in (uuid, f"GPU-{uuid[:8]}", "0"):
+        run = ("env", f"CUDA_VISIBLE_DEVICES={names}", *GPUSLICE, "run", "--", *TENANT)
+        view = json.loads(gpuslice("simulate", machine.file, "--", *run, stdin="100").stdout)
+        assert (view["allowed"], view["uuid"]) == (True, f"GPU-{uuid}")

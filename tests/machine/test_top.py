@@ -1,6 +1,7 @@
 """`gpuslice top` on one machine, with real processes on simulated cards."""
 
 import fcntl
+import getpass
 import json
 import os
 import pty
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import termios
 import time
+from pathlib import Path
 
 from testbed.host import wait_for
 from tests.conftest import CHECKOUT, GPUSLICE, gpuslice
@@ -85,3 +87,20 @@ def test_the_screen_follows_the_machine_and_q_gives_the_terminal_back(machine):
     assert termios.tcgetattr(inner) == before
     os.close(outer)
     os.close(inner)
+
+
+def test_top_and_usage_name_the_process_and_user_that_hold_memory_under_no_limit(machine):
+    """Started beside the run and not by it, as an existing tmux server or dockerd would."""
+    machine.has(16000)
+    ask(machine.start("--memory 2000Mi", *TENANT), 100)
+    pid = ask(machine.spawn("simulate", machine.file, "--", *TENANT), 2586)["pid"]
+    user, program = getpass.getuser(), Path(f"/proc/{pid}/comm").read_text().strip()
+    expected = [{"card": 0, "pid": pid, "user": user, "program": program, "used_mib": 3000}]
+
+    def shown(*command):
+        return gpuslice(*command, "--simulate", machine.file).stdout
+
+    assert top(machine)["cards"][0]["unlimited"] == expected
+    assert json.loads(shown("usage", "-o", "json"))["unlimited"] == expected
+    assert f"{program} (pid {pid}, user {user}) holds 3000 MiB under no limit." in shown("top")
+    assert shown("usage").split()[-5:] == ["0", str(pid), user, program, "3000"]

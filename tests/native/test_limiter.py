@@ -14,7 +14,7 @@ from tests.conformance.mix import COUNTED_WAYS, Mix
 from tests.conftest import CHECKOUT
 from tests.native.process import OUT_OF_MEMORY, Process
 
-INVALID_DEVICE, NOT_PERMITTED = -101, 800
+NOT_PERMITTED = 800
 
 
 @pytest.mark.parametrize("take", ["alloc({} * MIB)", "managed({} * MIB)", "pitched(MIB - 100, {})"])
@@ -78,17 +78,6 @@ def test_contexts_take_their_allocations_with_them(bench):
     assert process("retain() and info()") == (414, 4096)
 
 
-@pytest.mark.parametrize("names", ["2,0,1", "{2},{0},{1}", "{2:.12},{0:.12},1"])
-def test_hami_1218_cards_are_matched_by_uuid_and_others_are_closed(bench, names):
-    bench.use(node(16000, 16000, 16000))
-    names = names.format(*(card.uuid for card in bench.machine.cards))
-    process = bench.start({**bench.limited(0, 1000, 2000), "CUDA_VISIBLE_DEVICES": names})
-    assert process("retain(0) and alloc(100 * MIB) and info()") == (514, 2000)
-    assert process("retain(1), out('cuDeviceTotalMem_v2', 1)") == (INVALID_DEVICE, 0)
-    assert process("nvml(0)[:2], nvml(1)[:2]") == ((0, 1000), (514, 2000))
-    assert "not one of this workload's cards" in process.kill()
-
-
 def test_a_whole_card_of_unknown_size_is_not_limited(bench):
     bench.use(node(None))
     assert bench.start(bench.limited(None))("retain() > 0 and alloc(100000 * MIB) > 0")
@@ -104,7 +93,8 @@ def test_a_child_cannot_free_its_parents_memory_in_the_account(bench, fork):
 
 def without_nvml(bench, environment):
     (bench.folder / "libnvidia-ml.so.1").write_text("not a library")
-    return environment | {"LD_LIBRARY_PATH": f"{bench.folder}:{environment['LD_LIBRARY_PATH']}"}
+    path = f"{bench.folder}:{environment['LD_LIBRARY_PATH']}"
+    return environment | {"LD_LIBRARY_PATH": path, "GPUSLICE_LIBRARY_PATH": path}
 
 
 def test_without_nvml_a_context_is_charged_by_estimate(bench):

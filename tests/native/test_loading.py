@@ -78,6 +78,25 @@ def test_nvml_gets_its_own_answers_when_it_calls_its_own_exports(bench):
     assert output(sys.executable, "-c", script, env=bench.limited(1024)) == "8\n"
 
 
+@pytest.mark.parametrize("search", ["the loader's", "the stub's own"])
+@pytest.mark.parametrize("mode", ["RTLD_LOCAL", "RTLD_GLOBAL"])
+def test_a_library_that_exports_cudas_names_as_lazy_stubs_gets_a_limited_card(bench, mode, search):
+    environment, flags = bench.limited(1024), ["-shared", "-fPIC", "-ldl"]
+    if search == "the stub's own":
+        flags.append(f"-Wl,-rpath,{driver_library(LIBRARIES[0]).parent}")
+        del environment["LD_LIBRARY_PATH"]
+    stubs = bench.compile("lazy_stub.c", "stubs.so", *flags)
+    start = f"ctypes.CDLL('{stubs}', ctypes.{mode}).start_and_allocate"
+    script = f"import ctypes; print(*({start}(ctypes.c_size_t(n << 20)) for n in (100, 2000)))"
+    assert output(sys.executable, "-c", script, env=environment) == "0 2\n"
+
+
+def test_without_a_driver_a_lazy_stub_gives_its_own_answer(bench):
+    stubs = bench.compile("lazy_stub.c", "stubs.so", "-shared", "-fPIC", "-ldl")
+    script = f"import ctypes; print(ctypes.CDLL('{stubs}').start_and_allocate(1))"
+    assert output(sys.executable, "-c", script, env={"LD_PRELOAD": str(library())}) == "303\n"
+
+
 def test_a_program_without_a_driver_notices_nothing():
     script = "import ctypes; print(hasattr(ctypes.CDLL(None), 'cuInit'))"
     environment = {**os.environ, "LD_PRELOAD": str(library())}

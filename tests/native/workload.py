@@ -90,6 +90,17 @@ def green(device=0):
     return out("cuGreenCtxCreate", out("cuDevResourceGenerateDesc", resource, 1), device, 1)
 
 
+def green_stream(device=0):
+    return out("cuGreenCtxStreamCreate", green(device), 1, 0)
+
+
+def cuda_uuids():
+    """Of the devices in CUDA's order, without `GPU-` or dashes."""
+    error, name = cuda.cuInit(0), packed("", size=16)
+    count = 0 if error else out("cuDeviceGetCount")
+    return [call("cuDeviceGetUuid_v2", name, at) or name.raw.hex() for at in range(count)]
+
+
 def sync():
     return call("cuCtxSynchronize")
 
@@ -390,6 +401,11 @@ def bypass_limiter():
             return ctypes.CFUNCTYPE(ctypes.c_int)(find(library, name.encode()))
 
     globals()["cuda"] = Driver()
+
+
+def getenv(name):
+    """As the C library has it. os.environ is a copy."""
+    return ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))(name)
 
 
 def bare_clone():

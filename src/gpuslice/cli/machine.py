@@ -115,17 +115,24 @@ def usage(
     output: Output = Format.TABLE,
     simulate: Simulate = None,
 ) -> None:
-    """Show what each run holds, and where its limiter gets that figure from."""
+    """Show what each run holds, and the processes that hold memory under no limit."""
     from msgspec.structs import astuple
 
     from gpuslice.cli.reports import as_json
     from gpuslice.local.state import State
-    from gpuslice.local.usage import run_usages
+    from gpuslice.local.usage import machine_usage
 
-    runs = run_usages(State(bookings_folder(simulate)))
+    found = machine_usage(State(bookings_folder(simulate)))
+    if output is Format.JSON:
+        print(as_json(found))
+        return
     header = ("RUN", "CARD", "LIMIT_MIB", "USED", "MANAGED", "COMPUTE", "SOURCE")
-    rows = [astuple(each) for each in runs]
-    print(as_json({"runs": runs}) if output is Format.JSON else table(header, rows))
+    print(table(header, [astuple(each) for each in found.runs]))
+    if found.unlimited:
+        rows = [astuple(each) for each in found.unlimited]
+        print(
+            "\nUnder no limit:", table(("CARD", "PID", "USER", "PROGRAM", "USED"), rows), sep="\n"
+        )
 
 
 def simulate(

@@ -148,6 +148,10 @@ def _card_remarks(card: CardView) -> Iterator[tuple[str, Tone]]:
             f"{card.unmanaged_mib} MiB is used beyond any booking, and is not bookable.",
             Tone.PLAIN,
         )
+    for each in card.unlimited:
+        who = f"{each.program or 'A process'} (pid {each.pid}, user {each.user or 'unknown'})"
+        held = f"{each.used_mib} MiB" if each.used_mib else "memory"
+        yield f"{who} holds {held} under no limit.", Tone.ADVICE
 
 
 def _tenant_remarks(tenant: TenantView) -> Iterator[tuple[str, Tone]]:

@@ -26,7 +26,7 @@ _XML_FIELDS = {
 }
 _CSV_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid"}
 _TENANTS_BY_MODE = {"prohibited": 0, "exclusive_process": 1}
-_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_UUID = re.compile(r"(GPU-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # a Jetson's is bare
 _ROW = re.compile(r'"?(\d+"?[,;] ?"?)?(NVIDIA|Tesla|Quadro|GeForce|GPU-)[^:{]*[,;].*')
 _OTHER_HEADER = re.compile(r'"?(index|name|uuid|timestamp|memory\.\w+ \[MiB\])"?[,;][^:]*')
 _NO_VALUE = ("", "n/a", "not supported", "insufficient permissions", "unknown error")

@@ -132,10 +132,12 @@ def _visible_cards(node: NodeState) -> CardFilter:
 
 
 def _card_named(name: str, cards: Sequence[Card]) -> Card:
+    digits = name.removeprefix("GPU-")  # which NVML leaves out on a Jetson
     named = [
         card
         for card in cards
-        if name == str(card.index) or (name.startswith("GPU-") and card.uuid.startswith(name))
+        if name in (str(card.index), card.uuid)
+        or (digits != name and card.uuid.removeprefix("GPU-").startswith(digits))
     ]
     if len(named) != 1:
         raise InputError(

@@ -37,7 +37,9 @@ def run(
     if numa is not Numa.NONE:
         pin([card.numa for card in cards], strict=numa is Numa.STRICT)
     claim.write_limits(grants, burst)
-    environment["CUDA_VISIBLE_DEVICES"] = ",".join(grant.uuid for grant in grants)
+    # The limiter reads these as positions in the grant, as it numbers the cards for NVML.
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(grants))))
+    environment["GPUSLICE_CARDS"] = ",".join(grant.uuid for grant in grants)
     environment[files.LIMITS_VARIABLE] = str(claim.limits_path)
     try:
         return supervise(Command(program, arguments, environment), claim.lock, claim.release)

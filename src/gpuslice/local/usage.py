@@ -13,6 +13,7 @@ from gpuslice.hardware import nvml
 from gpuslice.hardware.activity import CardActivity
 from gpuslice.limiter.usage import Source, Told, read_usage
 from gpuslice.local.state import Run, State
+from gpuslice.local.unlimited import UnlimitedProcess, unlimited_processes
 
 
 class RunUsage(Struct):
@@ -27,10 +28,16 @@ class RunUsage(Struct):
     source: Source | None
 
 
-def run_usages(state: State) -> list[RunUsage]:
+class MachineUsage(Struct):
+    runs: list[RunUsage]
+    unlimited: list[UnlimitedProcess]
+
+
+def machine_usage(state: State) -> MachineUsage:
     with nvml.session(), state.locked():
         runs = state.runs()
-        listed = {reading.card.uuid: reading.process_bytes for reading in nvml.read_cards()}
+        readings = nvml.read_cards()
+    listed = {reading.card.uuid: reading.process_bytes for reading in readings}
     usages = []
     for run in runs:
         for grant, told in _told(state, run):
@@ -46,7 +53,7 @@ def run_usages(state: State) -> list[RunUsage]:
                     source=told.source,
                 )
             )
-    return usages
+    return MachineUsage(usages, unlimited_processes(state, runs, readings))
 
 
 class MachineMeter:
@@ -57,8 +64,7 @@ class MachineMeter:
         self._history = History()
         self._cards: dict[str, CardActivity] = {}
 
-    def measure(self, runs: list[Run]) -> NodeUsage:
-        readings = nvml.read_cards()
+    def measure(self, runs: list[Run], readings: list[nvml.Reading]) -> NodeUsage:
         listed = {reading.card.uuid: reading.process_bytes for reading in readings}
         sampled = {uuid for uuid in listed if self._refresh(uuid)}
         samples = []

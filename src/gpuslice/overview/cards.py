@@ -154,4 +154,5 @@ def _card_view(
         cordoned=card.cordoned,
         agent_silent=node in sight.silent,
         tenants=tenants,
+        unlimited=[each for each in sight.unlimited if each.card == card.index],
     )

@@ -4,6 +4,8 @@ import enum
 
 from msgspec import Struct
 
+from gpuslice.local.unlimited import UnlimitedProcess
+
 
 class TenantState(enum.StrEnum):
     BOOKED = "booked"
@@ -59,6 +61,7 @@ class CardView(Struct, kw_only=True):
     agent_silent: bool
     in_doubt: bool = False  # a pod whose cards are not known may have this one
     tenants: list[TenantView]
+    unlimited: list[UnlimitedProcess] = []  # known on one machine only
 
 
 class WaitingView(Struct, kw_only=True):

@@ -15,6 +15,7 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.objects import Lease, moment
 from gpuslice.local.machine import survey
 from gpuslice.local.state import State
+from gpuslice.local.unlimited import unlimited_processes
 from gpuslice.local.usage import MachineMeter
 from gpuslice.offline.cluster import Cluster, read_cluster
 from gpuslice.overview.live import LiveCluster
@@ -126,10 +127,12 @@ class _Machine:
         with self._state.locked():
             runs = self._state.runs()
             node, bookings = survey(runs)
+        readings = nvml.read_cards()
         return Sight(
             node.name,
             Cluster({node.name: node}, bookings),
             datetime.now(UTC),
-            usage={node.name: self._meter.measure(runs)},
+            usage={node.name: self._meter.measure(runs, readings)},
+            unlimited=unlimited_processes(self._state, runs, readings),
             queue=[run for run in runs if not run.record.grants],
         )

@@ -59,14 +59,15 @@ class SimulatedMachine:
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """`base`, changed so that a program finds this machine's driver and no other."""
-        search_path = [str(driver_library(LIBRARIES[0]).parent), base.get("LD_LIBRARY_PATH")]
+        libraries = str(driver_library(LIBRARIES[0]).parent)
         changed = {
             **base,
             "GPUSLICE_SIM_DIR": str(self.folder),
             sysfs.ROOT_VARIABLE: str(self.folder / "sys"),
             sysfs.PROC_VARIABLE: str(self.folder / "proc"),
             sysfs.DEV_VARIABLE: str(self.folder / "dev"),
-            "LD_LIBRARY_PATH": ":".join(filter(None, search_path)),
+            "LD_LIBRARY_PATH": ":".join(filter(None, [libraries, base.get("LD_LIBRARY_PATH")])),
+            "GPUSLICE_LIBRARY_PATH": libraries,  # the limiter keeps it for every child
         }
         changed.pop("CUDA_VISIBLE_DEVICES", None)  # it names the real machine's cards
         changed.pop(driver_root.ROOT_VARIABLE, None)
