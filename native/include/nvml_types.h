@@ -60,6 +60,24 @@ typedef struct {
     unsigned smUtil, memUtil, encUtil, decUtil;
 } nvmlProcessUtilizationSample_t;
 
+typedef enum {
+    NVML_GPU_UTILIZATION_SAMPLES = 1,
+} nvmlSamplingType_t;
+
+typedef enum {
+    NVML_VALUE_TYPE_UNSIGNED_INT = 1,
+} nvmlValueType_t;
+
+typedef union {
+    unsigned uiVal;
+    unsigned long long ullVal;
+} nvmlValue_t;
+
+typedef struct {
+    unsigned long long timeStamp;
+    nvmlValue_t sampleValue;
+} nvmlSample_t;
+
 typedef struct {
     const char *nameSpace;
     unsigned long long softLimit, hardLimit;

@@ -3,8 +3,7 @@
 #include "process.h"
 #include "usage_file.h"
 
-/* How far back unused time can be drawn on. It must cover the delay of NVML's samples, or refunds
- * would be lost, and it lets short bursts run at full speed. */
+/* How far back unused time can be drawn on. It lets short bursts run at full speed. */
 #define MOST_CREDIT SECOND
 
 struct idleness {
@@ -19,8 +18,10 @@ int64_t budget_paid_until(int card) {
     return shared->paid_until;
 }
 
-void budget_charge(int card, int64_t card_time) {
-    if (!card_time) return;
+void budget_charge(int card, int64_t elapsed) {
+    if (!elapsed) return;
+    float part = usage->times[card].part;
+    int64_t card_time = part > 0 && part < 2 ? (int64_t)((double)elapsed * part) : elapsed;
     struct shared_card *shared = &usage->cards[card];
     int64_t cost = own()->idle[card] ? card_time : card_time * 100 / limits()->cards[card].share;
     int64_t now = steady_time(), earliest = now - MOST_CREDIT, before = shared->paid_until;

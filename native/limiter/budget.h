@@ -8,8 +8,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Negative time is a refund. */
-void budget_charge(int card, int64_t card_time);
+/* Charges the workload's own part of a time that events show. Negative time is a refund. */
+void budget_charge(int card, int64_t elapsed);
 
 int64_t budget_paid_until(int card);
 

@@ -130,7 +130,7 @@
     X(nvmlDeviceGetHandleByUUID)                                                                   \
     X(nvmlDeviceGetMemoryLimits_v1)                                                                \
     X(nvmlDeviceGetProcessUtilization)                                                             \
+    X(nvmlDeviceGetSamples)                                                                        \
     X(nvmlDeviceGetUUID)                                                                           \
-    X(nvmlDeviceGetUtilizationRates)                                                               \
     X(nvmlInit_v2)                                                                                 \
     X(nvmlSystemGetDriverVersion)

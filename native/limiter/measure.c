@@ -48,14 +48,18 @@ static nvmlDevice_t device_of(int card) {
     return device;
 }
 
-enum list { COMPUTING, DRAWING, SAMPLES };
+enum list { COMPUTING, DRAWING, SAMPLES, CARD_SAMPLES };
 
 static nvmlReturn_t ask(nvmlDevice_t device, enum list kind, uint64_t since, void *list,
                         unsigned *count) {
     if (kind == COMPUTING)
         return NVML(nvmlDeviceGetComputeRunningProcesses_v2, device, count, list);
     if (kind == DRAWING) return NVML(nvmlDeviceGetGraphicsRunningProcesses_v2, device, count, list);
-    nvmlReturn_t result = NVML(nvmlDeviceGetProcessUtilization, device, list, count, since);
+    nvmlValueType_t type;
+    nvmlReturn_t result = kind == SAMPLES
+                              ? NVML(nvmlDeviceGetProcessUtilization, device, list, count, since)
+                              : NVML(nvmlDeviceGetSamples, device, NVML_GPU_UTILIZATION_SAMPLES,
+                                     since, &type, count, list);
     if (result != NVML_ERROR_NOT_FOUND) return result;
     *count = 0;
     return NVML_SUCCESS;
@@ -63,7 +67,7 @@ static nvmlReturn_t ask(nvmlDevice_t device, enum list kind, uint64_t since, voi
 
 /* A list may grow between asking for its size and reading it. */
 static void *fetch(int card, enum list kind, uint64_t since, size_t size, unsigned *count) {
-    bool our_pids = own()->host_pids ||
+    bool our_pids = own()->host_pids || kind == CARD_SAMPLES ||
                     own()->driver >= (kind == SAMPLES ? FIRST_WITH_CARD_TIME : FIRST_WITH_MEMORY);
     for (unsigned room = 128; our_pids && device_of(card) && room <= 1 << 16; room *= 4) {
         void *list = calloc(*count = room, size);
@@ -92,13 +96,8 @@ nvmlProcessUtilizationSample_t *measure_card_time(int card, uint64_t since, unsi
     return fetch(card, SAMPLES, since, sizeof(nvmlProcessUtilizationSample_t), count);
 }
 
-bool measure_utilisation(int card, unsigned *percent) {
-    nvmlUtilization_t rates;
-    nvmlDevice_t device = device_of(card);
-    if (!device || NVML(nvmlDeviceGetUtilizationRates, device, &rates) != NVML_SUCCESS)
-        return false;
-    *percent = rates.gpu;
-    return true;
+nvmlSample_t *measure_card_samples(int card, uint64_t since, unsigned *count) {
+    return fetch(card, CARD_SAMPLES, since, sizeof(nvmlSample_t), count);
 }
 
 /* The text starts with a line break, so that each of its lines does. A pid of 0 is ours. */

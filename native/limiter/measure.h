@@ -17,10 +17,11 @@ nvmlProcessInfo_t *measure_graphics_processes(int card, unsigned *count);
 nvmlProcessUtilizationSample_t *measure_card_time(int card, uint64_t since_microseconds,
                                                   unsigned *count);
 
-/* False unless the agent has given this container's cgroup its limit. */
-bool measure_cgroup(int card, uint64_t *bytes);
+/* Of the whole card. They name no process. */
+nvmlSample_t *measure_card_samples(int card, uint64_t since_microseconds, unsigned *count);
 
-bool measure_utilisation(int card, unsigned *percent);
+/* False unless the driver holds this container, and no other, to its limit. */
+bool measure_cgroup(int card, uint64_t *bytes);
 
 /* Whether a process is in our container. A pod's containers may share their pids. */
 bool is_in_container(pid_t pid);

@@ -9,10 +9,15 @@
 #include "limits_file.h"
 
 #define MOST_READINGS 2048
+#define EVERY_PROCESS 0 /* as a pid, for the whole card */
 
 struct process_reading {
     uint64_t card, pid; /* the pid in the container */
-    uint64_t bytes, busy_nanoseconds;
+    union {
+        uint64_t bytes;
+        uint64_t rivals; /* of EVERY_PROCESS: those outside the container that were lately busy */
+    };
+    uint64_t busy_nanoseconds;
 };
 
 struct readings {

@@ -5,6 +5,7 @@
 #include "process.h"
 
 #define LOOK_INTERVAL (100 * MILLISECOND)
+#define SAMPLE_INTERVAL (SECOND / 6)
 #define LONGEST_NAP (10 * MILLISECOND)
 /* Short kernels go in batches, since a sleep before each would cost more than they do. */
 #define SHORTEST_WAIT (2 * MILLISECOND)
@@ -18,21 +19,17 @@ struct looks {
     struct {
         int64_t at;
         bool bursting;
-        struct card_time last;
     } cards[MOST_CARDS];
 };
 OWN_STATE(struct looks, own)
 
-/* Swaps provisional charges for real ones. Without a sample the provisional ones stand. */
 static void look_if_due(int card, int64_t now) {
     if (now - own()->cards[card].at < LOOK_INTERVAL) return;
     own()->cards[card].at = now;
     timing_collect(card);
-    struct card_news news = card_time_look(card, &own()->cards[card].last);
-    if (news.restarted) timing_take_provisional(card);
-    if (news.busy) budget_charge(card, news.busy - timing_take_provisional(card));
-    own()->cards[card].bursting = news.others_idle;
-    budget_set_idle(card, news.others_idle, timing_busy_until(card));
+    card_time_report(card, timing_take_done(card));
+    own()->cards[card].bursting = limits()->burst && card_time_others_idle(card);
+    budget_set_idle(card, own()->cards[card].bursting, timing_busy_until(card));
 }
 
 static int64_t nap(int card, int64_t nanoseconds) {
@@ -54,15 +51,23 @@ static void wait_to_know(int card, const void *kernel) {
     }
 }
 
+/* An even pace could fall in step with NVML's samples, which would then always or never find us.
+ * The budget does not count this, so the next launch waits that much less. */
+static int64_t out_of_step(int card, int64_t wait) {
+    int64_t most = 2 * wait < SAMPLE_INTERVAL ? 2 * wait : SAMPLE_INTERVAL;
+    return (int64_t)(timing_chance(card) * (uint64_t)most >> 24);
+}
+
 /* Only for the debt that it found: a kernel that never ends adds to it faster than it is paid. */
 static void wait_for_budget(int card) {
     int64_t now = steady_time();
     look_if_due(card, now);
     int64_t until = budget_paid_until(card);
     if (until - now < SHORTEST_WAIT) return;
-    while (now < until) {
+    int64_t more = out_of_step(card, until - now);
+    for (until += more; now < until;) {
         now = nap(card, until - now);
-        int64_t after_refunds = budget_paid_until(card);
+        int64_t after_refunds = budget_paid_until(card) + more;
         if (after_refunds < until) until = after_refunds;
     }
 }

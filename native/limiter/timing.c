@@ -10,13 +10,15 @@
 #define MOST_TIMINGS 128
 #define ALWAYS_TIMED_FROM (MILLISECOND / 5)
 #define FIRST_TIMINGS 4
+#define SLOW_CALL MILLISECOND
 #define SHORT_KERNELS_PER_TIMING 32
 
 struct kernel {
     uint64_t key;
-    int64_t duration, longest; /* the longest fades */
-    uint32_t timings;
-    bool launched;
+    int64_t duration;
+    float shortest, longest; /* the longest fades */
+    uint16_t timings;
+    bool launched, was_slow;
 };
 FITS_TABLE(struct kernel);
 
@@ -24,8 +26,9 @@ struct timing {
     CUcontext context; /* of the events, which are kept for the next timing */
     CUevent start, end;
     const void *kernel; /* NULL if the result is of no use */
-    int64_t charged;
-    bool launching, drop_events;
+    int64_t charged, began;
+    int64_t on_host; /* of the time between the events, the card may have waited this long for us */
+    bool guessed, launching, drop_events;
 };
 
 struct card_timings {
@@ -34,7 +37,8 @@ struct card_timings {
     struct timing timings[MOST_TIMINGS];
     unsigned oldest, next;
     uint64_t chance;
-    int64_t provisional, busy_until;
+    struct kernel_times unreported;
+    int64_t busy_until;
 };
 
 struct timings {
@@ -45,10 +49,10 @@ OWN_STATE(struct timings, own)
 void timing_lock(int card) { pthread_mutex_lock(&own()->cards[card].lock); }
 void timing_unlock(int card) { pthread_mutex_unlock(&own()->cards[card].lock); }
 
-static void charge(int card, int64_t card_time) {
-    own()->cards[card].provisional += card_time;
-    own()->cards[card].busy_until += card_time;
-    budget_charge(card, card_time);
+static void charge(int card, int64_t elapsed) {
+    own()->cards[card].unreported.elapsed += elapsed;
+    own()->cards[card].busy_until += elapsed;
+    budget_charge(card, elapsed);
 }
 
 static struct kernel *known(int card, const void *kernel) {
@@ -64,13 +68,13 @@ static void learn(struct kernel *kernel, int64_t duration) {
 
 bool timing_awaits_first(int card, const void *handle) {
     struct kernel *kernel = known(card, handle);
-    return kernel && kernel->launched && !kernel->timings &&
+    return kernel && kernel->launched && !kernel->shortest && kernel->timings < FIRST_TIMINGS &&
            own()->cards[card].oldest != own()->cards[card].next;
 }
 
-void timing_assume(int card, const void *handle, int64_t duration) {
+void timing_assume(int card, const void *handle, int64_t longer_by) {
     struct kernel *kernel = known(card, handle);
-    if (kernel) learn(kernel, duration);
+    if (kernel) learn(kernel, kernel->duration + longer_by);
 }
 
 static void destroy_events(struct timing *timing) {
@@ -90,6 +94,20 @@ static bool make_events(struct timing *timing, CUcontext context) {
     return made;
 }
 
+static void settle(int card, const struct timing *timing, int64_t elapsed) {
+    struct kernel *kernel = known(card, timing->kernel);
+    if (timing->on_host) {
+        if (elapsed - timing->on_host > timing->charged)
+            charge(card, elapsed - timing->on_host - timing->charged);
+        return;
+    }
+    charge(card, elapsed - timing->charged);
+    if (timing->guessed) own()->cards[card].unreported.shortest += elapsed - timing->charged;
+    if (!kernel) return;
+    learn(kernel, elapsed);
+    if (!kernel->shortest || elapsed < kernel->shortest) kernel->shortest = elapsed ? elapsed : 1;
+}
+
 void timing_collect(int card) {
     struct card_timings *all = &own()->cards[card];
     if (all->oldest == all->next) return;
@@ -104,9 +122,7 @@ void timing_collect(int card) {
         if (result || CUDA(cuEventElapsedTime, &milliseconds, timing->start, timing->end) ||
             milliseconds < 0)
             continue;
-        int64_t duration = (int64_t)(milliseconds * MILLISECOND);
-        charge(card, duration - timing->charged);
-        timing_assume(card, timing->kernel, duration);
+        settle(card, timing, (int64_t)(milliseconds * MILLISECOND));
     }
     restore_capture_mode(mode);
     /* Only short kernels can be left, whatever their estimates have added up to. */
@@ -114,11 +130,15 @@ void timing_collect(int card) {
     if (all->oldest == all->next && all->busy_until > latest) all->busy_until = latest;
 }
 
+uint64_t timing_chance(int card) {
+    uint64_t *chance = &own()->cards[card].chance;
+    return (*chance = *chance * 6364136223846793005ull + 1442695040888963407ull) >> 40;
+}
+
 /* By chance, so that it cannot fall in step with the program's loop. */
-static bool is_due(struct card_timings *all, const struct kernel *kernel) {
-    all->chance = all->chance * 6364136223846793005ull + 1442695040888963407ull;
+static bool is_due(int card, const struct kernel *kernel) {
     return kernel->timings < FIRST_TIMINGS || kernel->longest >= ALWAYS_TIMED_FROM ||
-           (all->chance >> 40) % SHORT_KERNELS_PER_TIMING == 0;
+           timing_chance(card) % SHORT_KERNELS_PER_TIMING == 0;
 }
 
 /* A program that launches once and exits would otherwise never pay. */
@@ -136,11 +156,12 @@ struct timing *timing_begin(const struct place *place, const void *handle, CUstr
     struct card_timings *all = &own()->cards[place->card];
     struct kernel *kernel = table_put(&all->kernels, (uintptr_t)handle);
     if (!kernel) return NULL;
-    bool due = is_due(all, kernel);
+    bool due = is_due(place->card, kernel);
     if (due) timing_collect(place->card);
     int64_t now = steady_time();
     if (all->busy_until < now) all->busy_until = now;
     charge(place->card, kernel->duration);
+    all->unreported.shortest += kernel->shortest ? (int64_t)kernel->shortest : kernel->duration;
 
     struct timing *timing = &all->timings[all->next % MOST_TIMINGS];
     if (!due || all->next - all->oldest == MOST_TIMINGS || !make_events(timing, place->context) ||
@@ -149,13 +170,31 @@ struct timing *timing_begin(const struct place *place, const void *handle, CUstr
     all->next++;
     timing->kernel = handle;
     timing->charged = kernel->duration;
+    timing->guessed = !kernel->shortest;
+    timing->began = now;
     timing->launching = kernel->launched = true;
     return timing;
 }
 
+/* A launch may load or compile its kernel while the card, past the first event, waits. Launches that
+ * are slow every time wait for their kernels, as with CUDA_LAUNCH_BLOCKING, and that is card time. */
+static int64_t time_on_host(int card, const struct timing *timing, int64_t call) {
+    struct kernel *kernel = known(card, timing->kernel);
+    if (!kernel) return 0;
+    bool is_new = call > SLOW_CALL && !kernel->was_slow;
+    kernel->was_slow = call > SLOW_CALL;
+    if (!is_new) return 0;
+    CUstreamCaptureMode mode = allow_during_capture();
+    bool waited = CUDA(cuEventQuery, timing->start) == CUDA_SUCCESS;
+    restore_capture_mode(mode);
+    return waited ? call : 0;
+}
+
 void timing_end(int card, struct timing *timing, CUstream stream, bool launched) {
     bool recorded = launched && CUDA(cuEventRecord, timing->end, stream) == CUDA_SUCCESS;
+    int64_t call = steady_time() - timing->began;
     timing_lock(card);
+    timing->on_host = recorded ? time_on_host(card, timing, call) : 0;
     if (!launched) charge(card, -timing->charged);
     if (!recorded) timing->kernel = NULL;
     timing->launching = false;
@@ -193,11 +232,11 @@ int64_t timing_busy_until(int card) {
     return own()->cards[card].busy_until > now ? own()->cards[card].busy_until : now;
 }
 
-int64_t timing_take_provisional(int card) {
-    struct card_timings *all = &own()->cards[card];
-    int64_t to_come = timing_busy_until(card) - steady_time();
-    if (to_come > all->provisional) to_come = all->provisional;
-    int64_t done = all->provisional - (to_come > 0 ? to_come : 0);
-    all->provisional -= done;
-    return done;
+struct kernel_times timing_take_done(int card) {
+    struct kernel_times *unreported = &own()->cards[card].unreported, done = *unreported;
+    int64_t now = steady_time(), to_come = timing_busy_until(card) - now;
+    if (to_come >= done.elapsed) return (struct kernel_times){0};
+    unreported->shortest = (int64_t)((double)done.shortest * (double)to_come / (double)done.elapsed);
+    unreported->elapsed = to_come;
+    return (struct kernel_times){done.elapsed - to_come, done.shortest - unreported->shortest};
 }

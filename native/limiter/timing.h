@@ -2,8 +2,8 @@
  *
  * Each launch is charged in advance at its kernel's last duration, so that a program cannot queue
  * more than it has paid for. Long kernels are timed each time, short ones now and then, and the
- * difference is charged afterwards. Events also count other tenants' turns on the card, so these
- * charges are provisional: throttle.c replaces them when NVML's samples arrive. */
+ * difference is charged afterwards. Events also count other tenants' turns on the card, which
+ * turns.c takes off. */
 #pragma once
 
 #include "devices.h"
@@ -20,14 +20,18 @@ void timing_unlock(int card);
 
 /* The rest need the lock. */
 
-/* Whether the kernel has been launched and nothing is known of it yet. */
+/* Whether the kernel's first run is still under way. That is so for its first few launches only. */
 bool timing_awaits_first(int card, const void *kernel);
-void timing_assume(int card, const void *kernel, int64_t duration);
+void timing_assume(int card, const void *kernel, int64_t longer_by);
 
 /* Charges for a launch. Unless it returns NULL, timing_end must follow the launch. */
 struct timing *timing_begin(const struct place *place, const void *kernel, CUstream stream);
 void timing_collect(int card);
 
-/* Returns the provisional charges for work that has been done, and forgets them. */
-int64_t timing_take_provisional(int card);
+/* Of the kernels that have run since the last call: what they took, and would have taken at best. */
+struct kernel_times {
+    int64_t elapsed, shortest;
+};
+struct kernel_times timing_take_done(int card);
 int64_t timing_busy_until(int card);
+uint64_t timing_chance(int card); /* 24 bits */

@@ -11,6 +11,7 @@
 #include <sys/types.h>
 
 #include "limits_file.h"
+#include "turns.h"
 
 #define SLOT_COUNT 1024
 
@@ -46,6 +47,21 @@ struct shared_card {
     _Alignas(64) _Atomic int64_t paid_until, paid_at; /* budget.c */
 };
 
+/* As the agent has added them up. */
+struct busy_totals {
+    uint64_t ours, all, rivals;
+};
+
+/* What card_time.c knows of the workload's time on one card. */
+struct shared_time {
+    _Alignas(64) _Atomic float part; /* of what events show, to be charged; 0 at first */
+    _Atomic int64_t elapsed, shortest, reported_until, looked_at;
+    int64_t weighed_until;
+    uint64_t by_agent;
+    struct busy_totals totals;
+    struct turns turns;
+};
+
 /* All zeros is a valid empty file. Slot n's lock is on byte n. */
 struct usage {
     _Atomic uint64_t version;
@@ -55,6 +71,7 @@ struct usage {
     _Alignas(256) struct counts counts[SLOT_COUNT];
     struct shared_card cards[MOST_CARDS];
     struct tab tabs[MOST_CARDS][SLOT_COUNT];
+    struct shared_time times[MOST_CARDS];
 };
 
 extern struct usage *usage;

@@ -7,6 +7,7 @@
 #include "mig.h"
 
 pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
+bool launches_block;
 
 static const struct sim_card *devices[SIM_MOST_CARDS];
 static int device_count;
@@ -77,6 +78,7 @@ static void disable_in_child(void) { forked = true; }
 static void initialize(void) {
     const struct sim_machine *machine = sim_machine();
     if (machine) choose_devices(machine, getenv("CUDA_VISIBLE_DEVICES"));
+    launches_block = strcmp(getenv("CUDA_LAUNCH_BLOCKING") ?: "", "1") == 0;
     pthread_atfork(NULL, NULL, disable_in_child);
     initialized = device_count > 0;
 }

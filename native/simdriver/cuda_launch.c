@@ -25,8 +25,10 @@ static CUresult launch(CUfunction function, CUstream stream, void **parameters) 
     uint64_t nanoseconds = 0;
     TRY(stream_context(stream, &context));
     TRY(LOCKED(prepare_kernel(function, context, parameters, &nanoseconds)));
-    if (!capture_of(stream)) return submit(context, nanoseconds);
-    return LOCKED((add_kernel_node(capture_of(stream), nanoseconds), CUDA_SUCCESS));
+    if (capture_of(stream))
+        return LOCKED((add_kernel_node(capture_of(stream), nanoseconds), CUDA_SUCCESS));
+    TRY(submit(context, nanoseconds));
+    return launches_block ? cuStreamSynchronize(stream) : CUDA_SUCCESS;
 }
 
 #define SHAPE grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes

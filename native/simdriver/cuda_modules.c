@@ -23,7 +23,7 @@ struct CUmod_st {
 struct CUfunc_st {
     CUmodule module;
     char *name;
-    bool timed;
+    bool timed, launched;
     uint64_t local_bytes;
     struct owned code[MOST_CONTEXTS];
     CUfunction next;
@@ -125,6 +125,8 @@ CUresult prepare_kernel(CUfunction function, CUcontext context, void **parameter
                         uint64_t *nanoseconds) {
     TRY(load_function(function, context));
     REQUIRE(parameters || !function->timed);
+    if (!function->launched) sim_sleep(sim_machine()->first_launch_ns); /* as in JIT compiling */
+    function->launched = true;
     *nanoseconds = function->timed ? *(uint64_t *)parameters[0] : 0;
     uint64_t local = function->local_bytes * RESIDENT_THREADS;
     return local > context->local_memory ? resize(context, &context->local_memory, local)

@@ -51,6 +51,8 @@ CUresult resize(CUcontext context, uint64_t *area, uint64_t bytes);
 /* Guards every context and allocation of the process. */
 extern pthread_mutex_t driver_lock;
 
+extern bool launches_block; /* CUDA_LAUNCH_BLOCKING=1 */
+
 /* These need no lock. */
 CUresult device_card(CUdevice device, const struct sim_card **card);
 CUresult check_initialized(void);

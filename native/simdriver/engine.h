@@ -6,20 +6,29 @@
 #include "machine.h"
 
 #define SAMPLE_NS (1000000000ull / 6)
-#define KEPT_SAMPLES 64
+#define KEPT_SAMPLES 72
 #define MOST_QUEUES 64
 #define KEPT_MARKS 1024
+
+/* As the real one: the whole engine's busy share, and whoever was on it at the period's end. */
+struct sample {
+    uint64_t microseconds;
+    unsigned percent;
+    int owner; /* a row plus one, or 0 */
+};
 
 struct engine {
     _Atomic int holder; /* the row, plus one, of the process that has it locked */
     int queues_used;
     uint64_t clock;
-    uint64_t busy[KEPT_SAMPLES];
+    uint64_t busy;  /* in the period that is under way */
+    uint64_t draws;
+    int last_owner; /* a row plus one */
+    struct sample samples[KEPT_SAMPLES];
     struct queue {
         _Atomic int owner; /* a row plus one */
         uint64_t submitted, done;
         uint64_t marks_set, marks_reached;
-        uint64_t busy[KEPT_SAMPLES];
         struct {
             uint64_t position, time;
         } marks[KEPT_MARKS];
@@ -40,8 +49,8 @@ struct mark engine_mark(const struct sim_card *card);
 /* The least time until the mark is reached, or 0 once it has been. */
 uint64_t engine_time_to(const struct sim_card *card, struct mark *mark);
 
-/* Percent of the whole sample periods that ended after `since`, at least the last one. A row of -1
- * is the whole card. `end` is when the last of them ended. */
-unsigned engine_utilisation(const struct sim_card *card, int row, uint64_t since, uint64_t *end);
+/* The samples that were taken after `since`, in microseconds, and oldest first. Returns how many. */
+unsigned engine_samples(const struct sim_card *card, uint64_t since,
+                        struct sample found[KEPT_SAMPLES]);
 
 void engines_forget(int row);

@@ -43,12 +43,12 @@ static void read_details(FILE *file, struct sim_card *card) {
 static bool read_cards(const char *path) {
     FILE *file = fopen(path, "re");
     if (!file) return false;
-    unsigned long long context_mib, context_ms, reserved, preused;
+    unsigned long long context_mib, context_ms, first_launch_ms, reserved, preused;
     long long total;
-    int mig;
+    int mig, idle_keeps_owner;
     bool readable =
-        fscanf(file, "gpuslice-sim 3 driver %31s context %llu %llu", machine.driver, &context_mib,
-               &context_ms) == 3 &&
+        fscanf(file, "gpuslice-sim 4 driver %31s context %llu %llu kernels %llu %d", machine.driver,
+               &context_mib, &context_ms, &first_launch_ms, &idle_keeps_owner) == 5 &&
         sscanf(machine.driver, "%d.%d", &machine.driver_major, &machine.driver_minor) >= 1;
     machine.in_container = is_handed_over("");
     for (int number = 0; readable && number < SIM_MOST_CARDS; number++) {
@@ -71,6 +71,8 @@ static bool read_cards(const char *path) {
     if (!readable) return false;
     machine.context_bytes = context_mib * SIM_MIB;
     machine.context_ns = context_ms * 1000000;
+    machine.first_launch_ns = first_launch_ms * 1000000;
+    machine.idle_keeps_owner = idle_keeps_owner;
     return true;
 }
 

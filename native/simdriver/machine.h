@@ -50,7 +50,8 @@ struct sim_card {
 };
 
 struct sim_machine {
-    uint64_t context_bytes, context_ns;
+    uint64_t context_bytes, context_ns, first_launch_ns;
+    bool idle_keeps_owner; /* in a sample; which the real driver does is not known */
     char driver[32];
     const char *folder;
     int driver_major, driver_minor;

@@ -1,4 +1,3 @@
-#include <string.h>
 #include <time.h>
 
 #include "state.h"
@@ -28,7 +27,24 @@ static void run_queue(struct queue *queue, uint64_t start, uint64_t work, unsign
         mark->time = start + (mark->position - queue->done) * sharers;
     }
     queue->done += work;
-    queue->busy[start / SAMPLE_NS % KEPT_SAMPLES] += work;
+}
+
+/* Whose turn an instant falls in is chance, since turns are short and not in step with samples.
+ * The draws are seeded by the card's number, and made among the processes in order of arrival. */
+static int owner_now(struct engine *engine) {
+    int busy[MOST_QUEUES], count = 0;
+    for (const struct queue *each = engine->queues; each < engine->queues + engine->queues_used;
+         each++) {
+        if (!has_work(each)) continue;
+        int place = count++;
+        for (; place && busy[place - 1] > each->owner; place--) busy[place] = busy[place - 1];
+        busy[place] = each->owner;
+    }
+    if (!count) return sim_machine()->idle_keeps_owner ? engine->last_owner : 0;
+    engine->draws += count > 1;
+    uint64_t chance = engine->draws * SIM_MOST_CARDS + (uint64_t)(engine - state->engines);
+    for (int round = 0; round < 3; round++) chance = (chance ^ chance >> 31) * 0x9e3779b97f4a7c15ull;
+    return busy[(chance >> 32) % (uint64_t)count];
 }
 
 /* Runs until `until`, the end of the sample period or the end of a queue, whichever is first. */
@@ -45,17 +61,20 @@ static void run_step(struct engine *engine, uint64_t until) {
     if (sharers) {
         step = least(step, shortest * sharers);
         for (int at = 0; at < engine->queues_used; at++)
-            if (has_work(&engine->queues[at]))
+            if (has_work(&engine->queues[at])) {
                 run_queue(&engine->queues[at], start, step / sharers, sharers);
-        engine->busy[sample % KEPT_SAMPLES] += step;
+                engine->last_owner = engine->queues[at].owner;
+            }
+        engine->busy += step;
     } else if (until - start > 2 * KEPT_SAMPLES * SAMPLE_NS) {
         step = until - start - (KEPT_SAMPLES + 1) * SAMPLE_NS;
     }
     engine->clock += step;
     if (engine->clock / SAMPLE_NS == sample) return;
-    uint64_t next = engine->clock / SAMPLE_NS % KEPT_SAMPLES;
-    engine->busy[next] = 0;
-    for (int at = 0; at < engine->queues_used; at++) engine->queues[at].busy[next] = 0;
+    engine->samples[sample % KEPT_SAMPLES] = (struct sample){
+        (sample + 1) * SAMPLE_NS / 1000,
+        (unsigned)((engine->busy * 100 + SAMPLE_NS / 2) / SAMPLE_NS), owner_now(engine)};
+    engine->busy = 0;
 }
 
 static struct engine *lock_engine(const struct sim_card *card) {
@@ -86,6 +105,9 @@ void engines_forget(int row) {
         struct engine *engine = &state->engines[card];
         for (int at = 0; at < engine->queues_used; at++)
             if (engine->queues[at].owner == row + 1) engine->queues[at].owner = 0;
+        for (int at = 0; engine->queues_used && at < KEPT_SAMPLES; at++)
+            if (engine->samples[at].owner == row + 1) engine->samples[at].owner = 0;
+        if (engine->last_owner == row + 1) engine->last_owner = 0;
         if (engine->holder == row + 1) engine->holder = 0;
     }
 }
@@ -101,7 +123,6 @@ static struct queue *new_queue(struct engine *engine) {
     if (!queue && engine->queues_used < MOST_QUEUES) queue = &engine->queues[engine->queues_used++];
     if (!queue) return NULL;
     queue->submitted = queue->done = queue->marks_set = queue->marks_reached = 0;
-    memset(queue->busy, 0, sizeof queue->busy);
     queue->owner = own_row() + 1;
     return queue;
 }
@@ -150,16 +171,13 @@ uint64_t engine_time_to(const struct sim_card *card, struct mark *mark) {
     return remaining;
 }
 
-unsigned engine_utilisation(const struct sim_card *card, int row, uint64_t since, uint64_t *end) {
+unsigned engine_samples(const struct sim_card *card, uint64_t since,
+                        struct sample found[KEPT_SAMPLES]) {
     struct engine *engine = lock_engine(card);
-    struct queue *queue = row < 0 ? NULL : queue_of(engine, row);
-    const uint64_t *busy = row < 0 ? engine->busy : queue ? queue->busy : NULL;
-    uint64_t current = engine->clock / SAMPLE_NS, sum = 0;
-    uint64_t count =
-        since / SAMPLE_NS < current ? least(current - since / SAMPLE_NS, KEPT_SAMPLES - 1) : 1;
-    for (uint64_t back = 1; busy && back <= count; back++)
-        sum += busy[(current - back) % KEPT_SAMPLES];
+    unsigned count = 0;
+    for (uint64_t at = engine->clock / SAMPLE_NS, end = at + KEPT_SAMPLES; at < end; at++)
+        if (engine->samples[at % KEPT_SAMPLES].microseconds > since)
+            found[count++] = engine->samples[at % KEPT_SAMPLES];
     unlock_engine(engine);
-    *end = current * SAMPLE_NS;
-    return (unsigned)((sum * 100 + count * SAMPLE_NS / 2) / (count * SAMPLE_NS));
+    return count;
 }

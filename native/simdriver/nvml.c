@@ -16,6 +16,8 @@ nvmlReturn_t nvmlInit_v2(void) {
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlInit(void) { return nvmlInit_v2(); }
+
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     (void)flags;
     return nvmlInit_v2();
@@ -198,9 +200,26 @@ nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t device, unsigned *is_insta
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
     TRY(check_device(device, rates));
-    uint64_t end;
-    *rates = (nvmlUtilization_t){.gpu = engine_utilisation(card_of(device), -1, UINT64_MAX, &end)};
+    struct sample kept[KEPT_SAMPLES];
+    unsigned count = engine_samples(card_of(device), 0, kept);
+    *rates = (nvmlUtilization_t){.gpu = count ? kept[count - 1].percent : 0};
     return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t kind,
+                                  unsigned long long since, nvmlValueType_t *type, unsigned *count,
+                                  nvmlSample_t *samples) {
+    TRY(check_device(device, type ? count : NULL));
+    if (kind != NVML_GPU_UTILIZATION_SAMPLES || card_of(device)->mig)
+        return NVML_ERROR_NOT_SUPPORTED;
+    if (samples && !*count) return NVML_ERROR_INVALID_ARGUMENT;
+    struct sample kept[KEPT_SAMPLES];
+    unsigned found = samples ? engine_samples(card_of(device), since, kept) : KEPT_SAMPLES;
+    *type = NVML_VALUE_TYPE_UNSIGNED_INT;
+    *count = samples && *count < found ? *count : found;
+    for (unsigned at = 0; samples && at < *count; at++)
+        samples[at] = (nvmlSample_t){kept[at].microseconds, {.uiVal = kept[at].percent}};
+    return found ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {

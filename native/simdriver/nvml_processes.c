@@ -61,15 +61,18 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
     if (card_of(device)->mig) return NVML_ERROR_NOT_SUPPORTED;
     struct sim_process found[SIM_MOST_PROCESSES];
     unsigned room = samples ? *count : 0, present = sim_processes(card_of(device), found);
+    struct sample kept[KEPT_SAMPLES];
+    unsigned taken = engine_samples(card_of(device), since, kept);
     *count = samples ? 0 : present;
     for (unsigned at = 0; samples && at < present; at++) {
-        uint64_t end;
-        unsigned percent = engine_utilisation(card_of(device), found[at].row, since * 1000, &end);
-        unsigned pid = shown_pid(found[at], before(570, 0));
-        unsigned long long stamp = (end + 999) / 1000;
-        if (pid && percent && stamp > since && ++*count <= room)
-            samples[*count - 1] =
-                (nvmlProcessUtilizationSample_t){.pid = pid, .timeStamp = stamp, .smUtil = percent};
+        /* Even where the pids are the container's own, a neighbour's sample keeps the host's. */
+        nvmlProcessUtilizationSample_t mean = {
+            .pid = shown_pid(found[at], before(570, 0) || !found[at].pid)};
+        for (const struct sample *each = kept; each < kept + taken; each++)
+            if (each->owner == found[at].row + 1)
+                mean.smUtil += each->percent, mean.timeStamp = each->microseconds;
+        if (mean.smUtil) mean.smUtil = (mean.smUtil + taken / 2) / taken;
+        if (mean.pid && mean.smUtil && ++*count <= room) samples[*count - 1] = mean;
     }
     return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE
            : *count      ? NVML_SUCCESS

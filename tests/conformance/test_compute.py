@@ -19,6 +19,11 @@ def shares(tenants, nanoseconds, seconds, unit=None, settling=SETTLING_SECONDS):
     return found
 
 
+def seconds_for(tenants, nanoseconds):
+    """A sample names one tenant, so it takes a minute of them to tell long kernels apart."""
+    return 6 if nanoseconds != LONG else 16 if len(tenants) == 1 else 60
+
+
 def capped(rig, share, name="workload", **options):
     tenant = rig.with_context(rig.limited(2048, share, name=name, **options))
     # One that waits for a CPU behind other tests is not busy, and leaves its share unused.
@@ -30,7 +35,7 @@ def capped(rig, share, name="workload", **options):
 def measure(rig, tenants, nanoseconds):
     # A real card adds a gap to each kernel, which is card time too.
     unit = rig.with_context(rig.bare())(f"kernel_nanoseconds({nanoseconds})") if rig.real else None
-    return shares(tenants, nanoseconds, 16 if nanoseconds == LONG else 6, unit)
+    return shares(tenants, nanoseconds, seconds_for(tenants, nanoseconds), unit)
 
 
 @pytest.mark.parametrize("nanoseconds", [SHORT, LONG])

@@ -22,7 +22,7 @@ TENANTS = {"u": Tenant(Record(uid="u", pod="default/p", grants=(GRANT,)), {})}
 
 @pytest.fixture
 def card(monkeypatch):
-    card = SimpleNamespace(bytes={1: 100}, gpu=0, samples=[], lost=False, rung=False)
+    card = SimpleNamespace(bytes={1: 100}, gpu=0, samples=[], whole=[], lost=False, rung=False)
 
     def handle(_):
         if card.lost:
@@ -33,6 +33,7 @@ def card(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: card)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetProcessUtilization", lambda *_: card.samples)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetSamples", lambda *_: (1, card.whole))
     return card
 
 
@@ -71,9 +72,18 @@ def test_a_look_leaves_a_burst_that_is_over_for_the_next_round(card):
     seen = activity.CardActivity(CARD.uuid)
     seen.refresh()
     card.samples = [SimpleNamespace(pid=1, smUtil=30, timeStamp=time.time_ns() // 1000)]
+    card.whole = [SimpleNamespace(sampleValue=SimpleNamespace(uiVal=n)) for n in (60, 0)]
     assert seen.has_changed()
     seen.refresh()
     assert seen.percent_of({1}) == 30
+
+
+def test_the_cards_time_is_divided_as_its_samples_are_though_idle_ones_name_nobody(card):
+    seen, now = activity.CardActivity(CARD.uuid), time.time_ns() // 1000 - 1000
+    card.samples = [SimpleNamespace(pid=p, smUtil=n, timeStamp=now) for p, n in [(1, 4), (2, 12)]]
+    card.whole = [SimpleNamespace(sampleValue=SimpleNamespace(uiVal=40))] * 12
+    seen.refresh()
+    assert (seen.percent_of({1}), seen.percent_besides({1})) == (10, 30)
 
 
 def test_a_doorbell_that_cannot_listen_takes_a_limiter_to_be_waiting(tmp_path):

@@ -52,7 +52,7 @@ def test_a_command_stays_on_its_cards_cpus_and_memory(run, flags, cpus, memory):
 
 
 def test_the_card_is_taken_near_the_cpus_that_the_user_has_chosen(run):
-    assert run("", CPUS[1:], "CUDA_VISIBLE_DEVICES").stdout == f"{made_up_uuid('m', 1)}\n"
+    assert run("", CPUS[1:], "GPUSLICE_CARDS").stdout == f"{made_up_uuid('m', 1)}\n"
     assert_one_clear_error(run("--numa strict --gpus 2", CPUS[1:]), "1 ruled out", status=75)
     assert run("", CPUS[1:], cards="0").stdout == f"{CPUS[1:]} default\n"
     assert_one_clear_error(run("--numa strict", CPUS[1:], cards="0"), "no CPU of any card's")

@@ -15,7 +15,7 @@ from gpuslice.limiter.usage import Source, read_usage
 from testbed.host import wait_for
 from tests.builders import node
 from tests.conformance.mix import Mix
-from tests.conformance.test_compute import LONG, shares
+from tests.conformance.test_compute import LONG, seconds_for, shares
 from tests.native.containers import ContainerNode, can_make_containers
 from tests.native.process import OUT_OF_MEMORY
 
@@ -231,7 +231,7 @@ def test_shares_on_a_driver_whose_samples_have_host_pids(on, agent):
     if agent:
         machine.start_agent()
     tenants = [container.start_with_context() for container in containers]
-    assert shares(tenants, LONG, 16) == pytest.approx(caps, abs=3)
+    assert shares(tenants, LONG, seconds_for(tenants, LONG)) == pytest.approx(caps, abs=3)
 
 
 @pytest.mark.parametrize("driver", [R550, R570])
@@ -243,3 +243,16 @@ def test_a_container_bursts_only_while_the_card_is_otherwise_idle(on, driver):
     tenants = [burster.start_with_context(), neighbour.start_with_context()]
     assert shares(tenants[:1], 2_000_000, 2, settling=1)[0] > 90
     assert shares(tenants, 2_000_000, 6)[0] == pytest.approx(20, abs=3)
+
+
+def test_a_neighbour_whose_host_pid_equals_ours_is_not_charged_to_us(on):
+    machine = on(R570)
+    container = machine.container(2000, compute=30)
+    tenant = container.start()
+    pid = tenant("os.getpid()")
+    strangers = [machine.bench.start(machine.bench.bare()) for _ in range(pid)]
+    assert all(each("retain()") > 0 for each in (*strangers, tenant))
+    assert strangers[-1]("launcher(function(), 3600 * 10**9)()") == 0
+    assert tenant("time.sleep(0.5) or list(samples())") == [pid]
+    machine.start_agent()
+    assert shares([tenant], 10_000_000, 16, settling=8) == pytest.approx([30], abs=3)

@@ -5,6 +5,7 @@ It works on real and simulated cards alike. A call that fails returns its error,
 
 import ctypes
 import os
+import random
 import socket
 import struct
 import sys
@@ -281,10 +282,10 @@ def run(calls):
     return [error for each in calls if (error := call(*each))]
 
 
-def share_of_card(nanoseconds, start, end, way="cuLaunchKernel", unit=None):
+def share_of_card(nanoseconds, start, end, way="cuLaunchKernel", unit=None, stream=0):
     """Launches without pause, and gives the percent of the time between two times of day that its
     kernels ran. `unit` is what one really takes."""
-    launch = launcher(function(), nanoseconds, way=way)
+    launch = launcher(function(), nanoseconds, stream, way)
     batch = range(max(1, 1_000_000 // nanoseconds))
 
     def until(moment):
@@ -300,6 +301,29 @@ def share_of_card(nanoseconds, start, end, way="cuLaunchKernel", unit=None):
     count, ended = until(end)
     until(ended + 1)  # so that a neighbour is not left alone while it is still counting
     return 100 * count * (unit or nanoseconds) / 1e9 / (ended - began)
+
+
+def share_with_kernels_of(lengths, start, end):
+    """The same with one kernel whose length is drawn from `lengths`. It waits for each."""
+    kernel, draw, ran = function(), random.Random(os.getpid()).choice, 0
+    launches = [(length, launcher(kernel, length)) for length in lengths]
+    while (now := time.time()) < end + 1:
+        length, launch = draw(launches)
+        assert (launch(), sync()) == (0, 0)
+        ran += length * (start <= now < end)
+    return 100 * ran / 1e9 / (end - start)
+
+
+def longest_wait(nanoseconds, percent, end):
+    """In seconds, of the launches that it takes to use so much of the card at an even pace."""
+    launch, longest, due = launcher(function(), nanoseconds), 0, time.time()
+    while due < end:
+        time.sleep(max(0, due - time.time()))
+        due += nanoseconds / 1e7 / percent
+        began = time.monotonic()
+        assert launch() == 0
+        longest = max(longest, time.monotonic() - began)
+    return longest
 
 
 def kernel_nanoseconds(nanoseconds):
@@ -377,6 +401,24 @@ def samples(index=0):
         found = pynvml.nvmlDeviceGetProcessUtilization(card, time.time_ns() // 1000 - 1_000_000)
         return {each.pid: each.smUtil for each in found}
     return {}
+
+
+def single_samples(count, index=0):
+    """The card's next samples, one by one: its percent, and that of each pid that is named."""
+    pynvml, card = nvml_card(index)
+    found, last = [], time.time_ns() // 1000
+    while len(found) < count:
+        time.sleep(0.01)
+        named = {}
+        with suppress(pynvml.NVMLError_NotFound):
+            whole = pynvml.nvmlDeviceGetSamples(card, pynvml.NVML_GPU_UTILIZATION_SAMPLES, last)[1]
+            with suppress(pynvml.NVMLError_NotFound):
+                each = pynvml.nvmlDeviceGetProcessUtilization(card, last)
+                named = {one.pid: one.smUtil for one in each}
+            if len(whole) == 1 and time.time_ns() // 1000 - whole[0].timeStamp < 100_000:
+                found.append((whole[0].sampleValue.uiVal, named))
+            last = max(one.timeStamp for one in whole)
+    return found
 
 
 def looked_up(name, version, flags):

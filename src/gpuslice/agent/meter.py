@@ -189,6 +189,8 @@ class Meter:
                 continue
             card, own = self._cards[grant.uuid], pids.get(grant.uuid, set())
             others.append(card.percent_besides(own))
+            whole_card = (readings.EVERY_PROCESS, card.rivals_of(own), card.all_busy_nanoseconds)
+            found.append(readings.ProcessReading(position, *whole_card))
             for pid in own:
                 inside, busy = processes.card_user(pid).inner_pid, card.busy_nanoseconds[pid]
                 found.append(readings.ProcessReading(position, inside, card.bytes[pid], busy))

@@ -4,7 +4,7 @@ Call these inside an NVML session.
 """
 
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Set
 from copy import copy
 from dataclasses import dataclass, field
@@ -17,9 +17,11 @@ import pynvml
 from gpuslice.core.errors import InputError
 from gpuslice.hardware.nvml import process_bytes
 
-# The driver keeps few samples, and makes one at least every second while the card is busy.
-_LONGEST_GAP_MICROSECONDS = 2_000_000
-_LONGEST_SAMPLE_MICROSECONDS = 1_200_000
+# Over a longer stretch, a lone sample would be rounded away.
+_LONGEST_STRETCH_MICROSECONDS = 4_000_000
+_LATELY_MICROSECONDS = 2_000_000
+# A process with 5% of the card is named within this time, 19 times of 20.
+_REMEMBERED_MICROSECONDS = 10_000_000
 
 
 def driver_major() -> int:
@@ -32,11 +34,18 @@ def driver_major() -> int:
 
 @dataclass
 class CardActivity:
-    """One card's processes, by host pid, as of the last `refresh`."""
+    """One card's processes, by host pid, as of the last `refresh`.
+
+    A sample has the whole card's busy share and one pid, or none if the card was idle just then. So
+    the card's recent time is divided as its samples are, which is right only on average.
+    """
 
     uuid: str
     bytes: dict[int, int] = field(default_factory=dict)
-    busy_nanoseconds: dict[int, int] = field(default_factory=dict)  # since we first saw each
+    # The samples that name each since we first saw it, and those that name any process.
+    busy_nanoseconds: dict[int, int] = field(default_factory=dict)
+    all_busy_nanoseconds: int = 0
+    _recent: tuple[tuple[int, int, int], ...] = ()  # a time, a pid and its nanoseconds
     _percent: dict[int, float] = field(default_factory=dict)
     _card_percent: int = 100
     _sampled_until: int = 0
@@ -69,6 +78,10 @@ class CardActivity:
             return self._card_percent
         return round(sum(percent for pid, percent in self._percent.items() if pid not in pids))
 
+    def rivals_of(self, pids: Set[int]) -> int:
+        """How many other processes have had some of it in the last ten seconds."""
+        return len({pid for _, pid, _ in self._recent} - pids)
+
     def percent_of(self, pids: Set[int]) -> float | None:
         """None where the driver does not say who has had the card's time."""
         if not self._has_samples:
@@ -79,10 +92,7 @@ class CardActivity:
 
     def _sample(self, handle: Any) -> None:
         now = time.time_ns() // 1000
-        since = self._sampled_until
-        if not 0 <= now - since < _LONGEST_GAP_MICROSECONDS:
-            since = self._sampled_until = now - _LONGEST_SAMPLE_MICROSECONDS
-            self._percent = {}
+        since = min(max(self._sampled_until, now - _LONGEST_STRETCH_MICROSECONDS), now)
         try:
             self._card_percent = 100
             self._card_percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
@@ -91,16 +101,34 @@ class CardActivity:
         except pynvml.NVMLError as error:  # which is also how it says that there is no new sample
             found = []
             self._has_samples = error.value == pynvml.NVML_ERROR_NOT_FOUND
-        percents = defaultdict(list)
-        for sample in found:
-            if since < sample.timeStamp and sample.smUtil <= 100:
-                percents[sample.pid].append(sample.smUtil)
-                self._sampled_until = max(self._sampled_until, sample.timeStamp)
-        if percents or not self._card_percent or now - since > _LONGEST_SAMPLE_MICROSECONDS:
-            self._percent = {pid: fmean(each) for pid, each in percents.items()}
-        for pid in percents.keys() & self.busy_nanoseconds.keys():
-            span = self._sampled_until - since
-            self.busy_nanoseconds[pid] += round(span * 10 * self._percent[pid])
+        found = [each for each in found if since < each.timeStamp and each.smUtil <= 100]
+        self._sampled_until = max((each.timeStamp for each in found), default=since)
+        for each in found:
+            busy = (self._sampled_until - since) * 10 * each.smUtil
+            self._recent += ((each.timeStamp, each.pid, busy),)
+            self.all_busy_nanoseconds += busy
+            if each.pid in self.busy_nanoseconds:
+                self.busy_nanoseconds[each.pid] += busy
+        oldest = now - _REMEMBERED_MICROSECONDS
+        self._recent = tuple(each for each in self._recent if oldest < each[0] and each[2])
+        self._percent = self._divided(handle, now - _LATELY_MICROSECONDS)
+
+    def _divided(self, handle: Any, since: int) -> dict[int, float]:
+        named: Counter[int] = Counter()
+        for at, pid, busy in self._recent:
+            if since < at:
+                named[pid] += busy
+        mean = _mean_percent(handle, since) if named else None
+        whole, total = self._card_percent if mean is None else mean, named.total()
+        return {pid: whole * busy / total for pid, busy in named.items()}
+
+
+def _mean_percent(handle: Any, since: int) -> float | None:
+    try:
+        _, samples = pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, since)
+    except pynvml.NVMLError:
+        return None
+    return fmean(each.sampleValue.uiVal for each in samples) if samples else None
 
 
 def set_cgroup_limit(uuid: str, cgroup: Path, limit_bytes: int) -> None:

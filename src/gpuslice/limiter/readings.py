@@ -15,6 +15,8 @@ from gpuslice.core.requests import MOST_CARDS
 from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
 from gpuslice.files.stored import too_new, write_atomically
 
+EVERY_PROCESS = 0
+
 _ROUND_BEGUN_AT, _WRITES_AT, _LATEST_AT = 8, 16, 24
 _LATEST = struct.Struct(f"QqQ{MOST_CARDS}Q")
 _PROCESS = struct.Struct("4Q")
@@ -24,8 +26,8 @@ _SIZE = _LATEST_AT + _LATEST.size + _MOST_PROCESSES * _PROCESS.size
 
 class ProcessReading(NamedTuple):
     card: int  # its position in the limits file
-    pid: int  # in the container
-    bytes: int
+    pid: int  # in the container, or EVERY_PROCESS
+    bytes: int  # for EVERY_PROCESS, the number of rivals
     busy_nanoseconds: int
 
 

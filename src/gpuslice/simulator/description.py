@@ -24,7 +24,7 @@ def bus_id(position: int) -> str:
 
 
 def describe(cards: Sequence[Card], settings: str) -> str:
-    lines = ["gpuslice-sim 3", settings]
+    lines = ["gpuslice-sim 4", settings]
     instances: list[str] = []
     for position, card in enumerate(cards):
         total = -1 if card.total_mib is None else card.total_mib

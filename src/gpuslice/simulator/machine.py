@@ -20,6 +20,7 @@ from gpuslice.simulator.description import MOST_CARDS, bus_id, describe
 
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 CONTEXT_MIB = 414
+FIRST_LAUNCH_MS = 5
 DRIVER = "580.65.06"
 
 
@@ -40,6 +41,8 @@ class SimulatedMachine:
         context_mib: int = CONTEXT_MIB,
         context_ms: int = 0,
         driver: str = DRIVER,
+        first_launch_ms: int = FIRST_LAUNCH_MS,
+        idle_keeps_owner: bool = False,
     ) -> Self:
         """Everyone who describes the same node in `parent` gets the same machine."""
         if not 0 < len(node.cards) <= MOST_CARDS:
@@ -49,7 +52,9 @@ class SimulatedMachine:
             )
         if not re.fullmatch(r"\d{3,4}(\.\d{1,3}){0,2}", driver, re.ASCII):
             raise InputError(f"{driver!r} is not a driver version; write it like {DRIVER}")
-        description = describe(node.cards, f"driver {driver}\ncontext {context_mib} {context_ms}")
+        settings = f"driver {driver}\ncontext {context_mib} {context_ms}"
+        settings += f"\nkernels {first_launch_ms} {int(idle_keeps_owner)}"
+        description = describe(node.cards, settings)
         numa_nodes = str([card.numa for card in node.cards])
         name = f"simulated-{hashlib.sha256((description + numa_nodes).encode()).hexdigest()[:12]}"
         machine = cls(parent if parent.name == name else parent / name, node.cards)
