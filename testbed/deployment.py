@@ -58,7 +58,7 @@ class Deployment:
         """Or upgrades. Each setting is one of Helm's, such as `policy=spread`."""
         values = {
             "minReadySeconds": 0,
-            "scheduler": {"namespaceDialects": {LEFT_ALONE: "none"}, "evictOverLimit": True},
+            "scheduler": {"namespaceDialects": {LEFT_ALONE: "none"}},
             "pools": {name: self._pool(name, each) for name, each in self.layout.items()},
         }
         self.cluster.helm(
@@ -155,8 +155,7 @@ class Deployment:
             "nodeSelector": {"kubernetes.io/hostname": name},
             "handover": layout.handover,
             "cdi": {"dirs": [CDI_DIR]},  # the nodes share this machine's /etc
-            "evictOverLimit": layout.evicts,
-            "extraArgs": ["--over-limit-grace=3", *layout.agent_flags],
+            "extraArgs": list(layout.agent_flags),
             "simulated": {"cards": cards, "driver": layout.driver},
         }
 

@@ -8,7 +8,6 @@ class NodeLayout:
     handover: str
     driver: str = "580.65.06"
     agent_flags: tuple[str, ...] = ()
-    evicts: bool = False
     # Two faked NUMA nodes, the static CPU manager and the policy single-numa-node.
     aligns_numa: bool = False
 
@@ -18,7 +17,11 @@ Layout = dict[str, NodeLayout]
 SHARING: Layout = {
     "n1": NodeLayout(handover="cdi", agent_flags=("--burst",)),
     # Its driver shows containers no usage, so its limiters depend on the agent.
-    "n2": NodeLayout(handover="env", driver="550.54.15", evicts=True),
+    "n2": NodeLayout(
+        handover="env",
+        driver="550.54.15",
+        agent_flags=("--evict-over-limit", "--over-limit-grace=3"),
+    ),
 }
 TOPOLOGY: Layout = {
     "n3": NodeLayout(

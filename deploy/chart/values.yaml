@@ -33,8 +33,9 @@ scheduler:
   # The same by namespace, such as {legacy: none}.
   namespaceDialects: {}
   aliyunUnit: GiB
-  # Evict pods that stay over their limit. The agents of a pool can opt out.
-  evictOverLimit: false
+  # Which pods that stay over their limit are evicted. null: those that take room which a
+  # neighbour has booked. true: all. false: none. The agents of a pool can opt out.
+  evictOverLimit: null
   extraArgs: []
   resources:
     requests: {cpu: 100m, memory: 256Mi}
@@ -71,7 +72,7 @@ agent:
   burst: false
   # The cards that make MIG instances as pods need them: indexes, UUIDs or all.
   dynamicMig: ""
-  # false keeps these nodes out of scheduler.evictOverLimit.
+  # false evicts nothing on these nodes, whatever scheduler.evictOverLimit says.
   evictOverLimit: true
   extraArgs: []
   resources:

@@ -31,8 +31,8 @@ groups:
           description: >-
             Container {{ $labels.container }} holds {{ $value | humanize1024 }}B more than its limit
             on card {{ $labels.card }} of {{ $labels.node }}. It has got past the limiter, or was
-            not given that card, and its neighbours may run short. Delete the pod, or run the agent
-            with --evict-over-limit.
+            not given that card, and its neighbours may run short. By default it is evicted only if
+            it takes room that they have booked.
 
       - alert: GpusliceCardUnhealthy
         expr: min by (node, card, uuid) (gpuslice_card_healthy) == 0

@@ -121,7 +121,8 @@ static bool read_cgroup(struct survey *found) {
         ours += usage_device(slot, found->card);
         quiet &= was_quiet(found, slot);
     }
-    if (quiet) found->outsiders = total > ours ? total - ours : 0;
+    /* It may lack what was allocated before its limit was set, so it can only add. */
+    if (quiet && total > ours + found->outsiders) found->outsiders = total - ours;
     return true;
 }
 

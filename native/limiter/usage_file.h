@@ -74,6 +74,8 @@ struct usage {
     struct shared_time times[MOST_CARDS];
 };
 
+_Static_assert(sizeof(struct usage) <= 2 << 20, "the agent lets the file grow no larger");
+
 extern struct usage *usage;
 
 bool usage_open(const char *path);

@@ -83,8 +83,8 @@ uint64_t sim_used(const struct sim_card *card);
 /* The processes on a card, less their managed memory. Returns how many there are. */
 unsigned sim_processes(const struct sim_card *card, struct sim_process found[SIM_MOST_PROCESSES]);
 
-/* A cgroup is known by its folder's inode, which is the same in every namespace. 0 is none. */
-uint64_t sim_cgroup_at(const char *path);
-bool sim_set_cgroup_limit(const struct sim_card *card, uint64_t cgroup, uint64_t bytes);
-bool sim_get_cgroup_limit(const struct sim_card *card, uint64_t cgroup, uint64_t *limit,
-                          uint64_t *used);
+enum sim_cgroup_result { SIM_CGROUP_OK, SIM_NO_CGROUP, SIM_NOT_LIMITED, SIM_REFUSED };
+enum sim_cgroup_result sim_set_cgroup_limit(const struct sim_card *card, const char *path,
+                                            uint64_t soft, uint64_t hard);
+enum sim_cgroup_result sim_get_cgroup_limit(const struct sim_card *card, const char *path,
+                                            uint64_t *soft, uint64_t *hard, uint64_t *used);

@@ -1,20 +1,10 @@
 /* Who holds a card's memory. Taking and giving back make no system call unless the card is full. */
-#include <fcntl.h>
-#include <linux/magic.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/vfs.h>
-#include <unistd.h>
-
 #include "state.h"
 
-#define ANY_CGROUP 0
-
-static uint64_t held(const struct sim_card *card, enum sim_memory kind, uint64_t cgroup) {
+static uint64_t held(const struct sim_card *card, enum sim_memory kind) {
     uint64_t bytes = 0;
     for (int row = state->rows_used - 1; row >= 0; row--)
-        if (cgroup == ANY_CGROUP || state->rows[row].cgroup == cgroup)
-            bytes += state->rows[row].bytes[card->number][kind];
+        bytes += state->rows[row].bytes[card->number][kind];
     return bytes;
 }
 
@@ -22,24 +12,9 @@ static uint64_t capacity(const struct sim_card *card) {
     return card->total > card->reserved ? card->total - card->reserved : 0;
 }
 
-/* The cgroup's entry, or else the first unused one. */
-static struct cgroup_limit *entry_for(const struct sim_card *card, uint64_t cgroup) {
-    for (int at = 0; at < MOST_CGROUPS; at++) {
-        struct cgroup_limit *entry = &state->limits[card->number][at];
-        if (entry->cgroup == cgroup || !entry->cgroup) return entry;
-    }
-    return NULL;
-}
-
-static struct cgroup_limit *limit_of(const struct sim_card *card, uint64_t cgroup) {
-    struct cgroup_limit *entry = cgroup ? entry_for(card, cgroup) : NULL;
-    return entry && entry->cgroup == cgroup ? entry : NULL;
-}
-
-static bool has_room(const struct sim_card *card, uint64_t cgroup, uint64_t bytes) {
-    struct cgroup_limit *limit = limit_of(card, cgroup);
-    return card->preused + held(card, SIM_DEVICE, ANY_CGROUP) + bytes <= capacity(card) &&
-           (!limit || held(card, SIM_DEVICE, cgroup) + bytes <= limit->bytes);
+static bool has_room(const struct sim_card *card, const struct row *row, uint64_t bytes) {
+    uint64_t taken = card->preused + held(card, SIM_DEVICE) + cgroups_reserve(card, row);
+    return taken + bytes <= capacity(card) && cgroup_allows(card, row, bytes);
 }
 
 bool sim_take(const struct sim_card *card, enum sim_memory kind, uint64_t bytes) {
@@ -47,23 +22,25 @@ bool sim_take(const struct sim_card *card, enum sim_memory kind, uint64_t bytes)
     struct row *row = &state->rows[own_row()];
     for (int tries = 0; tries < 3; tries++) {
         if (tries) clear_dead_rows();
-        if (tries && !has_room(card, row->cgroup, bytes)) break;
+        if (tries && !has_room(card, row, bytes)) break;
         if (kind == SIM_DEVICE && bytes > capacity(card)) break;
         row->bytes[card->number][kind] += bytes;
-        if (kind == SIM_MANAGED || has_room(card, row->cgroup, 0)) return true;
+        if (kind == SIM_MANAGED || has_room(card, row, 0)) return true;
         row->bytes[card->number][kind] -= bytes;
     }
     return false;
 }
 
 void sim_give_back(const struct sim_card *card, enum sim_memory kind, uint64_t bytes) {
-    state->rows[own_row()].bytes[card->number][kind] -= bytes;
+    struct row *row = &state->rows[own_row()];
+    uint64_t left = row->bytes[card->number][kind] -= bytes;
+    if (kind == SIM_DEVICE && left < row->uncounted[card->number])
+        row->uncounted[card->number] = left;
 }
 
 uint64_t sim_used(const struct sim_card *card) {
     clear_dead_rows();
-    uint64_t used =
-        card->preused + held(card, SIM_DEVICE, ANY_CGROUP) + held(card, SIM_MANAGED, ANY_CGROUP);
+    uint64_t used = card->preused + held(card, SIM_DEVICE) + held(card, SIM_MANAGED);
     return used < capacity(card) ? used : capacity(card);
 }
 
@@ -79,33 +56,4 @@ unsigned sim_processes(const struct sim_card *card, struct sim_process found[SIM
                 (struct sim_process){row, (unsigned)pid, bytes, state->rows[row].draws};
     }
     return count;
-}
-
-uint64_t sim_cgroup_at(const char *path) {
-    struct statfs system;
-    struct stat status;
-    bool found = statfs(path, &system) == 0 && system.f_type == CGROUP2_SUPER_MAGIC &&
-                 syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0) == 0;
-    return found ? status.st_ino : 0;
-}
-
-bool sim_set_cgroup_limit(const struct sim_card *card, uint64_t cgroup, uint64_t bytes) {
-    lock_state();
-    struct cgroup_limit *entry = entry_for(card, cgroup);
-    if (entry) {
-        entry->bytes = bytes;
-        entry->cgroup = cgroup;
-    }
-    unlock_state();
-    return entry;
-}
-
-bool sim_get_cgroup_limit(const struct sim_card *card, uint64_t cgroup, uint64_t *limit,
-                          uint64_t *used) {
-    struct cgroup_limit *entry = limit_of(card, cgroup);
-    if (!entry) return false;
-    clear_dead_rows();
-    *limit = entry->bytes;
-    *used = held(card, SIM_DEVICE, cgroup);
-    return true;
 }

@@ -76,23 +76,10 @@ void clear_dead_rows(void) {
     }
 }
 
-static uint64_t own_cgroup(void) {
-    char line[PATH_MAX], path[2 * PATH_MAX];
-    uint64_t cgroup = 0;
-    FILE *file = sim_machine()->driver_major >= 615 ? fopen("/proc/self/cgroup", "re") : NULL;
-    while (file && fgets(line, sizeof line, file)) {
-        if (strncmp(line, "0::", 3) != 0) continue;
-        snprintf(path, sizeof path, "/sys/fs/cgroup%.*s", (int)strcspn(line + 3, "\n"), line + 3);
-        cgroup = sim_cgroup_at(path);
-    }
-    if (file) fclose(file);
-    return cgroup;
-}
-
 int own_row(void) {
     if (claimed_row >= 0) return claimed_row;
     clear_dead_rows();
-    uint64_t cgroup = own_cgroup();
+    struct lineage lineage = own_lineage();
     lock_state();
     for (int row = 0; claimed_row < 0 && row < SIM_MOST_PROCESSES; row++) {
         struct flock lock = byte_lock(F_WRLCK, (off_t)row + 1);
@@ -100,7 +87,8 @@ int own_row(void) {
         if (row >= state->rows_used) state->rows_used = row + 1;
         /* The locks do not keep out this process's other library. */
         if (atomic_exchange(&state->rows[row].occupied, 1)) continue;
-        state->rows[row].cgroup = cgroup;
+        state->rows[row].lineage = lineage;
+        for (int card = 0; card < SIM_MOST_CARDS; card++) state->rows[row].uncounted[card] = 0;
         state->rows[row].draws = getenv("GPUSLICE_SIM_GRAPHICS") != NULL;
         claimed_row = row;
     }

@@ -79,29 +79,36 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
                          : NVML_ERROR_NOT_FOUND;
 }
 
-static nvmlReturn_t find_cgroup(nvmlDevice_t device, const char *path, uint64_t *cgroup) {
+static const nvmlReturn_t cgroup_results[] = {
+    [SIM_CGROUP_OK] = NVML_SUCCESS,
+    [SIM_NO_CGROUP] = NVML_ERROR_OPERATING_SYSTEM,
+    [SIM_NOT_LIMITED] = NVML_ERROR_NOT_SUPPORTED,
+    [SIM_REFUSED] = NVML_ERROR_INVALID_ARGUMENT,
+};
+
+static nvmlReturn_t check_cgroup(nvmlDevice_t device, const char *path) {
     if (before(615, 0)) return NVML_ERROR_FUNCTION_NOT_FOUND;
     if (card_of(device)->mig) return NVML_ERROR_NOT_SUPPORTED;
-    return path && (*cgroup = sim_cgroup_at(path)) ? NVML_SUCCESS : NVML_ERROR_OPERATING_SYSTEM;
+    return path ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 nvmlReturn_t nvmlDeviceSetMemoryLimits_v1(nvmlDevice_t device, nvmlSetMemoryLimits_v1_t *limits) {
-    uint64_t cgroup;
     TRY(check_device(device, limits));
-    TRY(find_cgroup(device, limits->nameSpace, &cgroup));
+    TRY(check_cgroup(device, limits->nameSpace));
     if (geteuid() != 0 || sim_machine()->in_container) return NVML_ERROR_NO_PERMISSION;
     if (limits->softLimit > limits->hardLimit ||
         (limits->hardLimit != NO_LIMIT && limits->hardLimit > card_of(device)->total))
         return NVML_ERROR_INVALID_ARGUMENT;
-    bool set = sim_set_cgroup_limit(card_of(device), cgroup, limits->hardLimit);
-    return set ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+    return cgroup_results[sim_set_cgroup_limit(card_of(device), limits->nameSpace,
+                                               limits->softLimit, limits->hardLimit)];
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryLimits_v1(nvmlDevice_t device, nvmlGetMemoryLimits_v1_t *limits) {
-    uint64_t cgroup, limit, used;
+    uint64_t soft, hard, used;
     TRY(check_device(device, limits));
-    TRY(find_cgroup(device, limits->nameSpace, &cgroup));
-    if (!sim_get_cgroup_limit(card_of(device), cgroup, &limit, &used)) return NVML_ERROR_NOT_FOUND;
-    *limits = (nvmlGetMemoryLimits_v1_t){limits->nameSpace, 0, limit, used};
+    TRY(check_cgroup(device, limits->nameSpace));
+    const struct sim_card *card = card_of(device);
+    TRY(cgroup_results[sim_get_cgroup_limit(card, limits->nameSpace, &soft, &hard, &used)]);
+    *limits = (nvmlGetMemoryLimits_v1_t){limits->nameSpace, soft, hard, used};
     return NVML_SUCCESS;
 }

@@ -1,14 +1,19 @@
-"""The agent's view of containers from the host. n1 only warns, and n2 evicts."""
+"""The agent's view of containers. n1 has the chart's defaults, and n2 always evicts."""
 
 import json
 import subprocess
 import sys
 
+from gpuslice.hardware.smi import made_up_uuid
 from testbed.host import CHECKOUT, wait_for
 from tests.builders import container, manifest
 
 PRELUDE = (
     "from workload import *; import signal; signal.signal(15, lambda *_: os._exit(0)); retain()"
+)
+PRIVATE = (
+    "import workload as w, signal; signal.signal(15, lambda *_: w.os._exit(0)); "
+    "w.bypass_limiter(); w.retain(); w.alloc(5000 * w.MIB); print('{}', flush=True); signal.pause()"
 )
 
 
@@ -21,27 +26,48 @@ def doing(steps, name="main", memory=1000, **limits):
     return container(name, memory, command=["python", "-c", script], **limits)
 
 
-def reasons(kube, name):
-    events = kube.get("/api/v1/events", fieldSelector=f"involvedObject.name={name}")["items"]
-    return {event["reason"] for event in events if event["reason"].startswith("Gpu")}
+def events(kube, name):
+    found = kube.get("/api/v1/events", fieldSelector=f"involvedObject.name={name}")["items"]
+    return {each["reason"]: each["message"] for each in found if each["reason"].startswith("Gpu")}
 
 
-def test_a_container_that_stays_over_its_limit_gets_an_event_and_is_evicted_if_asked(kube):
+def on_card(index):
+    return {"annotations": {"gpuslice.io/cards": made_up_uuid("n1", index)}}
+
+
+def can_allocate(kube, name):
+    (card,) = json.loads(kube.cluster.kubectl("exec", name, "--", "probe", "--once"))["cards"]
+    return card["used_mib"]
+
+
+def test_a_pod_over_its_limit_is_evicted_if_it_takes_booked_room_or_if_that_is_asked(kube):
     greedy = doing("managed(200 * MIB); bypass_limiter(); alloc(1500 * MIB)", "greedy")
     full = doing("alloc(2586 * MIB)", "full", 3000)
+    idle = container(memory=13000, command=["sleep", "3600"])
+    kube.create(manifest("neighbour", idle, **on_card(1), terminationGracePeriodSeconds=0))
+    wait_for(lambda: kube.phases()["neighbour"] == "Running", "the neighbour")
     kube.create(
-        manifest("warned", full, greedy, **on("n1")),
+        manifest(
+            "intruder", container(memory=1000, command=["python", "-c", PRIVATE]), **on_card(1)
+        ),
+        manifest("warned", full, greedy, **on_card(0)),
         manifest("evicted", greedy, **on("n2")),
         manifest("modest", full, **on("n2")),
     )
+    kube.report("intruder")
+    assert can_allocate(kube, "neighbour") == 14912 - 5414
     message = kube.event("warned", "over its limit")
     assert message.startswith("container greedy holds 2114 MiB on card ")
     assert "over its limit of 1000 MiB for " in message
-    wait_for(lambda: "evicted" not in kube.pods(), "the eviction")
-    assert reasons(kube, "evicted") == {"GpuMemoryOverLimit", "GpuMemoryEvicted"}
-    assert reasons(kube, "warned") == {"GpuMemoryOverLimit"}
-    assert reasons(kube, "modest") == set()
-    assert kube.phases() == {"warned": "Running", "modest": "Running"}
+    wait_for(lambda: kube.pods().keys().isdisjoint({"evicted", "intruder"}), "the evictions")
+    assert can_allocate(kube, "neighbour") == 13000
+    told = events(kube, "intruder")
+    assert told.keys() == {"GpuLimiterMissing", "GpuMemoryOverLimit", "GpuMemoryEvicted"}
+    assert told["GpuMemoryEvicted"].endswith("neighbours are 3502 MiB short of what they booked")
+    assert events(kube, "evicted").keys() == {"GpuMemoryOverLimit", "GpuMemoryEvicted"}
+    assert events(kube, "warned").keys() == {"GpuMemoryOverLimit"}
+    assert events(kube, "modest") == events(kube, "neighbour") == {}
+    assert kube.phases() == dict.fromkeys(["warned", "modest", "neighbour"], "Running")
     assert sum(card.get("unmanaged_mib", 0) for card in kube.inventory("n1")["cards"]) >= 500
 
 

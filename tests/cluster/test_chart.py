@@ -48,6 +48,25 @@ def test_every_profile_is_accepted_by_the_api_server_and_by_our_commands(running
 
 
 @pytest.mark.parametrize(
+    ("settings", "flags", "scheduler_evicts"),
+    [
+        ([], ["--evict-by=scheduler"], True),
+        (["scheduler.evictOverLimit=true"], ["--evict-over-limit", "--evict-by=scheduler"], True),
+        (["scheduler.evictOverLimit=false"], ["--no-evict-over-limit"], False),
+        (["agent.evictOverLimit=false"], ["--no-evict-over-limit"], True),
+    ],
+)
+def test_an_explicit_choice_about_eviction_keeps_its_meaning(
+    running_cluster, settings, flags, scheduler_evicts
+):
+    objects = rendered(running_cluster, *(f"--set={each}" for each in settings))
+    found = containers(objects)
+    assert [each for each in found["agent"]["args"] if "evict" in each] == flags
+    assert ("--evict-marked" in found["gpuslice"]["args"]) == scheduler_evicts
+    assert ("pods/eviction" in json.dumps(objects)) == scheduler_evicts
+
+
+@pytest.mark.parametrize(
     ("setting", "words"),
     [
         ("agent.handovr=env", "handovr"),

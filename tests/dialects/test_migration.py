@@ -156,10 +156,10 @@ def test_the_agent_counts_them_until_their_processes_end(system, tmp_path):
     agent.guard.forget_pod(second)
     agent.alive.add(old.metadata.uid)
     agent.guard.forget_pod(old)
-    agent.guard.settle()
+    agent.settle()
     assert [each.grants[0].memory_mib for each in agent.guard.lingering()] == [5120]
     agent.alive.clear()
-    agent.guard.settle()
+    agent.settle()
     assert agent.guard.lingering() == ()
 
 
@@ -167,14 +167,12 @@ def test_their_memory_is_not_counted_twice(tmp_path, monkeypatch):
     agent = Agent(tmp_path, 8000)
     old = agent.see(typed(running(nvidia("old"))))
     reading = Reading(cards(8000)[0], 7000 * MIB, {os.getpid(): 7000 * MIB})
-    monkeypatch.setattr(
-        survey.processes, "card_user", lambda _: survey.processes.CardUser(pod=old.metadata.uid)
-    )
+    monkeypatch.setattr(survey.processes.CardUser, "pod", lambda *_: old.metadata.uid)
     # As after a survey that did not know the pod yet.
     agent.guard.cards = cards(8000, unmanaged_mib=7000)
     assert survey.without_tenants([reading], agent.guard, {})[0].unmanaged_mib == 0
     agent.guard.list_pods([])
-    agent.guard.settle()
+    agent.settle()
     assert survey.without_tenants([reading], agent.guard, {})[0].unmanaged_mib == 7000
 
 
@@ -211,7 +209,7 @@ def test_a_held_pod_whose_request_became_unreadable_does_not_stop_the_agent(tmp_
     first, held = (agent.see(on_card_0(name, 5000)) for name in "pq")
     held.metadata.annotations["gpu-memory"] = "high"
     agent.guard.forget_pod(first)
-    agent.guard.settle()
+    agent.settle()
     with pytest.raises(Refusal, match="gpu-memory"):
         agent.guard.why_waiting(agent.guard.records[held.metadata.uid])
 
@@ -270,7 +268,7 @@ def test_the_agent_updates_its_own_labels_and_leaves_anyone_elses(tmp_path):
             pass
 
     agent, api = Agent(tmp_path, 8000), Api()
-    publisher = Publisher(api, agent.guard, "a", "gpuslice")
+    publisher = Publisher(api, agent.guard, "a")
     publisher.labels = node_labels(cards(4000, 4000, model="Old", capability=(7, 5)))
     seen = their_node(labels={"count": 2, "memory": 4000, "product": "Theirs", "family": "turing"})
     publisher.see_node(msgspec.convert(seen, KubeNode))

@@ -12,7 +12,7 @@ from gpuslice.agent import identity
 from gpuslice.agent.admission import Admission
 from gpuslice.agent.guard import Guard, Refusal
 from gpuslice.agent.kubelet import Kubelet
-from gpuslice.agent.processes import pod_in_cgroups
+from gpuslice.agent.processes import CardUser
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.records import RecordStore
 from gpuslice.core.policies import BestFit
@@ -32,15 +32,18 @@ class Agent:
         self.start([])
 
     def start(self, pods, lingering=()):
-        self.guard = Guard("a", RecordStore(self.folder), BestFit(), lambda: self.alive)
+        self.guard = Guard("a", RecordStore(self.folder), BestFit())
         self.guard.list_pods(pods)
         self.guard.recover(lingering)
         self.guard.cards = cards(*self.sizes)
-        self.guard.settle()
+        self.settle()
+
+    def settle(self):
+        self.guard.settle(self.guard.departed() - self.alive)
 
     def see(self, arriving):
         self.guard.see_pod(arriving)
-        self.guard.settle()
+        self.settle()
         return arriving
 
     def state(self, known):
@@ -59,7 +62,7 @@ class Agent:
 
     def admission(self, api, list_pods):
         kubelet = Mock(Kubelet, list_pods=list_pods, slot_owners=lambda: self.owners)
-        return Admission(api, self.guard, None, None, kubelet, None, None)
+        return Admission(api, self.guard, None, None, kubelet, None, None, None)
 
     def identify(self, api, list_pods):
         return asyncio.run(self.admission(api, list_pods).identify(1))
@@ -85,7 +88,7 @@ def test_an_assignment_that_would_oversell_is_moved_or_held(agent):
     pods = [agent.see(on_card_0(name, 5000)) for name in "pqr"]
     assert [agent.state(each) for each in pods] == [([0], False), ([1], False), ([0], True)]
     agent.guard.forget_pod(pods[0])
-    agent.guard.settle()
+    agent.settle()
     assert agent.state(pods[2]) == ([0], False)
 
 
@@ -102,7 +105,7 @@ def test_room_is_kept_while_a_deleted_pods_processes_live(agent):
     agent.start([new], published)
     assert agent.state(new) == ([0], True)
     agent.alive.clear()
-    agent.guard.settle()
+    agent.settle()
     assert (agent.state(new), agent.guard.lingering()) == (([0], False), ())
 
 
@@ -145,7 +148,7 @@ def test_a_pod_is_not_failed_because_kubelet_was_paused_while_we_asked_it(agent,
 def test_a_kubelet_that_is_gone_is_not_waited_for(agent, tmp_path, monkeypatch):
     monkeypatch.setattr("gpuslice.agent.admission._ALLOCATE_SECONDS", 0.05)
     monkeypatch.setattr("gpuslice.agent.admission._AFTER_PAUSE_SECONDS", 0.05)
-    admission = Admission(None, agent.guard, None, None, Kubelet(tmp_path), None, None)
+    admission = Admission(None, agent.guard, None, None, Kubelet(tmp_path), None, None, None)
     with pytest.raises(Refusal, match="cannot tell"):
         asyncio.run(admission.identify(1))
 
@@ -179,7 +182,7 @@ def test_a_newer_assignment_or_inventory_is_refused_and_never_written_over(agent
         metadata.metadata.annotations[key] = '{"version": 2}'
     with pytest.raises(Refusal, match=r"version 2.*upgrade gpuslice"):
         agent.guard.record_for(agent.see(new))
-    publisher = Publisher(Api(), agent.guard, "a", "gpuslice")
+    publisher = Publisher(Api(), agent.guard, "a")
     publisher.see_node(machine)
     asyncio.run(publisher.publish())
     assert (written, caplog.text.count("upgrade gpuslice")) == ([], 2)
@@ -193,7 +196,7 @@ def test_a_held_whole_card_follows_what_is_bookable(agent):
     first, held = (agent.see(bound(pod(name, container(gpu=1)), "a")) for name in "pq")
     agent.guard.cards = (replace(agent.guard.cards[0], unmanaged_mib=30),)
     agent.guard.forget_pod(first)
-    agent.guard.settle()
+    agent.settle()
     record = agent.guard.records[held.metadata.uid]
     assert (record.waiting, record.grants[0].memory_mib) == (False, 7970)
 
@@ -224,7 +227,7 @@ def test_a_pod_that_was_mistaken_for_another_does_not_start(agent):
     with pytest.raises(Refusal, match="default/real was mistaken for default/meant"):
         agent.verify(listing, A)
     agent.guard.forget_pod(meant)
-    agent.guard.settle()
+    agent.settle()
     with pytest.raises(Refusal, match="mistaken"):
         agent.verify(listing, A)
     agent.guard.note_slots(real.metadata.uid, {"main": A})
@@ -326,13 +329,16 @@ def test_allocate_does_not_need_the_api_server_and_refuses_when_in_doubt(agent):
     [
         "4:memory:/kubepods/besteffort/pod{dashes}/8f1c",
         "0::/../../kubepods-burstable.slice/kubepods-burstable-pod{bars}.slice/cri-containerd-1.scope",
-        "0::/kubepods/pod00000000-0000-0000-0000-000000000000/1/kubepods/pod{dashes}/2",
+        "0::/kubepods/pod{other}/1/kubepods/pod{dashes}/2",
+        "0::/kubepods/pod{dashes}/1/kubepods/pod{other}/2",
+        "0::/kubepods/pod{other}/1/kubepods/pod{dashes}/2/kubepods/pod{other}/3",
     ],
 )
-def test_a_process_is_traced_to_its_pod(line):
+def test_a_process_is_traced_to_its_pod_whatever_cluster_is_above_or_below(line):
     uid = "28bd99d0-da3c-48f3-b341-9222e47af869"
-    assert pod_in_cgroups(line.format(dashes=uid, bars=uid.replace("-", "_"))) == uid
-    assert pod_in_cgroups("0::/system.slice/podman.service") is None
+    text = line.format(dashes=uid, bars=uid.replace("-", "_"), other=uid.replace("2", "0"))
+    assert CardUser(text).pod({uid}) == uid
+    assert CardUser("0::/system.slice/podman.service").pod({uid}) is None
 
 
 @pytest.mark.parametrize("for_now", [cards(8000, unmanaged_mib=7000), ()])
@@ -342,7 +348,7 @@ def test_a_passing_condition_holds_a_pod_and_does_not_fail_it(agent, for_now):
     assert agent.state(held) == ([0], True)
     held.metadata.annotations["gpuslice.io/note"] = "added while it waits"
     agent.guard.cards = cards(8000)
-    agent.guard.settle()
+    agent.settle()
     assert agent.state(held) == ([0], False)
 
 

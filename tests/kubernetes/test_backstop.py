@@ -10,11 +10,14 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
-from gpuslice.agent.backstop import OVER_LIMIT, Backstop
-from gpuslice.agent.meter import Usage
-from gpuslice.agent.processes import Membership, container_in_cgroups
+from gpuslice.agent.backstop import NO_LIMITER, OVER_LIMIT, Backstop, Eviction
+from gpuslice.agent.intrusion import intruders
+from gpuslice.agent.meter import Measurement, Usage
+from gpuslice.agent.processes import Membership, membership
 from gpuslice.core.grants import Grant
+from gpuslice.core.ledger import Booking
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.events import EVICTED
 from gpuslice.limiter import readings
@@ -28,8 +31,18 @@ GRANTS = (Grant(container="main", uuid=CARD.uuid, index=0, memory_mib=1000),)
 class Node:
     def __init__(self, evict, by_mark=False):
         self.pod, self.calls, self.refused = pod("p", 1000), [], set()
-        guard = SimpleNamespace(node="a", pods={self.pod.metadata.uid: self.pod})
+        self.booked = {self.pod.metadata.uid: 1000}
+        self.others = {}  # the MiB that NVML lists
+        guard = SimpleNamespace(
+            node="a", pods={self.pod.metadata.uid: self.pod}, departed=set, bookings=self._bookings
+        )
         self.backstop = Backstop(self, guard, 30, evict, by_mark)
+
+    def _bookings(self):
+        return {
+            uid: Booking(owner=uid, node="a", grants=(replace(GRANTS[0], memory_mib=mib),))
+            for uid, mib in self.booked.items()
+        }
 
     def _note(self, call):
         self.calls.append(call)
@@ -38,6 +51,7 @@ class Node:
 
     async def create(self, path, event):
         self._note(event["reason"])
+        self.message = event["message"]
 
     async def evict(self, evicted):
         self._note("evict")
@@ -47,20 +61,29 @@ class Node:
         changed = self.pod.metadata.annotations | annotations
         self.pod.metadata.annotations = {k: v for k, v in changed.items() if v is not None}
 
-    def at(self, now, mib=None, source=None):
+    def at(self, now, mib=None, source=None, managed=0, unlimited=()):
         """What the backstop does then. Without `mib` there is no new measurement."""
         if mib is not None:
-            facts = {"card": CARD, "used_bytes": mib << 20, "limit_bytes": 1000 << 20}
-            self.backstop.see(
-                [Usage(pod=self.pod.metadata.uid, container="main", source=source, **facts)], now
+            uid = self.pod.metadata.uid
+            usage = Usage(
+                pod=uid,
+                container="main",
+                card=CARD,
+                used_bytes=(mib + managed) << 20,
+                listed_bytes=mib << 20,
+                limit_bytes=1000 << 20,
+                source=source,
+                unlimited=unlimited,
             )
+            listed = {key: size << 20 for key, size in {**self.others, uid: mib}.items()}
+            self.backstop.see(Measurement([usage], {CARD.uuid: listed}), now)
         self.calls = []
         asyncio.run(self.backstop.act(now))
         return self.calls
 
 
 def test_only_an_unbroken_excess_counts_and_it_is_told_once_in_a_while():
-    node = Node(evict=False)
+    node = Node(Eviction.NONE)
     assert [
         node.at(*step) for step in [(0, 1001), (29, 1001), (30, 1000), (31, 1001), (60, 1001)]
     ] == [[]] * 5
@@ -69,7 +92,7 @@ def test_only_an_unbroken_excess_counts_and_it_is_told_once_in_a_while():
 
 
 def test_a_refused_eviction_is_tried_again_until_the_pod_is_going():
-    node = Node(evict=True)
+    node = Node(Eviction.ALL)
     node.refused = {"evict"}
     assert [node.at(now, 1065) for now in (0, 30, 31)] == [[], [OVER_LIMIT, "evict"], []]
     node.refused = set()
@@ -79,20 +102,76 @@ def test_a_refused_eviction_is_tried_again_until_the_pod_is_going():
 
 
 def test_a_pod_is_marked_for_the_scheduler_to_evict_until_it_is_within_its_limit():
-    node = Node(evict=True, by_mark=True)
+    node = Node(Eviction.ALL, by_mark=True)
     assert [node.at(now, 2000) for now in (0, 30, 45)] == [[], [OVER_LIMIT, "annotate"], []]
     assert "holds 2000 MiB" in node.pod.metadata.annotations["gpuslice.io/evict"]
     assert (node.at(46, 1064), node.pod.metadata.annotations) == (["annotate"], {})
 
 
 def test_a_slight_excess_is_told_but_does_not_count_towards_eviction():
-    node = Node(evict=True)
+    node = Node(Eviction.ALL)
     assert [node.at(now, 1064) for now in (0, 100)] == [[], [OVER_LIMIT]]
     assert [node.at(now, 2000) for now in (101, 130, 131)] == [[], [], ["evict", EVICTED]]
 
 
+def test_by_default_a_pod_is_evicted_only_while_it_takes_what_a_neighbour_has_booked():
+    node = Node(Eviction.INTRUDERS)
+    node.booked["neighbour"] = 5000
+    assert [node.at(now, 3000) for now in (0, 100)] == [[], [OVER_LIMIT]]
+    assert [node.at(*step) for step in [(101, 3001), (130, 3000), (131, 3100), (160, 3100)]] == [
+        []
+    ] * 4
+    assert node.at(161, 3100) == ["evict", EVICTED]
+    assert node.message.endswith("for 161 s; its neighbours are 100 MiB short of what they booked")
+
+
+@pytest.mark.parametrize(
+    ("evict", "mib", "managed"),
+    [(Eviction.INTRUDERS, 1064, 0), (Eviction.INTRUDERS, 1000, 900), (Eviction.NONE, 5000, 0)],
+    ids=["within the margin", "by its own count", "where eviction is off"],
+)
+def test_a_pod_on_a_full_card_is_spared(evict, mib, managed):
+    node = Node(evict)
+    node.booked["neighbour"] = 7000
+    assert [node.at(now, mib, managed=managed) for now in (0, 100)] == [[], [OVER_LIMIT]]
+
+
+def test_a_mark_is_taken_back_when_the_neighbour_leaves():
+    node = Node(Eviction.INTRUDERS, by_mark=True)
+    node.booked["neighbour"] = 7000
+    assert [node.at(now, 2000) for now in (0, 30)] == [[], [OVER_LIMIT, "annotate"]]
+    del node.booked["neighbour"]
+    assert (node.at(31, 2000), node.pod.metadata.annotations) == (["annotate"], {})
+
+
+@pytest.mark.parametrize(
+    ("listed", "leaving", "expected"),
+    [
+        ({"a": 2000, "b": 1500}, "", {}),
+        ({"a": 3000, "b": 1500}, "", {"a": 500}),
+        ({"a": 3000, "b": 1500}, "a", {}),
+        ({"a": 3000, "b": 1500}, "c", {}),
+        ({"a": 2000, "b": 1500, None: 4000}, "", {"a": 3500, "b": 1500}),
+        ({"a": 1064, "b": 1000, None: 4000}, "", {}),
+    ],
+)
+def test_no_more_pods_go_than_must_and_the_largest_excess_goes_first(listed, leaving, expected):
+    def in_bytes(sizes):
+        return {key: mib << 20 for key, mib in sizes.items()}
+
+    booked = in_bytes({"a": 1000, "b": 1000, "c": 4000})
+    assert intruders(CARD, booked, in_bytes(listed), {"a", "b"}, set(leaving)) == in_bytes(expected)
+
+
+def test_a_process_without_the_limiter_is_told_of_even_within_its_limit():
+    node = Node(Eviction.ALL)
+    found = ("'python' (pid 7)",)
+    assert [node.at(now, 500, unlimited=found) for now in (0, 30, 31)] == [[], [NO_LIMITER], []]
+    assert node.message.endswith("so its limits do not hold for 'python' (pid 7)")
+
+
 def test_a_container_cannot_make_the_agent_write_at_its_own_pace():
-    node = Node(evict=False)
+    node = Node(Eviction.NONE)
     calls = [node.at(now / 4, 1, list(Source)[now % 3]) for now in range(80)]
     assert calls.count(["annotate"]) == 2
 
@@ -106,17 +185,17 @@ SYSTEMD = f"/kubepods.slice/kubepods-pod{UID.replace('-', '_')}.slice/cri-contai
 
 
 @pytest.mark.parametrize(
-    ("text", "cgroup"),
+    "text",
     [
-        (f"0::{SYSTEMD}\n", SYSTEMD),
-        (f"0::{SYSTEMD}/pod{OTHER}/{'b' * 64}\n", SYSTEMD),
-        (f"4:memory:/kubepods/pod{UID}/{ID}\n0::/\n", None),
-        (f"4:memory:/kubepods/pod{UID}/{ID}\n0::/k/pod{UID}/crio-{ID}\n", f"/k/pod{UID}/crio-{ID}"),
+        f"0::{SYSTEMD}\n",
+        f"0::{SYSTEMD}/pod{OTHER}/{'b' * 64}\n",
+        f"4:memory:/kubepods/pod{UID}/{ID}\n0::/\n",
+        f"4:memory:/kubepods/pod{UID}/{ID}\n0::/k/pod{UID}/crio-{ID}\n",
     ],
 )
-def test_a_container_is_found_by_its_cgroup_whatever_it_makes_below(text, cgroup):
-    assert container_in_cgroups(text, {UID, OTHER}) == Membership(UID, ID, cgroup)
-    assert container_in_cgroups(text, set()) is None
+def test_a_container_is_found_by_its_cgroup_whatever_it_makes_below(text):
+    assert membership(text, {UID, OTHER}) == Membership(UID, ID)
+    assert membership(text, set()) is None
 
 
 def holding(path, code):

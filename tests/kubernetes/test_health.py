@@ -104,7 +104,7 @@ def test_a_card_that_is_out_takes_no_pod_and_one_on_its_way_is_moved_or_held(tmp
     held = agent.see(bound(pod("held", 100, annotations={"gpuslice.io/cards": FIRST.uuid}), "a"))
     assert agent.state(held) == ([0], True)
     agent.guard.cards = CARDS
-    agent.guard.settle()
+    agent.settle()
     assert agent.state(held) == ([0], False)
 
 

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import jsonpatch
 import msgspec
@@ -18,9 +17,7 @@ from gpuslice.agent.records import Record, RecordStore
 from gpuslice.core.grants import Grant, instance_grant
 from gpuslice.core.requests import Request
 from gpuslice.dialects.switches import Switches
-from gpuslice.files.stored import NewerFormat
 from gpuslice.kube.objects import Pod, Taint
-from gpuslice.limiter import readings
 from gpuslice.scheduler.admission import Rules, admit
 from gpuslice.simulator.machine import SimulatedMachine, driver_library
 from tests.builders import cards, container, manifest, mig_node, node
@@ -33,7 +30,9 @@ GRANT = Grant(container="main", uuid=CARDS[1].uuid, index=1, memory_mib=1000)
 
 def given(folder, way, grant=GRANT):
     record = Record(uid="u", pod="default/p", grants=(grant,))
-    return Handovers(folder, RecordStore(folder), way).describe(record, "main", {"A": "b"}, CARDS)
+    return Handovers(folder, folder, RecordStore(folder), way).describe(
+        record, "main", {"A": "b"}, CARDS
+    )
 
 
 def test_nvidias_runtime_can_be_asked_to_describe_the_card_itself(tmp_path):
@@ -47,51 +46,13 @@ def test_without_a_runtime_a_container_gets_its_device_nodes_and_the_driver(tmp_
     way = ways.ByDevices(tmp_path / "driver")
     found = given(tmp_path, way)
     names = [each.container_path.removeprefix("/dev/") for each in found.devices]
-    assert names == ["nvidia5", "nvidiactl", "nvidia-uvm", "nvidia-modeset", "gpuslice-witness"]
+    assert names == ["nvidia5", "nvidiactl", "nvidia-uvm", "nvidia-modeset"]
     mounts = {each.container_path: (each.host_path, each.read_only) for each in found.mounts}
     assert mounts["/usr/local/nvidia"] == (str(tmp_path / "driver"), True)
     assert "/etc/ld.so.preload" in mounts
     (card,) = mig_node(["1g.5gb"]).cards
     with pytest.raises(Refusal, match="cannot give MIG"):
         given(tmp_path, way, instance_grant(Request(container="main"), card, card.instances[0]))
-
-
-@pytest.mark.parametrize(
-    ("name", "content"), [("limits", b"gpuslice-limits 3\nnew\n"), ("readings", b"\2" + bytes(9))]
-)
-def test_a_newer_limiter_file_is_refused_and_left_untouched(tmp_path, name, content):
-    store, record = RecordStore(tmp_path), Record(uid="u", pod="default/p", grants=(GRANT,))
-    handovers = Handovers(tmp_path, store, ways.ByVariable())
-    handovers.prepare(record)
-    path = getattr(store.files("u", "main"), name)
-    path.write_bytes(content)
-    with pytest.raises(NewerFormat, match="upgrade gpuslice"):
-        handovers.prepare(record)
-    if name == "readings":
-        with pytest.raises(NewerFormat):
-            readings.begin_round(path)
-    assert path.read_bytes() == content
-
-
-def test_after_a_wipe_no_container_can_start_until_its_files_are_back(tmp_path):
-    store, record = RecordStore(tmp_path), Record(uid="u", pod="default/p", grants=(GRANT,))
-    handovers = Handovers(tmp_path, store, ways.ByVariable())
-    answer = handovers.describe(record, "main", {})
-    for mount in answer.mounts:  # as a runtime does with those that are missing
-        Path(mount.host_path).mkdir(parents=True)
-    (witness,) = (Path(each.host_path) for each in answer.devices)
-    assert not witness.exists()
-    handovers.prepare(record)
-    assert witness.is_char_device()
-    assert all(Path(mount.host_path).is_file() for mount in answer.mounts)
-
-
-def test_under_selinux_the_agents_files_are_labelled_for_containers(tmp_path, monkeypatch):
-    labels = {}
-    monkeypatch.setattr("os.getxattr", lambda *_: b"system_u:object_r:var_lib_t:s0")
-    monkeypatch.setattr("os.setxattr", lambda path, _, label: labels.update({path: label}))
-    Handovers(tmp_path, RecordStore(tmp_path), ways.ByVariable()).install_limiter()
-    assert b":container_file_t:" in labels[tmp_path]
 
 
 def test_the_driver_is_found_under_its_root_through_an_absolute_link(tmp_path):

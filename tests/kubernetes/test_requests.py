@@ -84,7 +84,9 @@ def test_the_webhook_adds_slots_and_keeps_the_pods_own_limits():
         annotations={"gpuslice.io/assignment": "forged"},
     )
     after, warnings = admitted(raw)
-    assert after["spec"]["containers"] == raw["spec"]["containers"]
+    assert [each["resources"] for each in after["spec"]["containers"]] == [
+        each["resources"] for each in raw["spec"]["containers"]
+    ]
     assert after["spec"]["initContainers"][0]["resources"] == {
         "limits": {"gpuslice.io/memory": "2000Mi", "gpuslice.io/gpu": "1"},
         "requests": {"gpuslice.io/gpu": "1"},
@@ -118,10 +120,27 @@ def test_node_name_narrows_every_term_of_the_pods_own_affinity():
         (manifest("p", 1000, schedulerName="volcano"), "volcano does not know"),
         (
             manifest("p", container(gpu=1, fields={"env": [{"name": "NVIDIA_VISIBLE_DEVICES"}]})),
-            "overrides its grant",
+            "NVIDIA_VISIBLE_DEVICES is dropped",
         ),
     ],
 )
 def test_warnings(raw, words):
     (warning,) = admitted(raw)[1]
     assert words in warning
+
+
+def test_no_container_of_a_gpu_pod_names_its_own_cards():
+    every, other = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}, {"name": "A", "value": "b"}
+    none = {**every, "value": "void"}
+    raw = manifest(
+        "p",
+        container(memory=1000, fields={"env": [every, other]}),
+        container("from-a-map", fields={"envFrom": [{"configMapRef": {"name": "c"}}]}),
+        container("grabber", fields={"env": [every, other]}),
+        initContainers=[container("from-a-cuda-image")],
+    )
+    once, warnings = admitted(raw)
+    containers = once["spec"]["containers"] + once["spec"]["initContainers"]
+    assert [each["env"] for each in containers] == [[other], [none], [other, none], [none]]
+    assert [each.partition(":")[0] for each in warnings] == ["container main", "container grabber"]
+    assert admitted(once) == (once, [])

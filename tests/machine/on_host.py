@@ -61,7 +61,7 @@ class Agent:
         (cdi / "broken.yaml").write_text("[")
         theirs = "{cdiVersion: 0.7.0, kind: nvidia.com/gpu, containerEdits: {env: [A=b]}}"
         (cdi / "nvidia.yaml").write_text(theirs)
-        self.guard = Guard("a", RecordStore(folder / "agent"), BestFit(), set)
+        self.guard = Guard("a", RecordStore(folder / "agent"), BestFit())
         self.mig = DynamicMig(folder / "agent", MigSpecs([cdi], "nvidia.com/gpu"), boot)
         self.mig.recover(published, self.guard.records.values())
         self._surveyor = Surveyor(self.guard, self.mig, CardSettings(dynamic_mig="0"), lambda: None)
@@ -69,14 +69,14 @@ class Agent:
 
     def survey(self):
         """The first card's instances, and whether each is unusable."""
-        self.guard.settle()
+        self.guard.settle(self.guard.departed())
         asyncio.run(self._surveyor.survey())
         return [(each.profile, each.unusable) for each in self.guard.cards[0].instances]
 
     def arrive(self, memory):
         new = bound(pod("p", memory, annotations={"gpuslice.io/isolation": "mig"}), "a")
         self.guard.see_pod(new)
-        self.guard.settle()
+        self.guard.settle(self.guard.departed())
         return new
 
     def waits(self, known):

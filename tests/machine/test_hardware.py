@@ -312,8 +312,8 @@ def test_an_instances_container_gets_no_limiter_and_no_limit_on_its_card(tmp_pat
         agent, store = Agent(), RecordStore(folder / "agent")
         uid = agent.arrive(100).metadata.uid
         record = agent.guard.records[uid]
-        given = Handovers(folder / "agent", store, ByVariable()).describe(record, "main", {})
-        (usage,) = Meter(store).measure({record.uid: Tenant(record, {})}, agent.guard.cards)
+        given = Handovers(folder, folder, store, ByVariable()).describe(record, "main", {})
+        (usage,) = Meter(store).measure({uid: Tenant(record, {})}, agent.guard.cards).usages
         show(len(given.mounts), given.env["NVIDIA_VISIBLE_DEVICES"][:4], usage.limit_bytes)
     """) == [[0, "MIG-", None]]
 

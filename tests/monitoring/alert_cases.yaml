@@ -87,8 +87,8 @@ tests:
               summary: Pod ml/hog is over its GPU memory limit.
               description: >-
                 Container c holds 1GiB more than its limit on card 0 of a. It has got past the
-                limiter, or was not given that card, and its neighbours may run short. Delete the
-                pod, or run the agent with --evict-over-limit.
+                limiter, or was not given that card, and its neighbours may run short. By default it
+                is evicted only if it takes room that they have booked.
 
   - name: a card stays unhealthy, and another recovers from one fault
     interval: 1m

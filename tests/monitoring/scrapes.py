@@ -88,7 +88,15 @@ class MeteredAgent(Agent):
             common = {"container": "main", "used_bytes": mib * MIB}
             seen = Sample(uid=uid, card=card.uuid, peak_bytes=peak_mib * MIB, **common, **sample)
             usages.append(
-                Usage(pod=uid, card=card, limit_bytes=None, source=None, sample=seen, **common)
+                Usage(
+                    pod=uid,
+                    card=card,
+                    listed_bytes=0,
+                    limit_bytes=None,
+                    source=None,
+                    sample=seen,
+                    **common,
+                )
             )
         self.usage.see(usages)
         used = {card: sum(e.used_bytes for e in usages if e.card == card) for card in cards}

@@ -28,7 +28,7 @@ def agent(tmp_path):
 def force_delete(agent, victim):
     agent.alive.add(victim.metadata.uid)
     agent.guard.forget_pod(victim)
-    agent.guard.settle()
+    agent.settle()
 
 
 def guest(agent, name, mib):
@@ -149,7 +149,7 @@ def test_series_end_with_their_pods_last_process(agent):
     force_delete(agent, running)
     assert agent.scrape().by(USED, "pod") == {"p": 1200}
     agent.alive.clear()
-    agent.guard.settle()
+    agent.settle()
     found = agent.scrape()
     assert [each for each in found.samples if "pod" in each.labels] == []
     assert found.value(CARD_BOOKED) == 0

@@ -10,6 +10,7 @@ from gpuslice.limiter.files import library, limits_text
 from gpuslice.simulator.machine import SimulatedMachine
 from tests.builders import node
 from tests.conftest import CHECKOUT
+from tests.native.containers import ContainerNode, can_make_containers
 from tests.native.process import Process
 
 ROUTES = ["linked", "handle", "default", "next", "lookup", "lookup-of-lookup"]
@@ -78,3 +79,19 @@ def bench(tmp_path):
     yield made
     for process in made.processes:
         process.kill()
+
+
+@pytest.fixture
+def on(bench):
+    """Gives a node for containers, on this version of the driver."""
+    if not can_make_containers():
+        pytest.skip("needs root and cgroup v2")
+    made = ContainerNode(bench)
+
+    def on_driver(version):
+        bench.use(node(16000, 16000), driver=version)
+        made.sets_driver_limits = int(version.partition(".")[0]) >= 615
+        return made
+
+    yield on_driver
+    made.close()

@@ -16,27 +16,12 @@ from testbed.host import wait_for
 from tests.builders import node
 from tests.conformance.mix import Mix
 from tests.conformance.test_compute import LONG, seconds_for, shares
-from tests.native.containers import ContainerNode, can_make_containers
 from tests.native.process import OUT_OF_MEMORY
-
-pytestmark = pytest.mark.skipif(not can_make_containers(), reason="needs root and cgroup v2")
 
 EARLY_535, LATE_535, R550, R565, R570, R615 = (
     *("535.54.03", "535.183.01", "550.54.15"),
     *("565.57.01", "570.86.15", "615.20.01"),
 )
-
-
-@pytest.fixture
-def on(bench):
-    made = ContainerNode(bench)
-
-    def on_driver(version):
-        bench.use(node(16000, 16000), driver=version)
-        return made
-
-    yield on_driver
-    made.close()
 
 
 def source(container):
@@ -119,7 +104,7 @@ def test_a_container_that_starts_before_the_agents_next_round_waits_for_it(on):
 def test_a_limiter_that_waits_for_a_reading_rings_the_agent(on):
     container = on("550.54.15").container(1000)
     process, doorbell = container.start_with_context(), Doorbell()
-    doorbell.listen_to([container.files.usage.parent])
+    doorbell.listen_to([container.files.usage])
 
     async def rings_within(seconds):
         with suppress(TimeoutError):
@@ -204,15 +189,6 @@ def test_containers_that_share_their_pids_do_not_count_each_other(on):
     assert process("info(), alloc(800 * MIB)") == ((1328, 2000), OUT_OF_MEMORY)
 
 
-def test_the_drivers_own_limit_holds_a_process_that_goes_round_the_limiter(on):
-    machine = on(R615)
-    container = machine.container(1000)
-    process = container.start()
-    assert process("bypass_limiter() or retain() and free(alloc(2000 * MIB))") == 0
-    machine.start_agent()
-    assert process("alloc(588 * MIB), alloc(586 * MIB) > 0") == (OUT_OF_MEMORY, True)
-
-
 def test_hami_1112_an_empty_or_hostile_environment_keeps_the_limit(on, bench):
     container = on(R570).container(1000)
     needed = (
@@ -237,7 +213,7 @@ def test_shares_on_a_driver_whose_samples_have_host_pids(on, agent):
 @pytest.mark.parametrize("driver", [R550, R570])
 def test_a_container_bursts_only_while_the_card_is_otherwise_idle(on, driver):
     machine = on(driver)
-    machine.handovers = Handovers(machine.state, machine.store, ByVariable(), burst=True)
+    machine.handovers = Handovers(machine.state, machine.state, machine.store, ByVariable(), True)
     burster, neighbour = machine.container(2000, compute=20), machine.container(2000)
     machine.start_agent()
     tenants = [burster.start_with_context(), neighbour.start_with_context()]

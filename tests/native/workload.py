@@ -334,6 +334,21 @@ def kernel_nanoseconds(nanoseconds):
     return (time.perf_counter_ns() - start) / count
 
 
+def between_events(nanoseconds):
+    """The milliseconds that two events show round one kernel."""
+    launch, elapsed = launcher(function(), nanoseconds), ctypes.c_float()
+    start, end = out("cuEventCreate", 0), out("cuEventCreate", 0)
+    launch(), call("cuEventRecord", start, 0), launch(), call("cuEventRecord", end, 0), sync()
+    assert call("cuEventElapsedTime", ctypes.byref(elapsed), start, end) == 0
+    return elapsed.value
+
+
+def seconds_of(work):
+    began = time.perf_counter()
+    assert (error := work()) == 0, f"CUDA error {-error}"
+    return time.perf_counter() - began
+
+
 def export_pointer(pointer):
     name = packed("", size=64)
     return call("cuIpcGetMemHandle", name, pointer) or name.raw
@@ -419,6 +434,27 @@ def single_samples(count, index=0):
                 found.append((whole[0].sampleValue.uiVal, named))
             last = max(one.timeStamp for one in whole)
     return found
+
+
+def sample_times(index=0):
+    pynvml, card = nvml_card(index)
+    _, found = pynvml.nvmlDeviceGetSamples(card, pynvml.NVML_GPU_UTILIZATION_SAMPLES, 0)
+    return [each.timeStamp for each in found]
+
+
+def cgroup_limits(path, index=0):
+    """The soft limit, the hard limit and the bytes in use, or NVML's error."""
+    pynvml, card = nvml_card(index)
+    found = pynvml.c_nvmlGetMemoryLimits_v1_t(nameSpace=path.encode())
+    ask = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetMemoryLimits_v1")
+    return ask(card, ctypes.byref(found)) or (found.softLimit, found.hardLimit, found.currentUsed)
+
+
+def set_cgroup_limits(path, soft, hard, index=0):
+    pynvml, card = nvml_card(index)
+    limits = pynvml.c_nvmlSetMemoryLimits_v1_t(path.encode(), soft, hard)
+    ask = pynvml._nvmlGetFunctionPointer("nvmlDeviceSetMemoryLimits_v1")
+    return ask(card, ctypes.byref(limits))
 
 
 def looked_up(name, version, flags):

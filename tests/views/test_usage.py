@@ -70,7 +70,16 @@ class Agent:
     def measure(self, mib, **fields):
         self.log.see_cards([Reading(CARD, (mib + 100) << 20, {}, busy_percent=7)])
         facts = {"pod": "u", "container": "c", "card": CARD, "limit_bytes": None, "source": None}
-        self.log.see([Usage(used_bytes=mib << 20, sample=sample(mib, **fields), **facts)])
+        self.log.see(
+            [
+                Usage(
+                    used_bytes=mib << 20,
+                    listed_bytes=mib << 20,
+                    sample=sample(mib, **fields),
+                    **facts,
+                )
+            ]
+        )
 
     def card(self):
         return self.log.current().cards[0]

@@ -37,3 +37,7 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 {{- end }}
+
+{{- define "gpuslice.evicts" -}}
+{{ if ne (toString .Values.scheduler.evictOverLimit) "false" }}yes{{ end }}
+{{- end }}

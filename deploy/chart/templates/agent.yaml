@@ -87,9 +87,13 @@ spec:
             {{- if $agent.burst }}
             - --burst
             {{- end }}
-            {{- if and $.Values.scheduler.evictOverLimit $agent.evictOverLimit }}
+            {{- if and (include "gpuslice.evicts" $) $agent.evictOverLimit }}
+            {{- if $.Values.scheduler.evictOverLimit }}
             - --evict-over-limit
+            {{- end }}
             - --evict-by=scheduler
+            {{- else }}
+            - --no-evict-over-limit
             {{- end }}
             {{- range $agent.extraArgs }}
             - {{ quote . }}
@@ -130,7 +134,8 @@ spec:
           # At the host's paths, which the agent passes on to the runtime.
           volumeMounts:
             - {name: kubelet, mountPath: {{ quote $agent.kubeletDir }}, mountPropagation: HostToContainer}
-            - {name: state, mountPath: {{ quote $agent.stateDir }}}
+            # The runtime must see the small file systems that bound the usage files.
+            - {name: state, mountPath: {{ quote $agent.stateDir }}, mountPropagation: Bidirectional}
             - {name: tmp, mountPath: /tmp}
             {{- range $at, $folder := $agent.cdi.dirs }}
             - {name: cdi-{{ $at }}, mountPath: {{ quote $folder }}}

@@ -21,7 +21,7 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gpuslice]
     verbs: [get, patch]
-  {{- if .Values.scheduler.evictOverLimit }}
+  {{- if include "gpuslice.evicts" . }}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   {{- end }}
 ---

@@ -65,7 +65,7 @@ spec:
             {{- with .Values.gpuPods.runtimeClassName }}
             - {{ print "--runtime-class=" . | quote }}
             {{- end }}
-            {{- if $scheduler.evictOverLimit }}
+            {{- if include "gpuslice.evicts" $ }}
             - --evict-marked
             {{- end }}
             {{- range $scheduler.extraArgs }}

@@ -23,6 +23,7 @@ webhooks:
     namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}
     # Only pods that mention a GPU depend on the webhook being up.
     matchConditions:
       - name: mentions-a-gpu

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpuslice.agent import identity
+from gpuslice.agent.driver_limits import DriverLimits
 from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.guard import Guard, Refusal
 from gpuslice.agent.handover import Handovers
@@ -37,6 +38,7 @@ class Admission:
         publisher: Publisher,
         kubelet: Kubelet,
         mig: DynamicMig,
+        driver_limits: DriverLimits,
         numa_of: Callable[[Slots], int | None],
     ) -> None:
         self._api = api
@@ -45,6 +47,7 @@ class Admission:
         self._publisher = publisher
         self._kubelet = kubelet
         self._mig = mig
+        self._driver_limits = driver_limits
         self._numa_of = numa_of
         self._refused: set[str] = set()
         self._shadowed: set[str] = set()  # pods whose name kubelet may still list for another
@@ -81,6 +84,7 @@ class Admission:
                     await self._publisher.publish_assignment(record.uid)
                     await self._mig.provide(self._current(record), guard.records, guard.cards)
                     self._handovers.prepare(self._current(record))
+                    await self._driver_limits.apply(self._current(record))
         except TimeoutError:
             raise Refusal(
                 "kubelet's pod-resources API, the API server or NVML did not answer"

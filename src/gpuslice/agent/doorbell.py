@@ -23,10 +23,10 @@ class Doorbell:
             cause = os.strerror(ctypes.get_errno())
             warn_once(f"limiters wait longer for their readings, since inotify fails: {cause}")
 
-    def listen_to(self, folders: Iterable[Path]) -> None:
-        """A new entry in one rings too. Rings so far are forgotten, and no watch is made twice."""
+    def listen_to(self, paths: Iterable[Path]) -> None:
+        """A new entry in a folder rings too. Rings so far are forgotten."""
         add, events = self._libc.inotify_add_watch, _IN_ATTRIB | _IN_CREATE
-        self._is_deaf = -1 in [add(self._descriptor, bytes(folder), events) for folder in folders]
+        self._is_deaf = -1 in [add(self._descriptor, bytes(path), events) for path in paths]
         with suppress(OSError):
             os.read(self._descriptor, 1 << 16)
 

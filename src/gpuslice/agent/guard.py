@@ -34,13 +34,7 @@ class Refusal(Exception):
 
 
 class Guard:
-    def __init__(
-        self,
-        node: str,
-        store: RecordStore,
-        policy: Policy,
-        pods_with_processes: Callable[[], Collection[str]],
-    ) -> None:
+    def __init__(self, node: str, store: RecordStore, policy: Policy) -> None:
         self.cards: tuple[Card, ...] = ()
         self.alignment: Alignment | None = None
         self.records = {record.uid: record for record in store.load()}
@@ -49,7 +43,6 @@ class Guard:
         self.node = node
         self._store = store
         self._policy = policy
-        self._pods_with_processes = pods_with_processes
         self._ended: set[str] = set()
 
     def list_pods(self, pods: Iterable[Pod]) -> None:
@@ -97,14 +90,20 @@ class Guard:
                 )
                 self._save(record)
 
-    def settle(self) -> None:
-        """Frees the room of pods that have left, and gives it to those that wait or are new."""
-        if departed := [uid for uid in self.records if uid not in self.pods]:
-            alive = self._pods_with_processes()
-            for uid in departed:
-                if self.records[uid].waiting or uid not in alive:
-                    log.info("released the cards of pod %s", self.records.pop(uid).pod)
-                    self._store.remove(uid)
+    def departed(self) -> set[str]:
+        """The pods that have left, and keep their room until their processes have ended."""
+        return self.records.keys() - self.pods.keys()
+
+    def known(self) -> set[str]:
+        return self.records.keys() | self.guests.by_uid.keys()
+
+    def settle(self, gone: Collection[str] = ()) -> None:
+        """Frees the room of departed pods whose processes are `gone`, and gives it to those that
+        wait or are new."""
+        for uid in self.departed():
+            if self.records[uid].waiting or uid in gone:
+                log.info("released the cards of pod %s", self.records.pop(uid).pod)
+                self._store.remove(uid)
         for record in [record for record in self.records.values() if record.waiting]:
             self._try_to_grant(record)
         for uid, pod in self.pods.items():

@@ -9,14 +9,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpuslice.agent import bounded_file, selinux
 from gpuslice.agent.mig_specs import cdi_device, to_be_made
 from gpuslice.agent.proto.device_plugin_pb2 import Handover, Mount
 from gpuslice.agent.records import Record, RecordStore
 from gpuslice.agent.ways import NONE_VISIBLE, Way
 from gpuslice.core.cards import Card
 from gpuslice.core.grants import Grants
-from gpuslice.files.folders import ensure_file
 from gpuslice.files.stored import write_atomically
+from gpuslice.limiter import usage
 from gpuslice.limiter.files import (
     CONTAINER_FOLDER,
     LIBRARY_NAME,
@@ -26,23 +27,27 @@ from gpuslice.limiter.files import (
 )
 from gpuslice.limiter.readings import ensure_readings
 
-_WITNESS = "/dev/gpuslice-witness"
-_SELINUX = "security.selinux"
+# Nix's glibc reads the second.
+_PRELOAD_FILES = ("/etc/ld.so.preload", "/etc/ld-nix.so.preload")
 _USAGE = CONTAINER_FOLDER / "usage"
 _READINGS = CONTAINER_FOLDER / "readings"
 
 
 class Handovers:
-    def __init__(self, state_dir: Path, store: RecordStore, way: Way, burst: bool = False) -> None:
+    def __init__(
+        self, state_dir: Path, kubelet_dir: Path, store: RecordStore, way: Way, burst: bool = False
+    ) -> None:
         self._burst = burst
         self._library = state_dir / LIBRARY_NAME
         self._preload = state_dir / "ld.so.preload"
+        self._kubelet_pods = kubelet_dir / "pods"
         self._store = store
         self._way = way
 
     def install_limiter(self) -> None:
         self._library.parent.mkdir(parents=True, exist_ok=True)
-        _open_to_containers(self._library.parent)
+        # What is made in a folder takes its label, so no container meets a new file without one.
+        selinux.open_to_containers(self._library.parent)
         _remove_stand_ins(self._library, self._preload)
         write_atomically(self._library, library().read_bytes(), 0o755)
         write_atomically(self._preload, f"{CONTAINER_FOLDER / LIBRARY_NAME}\n".encode())
@@ -58,25 +63,15 @@ class Handovers:
             handover.env.update(NONE_VISIBLE)
             handover.cdi_devices.add(name=cdi_device(record.uid, container))
         if _is_limited(grants):
-            handover.mounts.extend(self._limiter_mounts(record, container))
-            witness = str(self._witness(record))
-            handover.devices.add(host_path=witness, container_path=_WITNESS, permissions="r")
+            handover.mounts.extend(
+                Mount(
+                    host_path=str(self._link(record, file)),
+                    container_path=target,
+                    read_only=target != str(_USAGE),
+                )
+                for target, file in self._mounted(record, container).items()
+            )
         return handover
-
-    def _witness(self, record: Record) -> Path:
-        """A link to /dev/null. If our disk is wiped as a container starts, the runtime mounts empty
-        folders in the place of the limiter's files, but it refuses a device that is missing."""
-        return self._store.folder_of(record.uid) / "witness"
-
-    def _limiter_mounts(self, record: Record, container: str) -> list[Mount]:
-        files = self._store.files(record.uid, container)
-        return [
-            _mount(self._library, str(CONTAINER_FOLDER / LIBRARY_NAME)),
-            _mount(self._preload, "/etc/ld.so.preload"),
-            _mount(files.limits, str(CONTAINER_FOLDER / "limits")),
-            _mount(files.readings, str(_READINGS)),
-            _mount(files.usage, str(_USAGE), read_only=False),
-        ]
 
     def prepare(self, record: Record) -> None:
         """Creates the files that `describe` named, before any container of the pod starts."""
@@ -84,19 +79,49 @@ class Handovers:
             self.install_limiter()
         self._store.save(record)
         for container in record.containers():
-            if not _is_limited(record.grants_of(container)):
-                continue
-            files = self._store.files(record.uid, container)
-            _remove_stand_ins(files.limits, files.usage, files.readings)
-            refuse_newer_limits(files.limits)
-            text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
-            # Replacing the file would fail a sibling container that is mounting it right now.
-            if not files.limits.is_file() or files.limits.read_bytes() != text:
-                write_atomically(files.limits, text)
-            ensure_file(files.usage, 0o666)
-            ensure_readings(files.readings)
-        with suppress(FileExistsError):
-            self._witness(record).symlink_to(os.devnull)
+            if _is_limited(record.grants_of(container)):
+                self._write_files(record, container)
+                for file in self._mounted(record, container).values():
+                    selinux.open_to_containers(file)
+                    _ensure_link(self._link(record, file), file)
+        # kubelet has kept an earlier release's answers, which name this as a device.
+        _ensure_link(self._store.folder_of(record.uid) / "witness", Path(os.devnull))
+
+    def _write_files(self, record: Record, container: str) -> None:
+        files = self._store.files(record.uid, container)
+        _remove_stand_ins(files.limits, files.usage, files.readings)
+        refuse_newer_limits(files.limits)
+        text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
+        # Replacing the file would fail a sibling container that is mounting it right now.
+        if not files.limits.is_file() or files.limits.read_bytes() != text:
+            write_atomically(files.limits, text)
+        bounded_file.ensure(files.usage, usage.MOST_BYTES)
+        ensure_readings(files.readings)
+
+    def _mounted(self, record: Record, container: str) -> dict[str, Path]:
+        """By the path in the container."""
+        files = self._store.files(record.uid, container)
+        return {
+            str(CONTAINER_FOLDER / LIBRARY_NAME): self._library,
+            **dict.fromkeys(_PRELOAD_FILES, self._preload),
+            str(CONTAINER_FOLDER / "limits"): files.limits,
+            str(_READINGS): files.readings,
+            str(_USAGE): files.usage,
+        }
+
+    def _link(self, record: Record, file: Path) -> Path:
+        """A runtime mounts an empty folder in the place of a missing file, and the container would
+        run with no limiter. It fails on a link that leads nowhere, so it is given links, kept in
+        the pod's own folder, which outlives a wipe of ours and which kubelet removes."""
+        return self._kubelet_pods / record.uid / "plugins/gpuslice" / file.name
+
+
+def _ensure_link(link: Path, target: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    if not link.is_symlink() or link.readlink() != target:
+        _remove_stand_ins(link)
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
 
 
 def _remove_stand_ins(*paths: Path) -> None:
@@ -106,18 +131,6 @@ def _remove_stand_ins(*paths: Path) -> None:
             path.rmdir()
 
 
-def _open_to_containers(folder: Path) -> None:
-    """Under SELinux they cannot read /var/lib, and nothing relabels a device plugin's mounts."""
-    with suppress(OSError):
-        if b":var_lib_t:" in os.getxattr(folder, _SELINUX):
-            for path in (folder, *folder.rglob("*")):
-                os.setxattr(path, _SELINUX, b"system_u:object_r:container_file_t:s0")
-
-
 def _is_limited(grants: Grants) -> bool:
     """A MIG instance is its own limit."""
     return not any(grant.mig for grant in grants)
-
-
-def _mount(source: Path, target: str, read_only: bool = True) -> Mount:
-    return Mount(host_path=str(source), container_path=target, read_only=read_only)

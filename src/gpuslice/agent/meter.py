@@ -5,9 +5,10 @@ Each container is told its own figures, for drivers that do not show them inside
 
 import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -23,12 +24,7 @@ from gpuslice.files.warnings import warn_once
 from gpuslice.hardware import activity
 from gpuslice.hardware.activity import CardActivity
 from gpuslice.limiter import readings
-from gpuslice.limiter.usage import (
-    FIRST_DRIVER_WITH_CGROUP_LIMITS,
-    Source,
-    Told,
-    read_usage,
-)
+from gpuslice.limiter.usage import Source, Told, cuda_processes, read_usage
 
 _FIRST_DRIVER_WITH_ALL_INSIDE = 570
 _LEAST_SECONDS = 0.02
@@ -46,9 +42,9 @@ class Tenant(Struct, frozen=True):
     record: Record
     names: Mapping[str, str]  # by container ID, as far as the pod's status has told them
 
-    def container(self, container_id: str, pid: int) -> str | None:
+    def container(self, container_id: str | None, pid: int) -> str | None:
         """The status lags behind a container's start."""
-        if name := self.names.get(container_id):
+        if container_id and (name := self.names.get(container_id)):
             return name
         granted = self.record.containers()
         name = granted[0] if len(granted) == 1 else processes.limited_as(pid, self.record.uid)
@@ -62,10 +58,18 @@ class Usage(Struct, frozen=True, kw_only=True):
     pod: str  # its UID
     container: str
     card: Card
-    used_bytes: int
+    used_bytes: int  # with the managed memory that its limiter reports
+    listed_bytes: int  # by NVML alone
     limit_bytes: int | None  # 0 on a card that the container was not given
     source: Source | None
     sample: Sample | None = None  # what is reported of it, once it has started
+    unlimited: tuple[str, ...] = ()  # its processes on the card that the limiter does not hold
+
+
+class Measurement(Struct, frozen=True):
+    usages: list[Usage] = []
+    # The bytes that NVML lists, by card and pod. None stands for all that is in no known pod.
+    listed: Mapping[str, Mapping[str | None, int]] = {}
 
 
 class Meter:
@@ -73,7 +77,6 @@ class Meter:
         self._store = store
         self.driver = activity.driver_major()
         self._cards: dict[str, CardActivity] = {}
-        self._limited: set[tuple[str, str]] = set()
         self._doorbell = Doorbell() if self.driver < _FIRST_DRIVER_WITH_ALL_INSIDE else None
         self._pause = _CALM_SECONDS
         self._took = 0.0
@@ -92,14 +95,19 @@ class Meter:
             on_unchanged()
             await self._doorbell.wait(_CALM_SECONDS)
 
-    def measure(self, tenants: Mapping[str, Tenant], cards: Sequence[Card]) -> list[Usage]:
+    def measure(
+        self, tenants: Mapping[str, Tenant], cards: Sequence[Card], guests: Set[str] = frozenset()
+    ) -> Measurement:
         """Not for the event loop, since NVML can hang."""
         start = time.monotonic()
         granted = [
             (uid, name) for uid, each in tenants.items() for name in each.record.containers()
         ]
         if self._doorbell is not None:
-            self._doorbell.listen_to([self._store.folder, *map(self._store.folder_of, tenants)])
+            # A folder does not hear of a file that is mounted in it.
+            files = filter(Path.exists, (self._store.files(*each).usage for each in granted))
+            folders = [self._store.folder, *map(self._store.folder_of, tenants)]
+            self._doorbell.listen_to([*folders, *files])
         rounds = {}
         for container in granted:
             try:
@@ -111,10 +119,14 @@ class Meter:
         shown = {card.uuid: card for card in cards if tenants and self._refresh(card)}
         self._shown = list(shown)
         pids: dict[_Container, dict[str, set[int]]] = {each: defaultdict(set) for each in granted}
+        listed: dict[str, Counter[str | None]] = {uuid: Counter() for uuid in shown}
+        known = tenants.keys() | guests
         for uuid in shown:
-            for pid in self._cards[uuid].bytes:
-                found = processes.container_in_cgroups(processes.card_user(pid).cgroups, tenants)
-                if found and (name := tenants[found.pod].container(found.container_id, pid)):
+            for pid, size in self._cards[uuid].bytes.items():
+                found = processes.membership(processes.card_user(pid).cgroups, known)
+                listed[uuid][found.pod if found else None] += size
+                tenant = tenants.get(found.pod) if found else None
+                if found and tenant and (name := tenant.container(found.container_id, pid)):
                     pids.setdefault((found.pod, name), defaultdict(set))[uuid].add(pid)
         usages: list[Usage] = []
         for container, on_cards in pids.items():
@@ -122,13 +134,11 @@ class Meter:
             usages += self._usages(tenants[container[0]], container[1], on_cards, shown)
             if container in rounds:
                 self._tell(record, container[1], rounds[container], on_cards, shown)
-        if self.driver >= FIRST_DRIVER_WITH_CGROUP_LIMITS:
-            self._limit_cgroups(tenants)
         capped = {g.uuid for each in tenants.values() for g in each.record.grants if g.compute}
         busy = any(self._cards[uuid].percent_besides(set()) for uuid in capped & shown.keys())
         self._pause = _BUSY_SECONDS if busy else _CALM_SECONDS
         self._took = time.monotonic() - start
-        return usages
+        return Measurement(usages, listed)
 
     def _has_news(self) -> bool:
         """With no card to look at, a first tenant could go unnoticed."""
@@ -146,13 +156,15 @@ class Meter:
         self, tenant: Tenant, name: str, pids: Mapping[str, set[int]], shown: Mapping[str, Card]
     ) -> Iterator[Usage]:
         uid, grants = tenant.record.uid, tenant.record.grants_of(name)
-        told = read_usage(self._store.files(uid, name).usage, grants) if grants else {}
+        usage_file = self._store.files(uid, name).usage
+        told = read_usage(usage_file, grants) if grants else {}
         limits = {grant.uuid: _limit_bytes(grant) for grant in grants}
         for uuid, card in shown.items():
             if uuid not in limits and uuid not in pids:
                 continue
             own, said = pids.get(uuid, set()), told.get(uuid) or Told()
-            used = sum(self._cards[uuid].bytes[pid] for pid in own) + said.managed_bytes
+            listed = sum(self._cards[uuid].bytes[pid] for pid in own)
+            used = listed + said.managed_bytes
             # Without the host's pids, or the right to look into MIG instances, a card seems idle.
             hidden = not own and (said.holds_memory or card.mig)
             sample = Sample(
@@ -169,9 +181,11 @@ class Meter:
                 container=name,
                 card=card,
                 used_bytes=used,
+                listed_bytes=listed,
                 limit_bytes=limits.get(uuid, 0),
                 source=said.source,
                 sample=sample if own or said.peak_bytes or tenant.has_started(name) else None,
+                unlimited=() if card.mig else _unlimited(own, usage_file),
             )
 
     def _tell(
@@ -198,25 +212,13 @@ class Meter:
             path = self._store.files(record.uid, name).readings
             readings.finish_round(path, round_number, found, others)
 
-    def _limit_cgroups(self, tenants: Mapping[str, Tenant]) -> None:
-        """From every process and not only NVML's, so that most are limited before they allocate."""
-        root = processes.cgroup_v2_root()
-        wanted = {}
-        for found in {processes.container_of(pid, tenants) for pid in processes.all_pids()}:
-            if found and found.cgroup:
-                tenant = tenants[found.pod]
-                for grant in tenant.record.grants_of(tenant.names.get(found.container_id, "")):
-                    if (limit := _limit_bytes(grant)) is not None:
-                        wanted[found.cgroup, grant.uuid] = limit
-        self._limited &= wanted.keys()
-        for cgroup, uuid in wanted.keys() - self._limited:
-            try:
-                if root is None or ".." in cgroup.split("/"):
-                    raise InputError("the agent does not have the host's cgroup v2 hierarchy")
-                activity.set_cgroup_limit(uuid, root / cgroup.lstrip("/"), wanted[cgroup, uuid])
-                self._limited.add((cgroup, uuid))
-            except InputError as error:
-                warn_once(f"the driver's own memory limit cannot be set on {uuid}: {error}")
+
+def _unlimited(pids: Set[int], usage_file: Path) -> tuple[str, ...]:
+    """A limited process takes its slot before it takes any memory."""
+    without_slot = sorted(pids - cuda_processes(usage_file)) if pids else []
+    return tuple(
+        processes.describe(pid) for pid in without_slot if not processes.has_limiter_slot(pid)
+    )
 
 
 def _limit_bytes(grant: Grant) -> int | None:

@@ -2,52 +2,45 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from gpuslice.limiter.files import CONTAINER_FOLDER
+
 # kubelet names a pod's cgroup after its UID. The systemd driver turns the dashes to underscores.
-_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+POD_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 # The runtime names the one below after the container, perhaps with a prefix and `.scope`.
-_CONTAINER = re.compile(_POD_UID.pattern + r"(?:\.slice)?[/:][^/\n]*?([0-9a-f]{64})[^/\n]*")
+_MEMBERSHIP = re.compile(POD_CGROUP.pattern + r"(?:(?:\.slice)?[/:][^/\n]*?([0-9a-f]{64}))?")
 _INNER_PID = re.compile(r"^NSpid:\t\d+\t(\d+)", re.M)
+_USAGE_MAPPING = re.compile(rf" (\S+) (\d+) +{CONTAINER_FOLDER}/usage( \(deleted\))?$", re.M)
 _MOST_REMEMBERED = 512
 
 
 @dataclass(frozen=True)
 class Membership:
     pod: str
-    container_id: str
-    cgroup: str | None  # the container's own, where it has one under cgroup v2
+    container_id: str | None
 
 
-def pod_in_cgroups(text: str) -> str | None:
-    """The innermost, since the node may itself be a pod."""
-    found = _POD_UID.findall(text)
-    return found[-1].replace("_", "-") if found else None
-
-
-def container_in_cgroups(text: str, pods: Collection[str]) -> Membership | None:
-    """The outermost among `pods`, since a container may make cgroups of any name below its own."""
-    return next((each for each in _containers_in(text) if each.pod in pods), None)
+def membership(cgroups: str, pods: Container[str]) -> Membership | None:
+    """The outermost among `pods`. The node may itself be a pod of another cluster, and a container
+    may make cgroups of any name below its own, or run a cluster there."""
+    return next((each for each in _memberships(cgroups) if each.pod in pods), None)
 
 
 @lru_cache(maxsize=_MOST_REMEMBERED)
-def _containers_in(text: str) -> tuple[Membership, ...]:
+def _memberships(cgroups: str) -> tuple[Membership, ...]:
     found = (
-        Membership(
-            match[1].replace("_", "-"),
-            match[2],
-            line[3 : match.end()] if line.startswith("0::") else None,
-        )
-        for line in sorted(text.split("\n"), key=lambda line: not line.startswith("0::"))
-        for match in _CONTAINER.finditer(line)
+        Membership(match[1].replace("_", "-"), match[2])
+        for line in sorted(cgroups.split("\n"), key=lambda line: not line.startswith("0::"))
+        for match in _MEMBERSHIP.finditer(line)
     )
     return tuple(dict.fromkeys(found))  # cgroup v1 repeats each for every controller
 
 
-def _read(pid: int, name: str) -> str:
+def _read(pid: int | str, name: str) -> str:
     try:
         return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
     except OSError:
@@ -58,9 +51,12 @@ def _read(pid: int, name: str) -> str:
 class CardUser:
     """A process that NVML lists. It has reached its container by then, and stays there."""
 
-    cgroups: str = ""
-    pod: str | None = None
+    cgroups: str = ""  # empty if it has ended
     inner_pid: int = 0  # in its container; the same, if that shares the host's pids
+
+    def pod(self, pods: Container[str]) -> str | None:
+        found = membership(self.cgroups, pods)
+        return found.pod if found else None
 
 
 def card_user(pid: int) -> CardUser:
@@ -75,15 +71,20 @@ def card_user(pid: int) -> CardUser:
 def _card_user(pid: int, *_identity: int) -> CardUser:
     """A later process with the same pid has another folder in /proc."""
     cgroups, inner = _read(pid, "cgroup"), _INNER_PID.search(_read(pid, "status"))
-    return CardUser(cgroups, pod_in_cgroups(cgroups), int(inner[1]) if inner else pid)
+    return CardUser(cgroups, int(inner[1]) if inner else pid)
 
 
-def pod_of(pid: int) -> str | None:
-    return pod_in_cgroups(_read(pid, "cgroup"))
+def describe(pid: int) -> str:
+    """As `ps` shows it in its container."""
+    return f"{_read(pid, 'comm').strip()!r} (pid {card_user(pid).inner_pid})"
 
 
-def container_of(pid: int, pods: Collection[str]) -> Membership | None:
-    return container_in_cgroups(_read(pid, "cgroup"), pods)
+def has_limiter_slot(pid: int) -> bool:
+    """By the kernel's lists, which also show a usage file that has been wiped from our disk."""
+    mapped = _USAGE_MAPPING.search(_read(pid, "maps"))
+    if mapped is None:
+        return False
+    return f" {pid} {mapped[1]}:{mapped[2]} " in Path("/proc/locks").read_text()
 
 
 def limited_as(pid: int, uid: str) -> str | None:
@@ -94,14 +95,7 @@ def limited_as(pid: int, uid: str) -> str | None:
     return found[1] if found else None
 
 
-def all_pids() -> Iterator[int]:
-    return (int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit())
-
-
-def pods_with_processes() -> set[str]:
-    return {uid for uid in map(pod_of, all_pids()) if uid is not None}
-
-
-def cgroup_v2_root() -> Path | None:
-    mounts = (line.split(" ") for line in _read(os.getpid(), "mounts").split("\n"))
-    return next((Path(fields[1]) for fields in mounts if fields[2:3] == ["cgroup2"]), None)
+def with_processes(pods: Container[str]) -> set[str]:
+    """Not for the event loop, since it reads every process of the machine."""
+    pids = (entry.name for entry in Path("/proc").iterdir() if entry.name.isdigit())
+    return {found.pod for pid in pids if (found := membership(_read(pid, "cgroup"), pods))}

@@ -1,15 +1,10 @@
-"""Keeping the API server's picture of this node true: inventory, labels, assignments, heartbeat.
-
-Reports ride on the heartbeat, so they cost no write and wake nobody who watches nodes or pods.
-"""
+"""Keeping the API server's picture of this node true: inventory, labels and assignments."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import UTC, datetime
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -17,20 +12,18 @@ from gpuslice.agent.guard import Guard
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
-    AGENT_LEASE_LABEL,
     ASSIGNMENT,
     INVENTORY,
     MadeInstances,
     may_replace,
 )
-from gpuslice.kube.api import NODES, Api, ApiError, leases_path, pod_path
+from gpuslice.kube.api import NODES, Api, ApiError, pod_path
 from gpuslice.kube.objects import KubeNode, Metadata
 from gpuslice.kube.service import woken
 
 log = logging.getLogger(__name__)
 
-_LEASE_SECONDS = 15
-_RENEW_SECONDS = 5.0
+_REVIEW_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
 
 
@@ -40,23 +33,18 @@ class Publisher:
         api: Api,
         guard: Guard,
         node: str,
-        namespace: str,
         made: Callable[[], MadeInstances | None] = lambda: None,
-        reports: Callable[[], dict[str, str]] = dict,
     ) -> None:
         self.node: KubeNode | None = None
         # As we last derived them, which tells ours from others'. None leaves labels alone.
         self.labels: dict[str, str] | None = None
+        self.has_published = asyncio.Event()
+        self.inventory_true_at = 0.0
         self._api = api
         self._guard = guard
         self._name = node
         self._made = made
-        self._reports = reports
-        self._leases = leases_path(namespace)
         self._woken = asyncio.Event()
-        self._serving = False
-        self._announced: bool | None = None
-        self._renew_at = 0.0
         # Our own last write to each object, which the watch may not have shown yet.
         self._written: dict[str, tuple[str, str]] = {}
         self._published: dict[str, object] = {}  # so as not to encode each one again
@@ -68,25 +56,15 @@ class Publisher:
         self.node = node
         self.wake()
 
-    def set_serving(self, serving: bool) -> None:
-        self._serving = serving
-        self.wake()
-
     async def run(self) -> NoReturn:
-        try:
-            while True:
-                try:
-                    await self.publish()
-                except ApiError as error:
-                    log.warning("cannot publish: %s", error)
-                    await asyncio.sleep(_RETRY_SECONDS)
-                else:
-                    await woken(self._woken, max(self._renew_at - time.monotonic(), _RETRY_SECONDS))
-        finally:
-            self._serving = False
-            with suppress(ApiError, TimeoutError):
-                async with asyncio.timeout(2):
-                    await self._heartbeat()
+        while True:
+            try:
+                await self.publish()
+            except ApiError as error:
+                log.warning("cannot publish: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                await woken(self._woken, _REVIEW_SECONDS)
 
     async def publish_assignment(self, uid: str) -> None:
         """Also undoes any edit. The change makes kubelet retry a container that was held."""
@@ -103,15 +81,14 @@ class Publisher:
     async def publish(self) -> None:
         if (node := self.node) is None:
             return
-        # The inventory goes first, so that the scheduler never hears us and trusts an old one.
         path, inventory = (
             f"{NODES}/{self._name}",
             replace(self._guard.inventory(), made=self._made()),
         )
         await self._label(path, node.metadata, node_labels(inventory.cards))
         await self._annotate(path, node.metadata, INVENTORY, stored.encode(inventory))
-        if self._announced != self._serving or time.monotonic() >= self._renew_at:
-            await self._heartbeat()
+        self.inventory_true_at = time.monotonic()
+        self.has_published.set()
         for uid in list(self._guard.records):
             try:
                 await self.publish_assignment(uid)
@@ -153,39 +130,3 @@ class Publisher:
         if current != text and may_replace(seen, key):
             await self._api.annotate(path, seen.uid, {key: text})
             self._written[seen.uid] = (seen.resource_version, text)
-
-    async def _heartbeat(self) -> None:
-        if self.node is None:
-            return
-        serving = self._serving
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self._name}
-        lease: dict[str, Any] = {
-            "metadata": {
-                "name": self._name,
-                "labels": {AGENT_LEASE_LABEL: "true"},
-                "annotations": self._reports(),
-                "ownerReferences": [{**owner, "uid": self.node.metadata.uid}],
-            },
-            "spec": {
-                "holderIdentity": self._name if serving else "",
-                "leaseDurationSeconds": _LEASE_SECONDS,
-                "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-            },
-        }
-        try:
-            await self._renew(lease)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            await self._api.create(self._leases, lease)
-        self._announced = serving
-        self._renew_at = time.monotonic() + _RENEW_SECONDS
-
-    async def _renew(self, lease: dict[str, Any]) -> None:
-        """A kept connection may have died in silence, and its own timeout would cost the Lease."""
-        path = f"{self._leases}/{self._name}"
-        try:
-            async with asyncio.timeout(_RENEW_SECONDS):
-                await self._api.patch(path, lease)
-        except TimeoutError:
-            await self._api.patch(path, lease)

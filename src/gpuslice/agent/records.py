@@ -2,12 +2,14 @@
 
 import logging
 import shutil
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
 
+from gpuslice.agent import bounded_file
 from gpuslice.core.grants import Grants
 from gpuslice.core.ledger import Booking
 from gpuslice.files import stored
@@ -83,4 +85,12 @@ class RecordStore:
         stored.write_atomically(folder / "record.json", stored.encode(record).encode())
 
     def remove(self, uid: str) -> None:
+        for path in self.folder_of(uid).glob("*.usage"):
+            bounded_file.release(path)
         shutil.rmtree(self.folder_of(uid), ignore_errors=True)
+
+    def remove_others(self, uids: Container[str]) -> None:
+        """A wipe takes a pod's record and leaves its usage files, which are mounted."""
+        for folder in self.folder.glob("*"):
+            if folder.name not in uids:
+                self.remove(folder.name)

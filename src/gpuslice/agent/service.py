@@ -11,9 +11,11 @@ from typing import Any, NoReturn, TypeVar
 from gpuslice.agent import processes
 from gpuslice.agent.admission import Admission
 from gpuslice.agent.backstop import Backstop
+from gpuslice.agent.driver_limits import DriverLimits
 from gpuslice.agent.dynamic_mig import DynamicMig
 from gpuslice.agent.guard import Guard
 from gpuslice.agent.handover import Handovers
+from gpuslice.agent.heartbeat import Heartbeat
 from gpuslice.agent.kubelet import Kubelet
 from gpuslice.agent.kubelet_view import KubeletView
 from gpuslice.agent.meter import Meter
@@ -94,29 +96,26 @@ class _Agent:
         self._api = api
         self._settings = settings
         self._changed = asyncio.Event()
-        store = RecordStore(settings.state_dir)
+        self._store = store = RecordStore(settings.state_dir)
         kubelet = Kubelet(settings.kubelet_dir)
-        guard = Guard(settings.node, store, settings.policy, processes.pods_with_processes)
+        guard = Guard(settings.node, store, settings.policy)
         self._guard = guard
-        self._handovers = Handovers(settings.state_dir, store, settings.way, settings.burst)
+        self._handovers = Handovers(
+            settings.state_dir, settings.kubelet_dir, store, settings.way, settings.burst
+        )
         specs = _mig_specs(settings)
         self._mig = mig = DynamicMig(settings.state_dir, specs, _BOOT_ID.read_text().strip())
         self._usage = usage = UsageLog(guard, time.monotonic)
         self._reports = Reports(usage)
         self._surveyor = Surveyor(guard, mig, settings.cards, self._changed.set, usage.see_cards)
         self._meter = Meter(store)
+        self._driver_limits = DriverLimits(self._meter.driver)
         grace = settings.over_limit_grace_seconds
         self._backstop = Backstop(
             api, guard, grace, settings.evict_over_limit, settings.evict_by_mark
         )
-        self._publisher = Publisher(
-            api,
-            guard,
-            settings.node,
-            settings.namespace,
-            mig.made,
-            self._reports.current,
-        )
+        self._publisher = Publisher(api, guard, settings.node, mig.made)
+        self._heartbeat = Heartbeat(api, settings.namespace, self._publisher, self._reports.current)
         self._steering = Steering(
             api,
             f"{leases_path(settings.namespace)}/{settings.node}",
@@ -132,6 +131,7 @@ class _Agent:
             self._publisher,
             kubelet,
             mig,
+            self._driver_limits,
             self._steering.numa_of,
         )
         self._plugin: Plugin = Plugin(
@@ -158,7 +158,7 @@ class _Agent:
             # 2. Read the cards. Only now can our tenants' memory be told from strangers'.
             await self._surveyor.survey(sweep=False)  # no rebuilt record is granted yet
             self._handovers.install_limiter()
-            self._guard.settle()
+            await self._settle()
             await self._steering.step()
             log.info("node %s has %d cards", self._settings.node, len(self._guard.cards))
             # 3. Serve.
@@ -169,8 +169,11 @@ class _Agent:
             tasks.create_task(self._steering.run())
             tasks.create_task(self._backstop.keep_measuring(self._meter, self._usage.see))
             tasks.create_task(self._backstop.keep_acting())
+            running = [r for r in self._guard.records.values() if not r.waiting]
+            tasks.create_task(self._driver_limits.keep_resetting(running))
             tasks.create_task(self._takeover.run(self._changed.set))
             tasks.create_task(self._publisher.run())
+            tasks.create_task(self._heartbeat.run())
             tasks.create_task(self._plugin.run())
             tasks.create_task(
                 self._reports.keep_checking(self._settings, self._guard, self._meter.driver)
@@ -180,6 +183,7 @@ class _Agent:
 
     def _recover(self, published: Inventory) -> None:
         self._guard.recover(published.lingering)
+        self._store.remove_others(self._guard.records.keys() | self._guard.pods.keys())
         self._guard.guests.recover(published.located, published.held_resources)
         self._guard.alignment = published.alignment
         unadmitted = {uid for uid, pod in self._guard.pods.items() if not pod.admitted}
@@ -235,7 +239,7 @@ class _Agent:
         self._plugin.advertise(slots)
 
     def _see_kubelet(self, connected: bool) -> None:
-        self._publisher.set_serving(connected)
+        self._heartbeat.set_serving(connected)
         self._steering.wake()
 
     def _then_settle(self, handler: Callable[[T], None]) -> Callable[[T], None]:
@@ -258,12 +262,17 @@ class _Agent:
             inventory = None
         return inventory or Inventory(cards=())
 
+    async def _settle(self) -> None:
+        if gone := self._guard.departed():
+            gone -= await asyncio.to_thread(processes.with_processes, self._guard.known())
+        self._guard.settle(gone)
+
     async def _keep_settled(self) -> NoReturn:
         while True:
             lingering = self._guard.lingering()
             await woken(self._changed, _LINGERING_POLL_SECONDS if lingering else SURVEY_SECONDS)
             try:
-                self._guard.settle()
+                await self._settle()
             except OSError as error:
                 log.warning("cannot record a grant, so it is not given: %s", error)
             self._publisher.wake()

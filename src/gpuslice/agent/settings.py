@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuslice.agent.backstop import Eviction
 from gpuslice.agent.survey import CardSettings
 from gpuslice.agent.ways import Way
 from gpuslice.core.cards import TopologyPolicy
@@ -24,7 +25,7 @@ class Settings:
     namespace: str
     burst: bool
     over_limit_grace_seconds: int
-    evict_over_limit: bool
+    evict_over_limit: Eviction
     evict_by_mark: bool
     watchdog_seconds: int
     node_labels: bool

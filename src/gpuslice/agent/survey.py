@@ -58,7 +58,7 @@ def without_tenants(
     guests = guard.guests.bookings(tuple(reading.card for reading in readings))
     grants |= {uid: booking.grants for uid, booking in guests.items()}
     return [
-        with_unmanaged(reading, grants, lambda pid: processes.card_user(pid).pod)
+        with_unmanaged(reading, grants, lambda pid: processes.card_user(pid).pod(grants))
         for reading in readings
     ]
 

@@ -102,8 +102,13 @@ def agent(
         ),
     ] = 30,
     evict_over_limit: Annotated[
-        bool, typer.Option("--evict-over-limit", help="Also evict such a container's pod.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="Always evict such a container's pod, or never. Default: only if it takes room "
+            "that a neighbour has booked.",
+            show_default=False,
+        ),
+    ] = None,
     evict_by: Annotated[
         Literal["agent", "scheduler"],
         typer.Option(
@@ -129,6 +134,7 @@ def agent(
 ) -> None:
     """Publish this node's cards and hand them to containers."""
     from gpuslice.agent import ways
+    from gpuslice.agent.backstop import Eviction
     from gpuslice.agent.passthrough import resource_names
     from gpuslice.agent.service import serve
     from gpuslice.agent.settings import Settings
@@ -147,6 +153,7 @@ def agent(
         "runtime-cdi": ways.ByVariable(ways.RUNTIME_CDI_PREFIX),
         "devices": ways.ByDevices(driver_folder.absolute()),
     }
+    evictions = {True: Eviction.ALL, None: Eviction.INTRUDERS, False: Eviction.NONE}
     settings = Settings(
         node=node_name or socket.gethostname().lower(),
         way=by_name[handover],
@@ -165,7 +172,7 @@ def agent(
         host_root=host_root,
         burst=burst,
         over_limit_grace_seconds=over_limit_grace,
-        evict_over_limit=evict_over_limit,
+        evict_over_limit=evictions[evict_over_limit],
         evict_by_mark=evict_by == "scheduler",
         watchdog_seconds=watchdog,
         node_labels=node_labels,

@@ -1,4 +1,4 @@
-"""What NVML tells the host of each process on a card, and the driver's own limits on cgroups.
+"""What NVML tells the host of each process on a card.
 
 Call these inside an NVML session.
 """
@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Set
 from copy import copy
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -129,15 +128,3 @@ def _mean_percent(handle: Any, since: int) -> float | None:
     except pynvml.NVMLError:
         return None
     return fmean(each.sampleValue.uiVal for each in samples) if samples else None
-
-
-def set_cgroup_limit(uuid: str, cgroup: Path, limit_bytes: int) -> None:
-    if not hasattr(pynvml, "nvmlDeviceSetMemoryLimits_v1"):
-        raise InputError("the installed nvidia-ml-py is too old to set it")
-    limits = pynvml.c_nvmlSetMemoryLimits_v1_t()
-    limits.nameSpace = bytes(cgroup)
-    limits.softLimit = limits.hardLimit = limit_bytes  # the soft limit is what it is guaranteed
-    try:
-        pynvml.nvmlDeviceSetMemoryLimits_v1(pynvml.nvmlDeviceGetHandleByUUID(uuid), limits)
-    except pynvml.NVMLError as error:
-        raise InputError(str(error)) from error

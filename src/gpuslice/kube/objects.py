@@ -36,10 +36,6 @@ class SecurityContext(_Object):
     privileged: bool = False
 
 
-class EnvVar(_Object):
-    name: str = ""
-
-
 class Port(_Object):
     host_port: int = 0
 
@@ -49,7 +45,6 @@ class Container(_Object):
     resources: Resources = field(default_factory=Resources)
     restart_policy: str = ""
     security_context: SecurityContext = field(default_factory=SecurityContext)
-    env: list[EnvVar] = []
     ports: list[Port] = []
 
 

@@ -21,6 +21,7 @@ from gpuslice.files.stored import too_new
 from gpuslice.files.warnings import warn_once
 
 FIRST_DRIVER_WITH_CGROUP_LIMITS = 615
+MOST_BYTES = 2 * MIB  # usage_file.h asserts that it fits
 
 _READ = os.O_RDONLY | UNTRUSTED
 _SLOTS = 1024
@@ -55,7 +56,7 @@ class Told(Struct, frozen=True):
 
 def cuda_processes(usage_path: Path) -> set[int]:
     """The live processes that have a slot in a usage file. 0 stands for any we cannot see."""
-    with suppress(FileNotFoundError), opened(usage_path, _READ) as descriptor:
+    with suppress(OSError), opened(usage_path, _READ) as descriptor:
         return set(_live_slots(descriptor).values())
     return set()
 

@@ -1,6 +1,6 @@
 """What the webhook does to a new pod: refuse it, or ready it for our scheduler and agent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import msgspec
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.core.requests import PodRequest
 from gpuslice.dialects import kai, native
+from gpuslice.dialects.holdings import takes_slots
 from gpuslice.dialects.pods import FOREIGN, pod_request
 from gpuslice.dialects.quotas import Quotas
 from gpuslice.dialects.records.hami import ALLOCATED
@@ -18,6 +19,8 @@ from gpuslice.kube.objects import NodeSelector, Pod, Requirement, SelectorTerm
 
 _MIRROR = "kubernetes.io/config.mirror"
 _REPLACED_SCHEDULERS = ("", "default-scheduler", *(dialect.scheduler for dialect in FOREIGN))
+_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+_NONE_VISIBLE = {"name": _VISIBLE, "value": "void"}
 
 Patch = list[dict[str, Any]]
 
@@ -54,6 +57,9 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     admission.patch += _stamps(stamped, original.get("metadata", {})) if stamped != pod else []
     admission.patch += _slots(pod, request, original["spec"])
     admission.warnings += _warnings(pod, request)
+    granted = {each.container for each in request.requests}
+    for group in ("initContainers", "containers"):
+        _hide_cards(admission, group, original["spec"], granted)
     if pod.spec.node_name:
         admission.patch += _pin_by_affinity(pod, original["spec"])
         admission.warnings.append("nodeName became a node affinity, so that the pod can wait")
@@ -80,6 +86,38 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
             "never be placed; remove schedulerName to let gpuslice place it"
         )
     return admission
+
+
+def admit_ephemeral(pod: Pod, spec: dict[str, Any], before: dict[str, Any]) -> Admission:
+    """For `kubectl debug`. `spec` has all the pod's fields, and `before` those that it had."""
+    admission = Admission()
+    if takes_slots(pod):
+        fixed = {each.get("name") for each in before.get("ephemeralContainers") or []}
+        _hide_cards(admission, "ephemeralContainers", spec, set(), fixed)
+    return admission
+
+
+def _hide_cards(
+    admission: Admission,
+    group: str,
+    spec: dict[str, Any],
+    granted: Set[str],
+    fixed: Set[str] = frozenset(),
+) -> None:
+    """NVIDIA's runtime gives a container the cards that this variable names, and CUDA's images set
+    it to `all`. `env` outranks the image, `envFrom` and the agent's answer."""
+    for at, container in enumerate(spec.get(group) or []):
+        name, given = container["name"], container.get("env") or []
+        own = [each for each in given if each.get("name") == _VISIBLE]
+        wanted = [] if name in granted else [_NONE_VISIBLE]
+        if own == wanted or name in fixed:
+            continue
+        others = [each for each in given if each not in own]
+        admission.patch.append(_set(others + wanted, "spec", group, str(at), "env"))
+        if own:
+            admission.warnings.append(
+                f"container {name}: {_VISIBLE} is dropped; it gets only the cards that it asks for"
+            )
 
 
 def _removals(pod: Pod, key: str) -> Patch:
@@ -145,8 +183,6 @@ def _warnings(pod: Pod, request: PodRequest) -> list[str]:
         found = each.warnings()
         if container.security_context.privileged:
             found.append("it is privileged, so it can see every card of the node, not only its own")
-        if any(variable.name == "NVIDIA_VISIBLE_DEVICES" for variable in container.env):
-            found.append("it sets NVIDIA_VISIBLE_DEVICES, which overrides its grant; remove that")
         warnings += [f"container {container.name}: {warning}" for warning in found]
     return warnings
 

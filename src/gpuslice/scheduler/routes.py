@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from gpuslice.core.errors import InvalidRequest
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.admission import Rules, admit
+from gpuslice.scheduler.admission import Rules, admit, admit_ephemeral
 from gpuslice.scheduler.chooser import Reason, Refused
 from gpuslice.scheduler.decisions import Decisions, Outcome, Verb
 from gpuslice.scheduler.extender import Extender
@@ -28,11 +28,13 @@ _NOT_READY = "gpuslice has not read the whole cluster yet"
 _Name = Annotated[str, Meta(min_length=1)]
 
 
-class _AdmissionRequest(Struct):
+class _AdmissionRequest(Struct, rename="camel"):
     uid: _Name
     object: dict[str, Any]
     namespace: str = ""
     operation: str = "CREATE"
+    sub_resource: str = ""
+    old_object: dict[str, Any] | None = None
 
 
 class _Review(Struct):
@@ -75,7 +77,8 @@ def _has_more_items(body: bytes, most: int) -> bool:
 
 
 def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
-    if asked.operation != "CREATE":
+    is_debugged = asked.sub_resource == "ephemeralcontainers"
+    if asked.operation != "CREATE" and not is_debugged:
         return {"allowed": True}
     try:
         pod = msgspec.convert(asked.object, Pod)
@@ -83,7 +86,11 @@ def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
         return _denied(f"the pod is malformed: {error}")
     pod.metadata.namespace = pod.metadata.namespace or asked.namespace
     try:
-        admission = admit(pod, asked.object, rules)
+        if is_debugged:
+            before = (asked.old_object or {}).get("spec", {})
+            admission = admit_ephemeral(pod, asked.object.get("spec", {}), before)
+        else:
+            admission = admit(pod, asked.object, rules)
     except InvalidRequest as error:
         return _denied(f"pod {pod.full_name}: {error}")
     answer: dict[str, Any] = {"allowed": True, "warnings": admission.warnings}
