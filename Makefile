@@ -1,5 +1,7 @@
 PYTHON ?= python3
 CARD ?= 0
+REPORT ?= build/hardware-report.json
+FRAMEWORKS := $(basename $(notdir $(wildcard tests/frameworks/*.txt)))
 VENV := .venv
 BIN := $(VENV)/bin
 BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
@@ -13,7 +15,7 @@ LIMITER := src/gpuslice/_native/libgpuslice.so
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-on-cards test-cluster test-rest test-topology cluster-tools
-.PHONY: demo test bench soak test-gpu lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
+.PHONY: demo test bench soak test-gpu test-frameworks lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
@@ -55,7 +57,17 @@ soak: $(VENV)/installed-dev $(LIMITER)
 # With the machine's own Python, which has PyTorch, and installing nothing.
 test-gpu:
 	$(PYTHON) native/build.py
+	GPUSLICE_TEST_CARD=$(CARD) $(PYTHON) -m tests.conformance.report $(REPORT)
 	GPUSLICE_TEST_CARD=$(CARD) $(PYTHON) -m pytest tests/conformance $(ARGS)
+
+# Each framework in an environment of its own, since they pin different versions of CUDA.
+test-frameworks: $(VENV)/installed-dev $(LIMITER) $(FRAMEWORKS:%=build/frameworks/%/installed)
+	GPUSLICE_TEST_FRAMEWORKS=build/frameworks $(BIN)/pytest -rP tests/frameworks $(ARGS)
+
+build/frameworks/%/installed: tests/frameworks/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	@touch $@
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

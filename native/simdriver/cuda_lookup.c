@@ -3,6 +3,14 @@
 
 #include "driver.h"
 
+/* Some clients look up all that they might call, and give up on a driver that lacks a name. */
+static CUresult not_simulated(void) { return CUDA_ERROR_NOT_SUPPORTED; }
+
+/* And some link it. The arguments are never read, so they are not declared. */
+__attribute__((visibility("default"))) CUresult cuTensorMapEncodeTiled(void) {
+    return not_simulated();
+}
+
 /* Each name's newest version comes first. */
 static const struct {
     const char *name;
@@ -11,6 +19,7 @@ static const struct {
 } calls[] = {
 #define CALL(name, suffix, since) {#name, since, (void *)name##suffix, NULL}
 #define STREAM_CALL(name, since) {#name, since, (void *)name, (void *)name##_ptsz}
+#define NOT_SIMULATED(name, since) {#name, since, (void *)not_simulated, NULL}
     CALL(cuInit, , 2000),
     CALL(cuDriverGetVersion, , 2020),
     CALL(cuGetErrorName, , 6000),
@@ -24,6 +33,14 @@ static const struct {
     CALL(cuDeviceGetUuid, , 9020),
     CALL(cuDeviceGetPCIBusId, , 4010),
     CALL(cuDeviceTotalMem, _v2, 3020),
+    CALL(cuDeviceGetAttribute, , 2000),
+    CALL(cuDeviceComputeCapability, , 2000),
+    CALL(cuDeviceGetByPCIBusId, , 4010),
+    CALL(cuDeviceCanAccessPeer, , 4000),
+    CALL(cuDevicePrimaryCtxSetFlags, _v2, 11000),
+    CALL(cuCtxGetStreamPriorityRange, , 5050),
+    CALL(cuStreamCreateWithPriority, , 5050),
+    CALL(cuModuleGetLoadingMode, , 11070),
     CALL(cuDevicePrimaryCtxRetain, , 7000),
     CALL(cuDevicePrimaryCtxRelease, _v2, 11000),
     CALL(cuDevicePrimaryCtxRelease, , 7000),
@@ -69,6 +86,7 @@ static const struct {
     CALL(cuArrayDestroy, , 2000),
     CALL(cuMipmappedArrayCreate, , 5000),
     CALL(cuMipmappedArrayDestroy, , 5000),
+    CALL(cuMemGetAllocationGranularity, , 10020),
     CALL(cuMemCreate, , 10020),
     CALL(cuMemRelease, , 10020),
     CALL(cuMemRetainAllocationHandle, , 11000),
@@ -137,6 +155,30 @@ static const struct {
     CALL(cuGraphExecDestroy, , 10000),
     CALL(cuDeviceGraphMemTrim, , 11040),
     CALL(cuDeviceGetGraphMemAttribute, , 11040),
+    NOT_SIMULATED(cuGraphChildGraphNodeGetGraph, 10000),
+    NOT_SIMULATED(cuGraphExecUpdate, 12000),
+    NOT_SIMULATED(cuGraphNodeFindInClone, 10000),
+    NOT_SIMULATED(cuGraphNodeSetParams, 12020),
+    NOT_SIMULATED(cuGraphReleaseUserObject, 11030),
+    NOT_SIMULATED(cuGraphRetainUserObject, 11030),
+    NOT_SIMULATED(cuGraphicsUnmapResources, 3000),
+    NOT_SIMULATED(cuGraphicsUnregisterResource, 3000),
+    NOT_SIMULATED(cuIpcOpenEventHandle, 4010),
+    NOT_SIMULATED(cuLaunchHostFunc, 10000),
+    NOT_SIMULATED(cuLinkDestroy, 5050),
+    NOT_SIMULATED(cuMemAllocHost, 3020),
+    NOT_SIMULATED(cuMemFreeHost, 2000),
+    NOT_SIMULATED(cuMemPoolImportFromShareableHandle, 11020),
+    NOT_SIMULATED(cuMemPoolImportPointer, 11020),
+    NOT_SIMULATED(cuMemPoolSetAccess, 11020),
+    NOT_SIMULATED(cuMemSetAccess, 10020),
+    NOT_SIMULATED(cuMipmappedArrayGetLevel, 5000),
+    NOT_SIMULATED(cuSurfObjectCreate, 5000),
+    NOT_SIMULATED(cuSurfObjectDestroy, 5000),
+    NOT_SIMULATED(cuTexObjectCreate, 5000),
+    NOT_SIMULATED(cuTexObjectDestroy, 5000),
+    NOT_SIMULATED(cuUserObjectCreate, 11030),
+    NOT_SIMULATED(cuUserObjectRelease, 11030),
 };
 
 CUresult cuGetProcAddress_v2(const char *symbol, void **function, int version, cuuint64_t flags,

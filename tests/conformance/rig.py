@@ -11,18 +11,18 @@ LIMITER = CHECKOUT / "src/gpuslice/_native/libgpuslice.so"
 class Rig:
     """One card, processes on it with or without the limiter, and the host's view of them."""
 
-    def __init__(self, folder, real):
+    def __init__(self, folder, real, **simulated):
         self.folder, self.real, self.processes = folder, real, []
         self.index = int(os.environ.get("GPUSLICE_TEST_CARD", "0"))
-        self._machine = dict(os.environ) if real else self._simulated()
-        self._host = self.start(self._machine)
-        self.uuid = self._host(f"uuid({self.index})")
+        self._machine = dict(os.environ) if real else self._simulated(simulated)
+        self.host = self.start(self._machine)
+        self.uuid = self.host(f"uuid({self.index})")
 
-    def _simulated(self):
+    def _simulated(self, options):
         from gpuslice.simulator.machine import SimulatedMachine
         from tests.builders import node
 
-        return SimulatedMachine.create(self.folder, node(16000)).environment(os.environ)
+        return SimulatedMachine.create(self.folder, node(16000), **options).environment(os.environ)
 
     def bare(self):
         return {**self._machine, "CUDA_VISIBLE_DEVICES": self.uuid}
@@ -53,13 +53,18 @@ class Rig:
         return size
 
     def host_mib(self, *processes):
-        listed = self._host(f"nvml({self.index})")[2]
+        listed = self.host(f"nvml({self.index})")[2]
         return sum(listed.get(process.popen.pid, 0) for process in processes)
 
     def kill(self, process):
         process.kill()
         while self.host_mib(process):
             time.sleep(0.05)
+
+    def end_tenants(self):
+        for process in self.processes[1:]:
+            process.kill()
+        del self.processes[1:]
 
     def close(self):
         for process in self.processes:

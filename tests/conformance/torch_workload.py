@@ -1,4 +1,7 @@
-"""What test_hardware.py has workload.py do with PyTorch."""
+"""What test_hardware.py and report.py have workload.py do with PyTorch."""
+
+import time
+from functools import cache
 
 import torch
 
@@ -41,3 +44,34 @@ def product(replays=0):
     for _ in range(replays):
         graph.replay()
     return total.item()
+
+
+@cache
+def _training():
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 4).cuda()
+    return model, torch.optim.AdamW(model.parameters()), torch.ones(16, 128, 256, device="cuda")
+
+
+def _train(steps):
+    model, optimizer, batch = _training()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    torch.cuda.synchronize()
+
+
+def step_ms(steps=100):
+    _train(10)
+    began = time.perf_counter()
+    _train(steps)
+    return (time.perf_counter() - began) * 1000 / steps
+
+
+def longest_launch_ms():
+    """The host's time inside one launch call, over a training step."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _train(1)
+    launches = (each for each in profile.events() if "LaunchKernel" in each.name)
+    return max(each.time_range.elapsed_us() for each in launches) / 1000
