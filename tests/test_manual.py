@@ -10,7 +10,7 @@ import pytest
 
 from tests.conftest import CHECKOUT, gpuslice
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
 # Their examples show an oversold card, or a pod that waits.
 SAY_NO = ("hami-dump.yaml", "batch/upscaler-0")
 # One serves until it is stopped, and tests/web runs it. The others need the reader's own files.

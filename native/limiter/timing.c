@@ -176,8 +176,8 @@ struct timing *timing_begin(const struct place *place, const void *handle, CUstr
     return timing;
 }
 
-/* A launch may load or compile its kernel while the card, past the first event, waits. Launches that
- * are slow every time wait for their kernels, as with CUDA_LAUNCH_BLOCKING, and that is card time. */
+/* A launch may load or compile its kernel while the card, past the first event, waits. Launches
+ * that are always slow wait for their kernels, as with CUDA_LAUNCH_BLOCKING: that is card time. */
 static int64_t time_on_host(int card, const struct timing *timing, int64_t call) {
     struct kernel *kernel = known(card, timing->kernel);
     if (!kernel) return 0;
@@ -236,7 +236,8 @@ struct kernel_times timing_take_done(int card) {
     struct kernel_times *unreported = &own()->cards[card].unreported, done = *unreported;
     int64_t now = steady_time(), to_come = timing_busy_until(card) - now;
     if (to_come >= done.elapsed) return (struct kernel_times){0};
-    unreported->shortest = (int64_t)((double)done.shortest * (double)to_come / (double)done.elapsed);
+    unreported->shortest =
+        (int64_t)((double)done.shortest * (double)to_come / (double)done.elapsed);
     unreported->elapsed = to_come;
     return (struct kernel_times){done.elapsed - to_come, done.shortest - unreported->shortest};
 }

@@ -28,7 +28,7 @@ void timing_assume(int card, const void *kernel, int64_t longer_by);
 struct timing *timing_begin(const struct place *place, const void *kernel, CUstream stream);
 void timing_collect(int card);
 
-/* Of the kernels that have run since the last call: what they took, and would have taken at best. */
+/* What the kernels since the last call took, and what they would have taken at best. */
 struct kernel_times {
     int64_t elapsed, shortest;
 };

@@ -39,8 +39,9 @@ static void explain(const struct turns *turns, unsigned named, float trust,
     /* Where the samples cannot check it, no explanation may blame more than the rivals could do. */
     float least = waiting * (1 - (contested > trust ? contested : trust));
     if (least < waiting / (float)(named + 1)) least = waiting / (float)(named + 1);
-    /* Beside a rival that fills every gap we leave, even a kernel's best time has its turns in it. */
-    float filled = (busy - waiting) / (1 - waiting + SLACK), best = turns->shortest / turns->seconds;
+    /* Beside a rival that fills all our gaps, even a kernel's best time has its turns in it. */
+    float filled = (busy - waiting) / (1 - waiting + SLACK);
+    float best = turns->shortest / turns->seconds;
     if (filled > FILLED && best > waiting / 2) best = waiting / 2;
     for (int each = 0; each < EXPLANATIONS; each++) {
         float rivals = (float)(each - FIRST_RIVAL + 1), fixed = (float)(each - FIRST_FIXED + 1);

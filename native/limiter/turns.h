@@ -1,6 +1,6 @@
 /* What part of its kernels' time, as events show it, the workload really had the card.
  *
- * Events are exact, but count the neighbours' turns too. NVML's samples tell tenants apart, but each
+ * Events are exact, but count neighbours' turns too. NVML's samples tell tenants apart, but each
  * names one process, so a minute of them is still some points off. So the samples are used to weigh
  * a few explanations of the events, each of which is exact where it holds. This is pure. */
 #pragma once

@@ -67,6 +67,7 @@ static const struct {
     CALL(cuMemGetInfo, _v2, 3020),
     CALL(cuMemcpyHtoD, _v2, 3020),
     CALL(cuMemcpyDtoH, _v2, 3020),
+    CALL(cuMemsetD8, _v2, 3020),
     CALL(cuCtxSetLimit, , 3010),
     CALL(cuCtxEnablePeerAccess, , 4000),
     CALL(cuCtxDisablePeerAccess, , 4000),

@@ -184,13 +184,24 @@ static CUresult memory_info(size_t *free_bytes, size_t *total_bytes) {
     return CUDA_SUCCESS;
 }
 
-static CUresult copy(void *to, const void *from, size_t bytes, CUdeviceptr device_side) {
+static CUresult check_range(CUdeviceptr start, size_t bytes) {
     CUcontext context;
     TRY(current_context(&context));
-    struct allocation *allocation = allocation_at(device_side);
-    if (!to || !from || !allocation || bytes > allocation->start + allocation->bytes - device_side)
-        return CUDA_ERROR_INVALID_VALUE;
+    struct allocation *allocation = allocation_at(start);
+    REQUIRE(allocation && bytes <= allocation->start + allocation->bytes - start);
+    return CUDA_SUCCESS;
+}
+
+static CUresult copy(void *to, const void *from, size_t bytes, CUdeviceptr device_side) {
+    TRY(check_range(device_side, bytes));
+    REQUIRE(to && from);
     memmove(to, from, bytes);
+    return CUDA_SUCCESS;
+}
+
+static CUresult fill(CUdeviceptr to, unsigned char value, size_t bytes) {
+    TRY(check_range(to, bytes));
+    memset((void *)(uintptr_t)to, value, bytes);
     return CUDA_SUCCESS;
 }
 
@@ -237,6 +248,10 @@ CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t bytes) {
 
 CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t bytes) {
     return LOCKED(copy(to, (const void *)(uintptr_t)from, bytes, from));
+}
+
+CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t bytes) {
+    return LOCKED(fill(to, value, bytes));
 }
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer) {

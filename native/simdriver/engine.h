@@ -49,7 +49,7 @@ struct mark engine_mark(const struct sim_card *card);
 /* The least time until the mark is reached, or 0 once it has been. */
 uint64_t engine_time_to(const struct sim_card *card, struct mark *mark);
 
-/* The samples that were taken after `since`, in microseconds, and oldest first. Returns how many. */
+/* The samples taken after `since`, in microseconds, and oldest first. Returns how many. */
 unsigned engine_samples(const struct sim_card *card, uint64_t since,
                         struct sample found[KEPT_SAMPLES]);
 

@@ -43,7 +43,8 @@ static int owner_now(struct engine *engine) {
     if (!count) return sim_machine()->idle_keeps_owner ? engine->last_owner : 0;
     engine->draws += count > 1;
     uint64_t chance = engine->draws * SIM_MOST_CARDS + (uint64_t)(engine - state->engines);
-    for (int round = 0; round < 3; round++) chance = (chance ^ chance >> 31) * 0x9e3779b97f4a7c15ull;
+    for (int round = 0; round < 3; round++)
+        chance = (chance ^ chance >> 31) * 0x9e3779b97f4a7c15ull;
     return busy[(chance >> 32) % (uint64_t)count];
 }
 

@@ -1,11 +1,15 @@
 """The hardware report, on simulated cards whose answers are known."""
 
 import json
+import sys
 
 import pytest
 
 from tests.conformance import report
 from tests.conformance.rig import Rig
+from tests.conftest import CHECKOUT
+from tests.native.conftest import output
+from tests.native.containers import can_make_containers
 
 
 @pytest.fixture
@@ -48,3 +52,23 @@ def test_a_question_that_cannot_be_answered_costs_no_other_its_answer(tmp_path):
     assert loading["first"]["growth_mib"] >= 64
     assert loading["second"]["growth_mib"] == 0
     assert exported["ipc"]["imported"] == exported["virtual"]["imported"] == [512, 0]
+
+
+IN_CGROUP_V2 = """
+mount -t tmpfs tmpfs /sys/fs/cgroup && mount -t cgroup2 cgroup2 /sys/fs/cgroup &&
+echo misc >$0/list && mount --bind $0/list /sys/fs/cgroup/cgroup.subtree_control && exec "$@"
+"""
+ASK = """
+import json, pathlib, sys
+from tests.conformance.report import Rig, answer, cgroup_counter
+rig = Rig(pathlib.Path(sys.argv[1]), real=False, driver="615.20.01")
+print(json.dumps(answer(cgroup_counter, rig)))
+rig.close()
+"""
+
+
+@pytest.mark.skipif(not can_make_containers(), reason="needs root and cgroup v2")
+def test_it_finds_what_the_cgroup_counter_leaves_out(tmp_path):
+    command = ["unshare", "--mount", "sh", "-c", IN_CGROUP_V2, tmp_path, sys.executable]
+    found = json.loads(output(*command, "-c", ASK, tmp_path, cwd=CHECKOUT))
+    assert list(found.values())[1:] == [0, 256, 256, 2, 0], found

@@ -26,6 +26,8 @@ def check_container_usage(host: Host, driver: int) -> Iterator[Finding]:
     elif driver >= FIRST_DRIVER_WITH_CGROUP_LIMITS and host.exists(
         PurePath("/sys/fs/cgroup/cgroup.controllers")
     ):
-        yield USAGE.ok(f"Driver {driver} with cgroup v2 gives the exact source `cgroup`.")
+        yield USAGE.ok(
+            f"Driver {driver} with cgroup v2 gives the exact source `cgroup`, or `process-list`."
+        )
     else:
         yield USAGE.ok(f"Driver {driver} gives the exact source `process-list`.")
