@@ -109,7 +109,8 @@ char **environment_for_child(char *const *given, void *room) {
     return entries;
 }
 
-/* AddressSanitizer refuses to start behind any preload, unless this tells it otherwise. */
+/* AddressSanitizer refuses to start behind any preload, unless this tells it otherwise.
+ * A program may define its own, so `gpuslice run` says the same in ASAN_OPTIONS. */
 __attribute__((visibility("default"), no_sanitize_address, no_sanitize_thread)) const char *
 __asan_default_options(void) {
     return "verify_asan_link_order=0";

@@ -13,6 +13,7 @@
 #include "environment.h"
 #include "libc.h"
 #include "old_glibc.h"
+#include "visible.h"
 
 #pragma GCC visibility push(default)
 
@@ -41,10 +42,15 @@ __attribute__((constructor)) static void find_next(void) {
 #define NEXT(name) (find_next(), next.name)
 
 /* On the stack, since the caller may be a child of vfork. */
+#define MENDED(how, given)                                                                         \
+    ({                                                                                             \
+        size_t room = how##_room(given);                                                           \
+        room ? (char *const *)how##_for_child(given, alloca(room)) : (char *const *)(given);       \
+    })
 #define LIMITED(given)                                                                             \
     ({                                                                                             \
-        size_t room = environment_room(given);                                                     \
-        room ? (char *const *)environment_for_child(given, alloca(room)) : (char *const *)(given); \
+        char *const *with_limiter = MENDED(environment, given);                                    \
+        MENDED(visible, with_limiter);                                                             \
     })
 
 int execve(const char *path, char *const *arguments, char *const *given) {

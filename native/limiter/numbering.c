@@ -8,8 +8,7 @@
 
 #include "limits_file.h"
 #include "process.h"
-
-#define VISIBLE "CUDA_VISIBLE_DEVICES"
+#include "visible.h"
 
 struct numbering {
     pthread_mutex_t lock; /* not held in the driver, which may wait for the loader's lock */
@@ -70,14 +69,13 @@ static bool show_uuids(struct numbering *state) {
     const char *asked = getenv(VISIBLE);
     state->asked = asked ? strdup(asked) : NULL;
     translate(asked, state->uuids);
-    return (state->asked || !asked) && setenv(VISIBLE, state->uuids, 1) == 0;
+    return (state->asked || !asked) && visible_set(state->uuids);
 }
 
 /* The program and its children must go on seeing numbers, of which some take int(). */
 static void show_own_value(struct numbering *state) {
     const char *now = getenv(VISIBLE);
-    if (now && strcmp(now, state->uuids) == 0)
-        (void)(state->asked ? setenv(VISIBLE, state->asked, 1) : unsetenv(VISIBLE));
+    if (now && strcmp(now, state->uuids) == 0) visible_set(state->asked);
     free(state->asked);
 }
 

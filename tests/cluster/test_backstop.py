@@ -63,7 +63,7 @@ def test_a_pod_over_its_limit_is_evicted_if_it_takes_booked_room_or_if_that_is_a
     assert can_allocate(kube, "neighbour") == 13000
     told = events(kube, "intruder")
     assert told.keys() == {"GpuLimiterMissing", "GpuMemoryOverLimit", "GpuMemoryEvicted"}
-    assert told["GpuMemoryEvicted"].endswith("neighbours are 3502 MiB short of what they booked")
+    assert told["GpuMemoryEvicted"].endswith("takes 3502 MiB that its neighbours have booked")
     assert events(kube, "evicted").keys() == {"GpuMemoryOverLimit", "GpuMemoryEvicted"}
     assert events(kube, "warned").keys() == {"GpuMemoryOverLimit"}
     assert events(kube, "modest") == events(kube, "neighbour") == {}

@@ -122,7 +122,7 @@ def test_by_default_a_pod_is_evicted_only_while_it_takes_what_a_neighbour_has_bo
         []
     ] * 4
     assert node.at(161, 3100) == ["evict", EVICTED]
-    assert node.message.endswith("for 161 s; its neighbours are 100 MiB short of what they booked")
+    assert node.message.endswith("for 161 s; it takes 100 MiB that its neighbours have booked")
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_mark_is_taken_back_when_the_neighbour_leaves():
         ({"a": 3000, "b": 1500}, "", {"a": 500}),
         ({"a": 3000, "b": 1500}, "a", {}),
         ({"a": 3000, "b": 1500}, "c", {}),
-        ({"a": 2000, "b": 1500, None: 4000}, "", {"a": 3500, "b": 1500}),
+        ({"a": 2000, "b": 1500, None: 4000}, "", {"a": 1000, "b": 500}),
         ({"a": 1064, "b": 1000, None: 4000}, "", {}),
     ],
 )

@@ -85,6 +85,7 @@ def test_a_usage_file_cannot_fill_the_disk_also_after_a_reboot(disk):
     for _ in range(2):
         disk.prepare()
         disk.files.usage.write_bytes(b"1" * (2 << 20))
+        disk.files.usage.chmod(0o600)  # as root in a container may
         disk.prepare()
         assert disk.files.usage.stat().st_size == 2 << 20
         with pytest.raises(OSError, match="No space left"):
@@ -121,18 +122,13 @@ def test_under_selinux_every_mounted_file_is_labelled_for_containers(disk, monke
     assert found == {b"system_u:object_r:container_file_t:s0"}
 
 
-@pytest.mark.parametrize("code", [errno.EINVAL, errno.EACCES])
-def test_a_label_that_is_refused_stops_the_container_unless_the_policy_lacks_it(
-    disk, monkeypatch, code
-):
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EACCES, errno.EOPNOTSUPP])
+def test_a_label_that_is_refused_is_told_and_stops_nothing(disk, monkeypatch, caplog, code):
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr("os.getxattr", lambda *_: b"system_u:object_r:local_t:s0")
     monkeypatch.setattr("os.setxattr", refuse)
-    if code == errno.EACCES:
-        with pytest.raises(PermissionError):
-            disk.prepare()
-    else:
-        disk.prepare()
-    assert all(source.is_file() for source in disk.sources) == (code == errno.EINVAL)
+    disk.prepare()
+    assert all(source.is_file() for source in disk.sources)
+    assert os.strerror(code) in caplog.text

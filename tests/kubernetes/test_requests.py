@@ -144,3 +144,9 @@ def test_no_container_of_a_gpu_pod_names_its_own_cards():
     assert [each["env"] for each in containers] == [[other], [none], [other, none], [none]]
     assert [each.partition(":")[0] for each in warnings] == ["container main", "container grabber"]
     assert admitted(once) == (once, [])
+
+
+@pytest.mark.parametrize("env", ["x", [None]])
+def test_a_malformed_environment_is_named(env):
+    with pytest.raises(InvalidRequest, match="containers are malformed"):
+        admitted(manifest("p", container(memory=1000, fields={"env": env})))

@@ -5,6 +5,7 @@ import os
 import pty
 import shutil
 import signal
+import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -346,6 +347,31 @@ def test_a_script_may_set_the_visible_devices_or_take_them_for_numbers(machine):
     assert done.stdout.split() == [made_up_uuid("m", 1)] * 2
     tenant = machine.start("--memory 2Gi", "env", "CUDA_VISIBLE_DEVICES=0", *TENANT)
     assert ask(tenant, 100)["uuid"] == made_up_uuid("m", 1)
+
+
+def test_a_child_that_loses_the_limiter_keeps_to_the_granted_card(machine, tmp_path):
+    machine.has(40000, 16000)
+    launcher = built(
+        tmp_path,
+        "#include <stdlib.h>\n#include <unistd.h>\n"
+        'int main(int _, char **words) { unsetenv("LD_PRELOAD"); execvp(words[1], words + 1); }',
+        "-static",
+    )
+    tenant = machine.start("--memory 2Gi", "env", "CUDA_VISIBLE_DEVICES=0", launcher, *TENANT)
+    found = ask(tenant, 100)
+    assert (found["uuid"], found["total_mib"]) == (made_up_uuid("m", 1), 16000)
+
+
+def test_a_program_with_its_own_options_for_address_sanitizer_starts(machine, tmp_path):
+    source = 'const char *__asan_default_options(void) { return "detect_leaks=0"; } int main() {}'
+    program = built(tmp_path, source, "-fsanitize=address")
+    assert gpuslice(*machine.arguments("--memory 2Gi", program)).returncode == 0
+
+
+def built(folder, source, *flags):
+    command = ["cc", *flags, "-xc", "-", "-o", folder / "program"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return str(folder / "program")
 
 
 def test_a_jetson_whose_uuid_has_no_prefix(machine):

@@ -68,3 +68,15 @@ def test_a_jetsons_uuid_has_no_prefix(bench):
     process = bench.start(bench.limited(1024))
     assert process("cuda.cuInit(0), retain() > 0, alloc(900 * MIB)") == (0, True, OUT_OF_MEMORY)
     assert process("info(), nvml()[:2]") == ((414, 1024), (414, 1024))
+
+
+def test_starting_cuda_leaves_alone_the_environment_that_other_threads_may_be_reading(bench):
+    process = bench.start(bench.limited(1024))
+    process("os.environ.update(A='1', B='2')")  # so that the list is one that setenv would free
+    process(
+        "globals().update(old=ctypes.POINTER(ctypes.c_void_p).in_dll(ctypes.CDLL(None), 'environ')"
+        "[:len(os.environ) + 1], at=ctypes.c_void_p.in_dll(ctypes.CDLL(None), 'environ').value)"
+    )
+    assert process("retain() > 0, getenv(b'CUDA_VISIBLE_DEVICES')") == (True, None)
+    assert process("(ctypes.c_void_p * len(old)).from_address(at)[:] == old")
+    assert process("ctypes.c_void_p.in_dll(ctypes.CDLL(None), 'environ').value != at")

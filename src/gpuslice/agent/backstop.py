@@ -54,7 +54,7 @@ class _Breach:
     seen_at: float
     warn_at: float
     evict_at: float = math.inf
-    short_bytes: int = 0  # of what its neighbours have booked
+    taken_bytes: int = 0  # of what its neighbours have booked
 
 
 class Backstop:
@@ -101,9 +101,9 @@ class Backstop:
         self._excesses = self._continued(self._excesses, over, now)
         unlimited = [usage for usage in found.usages if usage.unlimited]
         self._unlimited = self._continued(self._unlimited, unlimited, now)
-        short = self._intrusions(over, found.listed)
+        taken = self._intrusions(over, found.listed)
         for key, excess in self._excesses.items():
-            excess.short_bytes = short.get(key, 0)
+            excess.taken_bytes = taken.get(key, 0)
             if not self._is_evictable(excess):
                 excess.evict_at = math.inf
             elif excess.evict_at == math.inf:
@@ -161,14 +161,14 @@ class Backstop:
             here = [usage for usage in suspects if usage.card.uuid == uuid]
             booked = {uid: on[uuid].memory_mib * MIB for uid, on in loads.items() if uuid in on}
             pods = {usage.pod for usage in here}
-            short = intruders(card, booked, listed[uuid], pods, deleted | guard.departed())
-            found |= {_key(usage): short[usage.pod] for usage in here if usage.pod in short}
+            taken = intruders(card, booked, listed[uuid], pods, deleted | guard.departed())
+            found |= {_key(usage): taken[usage.pod] for usage in here if usage.pod in taken}
         return found
 
     def _is_evictable(self, excess: _Breach) -> bool:
         if self._evict is Eviction.ALL:
             return _beyond(excess.usage, excess.usage.used_bytes) > SPARED_BYTES
-        return self._evict is Eviction.INTRUDERS and excess.short_bytes > 0
+        return self._evict is Eviction.INTRUDERS and excess.taken_bytes > 0
 
     async def _warn(self, pod: Pod, breach: _Breach, event: Event) -> None:
         """By the time of the last measurement, so that a hung NVML condemns nobody."""
@@ -224,8 +224,8 @@ def _over_limit(excess: _Breach) -> str:
         f"{usage.card.index}, and has been over its limit of {(usage.limit_bytes or 0) // MIB} "
         f"MiB for {excess.seen_at - excess.since:.0f} s"
     )
-    if excess.short_bytes:
-        facts += f"; its neighbours are {mib_up(excess.short_bytes)} MiB short of what they booked"
+    if excess.taken_bytes:
+        facts += f"; it takes {mib_up(excess.taken_bytes)} MiB that its neighbours have booked"
     return facts
 
 

@@ -23,7 +23,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def ensure(path: Path, most_bytes: int) -> None:
     """A file that a container may be using already is left as it is."""
     ensure_file(path, _MOUNT_POINT)
-    if stat.S_IMODE(path.stat().st_mode) == _WRITABLE:
+    system = os.statvfs(path)
+    is_covered = 0 < system.f_blocks * system.f_frsize <= most_bytes
+    if is_covered or stat.S_IMODE(path.stat().st_mode) != _MOUNT_POINT:
         return
     try:
         _cover(path, most_bytes)

@@ -16,8 +16,8 @@ def intruders(
     suspects: Set[str],
     leaving: Set[str],
 ) -> dict[str, int]:
-    """Those of the `suspects` that must go for every booking to be there, each with the bytes that
-    the card is short by while it stays. They are taken from the largest excess down.
+    """Those of the `suspects` that must go for every booking to be there, each with the bytes of
+    others' bookings that it takes. They are taken from the largest excess down.
 
     `booked` and `listed` are bytes by pod, and None stands for strangers.
     """
@@ -32,6 +32,6 @@ def intruders(
     found = {}
     for pod in sorted(excess, key=lambda pod: (-excess[pod], pod)):
         if short > 0 and excess[pod] > SPARED_BYTES:
-            found[pod] = short
+            found[pod] = min(short, excess[pod])
             short -= needs[pod]
     return found

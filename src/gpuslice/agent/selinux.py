@@ -3,7 +3,6 @@
 glibc skips a preload file that it may not read, so a wrong label would lift the limit.
 """
 
-import errno
 import os
 from pathlib import Path
 
@@ -24,7 +23,6 @@ def open_to_containers(path: Path) -> None:
     try:
         os.setxattr(path, _ATTRIBUTE, _FOR_CONTAINERS)
     except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        # As on Bottlerocket, whose policy lets containers read these files as they are.
-        warn_once("this SELinux policy has no container_file_t, so our files keep their labels")
+        # Some policies lack that type and some mounts fix their label, with the files readable.
+        # If they are not, the backstop finds the processes that run without the limiter.
+        warn_once(f"the limiter's files cannot be labelled container_file_t: {error.strerror}")

@@ -31,6 +31,9 @@ def preloading(library: Path, environment: Mapping[str, str]) -> dict[str, str]:
     library = _without_separators(library)
     others = environment.get("LD_PRELOAD")
     changed = {**environment, "LD_PRELOAD": f"{library}:{others}" if others else str(library)}
+    # A program built with AddressSanitizer refuses to start behind any preload without this.
+    asan = ["verify_asan_link_order=0", environment.get("ASAN_OPTIONS")]
+    changed["ASAN_OPTIONS"] = ":".join(filter(None, asan))
     trial = subprocess.run(
         [sys.executable, "-I", "-S", "-c", _PROBE],
         env=changed,

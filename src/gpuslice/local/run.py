@@ -37,8 +37,9 @@ def run(
     if numa is not Numa.NONE:
         pin([card.numa for card in cards], strict=numa is Numa.STRICT)
     claim.write_limits(grants, burst)
-    # The limiter reads these as positions in the grant, as it numbers the cards for NVML.
-    environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(grants))))
+    # The limiter shows the program 0,1,... for these. CUDA wants the prefix that a Jetson lacks.
+    uuids = (f"GPU-{grant.uuid.removeprefix('GPU-')}" for grant in grants)
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
     environment["GPUSLICE_CARDS"] = ",".join(grant.uuid for grant in grants)
     environment[files.LIMITS_VARIABLE] = str(claim.limits_path)
     try:

@@ -25,6 +25,11 @@ _NONE_VISIBLE = {"name": _VISIBLE, "value": "void"}
 Patch = list[dict[str, Any]]
 
 
+class _Container(msgspec.Struct):
+    name: str
+    env: list[dict[str, Any]] | None = None
+
+
 @dataclass
 class Admission:
     patch: Patch = field(default_factory=list)
@@ -92,7 +97,7 @@ def admit_ephemeral(pod: Pod, spec: dict[str, Any], before: dict[str, Any]) -> A
     """For `kubectl debug`. `spec` has all the pod's fields, and `before` those that it had."""
     admission = Admission()
     if takes_slots(pod):
-        fixed = {each.get("name") for each in before.get("ephemeralContainers") or []}
+        fixed = {each.name for each in _containers(before, "ephemeralContainers")}
         _hide_cards(admission, "ephemeralContainers", spec, set(), fixed)
     return admission
 
@@ -106,8 +111,8 @@ def _hide_cards(
 ) -> None:
     """NVIDIA's runtime gives a container the cards that this variable names, and CUDA's images set
     it to `all`. `env` outranks the image, `envFrom` and the agent's answer."""
-    for at, container in enumerate(spec.get(group) or []):
-        name, given = container["name"], container.get("env") or []
+    for at, container in enumerate(_containers(spec, group)):
+        name, given = container.name, container.env or []
         own = [each for each in given if each.get("name") == _VISIBLE]
         wanted = [] if name in granted else [_NONE_VISIBLE]
         if own == wanted or name in fixed:
@@ -118,6 +123,13 @@ def _hide_cards(
             admission.warnings.append(
                 f"container {name}: {_VISIBLE} is dropped; it gets only the cards that it asks for"
             )
+
+
+def _containers(spec: dict[str, Any], group: str) -> list[_Container]:
+    try:
+        return msgspec.convert(spec.get(group) or [], list[_Container])
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"its {group} are malformed: {error}") from error
 
 
 def _removals(pod: Pod, key: str) -> Patch:
