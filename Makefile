@@ -5,8 +5,8 @@ FRAMEWORKS := $(basename $(notdir $(wildcard tests/frameworks/*.txt)))
 VENV := .venv
 BIN := $(VENV)/bin
 BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
-ON_CARDS := tests/native tests/conformance tests/machine
-OWN_CLUSTER := tests/cluster/test_topology.py
+ON_CARDS := tests/native tests/conformance tests/local tests/hardware
+OWN_CLUSTER := tests/end_to_end/test_topology.py
 # CPU time is the limit, so Go's programs collect less often and numpy starts no threads.
 SIDE_BY_SIDE = GOGC=400 OPENBLAS_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync
 LIMITER := src/gpuslice/_native/libgpuslice.so
@@ -36,13 +36,13 @@ cluster-tools:
 	nice $(BIN)/python -m testbed prepare
 
 test-cluster: test-on-cards cluster-tools
-	$(BIN)/pytest tests/cluster --ignore=$(OWN_CLUSTER)
+	$(BIN)/pytest tests/end_to_end --ignore=$(OWN_CLUSTER)
 
 test-topology: test-on-cards cluster-tools
 	$(BIN)/pytest $(OWN_CLUSTER)
 
 test-rest:
-	nice $(BIN)/pytest $(addprefix --ignore=,tests/cluster $(ON_CARDS)) --numprocesses 2 --dist loadfile
+	nice $(BIN)/pytest $(addprefix --ignore=,tests/end_to_end $(ON_CARDS)) --numprocesses 2 --dist loadfile
 
 # Runs them all, and fails at the end if one missed its target.
 bench: $(VENV)/installed-dev $(LIMITER)
@@ -52,7 +52,7 @@ bench: $(VENV)/installed-dev $(LIMITER)
 
 SEED ?= 1
 soak: $(VENV)/installed-dev $(LIMITER)
-	SOAK_SEED=$(SEED) SOAK_FAULTS=201 SOAK_PODS=2001 $(BIN)/pytest -s tests/cluster/test_soak.py
+	SOAK_SEED=$(SEED) SOAK_FAULTS=201 SOAK_PODS=2001 $(BIN)/pytest -s tests/end_to_end/test_soak.py
 
 # With the machine's own Python, which has PyTorch, and installing nothing.
 test-gpu:
@@ -83,7 +83,7 @@ native-arm64:
 
 proto: $(VENV)/installed-dev
 	cd src && ../$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
-		gpuslice/agent/proto/*.proto
+		gpuslice/agent/device_plugin/proto/*.proto
 
 screenshot: $(VENV)/installed-dev
 	$(BIN)/python -m testbed.screenshot
@@ -112,5 +112,5 @@ $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ $(VENV)/installed
 
-$(LIMITER): $(wildcard native/*/*.[ch]) native/build.py | $(BIN)/python
+$(LIMITER): $(wildcard native/*/*.[ch] native/*/*/*.[ch]) native/build.py | $(BIN)/python
 	$(BIN)/python native/build.py

@@ -11,13 +11,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import dumps
+from benchmarks.support import dumps
 
 NODE_COUNTS = (1250, 2500, 5000)
 ROUNDS = 3
 _BASELINE = "import json, sys; json.load(open(sys.argv[1]))"
 # In a process of its own: a child's peak memory starts from its parent's.
-_WRITE = "import sys, pathlib, benchmarks.dumps as d; d.write_{}(pathlib.Path(sys.argv[1]), {})"
+_WRITE = (
+    "import sys, pathlib, benchmarks.support.dumps as d; d.write_{}(pathlib.Path(sys.argv[1]), {})"
+)
 
 
 def measure(arguments: list[str | Path], output: Path) -> tuple[float, float]:

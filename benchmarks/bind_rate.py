@@ -26,9 +26,9 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from benchmarks import fleet
-from benchmarks.fleet import Object
-from benchmarks.verdicts import Verdicts
+from benchmarks.support import fleet
+from benchmarks.support.fleet import Object
+from benchmarks.support.verdicts import Verdicts
 from testbed import tools
 from testbed.cluster import ADDRESS
 from testbed.host import ClusterError

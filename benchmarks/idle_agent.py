@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.verdicts import Verdicts
+from benchmarks.support.verdicts import Verdicts
 from testbed import tools
 from testbed.deployment import Deployment
 from testbed.host import cpu_seconds, resident_kib, wait_for

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from gpuslice.core.cards import Card, Node
-from gpuslice.core.grants import Grant
-from gpuslice.hardware.smi import made_up_uuid
+from gpuslice.core.model.cards import Card, Node
+from gpuslice.core.model.grants import Grant
+from gpuslice.hardware.saved.smi import made_up_uuid
 from gpuslice.limiter.files import LIMITS_VARIABLE, library, limits_text
 from gpuslice.simulator.machine import SimulatedMachine, driver_library
 

@@ -7,12 +7,12 @@ from functools import partial
 from itertools import combinations
 from statistics import median
 
-from gpuslice.core.cards import Card, Node
-from gpuslice.core.ledger import Ledger
-from gpuslice.core.links import strength
-from gpuslice.core.placement import place
-from gpuslice.core.policies import DEFAULT_POLICY, policy_named
-from gpuslice.core.requests import Numa, PodRequest, Request
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.cards import Card, Node
+from gpuslice.core.model.requests import Numa, PodRequest, Request
+from gpuslice.core.placing.links import strength
+from gpuslice.core.placing.one_node import place
+from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 
 CARDS = 16
 _ROUNDS = 51

@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from benchmarks.verdicts import Verdicts
+from benchmarks.support.verdicts import Verdicts
 from gpuslice.catalog.built_in import built_in
 
 GPUSLICE = [sys.executable, "-m", "gpuslice"]

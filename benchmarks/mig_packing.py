@@ -11,12 +11,12 @@ from functools import cache
 from statistics import fmean
 from typing import Protocol
 
-from gpuslice.core.cards import Card, Node
-from gpuslice.core.ledger import Booking, Ledger
-from gpuslice.core.mig import Profile, places
-from gpuslice.core.placement import place
-from gpuslice.core.policies import DEFAULT_POLICY, policy_named
-from gpuslice.core.requests import PodRequest, Request
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.cards import Card, Node
+from gpuslice.core.model.mig import Profile, places
+from gpuslice.core.model.requests import PodRequest, Request
+from gpuslice.core.placing.one_node import place
+from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 from gpuslice.hardware.mig_models import profiles_of
 
 CARDS, SLICES = 8, 7

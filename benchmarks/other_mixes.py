@@ -8,10 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import fmean
 
-from benchmarks import mixes
-from benchmarks.verdicts import Verdicts
+from benchmarks.support import mixes
+from benchmarks.support.verdicts import Verdicts
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import DEFAULT_POLICY, policy_named
+from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 from gpuslice.offline.replay import Replay
 
 SEEDS = range(10)

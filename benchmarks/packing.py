@@ -8,11 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import fmean
 
-from benchmarks import openb
-from benchmarks.fgd import Fgd
-from benchmarks.verdicts import Verdicts
+from benchmarks.support import openb
+from benchmarks.support.fgd import Fgd
+from benchmarks.support.verdicts import Verdicts
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import DEFAULT_POLICY, policy_named
+from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 from gpuslice.offline.replay import Replay, Result
 
 SEEDS = range(10)

@@ -13,13 +13,13 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
-from benchmarks import mixes, openb
-from benchmarks.verdicts import Verdicts
-from gpuslice.core.ledger import Ledger
-from gpuslice.core.placement import Placement, place
+from benchmarks.support import mixes, openb
+from benchmarks.support.verdicts import Verdicts
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import DEFAULT_POLICY, BestFit, policy_named
-from gpuslice.core.requests import PodRequest
+from gpuslice.core.placing.one_node import Placement, place
+from gpuslice.core.placing.policies import DEFAULT_POLICY, BestFit, policy_named
 from gpuslice.offline.replay import Replay
 
 NODES = 5000

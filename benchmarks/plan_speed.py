@@ -14,12 +14,12 @@ from typing import Any
 
 import yaml
 
-from benchmarks import mixes, openb
-from benchmarks.verdicts import Verdicts
-from gpuslice.core.cards import Node
+from benchmarks.support import mixes, openb
+from benchmarks.support.verdicts import Verdicts
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import BestFit
-from gpuslice.core.requests import PodRequest
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.offline.replay import Replay
 
 NODES, PODS = 1213, 11_000

@@ -27,9 +27,9 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-from benchmarks import fleet, running_fleet
-from benchmarks.fleet import Object
-from benchmarks.verdicts import Verdicts
+from benchmarks.support import fleet, running_fleet
+from benchmarks.support.fleet import Object
+from benchmarks.support.verdicts import Verdicts
 from testbed.host import resident_kib, run
 
 TARGET_SECONDS = 15

@@ -18,7 +18,7 @@ from typing import Any
 import grpc
 from google.protobuf.wrappers_pb2 import StringValue
 
-from benchmarks.verdicts import Verdicts
+from benchmarks.support.verdicts import Verdicts
 from testbed import tools
 from testbed.cluster import Cluster
 from testbed.components import KUBE_SCHEDULER, processes

@@ -12,9 +12,9 @@ NATIVE = Path(__file__).resolve().parent
 IN_PACKAGE = NATIVE.parent / "src/gpuslice/_native"
 
 LIBRARIES = {
-    "libgpuslice.so": ["limiter/*.c"],
-    "simdriver/libcuda.so.1": ["simdriver/machine*.c", "simdriver/cuda_*.c"],
-    "simdriver/libnvidia-ml.so.1": ["simdriver/machine*.c", "simdriver/nvml*.c"],
+    "libgpuslice.so": ["limiter/*/*.c"],
+    "simdriver/libcuda.so.1": ["simdriver/machine/*.c", "simdriver/cuda/*.c"],
+    "simdriver/libnvidia-ml.so.1": ["simdriver/machine/*.c", "simdriver/nvml/*.c"],
 }
 FLAGS = [
     *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-g", "-Wall", "-Wextra"),
@@ -25,7 +25,7 @@ FLAGS = [
     "-U_FORTIFY_SOURCE",  # its checked calls are missing from older C libraries
     "-fno-strict-aliasing",  # the limiter's tables hold structs of several types
     "-fno-tree-vectorize",  # wide loads of a struct that was just filled in stall the processor
-    "-Iinclude",
+    *("-Iinclude", "-Ilimiter", "-Isimdriver"),
 ]
 # A new glibc has these built in, but an old one in a container needs them named.
 SYSTEM_LIBRARIES = ["-Wl,--no-as-needed", "-l:libdl.so.2", "-l:libpthread.so.0"]

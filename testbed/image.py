@@ -34,7 +34,7 @@ _UNWANTED = re.compile(
 
 
 def archive() -> Path:
-    sources = [CHECKOUT / name for name in ("pyproject.toml", "tests/native/workload.py")]
+    sources = [CHECKOUT / name for name in ("pyproject.toml", "tests/native/support/workload.py")]
     for folder in ("src", "native", "testbed"):
         sources += [p for p in (CHECKOUT / folder).rglob("*.*") if p.suffix != ".pyc"]
     stamps = [(path, path.stat().st_mtime_ns) for path in sorted(sources) if path.is_file()]
@@ -118,8 +118,8 @@ def _python_files(more_binaries: list[Path]) -> Iterator[tuple[str, Path]]:
     yield "usr/local/bin/python3", interpreter
     yield "usr/local/bin/probe", CHECKOUT / "testbed/probe.py"
     yield f"{_PYTHON_LIBRARY}/pynvml.py", Path(pynvml.origin)
-    yield f"{_PYTHON_LIBRARY}/workload.py", CHECKOUT / "tests/native/workload.py"
-    yield f"{_PYTHON_LIBRARY}/tenant.py", CHECKOUT / "src/gpuslice/demo/tenant.py"
+    yield f"{_PYTHON_LIBRARY}/workload.py", CHECKOUT / "tests/native/support/workload.py"
+    yield f"{_PYTHON_LIBRARY}/tenant.py", CHECKOUT / "src/gpuslice/views/demo/tenant.py"
 
 
 def _layer(files: dict[str, Path], links: dict[str, str]) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from gpuslice.agent.proto import device_plugin_pb2 as messages
+from gpuslice.agent.device_plugin.proto import device_plugin_pb2 as messages
 
 FOLDER = "/var/lib/kubelet/device-plugins"
 _RESOURCE = "nvidia.com/gpu"

@@ -6,7 +6,7 @@ import uuid
 import msgspec
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Card, Node
+from gpuslice.core.model.cards import Card, Node
 from gpuslice.files import stored
 from gpuslice.kube.annotations import INVENTORY, Inventory
 from gpuslice.kube.objects import KubeNode, Pod

@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.agent.checks.findings import NodeFindings
-from gpuslice.agent.records import Record
-from gpuslice.core.grants import Grant
-from gpuslice.core.usage import NodeUsage
+from gpuslice.agent.grants.records import Record
+from gpuslice.core.model.grants import Grant
+from gpuslice.core.model.usage import NodeUsage
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
     Assignment,
@@ -25,7 +25,7 @@ from gpuslice.limiter import readings
 from gpuslice.limiter.files import CONTAINER_FOLDER, limits_text
 from gpuslice.limiter.usage import Source, Told, read_usage
 from gpuslice.local.state import RunRecord
-from gpuslice.scheduler.certificates import Pairs
+from gpuslice.scheduler.webhook.certificates import Pairs
 from tests.conftest import CHECKOUT
 
 SAMPLES = CHECKOUT / "tests/samples/v1"

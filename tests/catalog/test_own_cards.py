@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from gpuslice.cli.app import app
 from gpuslice.cli.own_cards import cards_of
-from gpuslice.core.ledger import Booking, Ledger
-from gpuslice.core.placement import place
-from gpuslice.core.policies import BestFit
-from gpuslice.core.requests import PodRequest, Request
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.requests import PodRequest, Request
+from gpuslice.core.placing.one_node import place
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.offline.cluster import Cluster
 from tests.builders import asking, kube_node, manifest, mig_node, node
 from tests.catalog.conftest import fields

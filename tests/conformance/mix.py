@@ -1,6 +1,6 @@
 """A seeded mix of every kind of call, from several processes of one workload."""
 
-from tests.native.process import OUT_OF_MEMORY
+from tests.native.support.process import OUT_OF_MEMORY
 
 COUNTED_WAYS = [
     *("alloc", "managed", "pitched", "async", "async_ptsz", "pool", "virtual", "mapped"),

@@ -3,7 +3,7 @@ import time
 from functools import cached_property
 
 from tests.conftest import CHECKOUT
-from tests.native.process import Process
+from tests.native.support.process import Process
 
 LIMITER = CHECKOUT / "src/gpuslice/_native/libgpuslice.so"
 

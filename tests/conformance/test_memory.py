@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.conformance.mix import GROWTHS, WAYS, Mix
-from tests.native.process import OUT_OF_MEMORY
+from tests.native.support.process import OUT_OF_MEMORY
 
 
 @pytest.mark.parametrize("way", WAYS)

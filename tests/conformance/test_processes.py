@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.native.process import OUT_OF_MEMORY
+from tests.native.support.process import OUT_OF_MEMORY
 
 
 def test_a_killed_sibling_is_no_longer_counted(rig):

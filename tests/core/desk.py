@@ -1,8 +1,8 @@
-from gpuslice.core.ledger import Booking, Ledger
-from gpuslice.core.placement import place
-from gpuslice.core.policies import BestFit
-from gpuslice.core.refusals import explain
-from gpuslice.core.requests import peak_cpus
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.requests import peak_cpus
+from gpuslice.core.placing.one_node import place
+from gpuslice.core.placing.policies import BestFit
+from gpuslice.core.refusals.wording import explain
 from gpuslice.dialects.pods import pod_request
 from tests.builders import pod
 

@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from benchmarks import mixes, openb
-from gpuslice.core import mix, spot_table, spots
-from gpuslice.core.cards import Node
-from gpuslice.core.learning import LEAVING, STAYING, Learner
-from gpuslice.core.least_waste import Learned
-from gpuslice.core.ledger import Ledger
-from gpuslice.core.placement import place
+from benchmarks.support import mixes, openb
+from gpuslice.core.index import room_index
+from gpuslice.core.index.table import ROOM, Ask
+from gpuslice.core.least_waste import recent_requests
+from gpuslice.core.least_waste.cost import Learned
+from gpuslice.core.least_waste.tables import LEAVING, STAYING, Learner
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.requests import CardFilter, PodRequest, Request
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import DEFAULT_POLICY, BestFit, FirstFit, policy_named
-from gpuslice.core.requests import CardFilter, PodRequest, Request
+from gpuslice.core.placing.one_node import place
+from gpuslice.core.placing.policies import DEFAULT_POLICY, BestFit, FirstFit, policy_named
 from gpuslice.offline.replay import Replay
 from tests.builders import cards, node
 from tests.core.worlds import booking_of, some_node, some_pod
@@ -59,8 +61,11 @@ def test_it_leaves_a_hole_that_the_usual_requests_fill():
 
 
 def test_it_forgets_an_old_mix():
-    old = [wants(7000)] * 3 * mix.REMEMBERED
-    assert choices(two_holes(), wants(3000), old + [wants(10000)] * mix.REMEMBERED)[1] == "a"
+    old = [wants(7000)] * 3 * recent_requests.REMEMBERED
+    assert (
+        choices(two_holes(), wants(3000), old + [wants(10000)] * recent_requests.REMEMBERED)[1]
+        == "a"
+    )
 
 
 def test_it_goes_on_learning_after_its_first_placement():
@@ -68,7 +73,7 @@ def test_it_goes_on_learning_after_its_first_placement():
     assert placer.place(wants(3000)).node == "a"
     placer.learn(wants(10000))
     assert placer.place(wants(3000)).node == "a"
-    for _ in range(mix.REMEMBERED):
+    for _ in range(recent_requests.REMEMBERED):
         placer.learn(wants(7000))
     assert placer.place(wants(3000)).node == "b"
 
@@ -112,7 +117,7 @@ def test_it_keeps_a_large_hole_for_the_requests_that_have_few_such():
 def test_its_tables_are_made_again_seldom_but_also_when_pods_only_leave():
     nodes = [node(*[16000] * 8, name=f"n{at}") for at in range(100)]
     ledger = holding(nodes, *((f"n{at}", wants(1000)) for at in range(100)))
-    index = spots.Spots(ledger)
+    index = room_index.Spots(ledger)
     index.catch_up()
     learner, made = Learner(index, ledger.turnover), []
     for _ in range(500):
@@ -155,7 +160,7 @@ def test_with_nothing_to_go_by_it_is_best_fit():
 
 def test_it_notices_when_pods_leave_and_when_they_stop():
     ledger = Ledger(node(*[80000] * 8, name=f"n{at}") for at in range(4))
-    index = spots.Spots(ledger)
+    index = room_index.Spots(ledger)
     learner, pod = Learner(index, ledger.turnover), wants(1000)
 
     def weights_after(steps):
@@ -180,7 +185,7 @@ def test_a_spot_costs_what_its_node_does(seed):
     chance = random.Random(seed)
     nodes = [some_node(chance, f"n{at}") for at in range(25)]
     ledger = Ledger(nodes)
-    index = spots.Spots(ledger)
+    index = room_index.Spots(ledger)
     learner, compared = Learner(index, ledger.turnover), 0
     for step in range(120):
         learner.learn(some_pod(chance, nodes))
@@ -189,9 +194,9 @@ def test_a_spot_costs_what_its_node_does(seed):
         if (tables := learner.tables()) is None:
             continue
         needs = index.kinds.needs(pod.requests[0], pod.filter, ())
-        ask = spot_table.Ask(2000, 9000, needs, 1, pod.requests[0].compute)
+        ask = Ask(2000, 9000, needs, 1, pod.requests[0].compute)
         (found, table), policy = index.table.matching(ask), Learned(tables, index, pod)
-        (costs,) = policy.ranking(table, table[spot_table.ROOM] - pod.requests[0].memory_mib, ask)
+        (costs,) = policy.ranking(table, table[ROOM] - pod.requests[0].memory_mib, ask)
         for spot, cost in zip(found, costs, strict=True):
             group, card = index.owners[spot]
             state = ledger.state(index.names[group.members[0]])
@@ -205,7 +210,7 @@ def test_a_spot_costs_what_its_node_does(seed):
 
 def test_every_table_is_finite_whatever_was_asked_for():
     nodes = [node(1, name="a"), node(1 << 40, name="b"), node(None, name="c"), node(name="d")]
-    index = spots.Spots(Ledger(nodes))
+    index = room_index.Spots(Ledger(nodes))
     learner = Learner(index, Ledger().turnover)
     for pod in (wants(1, cpus=1 << 50), wants(1 << 60), wants(cards=16), wants(5, compute=100)):
         learner.learn(pod)

@@ -4,11 +4,11 @@ from itertools import combinations
 import pytest
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Node
-from gpuslice.core.ledger import Ledger
-from gpuslice.core.placement import place
-from gpuslice.core.policies import BestFit
-from gpuslice.core.requests import CardFilter, Numa, PodRequest, Request
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.requests import CardFilter, Numa, PodRequest, Request
+from gpuslice.core.placing.one_node import place
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.offline.cluster import read_cluster
 from tests.builders import container, linked_node
 from tests.conftest import CHECKOUT

@@ -4,12 +4,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from benchmarks import mig_packing
-from gpuslice.core.cards import Node
-from gpuslice.core.grants import answers, charge
-from gpuslice.core.ledger import Booking, Ledger
-from gpuslice.core.placement import place, regrant
-from gpuslice.core.policies import BestFit
-from gpuslice.core.requests import PodRequest, Request
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.grants import answers, charge
+from gpuslice.core.model.requests import PodRequest, Request
+from gpuslice.core.placing.one_node import place, regrant
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.dialects.pods import pod_request
 from tests.builders import asking, container, mig_node, node, pod
 from tests.core.desk import Desk

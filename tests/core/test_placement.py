@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Node
-from gpuslice.core.placement import place, regrant
-from gpuslice.core.policies import BestFit
+from gpuslice.core.model.cards import Node
+from gpuslice.core.placing.one_node import place, regrant
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.dialects.pods import pod_request
 from tests.builders import cards, container, node, pod
 from tests.core.desk import Desk

@@ -8,16 +8,16 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.core import placer as placer_module
-from gpuslice.core import survey
-from gpuslice.core.cards import Alignment, TopologyPolicy
-from gpuslice.core.grants import grant_for
-from gpuslice.core.ledger import Booking, Ledger
-from gpuslice.core.placement import place, placements, regrant
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.cards import Alignment, TopologyPolicy
+from gpuslice.core.model.grants import grant_for
+from gpuslice.core.model.quotas import Allowance, Metered
+from gpuslice.core.model.requests import CpuWish, Numa, PodRequest, Request, Role
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import POLICIES, BestFit, FirstFit
-from gpuslice.core.quotas import Allowance, Metered
-from gpuslice.core.refusals import explain
-from gpuslice.core.requests import CpuWish, Numa, PodRequest, Request, Role
+from gpuslice.core.placing.one_node import place, placements, regrant
+from gpuslice.core.placing.policies import POLICIES, BestFit, FirstFit
+from gpuslice.core.refusals import scan
+from gpuslice.core.refusals.wording import explain
 from tests.builders import linked_node, mig_node, node
 from tests.core.worlds import PAIRS, booking_of, some_node, some_pod
 
@@ -181,7 +181,7 @@ def test_neither_a_placement_nor_a_refusal_looks_at_every_node(monkeypatch, pod)
     placer.explain("p", too_large)
 
     looks = []
-    for owner, function in ((ledger, "state"), (placer_module, "place"), (survey, "misfit")):
+    for owner, function in ((ledger, "state"), (placer_module, "place"), (scan, "misfit")):
         looks.append(Mock(wraps=getattr(owner, function)))
         monkeypatch.setattr(owner, function, looks[-1])
     found = placer.place(pod)

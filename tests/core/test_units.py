@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightkube.utils.quantity import parse_quantity as lightkube_quantity
 
-from gpuslice.core import units
-from gpuslice.core.errors import InputError
+from gpuslice.core.model import units
+from gpuslice.core.model.errors import InputError
 
 
 @pytest.mark.parametrize(

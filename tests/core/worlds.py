@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Alignment, Node, TopologyPolicy
-from gpuslice.core.ledger import Booking
-from gpuslice.core.quotas import Allowance, Metered
-from gpuslice.core.requests import (
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.cards import Alignment, Node, TopologyPolicy
+from gpuslice.core.model.quotas import Allowance, Metered
+from gpuslice.core.model.requests import (
     CardFilter,
     CpuWish,
     Numa,

@@ -7,7 +7,7 @@ import jsonpatch
 import msgspec
 
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.admission import Rules, admit
+from gpuslice.scheduler.webhook.mutate import Rules, admit
 from tests.builders import asking, manifest
 
 _uids = itertools.count(1 << 64)

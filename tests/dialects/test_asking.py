@@ -7,14 +7,14 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Node
-from gpuslice.core.errors import InputError, InvalidRequest
-from gpuslice.core.grants import answers
-from gpuslice.dialects.holdings import usable_assignment
+from gpuslice.cluster.holdings import usable_assignment
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.errors import InputError, InvalidRequest
+from gpuslice.core.model.grants import answers
 from gpuslice.dialects.labels import node_labels
 from gpuslice.dialects.pods import FOREIGN, container_requests, environment
 from gpuslice.dialects.switches import Switches
-from gpuslice.scheduler.admission import Rules
+from gpuslice.scheduler.webhook.mutate import Rules
 from tests.builders import asking, cards, container, manifest, node
 from tests.conftest import CHECKOUT, gpuslice
 from tests.dialects.others import (
@@ -28,7 +28,7 @@ from tests.dialects.others import (
     typed,
     written,
 )
-from tests.kubernetes.harness import Scheduler
+from tests.scheduler.harness import Scheduler
 
 ONE_G = "nvidia.com/mig-1g.5gb"
 

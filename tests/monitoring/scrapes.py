@@ -11,20 +11,20 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuslice.agent.meter import Usage
 from gpuslice.agent.metrics import AgentMetrics
-from gpuslice.agent.usage_log import UsageLog
-from gpuslice.core.policies import BestFit
-from gpuslice.core.units import MIB
-from gpuslice.core.usage import Sample
-from gpuslice.hardware.nvml import Reading
+from gpuslice.agent.usage.latest import UsageLog
+from gpuslice.agent.usage.meter import Usage
+from gpuslice.core.model.units import MIB
+from gpuslice.core.model.usage import Sample
+from gpuslice.core.placing.policies import BestFit
+from gpuslice.hardware.driver.nvml import Reading
 from gpuslice.kube.monitoring import monitoring_app
-from gpuslice.scheduler import following
-from gpuslice.scheduler.decisions import Decisions
+from gpuslice.scheduler import watches
+from gpuslice.scheduler.frontends.decisions import Decisions
+from gpuslice.scheduler.frontends.routes import extender_app
 from gpuslice.scheduler.metrics import SchedulerMetrics
-from gpuslice.scheduler.routes import extender_app
-from tests.kubernetes.test_agent import Agent
-from tests.kubernetes.test_following import Server, connected, until
+from tests.agent.test_guard import Agent
+from tests.scheduler.test_watches import Server, connected, until
 
 
 def promtool(*arguments, stdin=""):
@@ -137,7 +137,7 @@ class MeteredScheduler:
 async def metered_scheduler(pods=()):
     server, decisions = Server(list(pods)), Decisions()
     async with connected(server.answer) as api:
-        parts = following.Scheduler(api, "gpuslice", BestFit(), "gpuslice")
+        parts = watches.Scheduler(api, "gpuslice", BestFit(), "gpuslice")
         app = extender_app(parts.extender, parts.is_ready, None, decisions)
         async with TestClient(TestServer(app)) as client:
             scheduler = MeteredScheduler(server, parts, decisions, client)

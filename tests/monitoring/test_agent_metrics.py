@@ -6,15 +6,15 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.agent.metrics import AgentMetrics
-from gpuslice.core.cards import Node
+from gpuslice.core.model.cards import Node
 from gpuslice.offline.cluster import Cluster
-from gpuslice.overview.cards import card_views
-from gpuslice.overview.sight import Sight
+from gpuslice.views.overview.cards import card_views
+from gpuslice.views.overview.snapshot import Sight
+from tests.agent.test_guard import on_card_0
 from tests.builders import asking, cards, container, kube_node, mig_node, pod
 from tests.dialects.others import by_hami, hami, typed
-from tests.kubernetes.harness import Scheduler, bound
-from tests.kubernetes.test_agent import on_card_0
 from tests.monitoring.scrapes import MeteredAgent, promtool, scrape
+from tests.scheduler.harness import Scheduler, bound
 
 BOOKED, LIMIT, USED = (f"container_memory_{each}_bytes" for each in ("booked", "limit", "used"))
 CARD_BOOKED = "card_memory_booked_bytes"

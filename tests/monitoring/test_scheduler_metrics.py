@@ -7,13 +7,13 @@ import pytest
 
 from gpuslice.kube.objects import ResourceQuota
 from gpuslice.scheduler.chooser import Reason, Refused
-from gpuslice.scheduler.decisions import Verb
+from gpuslice.scheduler.frontends.decisions import Verb
 from tests.builders import container, guaranteed, kube_node, node, pod
 from tests.dialects.others import quota
-from tests.kubernetes.harness import Scheduler
-from tests.kubernetes.test_following import placed, until
-from tests.kubernetes.test_numa import aligning
 from tests.monitoring.scrapes import metered_scheduler, promtool
+from tests.scheduler.harness import Scheduler
+from tests.scheduler.test_numa import aligning
+from tests.scheduler.test_watches import placed, until
 
 DURATION = "scheduler_decision_duration_seconds"
 

@@ -13,11 +13,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gpuslice.cli import scheduler as scheduler_cli
-from gpuslice.core.errors import InputError
+from gpuslice.cli.commands import scheduler as scheduler_cli
+from gpuslice.core.model.errors import InputError
 from tests.conftest import CHECKOUT, GPUSLICE, assert_one_clear_error, gpuslice
-from tests.kubernetes.test_following import Server
 from tests.monitoring.scrapes import Scrape, promtool
+from tests.scheduler.test_watches import Server
 
 
 def free_address():

@@ -10,12 +10,12 @@ import pytest
 import yaml
 
 from gpuslice.scheduler.chooser import Reason
-from gpuslice.scheduler.decisions import Outcome, Verb
+from gpuslice.scheduler.frontends.decisions import Outcome, Verb
+from tests.agent.test_guard import on_card_0
 from tests.builders import container
 from tests.conftest import CHECKOUT
-from tests.kubernetes.test_agent import on_card_0
-from tests.kubernetes.test_following import placed
 from tests.monitoring.scrapes import MeteredAgent, metered_scheduler, promtool
+from tests.scheduler.test_watches import placed
 
 ALERTS = CHECKOUT / "deploy/monitoring/alerts.yaml"
 DASHBOARD = CHECKOUT / "deploy/monitoring/grafana.json"

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from gpuslice.core.grants import Grant
+from gpuslice.core.model.grants import Grant
 from gpuslice.limiter.files import library, limits_text
 from gpuslice.simulator.machine import SimulatedMachine
 from tests.builders import node
 from tests.conftest import CHECKOUT
-from tests.native.containers import ContainerNode, can_make_containers
-from tests.native.process import Process
+from tests.native.support.containers import ContainerNode, can_make_containers
+from tests.native.support.process import Process
 
 ROUTES = ["linked", "handle", "default", "next", "lookup", "lookup-of-lookup"]
 
@@ -69,7 +69,10 @@ class Bench:
             "-Werror",
             f"-I{CHECKOUT}/native/include",
         ]
-        subprocess.run([*command, Path(__file__).with_name(source), "-o", path, *flags], check=True)
+        subprocess.run(
+            [*command, Path(__file__).with_name("programs") / source, "-o", path, *flags],
+            check=True,
+        )
         return path
 
 

@@ -7,7 +7,7 @@ from gpuslice.limiter.files import library
 from tests.conftest import CHECKOUT
 from tests.native.conftest import nvidia_header, output
 
-PASSED_ON = tomllib.loads((CHECKOUT / "native/limiter/passed_on.toml").read_text())["calls"]
+PASSED_ON = tomllib.loads((CHECKOUT / "native/limiter/hooks/passed_on.toml").read_text())["calls"]
 
 
 def declared_calls():
@@ -38,5 +38,7 @@ def test_no_call_is_overlooked():
 
 
 def test_every_hook_is_found_by_every_route():
-    table = (CHECKOUT / "native/limiter/calls.h").read_text().partition("#define OTHER_CALLS")[0]
+    table = (
+        (CHECKOUT / "native/limiter/hooks/calls.h").read_text().partition("#define OTHER_CALLS")[0]
+    )
     assert set(re.findall(r"X\((cu\w+)\)", table)) == hooked_calls() <= declared_calls()

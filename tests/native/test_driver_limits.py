@@ -3,7 +3,7 @@
 import pynvml
 
 from testbed.host import wait_for
-from tests.native.process import OUT_OF_MEMORY
+from tests.native.support.process import OUT_OF_MEMORY
 
 R615 = "615.20.01"
 NO_LIMIT = pynvml.NVML_DEVICE_MEMORY_LIMIT_MAX

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuslice.agent import bounded_file
-from tests.native.process import OUT_OF_MEMORY
+from gpuslice.files import bounded_file
+from tests.native.support.process import OUT_OF_MEMORY
 
 R550, R570 = "550.54.15", "570.86.15"
 

@@ -12,7 +12,7 @@ from testbed.host import wait_for
 from tests.builders import node
 from tests.conformance.mix import COUNTED_WAYS, Mix
 from tests.conftest import CHECKOUT
-from tests.native.process import OUT_OF_MEMORY, Process
+from tests.native.support.process import OUT_OF_MEMORY, Process
 
 NOT_PERMITTED = 800
 

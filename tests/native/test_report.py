@@ -9,7 +9,7 @@ from tests.conformance import report
 from tests.conformance.rig import Rig
 from tests.conftest import CHECKOUT
 from tests.native.conftest import output
-from tests.native.containers import can_make_containers
+from tests.native.support.containers import can_make_containers
 
 
 @pytest.fixture

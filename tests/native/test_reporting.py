@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpuslice.core.grants import Grant
+from gpuslice.core.model.grants import Grant
 from gpuslice.limiter.usage import read_usage
 from tests.conformance.mix import COUNTED_WAYS
-from tests.native.process import OUT_OF_MEMORY
+from tests.native.support.process import OUT_OF_MEMORY
 
 
 def told(bench, card=0):

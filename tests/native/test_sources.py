@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from gpuslice.agent.doorbell import Doorbell
-from gpuslice.agent.handover import Handovers
-from gpuslice.agent.ways import ByVariable
+from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.injection import ByVariable
+from gpuslice.agent.usage.wakeups import Doorbell
 from gpuslice.limiter import readings
 from gpuslice.limiter.readings import ProcessReading
 from gpuslice.limiter.usage import Source, read_usage
@@ -16,7 +16,7 @@ from testbed.host import wait_for
 from tests.builders import node
 from tests.conformance.mix import Mix
 from tests.conformance.test_compute import LONG, seconds_for, shares
-from tests.native.process import OUT_OF_MEMORY
+from tests.native.support.process import OUT_OF_MEMORY
 
 EARLY_535, LATE_535, R550, R565, R570, R615 = (
     *("535.54.03", "535.183.01", "550.54.15"),

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 import yaml
 
-from benchmarks import dumps
-from gpuslice.cli.audit_report import card_report
+from benchmarks.support import dumps
+from gpuslice.cli.render.audit_report import card_report
 from gpuslice.offline.audit import audit
 from gpuslice.offline.cluster import read_cluster
 from tests.builders import asking, container, kube_node, manifest, node, pod
@@ -26,7 +26,7 @@ from tests.dialects.others import (
     their_node,
     written,
 )
-from tests.kubernetes.harness import Scheduler, bound
+from tests.scheduler.harness import Scheduler, bound
 
 REGISTER = "hami.io/node-nvidia-register"
 OLD_REGISTER = (

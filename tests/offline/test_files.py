@@ -7,8 +7,8 @@ import subprocess
 import pytest
 import yaml
 
-from benchmarks import dumps
-from gpuslice.core.errors import InputError
+from benchmarks.support import dumps
+from gpuslice.core.model.errors import InputError
 from gpuslice.files import reading, trees
 from gpuslice.kube.api import Api
 from gpuslice.offline.cluster import read_cluster

@@ -4,12 +4,12 @@ import msgspec
 import pytest
 import yaml
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.offline.cluster import read_cluster
 from gpuslice.offline.manifests import read_pods
 from tests.builders import container, deployment, kube_node, manifest, node, pod
 from tests.conftest import CHECKOUT, assert_one_clear_error, gpuslice
-from tests.kubernetes.harness import Scheduler
+from tests.scheduler.harness import Scheduler
 
 EXAMPLE = CHECKOUT / "examples/cluster.yaml"
 XML = (CHECKOUT / "tests/samples/nvidia-smi.xml").read_text()

@@ -7,13 +7,13 @@ from functools import partial
 import pytest
 from defusedxml import ElementTree
 
-from benchmarks.fgd import Fgd
-from gpuslice.core.cards import Node
-from gpuslice.core.errors import InputError
-from gpuslice.core.ledger import Booking, Ledger
+from benchmarks.support.fgd import Fgd
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import BestFit
-from gpuslice.core.requests import PodRequest
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.offline.replay import Replay
 from gpuslice.offline.stock_scheduler import StockScheduler
 from gpuslice.offline.traces import nodes_from_list, read_trace

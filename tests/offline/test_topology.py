@@ -6,9 +6,9 @@ import re
 import pytest
 import yaml
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.hardware.mig_models import MODELS
-from gpuslice.hardware.smi_topology import rows_from_topology
+from gpuslice.hardware.saved.smi_topology import rows_from_topology
 from gpuslice.offline.audit import audit
 from gpuslice.offline.cluster import read_cluster
 from tests.builders import container, manifest

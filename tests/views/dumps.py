@@ -6,19 +6,19 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from gpuslice.core.ledger import Ledger
-from gpuslice.core.placement import place
-from gpuslice.core.policies import FirstFit
-from gpuslice.core.usage import CardUsage, NodeUsage, TenantUsage
-from gpuslice.dialects.holdings import holding
+from gpuslice.cluster.holdings import holding
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.usage import CardUsage, NodeUsage, TenantUsage
+from gpuslice.core.placing.one_node import place
+from gpuslice.core.placing.policies import FirstFit
 from gpuslice.dialects.pods import pod_request
 from gpuslice.files import stored
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL, USAGE, Assignment
 from gpuslice.kube.objects import Lease, LeaseSpec, Metadata
-from gpuslice.overview.build import Viewer
-from gpuslice.overview.sources import Origin, open_source
+from gpuslice.views.overview.build import Viewer
+from gpuslice.views.overview.sources import Origin, open_source
 from tests.builders import kube_node
-from tests.kubernetes.harness import bound
+from tests.scheduler.harness import bound
 
 _KINDS = {"nodes": "Node", "pods": "Pod", "leases": "Lease", "resourcequotas": "ResourceQuota"}
 

@@ -1,1 +1,4 @@
-"""The device plugin: the second guard, and the one that hands cards to containers."""
+"""`gpuslice agent`, which runs on each node, checks every grant again and hands cards over.
+
+It may import `cluster` and what that may.
+"""

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from gpuslice.core.cards import Alignment, TopologyPolicy
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.cards import Alignment, TopologyPolicy
+from gpuslice.core.model.errors import InputError
 from gpuslice.files.warnings import warn_once
 from gpuslice.hardware.sysfs import cpus_in
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from prometheus_client import Metric
 
-from gpuslice.agent.guard import Guard
-from gpuslice.core.cards import FULL_COMPUTE, Card, Node
-from gpuslice.core.grants import Share, by_card, shares
-from gpuslice.core.ledger import Booking, CardState, Ledger
-from gpuslice.core.requests import Role
-from gpuslice.core.units import MIB
-from gpuslice.core.usage import CardUsage, NodeUsage, TenantUsage
+from gpuslice.agent.grants.guard import Guard
+from gpuslice.core.ledger.ledger import Booking, CardState, Ledger
+from gpuslice.core.model.cards import FULL_COMPUTE, Card, Node
+from gpuslice.core.model.grants import Share, by_card, shares
+from gpuslice.core.model.requests import Role
+from gpuslice.core.model.units import MIB
+from gpuslice.core.model.usage import CardUsage, NodeUsage, TenantUsage
 from gpuslice.kube.monitoring import counter, gauge
 
 _CARD_LABELS = ("node", "card", "uuid")

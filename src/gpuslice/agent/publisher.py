@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from gpuslice.agent.guard import Guard
+from gpuslice.agent.grants.guard import Guard
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (

@@ -6,10 +6,10 @@ from typing import NoReturn
 from gpuslice.agent.checks.findings import FINDINGS, NodeFindings
 from gpuslice.agent.checks.node import node_findings
 from gpuslice.agent.checks.settings import NodeSettings
-from gpuslice.agent.guard import Guard
+from gpuslice.agent.container.injection import ByCdi, ByDevices
+from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.settings import Settings
-from gpuslice.agent.usage_log import UsageLog
-from gpuslice.agent.ways import ByCdi, ByDevices
+from gpuslice.agent.usage.latest import UsageLog
 from gpuslice.files import stored
 from gpuslice.kube.annotations import USAGE, may_replace, usage_text
 from gpuslice.kube.objects import Lease

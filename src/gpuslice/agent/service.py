@@ -9,36 +9,36 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from gpuslice.agent import processes
-from gpuslice.agent.admission import Admission
-from gpuslice.agent.backstop import Backstop
-from gpuslice.agent.driver_limits import DriverLimits
-from gpuslice.agent.dynamic_mig import DynamicMig
-from gpuslice.agent.guard import Guard
-from gpuslice.agent.handover import Handovers
+from gpuslice.agent.cards.dynamic_mig import DynamicMig
+from gpuslice.agent.cards.inventory import SURVEY_SECONDS, Surveyor
+from gpuslice.agent.cards.mig_specs import MigSpecs
+from gpuslice.agent.container.driver_limits import DriverLimits
+from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.injection import ByCdi, ByVariable
+from gpuslice.agent.device_plugin.allocate import Admission
+from gpuslice.agent.device_plugin.kubelet import Kubelet
+from gpuslice.agent.device_plugin.kubelet_view import KubeletView
+from gpuslice.agent.device_plugin.numa_hints import Steering
+from gpuslice.agent.device_plugin.passthrough import Passthrough
+from gpuslice.agent.device_plugin.server import Device, Plugin
+from gpuslice.agent.grants.guard import Guard
+from gpuslice.agent.grants.records import RecordStore
+from gpuslice.agent.grants.takeover import Takeover
 from gpuslice.agent.heartbeat import Heartbeat
-from gpuslice.agent.kubelet import Kubelet
-from gpuslice.agent.kubelet_view import KubeletView
-from gpuslice.agent.meter import Meter
 from gpuslice.agent.metrics import AgentMetrics
-from gpuslice.agent.mig_specs import MigSpecs
-from gpuslice.agent.passthrough import Passthrough
-from gpuslice.agent.plugin import Device, Plugin
 from gpuslice.agent.publisher import Publisher
-from gpuslice.agent.records import RecordStore
 from gpuslice.agent.reports import Reports
 from gpuslice.agent.settings import Settings
-from gpuslice.agent.steering import Steering
-from gpuslice.agent.survey import SURVEY_SECONDS, Surveyor
-from gpuslice.agent.takeover import Takeover
-from gpuslice.agent.usage_log import UsageLog
+from gpuslice.agent.usage.latest import UsageLog
+from gpuslice.agent.usage.meter import Meter
+from gpuslice.agent.usage.over_limit import Backstop
 from gpuslice.agent.watchdog import die_if_stalled
-from gpuslice.agent.ways import ByCdi, ByVariable
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.dialects import native
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
 from gpuslice.files.warnings import warn_once
-from gpuslice.hardware import nvml
+from gpuslice.hardware.driver import nvml
 from gpuslice.kube.annotations import Inventory, read_inventory
 from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
 from gpuslice.kube.monitoring import monitoring

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuslice.agent.backstop import Eviction
-from gpuslice.agent.survey import CardSettings
-from gpuslice.agent.ways import Way
-from gpuslice.core.cards import TopologyPolicy
-from gpuslice.core.policies import Policy
+from gpuslice.agent.cards.inventory import CardSettings
+from gpuslice.agent.container.injection import Way
+from gpuslice.agent.usage.over_limit import Eviction
+from gpuslice.core.model.cards import TopologyPolicy
+from gpuslice.core.placing.policies import Policy
 from gpuslice.kube.listening import Address
 
 

@@ -1,1 +1,4 @@
-"""What clouds offer: built-in specifications, and prices from SkyPilot's catalog."""
+"""What clouds offer: built-in specifications, and prices from SkyPilot's catalog.
+
+It may import `cluster` and what that may.
+"""

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpuslice import __version__
 from gpuslice.catalog.skypilot import Listing, read_listing
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.files import stored
 from gpuslice.files.reading import read_utf8
 

@@ -9,7 +9,7 @@ import httpx2 as httpx
 
 from gpuslice.catalog import cache
 from gpuslice.catalog.skypilot import read_listing
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 SKYPILOT_URL = "https://raw.githubusercontent.com/skypilot-org/skypilot-catalog/master/catalogs/v8"
 CLOUDS = (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from gpuslice.core.requests import model_words
+from gpuslice.core.model.requests import model_words
 
 _NAME = re.compile(r"[ _.+-]*[A-Za-z0-9][A-Za-z0-9 _.+-]*")
 _BRANDS = {"nvidia", "tesla", "geforce"}

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 _NEEDED = ("InstanceType", "AcceleratorName", "AcceleratorCount")
 _TEXTS = ("InstanceType", "AcceleratorName", "GpuInfo", "Region", "AvailabilityZone")

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpuslice.catalog import names
 from gpuslice.catalog.machines import Machine, Rate, dearness, tidy
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 _QUANTITY = re.compile(r"\d{1,6}(\.\d{0,20})?|\.\d{1,20}|\d{1,3}/[1-9]\d{0,2}", re.ASCII)
 _ROUNDING = 0.005  # so that 0.17, 0.166 and 1/6 all find a sixth

@@ -10,8 +10,8 @@ from gpuslice.catalog.built_in import CLOUDS, built_in
 from gpuslice.catalog.cache import FILE_NAME, cache_folder, listing_in
 from gpuslice.catalog.machines import Machine
 from gpuslice.catalog.skypilot import Listing
-from gpuslice.core.errors import InputError
-from gpuslice.core.units import counted
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.units import counted
 
 
 @dataclass(frozen=True)

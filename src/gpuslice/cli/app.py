@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gpuslice import __version__
-from gpuslice.cli import (
+from gpuslice.cli.commands import (
     agent,
     audit,
     cordon,
@@ -23,7 +23,7 @@ from gpuslice.cli import (
     top,
 )
 from gpuslice.cli.output import say
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 app = typer.Typer(
     help="Share NVIDIA GPUs between workloads, on one machine or on Kubernetes.",

@@ -1,9 +1,9 @@
 """The most memory that one more container could have on a card, by the ledger's own checks."""
 
-from gpuslice.core.fit import Misfit, misfit
-from gpuslice.core.grants import possible_grants
-from gpuslice.core.ledger import CardState
-from gpuslice.core.requests import CardFilter, Request
+from gpuslice.core.ledger.ledger import CardState
+from gpuslice.core.model.grants import possible_grants
+from gpuslice.core.model.requests import CardFilter, Request
+from gpuslice.core.placing.fit import Misfit, misfit
 
 _ANY_CARD = CardFilter()
 

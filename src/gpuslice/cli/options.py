@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from gpuslice.cli.output import Format
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 ClusterFiles = Annotated[
     list[Path] | None,

@@ -1,14 +1,15 @@
-"""The flags that say what `top`, `explain` and `dashboard` look at."""
+"""The flags that say what a command looks at: files, a cluster, this machine or a simulated one."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 if TYPE_CHECKING:
-    from gpuslice.overview.sources import Origin
+    from gpuslice.simulator.machine import SimulatedMachine
+    from gpuslice.views.overview.sources import Origin
 
 ThisMachine = Annotated[
     bool, typer.Option("--local", help="Look at this machine, even if there is a kubeconfig.")
@@ -28,9 +29,8 @@ DEFAULT_SUGGEST_AFTER = 600
 def chosen_origin(
     files: list[Path] | None, local: bool, simulate: Path | None, agent_namespace: str
 ) -> "Origin":
-    from gpuslice.cli.machine import bookings_folder
-    from gpuslice.cli.snapshot import has_kubeconfig
-    from gpuslice.overview.sources import Origin
+    from gpuslice.cli.current_cluster import has_kubeconfig
+    from gpuslice.views.overview.sources import Origin
 
     if files and (local or simulate):
         raise InputError(f"give --cluster or {'--simulate' if simulate else '--local'}, not both")
@@ -40,3 +40,29 @@ def chosen_origin(
         state_folder=bookings_folder(simulate) if on_machine else None,
         agent_namespace=agent_namespace,
     )
+
+
+def bookings_folder(simulated: Path | None) -> Path:
+    """Also moves this process onto the simulated machine, if there is one."""
+    from gpuslice.local.state import state_folder
+
+    if simulated is None:
+        return state_folder()
+    machine = simulated_machine(simulated, None)
+    machine.enter()
+    return machine.folder
+
+
+def simulated_machine(
+    file: Path, name: str | None, driver: str | None = None
+) -> "SimulatedMachine":
+    from gpuslice.local.state import state_folder
+    from gpuslice.offline.cluster import read_cluster
+    from gpuslice.simulator.machine import DRIVER, SimulatedMachine
+
+    nodes = read_cluster([file]).nodes
+    name = name or next(iter(nodes))
+    if name not in nodes:
+        raise InputError(f"{file}: has no node {name}; it has {', '.join(list(nodes)[:8])}")
+    version = DRIVER if driver is None else driver
+    return SimulatedMachine.create(state_folder(), nodes[name], driver=version)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from gpuslice.cli.current_cluster import NoDriver, has_kubeconfig, take_snapshot
 from gpuslice.cli.largest_share import largest_share
-from gpuslice.cli.snapshot import NoDriver, has_kubeconfig, take_snapshot
 from gpuslice.cli.watchdog import NoAnswer, call_watched
-from gpuslice.core.errors import InputError
-from gpuslice.core.fit import node_is_open
-from gpuslice.core.ledger import CardState, Ledger, NodeState
-from gpuslice.core.requests import PodRequest, Request
+from gpuslice.core.ledger.ledger import CardState, Ledger, NodeState
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import PodRequest, Request
+from gpuslice.core.placing.fit import node_is_open
 
 if TYPE_CHECKING:
     from gpuslice.offline.cluster import Cluster

@@ -6,8 +6,8 @@ from gpuslice.catalog import download
 from gpuslice.catalog.cache import FILE_NAME, cache_folder
 from gpuslice.cli.output import say
 from gpuslice.cli.progress import Progress
-from gpuslice.core.errors import InputError
-from gpuslice.core.units import counted
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.units import counted
 
 
 def refresh_catalog(mirror: str | None, asked: list[str]) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

@@ -1,1 +1,4 @@
-"""Cards, requests, the ledger and placement. Pure: no I/O, no clock, no Kubernetes."""
+"""The ledger of cards, and the decisions about where a pod goes.
+
+It is pure: no I/O, no clock and no Kubernetes. It imports no other package.
+"""

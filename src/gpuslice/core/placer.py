@@ -9,23 +9,23 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
-from gpuslice.core import links
-from gpuslice.core.census import Census
-from gpuslice.core.fit import misfit, node_is_open
-from gpuslice.core.floors import FloorFinder
-from gpuslice.core.grants import charge, grant_for
-from gpuslice.core.kinds import Floats
-from gpuslice.core.learning import Learner
-from gpuslice.core.least_waste import Learned
-from gpuslice.core.ledger import Ledger
-from gpuslice.core.placement import Placement, has_shape, place
-from gpuslice.core.policies import BestFit, LeastWaste, Policy, policy_named
-from gpuslice.core.ranking import RANKINGS, in_order
-from gpuslice.core.refusals import Diagnosis, diagnose, in_words
-from gpuslice.core.requests import Numa, PodRequest
-from gpuslice.core.search import hardest_first
-from gpuslice.core.spot_table import KIND, ROOM, UNUSED, USED, WHOLE, Ask
-from gpuslice.core.spots import Entry, Group, Spots
+from gpuslice.core.index.card_types import Floats
+from gpuslice.core.index.ranking import RANKINGS, in_order
+from gpuslice.core.index.room_index import Entry, Group, Spots
+from gpuslice.core.index.table import KIND, ROOM, UNUSED, USED, WHOLE, Ask
+from gpuslice.core.index.topology_bounds import FloorFinder
+from gpuslice.core.least_waste.cost import Learned
+from gpuslice.core.least_waste.tables import Learner
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.grants import charge, grant_for
+from gpuslice.core.model.requests import Numa, PodRequest
+from gpuslice.core.placing import links
+from gpuslice.core.placing.card_search import hardest_first
+from gpuslice.core.placing.fit import misfit, node_is_open
+from gpuslice.core.placing.one_node import Placement, has_shape, place
+from gpuslice.core.placing.policies import BestFit, LeastWaste, Policy, policy_named
+from gpuslice.core.refusals.indexed_scan import Census
+from gpuslice.core.refusals.wording import Diagnosis, diagnose, in_words
 
 Admits = Callable[[str], bool]
 

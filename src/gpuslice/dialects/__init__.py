@@ -1,1 +1,4 @@
-"""What a pod asks for and what it holds. Nothing above this package reads a pod's limits."""
+"""What a pod asks for, in our words or another system's. Only this package reads GPU limits.
+
+It may import `kube`, `hardware`, `files` and `core`.
+"""

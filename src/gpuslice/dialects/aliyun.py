@@ -3,8 +3,8 @@
 The webhook writes any unit but GiB on the pod, so a later change of the setting cannot resize it.
 """
 
-from gpuslice.core.errors import InputError
-from gpuslice.core.requests import Request, Role
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import Request, Role
 from gpuslice.dialects.fields import MOST_MIB, Dialect, Given, number, plain_size_mib
 from gpuslice.dialects.native import ALIYUN_UNIT
 from gpuslice.kube.objects import Container, Pod

@@ -4,12 +4,12 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpuslice.core import units
-from gpuslice.core.cards import Card
-from gpuslice.core.errors import InputError
-from gpuslice.core.grants import Grant
-from gpuslice.core.requests import Request, Role, model_words
-from gpuslice.core.units import Quantity
+from gpuslice.core.model import units
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.grants import Grant
+from gpuslice.core.model.requests import Request, Role, model_words
+from gpuslice.core.model.units import Quantity
 from gpuslice.kube.objects import Container, Pod
 
 Limits = Mapping[str, Quantity]

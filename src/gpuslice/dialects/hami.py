@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from gpuslice.core.cards import FULL_COMPUTE
-from gpuslice.core.errors import InputError
-from gpuslice.core.policies import BEST_FIT, SPREAD
-from gpuslice.core.requests import MOST_CARDS, Numa, PodRequest, Request, Role
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import MOST_CARDS, Numa, PodRequest, Request, Role
+from gpuslice.core.placing.policies import BEST_FIT, SPREAD
 from gpuslice.dialects import native
 from gpuslice.dialects.fields import Dialect, Given, names, number, plain_size_mib
 from gpuslice.dialects.nvidia import GPU

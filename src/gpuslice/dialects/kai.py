@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from fractions import Fraction
 
-from gpuslice.core.errors import InputError
-from gpuslice.core.requests import MOST_CARDS, Request, Role
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import MOST_CARDS, Request, Role
 from gpuslice.dialects import nvidia
 from gpuslice.dialects.fields import MOST_MIB, Dialect, Given, number
 from gpuslice.kube.objects import Container, Pod

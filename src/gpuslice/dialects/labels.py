@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gpuslice.core.cards import Card
+from gpuslice.core.model.cards import Card
 from gpuslice.dialects.nvidia import MIG_PREFIX
 
 COUNT = "nvidia.com/gpu.count"

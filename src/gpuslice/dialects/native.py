@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from gpuslice.core import units
-from gpuslice.core.errors import InputError
-from gpuslice.core.policies import policy_named
-from gpuslice.core.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request, Role
+from gpuslice.core.model import units
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request, Role
+from gpuslice.core.placing.policies import policy_named
 from gpuslice.dialects.fields import Dialect, hint, names, number
 from gpuslice.kube.annotations import ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE
 from gpuslice.kube.objects import Container, Pod

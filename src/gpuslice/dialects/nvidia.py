@@ -2,8 +2,8 @@
 
 import re
 
-from gpuslice.core.errors import InputError
-from gpuslice.core.requests import MOST_CARDS, Request, Role
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import MOST_CARDS, Request, Role
 from gpuslice.dialects.fields import Dialect, Limits, number
 from gpuslice.kube.objects import Container, Pod
 

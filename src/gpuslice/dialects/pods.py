@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.core import units
-from gpuslice.core.cards import Card
-from gpuslice.core.errors import InputError, InvalidRequest
-from gpuslice.core.grants import Grants
-from gpuslice.core.requests import PodRequest, Request, Role
-from gpuslice.core.units import Quantity, is_zero
+from gpuslice.core.model import units
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.errors import InputError, InvalidRequest
+from gpuslice.core.model.grants import Grants
+from gpuslice.core.model.requests import PodRequest, Request, Role
+from gpuslice.core.model.units import Quantity, is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia, tencent
 from gpuslice.dialects.fields import Dialect, hint, number
 from gpuslice.kube import resources

@@ -6,8 +6,8 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from gpuslice.core.errors import InputError, InvalidRequest
-from gpuslice.core.units import is_zero
+from gpuslice.core.model.errors import InputError, InvalidRequest
+from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia
 from gpuslice.dialects.pods import FOREIGN, dialect_of, foreign_limits
 from gpuslice.kube.objects import Pod, Toleration

@@ -1,8 +1,8 @@
 """Tencent's gpu-manager: hundredths of a card, and memory in blocks."""
 
-from gpuslice.core.cards import FULL_COMPUTE
-from gpuslice.core.errors import InputError
-from gpuslice.core.requests import MOST_CARDS, Request, Role
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import MOST_CARDS, Request, Role
 from gpuslice.dialects.fields import Dialect, number, plain_size_mib
 from gpuslice.kube.objects import Container, Pod
 

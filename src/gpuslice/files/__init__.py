@@ -1,1 +1,4 @@
-"""Reading the files people hand us, and writing our own."""
+"""Reading the files that people hand us, and writing our own.
+
+It may import `core`.
+"""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.files.json_documents import json_documents
 from gpuslice.files.pasted import JSON_START, content_start
 from gpuslice.files.trees import TOO_DEEP, without_nulls

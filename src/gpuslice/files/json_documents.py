@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.files.pasted import JSON_START, content_start
 from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE, line_at, without_nulls
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 _FOLDER = Path(__file__).resolve().parent.parent / "_native"
 

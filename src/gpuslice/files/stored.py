@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 T = TypeVar("T")
 

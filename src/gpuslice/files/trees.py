@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 # Parsed whole, a document takes up to sixty times its size. So kubectl's Lists are not.
 MOST_DOCUMENT_BYTES = 32 << 20

@@ -8,7 +8,7 @@ import msgspec
 import yaml
 from msgspec import Raw
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.files.trees import (
     MOST_DEPTH,
     MOST_DOCUMENT_BYTES,

@@ -1,1 +1,4 @@
-"""Cards as NVML, sysfs and nvidia-smi describe them."""
+"""Cards as the driver, the kernel and saved `nvidia-smi` output describe them.
+
+It may import `files` and `core`.
+"""

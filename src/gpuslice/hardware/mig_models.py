@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.core.cards import FULL_COMPUTE
-from gpuslice.core.errors import InputError
-from gpuslice.core.instances import same_profile
-from gpuslice.core.mig import Instance, Profile, lay_out
-from gpuslice.core.requests import model_words
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.mig import Instance, Profile, lay_out
+from gpuslice.core.model.mig_candidates import same_profile
+from gpuslice.core.model.requests import model_words
 
 # Compute slices, memory slices and starts.
 _OF_SEVEN = (

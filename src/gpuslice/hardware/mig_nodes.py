@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.hardware import sysfs
-from gpuslice.hardware.nvml_mig import Access
+from gpuslice.hardware.driver.nvml_mig import Access
 
 _CARD_MAJOR = 195
 

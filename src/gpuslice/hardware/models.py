@@ -1,6 +1,6 @@
 """What a model's name tells, for cards that are read from a file and cannot be asked."""
 
-from gpuslice.core.requests import model_words
+from gpuslice.core.model.requests import model_words
 
 _CAPABILITIES = {
     (3, 7): "k80",

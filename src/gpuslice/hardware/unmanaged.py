@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Card
-from gpuslice.core.grants import Grants, peaks
-from gpuslice.core.units import MIB, mib_up
-from gpuslice.hardware.nvml import Reading
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.grants import Grants, peaks
+from gpuslice.core.model.units import MIB, mib_up
+from gpuslice.hardware.driver.nvml import Reading
 
 
 def with_unmanaged(

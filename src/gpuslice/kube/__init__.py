@@ -1,1 +1,4 @@
-"""Kubernetes objects, our annotations on them, and access to the API server."""
+"""Kubernetes objects, our annotations on them, and the client for the API server.
+
+It may import `files` and `core`.
+"""

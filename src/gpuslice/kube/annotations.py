@@ -5,12 +5,12 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Alignment, Card
-from gpuslice.core.grants import Grants
-from gpuslice.core.ledger import Booking
-from gpuslice.core.mig import Instance
-from gpuslice.core.requests import CpuWish
-from gpuslice.core.usage import NodeUsage
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.cards import Alignment, Card
+from gpuslice.core.model.grants import Grants
+from gpuslice.core.model.mig import Instance
+from gpuslice.core.model.requests import CpuWish
+from gpuslice.core.model.usage import NodeUsage
 from gpuslice.files import stored
 from gpuslice.files.warnings import warn_once
 from gpuslice.kube.objects import KubeNode, Lease, Metadata, Pod

@@ -15,7 +15,7 @@ import msgspec
 from lightkube import ConfigError, KubeConfig
 from lightkube.config import client_adapter
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.files.documents import parse_documents
 from gpuslice.files.reading import read_utf8
 from gpuslice.kube.objects import Pod

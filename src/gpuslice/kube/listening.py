@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 
 Address = tuple[str, int]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from gpuslice.core.requests import Role
-from gpuslice.core.units import Quantity
+from gpuslice.core.model.requests import Role
+from gpuslice.core.model.units import Quantity
 
 
 class _Object(Struct, rename="camel", omit_defaults=True):

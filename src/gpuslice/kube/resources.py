@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
-from gpuslice.core.errors import InputError, InvalidRequest
-from gpuslice.core.requests import CpuWish, Role
-from gpuslice.core.units import MIB, Quantity, parse_quantity
+from gpuslice.core.model.errors import InputError, InvalidRequest
+from gpuslice.core.model.requests import CpuWish, Role
+from gpuslice.core.model.units import MIB, Quantity, parse_quantity
 from gpuslice.kube.objects import Container, KubeNode, Pod, Resources
 
 # Amounts are whole billionths, as in Kubernetes. Fractions are too slow for every pod of a cluster.

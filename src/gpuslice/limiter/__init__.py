@@ -1,1 +1,4 @@
-"""The Python side of the limiter: where the library is, and the files it reads."""
+"""The Python side of the limiter: where its library is, and the files that it reads and writes.
+
+It may import `kube`, `hardware`, `files` and `core`.
+"""

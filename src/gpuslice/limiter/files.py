@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path, PurePath
 
-from gpuslice.core.cards import FULL_COMPUTE
-from gpuslice.core.errors import InputError
-from gpuslice.core.grants import Grant, Grants
-from gpuslice.core.units import MIB
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.grants import Grant, Grants
+from gpuslice.core.model.units import MIB
 from gpuslice.files.native import native_library
 from gpuslice.files.stored import too_new
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.limiter.files import CONTAINER_FOLDER, LIMITS_VARIABLE
 
 _PROBE = "import ctypes; ctypes.c_int.in_dll(ctypes.CDLL(None), 'gpuslice_limiter_loaded')"

@@ -1,4 +1,4 @@
-"""Writing a readings file, which native/limiter/readings_file.h lays out.
+"""Writing a readings file, which native/limiter/files/readings_file.h lays out.
 
 It is changed in place, because the container has it mounted and mapped.
 """
@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuslice.core.requests import MOST_CARDS
+from gpuslice.core.model.requests import MOST_CARDS
 from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
 from gpuslice.files.stored import too_new, write_atomically
 

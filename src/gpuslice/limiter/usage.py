@@ -1,4 +1,4 @@
-"""Reading a usage file, which native/limiter/usage_file.h lays out.
+"""Reading a usage file, which native/limiter/files/usage_file.h lays out.
 
 The workload can write anything to it, cut it short and lock it. So it is never mapped or waited
 for, and what it says is bounded before use.
@@ -13,9 +13,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuslice.core.grants import Grants
-from gpuslice.core.requests import MOST_CARDS
-from gpuslice.core.units import MIB
+from gpuslice.core.model.grants import Grants
+from gpuslice.core.model.requests import MOST_CARDS
+from gpuslice.core.model.units import MIB
 from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
 from gpuslice.files.stored import too_new
 from gpuslice.files.warnings import warn_once

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Card
-from gpuslice.core.errors import InputError
-from gpuslice.core.fit import misfit
-from gpuslice.core.grants import Grants, grant_for
-from gpuslice.core.ledger import Ledger, NodeState
-from gpuslice.core.placement import place
-from gpuslice.core.policies import DEFAULT_POLICY, policy_named
-from gpuslice.core.refusals import explain
-from gpuslice.core.requests import CardFilter, Numa, PodRequest, Request
-from gpuslice.core.units import counted
-from gpuslice.hardware import nvml
+from gpuslice.core.ledger.ledger import Ledger, NodeState
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.grants import Grants, grant_for
+from gpuslice.core.model.requests import CardFilter, Numa, PodRequest, Request
+from gpuslice.core.model.units import counted
+from gpuslice.core.placing.fit import misfit
+from gpuslice.core.placing.one_node import place
+from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
+from gpuslice.core.refusals.wording import explain
+from gpuslice.hardware.driver import nvml
 from gpuslice.local.machine import survey
 from gpuslice.local.pinning import out_of_reach
 from gpuslice.local.state import Claim, Run, RunRecord, State

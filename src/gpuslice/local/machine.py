@@ -2,9 +2,9 @@
 
 import socket
 
-from gpuslice.core.cards import Node
-from gpuslice.core.ledger import Booking
-from gpuslice.hardware import nvml
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.cards import Node
+from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.unmanaged import with_unmanaged
 from gpuslice.local.state import Run
 

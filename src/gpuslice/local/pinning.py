@@ -5,8 +5,8 @@ import os
 import platform
 from collections.abc import Collection, Iterable
 
-from gpuslice.core.cards import Card
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.errors import InputError
 from gpuslice.hardware import sysfs
 
 # The C library has no wrappers for these two, and libnuma may not be installed.

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpuslice.core.requests import Numa, Request
+from gpuslice.core.model.requests import Numa, Request
 from gpuslice.limiter import files, preload
 from gpuslice.local.booking import book
 from gpuslice.local.pinning import pin

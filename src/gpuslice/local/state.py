@@ -15,8 +15,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuslice.core.errors import InputError
-from gpuslice.core.grants import Grants
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.grants import Grants
 from gpuslice.files import stored
 from gpuslice.files.descriptors import UNTRUSTED, opened
 from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuslice.core.units import mib_up
-from gpuslice.hardware.nvml import Reading
+from gpuslice.core.model.units import mib_up
+from gpuslice.hardware.driver.nvml import Reading
 from gpuslice.limiter.usage import cuda_processes
 from gpuslice.local.state import Run, State
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from gpuslice.core.errors import InputError
-from gpuslice.core.grants import Grant
-from gpuslice.core.units import mib_up
-from gpuslice.core.usage import History, NodeUsage, Sample
-from gpuslice.hardware import nvml
-from gpuslice.hardware.activity import CardActivity
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.grants import Grant
+from gpuslice.core.model.units import mib_up
+from gpuslice.core.model.usage import History, NodeUsage, Sample
+from gpuslice.hardware.driver import nvml
+from gpuslice.hardware.driver.activity import CardActivity
 from gpuslice.limiter.usage import Source, Told, read_usage
 from gpuslice.local.state import Run, State
 from gpuslice.local.unlimited import UnlimitedProcess, unlimited_processes

@@ -1,1 +1,4 @@
-"""Placement on files and snapshots, changing nothing."""
+"""`plan`, `audit` and `replay`: placement on files and snapshots, which changes nothing.
+
+It may import `cluster` and what that may.
+"""

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from gpuslice.core.cards import FULL_COMPUTE
-from gpuslice.core.grants import Load, peaks
-from gpuslice.core.ledger import Booking, CardState, Ledger
-from gpuslice.core.mig import overlap
-from gpuslice.dialects.records.bookings import UNKNOWN_CARD, Holding
-from gpuslice.dialects.records.nodes import OURS
+from gpuslice.cluster.foreign.bookings import UNKNOWN_CARD, Holding
+from gpuslice.cluster.foreign.nodes import OURS
+from gpuslice.core.ledger.ledger import Booking, CardState, Ledger
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.grants import Load, peaks
+from gpuslice.core.model.mig import overlap
 from gpuslice.offline.cluster import BARE_MIG, Cluster, some
 
 T = TypeVar("T")

@@ -9,21 +9,22 @@ from typing import TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Node
-from gpuslice.core.errors import InputError
-from gpuslice.core.ledger import Booking
-from gpuslice.core.reservoir import Reservoir
-from gpuslice.core.units import capacity_mib, is_zero
-from gpuslice.dialects.holdings import holding, takes_slots
-from gpuslice.dialects.kubelets import Kubelet, kubelet_of
-from gpuslice.dialects.quotas import Quotas
-from gpuslice.dialects.records.bookings import Holding, holdings
-from gpuslice.dialects.records.guests import Guest, guest
-from gpuslice.dialects.records.nodes import OURS, NodeCards, our_cards, recorded_cards
+from gpuslice.cluster.foreign.bookings import Holding, holdings
+from gpuslice.cluster.foreign.nodes import OURS, NodeCards, our_cards, recorded_cards
+from gpuslice.cluster.foreign.pods import Guest, guest
+from gpuslice.cluster.holdings import holding, takes_slots
+from gpuslice.cluster.kubelets import Kubelet, kubelet_of
+from gpuslice.cluster.quotas import Quotas
+from gpuslice.core.least_waste.reservoir import Reservoir
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.units import capacity_mib, is_zero
 from gpuslice.files.documents import convert, parse_documents
 from gpuslice.files.reading import read_utf8
 from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
-from gpuslice.hardware import mig_models, smi, smi_topology
+from gpuslice.hardware import mig_models
+from gpuslice.hardware.saved import smi, smi_topology
 from gpuslice.kube import resources
 from gpuslice.kube.annotations import read_inventory
 from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Card, Node
-from gpuslice.core.errors import InputError
-from gpuslice.core.units import Count, Quantity, capacity_mib, parse_quantity, requested_mib
+from gpuslice.core.model.cards import Card, Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.units import Count, Quantity, capacity_mib, parse_quantity, requested_mib
 from gpuslice.files.documents import convert
 from gpuslice.hardware import mig_models
 from gpuslice.hardware.models import capability_of
-from gpuslice.hardware.smi import made_up_uuid
-from gpuslice.hardware.smi_topology import checked_links
+from gpuslice.hardware.saved.smi import made_up_uuid
+from gpuslice.hardware.saved.smi_topology import checked_links
 
 MOST_CARDS = 1_000_000
 

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from gpuslice.core.errors import InputError
-from gpuslice.core.units import Count
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.units import Count
 from gpuslice.files.documents import convert, fields_of, parse_documents
 from gpuslice.files.reading import read_utf8
 from gpuslice.kube.objects import Metadata, Pod, ResourceQuota

@@ -8,17 +8,17 @@ from typing import Literal
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from gpuslice.core.errors import InvalidRequest
-from gpuslice.core.grants import Grants
-from gpuslice.core.ledger import Ledger, NodeState
+from gpuslice.cluster.holdings import booking_for
+from gpuslice.cluster.kubelets import AGENT_SILENT, would_fail
+from gpuslice.cluster.quotas import UnreadableQuota
+from gpuslice.core.ledger.ledger import Ledger, NodeState
+from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.core.model.grants import Grants
+from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import Policy
-from gpuslice.core.requests import PodRequest
+from gpuslice.core.placing.policies import Policy
 from gpuslice.dialects import labels
-from gpuslice.dialects.holdings import booking_for
-from gpuslice.dialects.kubelets import AGENT_SILENT, would_fail
 from gpuslice.dialects.pods import pod_request
-from gpuslice.dialects.quotas import UnreadableQuota
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube import resources
 from gpuslice.kube.objects import Pod

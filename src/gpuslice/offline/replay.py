@@ -9,13 +9,13 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Node
-from gpuslice.core.errors import InputError
-from gpuslice.core.ledger import Booking, Ledger
-from gpuslice.core.placement import Placement
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
-from gpuslice.core.policies import BestFit
-from gpuslice.core.requests import PodRequest
+from gpuslice.core.placing.one_node import Placement
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.offline.stock_scheduler import StockScheduler
 from gpuslice.offline.traces import MOST_PODS, TracePod
 

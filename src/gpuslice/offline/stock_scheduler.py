@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuslice.core.cards import Node
-from gpuslice.core.ledger import Ledger
-from gpuslice.core.placement import Placement
-from gpuslice.core.requests import PodRequest
-from gpuslice.core.spots import spare
+from gpuslice.core.index.room_index import spare
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.placing.one_node import Placement
 
 
 class StockScheduler:

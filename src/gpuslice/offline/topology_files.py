@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuslice.core.cards import Card, Node
-from gpuslice.core.errors import InputError
-from gpuslice.core.units import counted
-from gpuslice.hardware.smi import made_up_uuid
-from gpuslice.hardware.smi_topology import Row
+from gpuslice.core.model.cards import Card, Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.units import counted
+from gpuslice.hardware.saved.smi import made_up_uuid
+from gpuslice.hardware.saved.smi_topology import Row
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from gpuslice.core.cards import FULL_COMPUTE, Card, Node
-from gpuslice.core.errors import InputError
-from gpuslice.core.requests import MOST_CARDS, CardFilter, PodRequest, Request, model_words
+from gpuslice.core.model.cards import FULL_COMPUTE, Card, Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import MOST_CARDS, CardFilter, PodRequest, Request, model_words
 from gpuslice.files.reading import read_utf8
 from gpuslice.offline.cluster_file import MOST_CARDS as MOST_CLUSTER_CARDS
 

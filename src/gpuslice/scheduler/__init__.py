@@ -1,1 +1,4 @@
-"""The admission webhook and the kube-scheduler extender."""
+"""`gpuslice scheduler`, which admits GPU pods and chooses their cards.
+
+It may import `cluster` and what that may.
+"""

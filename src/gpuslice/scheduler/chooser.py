@@ -10,16 +10,16 @@ from collections.abc import Callable, Set
 
 from msgspec.structs import replace
 
-from gpuslice.core.ledger import Booking
-from gpuslice.core.placement import Placement
+from gpuslice.cluster.holdings import booking_for
+from gpuslice.cluster.kubelets import AGENT_SILENT, would_fail
+from gpuslice.cluster.quotas import UnreadableQuota
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
-from gpuslice.core.requests import PodRequest
-from gpuslice.dialects.holdings import booking_for
-from gpuslice.dialects.kubelets import AGENT_SILENT, would_fail
-from gpuslice.dialects.quotas import UnreadableQuota
+from gpuslice.core.placing.one_node import Placement
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.books import Books
-from gpuslice.scheduler.unbound import Unbound, cards_only
+from gpuslice.scheduler.queue import Unbound, cards_only
+from gpuslice.scheduler.reservations import Books
 
 
 class Reason(enum.StrEnum):

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable, Set
 from typing import NoReturn
 
-from gpuslice.dialects.holdings import takes_slots
+from gpuslice.cluster.holdings import takes_slots
 from gpuslice.kube.annotations import EVICT
 from gpuslice.kube.api import Api
 from gpuslice.kube.events import evict_and_tell

@@ -9,11 +9,11 @@ from itertools import accumulate
 from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily
 
-from gpuslice.core.ledger import Ledger
+from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.kube.monitoring import counter, gauge
 from gpuslice.scheduler.chooser import Reason
-from gpuslice.scheduler.decisions import BUCKET_SECONDS, Decisions, Outcome, Verb
-from gpuslice.scheduler.following import Scheduler
+from gpuslice.scheduler.frontends.decisions import BUCKET_SECONDS, Decisions, Outcome, Verb
+from gpuslice.scheduler.watches import Scheduler
 
 _BOUNDS = (*(str(float(bound)) for bound in BUCKET_SECONDS), "+Inf")
 

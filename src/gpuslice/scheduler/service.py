@@ -8,20 +8,20 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuslice.core.errors import InputError
-from gpuslice.core.policies import Policy
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.placing.policies import Policy
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.api import Api
 from gpuslice.kube.listening import Address, listening
 from gpuslice.kube.monitoring import monitoring
 from gpuslice.kube.transport import pooled
-from gpuslice.scheduler.admission import Rules
-from gpuslice.scheduler.certificate_keeper import CertificateKeeper
-from gpuslice.scheduler.decisions import Decisions
-from gpuslice.scheduler.following import Scheduler
+from gpuslice.scheduler.frontends.decisions import Decisions
+from gpuslice.scheduler.frontends.routes import extender_app, webhook_app
 from gpuslice.scheduler.metrics import SchedulerMetrics
-from gpuslice.scheduler.routes import extender_app, webhook_app
-from gpuslice.scheduler.starter import keep_starting
+from gpuslice.scheduler.replica.config_pipe import keep_starting
+from gpuslice.scheduler.watches import Scheduler
+from gpuslice.scheduler.webhook.certificate_keeper import CertificateKeeper
+from gpuslice.scheduler.webhook.mutate import Rules
 
 # More than a page of pods has, so that a list's objects are freed before a collection visits them.
 _YOUNG_OBJECTS = 100_000

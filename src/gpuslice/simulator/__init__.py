@@ -1,1 +1,4 @@
-"""The Python side of the simulated driver."""
+"""The Python side of the simulated driver.
+
+It may import `kube`, `hardware`, `files` and `core`.
+"""

@@ -1,11 +1,11 @@
-"""The `cards` file, which native/simdriver/machine.c reads."""
+"""The `cards` file, which native/simdriver/machine/machine.c reads."""
 
 from collections.abc import Iterator, Sequence
 
-from gpuslice.core.cards import Card
-from gpuslice.core.errors import InputError
-from gpuslice.core.links import PATHS
-from gpuslice.core.mig import Profile
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.mig import Profile
+from gpuslice.core.placing.links import PATHS
 from gpuslice.hardware.mig_models import profiles_of
 
 MOST_CARDS = 64  # with their MIG instances

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from gpuslice.core.cards import Card, Node
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.cards import Card, Node
+from gpuslice.core.model.errors import InputError
 from gpuslice.files.folders import ensure_file, exact_modes, make_shared_folder
 from gpuslice.files.native import native_library
-from gpuslice.hardware import driver_root, sysfs
+from gpuslice.hardware import sysfs
+from gpuslice.hardware.driver import driver_root
 from gpuslice.simulator.description import MOST_CARDS, bus_id, describe
 
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
@@ -120,7 +121,7 @@ class SimulatedMachine:
 
 
 def _mig_minors(position: int) -> Iterator[str]:
-    """native/simdriver/machine_mig.c looks for the same numbers."""
+    """native/simdriver/machine/mig.c looks for the same numbers."""
     for instance in range(1, 9):
         minor = 3 + position * 72 + (instance - 1) * 9
         yield f"gpu{position}/gi{instance}/access {minor}\n"

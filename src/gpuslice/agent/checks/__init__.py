@@ -1,1 +1,4 @@
-"""Checks of a node that cannot be made from outside it. The agent and `doctor --local` run them."""
+"""Checks of a node that cannot be made from outside it, for the agent and `doctor --local`.
+
+Of `agent` it may import `kubelet_files`.
+"""

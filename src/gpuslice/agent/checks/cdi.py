@@ -15,7 +15,7 @@ from gpuslice.agent.checks.host import Garbled, Host, parsing
 from gpuslice.agent.checks.nvidia_runtime import HANDOVER
 from gpuslice.agent.checks.runtime import Runtime
 from gpuslice.agent.checks.settings import NodeSettings
-from gpuslice.core.cards import Card
+from gpuslice.core.model.cards import Card
 
 SPEC = Check("cdi-spec")
 

@@ -17,7 +17,7 @@ import msgspec
 import yaml
 
 from gpuslice.agent.kubelet_files import listener_pid
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.errors import InputError
 from gpuslice.files.descriptors import opened
 
 _MOST_LINKS = 40

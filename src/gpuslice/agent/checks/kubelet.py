@@ -10,8 +10,8 @@ from gpuslice.agent.checks.findings import Check, Finding, few
 from gpuslice.agent.checks.host import Host, Process, parsing
 from gpuslice.agent.checks.settings import NodeSettings
 from gpuslice.agent.kubelet_files import topology_settings
-from gpuslice.core.cards import TopologyPolicy
-from gpuslice.core.errors import InputError
+from gpuslice.core.model.cards import TopologyPolicy
+from gpuslice.core.model.errors import InputError
 
 POLICY = Check("kubelet-policy")
 PLUGINS = Check("device-plugins")

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuslice.core.cards import Card, TopologyPolicy
+from gpuslice.core.model.cards import Card, TopologyPolicy
 
 
 @dataclass(frozen=True, kw_only=True)

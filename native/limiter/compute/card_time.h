@@ -1,0 +1,9 @@
+/* Who has had a card's time, from NVML's samples or the agent's reading of them. */
+#pragma once
+
+#include "compute/timing.h"
+
+/* About once a second, one process of the workload then sets the part that is charged. */
+void card_time_report(int card, struct kernel_times times);
+
+bool card_time_others_idle(int card);

@@ -1,7 +1,0 @@
-/* The compute share: launches wait until the workload's budget allows them. */
-#pragma once
-
-#include "timing.h"
-
-/* Waits, and then does as timing_begin. */
-struct timing *throttle(const struct place *place, const void *kernel, CUstream stream);

@@ -1,0 +1,126 @@
+"""Having the driver itself hold each pod to its booking, where it can.
+
+Before Linux 6.14 it counts nothing that was allocated before the limit was set. A container's
+cgroup is made only as it starts, so the limit goes on its pod's, which is there beforehand.
+"""
+
+import asyncio
+import os
+import select
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from gpuslice.agent.grants.records import Record
+from gpuslice.agent.processes import POD_CGROUP
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.grants import peaks
+from gpuslice.core.model.units import MIB
+from gpuslice.files.warnings import warn_once
+from gpuslice.hardware.driver import cgroups
+from gpuslice.limiter.usage import FIRST_DRIVER_WITH_CGROUP_LIMITS
+
+
+@dataclass
+class _Pod:
+    cgroup: Path
+    limits: dict[str, int]  # bytes, by card
+    events: int  # a descriptor of cgroup.events
+    has_processes: bool = False
+
+
+class DriverLimits:
+    def __init__(self, driver: int) -> None:
+        self._root = cgroups.root() if driver >= FIRST_DRIVER_WITH_CGROUP_LIMITS else None
+        self._pods: dict[str, _Pod] = {}
+        self._changes = select.epoll()
+        self._lock = threading.Lock()
+
+    async def apply(self, record: Record) -> None:
+        """A failure stops no container, since the limiter still holds it."""
+        if self._root is not None:
+            await asyncio.to_thread(self._apply, self._root, record)
+
+    async def keep_resetting(self, running: Iterable[Record]) -> NoReturn:
+        """kubelet removes a pod's cgroup before the API server hears that the pod has ended, and
+        the driver keeps the limits of removed cgroups. So each is reset as it becomes empty."""
+        for record in running:
+            await self.apply(record)
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        while True:
+            loop.add_reader(self._changes.fileno(), changed.set)
+            try:
+                await changed.wait()
+            finally:
+                loop.remove_reader(self._changes.fileno())
+            changed.clear()
+            await asyncio.to_thread(self._follow)
+
+    def _apply(self, root: Path, record: Record) -> None:
+        # A MIG instance holds its tenant by itself.
+        loads = peaks([grant for grant in record.grants if grant.memory_mib and not grant.mig])
+        limits = {uuid: load.memory_mib * MIB for uuid, load in loads.items()}
+        if not limits:
+            return
+        with self._lock:
+            try:
+                cgroup = _find_pod(root, record.uid)
+                if cgroup is None:
+                    raise InputError(f"no cgroup of its pod is below {root}")
+                cgroups.enable_controllers(root, cgroup)
+                events = os.open(cgroup / "cgroup.events", os.O_RDONLY | os.O_CLOEXEC)
+                self._forget(record.uid)
+                pod = self._pods[record.uid] = _Pod(cgroup, limits, events)
+                self._changes.register(events, select.EPOLLPRI)
+                pod.has_processes = _has_processes(pod)
+            except (InputError, OSError) as error:
+                warn_once(f"the driver's own memory limit cannot be set: {error}")
+            else:
+                _set(pod)
+
+    def _follow(self) -> None:
+        with self._lock:
+            for uid, pod in list(self._pods.items()):
+                try:
+                    had_processes, pod.has_processes = pod.has_processes, _has_processes(pod)
+                except OSError:  # the cgroup has gone
+                    self._forget(uid)
+                    continue
+                # It can be empty between two containers, and that after the second's `apply`.
+                if pod.has_processes and not had_processes:
+                    _set(pod)
+                elif had_processes and not pod.has_processes:
+                    for uuid in pod.limits:
+                        with suppress(InputError):
+                            cgroups.set_limit(uuid, pod.cgroup, None)
+
+    def _forget(self, uid: str) -> None:
+        if pod := self._pods.pop(uid, None):
+            os.close(pod.events)
+
+
+def _set(pod: _Pod) -> None:
+    for uuid, limit in pod.limits.items():
+        try:
+            cgroups.set_limit(uuid, pod.cgroup, limit)
+        except InputError as error:
+            warn_once(f"the driver's own memory limit cannot be set on {uuid}: {error}")
+
+
+def _has_processes(pod: _Pod) -> bool:
+    """Reading also tells the kernel that we have seen the last change."""
+    return b"populated 1" in os.pread(pod.events, 256, 0)
+
+
+def _find_pod(root: Path, uid: str) -> Path | None:
+    """Level by level, so that it is the outermost, as for a process."""
+    folders = [root]
+    for folder in folders:
+        if (name := POD_CGROUP.search(folder.name)) and name[1].replace("_", "-") == uid:
+            return folder
+        with suppress(OSError):
+            folders += [Path(entry.path) for entry in os.scandir(folder) if entry.is_dir()]
+    return None

@@ -1,0 +1,137 @@
+"""What a container gets: its cards, the limiter, and its limits.
+
+Single files are mounted and not their folder, so a running container keeps them when the agent's
+disk is wiped or the library is upgraded.
+"""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuslice.agent.cards.mig_specs import cdi_device, to_be_made
+from gpuslice.agent.container import selinux
+from gpuslice.agent.container.injection import NONE_VISIBLE, Way
+from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import Handover, Mount
+from gpuslice.agent.grants.records import Record, RecordStore
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.grants import Grants
+from gpuslice.files import bounded_file
+from gpuslice.files.stored import write_atomically
+from gpuslice.limiter import usage
+from gpuslice.limiter.files import (
+    CONTAINER_FOLDER,
+    LIBRARY_NAME,
+    library,
+    limits_text,
+    refuse_newer_limits,
+)
+from gpuslice.limiter.readings import ensure_readings
+
+# Nix's glibc reads the second.
+_PRELOAD_FILES = ("/etc/ld.so.preload", "/etc/ld-nix.so.preload")
+_USAGE = CONTAINER_FOLDER / "usage"
+_READINGS = CONTAINER_FOLDER / "readings"
+
+
+class Handovers:
+    def __init__(
+        self, state_dir: Path, kubelet_dir: Path, store: RecordStore, way: Way, burst: bool = False
+    ) -> None:
+        self._burst = burst
+        self._library = state_dir / LIBRARY_NAME
+        self._preload = state_dir / "ld.so.preload"
+        self._kubelet_pods = kubelet_dir / "pods"
+        self._store = store
+        self._way = way
+
+    def install_limiter(self) -> None:
+        self._library.parent.mkdir(parents=True, exist_ok=True)
+        # What is made in a folder takes its label, so no container meets a new file without one.
+        selinux.open_to_containers(self._library.parent)
+        _remove_stand_ins(self._library, self._preload)
+        write_atomically(self._library, library().read_bytes(), 0o755)
+        write_atomically(self._preload, f"{CONTAINER_FOLDER / LIBRARY_NAME}\n".encode())
+
+    def describe(
+        self, record: Record, container: str, variables: dict[str, str], cards: Sequence[Card] = ()
+    ) -> Handover:
+        """kubelet keeps this answer for the pod's whole life."""
+        grants = record.grants_of(container)
+        handover = Handover(env=variables)
+        handover.MergeFrom(self._way.give(grants, cards))
+        if to_be_made(grants):
+            handover.env.update(NONE_VISIBLE)
+            handover.cdi_devices.add(name=cdi_device(record.uid, container))
+        if _is_limited(grants):
+            handover.mounts.extend(
+                Mount(
+                    host_path=str(self._link(record, file)),
+                    container_path=target,
+                    read_only=target != str(_USAGE),
+                )
+                for target, file in self._mounted(record, container).items()
+            )
+        return handover
+
+    def prepare(self, record: Record) -> None:
+        """Creates the files that `describe` named, before any container of the pod starts."""
+        if not (self._library.is_file() and self._preload.is_file()):
+            self.install_limiter()
+        self._store.save(record)
+        for container in record.containers():
+            if _is_limited(record.grants_of(container)):
+                self._write_files(record, container)
+                for file in self._mounted(record, container).values():
+                    selinux.open_to_containers(file)
+                    _ensure_link(self._link(record, file), file)
+        # kubelet has kept an earlier release's answers, which name this as a device.
+        _ensure_link(self._store.folder_of(record.uid) / "witness", Path(os.devnull))
+
+    def _write_files(self, record: Record, container: str) -> None:
+        files = self._store.files(record.uid, container)
+        _remove_stand_ins(files.limits, files.usage, files.readings)
+        refuse_newer_limits(files.limits)
+        text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
+        # Replacing the file would fail a sibling container that is mounting it right now.
+        if not files.limits.is_file() or files.limits.read_bytes() != text:
+            write_atomically(files.limits, text)
+        bounded_file.ensure(files.usage, usage.MOST_BYTES)
+        ensure_readings(files.readings)
+
+    def _mounted(self, record: Record, container: str) -> dict[str, Path]:
+        """By the path in the container."""
+        files = self._store.files(record.uid, container)
+        return {
+            str(CONTAINER_FOLDER / LIBRARY_NAME): self._library,
+            **dict.fromkeys(_PRELOAD_FILES, self._preload),
+            str(CONTAINER_FOLDER / "limits"): files.limits,
+            str(_READINGS): files.readings,
+            str(_USAGE): files.usage,
+        }
+
+    def _link(self, record: Record, file: Path) -> Path:
+        """A runtime mounts an empty folder in the place of a missing file, and the container would
+        run with no limiter. It fails on a link that leads nowhere, so it is given links, kept in
+        the pod's own folder, which outlives a wipe of ours and which kubelet removes."""
+        return self._kubelet_pods / record.uid / "plugins/gpuslice" / file.name
+
+
+def _ensure_link(link: Path, target: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    if not link.is_symlink() or link.readlink() != target:
+        _remove_stand_ins(link)
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+
+
+def _remove_stand_ins(*paths: Path) -> None:
+    """The empty folders that a runtime has made of files that were missing."""
+    for path in paths:
+        with suppress(OSError):
+            path.rmdir()
+
+
+def _is_limited(grants: Grants) -> bool:
+    """A MIG instance is its own limit."""
+    return not any(grant.mig for grant in grants)

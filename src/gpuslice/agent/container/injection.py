@@ -1,0 +1,74 @@
+"""The ways in which a container runtime can be told to give a container its cards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from gpuslice.agent.cards.mig_specs import VISIBLE
+from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import (
+    CdiDevice,
+    DeviceNode,
+    Handover,
+    Mount,
+)
+from gpuslice.agent.grants.guard import Refusal
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.grants import Grants
+from gpuslice.hardware import sysfs
+
+RUNTIME_CDI_PREFIX = "runtime.nvidia.com/gpu="
+_CONTROL_DEVICES = ("nvidiactl", "nvidia-uvm")
+_OPTIONAL_DEVICES = ("nvidia-uvm-tools", "nvidia-modeset")
+# CUDA images set the variable to `all`, which NVIDIA's runtime would act on.
+NONE_VISIBLE = {VISIBLE: "void"}
+
+
+class Way(Protocol):
+    def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
+        """Without the MIG instances that are still to be made."""
+
+
+@dataclass(frozen=True)
+class ByCdi:
+    kind: str
+
+    def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
+        devices = [CdiDevice(name=f"{self.kind}={uuid}") for uuid in _uuids(grants)]
+        return Handover(env=NONE_VISIBLE, cdi_devices=devices)
+
+
+@dataclass(frozen=True)
+class ByVariable:
+    prefix: str = ""
+
+    def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
+        return Handover(env={VISIBLE: ",".join(self.prefix + uuid for uuid in _uuids(grants))})
+
+
+@dataclass(frozen=True)
+class ByDevices:
+    """For a node with neither CDI specs nor NVIDIA's runtime. CUDA images look in that folder."""
+
+    driver_folder: Path
+
+    def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
+        minors = {card.uuid: card.minor for card in cards}
+        if any(grant.mig for grant in grants):
+            raise Refusal("--handover devices cannot give MIG instances; use cdi on this node")
+        if unknown := [grant.uuid for grant in grants if minors.get(grant.uuid) is None]:
+            raise Refusal(f"NVML does not tell the device number of {unknown[0]}")
+        names = [*(f"nvidia{minors[grant.uuid]}" for grant in grants), *_CONTROL_DEVICES]
+        names += [name for name in _OPTIONAL_DEVICES if (sysfs.dev_root() / name).exists()]
+        driver = Mount(
+            host_path=str(self.driver_folder), container_path="/usr/local/nvidia", read_only=True
+        )
+        nodes = [
+            DeviceNode(host_path=f"/dev/{name}", container_path=f"/dev/{name}", permissions="mrw")
+            for name in names
+        ]
+        return Handover(env=NONE_VISIBLE, mounts=[driver], devices=nodes)
+
+
+def _uuids(grants: Grants) -> list[str]:
+    return [uuid for g in grants for uuid in (g.mig.devices if g.mig else [g.uuid])]

@@ -1,0 +1,4 @@
+"""Speaking kubelet's device plugin API.
+
+It may import all of `agent` but `service`.
+"""

@@ -1,0 +1,175 @@
+"""The agent's two answers to kubelet: what a container gets, and whether it may start now."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpuslice.agent.cards.dynamic_mig import DynamicMig
+from gpuslice.agent.container.driver_limits import DriverLimits
+from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.device_plugin import identity
+from gpuslice.agent.device_plugin.identity import Listing, Owners, Slots, Turn
+from gpuslice.agent.device_plugin.kubelet import Kubelet
+from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import Handover
+from gpuslice.agent.grants.guard import Guard, Refusal
+from gpuslice.agent.grants.records import Record
+from gpuslice.agent.publisher import Publisher
+from gpuslice.dialects.pods import environment
+from gpuslice.kube.api import PODS, Api, ApiError, pods_on
+from gpuslice.kube.objects import Pod
+
+# kubelet admits no other pod meanwhile, so the answer must come within 2 s.
+_ALLOCATE_SECONDS, _SLACK_SECONDS = 1.8, 0.2
+_AFTER_PAUSE_SECONDS, _MOST_PAUSES = 4.0, 3
+_CONFIRM_SECONDS = 0.5
+_PRE_START_SECONDS = 20.0
+# Room that is on its way mostly comes at once. After this, kubelet shows why and tries again.
+_HOLD_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+
+
+class Admission:
+    def __init__(
+        self,
+        api: Api,
+        guard: Guard,
+        handovers: Handovers,
+        publisher: Publisher,
+        kubelet: Kubelet,
+        mig: DynamicMig,
+        driver_limits: DriverLimits,
+        numa_of: Callable[[Slots], int | None],
+    ) -> None:
+        self._api = api
+        self._guard = guard
+        self._handovers = handovers
+        self._publisher = publisher
+        self._kubelet = kubelet
+        self._mig = mig
+        self._driver_limits = driver_limits
+        self._numa_of = numa_of
+        self._refused: set[str] = set()
+        self._shadowed: set[str] = set()  # pods whose name kubelet may still list for another
+        self._heard_at = -math.inf
+
+    async def allocate(self, slots: Slots) -> Handover:
+        numa = self._numa_of(slots)
+        turn = await self.identify(len(slots))
+        try:
+            if numa is not None:
+                self._guard.keep_near(turn.pod, numa)
+            record = self._guard.record_for(turn.pod)
+            given = {**turn.earlier, turn.container: slots}
+            sharers = identity.holders_of(turn.listing, frozenset().union(*given.values()))
+            self._guard.note_slots(record.uid, given, sharers)
+        except (Refusal, OSError):
+            # Before 1.34 kubelet goes on listing such a pod, which would confuse the next call.
+            self._refused = {*self._refused, turn.pod.metadata.uid} & self._guard.pods.keys()
+            raise
+        self._publisher.wake()
+        grants = record.grants_of(turn.container)
+        variables = environment(turn.pod, turn.container, grants, self._guard.cards)
+        return self._handovers.describe(record, turn.container, variables, self._guard.cards)
+
+    async def pre_start(self, slots: Slots) -> None:
+        try:
+            async with asyncio.timeout(_PRE_START_SECONDS):
+                listing = await self._kubelet.list_pods()
+                guard, owners = self._guard, self._kubelet.slot_owners()
+                found = identity.verify(listing, owners, guard.pods.values(), guard.records, slots)
+                for record in found:
+                    await self._until_granted(record)
+                    # From the annotation, the grant can be rebuilt if our disk is lost.
+                    await self._publisher.publish_assignment(record.uid)
+                    await self._mig.provide(self._current(record), guard.records, guard.cards)
+                    self._handovers.prepare(self._current(record))
+                    await self._driver_limits.apply(self._current(record))
+        except TimeoutError:
+            raise Refusal(
+                "kubelet's pod-resources API, the API server or NVML did not answer"
+            ) from None
+        except ApiError as error:
+            raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
+
+    async def identify(self, slots: int) -> Turn:
+        clock = asyncio.get_running_loop().time
+        owners = self._kubelet.slot_owners()
+        self._forget_wrong_answers(owners)
+        for pauses in range(_MOST_PAUSES + 1):
+            began, seconds = clock(), _AFTER_PAUSE_SECONDS if pauses else _ALLOCATE_SECONDS
+            turns = await self._look_for_turn(slots, owners, seconds)
+            if len(turns) == 1:
+                return turns[0]
+            await self._kubelet.wait_while_frozen()
+            # If kubelet or we were paused, the time is lost already, and the pod need not be.
+            was_paused = clock() - began > seconds + _SLACK_SECONDS
+            if not was_paused and (pauses or self._heard_at >= began):
+                break
+        could_be = ", ".join(turn.pod.full_name for turn in turns) or "no pod that it knows"
+        raise Refusal(
+            f"the agent cannot tell which pod kubelet is admitting: it could be {could_be}"
+        )
+
+    def _forget_wrong_answers(self, owners: Owners) -> None:
+        """Only during Allocate is every earlier answer sure to be in kubelet's checkpoint."""
+        guard = self._guard
+        self._shadowed &= {uid for uid, pod in guard.pods.items() if not pod.admitted}
+        for record in list(guard.records.values()):
+            if record.uid in self._shadowed or identity.answered_for_another(record, owners):
+                self._shadowed.add(record.uid)
+                guard.keep_only(record, identity.confirmed_slots(record, owners))
+
+    async def _look_for_turn(self, slots: int, owners: Owners, seconds: float) -> list[Turn]:
+        """kubelet's last list counts, even if time runs out before the API server confirms."""
+        listing: Listing = {}
+        caught_up = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    listing = await self._kubelet.list_pods()
+                    self._heard_at = asyncio.get_running_loop().time()
+                    await self._confirm(self._turns(listing, owners, slots))
+                    if len(self._turns(listing, owners, slots)) == 1:
+                        break
+                    await asyncio.sleep(_POLL_SECONDS)  # our watch may be behind kubelet's
+                    if not caught_up and not self._turns(listing, owners, slots):
+                        caught_up = await self._catch_up()
+        return self._turns(listing, owners, slots)
+
+    def _turns(self, listing: Listing, owners: Owners, slots: int) -> list[Turn]:
+        pods = (pod for uid, pod in self._guard.pods.items() if uid not in self._refused)
+        found = identity.turns(listing, owners, pods, self._guard.records, slots)
+        return [turn for turn in found if turn.pod.metadata.uid not in self._shadowed] or found
+
+    async def _confirm(self, turns: list[Turn]) -> None:
+        """kubelet lists names, and the pod we know by a name may have been replaced."""
+        with suppress(TimeoutError, ApiError):
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                for known in (turn.pod for turn in turns):
+                    current = await self._api.get_pod(known.namespace, known.name)
+                    if current.metadata.uid != known.metadata.uid or current.finished:
+                        self._guard.forget_pod(known)
+
+    async def _catch_up(self) -> bool:
+        """For when the watch is broken, as after a restart of the API server."""
+        with suppress(TimeoutError, ApiError):
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                pods, _ = await self._api.list(PODS, Pod, pods_on(self._guard.node))
+                for pod in pods:
+                    if pod.metadata.uid not in self._guard.pods:
+                        self._guard.see_pod(pod)
+                return True
+        return False
+
+    async def _until_granted(self, record: Record) -> None:
+        give_up_at = asyncio.get_running_loop().time() + _HOLD_SECONDS
+        while self._current(record).waiting:
+            if asyncio.get_running_loop().time() > give_up_at:
+                raise Refusal(self._guard.why_waiting(self._current(record)))
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _current(self, record: Record) -> Record:
+        if record.uid not in self._guard.pods or record.uid not in self._guard.records:
+            raise Refusal(f"pod {record.pod} has ended")
+        return self._guard.records[record.uid]

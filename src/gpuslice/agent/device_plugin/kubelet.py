@@ -1,0 +1,116 @@
+"""Our calls to kubelet."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from gpuslice.agent import kubelet_files
+from gpuslice.agent.device_plugin.identity import Listing, Owners
+from gpuslice.agent.device_plugin.proto import pod_resources_pb2 as messages
+from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import Empty, Registration
+from gpuslice.agent.grants.foreign_pods import Devices
+from gpuslice.dialects import native
+
+# Without this, gRPC remembers a failed connection across channels, and backs off.
+_CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
+_CALL_SECONDS = 5.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.16
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """Exclusive CPUs, and our slots with the NUMA node that kubelet has for each."""
+
+    cpus: frozenset[int]
+    slots: dict[str, int | None]
+
+
+class Kubelet:
+    """Each call has its own connection, since kubelet may have restarted after the last."""
+
+    def __init__(self, folder: Path) -> None:
+        self.plugin_folder = folder / "device-plugins"
+        self.registry = self.plugin_folder / "kubelet.sock"
+        self.cpu_state = folder / "cpu_manager_state"
+        self._pod_resources = folder / "pod-resources/kubelet.sock"
+
+    async def register(self, registration: Registration) -> None:
+        method = "/v1beta1.Registration/Register"
+        Empty.FromString(await _call(self.registry, method, registration.SerializeToString()))
+
+    async def wait_while_frozen(self) -> None:
+        """A call to an unknown method fails at once if kubelet runs, or is gone."""
+        while True:
+            try:
+                await _call(self.registry, "/v1beta1.Registration/Unknown", b"")
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                    continue
+            return
+
+    async def list_pods(self) -> Listing:
+        return {
+            pod: {name: each.get(native.GPU, frozenset()) for name, each in containers.items()}
+            for pod, containers in (await self.list_devices()).items()
+        }
+
+    def slot_owners(self) -> Owners:
+        checkpoint = self.plugin_folder / "kubelet_internal_checkpoint"
+        return kubelet_files.device_owners(checkpoint, native.GPU)
+
+    async def list_devices(self) -> Devices:
+        return {
+            pod: {each.name: _ids(each) for each in containers}
+            for pod, containers in (await self._containers()).items()
+        }
+
+    async def pinned_by_pod(self) -> dict[str, Pinned]:
+        return {pod: _pinned(containers) for pod, containers in (await self._containers()).items()}
+
+    async def allocatable(self) -> Pinned:
+        """All that there is to give, whether or not it has been given."""
+        reply = await self._ask("GetAllocatableResources")
+        return _pinned([messages.AllocatableResponse.FromString(reply)])
+
+    async def _containers(self) -> dict[str, list[messages.Container]]:
+        pods = messages.ListResponse.FromString(await self._ask("List")).pods
+        return {f"{pod.namespace}/{pod.name}": list(pod.containers) for pod in pods}
+
+    async def _ask(self, name: str) -> bytes:
+        """Retries until cancelled: the API is rate limited, and starts late after a restart."""
+        method, request = f"/v1.PodResourcesLister/{name}", messages.ListRequest()
+        pause = _FIRST_RETRY_SECONDS
+        while True:
+            try:
+                return await _call(self._pod_resources, method, request.SerializeToString())
+            except grpc.aio.AioRpcError:
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+
+
+def _ids(container: messages.Container) -> dict[str, frozenset[str]]:
+    ids: dict[str, frozenset[str]] = {}
+    for devices in container.devices:
+        ids[devices.resource] = ids.get(devices.resource, frozenset()).union(devices.ids)
+    return ids
+
+
+def _pinned(holders: Iterable[messages.Container | messages.AllocatableResponse]) -> Pinned:
+    cpus: set[int] = set()
+    slots: dict[str, int | None] = {}
+    for holder in holders:
+        cpus.update(holder.cpu_ids)
+        for devices in holder.devices:
+            if devices.resource == native.GPU:
+                numa = next((node.id for node in devices.topology.nodes), None)
+                slots |= dict.fromkeys(devices.ids, numa)
+    return Pinned(frozenset(cpus), slots)
+
+
+async def _call(socket: Path, method: str, request: bytes) -> bytes:
+    async with grpc.aio.insecure_channel(f"unix://{socket}", _CHANNEL_OPTIONS) as channel:
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
+        return await call(request, timeout=_CALL_SECONDS)

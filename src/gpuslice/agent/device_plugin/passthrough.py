@@ -1,0 +1,126 @@
+"""Offering VFIO cards and mediated vGPUs to KubeVirt, as a resource for each model.
+
+They are given whole and counted by kubelet, so our scheduler and ledger have no part in it.
+"""
+
+import asyncio
+import hashlib
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from gpuslice.agent.device_plugin.kubelet import Kubelet
+from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import DeviceNode, Handover
+from gpuslice.agent.device_plugin.server import Device, Plugin
+from gpuslice.agent.grants.guard import Refusal
+from gpuslice.core.model.errors import InputError
+from gpuslice.files.warnings import warn_once
+from gpuslice.hardware import pci_names, vfio
+from gpuslice.hardware.vfio import VfioDevice
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "nvidia.com/"
+_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
+_LOOK_SECONDS = 2.0
+
+
+def resource_names(database: Path | None, flags: Sequence[str]) -> dict[str, str]:
+    """By PCI device ID. The operator's names win over the database's."""
+    database = database or next(filter(Path.is_file, pci_names.USUAL_PLACES), None)
+    known = pci_names.read_names(database) if database else {}
+    if database and not known:
+        raise InputError(f"{database} names no device of NVIDIA's; is it a pci.ids file?")
+    names = {kind: pci_names.as_resource(name) for kind, name in known.items()}
+    for text in flags:
+        kind, _, name = text.partition("=")
+        name = name.removeprefix(_PREFIX)
+        if not (re.fullmatch(r"[0-9a-fA-F]{4}", kind) and _NAME.fullmatch(name)):
+            raise InputError(f"--passthrough-name is {text!r}; write it like 20b0=A100")
+        if name.startswith(("gpu", "mig-")):
+            raise InputError(
+                f"--passthrough-name: {_PREFIX}{name} is for pods; choose another name"
+            )
+        names[kind.lower()] = name
+    return names
+
+
+class Passthrough:
+    def __init__(self, kubelet: Kubelet, names: Mapping[str, str]) -> None:
+        self._kubelet = kubelet
+        self._names = names
+        # By ID. A card that goes stays here as unhealthy, since a machine may still have it.
+        self._offered: dict[str, VfioDevice] = {}
+
+    async def run(self) -> NoReturn:
+        plugins: dict[str, Plugin] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                offers = self.see(await asyncio.to_thread(vfio.find_devices))
+                for resource in offers.keys() - plugins.keys():
+                    # A socket's path has room for about a hundred bytes.
+                    socket = f"gpuslice-{hashlib.sha256(resource.encode()).hexdigest()[:12]}.sock"
+                    plugins[resource] = Plugin(
+                        self._kubelet, resource, socket, partial(self.allocate, resource)
+                    )
+                    tasks.create_task(plugins[resource].run())
+                for resource, plugin in plugins.items():
+                    plugin.advertise(offers.get(resource, []))
+                await asyncio.sleep(_LOOK_SECONDS)
+        raise AssertionError("the loop ends only by an exception")
+
+    def see(self, found: Sequence[VfioDevice]) -> dict[str, list[Device]]:
+        """What to advertise, by resource."""
+        before = self._offered
+        gone = "it is no longer there for passthrough"
+        self._offered = {
+            key: replace(old, fault=gone) for key, old in before.items() if not old.mediated
+        }
+        self._offered |= {device.id: device for device in found}
+        offers = defaultdict(list)
+        for key, device in self._offered.items():
+            if device.fault and (key not in before or before[key].fault != device.fault):
+                log.warning("%s is unhealthy: %s", device.id, device.fault)
+            if resource := self._resource(device):
+                offers[resource].append(Device(device.id, device.numa, device.fault is None))
+        return {resource: sorted(devices) for resource, devices in offers.items()}
+
+    async def allocate(self, resource: str, ids: frozenset[str]) -> Handover:
+        """From a fresh look, since a card may have gone to another driver since the last."""
+        found = {device.id: device for device in await asyncio.to_thread(vfio.find_devices)}
+        for each in sorted(ids):
+            if each not in found or found[each].fault:
+                why = found[each].fault if each in found else "it is gone"
+                raise Refusal(f"{each} cannot be passed through: {why}")
+        devices = [found[each] for each in sorted(ids)]
+        prefix = "MDEV_PCI_RESOURCE" if devices[0].mediated else "PCI_RESOURCE"
+        variable = f"{prefix}_{re.sub(r'[/.]', '_', resource.upper())}"
+        nodes = [
+            DeviceNode(
+                container_path=f"/dev/vfio/{name}",
+                host_path=str(vfio.group_node(name)),
+                permissions="mrw",
+            )
+            for name in ("vfio", *(device.group for device in devices))
+        ]
+        return Handover(env={variable: ",".join(sorted(ids))}, devices=nodes)
+
+    def _resource(self, device: VfioDevice) -> str | None:
+        name = (
+            "_".join(device.kind.split())
+            if device.mediated
+            else self._names.get(device.kind) or device.kind
+        )
+        if _NAME.fullmatch(name):
+            return _PREFIX + name
+        if device.mediated:
+            warn_once(f"{device.id} is not offered, since {name!r} cannot be a resource's name")
+            return None
+        warn_once(f"{name!r} is no resource name, so {device.kind} is used; see --passthrough-name")
+        return _PREFIX + device.kind

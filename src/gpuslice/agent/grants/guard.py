@@ -1,0 +1,293 @@
+"""The second guard: what each pod on this node may have, whatever its annotation says.
+
+The scheduler proposes cards. The amounts always come from the pod's own limits, and are checked
+against everything else the agent has granted. A pod that does not fit now is admitted but waits.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+
+from msgspec.structs import replace
+
+from gpuslice.agent.grants.foreign_pods import Guests
+from gpuslice.agent.grants.records import Record, RecordStore
+from gpuslice.cluster.holdings import takes_slots, usable_assignment
+from gpuslice.core.ledger.ledger import Booking, CardState, Ledger, NodeState
+from gpuslice.core.model.cards import Alignment, Card, Node
+from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.core.model.grants import Grant, Grants
+from gpuslice.core.model.requests import Numa, PodRequest
+from gpuslice.core.placing.alignment import must_align, pinning, within_numa
+from gpuslice.core.placing.one_node import place, regrant
+from gpuslice.core.placing.policies import Policy
+from gpuslice.core.refusals.wording import explain
+from gpuslice.dialects.pods import container_requests, pod_request
+from gpuslice.files import stored
+from gpuslice.kube.annotations import ASSIGNMENT, Inventory, Lingering
+from gpuslice.kube.objects import Pod
+
+log = logging.getLogger(__name__)
+
+
+class Refusal(Exception):
+    """Why a container cannot have its cards. kubelet shows the message on the pod."""
+
+
+class Guard:
+    def __init__(self, node: str, store: RecordStore, policy: Policy) -> None:
+        self.cards: tuple[Card, ...] = ()
+        self.alignment: Alignment | None = None
+        self.records = {record.uid: record for record in store.load()}
+        self.pods: dict[str, Pod] = {}  # those that take slots and have not finished
+        self.guests = Guests(node)
+        self.node = node
+        self._store = store
+        self._policy = policy
+        self._ended: set[str] = set()
+
+    def list_pods(self, pods: Iterable[Pod]) -> None:
+        self.pods = {}
+        self._ended = set()
+        listed = set()
+        for pod in pods:
+            listed.add(pod.metadata.uid)
+            self.see_pod(pod)
+        for uid in self.guests.by_uid.keys() - listed:
+            self._see_guest_off(uid)
+
+    def see_pod(self, pod: Pod) -> None:
+        if pod.finished:
+            self.forget_pod(pod)
+        elif pod.metadata.uid in self._ended:
+            return
+        elif takes_slots(pod):
+            self.pods[pod.metadata.uid] = pod
+        else:
+            self.guests.see(pod)
+
+    def forget_pod(self, pod: Pod) -> None:
+        # Remembered, because a direct read can tell us before the watch has caught up.
+        self._ended.add(pod.metadata.uid)
+        self.pods.pop(pod.metadata.uid, None)
+        self._see_guest_off(pod.metadata.uid)
+
+    def has_ended(self, uid: str) -> bool:
+        return uid in self._ended
+
+    def recover(self, published: Iterable[Lingering]) -> None:
+        """Rebuilds what a wiped disk lost. Call once, after the first list."""
+        for each in published:
+            if each.uid not in self.records and each.uid not in self.pods:
+                self._save(Record(uid=each.uid, pod=each.pod, grants=each.grants, recovered=True))
+        for uid, pod in self.pods.items():
+            if uid not in self.records and (assignment := usable_assignment(pod)):
+                record = Record(
+                    uid=uid,
+                    pod=pod.full_name,
+                    grants=assignment.grants,
+                    waiting=not pod.started,
+                    recovered=True,
+                )
+                self._save(record)
+
+    def departed(self) -> set[str]:
+        """The pods that have left, and keep their room until their processes have ended."""
+        return self.records.keys() - self.pods.keys()
+
+    def known(self) -> set[str]:
+        return self.records.keys() | self.guests.by_uid.keys()
+
+    def settle(self, gone: Collection[str] = ()) -> None:
+        """Frees the room of departed pods whose processes are `gone`, and gives it to those that
+        wait or are new."""
+        for uid in self.departed():
+            if self.records[uid].waiting or uid in gone:
+                log.info("released the cards of pod %s", self.records.pop(uid).pod)
+                self._store.remove(uid)
+        for record in [record for record in self.records.values() if record.waiting]:
+            self._try_to_grant(record)
+        for uid, pod in self.pods.items():
+            if uid not in self.records and not pod.admitted:
+                try:
+                    self.record_for(pod)
+                except Refusal:
+                    continue  # Allocate will say why
+
+    def lingering(self) -> tuple[Lingering, ...]:
+        return tuple(
+            Lingering(uid=uid, pod=record.pod, grants=record.grants)
+            for uid, record in sorted(self.records.items())
+            if uid not in self.pods and not record.waiting
+        )
+
+    def bookings(self) -> dict[str, Booking]:
+        """By UID: guests, and our pods unless they are held."""
+        granted = (record for record in self.records.values() if not record.waiting)
+        ours = {record.uid: record.booking(self.node) for record in granted}
+        return self.guests.bookings(self.cards) | ours
+
+    def inventory(self) -> Inventory:
+        return Inventory(
+            cards=self.cards,
+            lingering=self.lingering(),
+            located=self.guests.located,
+            held_resources=self.guests.held_resources,
+            alignment=self.alignment,
+        )
+
+    def record_for(self, pod: Pod) -> Record:
+        if pod.metadata.uid not in self.records:
+            grants, waiting = self._decide(pod)
+            self._save(
+                Record(uid=pod.metadata.uid, pod=pod.full_name, grants=grants, waiting=waiting)
+            )
+        return self.records[pod.metadata.uid]
+
+    def keep_near(self, pod: Pod, numa: int) -> None:
+        """kubelet takes the pod's CPUs from this NUMA node, so its cards go there if they may."""
+        record = self.record_for(pod)
+        if record.slots or pod.admitted:
+            return  # kubelet has been told its cards
+        request = _request(pod)
+        alignment = pinning(NodeState(self.node, (), alignment=self.alignment), request)
+        near = {card.uuid for card in self.cards if card.numa in (numa, None)}
+        if not alignment or request.numa is Numa.NONE or all(g.uuid in near for g in record.grants):
+            return
+        del self.records[record.uid]
+        try:
+            grants, waiting = self._decide(pod, numa)
+        except Refusal:
+            grants, waiting = (), True
+        finally:
+            self.records[record.uid] = record
+        if grants and (must_align(alignment, request) or not waiting):
+            self._save(replace(record, grants=grants, waiting=waiting))
+        else:
+            log.warning("pod %s has its CPUs on NUMA node %d, and its cards not", record.pod, numa)
+
+    def note_slots(
+        self, uid: str, slots: dict[str, frozenset[str]], sharers: Collection[str] = ()
+    ) -> None:
+        """kubelet has given these slots to this pod, so they are no other's but the `sharers`'."""
+        given = frozenset().union(*slots.values())
+        for other in list(self.records.values()):
+            kept = {name: ids for name, ids in other.slots.items() if not ids & given}
+            shares = other.pod in sharers and other.uid in self.pods
+            if other.uid != uid and kept != other.slots and not shares:
+                self._save(replace(other, slots=kept))
+        self._save(replace(self.records[uid], slots=slots))
+
+    def keep_only(self, record: Record, slots: dict[str, frozenset[str]]) -> None:
+        if slots != record.slots:
+            self._save(replace(record, slots=slots))
+
+    def why_waiting(self, record: Record) -> str:
+        request = self._limits_of(record)
+        node = self._granted()
+        chosen = {grant.uuid for grant in record.grants}
+        cards = tuple(state for state in node.cards if state.card.uuid in chosen)
+        if len(cards) < len(chosen):
+            return f"pod {record.pod} waits for a card that is missing from {self.node}."
+        indexes = ", ".join(str(state.card.index) for state in cards)
+        reason = explain(f"pod {record.pod}", request, [replace(node, cards=cards)])
+        return f"{reason} It is tied to card {indexes} and starts when there is room."
+
+    def _see_guest_off(self, uid: str) -> None:
+        """From here on it is like a pod of ours that has left: booked until its processes end."""
+        booking = self.guests.remove(uid, self.cards)
+        if booking and booking.grants and not (booking.cards_unknown or booking.instances_unknown):
+            record = Record(uid=uid, pod=booking.owner, grants=booking.grants, recovered=True)
+            self.records[uid] = record
+
+    def _decide(self, pod: Pod, numa: int | None = None) -> tuple[Grants, bool]:
+        def state(counts: Callable[[Record], bool]) -> NodeState:
+            return self._state(counts) if numa is None else within_numa(self._state(counts), numa)
+
+        request = _request(pod)
+        assignment = usable_assignment(pod)
+        proposed = assignment.grants if assignment else ()
+        if grants := regrant(state(lambda other: not other.waiting), request, proposed):
+            return grants, False
+        # The scheduler often hears of a pod's end before its last process has gone.
+        staying = state(lambda other: not other.waiting and other.uid in self.pods)
+        if grants := regrant(staying, request, proposed):
+            return grants, True
+        node = _with_no_larger_cards(state(lambda _: True), request, proposed)
+        if placement := place([node], request, self._policy):
+            return placement.grants, False
+        any_policy = replace(request, policy=None, card_policy=None)
+        for later in (node.emptied(), node.idle()):
+            if placement := place([later], any_policy, _Emptiest(node)):
+                return placement.grants, True
+        if not {grant.uuid for grant in proposed} <= {card.uuid for card in self.cards}:
+            return proposed, True  # NVML may have failed just once
+        raise Refusal(
+            f"{explain(f'pod {pod.full_name}', request, [node.idle()])} That is with nothing else "
+            f"counted, so it cannot run on {self.node}."
+        )
+
+    def _try_to_grant(self, record: Record) -> None:
+        try:
+            request = self._limits_of(record)
+        except Refusal:
+            return  # PreStartContainer will say why
+        if grants := regrant(self._granted(), request, record.grants):
+            self._save(replace(record, grants=grants, waiting=False))
+
+    def _limits_of(self, record: Record) -> PodRequest:
+        """Its cards are chosen, so the annotations that steer the choice have no more to say."""
+        try:
+            return PodRequest(requests=container_requests(self.pods[record.uid]))
+        except InvalidRequest as error:
+            raise Refusal(f"pod {record.pod}: {error}") from error
+
+    def _granted(self) -> NodeState:
+        return self._state(lambda other: not other.waiting)
+
+    def _state(self, counts: Callable[[Record], bool]) -> NodeState:
+        ledger = Ledger([Node(self.node, self.cards)], self.guests.bookings(self.cards))
+        for record in filter(counts, self.records.values()):
+            ledger.book(record.uid, record.booking(self.node))
+        for uid, pod in self.pods.items():
+            if pod.started and uid not in self.records:
+                ledger.book(uid, Booking(owner=pod.full_name, node=self.node, cards_unknown=True))
+        return ledger.state(self.node)
+
+    def _save(self, record: Record) -> None:
+        before = self.records.get(record.uid)
+        self._store.save(record)
+        self.records[record.uid] = record
+        if before is None or (before.waiting, before.grants) != (record.waiting, record.grants):
+            cards = ", ".join(grant.describe() for grant in record.grants)
+            log.info("pod %s %s %s", record.pod, "waits for" if record.waiting else "has", cards)
+
+
+def _request(pod: Pod) -> PodRequest:
+    try:
+        stored.refuse_if_newer(pod.metadata.annotations.get(ASSIGNMENT), f"its {ASSIGNMENT}")
+        return pod_request(pod)
+    except (InvalidRequest, stored.NewerFormat) as error:
+        raise Refusal(f"pod {pod.full_name}: {error}") from error
+
+
+def _with_no_larger_cards(node: NodeState, pod: PodRequest, proposed: Grants) -> NodeState:
+    """A percentage or a whole card would grow on them, past what its quota was charged."""
+    sizes = {state.card.uuid: state.card.total_mib or 0 for state in node.cards}
+    known = proposed and all(grant.uuid in sizes for grant in proposed)
+    if not known or all(request.memory_mib is not None for request in pod.requests):
+        return node
+    most = max(sizes[grant.uuid] for grant in proposed)
+    return replace(node, cards=tuple(s for s in node.cards if sizes[s.card.uuid] <= most))
+
+
+class _Emptiest:
+    """Picks the cards to wait for: those that are closest to having room."""
+
+    def __init__(self, node: NodeState) -> None:
+        self._room = {state.card.uuid: state.room_mib for state in node.cards}
+
+    def card_cost(self, state: CardState, grant: Grant) -> int:
+        return -self._room[state.card.uuid]
+
+    def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
+        return ()

@@ -1,0 +1,95 @@
+"""What the agent has decided for each pod, kept on disk so that a restart changes nothing."""
+
+import logging
+import shutil
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.grants import Grants
+from gpuslice.files import bounded_file, stored
+from gpuslice.kube.annotations import Assignment
+
+log = logging.getLogger(__name__)
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    uid: str
+    pod: str
+    grants: Grants
+    # The cards are chosen but have no room yet, so no container may start.
+    waiting: bool = False
+    # The slots kubelet gave each container that we have answered for. Its cards are then fixed.
+    slots: dict[str, frozenset[str]] = {}
+    # Rebuilt from the pod: we may have answered for containers that `slots` does not show.
+    recovered: bool = False
+
+    def booking(self, node: str) -> Booking:
+        return Booking(owner=self.pod, node=node, grants=self.grants, waiting=self.waiting)
+
+    def assignment(self) -> Assignment:
+        return Assignment(uid=self.uid, grants=self.grants, waiting=self.waiting)
+
+    def grants_of(self, container: str) -> Grants:
+        return tuple(grant for grant in self.grants if grant.container == container)
+
+    def containers(self) -> list[str]:
+        return list(dict.fromkeys(grant.container for grant in self.grants))
+
+
+@dataclass(frozen=True)
+class LimiterFiles:
+    limits: Path
+    usage: Path
+    readings: Path
+
+
+@lru_cache(maxsize=1024)
+def _limiter_files(pods: Path, uid: str, container: str) -> LimiterFiles:
+    """The meter asks many times a second, and making a path takes longer than reading its file."""
+    kinds = ("limits", "usage", "readings")
+    return LimiterFiles(*(pods / uid / f"{container}.{kind}" for kind in kinds))
+
+
+class RecordStore:
+    def __init__(self, state_dir: Path) -> None:
+        self.folder = state_dir / "pods"
+
+    def folder_of(self, uid: str) -> Path:
+        return self.folder / uid
+
+    def files(self, uid: str, container: str) -> LimiterFiles:
+        return _limiter_files(self.folder, uid, container)
+
+    def load(self) -> list[Record]:
+        records = []
+        for path in sorted(self.folder.glob("*/record.json")):
+            try:
+                records.append(stored.decode(path.read_bytes(), Record, str(path)))
+            except stored.NewerFormat:
+                raise
+            except stored.UnreadableRecord as error:
+                log.warning("%s; its pod's annotation is used in its place", error)
+        return records
+
+    def save(self, record: Record) -> None:
+        # Private, because the usage files below must be writable by any user in a container.
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = self.folder_of(record.uid)
+        folder.mkdir(exist_ok=True)
+        stored.write_atomically(folder / "record.json", stored.encode(record).encode())
+
+    def remove(self, uid: str) -> None:
+        for path in self.folder_of(uid).glob("*.usage"):
+            bounded_file.release(path)
+        shutil.rmtree(self.folder_of(uid), ignore_errors=True)
+
+    def remove_others(self, uids: Container[str]) -> None:
+        """A wipe takes a pod's record and leaves its usage files, which are mounted."""
+        for folder in self.folder.glob("*"):
+            if folder.name not in uids:
+                self.remove(folder.name)

@@ -1,1 +1,0 @@
-"""The messages we exchange with kubelet. `make proto` generates the code."""

@@ -1,0 +1,58 @@
+"""The latest usage of this node's cards and containers, for the Lease and the metrics."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+
+from gpuslice.agent.grants.guard import Guard
+from gpuslice.agent.usage.meter import Usage
+from gpuslice.core.model.usage import CardUsage, History, NodeUsage, TenantUsage
+from gpuslice.files import stored
+from gpuslice.hardware.driver.nvml import Reading
+from gpuslice.kube.annotations import read_node_usage
+from gpuslice.kube.objects import Lease
+
+log = logging.getLogger(__name__)
+
+_STALE_SECONDS = 15  # NVML has hung, and the last figures must not pass for today's
+
+
+class UsageLog:
+    def __init__(self, guard: Guard, clock: Callable[[], float]) -> None:
+        self._guard = guard
+        self._clock = clock
+        self._history = History()
+        self._tenants: dict[str, list[TenantUsage]] = {}
+        self._readings: dict[str, Reading] = {}
+        self._measured_at = self._read_at = clock()
+
+    def recover(self, lease: Lease) -> None:
+        """Takes up the peaks of the agent before this one."""
+        try:
+            self._history = History(read_node_usage(lease))
+        except stored.UnreadableRecord as error:
+            log.warning("%s; earlier peaks are not known", error)
+        self.see([])
+
+    def see_cards(self, readings: Sequence[Reading]) -> None:
+        self._readings = {each.card.uuid: each for each in readings}
+        self._read_at = self._clock()
+
+    def see(self, usages: Iterable[Usage]) -> None:
+        self._measured_at = self._clock()
+        samples = (usage.sample for usage in usages if usage.sample)
+        self._tenants = self._history.see(samples, self._guard.records, self._measured_at)
+
+    def current(self) -> NodeUsage:
+        now = self._clock()
+        if now - self._measured_at > _STALE_SECONDS:
+            self.see([])
+        readings = self._readings if now - self._read_at <= _STALE_SECONDS else {}
+        cards = []
+        for card in self._guard.cards:
+            on_card = self._tenants.get(card.uuid, ())
+            tenants = tuple(each for each in on_card if each.uid in self._guard.records)
+            reading = readings.get(card.uuid)
+            cards.append(
+                reading.usage(tenants) if reading else CardUsage(uuid=card.uuid, tenants=tenants)
+            )
+        return NodeUsage(cards=tuple(cards))

@@ -1,0 +1,248 @@
+"""The backstop: what happens to a container that the limiter has not held to its limit."""
+
+import asyncio
+import enum
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+from gpuslice.agent.grants.guard import Guard
+from gpuslice.agent.usage.intrusion import SPARED_BYTES, intruders
+from gpuslice.agent.usage.meter import Measurement, Meter, Tenant, Usage
+from gpuslice.core.model.grants import peaks
+from gpuslice.core.model.units import MIB, mib_up
+from gpuslice.files import stored
+from gpuslice.kube.annotations import EVICT, USAGE_SOURCE, UsageSources, may_replace
+from gpuslice.kube.api import Api, ApiError, pod_path
+from gpuslice.kube.events import Event, evict_and_tell, post_on_pod
+from gpuslice.kube.objects import Pod
+from gpuslice.kube.service import woken
+from gpuslice.limiter.usage import Source
+
+log = logging.getLogger(__name__)
+
+OVER_LIMIT = "GpuMemoryOverLimit"
+NO_LIMITER = "GpuLimiterMissing"
+
+_REPEAT_EVENT_SECONDS = 600.0
+_RETRY_SECONDS = 10.0
+# A container decides what its source is said to be, and must not make us write at its own pace.
+_ANNOTATE_SECONDS = 10.0
+_MOST_NAMED = 3
+
+_Key = tuple[str, str, str]  # a pod's UID, a container's name and a card's UUID
+
+
+class Eviction(enum.Enum):
+    """Which of the pods that stay over their limit are evicted."""
+
+    NONE = enum.auto()
+    INTRUDERS = enum.auto()  # those that take room which a neighbour has booked
+    ALL = enum.auto()
+
+
+@dataclass
+class _Breach:
+    """A container's unbroken stretch of doing on a card what it should not."""
+
+    usage: Usage
+    since: float
+    seen_at: float
+    warn_at: float
+    evict_at: float = math.inf
+    taken_bytes: int = 0  # of what its neighbours have booked
+
+
+class Backstop:
+    def __init__(
+        self, api: Api, guard: Guard, grace_seconds: float, evict: Eviction, by_mark: bool = False
+    ) -> None:
+        """`by_mark` leaves the eviction itself to the scheduler."""
+        self._by_mark = by_mark
+        self._api = api
+        self._guard = guard
+        self._grace = grace_seconds
+        self._evict = evict
+        self._usages: list[Usage] = []
+        self._measured = asyncio.Event()
+        self._excesses: dict[_Key, _Breach] = {}
+        self._unlimited: dict[_Key, _Breach] = {}
+        self._annotate_at: dict[str, float] = {}
+
+    async def keep_measuring(self, meter: Meter, report: Callable[[list[Usage]], None]) -> NoReturn:
+        """Apart from `keep_acting`, so that limiters get their readings while the API is down."""
+        found: Measurement | None = None
+        while True:
+            try:
+                if found is not None:
+                    # Reported again, or idle seconds would count for half in the mean compute.
+                    await meter.until_due(partial(report, found.usages))
+                found = await asyncio.to_thread(
+                    meter.measure, self._tenants(), self._guard.cards, self._guard.known()
+                )
+            except Exception:  # whatever it is, kubelet must go on getting its answers
+                log.exception("cannot measure the containers")
+                found = Measurement()
+                await asyncio.sleep(_RETRY_SECONDS)
+            self.see(found, time.monotonic())
+            report(found.usages)
+
+    async def keep_acting(self) -> NoReturn:
+        while True:
+            await woken(self._measured, _RETRY_SECONDS)
+            await self.act(time.monotonic())
+
+    def see(self, found: Measurement, now: float) -> None:
+        over = [usage for usage in found.usages if _beyond(usage, usage.used_bytes) > 0]
+        self._excesses = self._continued(self._excesses, over, now)
+        unlimited = [usage for usage in found.usages if usage.unlimited]
+        self._unlimited = self._continued(self._unlimited, unlimited, now)
+        taken = self._intrusions(over, found.listed)
+        for key, excess in self._excesses.items():
+            excess.taken_bytes = taken.get(key, 0)
+            if not self._is_evictable(excess):
+                excess.evict_at = math.inf
+            elif excess.evict_at == math.inf:
+                excess.evict_at = now + self._grace
+        self._usages = found.usages
+        self._measured.set()
+
+    async def act(self, now: float) -> None:
+        for breach in list(self._unlimited.values()):
+            if (pod := self._guard.pods.get(breach.usage.pod)) is not None:
+                await self._warn(pod, breach, Event(NO_LIMITER, _without_limiter(breach.usage)))
+        for excess in list(self._excesses.values()):
+            if (pod := self._guard.pods.get(excess.usage.pod)) is not None:
+                await self._answer(pod, excess)
+        evictable = {e.usage.pod for e in self._excesses.values() if e.evict_at != math.inf}
+        for uid, pod in list(self._guard.pods.items()):
+            is_spared = not (uid in evictable or pod.metadata.deletion_timestamp)
+            if is_spared and EVICT in pod.metadata.annotations:
+                await self._mark(pod, None)
+        self._annotate_at = {uid: at for uid, at in self._annotate_at.items() if at > now}
+        for uid, sources in _worst_sources(self._usages).items():
+            if (pod := self._guard.pods.get(uid)) and uid not in self._annotate_at:
+                await self._show_sources(pod, sources, now)
+
+    def _tenants(self) -> dict[str, Tenant]:
+        pods = self._guard.pods
+        return {
+            uid: Tenant(record, pods[uid].container_names() if uid in pods else {})
+            for uid, record in self._guard.records.items()
+            if not record.waiting
+        }
+
+    def _continued(
+        self, before: Mapping[_Key, _Breach], usages: list[Usage], now: float
+    ) -> dict[_Key, _Breach]:
+        breaches = {}
+        for usage in usages:
+            breach = before.get(_key(usage)) or _Breach(usage, now, now, now + self._grace)
+            breach.usage, breach.seen_at = usage, now
+            breaches[_key(usage)] = breach
+        return breaches
+
+    def _intrusions(
+        self, over: list[Usage], listed: Mapping[str, Mapping[str | None, int]]
+    ) -> dict[_Key, int]:
+        """By NVML's figures alone, and never by what a container says or counts."""
+        suspects = [usage for usage in over if _beyond(usage, usage.listed_bytes) > SPARED_BYTES]
+        if not suspects:
+            return {}
+        guard = self._guard
+        found: dict[_Key, int] = {}
+        deleted = {uid for uid, pod in guard.pods.items() if pod.metadata.deletion_timestamp}
+        loads = {uid: peaks(booking.grants) for uid, booking in guard.bookings().items()}
+        for uuid, card in {usage.card.uuid: usage.card for usage in suspects}.items():
+            here = [usage for usage in suspects if usage.card.uuid == uuid]
+            booked = {uid: on[uuid].memory_mib * MIB for uid, on in loads.items() if uuid in on}
+            pods = {usage.pod for usage in here}
+            taken = intruders(card, booked, listed[uuid], pods, deleted | guard.departed())
+            found |= {_key(usage): taken[usage.pod] for usage in here if usage.pod in taken}
+        return found
+
+    def _is_evictable(self, excess: _Breach) -> bool:
+        if self._evict is Eviction.ALL:
+            return _beyond(excess.usage, excess.usage.used_bytes) > SPARED_BYTES
+        return self._evict is Eviction.INTRUDERS and excess.taken_bytes > 0
+
+    async def _warn(self, pod: Pod, breach: _Breach, event: Event) -> None:
+        """By the time of the last measurement, so that a hung NVML condemns nobody."""
+        if breach.seen_at >= breach.warn_at:
+            log.warning("pod %s: %s", pod.full_name, event.message)
+            posted = await post_on_pod(self._api, self._guard.node, pod, event)
+            breach.warn_at = breach.seen_at + (_REPEAT_EVENT_SECONDS if posted else _RETRY_SECONDS)
+
+    async def _answer(self, pod: Pod, excess: _Breach) -> None:
+        now, facts = excess.seen_at, _over_limit(excess)
+        await self._warn(pod, excess, Event(OVER_LIMIT, facts))
+        if now >= excess.evict_at and not pod.metadata.deletion_timestamp:
+            excess.evict_at = now + _RETRY_SECONDS
+            if not self._by_mark:
+                await evict_and_tell(self._api, self._guard.node, pod, facts)
+            elif EVICT not in pod.metadata.annotations:
+                await self._mark(pod, facts)
+
+    async def _mark(self, pod: Pod, facts: str | None) -> None:
+        try:
+            path = pod_path(pod.namespace, pod.name)
+            await self._api.annotate(path, pod.metadata.uid, {EVICT: facts})
+        except ApiError as error:
+            log.warning("cannot change the eviction mark of pod %s: %s", pod.full_name, error)
+
+    async def _show_sources(self, pod: Pod, sources: Mapping[str, Source], now: float) -> None:
+        text = stored.encode(UsageSources(containers=dict(sorted(sources.items()))))
+        is_shown = pod.metadata.annotations.get(USAGE_SOURCE) == text
+        if is_shown or not may_replace(pod.metadata, USAGE_SOURCE):
+            return
+        self._annotate_at[pod.metadata.uid] = now + _ANNOTATE_SECONDS
+        if Source.ESTIMATE in sources.values():
+            log.warning("pod %s can only estimate its usage; do we have host pids?", pod.full_name)
+        try:
+            path = pod_path(pod.namespace, pod.name)
+            await self._api.annotate(path, pod.metadata.uid, {USAGE_SOURCE: text})
+        except ApiError as error:
+            log.debug("cannot show the usage source of pod %s: %s", pod.full_name, error)
+
+
+def _key(usage: Usage) -> _Key:
+    return usage.pod, usage.container, usage.card.uuid
+
+
+def _beyond(usage: Usage, held_bytes: int) -> int:
+    return 0 if usage.limit_bytes is None else held_bytes - usage.limit_bytes
+
+
+def _over_limit(excess: _Breach) -> str:
+    usage = excess.usage
+    facts = (
+        f"container {usage.container} holds {mib_up(usage.used_bytes)} MiB on card "
+        f"{usage.card.index}, and has been over its limit of {(usage.limit_bytes or 0) // MIB} "
+        f"MiB for {excess.seen_at - excess.since:.0f} s"
+    )
+    if excess.taken_bytes:
+        facts += f"; it takes {mib_up(excess.taken_bytes)} MiB that its neighbours have booked"
+    return facts
+
+
+def _without_limiter(usage: Usage) -> str:
+    more = len(usage.unlimited) - _MOST_NAMED
+    named = ", ".join(usage.unlimited[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return (
+        f"container {usage.container} uses card {usage.card.index} without the limiter, so its "
+        f"limits do not hold for {named}"
+    )
+
+
+def _worst_sources(usages: list[Usage]) -> dict[str, dict[str, Source]]:
+    """By pod and container."""
+    worst: dict[str, dict[str, Source]] = {}
+    for source in Source:
+        for usage in usages:
+            if usage.source is source:
+                worst.setdefault(usage.pod, {})[usage.container] = source
+    return worst

@@ -1,0 +1,107 @@
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuslice.cli.options import (
+    AliyunUnit,
+    ClusterFiles,
+    Dialects,
+    NamespaceDialects,
+    Output,
+    Simulate,
+    Tolerate,
+)
+from gpuslice.cli.origin import (
+    DEFAULT_SUGGEST_AFTER,
+    AgentNamespace,
+    SuggestAfter,
+    ThisMachine,
+    chosen_origin,
+)
+from gpuslice.cli.output import Format, say
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
+
+_NAME = r"[a-z0-9](?:[-a-z0-9.]*[a-z0-9])?"
+_POD = re.compile(rf"(?:(?:pods?|po)/|(?P<namespace>{_NAME})/)?(?P<name>{_NAME})")
+
+
+def explain(
+    pod: Annotated[
+        str,
+        typer.Argument(
+            metavar="POD",
+            help="NAME or NAMESPACE/NAME, or a manifest: a path that starts with . or / or ends "
+            "in .yaml, .yml or .json, or - for stdin.",
+        ),
+    ],
+    namespace: Annotated[
+        str | None,
+        typer.Option(
+            "--namespace", "-n", metavar="NAME", help="The pod's. Default: the kubeconfig's."
+        ),
+    ] = None,
+    cluster: ClusterFiles = None,
+    local: ThisMachine = False,
+    simulate: Simulate = None,
+    agent_namespace: AgentNamespace = "gpuslice",
+    suggest_after: SuggestAfter = DEFAULT_SUGGEST_AFTER,
+    policy: Annotated[str, typer.Option(help="For a manifest, as in plan.")] = DEFAULT_POLICY,
+    dialects: Dialects = "all",
+    namespace_dialects: NamespaceDialects = None,
+    aliyun_unit: AliyunUnit = "GiB",
+    tolerate: Tolerate = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Say why a pod waits and what would make it fit, or what it got and uses.
+
+    Exits 1 if a pod waits or is invalid.
+    """
+    import asyncio
+
+    from gpuslice.cli.render.explain_report import as_text
+    from gpuslice.cli.render.reports import as_json
+    from gpuslice.dialects.switches import Switches
+    from gpuslice.views.overview.explanation import Status
+    from gpuslice.views.overview.lookup import about_manifest, about_pod
+
+    chosen_policy = policy_named(policy)
+    switches = Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit, tolerate or [])
+    origin = chosen_origin(cluster, local, simulate, agent_namespace)
+    if namespace is not None and not re.fullmatch(_NAME, namespace):
+        raise InputError(f"--namespace is {namespace!r}, which is not the name of one")
+    if _is_manifest(pod):
+        asked = about_manifest(origin, Path(pod), namespace, chosen_policy, switches)
+    else:
+        asked = about_pod(origin, *_named(pod, namespace), chosen_policy, suggest_after)
+    explanations, notes = asyncio.run(asked)
+
+    if output is Format.JSON:
+        print(as_json({"pods": explanations, "notes": notes}))
+    else:
+        for note in notes:
+            say(note)
+        print(as_text(explanations, _is_manifest(pod)))
+    if any(each.status in (Status.WAITING, Status.INVALID) for each in explanations):
+        raise typer.Exit(1)
+
+
+def _is_manifest(text: str) -> bool:
+    """By its form, so that a file or folder with a pod's name cannot stand in for the pod."""
+    return (
+        text == "-"
+        or text.startswith((".", "/"))
+        or text.lower().endswith((".yaml", ".yml", ".json"))
+    )
+
+
+def _named(text: str, namespace: str | None) -> tuple[str | None, str]:
+    if not (match := _POD.fullmatch(text)):
+        raise InputError(
+            f"{text!r} is not a pod's name; write NAME, NAMESPACE/NAME, or ./FILE for a manifest"
+        )
+    if namespace and match["namespace"] not in (None, namespace):
+        raise InputError(f"{text} is not in the namespace {namespace}; give only one")
+    return match["namespace"] or namespace, match["name"]

@@ -1,0 +1,104 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuslice.cli.options import (
+    AliyunUnit,
+    Dialects,
+    NamespaceDialects,
+    Tolerate,
+    address,
+)
+from gpuslice.cli.output import log_as_service
+from gpuslice.cli.service_options import MetricsAddress, Namespace, Policy, monitoring_address
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
+
+
+def scheduler(
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The webhook's certificate.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    tls_secret: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="In the place of those, issue and renew certificates in this Secret, for the "
+            "Service and the MutatingWebhookConfiguration of the same name.",
+        ),
+    ] = None,
+    leader_lease: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Place pods only while the kube-scheduler on this host holds this Lease.",
+        ),
+    ] = None,
+    feed_config: Annotated[
+        tuple[Path, Path] | None,
+        typer.Option(
+            metavar="FILE PIPE",
+            help="While ready, write kube-scheduler's settings into the pipe that is its --config.",
+        ),
+    ] = None,
+    webhook_address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where the API server reaches the webhook.")
+    ] = "0.0.0.0:8443",
+    extender_address: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where kube-scheduler reaches the extender. It can bind pods and has no "
+            "authentication, so keep it on loopback.",
+        ),
+    ] = "127.0.0.1:8888",
+    metrics_address: MetricsAddress = None,
+    scheduler_name: Annotated[
+        str, typer.Option(help="The profile name of the kube-scheduler that calls the extender.")
+    ] = "gpuslice",
+    policy: Policy = DEFAULT_POLICY,
+    namespace: Namespace = "gpuslice",
+    dialects: Dialects = "all",
+    namespace_dialects: NamespaceDialects = None,
+    aliyun_unit: AliyunUnit = "GiB",
+    tolerate: Tolerate = None,
+    runtime_class: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For GPU pods that name no RuntimeClass.")
+    ] = None,
+    evict_marked: Annotated[
+        bool, typer.Option("--evict-marked", help="Evict the pods that agents mark for it.")
+    ] = False,
+) -> None:
+    """Serve the admission webhook and the kube-scheduler extender."""
+    from gpuslice.dialects.switches import Switches
+    from gpuslice.kube.service import run_service
+    from gpuslice.scheduler.service import Settings, serve
+
+    settings = Settings(
+        tls=_tls(tls_cert, tls_key, tls_secret),
+        leader_lease=leader_lease,
+        feed=feed_config,
+        runtime_class=runtime_class,
+        evicts=evict_marked,
+        webhook_address=address("--webhook-address", webhook_address),
+        extender_address=address("--extender-address", extender_address),
+        metrics_address=monitoring_address(metrics_address),
+        scheduler_name=scheduler_name,
+        policy=policy_named(policy),
+        namespace=namespace,
+        switches=Switches.from_flags(
+            dialects, namespace_dialects or [], aliyun_unit, tolerate or []
+        ),
+    )
+    log_as_service()
+    run_service(serve(settings))
+
+
+def _tls(certificate: Path | None, key: Path | None, secret: str | None) -> tuple[Path, Path] | str:
+    if certificate and key and not secret:
+        return certificate, key
+    if secret and not (certificate or key):
+        return secret
+    raise InputError("give --tls-cert with --tls-key, or else --tls-secret")

@@ -1,0 +1,91 @@
+"""Which cluster a report is about: the files given, else the kubeconfig's, else this machine."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuslice.cli.output import say
+from gpuslice.core.model.errors import InputError
+
+if TYPE_CHECKING:  # it is slow to import, and a machine without a driver never needs it
+    from gpuslice.offline.cluster import Cluster
+
+# A list that is empty, and so is quick however large the cluster is.
+_NO_NODE = {"fieldSelector": "metadata.name=gpuslice-no-such-node"}
+
+
+class NoDriver(InputError):
+    """None is installed, as opposed to one that fails."""
+
+
+def take_snapshot(
+    paths: list[Path], for_audit: bool = False, on_answer: Callable[[], None] | None = None
+) -> "Cluster":
+    """`on_answer` is called once a live cluster has shown that it answers, before it is listed."""
+    if paths:
+        from gpuslice.offline.cluster import read_cluster
+
+        return read_cluster(paths, for_audit)
+    if has_kubeconfig():
+        import asyncio
+
+        return asyncio.run(_live_cluster(for_audit, on_answer))
+    return _this_machine()
+
+
+def has_kubeconfig() -> bool:
+    return bool(
+        os.environ.get("KUBECONFIG")
+        or os.environ.get("KUBERNETES_SERVICE_HOST")
+        or os.path.exists(os.path.expanduser("~/.kube/config"))  # noqa: PTH110, PTH111  # no HOME
+    )
+
+
+async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -> "Cluster":
+    from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError
+    from gpuslice.kube.objects import KubeNode, Pod, ResourceQuota
+    from gpuslice.offline.cluster import Cluster
+
+    cluster = Cluster(for_audit=for_audit)
+    api = Api.connect()
+    try:
+        if on_answer is not None:
+            await api.list(NODES, KubeNode, _NO_NODE)
+            on_answer()
+        nodes, _ = await api.list(NODES, KubeNode)
+        pods, _ = await api.list(PODS, Pod)
+        if not for_audit:
+            try:
+                cluster.quotas.replace_all((await api.list(QUOTAS, ResourceQuota))[0])
+            except ApiError as error:
+                if error.status != 403:
+                    raise
+                say(f"quotas are not counted, since {error}")
+    except ApiError as error:
+        raise InputError(f"{error}. To work from a file, give --cluster FILE") from error
+    finally:
+        await api.close()
+    cluster.fill(nodes, pods)
+    return cluster
+
+
+def _this_machine() -> "Cluster":
+    from pynvml import NVML_ERROR_LIBRARY_NOT_FOUND
+
+    from gpuslice.hardware.driver import nvml
+
+    try:
+        with nvml.session():
+            from gpuslice.local.machine import survey
+            from gpuslice.local.state import State, state_folder
+            from gpuslice.offline.cluster import Cluster
+
+            state = State(state_folder())
+            with state.locked():
+                node, bookings = survey(state.runs())
+    except InputError as error:
+        absent = getattr(error.__cause__, "value", None) == NVML_ERROR_LIBRARY_NOT_FOUND
+        kind = NoDriver if absent else InputError
+        raise kind(f"{error}. To work from a file, give --cluster FILE") from error
+    return Cluster({node.name: node}, bookings)

@@ -1,0 +1,144 @@
+"""The JSON that reports print, and the same facts as tables. The field names are public."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+
+from gpuslice.cli.output import plain, table
+from gpuslice.cluster.foreign.nodes import known_uuid
+from gpuslice.core.ledger.ledger import CardState, NodeState
+
+if TYPE_CHECKING:  # it brings numpy, which show-gpus has no time for
+    from gpuslice.offline.plan import Outcome
+
+
+class GrantReport(Struct):
+    container: str
+    card: int
+    memory_mib: int | None
+    compute: int
+    mig: str | None = None
+
+
+class PodReport(Struct):
+    namespace: str
+    name: str
+    status: str
+    node: str | None
+    reason: str | None
+    grants: list[GrantReport]
+
+
+class InstanceReport(Struct):
+    profile: str
+    memory_mib: int
+    status: str
+
+
+class CardReport(Struct):
+    node: str
+    index: int
+    model: str
+    numa: int | None
+    total_mib: int | None
+    bookable_mib: int | None
+    booked_mib: int | None
+    free_mib: int | None
+    uuid: str | None
+    mig: str | None
+    instances: list[InstanceReport]
+    fault: str | None
+    cordoned: bool
+
+
+def pod_report(outcome: "Outcome") -> PodReport:
+    grants = [
+        GrantReport(g.container, g.index, g.memory_mib, g.compute, g.mig.profile if g.mig else None)
+        for g in outcome.grants
+    ]
+    pod = outcome.pod
+    return PodReport(pod.namespace, pod.name, outcome.status, outcome.node, outcome.reason, grants)
+
+
+def card_reports(nodes: Iterable[NodeState]) -> list[CardReport]:
+    return [card_report(node.name, state) for node in nodes for state in node.cards]
+
+
+def card_report(node: str, state: CardState) -> CardReport:
+    card = state.card
+    return CardReport(
+        node=node,
+        index=card.index,
+        model=card.model,
+        numa=card.numa,
+        total_mib=card.total_mib,
+        bookable_mib=card.bookable_mib,
+        booked_mib=state.booked_mib,
+        free_mib=state.free_mib,
+        uuid=known_uuid(card),
+        mig=card.mig_kind,
+        instances=_instance_reports(state) if card.mig else [],
+        fault=card.fault,
+        cordoned=card.cordoned,
+    )
+
+
+def _instance_reports(state: CardState) -> list[InstanceReport]:
+    by_start = {
+        each.start: InstanceReport(
+            each.profile, each.memory_mib, "unusable" if each.unusable else "free"
+        )
+        for each in state.card.instances
+    }
+    for each in (each for each in state.held if each.size):
+        by_start[each.start] = InstanceReport(each.profile, each.memory_mib, "booked")
+    return [report for _, report in sorted(by_start.items())]
+
+
+def card_remarks(cards: Iterable[CardReport]) -> str:
+    """What the tables have no column for."""
+    lines = []
+    for card in cards:
+        remarks = ["is cordoned"] if card.cordoned else []
+        remarks += [f"is unhealthy: {card.fault}"] if card.fault else []
+        if card.mig:
+            instances = ", ".join(f"{each.profile} {each.status}" for each in card.instances)
+            remarks.append(f"has {card.mig} MIG: {instances or 'no instances'}")
+        lines += [plain(f"Card {card.index} of {card.node} {remark}.") for remark in remarks]
+    return "\n".join(lines)
+
+
+def as_json(report: object) -> str:
+    """Always ASCII, so that no name can act on a terminal or fail in a locale."""
+    text = msgspec.json.format(msgspec.json.encode(report), indent=2)
+    return text.decode() if text.isascii() else json.dumps(json.loads(text), indent=2)
+
+
+def pod_table(pods: Sequence[PodReport]) -> str:
+    rows: list[list[str | int | None]] = []
+    for pod in pods:
+        start: list[str | int | None] = [f"{pod.namespace}/{pod.name}", pod.status, pod.node]
+        rows += [
+            [
+                *start,
+                grant.container,
+                grant.card,
+                grant.memory_mib,
+                grant.compute or None,
+                grant.mig,
+            ]
+            for grant in pod.grants
+        ] or [[*start, None, None, None, None, None]]
+    header = ["POD", "STATUS", "NODE", "CONTAINER", "CARD", "MEMORY_MIB", "COMPUTE"]
+    header += ["MIG"] if any(row[-1] for row in rows) else []
+    reasons = [plain(pod.reason) for pod in pods if pod.reason]
+    return "\n\n".join(filter(None, [table(header, rows), "\n".join(reasons)]))
+
+
+def card_table(cards: Sequence[CardReport]) -> str:
+    header = ("NODE", "CARD", "MODEL", "NUMA", "TOTAL_MIB", "BOOKABLE", "BOOKED", "FREE")
+    rows = [msgspec.structs.astuple(card)[: len(header)] for card in cards]
+    return "\n\n".join(filter(None, [table(header, rows), card_remarks(cards)]))

@@ -1,0 +1,220 @@
+"""The overview as lines of text that read well at 80 columns."""
+
+import enum
+import itertools
+import shutil
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpuslice.cli.output import plain
+from gpuslice.core.model.units import counted
+from gpuslice.views.overview.report import CardView, Overview, TenantState, TenantView, WaitingView
+
+_COLUMNS = ("BOOKABLE", "BOOKED", "USED", "PEAK", "BOOKED", "USED", "PEAK")
+_WIDTHS = (9, 7, 7, 7, 8, 5, 5)
+_NARROWEST = 60
+_LONGEST_NAME = 100
+_MOST_ALIKE_NAMED = 2
+
+
+class Tone(enum.Enum):
+    PLAIN = enum.auto()
+    HEADING = enum.auto()
+    ADVICE = enum.auto()
+    ALARM = enum.auto()
+
+
+class Line(NamedTuple):
+    text: str
+    tone: Tone = Tone.PLAIN
+
+
+class Page(NamedTuple):
+    head: list[Line]  # stays in place while the body scrolls
+    body: list[Line]
+
+
+def text_width() -> int | None:
+    """None for a pipe, where nothing is cut or wrapped."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def wrapped(text: str, width: int | None, first: str = "", later: str | None = None) -> list[str]:
+    if width is None:
+        return [first + plain(text)]
+    return textwrap.wrap(
+        plain(text),
+        max(width, _NARROWEST),
+        initial_indent=first,
+        subsequent_indent=first if later is None else later,
+        break_on_hyphens=False,
+    )
+
+
+def page(overview: Overview, width: int | None) -> Page:
+    head = _toned(f"{overview.source}  {overview.at or ''}".strip(), width, Tone.HEADING)
+    head += _toned(_totals(overview), width, Tone.PLAIN)
+    if overview.out_of_date:
+        head += _toned(f"Out of date: {overview.out_of_date}", width, Tone.ALARM)
+    for note in overview.notes:
+        head += _toned(note, width, Tone.ADVICE)
+    body = card_lines(overview.cards, width) if overview.cards else []
+    head, body = [*head, Line(""), *body[:2]], body[2:]
+    if overview.waiting:
+        body += [Line("")] * bool(body) + [Line("Waiting", Tone.HEADING)]
+        body += _waiting_lines(overview.waiting, width)
+    return Page(head, body)
+
+
+def card_lines(cards: Sequence[CardView], width: int | None) -> list[Line]:
+    """The first two are the header."""
+    containers = {(tenant.owner, tenant.container) for card in cards for tenant in card.tenants}
+    per_pod = Counter(owner for owner, _ in containers)
+
+    def name_of(tenant: TenantView) -> str:
+        name = f"{tenant.owner}:{tenant.container}" if per_pod[tenant.owner] > 1 else tenant.owner
+        return plain(f"    {name}" + (f" [{', '.join(tenant.mig)}]" if tenant.mig else ""))
+
+    longest = max(
+        itertools.chain(
+            (len(_card_name(card)) + _WIDTHS[0] for card in cards),
+            (len(name_of(tenant)) for card in cards for tenant in card.tenants),
+        )
+    )
+    # A tenant has nothing under BOOKABLE, so its name may take that column too.
+    room = _LONGEST_NAME if width is None else max(width, _NARROWEST) - sum(_WIDTHS[1:])
+    room = min(room, max(longest, _WIDTHS[0]))
+    groups = " " * (room - _WIDTHS[0] + 1) + " MEMORY (MiB) ".center(sum(_WIDTHS[:4]) - 1, "-")
+    groups += "  " + " COMPUTE (%) ".center(sum(_WIDTHS[4:]) - 2, "-")
+    lines = [Line(groups, Tone.HEADING), Line(_row("", _COLUMNS, room), Tone.HEADING)]
+    for node, on_node in itertools.groupby(cards, key=lambda card: card.node):
+        lines += _toned(node, width, Tone.HEADING)
+        for card in on_node:
+            memory = (card.bookable_mib, card.booked_mib, card.used_mib, "")
+            figures = (*memory, card.booked_compute, card.used_compute, "")
+            lines.append(Line(_row(_card_name(card), figures, room)))
+            for remark, tone in _card_remarks(card):
+                lines += _toned(remark, width, tone, "    ! ")
+            for tenant in card.tenants:
+                lines += _tenant_lines(name_of(tenant), tenant, room, width)
+    return lines
+
+
+def _tenant_lines(name: str, tenant: TenantView, room: int, width: int | None) -> Iterator[Line]:
+    memory = (tenant.booked_mib, tenant.used_mib, tenant.peak_mib)
+    compute = (tenant.booked_compute, tenant.used_compute, tenant.peak_compute)
+    yield Line(_row(name, (*memory, *compute), room))
+    for remark, tone in _tenant_remarks(tenant):
+        yield from _toned(remark, width, tone, "      ^ ")
+
+
+def _row(name: str, figures: Sequence[int | str | None], room: int) -> str:
+    widths = _WIDTHS[-len(figures) :]
+    room -= sum(widths) - sum(_WIDTHS[1:])
+    cells = (
+        f" {'-' if each is None else each}".rjust(width)
+        for each, width in zip(figures, widths, strict=True)
+    )
+    return (_shortened(name, room).ljust(room) + "".join(cells)).rstrip()
+
+
+def _shortened(name: str, room: int) -> str:
+    """Replicas differ at the end of their names, so the middle goes."""
+    if len(name) <= room:
+        return name
+    tail = room // 3
+    return f"{name[: room - tail - 2]}..{name[-tail:]}"
+
+
+def _card_name(card: CardView) -> str:
+    return plain(f"  [{card.index}] {card.model.removeprefix('NVIDIA ')}")
+
+
+def _card_remarks(card: CardView) -> Iterator[tuple[str, Tone]]:
+    if card.oversold:
+        free = card.free_mib or 0
+        yield "Oversold" + (f" by {-free} MiB." if free < 0 else "."), Tone.ALARM
+    if card.fault:
+        yield f"Unhealthy: {card.fault}.", Tone.ALARM
+    if card.in_doubt:
+        yield "More may be booked: a pod's cards on this node are not known.", Tone.ADVICE
+    if card.cordoned:
+        yield "Cordoned.", Tone.ADVICE
+    if card.unmanaged_mib:
+        yield (
+            f"{card.unmanaged_mib} MiB is used beyond any booking, and is not bookable.",
+            Tone.PLAIN,
+        )
+    for each in card.unlimited:
+        who = f"{each.program or 'A process'} (pid {each.pid}, user {each.user or 'unknown'})"
+        held = f"{each.used_mib} MiB" if each.used_mib else "memory"
+        yield f"{who} holds {held} under no limit.", Tone.ADVICE
+
+
+def _tenant_remarks(tenant: TenantView) -> Iterator[tuple[str, Tone]]:
+    if tenant.state is TenantState.TRESPASSING:
+        yield "It was not given this card.", Tone.ALARM
+    elif tenant.over_limit:
+        yield f"Over its limit of {tenant.limit_mib} MiB.", Tone.ALARM
+    elif tenant.limit_mib != tenant.booked_mib:
+        yield f"Init container: its {tenant.limit_mib} MiB reuses the pod's room.", Tone.PLAIN
+    if tenant.state is TenantState.LINGERING:
+        yield "The pod is gone, and its processes have not ended yet.", Tone.ADVICE
+    if tenant.refused_allocations:
+        refused = counted(tenant.refused_allocations, "allocation")
+        yield f"{refused} refused at its limit; it may need more.", Tone.ADVICE
+    if tenant.suggested_mib is not None and tenant.limit_mib:
+        span = _duration(tenant.measured_seconds or 0)
+        share = -(-100 * (tenant.peak_mib or 0) // tenant.limit_mib)
+        peak = f"Peak {share}% of its booking" if share else "No memory used"
+        yield f"{peak} in {span}; {tenant.suggested_mib}Mi would do.", Tone.ADVICE
+
+
+def _waiting_lines(waiting: Iterable[WaitingView], width: int | None) -> Iterator[Line]:
+    by_reason: dict[str, list[WaitingView]] = {}
+    for each in waiting:
+        by_reason.setdefault(each.reason, []).append(each)
+    for reason, alike in by_reason.items():
+        names = ", ".join(each.owner for each in alike[:_MOST_ALIKE_NAMED])
+        if len(alike) > _MOST_ALIKE_NAMED:
+            names += f" and {len(alike) - _MOST_ALIKE_NAMED} more"
+        if (seconds := alike[0].seconds) is not None:
+            names += f", for {'up to ' * (len(alike) > 1)}{_duration(seconds)}"
+        yield from _toned(names, width, Tone.PLAIN, "  ")
+        yield from _toned(reason, width, Tone.ADVICE, "    ")
+
+
+def _totals(overview: Overview) -> str:
+    cards = overview.cards
+    parts = []
+    if bookable := sum(card.bookable_mib or 0 for card in cards):
+        booked = sum(card.booked_mib or 0 for card in cards)
+        parts.append(f"{booked} of {bookable} MiB booked")
+    if measured := [card.used_mib for card in cards if card.used_mib is not None]:
+        some = f" on the {len(measured)} measured" if len(measured) < len(cards) else ""
+        parts.append(f"{sum(measured)} used{some}")
+    counts = {
+        "of unknown size": sum(card.bookable_mib is None for card in cards),
+        "oversold": sum(card.oversold for card in cards),
+        "unhealthy": sum(card.fault is not None for card in cards),
+    }
+    parts += [f"{count} {words}" for words, count in counts.items() if count]
+    text = counted(len(cards), "card") + (f": {', '.join(parts)}." if parts else ".")
+    tenants = [tenant for card in cards for tenant in card.tenants]
+    if smaller := {(t.owner, t.container) for t in tenants if t.suggested_mib is not None}:
+        text += f" {counted(len(smaller), 'tenant')} could be smaller."
+    return text + (f" {len(overview.waiting)} waiting." if overview.waiting else "")
+
+
+def _toned(text: str, width: int | None, tone: Tone, lead: str = "") -> list[Line]:
+    return [Line(each, tone) for each in wrapped(text, width, lead, " " * len(lead))]
+
+
+def _duration(seconds: int) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size} {unit}"
+    return f"{seconds} s"

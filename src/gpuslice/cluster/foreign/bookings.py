@@ -1,0 +1,184 @@
+"""The guests of one node as bookings on its cards. One whose card is unknown closes the node."""
+
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from itertools import cycle
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuslice.cluster.foreign.nodes import MADE_UP, OURS, NodeCards
+from gpuslice.cluster.foreign.pods import Claim, Guest
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.cards import Card
+from gpuslice.core.model.grants import Grant, grant_for, instance_grant, possible_grants
+from gpuslice.core.model.mig import Instance, named_mib
+from gpuslice.core.model.requests import Request
+
+# Starts the stand-in for a card that is not known. The pods of one KAI group share theirs.
+UNKNOWN_CARD = f"{MADE_UP}unknown-"
+
+_NO_RECORD = {
+    "hami": "it has no hami.io/vgpu-devices-allocated for every card that it asks for",
+    "kai": "it has no runai-gpu-group label for every card that it asks for",
+    "tencent": "it has no tencent.com/predicate-gpu-idx annotation for every card that it asks for",
+    "aliyun": "it has no ALIYUN_COM_GPU_MEM_IDX annotation",
+    "nvidia": "NVIDIA's device plugin does not record which card it gave",
+}
+_ON_MIG = "nothing says which MIG instance it has"
+_NO_CARD = Card(index=0, uuid="", model="unknown", total_mib=None)
+
+
+class Holding(Struct, frozen=True):
+    booking: Booking
+    system: str
+    # Why some of what it holds is shown on no card.
+    doubt: str | None = None
+    # Percentages of cards whose size is unknown, by UUID.
+    percents: dict[str, int | Fraction] = {}
+
+
+class _Unknown(Exception):
+    pass
+
+
+class _UnknownInstance(_Unknown):
+    """It is on a card in MIG mode, so the node's other cards stay open."""
+
+
+def holdings(node: str, cards: NodeCards, guests: Mapping[str, Guest]) -> dict[str, Holding]:
+    finder = _Finder(cards, guests)
+    return {key: _holding(node, key, each, finder) for key, each in guests.items()}
+
+
+def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
+    grants: list[Grant] = []
+    percents: dict[str, int | Fraction] = {}
+    unknown = guest.unreadable
+    on_any_card, on_any_instance = unknown is not None, False
+    for claim in finder.claims_of(key, guest):
+        try:
+            grant, card = finder.grant_of(claim, guest)
+        except _Unknown as why:
+            # It is on no card of the ledger, and still counts against its quota.
+            unknown = str(why)
+            on_any_instance |= isinstance(why, _UnknownInstance)
+            on_any_card |= not isinstance(why, _UnknownInstance)
+            name = f"{key}-{len(grants)}" if claim.group is None else claim.group
+            card = replace(finder.largest, uuid=f"{UNKNOWN_CARD}{name}", mig=False, profiles=())
+            grant = grant_for(_as_share(claim.request), card)
+        grants.append(grant)
+        if card.total_mib is None and claim.request.memory_percent:
+            percents[card.uuid] = percents.get(card.uuid, 0) + claim.request.memory_percent
+    booking = Booking(
+        owner=guest.owner,
+        node=node,
+        grants=tuple(grants),
+        cards_unknown=on_any_card,
+        instances_unknown=on_any_instance,
+        namespace=guest.namespace,
+        traits=guest.traits,
+    )
+    return Holding(booking, guest.system, unknown, percents)
+
+
+def _as_share(request: Request) -> Request:
+    return replace(request, memory_mib=named_mib(request.profile)) if request.profile else request
+
+
+class _Finder:
+    def __init__(self, node: NodeCards, guests: Mapping[str, Guest]) -> None:
+        self.largest = max(node.cards, key=lambda card: card.total_mib or 0, default=_NO_CARD)
+        self._node = node
+        self._by_name: dict[str | int, Card] = {card.uuid: card for card in node.cards}
+        self._by_name |= {card.device_number: card for card in node.cards}
+        # If more cards are held than there are, some card is held twice.
+        self._spare = cycle([card for card in node.cards if not card.mig] or node.cards)
+        self._groups: dict[str, Card] = {}
+        self._devices = {
+            device: (card, instance)
+            for card in node.cards
+            for instance in card.instances
+            for device in instance.devices
+        }
+        self._first_devices: dict[Instance, str] = {}
+        self._spare_instances: dict[str | None, Iterator[Grant]] = {}
+        if not node.anonymous:
+            # Early releases of KAI wrote an index where later ones write the UUID.
+            named = {name: card for card in node.cards for name in (card.uuid, str(card.index))}
+            reserved = (guest.reserves for guest in guests.values() if guest.reserves)
+            self._groups = {group: named[name] for group, name in reserved if name in named}
+
+    def claims_of(self, key: str, guest: Guest) -> Iterator[Claim]:
+        """With what the node knows of pods whose system keeps no record."""
+        if guest.system != "nvidia":
+            yield from guest.claims
+            return
+        located = self._node.located.get(key, {})
+        done = set()
+        for claim in guest.claims:
+            container = claim.request.container
+            if container not in located:
+                yield claim
+            elif container not in done:
+                done.add(container)
+                yield from (Claim(claim.request, uuid) for uuid in located[container])
+
+    def grant_of(self, claim: Claim, guest: Guest) -> tuple[Grant, Card]:
+        request = claim.request
+        if isinstance(claim.card, str) and claim.card in self._devices:
+            card, instance = self._devices[claim.card]
+            instance = replace(instance, unusable=False)
+            if self._first_devices.setdefault(instance, claim.card) != claim.card:
+                # Another of its compute instances has been counted, for all of it.
+                instance = replace(instance, memory_mib=0, compute=0, size=0)
+            return instance_grant(request, card, instance), card
+        if request.mig and claim.card is not None:
+            raise _UnknownInstance(f"its device {claim.card} is not among its node's instances")
+        if request.mig:
+            grant = self._any_instance(request)
+            return replace(grant, container=request.container, role=request.role), self._by_name[
+                grant.uuid
+            ]
+        card = self._card_of(claim, guest)
+        if card.mig:
+            raise _UnknownInstance(_ON_MIG)
+        return grant_for(request, card), card
+
+    def _any_instance(self, request: Request) -> Grant:
+        """Where our agent runs, it must be the very one, and the agent finds out which that is."""
+        if request.profile not in self._spare_instances:
+            fixed = (replace(card, profiles=()) for card in self._node.cards)
+            alike = [grant for card in fixed for grant in possible_grants(request, card)]
+            self._spare_instances[request.profile] = cycle(alike)
+        grant = next(self._spare_instances[request.profile], None)
+        if grant is None or self._node.source == OURS:
+            raise _UnknownInstance(_ON_MIG)
+        return grant
+
+    def _card_of(self, claim: Claim, guest: Guest) -> Card:
+        node = self._node
+        if not node.cards:
+            raise _Unknown("nothing records the cards of its node")
+        if claim.card is not None:
+            if claim.card not in self._by_name:
+                raise _Unknown(f"its card {claim.card} is not among those recorded for its node")
+            return self._by_name[claim.card]
+        if guest.system == "nvidia" and node.time_sliced:
+            raise _Unknown("its card is time-sliced, with no memory set aside for any pod")
+        if len(node.cards) == 1:
+            return node.cards[0]
+        if claim.group is not None:
+            if claim.group not in self._groups:
+                self._groups[claim.group] = self._any_spare(
+                    "no reservation pod says which card its group is on"
+                )
+            return self._groups[claim.group]
+        if guest.system == "nvidia":
+            return self._any_spare(_NO_RECORD[guest.system])
+        raise _Unknown(_NO_RECORD[guest.system])
+
+    def _any_spare(self, otherwise: str) -> Card:
+        if not self._node.anonymous:
+            raise _Unknown(otherwise)
+        return next(self._spare)

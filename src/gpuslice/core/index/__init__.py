@@ -1,0 +1,4 @@
+"""An index of free room, so that placement need not look at every node.
+
+It may import `placing`, `ledger` and `model`.
+"""

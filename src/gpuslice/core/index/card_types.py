@@ -1,0 +1,97 @@
+"""Cards that answer every request alike when idle, and what a request needs of each such kind."""
+
+import math
+from collections.abc import Hashable
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from gpuslice.core.model.cards import FULL_COMPUTE, TYPICAL_CARD_MIB, Card
+from gpuslice.core.model.grants import grant_for
+from gpuslice.core.model.mig_candidates import instances_for
+from gpuslice.core.model.quotas import Allowance, Charge
+from gpuslice.core.model.requests import CardFilter, Request
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+
+
+def size_of(card: Card) -> int:
+    size = (card.bookable_mib or card.usable_mib) if card.mig else card.usable_mib
+    return TYPICAL_CARD_MIB if size is None else max(size, 1)
+
+
+class Needs(Struct, frozen=True):
+    """By kind of card."""
+
+    mib: Floats  # the least room that it must have; infinite where no card will do
+    least: float
+    same_for_all: float | None  # that, if it is also what the request takes
+    taken_mib: Floats
+
+
+class Kinds:
+    def __init__(self) -> None:
+        self.cards: list[Card] = []  # an idle one of each
+        self._numbers: dict[Hashable, int] = {}
+
+    def number(self, card: Card) -> int:
+        fixed = frozenset((each.profile, each.memory_mib, each.compute) for each in card.instances)
+        key = (card.model, card.total_mib, card.usable_mib, card.mig, card.profiles, fixed)
+        if key not in self._numbers:
+            self._numbers[key] = len(self.cards)
+            instances = tuple(replace(each, unusable=False) for each in card.instances)
+            self.cards.append(replace(card, unmanaged_mib=0, instances=instances))
+        return self._numbers[key]
+
+    def needs(
+        self, request: Request, accepted: CardFilter, allowances: tuple[Allowance, ...]
+    ) -> Needs:
+        mib = [
+            _least_mib(request, card) if accepted.accepts_model(card) else math.inf
+            for card in self.cards
+        ]
+        if allowances:
+            mib = [
+                least if _affordable(request, card, least, allowances) else math.inf
+                for card, least in zip(self.cards, mib, strict=True)
+            ]
+        if request.memory_mib and not request.up_to_total:
+            taken = [float(request.memory_mib)] * len(mib)
+        else:
+            taken = [grant_for(request, card).memory_mib or math.inf for card in self.cards]
+        same = mib[0] if len({*mib, *taken}) == 1 and mib[0] < math.inf else None
+        mib.append(math.inf)  # for a cluster with no card at all
+        return Needs(np.array(mib), float(min(mib)), same, np.array([*taken, math.inf]))
+
+
+def _least_mib(request: Request, card: Card) -> float:
+    if request.mig != card.mig:
+        return math.inf
+    if request.mig:
+        return min((each.memory_mib for each in instances_for(request, card)), default=math.inf)
+    if request.memory_mib and card.total_mib is not None and not request.up_to_total:
+        return request.memory_mib
+    if card.usable_mib is None:
+        return 0 if request.whole or request.exclusive else math.inf
+    # Where a request means all of a card, it takes what a little unmanaged memory leaves.
+    least_whole = max(0, card.usable_mib - card.tolerated_mib)
+    if request.whole or request.memory_percent == 100:
+        return least_whole
+    mib = request.memory_mib or grant_for(request, card).memory_mib or 0
+    if request.up_to_total and mib <= (card.total_mib or 0):
+        return min(mib, least_whole)
+    return mib
+
+
+def _affordable(
+    request: Request, card: Card, least_mib: float, allowances: tuple[Allowance, ...]
+) -> bool:
+    if least_mib == math.inf:
+        return False
+    compute = FULL_COMPUTE if request.whole and not request.mig else request.compute
+    unsized = card.total_mib is None and request.whole and not request.mig
+    least = Charge(int(least_mib) * request.cards, compute * request.cards, unsized)
+    return all(allowance.admits(least) for allowance in allowances)

@@ -1,0 +1,4 @@
+"""Who holds what on each card.
+
+It may import `model`.
+"""

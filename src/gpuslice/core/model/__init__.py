@@ -1,0 +1,4 @@
+"""The things that everything else talks about: cards, requests, grants and sizes.
+
+It imports no other package.
+"""

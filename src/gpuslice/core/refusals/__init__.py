@@ -1,0 +1,4 @@
+"""Saying why a pod has no place.
+
+It may import all of `core` but `placer`.
+"""

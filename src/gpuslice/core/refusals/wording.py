@@ -1,0 +1,225 @@
+"""Why a pod has no place, in words and numbers. Called only after placement has failed."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuslice.core.ledger.ledger import NodeState
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.grants import charge, grant_for
+from gpuslice.core.model.requests import Numa, PodRequest, Request, Role, peak_cpus
+from gpuslice.core.model.units import counted
+from gpuslice.core.placing.alignment import pinning
+from gpuslice.core.placing.fit import Misfit
+from gpuslice.core.placing.policies import BestFit, FirstFit, LeastCharge
+from gpuslice.core.refusals.mig import Miss, about_instances
+from gpuslice.core.refusals.scan import Cards, Closed, Scan, Survey
+
+_OUT_OF_USE = (Misfit.FAULT, Misfit.CORDONED)
+_NEVER = (
+    *(Misfit.MODEL, Misfit.EXCLUDED, Misfit.UNKNOWN_SIZE),
+    *(Misfit.MIG, Misfit.NO_MIG, Misfit.NO_SUCH_INSTANCE),
+)
+
+
+def explain(
+    subject: str,
+    pod: PodRequest,
+    nodes: Sequence[NodeState],
+    skipped: Mapping[str, int] | None = None,
+) -> str:
+    """`skipped` counts the nodes that the caller ruled out, by a phrase such as "cordoned"."""
+    return in_words(subject, pod, diagnose(pod, Scan(pod, nodes)), skipped)
+
+
+class Diagnosis(Struct, frozen=True):
+    """The parts of a refusal."""
+
+    nearest: list[str]  # sentences on how close the pod comes to a place
+    cards: Counter[Misfit]
+    closed: Closed
+    over_quota: bool = False
+
+
+def diagnose(pod: PodRequest, survey: Survey) -> Diagnosis:
+    pod = replace(pod, policy=None, card_policy=None)
+    closed = survey.closed()
+    if not closed.open_nodes:
+        return Diagnosis([], Counter(), closed)
+    if sentences := _about_quota(pod, survey):
+        return Diagnosis(sentences, Counter(), closed, over_quota=True)
+    if sentences := _about_cpus(pod, survey):
+        return Diagnosis(sentences, Counter(), closed)
+    return Diagnosis(*_about_cards(pod, survey, closed), closed)
+
+
+def in_words(
+    subject: str, pod: PodRequest, found: Diagnosis, skipped: Mapping[str, int] | None
+) -> str:
+    sentences = [f"{subject} wants {wish(pod)}.", *found.nearest]
+    if tally := found.cards.most_common():
+        parts = ", ".join(f"{number} {why.value}" for why, number in tally)
+        sentences.append(f"Of {counted(found.closed.open_cards, 'card')}: {parts}.")
+    sentences += about_closed_nodes(pod, found.closed)
+    if skipped:
+        left_out = ", ".join(f"{counted(n, 'node')} {why}" for why, n in skipped.items())
+        sentences.append(f"Left out: {left_out}.")
+    elif not found.closed.nodes:
+        sentences.append("There are no nodes.")
+    return " ".join(sentences)
+
+
+def wish(pod: PodRequest) -> str:
+    if not pod.requests:
+        return "no GPU"
+    if len(pod.requests) == 1:
+        return pod.requests[0].describe()
+    return ", and ".join(f"{each.describe()} for {each.container}" for each in pod.requests)
+
+
+def about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str]:
+    sentences = []
+    if (short := closed.cpu).nodes:
+        sentences.append(
+            f"It needs {pod.cpu_milli}m CPU, more than the {short.most_free}m at most free on "
+            f"{counted(short.nodes, 'node')}."
+        )
+    if (short := closed.host_memory).nodes:
+        sentences.append(
+            f"It needs {pod.host_memory_mib} MiB of host memory, more than the {short.most_free} "
+            f"MiB at most free on {counted(short.nodes, 'node')}."
+        )
+    if pod.requests and (first := closed.first_unsure):
+        sentences.append(
+            f"Nothing is placed on {counted(closed.unsure_nodes, 'node')} where a pod's cards are "
+            f"not known ({first.unknown_owners[0]} on {first.name})."
+        )
+    return sentences
+
+
+def _about_quota(pod: PodRequest, survey: Survey) -> list[str]:
+    """Nothing, unless the pod would have a place without its quotas."""
+    if not (pod.allowances and (found := survey.place(replace(pod, allowances=()), LeastCharge()))):
+        return []
+    cost = charge(found.grants)
+    for allowance in pod.allowances:
+        unit = allowance.metered.value
+        allows = f"{allowance.source} allows {allowance.limit}{unit}"
+        if allowance.cannot_measure(cost):
+            return [f"{allows}, and the size of the cards that it could have is not known."]
+        if not allowance.admits(cost):
+            more = cost.of(allowance.metered)
+            return [f"{allows}; {allowance.granted}{unit} is granted, and it needs {more}{unit}."]
+    return []
+
+
+def _about_cpus(pod: PodRequest, survey: Survey) -> list[str]:
+    """Nothing, unless the pod would have a place without CPUs of its own."""
+    if not pod.cpu_wishes:
+        return []
+    unpinned = replace(pod, cpu_wishes=())
+    found = survey.place(unpinned, BestFit(), only=lambda node: bool(pinning(node, pod)))
+    if found is None or (alignment := survey.node(found.node).alignment) is None:
+        return []
+    free = ", ".join(
+        f"{max(count, 0)} on NUMA node {numa}"
+        for numa, count in sorted(alignment.free_cpus.items())
+    )
+    cpus = counted(peak_cpus(pod.cpu_wishes), "exclusive CPU")
+    sentences = [
+        f"No NUMA node has room for that and for its {cpus}.",
+        f"{found.node} has the cards, and these CPUs free: {free}.",
+    ]
+    if not alignment.pod_scope and any(
+        w.role is Role.INIT and not w.has_cards for w in pod.cpu_wishes
+    ):
+        sentences.append(
+            "kubelet puts its init container's CPUs on the lowest NUMA node, and the rest must "
+            "follow; give that container a fraction of a CPU, such as 900m."
+        )
+    return sentences
+
+
+def _about_cards(
+    pod: PodRequest, survey: Survey, closed: Closed
+) -> tuple[list[str], Counter[Misfit]]:
+    if not closed.open_cards:
+        return [f"There is no card on {counted(closed.open_nodes, 'node')}."], Counter()
+    for request in pod.requests:
+        alone = replace(pod, requests=(request,), allowances=(), cpu_wishes=())
+        if survey.place(alone, FirstFit()) is None:
+            lead = [f"{request.container} does not fit."] if len(pod.requests) > 1 else []
+            cards = survey.cards(request)
+            return lead + _about_request(request, pod, cards), cards.tally
+    roomiest = survey.roomiest()
+    free = ", ".join(str(state.room_mib) for state in roomiest.cards)
+    place_for_all = "card" if all(request.together for request in pod.requests) else "node"
+    return [
+        f"Each container fits alone, but no {place_for_all} has room for them together.",
+        f"The cards of the emptiest node ({roomiest.name}) have {free} MiB free.",
+    ], Counter()
+
+
+def _about_request(request: Request, pod: PodRequest, cards: Cards) -> list[str]:
+    misses = cards.misses
+    sentences = []
+    near = [miss for miss in misses if miss[2] not in (*_NEVER, *_OUT_OF_USE)]
+    if cards.most_on_a_node:
+        sentences.append(_too_few(request, pod, *cards.most_on_a_node))
+    elif near and not request.mig:
+        sentences.append(_nearest_miss(request, near))
+    elif request.mig and (about := about_instances(request, misses)):
+        sentences += about
+    elif not near and any(why is Misfit.MODEL for _, _, why in misses):
+        models = sorted({state.card.model for _, state, _ in misses})
+        sentences.append(f"The models here are {', '.join(models[:8])}.")
+    elif not near and any(why is Misfit.MIG for _, _, why in misses):
+        sentences.append("A card in MIG mode serves only pods that ask for MIG instances.")
+    if sick := [miss for miss in misses if miss[2] is Misfit.FAULT]:
+        node, state, _ = max(sick, key=lambda miss: miss[1].room_mib)
+        card = state.card
+        sentences.append(f"Card {card.index} of {node.name} is unhealthy: {card.fault}.")
+    return sentences
+
+
+def _too_few(request: Request, pod: PodRequest, node: str, most: int) -> str:
+    things = "instances" if request.mig else "cards"
+    if most < request.cards:
+        return f"The most such {things} on one node is {most} ({node})."
+    if pod.numa is Numa.STRICT:
+        return f"{node} has {most} such {things}, but not {request.cards} on one NUMA node."
+    return f"No node's cards can have {request.cards} such {things} at once."
+
+
+def _nearest_miss(request: Request, misses: list[Miss]) -> str:
+    node, state, why = max(misses, key=lambda miss: miss[1].room_mib)
+    where = f"{node.name}, card {state.card.index}"
+    taken = state.taken
+    if state.free_mib is None and why in (Misfit.SHARED, Misfit.TAKEN_WHOLE):
+        return f"The nearest card is of unknown size, and is in use ({where})."
+    if why is Misfit.COMPUTE:
+        left = FULL_COMPUTE - taken.compute
+        return f"The card with most memory free has {left}% compute free ({where})."
+    if why is Misfit.TENANTS:
+        return (
+            f"The card with most memory free has {taken.tenants} of "
+            f"{state.card.max_tenants} tenants ({where})."
+        )
+    if why is Misfit.UNMANAGED:
+        return (
+            f"The emptiest card has {state.card.unmanaged_mib} MiB used outside gpuslice, and at "
+            f"most {state.card.tolerated_mib} MiB lets it be given whole ({where})."
+        )
+    if request.whole or (why in (Misfit.SHARED, Misfit.TAKEN_WHOLE) and state.room_mib > 0):
+        return (
+            f"The emptiest card has {counted(taken.tenants, 'tenant')} with "
+            f"{taken.memory_mib} MiB ({where})."
+        )
+    sentence = f"The most any card has free is {state.room_mib} MiB ({where})"
+    if request.memory_percent is not None:
+        sentence += f", where that share is {grant_for(request, state.card).memory_mib} MiB"
+    if state.card.unmanaged_mib:
+        sentence += f"; {state.card.unmanaged_mib} MiB of that card is used outside gpuslice"
+    return sentence + "."

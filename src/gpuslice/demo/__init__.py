@@ -1,1 +1,0 @@
-"""A tour of gpuslice with real processes on simulated cards."""

@@ -1,1 +1,0 @@
-"""Checks of a machine or a cluster, each finding with its fix. Nothing here changes anything."""

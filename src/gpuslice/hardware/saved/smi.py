@@ -1,0 +1,179 @@
+"""Cards from saved `nvidia-smi` output. Memory shown in use counts as unmanaged."""
+
+import csv
+import re
+import uuid
+from collections.abc import Mapping
+from xml.etree.ElementTree import Element, ParseError
+
+from defusedxml import DefusedXmlException, ElementTree
+from msgspec.structs import replace
+
+from gpuslice.core.model.cards import DEFAULT_TENANTS, Card
+from gpuslice.core.model.errors import InputError
+from gpuslice.hardware.models import capability_of
+from gpuslice.hardware.saved.smi_mig import instances_from_xml
+
+_XML_FIELDS = {
+    "name": "product_name",
+    "uuid": "uuid",
+    "memory.total": "fb_memory_usage/total",
+    "memory.reserved": "fb_memory_usage/reserved",
+    "memory.used": "fb_memory_usage/used",
+    "memory.free": "fb_memory_usage/free",
+    "compute_mode": "compute_mode",
+    "mig.mode.current": "mig_mode/current_mig",
+}
+_CSV_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid"}
+_TENANTS_BY_MODE = {"prohibited": 0, "exclusive_process": 1}
+_UUID = re.compile(r"(GPU-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # a Jetson's is bare
+_ROW = re.compile(r'"?(\d+"?[,;] ?"?)?(NVIDIA|Tesla|Quadro|GeForce|GPU-)[^:{]*[,;].*')
+_OTHER_HEADER = re.compile(r'"?(index|name|uuid|timestamp|memory\.\w+ \[MiB\])"?[,;][^:]*')
+_NO_VALUE = ("", "n/a", "not supported", "insufficient permissions", "unknown error")
+_FAILURES = (
+    "No devices were found",
+    "NVIDIA-SMI has failed",
+    "Failed to initialize NVML",
+    "Unable to determine the device handle",
+)
+
+
+def made_up_uuid(node: str, index: int) -> str:
+    """The same every time, for cards that a file describes without one."""
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{index}.{node}.gpuslice.io')}"
+
+
+def is_xml(text: str) -> bool:
+    return text.lstrip().startswith("<") or bool(re.search(r"^<nvidia_smi_log>", text, re.M))
+
+
+def is_csv(text: str) -> bool:
+    return _find_header(text) is not None
+
+
+def _find_header(text: str) -> tuple[int, str] | None:
+    """The header's line and separator. A prompt may be above it, and a spreadsheet uses `;`."""
+    for number, line in enumerate(text[:4000].splitlines()):
+        for separator in ",;\t":
+            if "memory.total" in _header(line.split(separator)) and "--query" not in line:
+                return number, separator
+    return None
+
+
+def reported_failure(text: str) -> str | None:
+    """nvidia-smi's own message, when that is what was saved in place of a report."""
+    lines = (line.strip() for line in text[:1000].splitlines())
+    return next((line for line in lines if line.startswith(_FAILURES)), None)
+
+
+def wrong_output(text: str) -> str | None:
+    """Other things that nvidia-smi prints, with the command to use in their place."""
+    query = "`nvidia-smi --query-gpu=name,memory.total,memory.reserved,memory.used --format=csv`"
+    for line in text[:4000].splitlines()[:12]:
+        if line.startswith(("| NVIDIA-SMI", "==============NVSMI LOG", "GPU 0: ")):
+            return "this output of nvidia-smi is meant for people; save `nvidia-smi -q -x`"
+        if _ROW.fullmatch(line):
+            return f"this CSV has no header, so its columns are unknown; save {query}"
+        if _OTHER_HEADER.fullmatch(line):
+            return f"this CSV has no column memory.total; save {query}"
+    return None
+
+
+def cards_from_xml(text: str, node: str) -> tuple[Card, ...]:
+    start = max(0, text.find("<nvidia_smi_log>"))
+    # What is above the report (a prompt, the DTD) is blanked, so that line numbers stay true.
+    report = "\n" * text.count("\n", 0, start) + text[start:]
+    try:
+        root = ElementTree.fromstring(report)
+    except (ParseError, DefusedXmlException) as error:
+        raise InputError(f"not valid XML: {error}") from error
+    if root.tag != "nvidia_smi_log":
+        raise InputError(f"XML with the root <{root.tag}> is not output of nvidia-smi -q -x")
+    gpus = root.findall("gpu")
+    if not gpus:
+        raise InputError("holds no cards: the report has no <gpu> element")
+    cards = (_card(_xml_fields(gpu), node, index) for index, gpu in enumerate(gpus))
+    return tuple(
+        replace(card, instances=instances_from_xml(gpu, card)) if card.mig else card
+        for card, gpu in zip(cards, gpus, strict=True)
+    )
+
+
+def cards_from_csv(text: str, node: str) -> tuple[Card, ...]:
+    start, separator = _find_header(text) or (0, ",")
+    try:
+        lines = text.splitlines()[start:]
+        first, *rest = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    except csv.Error as error:
+        raise InputError(f"not valid CSV: {error}") from error
+    if len(first) == 1 and separator in first[0]:
+        # A spreadsheet that expected another separator has put each row in one cell.
+        return cards_from_csv("\n" * start + "\n".join("".join(r) for r in (first, *rest)), node)
+    header = _header(first)
+    cards: list[Card] = []
+    for line, row in enumerate(rest, start + 2):
+        if not "".join(row).strip():
+            continue
+        if len(row) != len(header):
+            raise InputError(f"line {line} has {len(row)} fields, and the header {len(header)}")
+        fields = dict(zip(header, (cell.strip() for cell in row), strict=True))
+        index = fields.get("index", str(len(cards)))
+        if not re.fullmatch(r"[0-9]{1,4}", index):
+            raise InputError(f"line {line}: the index {index!r} is not a number")
+        cards.append(_card(fields, node, int(index)))
+    if not cards:
+        raise InputError("holds no cards: there is a header and no rows")
+    return tuple(cards)
+
+
+def _header(cells: list[str]) -> list[str]:
+    names = [cell.strip(' \r"').lower().removesuffix(" [mib]") for cell in cells]
+    return [_CSV_ALIASES.get(name, name) for name in names]
+
+
+def _xml_fields(gpu: Element) -> dict[str, str]:
+    fields = {name: (gpu.findtext(path) or "").strip() for name, path in _XML_FIELDS.items()}
+    if gpu.find(_XML_FIELDS["memory.total"]) is None:
+        raise InputError(f"<gpu id={gpu.get('id')!r}> has no {_XML_FIELDS['memory.total']}")
+    return fields
+
+
+def _card(fields: Mapping[str, str], node: str, index: int) -> Card:
+    total, reserved, used, free = (
+        _mib(fields, f"memory.{part}", index) for part in ("total", "reserved", "used", "free")
+    )
+    if total is not None and free is not None:
+        # A query may leave out a column. What is not free is taken, whoever has it.
+        missing = max(0, total - free - (reserved or 0) - (used or 0))
+        if used is None:
+            used = missing
+        elif reserved is None:
+            reserved = missing
+    real_uuid = _UUID.fullmatch(fields.get("uuid", ""))  # people blank them out before sharing
+    model = _value(fields, "name") or "unknown"
+    return Card(
+        index=index,
+        uuid=real_uuid[0] if real_uuid else made_up_uuid(node, index),
+        max_tenants=_TENANTS_BY_MODE.get(fields.get("compute_mode", "").lower(), DEFAULT_TENANTS),
+        model=model,
+        capability=capability_of(model),
+        total_mib=total,
+        reserved_mib=reserved or 0,
+        unmanaged_mib=used or 0,
+        mig=fields.get("mig.mode.current", "").lower() == "enabled",
+    )
+
+
+def _value(fields: Mapping[str, str], name: str) -> str | None:
+    text = fields.get(name, "")
+    return None if text.strip("[]").lower() in _NO_VALUE else text
+
+
+def _mib(fields: Mapping[str, str], name: str, index: int) -> int | None:
+    text = _value(fields, name)
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,9})\s*(MiB)?", text)
+    if not match:
+        raise InputError(f"card {index}: {name} is {text!r}, which is not a whole number of MiB")
+    return int(match[1])

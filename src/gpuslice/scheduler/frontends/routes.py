@@ -1,0 +1,203 @@
+"""The HTTP side of the webhook and the extender: bodies in, bodies out, no decisions."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from msgspec import Meta, Struct
+
+from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.kube.api import ApiError
+from gpuslice.kube.objects import Pod
+from gpuslice.scheduler.chooser import Reason, Refused
+from gpuslice.scheduler.frontends.decisions import Decisions, Outcome, Verb
+from gpuslice.scheduler.frontends.extender import Extender
+from gpuslice.scheduler.replica.leadership import NOT_LEADING
+from gpuslice.scheduler.webhook.mutate import Rules, admit, admit_ephemeral
+
+T = TypeVar("T")
+
+_MOST_BODY_BYTES = 8 << 20  # the API server accepts objects of up to 3 MiB
+# A small body can hold so many that reviewing it would stall the probes and the extender.
+_MOST_POD_ITEMS = 50_000
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_NOT_READY = "gpuslice has not read the whole cluster yet"
+_Name = Annotated[str, Meta(min_length=1)]
+
+
+class _AdmissionRequest(Struct, rename="camel"):
+    uid: _Name
+    object: dict[str, Any]
+    namespace: str = ""
+    operation: str = "CREATE"
+    sub_resource: str = ""
+    old_object: dict[str, Any] | None = None
+
+
+class _Review(Struct):
+    request: _AdmissionRequest
+
+
+class _FilterArguments(Struct, rename="pascal"):
+    pod: Pod
+    node_names: list[str]
+
+    def __post_init__(self) -> None:
+        if not (self.pod.metadata.uid and self.pod.metadata.name):
+            raise ValueError("Pod.metadata needs a uid and a name")
+
+
+class _BindArguments(Struct, rename="pascal"):
+    pod_uid: _Name = msgspec.field(name="PodUID")
+    node: _Name
+
+
+def webhook_app(rules: Rules) -> web.Application:
+    async def mutate(request: web.Request) -> web.Response:
+        if _has_more_items(await request.read(), _MOST_POD_ITEMS):
+            text = f"gpuslice reviews no pod with over {_MOST_POD_ITEMS} fields and list items"
+            return web.Response(status=web.HTTPRequestEntityTooLarge.status_code, text=text)
+        asked = (await _body(request, _Review)).request
+        answer = {"uid": asked.uid, **_review(asked, rules)}
+        return _json(
+            {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
+        )
+
+    return _app(web.post("/mutate", mutate))
+
+
+def _has_more_items(body: bytes, most: int) -> bool:
+    """By the commas outside strings. An item has two strings at most, which bounds the search."""
+    return body.count(b",") > most and (
+        _JSON_STRING.sub(b"", body, count=2 * most).count(b",") > most
+    )
+
+
+def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
+    is_debugged = asked.sub_resource == "ephemeralcontainers"
+    if asked.operation != "CREATE" and not is_debugged:
+        return {"allowed": True}
+    try:
+        pod = msgspec.convert(asked.object, Pod)
+    except msgspec.ValidationError as error:
+        return _denied(f"the pod is malformed: {error}")
+    pod.metadata.namespace = pod.metadata.namespace or asked.namespace
+    try:
+        if is_debugged:
+            before = (asked.old_object or {}).get("spec", {})
+            admission = admit_ephemeral(pod, asked.object.get("spec", {}), before)
+        else:
+            admission = admit(pod, asked.object, rules)
+    except InvalidRequest as error:
+        return _denied(f"pod {pod.full_name}: {error}")
+    answer: dict[str, Any] = {"allowed": True, "warnings": admission.warnings}
+    if admission.patch:
+        # Bytes are encoded as base64, which is what the API server expects here.
+        answer |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(admission.patch)}
+    return answer
+
+
+def _denied(message: str) -> dict[str, Any]:
+    return {"allowed": False, "status": {"code": 400, "message": message}}
+
+
+def extender_app(
+    extender: Extender,
+    is_ready: Callable[[], bool],
+    pace: Callable[[], Awaitable[None]] | None = None,
+    decisions: Decisions | None = None,
+    leads: Callable[[], bool] = lambda: True,
+) -> web.Application:
+    counts = decisions or Decisions()
+
+    def why_not() -> str | None:
+        return _NOT_READY if not is_ready() else None if leads() else NOT_LEADING
+
+    def route(verb: Verb, handler: Handler) -> web.RouteDef:
+        async def timed(request: web.Request) -> web.StreamResponse:
+            with counts.timed(verb):
+                return await handler(request)
+
+        return web.post(f"/{verb}", timed)
+
+    async def filter_nodes(request: web.Request) -> web.Response:
+        asked = await _body(request, _FilterArguments)
+        if pace is not None:
+            await pace()
+        if reason := why_not():
+            counts.refusals[Reason.NOT_READY] += 1
+            return _json({"Error": reason})
+        try:
+            return _json({"NodeNames": extender.filter(asked.pod, asked.node_names)})
+        except InvalidRequest as error:
+            counts.refusals[Reason.INVALID] += 1
+            reason = f"pod {asked.pod.full_name}: {error}"
+        except Refused as refusal:
+            counts.refusals[refusal.reason] += 1
+            reason = str(refusal)
+        # One reason for all, since kube-scheduler lists each different one after a count.
+        reason = f"node(s) refused by gpuslice: {reason.removesuffix('.')}"
+        # It also uses the reason as a format string, which would garble a percent sign.
+        failed = dict.fromkeys(asked.node_names, reason.replace("%", " percent"))
+        return _json({"NodeNames": [], "FailedAndUnresolvableNodes": failed})
+
+    async def prioritize(request: web.Request) -> web.Response:
+        asked = await _body(request, _FilterArguments)
+        try:
+            scores = extender.prioritize(asked.pod, asked.node_names)
+        except (InvalidRequest, Refused):
+            scores = {}
+        return _json([{"Host": name, "Score": score} for name, score in scores.items()])
+
+    async def bind(request: web.Request) -> web.Response:
+        asked = await _body(request, _BindArguments)
+        try:
+            if reason := why_not():
+                raise Refused(Reason.NOT_READY, reason)
+            await extender.bind(asked.pod_uid, asked.node)
+        except (Refused, InvalidRequest) as error:
+            counts.refusals[error.reason if isinstance(error, Refused) else Reason.INVALID] += 1
+            counts.binds[Outcome.REFUSED] += 1
+            return _json({"Error": str(error)})
+        except ApiError as error:
+            counts.binds[Outcome.REJECTED if error.refused else Outcome.UNKNOWN] += 1
+            return _json({"Error": str(error)})
+        counts.binds[Outcome.BOUND] += 1
+        return _json({"Error": ""})
+
+    async def ready(_: web.Request) -> web.Response:
+        return (
+            web.Response(text="ok\n") if is_ready() else web.Response(status=503, text=_NOT_READY)
+        )
+
+    return _app(
+        route(Verb.FILTER, filter_nodes),
+        route(Verb.PRIORITIZE, prioritize),
+        route(Verb.BIND, bind),
+        web.get("/readyz", ready),
+    )
+
+
+def _app(*routes: web.RouteDef) -> web.Application:
+    async def healthy(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    app = web.Application(client_max_size=_MOST_BODY_BYTES)
+    app.add_routes([*routes, web.get("/healthz", healthy)])
+    return app
+
+
+async def _body(request: web.Request, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=shape)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
+        message = f"the body of {request.path} is unusable: {error}"
+        text = msgspec.json.encode({"Error": message}).decode()
+        raise web.HTTPBadRequest(text=text, content_type="application/json") from error
+
+
+def _json(body: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), content_type="application/json")

@@ -1,0 +1,4 @@
+"""The admission webhook, and its certificates.
+
+It imports nothing else of `scheduler`.
+"""

@@ -1,0 +1,211 @@
+"""What the webhook does to a new pod: refuse it, or ready it for our scheduler and agent."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from gpuslice.cluster.foreign.hami import ALLOCATED
+from gpuslice.cluster.holdings import takes_slots
+from gpuslice.cluster.quotas import Quotas
+from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.core.model.requests import PodRequest
+from gpuslice.dialects import kai, native
+from gpuslice.dialects.pods import FOREIGN, pod_request
+from gpuslice.dialects.switches import Switches
+from gpuslice.kube.annotations import ASSIGNMENT, EVICT
+from gpuslice.kube.objects import NodeSelector, Pod, Requirement, SelectorTerm
+
+_MIRROR = "kubernetes.io/config.mirror"
+_REPLACED_SCHEDULERS = ("", "default-scheduler", *(dialect.scheduler for dialect in FOREIGN))
+_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+_NONE_VISIBLE = {"name": _VISIBLE, "value": "void"}
+
+Patch = list[dict[str, Any]]
+
+
+class _Container(msgspec.Struct):
+    name: str
+    env: list[dict[str, Any]] | None = None
+
+
+@dataclass
+class Admission:
+    patch: Patch = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Rules:
+    scheduler_name: str
+    switches: Switches = field(default_factory=Switches)
+    quotas: Quotas = field(default_factory=Quotas)
+    quotas_are_known: Callable[[], bool] = lambda: True
+    runtime_class: str | None = None  # for GPU pods that name none
+
+
+def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
+    """`original` is the same pod with all its fields. Raises InvalidRequest."""
+    annotations = pod.metadata.annotations
+    # Either would count as the record of a pod that has been placed.
+    admission = Admission(_removals(pod, ASSIGNMENT) + _removals(pod, ALLOCATED))
+    admission.patch += _removals(pod, EVICT)
+    # A mirror pod only reports a static pod, which kubelet runs as its file says.
+    if _MIRROR in annotations or rules.switches.left_to(pod):
+        return admission
+    stamped = rules.switches.stamped(pod)
+    request = pod_request(stamped)
+    if not request.requests:
+        return admission
+
+    admission.patch += _stamps(stamped, original.get("metadata", {})) if stamped != pod else []
+    admission.patch += _slots(pod, request, original["spec"])
+    admission.warnings += _warnings(pod, request)
+    granted = {each.container for each in request.requests}
+    for group in ("initContainers", "containers"):
+        _hide_cards(admission, group, original["spec"], granted)
+    if pod.spec.node_name:
+        admission.patch += _pin_by_affinity(pod, original["spec"])
+        admission.warnings.append("nodeName became a node affinity, so that the pod can wait")
+    elif added := rules.switches.tolerations_for(pod):
+        tolerations = [*(original["spec"].get("tolerations") or []), *msgspec.to_builtins(added)]
+        admission.patch.append(_set(tolerations, "spec", "tolerations"))
+    if rules.runtime_class and not original["spec"].get("runtimeClassName"):
+        admission.patch.append(_set(rules.runtime_class, "spec", "runtimeClassName"))
+    named = pod.spec.scheduler_name
+    if pod.spec.node_name or named in _REPLACED_SCHEDULERS:
+        admission.patch.append(_set(rules.scheduler_name, "spec", "schedulerName"))
+    elif named != rules.scheduler_name:
+        if not rules.quotas_are_known():
+            raise InvalidRequest(
+                f"schedulerName is {named}, and gpuslice has not read the GPU quotas yet; try again"
+            )
+        if rules.quotas.limits(pod.namespace):
+            raise InvalidRequest(
+                f"schedulerName is {named}, which would not keep to the GPU quota of namespace "
+                f"{pod.namespace}; remove schedulerName to let gpuslice place it"
+            )
+        admission.warnings.append(
+            f"{named} does not know which cards have room, so the pod may wait on its node or "
+            "never be placed; remove schedulerName to let gpuslice place it"
+        )
+    return admission
+
+
+def admit_ephemeral(pod: Pod, spec: dict[str, Any], before: dict[str, Any]) -> Admission:
+    """For `kubectl debug`. `spec` has all the pod's fields, and `before` those that it had."""
+    admission = Admission()
+    if takes_slots(pod):
+        fixed = {each.name for each in _containers(before, "ephemeralContainers")}
+        _hide_cards(admission, "ephemeralContainers", spec, set(), fixed)
+    return admission
+
+
+def _hide_cards(
+    admission: Admission,
+    group: str,
+    spec: dict[str, Any],
+    granted: Set[str],
+    fixed: Set[str] = frozenset(),
+) -> None:
+    """NVIDIA's runtime gives a container the cards that this variable names, and CUDA's images set
+    it to `all`. `env` outranks the image, `envFrom` and the agent's answer."""
+    for at, container in enumerate(_containers(spec, group)):
+        name, given = container.name, container.env or []
+        own = [each for each in given if each.get("name") == _VISIBLE]
+        wanted = [] if name in granted else [_NONE_VISIBLE]
+        if own == wanted or name in fixed:
+            continue
+        others = [each for each in given if each not in own]
+        admission.patch.append(_set(others + wanted, "spec", group, str(at), "env"))
+        if own:
+            admission.warnings.append(
+                f"container {name}: {_VISIBLE} is dropped; it gets only the cards that it asks for"
+            )
+
+
+def _containers(spec: dict[str, Any], group: str) -> list[_Container]:
+    try:
+        return msgspec.convert(spec.get(group) or [], list[_Container])
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"its {group} are malformed: {error}") from error
+
+
+def _removals(pod: Pod, key: str) -> Patch:
+    return [_remove("metadata", "annotations", key)] if key in pod.metadata.annotations else []
+
+
+def _stamps(stamped: Pod, metadata: dict[str, Any]) -> Patch:
+    before = metadata.get("annotations") or {}
+    added = {key: text for key, text in stamped.metadata.annotations.items() if key not in before}
+    if not before:
+        return [_set(added, "metadata", "annotations")]
+    return [_set(text, "metadata", "annotations", key) for key, text in added.items()]
+
+
+def _slots(pod: Pod, request: PodRequest, spec: dict[str, Any]) -> Patch:
+    """kubelet calls the agent only for containers with this limit."""
+    cards = {each.container: str(each.cards) for each in request.requests}
+    groups = {"initContainers": pod.spec.init_containers, "containers": pod.spec.containers}
+    patch = []
+    for group, containers in groups.items():
+        for at, container in enumerate(containers):
+            if container.name in cards and native.GPU not in container.resources.limits:
+                slots = {native.GPU: cards[container.name]}
+                resources = {
+                    **(spec[group][at].get("resources") or {}),
+                    "limits": container.resources.limits | slots,
+                    "requests": container.resources.requests | slots,
+                }
+                patch.append(_set(resources, "spec", group, str(at), "resources"))
+    return patch
+
+
+def _pin_by_affinity(pod: Pod, spec: dict[str, Any]) -> Patch:
+    """With nodeName, kubelet fails a pod that the node has no slot or no agent for, and a
+    Deployment replaces it without end. Pinned by affinity, it waits in the queue with a reason."""
+    this_node = Requirement("metadata.name", "In", [pod.spec.node_name])
+    required = pod.spec.affinity.node_affinity.required
+    terms = [
+        SelectorTerm(term.match_expressions, [*term.match_fields, this_node])
+        for term in (required.node_selector_terms if required else [SelectorTerm()])
+    ]
+    affinity = dict(spec.get("affinity") or {})
+    affinity["nodeAffinity"] = {
+        **(affinity.get("nodeAffinity") or {}),
+        "requiredDuringSchedulingIgnoredDuringExecution": msgspec.to_builtins(NodeSelector(terms)),
+    }
+    # nodeName ignores NoSchedule taints and cordons, and so must its stand-in.
+    tolerations = [*(spec.get("tolerations") or []), {"operator": "Exists", "effect": "NoSchedule"}]
+    return [
+        _remove("spec", "nodeName"),
+        _set(affinity, "spec", "affinity"),
+        _set(tolerations, "spec", "tolerations"),
+    ]
+
+
+def _warnings(pod: Pod, request: PodRequest) -> list[str]:
+    containers = {container.name: container for container, _ in pod.containers()}
+    warnings = []
+    if pod.spec.scheduler_name == kai.DIALECT.scheduler:
+        warnings.append("gpuslice places this pod, so KAI's queues and pod groups do not apply")
+    for each in request.requests:
+        container = containers[each.container]
+        found = each.warnings()
+        if container.security_context.privileged:
+            found.append("it is privileged, so it can see every card of the node, not only its own")
+        warnings += [f"container {container.name}: {warning}" for warning in found]
+    return warnings
+
+
+def _pointer(keys: tuple[str, ...]) -> str:
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
+
+
+def _set(value: object, *keys: str) -> dict[str, Any]:
+    return {"op": "add", "path": _pointer(keys), "value": value}
+
+
+def _remove(*keys: str) -> dict[str, Any]:
+    return {"op": "remove", "path": _pointer(keys)}

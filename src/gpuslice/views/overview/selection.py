@@ -1,0 +1,44 @@
+"""Narrowing an overview."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gpuslice.views.overview.report import Overview, TenantView
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """A card's own figures stay those of all its tenants."""
+
+    nodes: Collection[str] = ()
+    namespace: str | None = None
+    oversized: bool = False
+
+    def of(self, overview: Overview) -> Overview:
+        cards = [card for card in overview.cards if not self.nodes or card.node in self.nodes]
+        missing = sorted(set(self.nodes) - {card.node for card in cards})
+        if self.namespace is not None or self.oversized:
+            cards = [
+                replace(card, tenants=kept)
+                for card in cards
+                if (kept := list(filter(self._has, card.tenants)))
+            ]
+        waiting = [each for each in overview.waiting if self.namespace in (None, each.namespace)]
+        notes = [f"No node named {name} has cards." for name in missing]
+        if overview.cards and not (cards or missing):
+            where = "" if self.namespace is None else f" in the namespace {self.namespace}"
+            notes.append(
+                f"No tenant{where} {'could be smaller' if self.oversized else 'has a card'}."
+            )
+        return replace(
+            overview,
+            cards=cards,
+            waiting=[] if self.oversized else waiting,
+            notes=overview.notes + notes,
+        )
+
+    def _has(self, tenant: TenantView) -> bool:
+        small_enough = self.oversized and tenant.suggested_mib is None
+        return self.namespace in (None, tenant.namespace) and not small_enough

@@ -1,0 +1,138 @@
+"""Where a view gets its facts: files, the kubeconfig's cluster, or this machine."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Protocol
+
+from gpuslice.core.model.errors import InputError
+from gpuslice.hardware.driver import nvml
+from gpuslice.kube.annotations import AGENT_LEASE_LABEL
+from gpuslice.kube.api import Api
+from gpuslice.kube.objects import Lease, moment
+from gpuslice.local.machine import survey
+from gpuslice.local.state import State
+from gpuslice.local.unlimited import unlimited_processes
+from gpuslice.local.usage import MachineMeter
+from gpuslice.offline.cluster import Cluster, read_cluster
+from gpuslice.views.overview.live import LiveCluster
+from gpuslice.views.overview.snapshot import Sight
+
+_SAMPLE_SECONDS = 1.1  # the driver samples a busy card at least every second
+
+
+class Source(Protocol):
+    async def look(self) -> Sight:
+        """Raises InputError."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The files if there are any, else the machine of that state folder, else the cluster."""
+
+    files: Sequence[Path] = ()
+    state_folder: Path | None = None
+    agent_namespace: str = "gpuslice"
+
+
+@asynccontextmanager
+async def open_source(origin: Origin) -> AsyncIterator[Source]:
+    if origin.files:
+        yield _Files(origin.files, origin.agent_namespace)
+    elif origin.state_folder is not None:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(nvml.session())
+            except InputError as error:
+                raise InputError(f"{error}. To work from a file, give --cluster FILE") from error
+            yield _Machine(State(origin.state_folder))
+    else:
+        api = Api.connect()
+        try:
+            live = LiveCluster(api, origin.agent_namespace)
+            async with live.followed():
+                yield live
+        finally:
+            await api.close()
+
+
+class _Files:
+    """They are read again when one of them changes."""
+
+    def __init__(self, paths: Sequence[Path], agent_namespace: str) -> None:
+        self._paths = paths
+        self._namespace = agent_namespace
+        self._last: tuple[list[object], Sight] | None = None
+
+    async def look(self) -> Sight:
+        stamps = [_stamp(path) for path in self._paths]
+        if self._last is None or self._last[0] != stamps:
+            self._last = stamps, await asyncio.to_thread(self._read)
+        return self._last[1]
+
+    def _read(self) -> Sight:
+        cluster = read_cluster(self._paths, for_view=True)
+        saved_at = _saved_at(cluster.leases)
+        sight = Sight(", ".join(path.name for path in self._paths), cluster, saved_at)
+        agents = [
+            lease
+            for lease in cluster.leases
+            if AGENT_LEASE_LABEL in lease.metadata.labels
+            and lease.metadata.namespace == self._namespace
+        ]
+        if agents and saved_at:
+            sight.hear((lease, lease.age_seconds(saved_at)) for lease in agents)
+        elif cluster.kubelets:
+            sight.notes.append(
+                f"Usage is not known, since the file has no agent's Lease in the namespace "
+                f"{self._namespace}. Save `kubectl get nodes,pods,leases,quota -A -o json`."
+            )
+        return sight
+
+
+def _saved_at(leases: Sequence[Lease]) -> datetime | None:
+    """By most kubelets' clocks, since any one node's may be wrong."""
+    renewals = [(e.metadata.namespace, at) for e in leases if (at := moment(e.spec.renew_time))]
+    if of_kubelets := sorted(at for namespace, at in renewals if namespace == "kube-node-lease"):
+        return of_kubelets[len(of_kubelets) // 2]
+    return max((at for _, at in renewals), default=None)
+
+
+def _stamp(path: Path) -> object:
+    """None for a pipe, which can be read only once."""
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+class _Machine:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._meter = MachineMeter(state)
+        self._looked = False
+
+    async def look(self) -> Sight:
+        sight = self._look()
+        if not self._looked and any(each.grants for each in sight.cluster.bookings.values()):
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            sight = self._look()
+        self._looked = True
+        return sight
+
+    def _look(self) -> Sight:
+        with self._state.locked():
+            runs = self._state.runs()
+            node, bookings = survey(runs)
+        readings = nvml.read_cards()
+        return Sight(
+            node.name,
+            Cluster({node.name: node}, bookings),
+            datetime.now(UTC),
+            usage={node.name: self._meter.measure(runs, readings)},
+            unlimited=unlimited_processes(self._state, runs, readings),
+            queue=[run for run in runs if not run.record.grants],
+        )

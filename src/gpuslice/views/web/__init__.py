@@ -1,0 +1,4 @@
+"""The read-only web page.
+
+Of `views` it may import `overview`.
+"""

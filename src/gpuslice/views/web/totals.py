@@ -1,0 +1,87 @@
+"""The figures at the top of the page, and what counts as a problem."""
+
+import enum
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gpuslice.views.overview.report import CardView, Overview, TenantState, TenantView
+
+
+class Problem(enum.StrEnum):
+    """The worst first."""
+
+    OVERSOLD = "oversold"
+    UNHEALTHY = "unhealthy"
+    AGENT_SILENT = "agent silent"
+    OVER_LIMIT = "over limit"
+    TRESPASSING = "trespassing"
+    LINGERING = "lingering"
+    CORDONED = "cordoned"
+
+
+class Sum(Struct):
+    known_mib: int | None  # None if nothing is known of any card
+    unknown_cards: int
+
+
+class Totals(Struct, kw_only=True):
+    nodes: int
+    cards: int
+    bookable: Sum
+    booked: Sum
+    used: Sum
+    in_doubt: bool  # something may be booked that no card shows
+    waiting: int
+    longest_wait_seconds: int | None
+    troubled_cards: int
+    problems: dict[Problem, int]  # how many cards have each
+
+
+def is_over_limit(tenant: TenantView) -> bool:
+    """A trespasser has no limit on this card to be over."""
+    return tenant.over_limit and tenant.state is not TenantState.TRESPASSING
+
+
+def problems_of(card: CardView) -> list[Problem]:
+    states = [tenant.state for tenant in card.tenants]
+    found = (
+        (Problem.OVERSOLD, card.oversold),
+        (Problem.UNHEALTHY, card.fault is not None),
+        (Problem.AGENT_SILENT, card.agent_silent),
+        (Problem.OVER_LIMIT, any(map(is_over_limit, card.tenants))),
+        (Problem.TRESPASSING, TenantState.TRESPASSING in states),
+        (Problem.LINGERING, TenantState.LINGERING in states),
+        (Problem.CORDONED, card.cordoned),
+    )
+    return [problem for problem, present in found if present]
+
+
+def totals_of(overview: Overview, problems: Sequence[Sequence[Problem]]) -> Totals:
+    """`problems` are each card's."""
+    cards = overview.cards
+    counts = Counter(problem for of_card in problems for problem in of_card)
+    waits = [each.seconds for each in overview.waiting if each.seconds is not None]
+    booked = _sum([card.booked_mib for card in cards])
+    booked.unknown_cards += sum(
+        card.booked_mib is not None and any(tenant.booked_mib is None for tenant in card.tenants)
+        for card in cards
+    )
+    return Totals(
+        nodes=len({card.node for card in cards}),
+        cards=len(cards),
+        bookable=_sum([card.bookable_mib for card in cards]),
+        booked=booked,
+        used=_sum([card.used_mib for card in cards]),
+        in_doubt=overview.in_doubt,
+        waiting=len(overview.waiting),
+        longest_wait_seconds=max(waits, default=None),
+        troubled_cards=sum(map(bool, problems)),
+        problems={problem: counts[problem] for problem in Problem if problem in counts},
+    )
+
+
+def _sum(sizes: list[int | None]) -> Sum:
+    known = [size for size in sizes if size is not None]
+    return Sum(sum(known) if known or not sizes else None, len(sizes) - len(known))

@@ -1,0 +1,134 @@
+"""The limiter's files, as a container runtime finds them."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.injection import ByVariable
+from gpuslice.agent.grants.records import Record, RecordStore
+from gpuslice.core.model.grants import Grant
+from gpuslice.files import bounded_file
+from gpuslice.files.stored import NewerFormat
+from gpuslice.limiter import readings
+from tests.builders import cards
+
+(CARD,) = cards(8000)
+GRANT = Grant(container="main", uuid=CARD.uuid, index=0, memory_mib=1000)
+RECORD = Record(uid="u", pod="default/p", grants=(GRANT,))
+
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount")
+
+
+class Disk:
+    def __init__(self, folder):
+        self.state = folder / "state"
+        self.store = RecordStore(self.state)
+        self.files = self.store.files("u", "main")
+        self.handovers = Handovers(self.state, folder / "kubelet", self.store, ByVariable())
+        self.sources = [
+            Path(each.host_path) for each in self.handovers.describe(RECORD, "main", {}).mounts
+        ]
+
+    def prepare(self):
+        self.handovers.prepare(RECORD)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    made = Disk(tmp_path)
+    yield made
+    made.store.remove("u")
+    assert str(tmp_path) not in Path("/proc/self/mounts").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("limits", b"gpuslice-limits 3\nnew\n"), ("readings", b"\2" + bytes(9))]
+)
+def test_a_newer_limiter_file_is_refused_and_left_untouched(disk, name, content):
+    disk.prepare()
+    path = getattr(disk.files, name)
+    path.write_bytes(content)
+    with pytest.raises(NewerFormat, match="upgrade gpuslice"):
+        disk.prepare()
+    if name == "readings":
+        with pytest.raises(NewerFormat):
+            readings.begin_round(path)
+    assert path.read_bytes() == content
+
+
+def test_whichever_file_a_wipe_has_reached_a_runtime_cannot_put_a_folder_in_its_place(disk):
+    for source in disk.sources:
+        disk.prepare()
+        assert all(each.is_file() for each in disk.sources)
+        bounded_file.release(source.resolve())
+        source.resolve().unlink()
+        with pytest.raises(FileExistsError):
+            source.mkdir(parents=True, exist_ok=True)
+
+
+def test_a_pod_that_an_earlier_release_admitted_finds_all_that_it_was_promised(disk):
+    promised = [disk.state / "libgpuslice.so", disk.state / "ld.so.preload"]
+    promised += [disk.state / f"pods/u/main.{kind}" for kind in ("limits", "usage", "readings")]
+    for path in promised:  # as a runtime does with those that are missing
+        path.mkdir(parents=True)
+    disk.prepare()
+    assert all(path.is_file() for path in promised)
+    assert (disk.state / "pods/u/witness").is_char_device()
+
+
+@as_root
+def test_a_usage_file_cannot_fill_the_disk_also_after_a_reboot(disk):
+    for _ in range(2):
+        disk.prepare()
+        disk.files.usage.write_bytes(b"1" * (2 << 20))
+        disk.files.usage.chmod(0o600)  # as root in a container may
+        disk.prepare()
+        assert disk.files.usage.stat().st_size == 2 << 20
+        with pytest.raises(OSError, match="No space left"):
+            disk.files.usage.write_bytes(b"1" * (3 << 20))
+        bounded_file.release(disk.files.usage)
+
+
+def test_a_usage_file_that_a_running_container_has_is_not_covered(disk):
+    disk.store.save(RECORD)
+    disk.files.usage.write_bytes(b"in use")
+    disk.files.usage.chmod(0o666)
+    disk.prepare()
+    assert disk.files.usage.read_bytes() == b"in use"
+
+
+@as_root
+def test_a_mount_that_outlives_a_wipe_and_its_pod_is_removed(disk):
+    disk.prepare()
+    shutil.rmtree(disk.state, ignore_errors=True)
+    disk.store.remove_others({"u"})
+    assert disk.files.usage.exists()
+    disk.store.remove_others(set())
+    assert not list(disk.store.folder.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["var_lib_t", "container_var_lib_t", "tmpfs_t"])
+def test_under_selinux_every_mounted_file_is_labelled_for_containers(disk, monkeypatch, kind):
+    """A stand-in, in which no file takes its folder's label."""
+    labels, unset = {}, f"system_u:object_r:{kind}:s0\0".encode()
+    monkeypatch.setattr("os.getxattr", lambda path, _: labels.get(path.resolve(), unset))
+    monkeypatch.setattr("os.setxattr", lambda path, _, new: labels.update({path.resolve(): new}))
+    disk.prepare()
+    found = {labels.get(source.resolve()) for source in disk.sources}
+    assert found == {b"system_u:object_r:container_file_t:s0"}
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.EACCES, errno.EOPNOTSUPP])
+def test_a_label_that_is_refused_is_told_and_stops_nothing(disk, monkeypatch, caplog, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("os.getxattr", lambda *_: b"system_u:object_r:local_t:s0")
+    monkeypatch.setattr("os.setxattr", refuse)
+    disk.prepare()
+    assert all(source.is_file() for source in disk.sources)
+    assert os.strerror(code) in caplog.text

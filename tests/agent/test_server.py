@@ -1,0 +1,68 @@
+"""The device plugin's server, through a restart of kubelet."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+import grpc
+
+from gpuslice.agent.device_plugin import server
+from gpuslice.agent.device_plugin.kubelet import Kubelet
+from gpuslice.agent.device_plugin.server import Plugin
+
+
+def test_a_socket_that_kubelet_deletes_during_registration_is_served_again():
+    """kubelet then waits for that socket, and fails the pods that it admits again meanwhile."""
+
+    class Restarting(Kubelet):
+        calls = 0
+
+        async def register(self, registration):
+            self.calls += 1
+            socket = self.plugin_folder / registration.socket_name
+            if self.calls == 1:
+                socket.unlink()
+            else:
+                served.set_result(socket.exists())
+            await asyncio.Event().wait()
+
+    async def restart(kubelet):
+        nonlocal served
+        served = asyncio.Future()
+        running = asyncio.create_task(Plugin(kubelet, "a.b/c", "c.sock", None).run())
+        try:
+            return await asyncio.wait_for(served, 20)
+        finally:
+            running.cancel()
+
+    served = None
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket
+        kubelet = Restarting(Path(folder))
+        kubelet.plugin_folder.mkdir()
+        assert asyncio.run(restart(kubelet))
+
+
+def test_the_socket_is_watched_closely_again_once_kubelet_stops_listening(monkeypatch):
+    monkeypatch.setattr(server, "_HEARD_POLL_SECONDS", 3600)
+
+    class Noting(Kubelet):
+        async def register(self, registration):
+            registered.put_nowait(self.plugin_folder / registration.socket_name)
+
+    async def restart(kubelet):
+        running = asyncio.create_task(Plugin(kubelet, "a.b/c", "c.sock", None).run())
+        try:
+            socket = await registered.get()
+            async with grpc.aio.insecure_channel(f"unix://{socket}") as channel:
+                await channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b"").read()
+                await asyncio.sleep(0.3)  # into the long pause
+            socket.unlink()
+            return (await asyncio.wait_for(registered.get(), 20)).exists()
+        finally:
+            running.cancel()
+
+    registered = asyncio.Queue()
+    with tempfile.TemporaryDirectory() as folder:
+        kubelet = Noting(Path(folder))
+        kubelet.plugin_folder.mkdir()
+        assert asyncio.run(restart(kubelet))

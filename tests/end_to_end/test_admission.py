@@ -1,0 +1,104 @@
+"""The webhook and the admission policy, through the real API server."""
+
+import json
+
+import pytest
+
+from testbed.host import wait_for
+from tests.builders import asking, container, manifest
+from tests.end_to_end.api import ASSIGNMENT, PODS
+
+L40S = {"gpuslice.io/models": "L40S"}
+
+
+def shrunk(assignment):
+    return json.dumps({**assignment, "grants": [{**assignment["grants"][0], "memory_mib": 1}]})
+
+
+def restart_gpuslice(kube):
+    for part in (kube.deployment.scheduler, *map(kube.deployment.agent, ("n1", "n2"))):
+        part.stop()
+    kube.deployment.ensure_running()
+
+
+@pytest.mark.parametrize(
+    ("pod", "words"),
+    [
+        (manifest("p", container(memory="8000")), "write 8000Mi"),
+        (manifest("p", container(), annotations={"gpuslice.io/memory": "8Gi"}), "resources.limits"),
+    ],
+)
+def test_a_mistaken_request_is_refused_at_creation(kube, pod, words):
+    reply = kube.try_create(pod)
+    assert reply.status_code == 400
+    assert words in reply.json()["message"]
+
+
+def test_a_privileged_share_gets_a_warning(kube):
+    """NVIDIA plugin 336."""
+    privileged = container(memory=1000, fields={"securityContext": {"privileged": True}})
+    reply = kube.http.post(PODS, params={"dryRun": "All"}, json=manifest("p", privileged))
+    assert reply.status_code == 201
+    assert "can see every card" in reply.headers["Warning"]
+
+
+def test_with_the_webhook_down_only_gpu_pods_are_refused(kube):
+    """HAMi 653."""
+    kube.deployment.scheduler.stop()
+    for gpu in (manifest("gpu", 1000), manifest("gpu", asking({"nvidia.com/gpu": 1}))):
+        refused = kube.try_create(gpu)
+        assert refused.is_error
+        assert "pods.gpuslice.io" in refused.text
+    plain = asking({"nvidia.com/gpu": 0}, command=["echo", '{"cards": []}'])
+    kube.create(manifest("plain", plain, restartPolicy="Never"))
+    assert kube.limits_seen("plain") == []
+
+
+def test_tenants_cannot_write_an_assignment(kube):
+    kube.create(manifest("holder", 40000, annotations=L40S))
+    kube.report("holder")
+    real = kube.assignment("holder")
+    kube.create(manifest("forger", 30000, annotations={**L40S, ASSIGNMENT: json.dumps(real)}))
+    kube.event("forger", "wants 30000 MiB")
+    assert kube.assignment("forger") is None
+
+    kube.deployment.scheduler.stop()
+    attempts = [
+        kube.annotate("holder", shrunk(real)),
+        kube.annotate("holder", None),
+        kube.annotate("holder", shrunk(real), "/status"),
+        kube.annotate("forger", json.dumps(real)),
+        kube.bind("forger", "n2", {ASSIGNMENT: json.dumps(real)}),
+    ]
+    assert [(r.status_code, "only gpuslice may" in r.text) for r in attempts] == [(403, True)] * 5
+
+    restart_gpuslice(kube)
+    kube.create(manifest("later", 20000, annotations=L40S))
+    assert "5459 MiB" in kube.event("later", "wants 20000 MiB")
+    assert kube.phases() == {"holder": "Running", "forger": "Pending", "later": "Pending"}
+
+
+def test_an_edit_gains_nothing_even_without_the_admission_policy(kube):
+    kube.create(manifest("holder", 40000, annotations=L40S))
+    kube.report("holder")
+    real = kube.assignment("holder")
+    kube.cluster.kubectl("delete", "validatingadmissionpolicybinding", "gpuslice-assignments")
+    try:
+        kube.deployment.scheduler.stop()
+        kube.deployment.agent("n2").stop()
+        wait_for(lambda: kube.annotate("holder", shrunk(real)).is_success, "the policy to lapse")
+        kube.deployment.ensure_running()
+        wait_for(lambda: kube.assignment("holder") == real, "the agent to undo the edit")
+
+        for name, asked, claimed in (("greedy", 1000, 5000), ("intruder", 30000, 30000)):
+            kube.create(manifest(name, asked, schedulerName="other"))
+            grants = [{**real["grants"][0], "memory_mib": claimed}]
+            forged = {**real, "uid": kube.pod(name)["metadata"]["uid"], "grants": grants}
+            assert kube.bind(name, "n2", {ASSIGNMENT: json.dumps(forged)}).is_success
+        assert kube.limits_seen("greedy") == [1000]
+        kube.event("intruder", "starts when there is room")
+        restart_gpuslice(kube)
+        assert kube.assignment("intruder")["waiting"] is True
+        assert kube.phases()["intruder"] == "Pending"
+    finally:
+        kube.deployment.install()

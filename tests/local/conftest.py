@@ -1,0 +1,59 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpuslice.views.demo
+from tests.conftest import GPUSLICE
+
+TENANT = [sys.executable, "-S", str(Path(gpuslice.views.demo.__file__).with_name("tenant.py"))]
+
+
+class Machine:
+    def __init__(self, folder):
+        self.folder = folder
+        self.file = folder / "machine.yaml"
+        self.started = []
+        self.has(4096)
+
+    def has(self, *sizes):
+        cards = [
+            {"model": "Tesla T4", "memory": size and f"{size}Mi", "numa": at}
+            for at, size in enumerate(sizes)
+        ]
+        self.file.write_text(json.dumps({"nodes": [{"name": "m", "cards": cards}]}))
+
+    def arguments(self, flags, *command):
+        return ["run", "--simulate", self.file, *flags.split(), "--", *command]
+
+    def start(self, flags, *command, **options):
+        return self.spawn(*self.arguments(flags, *command), **options)
+
+    def spawn(self, *arguments, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.started.append(
+            subprocess.Popen([*GPUSLICE, *arguments], text=True, bufsize=1, **pipes, **options)
+        )
+        return self.started[-1]
+
+    def has_room(self, memory):
+        status = self.start(f"--memory {memory}", "true").wait()
+        assert status in (0, 75)
+        return status == 0
+
+
+def ask(tenant, mib=0):
+    print(mib, file=tenant.stdin)
+    return json.loads(tenant.stdout.readline() or tenant.stderr.read())
+
+
+@pytest.fixture
+def machine(tmp_path):
+    made = Machine(tmp_path)
+    yield made
+    for process in made.started:
+        process.terminate()
+        process.stdin.close()
+        process.wait()

@@ -1,0 +1,276 @@
+"""The whole scheduler over HTTP, against a local stand-in for the API server."""
+
+import asyncio
+import json
+import ssl
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+
+import httpx2 as httpx
+import msgspec
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from lightkube.config.client_adapter import BearerTokenFileAuth
+
+from gpuslice.core.placer import Placer
+from gpuslice.core.placing.policies import BestFit
+from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.objects import Lease, LeaseSpec, Metadata
+from gpuslice.kube.transport import pooled
+from gpuslice.scheduler import reservations, watches
+from gpuslice.scheduler.frontends import nomination_writer
+from gpuslice.scheduler.frontends.nominator import LEAD
+from tests.builders import container, kube_node, node, pod
+from tests.dialects.others import by_hami, hami, typed
+from tests.scheduler.harness import Scheduler, bound
+
+MACHINE = node(80000)
+
+
+class Server:
+    """Each pod is a page of its own."""
+
+    def __init__(self, pods):
+        machine = kube_node(MACHINE)
+        machine.status.allocatable = {"gpuslice.io/gpu": "32"}
+        lease = Lease(Metadata(name="a"), LeaseSpec("a", 3600, datetime.now(UTC).isoformat()))
+        self.lists = {"nodes": [machine], "pods": pods, "leases": [lease], "resourcequotas": []}
+        self.events = asyncio.Queue()
+        self.watches = 0
+        self.writes = []
+        self.status = {}
+        self.before_page = None
+        self.answering = asyncio.Event()
+        self.answering.set()
+
+    async def answer(self, request):
+        kind = request.path.rpartition("/")[2]
+        if request.method != "GET":
+            self.writes.append((kind, await request.json()))
+            await self.answering.wait()
+            return web.json_response({}, status=self.status.get(kind, 200))
+        if "watch" in request.query:
+            self.watches += kind == "pods"
+            event = await (self.events if kind == "pods" else asyncio.Queue()).get()
+            return web.Response(body=msgspec.json.encode(event) + b"\n")
+        at, items = int(request.query.get("continue", 0)), self.lists[kind]
+        if self.before_page and kind == "pods":
+            self.before_page(at)
+        metadata = {"continue": str(at + 1) if at + 1 < len(items) else ""}
+        return web.Response(
+            body=msgspec.json.encode({"metadata": metadata, "items": items[at:][:1]})
+        )
+
+    async def list_again(self):
+        await until(lambda: self.watches)
+        self.watches = 0
+        self.events.put_nowait({"type": "ERROR", "object": {"code": 410}})
+        await until(lambda: self.watches)
+
+    def written(self, kind):
+        return [body for each, body in self.writes if each == kind]
+
+
+async def until(check):
+    async with asyncio.timeout(30):
+        while not check():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+@asynccontextmanager
+async def connected(answer, auth=None):
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", answer)
+    async with TestServer(app) as server:
+        url = str(server.make_url(""))
+        transport = pooled(url, ssl.create_default_context())
+        assert transport is not None
+        async with httpx.AsyncClient(base_url=url, transport=transport, auth=auth) as client:
+            yield Api(client, transport)
+
+
+@asynccontextmanager
+async def running(pods):
+    server = Server(pods)
+    async with connected(server.answer) as api:
+        scheduler = watches.Scheduler(api, "gpuslice", BestFit(), "gpuslice")
+        task = asyncio.create_task(scheduler.run())
+        await until(scheduler.is_ready)
+        yield server, scheduler
+        assert not task.done()
+        task.cancel()
+
+
+@pytest.fixture(autouse=True)
+def _no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def placed(name, mib):
+    made = Scheduler(MACHINE).run(pod(name, mib))
+    made.metadata.resource_version = "1"
+    return made
+
+
+def booked(scheduler):
+    return scheduler.books.ledger.state("a").cards[0].booked.memory_mib
+
+
+def test_running_gpu_pods_are_relearned_from_the_first_list_alone(monkeypatch):
+    learned = []
+    first, later = [placed("p", 1000), placed("q", 2000)], placed("later", 5000)
+    finished = placed("finished", 3000)
+    finished.status.phase = "Succeeded"
+    others = [finished, pod("unbound", 4000), bound(pod("plain", container()), "a")]
+    monkeypatch.setattr(Placer, "learn", lambda _, each: learned.append(each))
+
+    async def check():
+        async with running([*first, *others]) as (server, _):
+            server.lists["pods"].append(later)
+            await server.list_again()
+
+    asyncio.run(check())
+    assert sorted(each.requests[0].memory_mib for each in learned) == [1000, 2000]
+
+
+def test_a_new_list_reads_only_what_has_changed_and_finds_what_has_gone(monkeypatch):
+    same, ends, goes = placed("same", 1000), placed("ends", 2000), placed("goes", 4000)
+    new, read, holding = placed("new", 8000), [], reservations.holding
+    monkeypatch.setattr(reservations, "FORCED_DELETE_SECONDS", 0)
+
+    async def check():
+        async with running([same, ends, goes]) as (server, scheduler):
+            assert booked(scheduler) == 7000
+            monkeypatch.setattr(
+                reservations, "holding", lambda each: read.append(each) or holding(each)
+            )
+            ends.status.phase, ends.metadata.resource_version = "Succeeded", "2"
+            server.lists["pods"] = [same, ends, new]
+            await server.list_again()
+            await until(lambda: booked(scheduler) == 9000)
+
+    asyncio.run(check())
+    assert [each.name for each in read] == ["new", "ends"]  # room is freed last
+
+
+def test_a_list_that_breaks_off_frees_nothing_and_leaves_no_ghost():
+    kept = [placed("p", 1000), placed("q", 2000)]
+    ghost = typed(by_hami(hami("ghost", 4000), f"{MACHINE.cards[0].uuid},NVIDIA,4000,0:;"))
+
+    async def check():
+        async with running(list(kept)) as (server, scheduler):
+            seen = []
+
+            def break_off(at):
+                seen.append(booked(scheduler))
+                if at == 1 and server.lists["pods"][0] is ghost:
+                    server.lists["pods"] = kept
+                    raise web.HTTPGone
+
+            server.lists["pods"], server.before_page = [ghost, *kept], break_off
+            await server.list_again()
+            assert (seen, booked(scheduler)) == ([3000] * 4, 3000)
+
+    asyncio.run(check())
+
+
+@pytest.mark.parametrize("status", [200, 403, 409, 500])
+def test_pods_are_bound_whatever_becomes_of_their_nominations(status, caplog):
+    queue = [pod(f"p{n}", 100) for n in range(LEAD + 8)]
+    for each in queue:
+        each.metadata.resource_version = "7"
+
+    async def check():
+        async with running(queue) as (server, scheduler):
+            server.status["status"] = status
+            for each in queue:
+                assert scheduler.extender.filter(each, ["a"]) == ["a"]
+                await until(lambda: server.written("status"))
+                await scheduler.extender.bind(each.metadata.uid, "a")
+            assert (len(server.written("binding")), booked(scheduler)) == (len(queue), 2400)
+            return server.written("status")[0]
+
+    first = asyncio.run(check())
+    assert first == {"metadata": {"resourceVersion": "7"}, "status": {"nominatedNodeName": "a"}}
+    if status != 500:
+        assert caplog.text.count("cannot nominate") == (status == 403)
+
+
+def test_filter_waits_for_the_next_nominations_but_not_for_ever(monkeypatch):
+    queue = [pod(f"p{n}", 100) for n in range(LEAD + 8)]
+
+    async def check():
+        async with running(queue) as (server, scheduler):
+            server.answering.clear()
+            scheduler.extender.filter(queue[0], ["a"])
+            await until(lambda: server.written("status"))
+            await scheduler.nominations.pace()
+            monkeypatch.setattr(nomination_writer, "_MOST_PACE_SECONDS", 3600)
+            paced = asyncio.create_task(scheduler.nominations.pace())
+            await asyncio.sleep(0)
+            assert not paced.done()
+            server.answering.set()
+            await paced
+
+    asyncio.run(check())
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"HTTP/1.1 201 OK\r\nContent-Length: 9\r\n\r\n{", b"?\r\n\r\n"]
+)
+@pytest.mark.parametrize("first_call", [True, False])
+def test_a_write_whose_answer_is_cut_off_is_unsure_and_is_not_sent_again(sent, first_call):
+    bodies = []
+
+    async def cut_off(request):
+        if request.path == "/earlier":
+            return web.Response()
+        bodies.append(json.loads(await request.read()))
+        request.transport.write(sent)
+        request.transport.close()
+        return web.Response()
+
+    async def check():
+        async with connected(cut_off) as api:
+            if not first_call:
+                await api.create("/earlier", {})
+            with pytest.raises(ApiError, match="no answer from the API server") as caught:
+                await api.create("/binding", {"n": 1})
+            assert not caught.value.refused
+
+    asyncio.run(check())
+    assert bodies == [{"n": 1}]
+
+
+def test_writes_go_past_httpx_until_their_token_is_turned_down(tmp_path):
+    (token := tmp_path / "token").write_text("old")
+    written, flows = [], []
+
+    class Counted(BearerTokenFileAuth):
+        def auth_flow(self, request):
+            flows.append(json.loads(request.content)["n"])
+            return super().auth_flow(request)
+
+    async def answer(request):
+        if request.headers["Authorization"] != f"Bearer {token.read_text()}":
+            return web.Response(status=401)
+        assert request.content_type == "application/merge-patch+json"
+        written.append((await request.json())["n"])
+        return web.json_response({"message": "too late"}, status=409 if written[-1] == 4 else 200)
+
+    async def check():
+        async with connected(answer, Counted(str(token))) as api:
+            for number, current in enumerate(["old", "old", "new", "new"]):
+                token.write_text(current)
+                await api.patch("/pod", {"n": number})
+            with pytest.raises(ApiError, match="answered 409: too late"):
+                await api.patch("/pod", {"n": 4})
+
+    asyncio.run(check())
+    assert (written, flows) == ([0, 1, 2, 3, 4], [0, 2])
+
+
+def test_a_proxy_is_not_bypassed(monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://proxy.invalid")
+    assert pooled("https://api.invalid:6443", ssl.create_default_context()) is None
