@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByVariable
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.core.model.grants import Grant
@@ -28,13 +28,13 @@ class Disk:
         self.state = folder / "state"
         self.store = RecordStore(self.state)
         self.files = self.store.files("u", "main")
-        self.handovers = Handovers(self.state, folder / "kubelet", self.store, ByVariable())
+        self.containers = Containers(self.state, folder / "kubelet", self.store, ByVariable())
         self.sources = [
-            Path(each.host_path) for each in self.handovers.describe(RECORD, "main", {}).mounts
+            Path(each.host_path) for each in self.containers.describe(RECORD, "main", {}).mounts
         ]
 
     def prepare(self):
-        self.handovers.prepare(RECORD)
+        self.containers.prepare(RECORD)
 
 
 @pytest.fixture
@@ -71,12 +71,12 @@ def test_whichever_file_a_wipe_has_reached_a_runtime_cannot_put_a_folder_in_its_
 
 
 def test_a_pod_that_an_earlier_release_admitted_finds_all_that_it_was_promised(disk):
-    promised = [disk.state / "libgpuslice.so", disk.state / "ld.so.preload"]
-    promised += [disk.state / f"pods/u/main.{kind}" for kind in ("limits", "usage", "readings")]
-    for path in promised:  # as a runtime does with those that are missing
+    reserved = [disk.state / "libgpuslice.so", disk.state / "ld.so.preload"]
+    reserved += [disk.state / f"pods/u/main.{kind}" for kind in ("limits", "usage", "readings")]
+    for path in reserved:  # as a runtime does with those that are missing
         path.mkdir(parents=True)
     disk.prepare()
-    assert all(path.is_file() for path in promised)
+    assert all(path.is_file() for path in reserved)
     assert (disk.state / "pods/u/witness").is_char_device()
 
 

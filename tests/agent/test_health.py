@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
 from gpuslice.agent.cards.health import Check, Health
-from gpuslice.agent.cards.inventory import CardSettings, Surveyor
+from gpuslice.agent.cards.inventory import CardInventory, CardSettings
 from gpuslice.agent.cards.mig_specs import MigSpecs
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
@@ -67,7 +67,7 @@ def test_a_card_that_was_taken_out_is_listed_until_the_agent_restarts():
 def test_while_nvml_hangs_or_a_check_fails_no_card_is_used(tmp_path, monkeypatch):
     guard, answering, calls = Agent(tmp_path).guard, threading.Event(), []
     mig = DynamicMig(tmp_path, MigSpecs([tmp_path], None), "boot")
-    surveyor = Surveyor(guard, mig, CardSettings(patience_seconds=0.05), lambda: None)
+    surveyor = CardInventory(guard, mig, CardSettings(patience_seconds=0.05), lambda: None)
     surveyor.health.recover(CARDS, 0)
 
     def hang():

@@ -10,7 +10,7 @@ import pytest
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.agent.usage import meter as metering
 from gpuslice.agent.usage.meter import Meter, Tenant
-from gpuslice.agent.usage.wakeups import Doorbell
+from gpuslice.agent.usage.wakeups import Wakeups
 from gpuslice.core.model.grants import Grant
 from gpuslice.hardware.driver import activity
 from tests.builders import node
@@ -58,7 +58,7 @@ def test_a_round_is_put_off_only_if_it_would_tell_nothing_new(
         steps.append(seconds)
         return card.rung
 
-    monkeypatch.setattr(Doorbell, "wait", wait)
+    monkeypatch.setattr(Wakeups, "wait", wait)
     monkeypatch.setattr(metering, "_QUICK_ROUND_SECONDS", 3600)
     meter = Meter(RecordStore(tmp_path))
     vars(card).update(at_first)
@@ -87,8 +87,8 @@ def test_the_cards_time_is_divided_as_its_samples_are_though_idle_ones_name_nobo
 
 
 def test_a_doorbell_that_cannot_listen_takes_a_limiter_to_be_waiting(tmp_path):
-    doorbell = Doorbell()
-    doorbell.listen_to([tmp_path])
-    assert not asyncio.run(doorbell.wait(0))
-    doorbell.listen_to([tmp_path, tmp_path / "missing"])
-    assert asyncio.run(doorbell.wait(0))
+    wakeups = Wakeups()
+    wakeups.listen_to([tmp_path])
+    assert not asyncio.run(wakeups.wait(0))
+    wakeups.listen_to([tmp_path, tmp_path / "missing"])
+    assert asyncio.run(wakeups.wait(0))

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from gpuslice.agent.container import injection
-from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.grants.guard import Refusal
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.core.model.grants import Grant, instance_grant
@@ -28,9 +28,9 @@ CARDS = cards(8000, 8000, minor=5)
 GRANT = Grant(container="main", uuid=CARDS[1].uuid, index=1, memory_mib=1000)
 
 
-def given(folder, way, grant=GRANT):
+def given(folder, chosen, grant=GRANT):
     record = Record(uid="u", pod="default/p", grants=(grant,))
-    return Handovers(folder, folder, RecordStore(folder), way).describe(
+    return Containers(folder, folder, RecordStore(folder), chosen).describe(
         record, "main", {"A": "b"}, CARDS
     )
 
@@ -43,8 +43,8 @@ def test_nvidias_runtime_can_be_asked_to_describe_the_card_itself(tmp_path):
 def test_without_a_runtime_a_container_gets_its_device_nodes_and_the_driver(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUSLICE_DEVFS", str(tmp_path))
     (tmp_path / "nvidia-modeset").touch()
-    way = injection.ByDevices(tmp_path / "driver")
-    found = given(tmp_path, way)
+    chosen = injection.ByDevices(tmp_path / "driver")
+    found = given(tmp_path, chosen)
     names = [each.container_path.removeprefix("/dev/") for each in found.devices]
     assert names == ["nvidia5", "nvidiactl", "nvidia-uvm", "nvidia-modeset"]
     mounts = {each.container_path: (each.host_path, each.read_only) for each in found.mounts}
@@ -52,7 +52,7 @@ def test_without_a_runtime_a_container_gets_its_device_nodes_and_the_driver(tmp_
     assert "/etc/ld.so.preload" in mounts
     (card,) = mig_node(["1g.5gb"]).cards
     with pytest.raises(Refusal, match="cannot give MIG"):
-        given(tmp_path, way, instance_grant(Request(container="main"), card, card.instances[0]))
+        given(tmp_path, chosen, instance_grant(Request(container="main"), card, card.instances[0]))
 
 
 def test_the_driver_is_found_under_its_root_through_an_absolute_link(tmp_path):

@@ -69,14 +69,14 @@ def test_the_scheduler_books_them_by_their_records(system, node_first):
     scheduler = Scheduler(*[machine] * node_first)
     pods = [typed(raw) for raw in ON_SECOND_CARD[system]]
     for each in pods:
-        scheduler.books.see_pod(each)
-    scheduler.books.see_node(kube_node(machine))
+        scheduler.reservations.see_pod(each)
+    scheduler.reservations.see_node(kube_node(machine))
     scheduler.names = ["a"]
     assert scheduler.booked() == [0, 5120]
     scheduler.run(pod("first", 5000))
     assert scheduler.filter(pod("second", 5000)) == []
     pods[0].status.phase = "Succeeded"
-    scheduler.books.see_pod(pods[0])
+    scheduler.reservations.see_pod(pods[0])
     assert scheduler.filter(pod("third", 5000)) == ["a"]
 
 
@@ -93,7 +93,7 @@ def test_a_list_finds_them_and_frees_those_that_it_lacks():
 @pytest.mark.parametrize("raw", ON_UNKNOWN_CARD)
 def test_one_on_an_unknown_card_closes_its_node_at_both_guards(raw, tmp_path):
     scheduler = Scheduler(node(8000, 8000))
-    scheduler.books.see_pod(typed(raw))
+    scheduler.reservations.see_pod(typed(raw))
     assert scheduler.filter(pod("p", 1)) == []
     assert "default/old on a" in scheduler.reason
     agent = Agent(tmp_path, 8000, 8000)
@@ -107,11 +107,11 @@ def test_one_that_has_gone_stays_gone_and_a_group_goes_unknown_with_its_reservat
     share, reservation, other = map(typed, ON_SECOND_CARD["kai"] + ON_SECOND_CARD["aliyun"])
     scheduler.list_pods([share, reservation, other], 0)
     other.status.phase = reservation.status.phase = phase
-    scheduler.books.forget_pod(other)
-    scheduler.books.forget_pod(reservation)
+    scheduler.reservations.forget_pod(other)
+    scheduler.reservations.forget_pod(reservation)
     scheduler.wait(10)
     assert (scheduler.booked(), scheduler.filter(pod("p", 1))) == ([0, 0], [])
-    scheduler.books.forget_pod(share)
+    scheduler.reservations.forget_pod(share)
     scheduler.wait(10)
     assert (scheduler.booked(), scheduler.filter(pod("p", 1))) == ([0, 0], ["a"])
 
@@ -127,7 +127,7 @@ def test_all_of_hamis_cores_keep_the_card_and_kais_init_container_its_share():
 
 def test_with_one_card_the_card_is_known():
     scheduler = Scheduler(node(8000))
-    scheduler.books.see_pod(typed(running(hami("old", 5000))))
+    scheduler.reservations.see_pod(typed(running(hami("old", 5000))))
     assert (scheduler.booked(), scheduler.filter(pod("p", 3000))) == ([5000], ["a"])
 
 
@@ -140,9 +140,9 @@ def test_tencent_and_aliyun_number_cards_by_their_device_files():
 
 def test_annotations_alone_neither_shrink_a_booking_nor_make_one():
     scheduler = Scheduler(node(8000, 8000))
-    scheduler.books.see_pod(typed(by_hami(hami("edited", 5000), f"{SECOND},NVIDIA,1,0:;")))
+    scheduler.reservations.see_pod(typed(by_hami(hami("edited", 5000), f"{SECOND},NVIDIA,1,0:;")))
     plain = written("plain", schedulerName="default-scheduler")
-    scheduler.books.see_pod(typed(by_hami(plain, f"{FIRST},NVIDIA,8000,0:;")))
+    scheduler.reservations.see_pod(typed(by_hami(plain, f"{FIRST},NVIDIA,8000,0:;")))
     assert (scheduler.booked(), scheduler.filter(pod("p", 8000))) == ([0, 5000], ["a"])
 
 
@@ -181,12 +181,12 @@ def test_kubelet_tells_which_cards_nvidias_plugin_gave(tmp_path):
     agent = Agent(tmp_path, 8000, 8000)
     old = agent.see(typed(running(nvidia("old"))))
     for devices in ({"nvidia.com/gpu": {f"{SECOND}::3"}}, {}):
-        agent.guard.guests.see_devices({"default/old": {"main": devices}})
+        agent.guard.foreign_pods.see_devices({"default/old": {"main": devices}})
         inventory = agent.guard.inventory()
         assert inventory.held_resources == tuple(devices)
         scheduler = Scheduler(machine := node(8000, 8000))
-        scheduler.books.see_pod(old)
-        scheduler.books.see_node(kube_node(machine, located=inventory.located))
+        scheduler.reservations.see_pod(old)
+        scheduler.reservations.see_node(kube_node(machine, located=inventory.located))
         assert (scheduler.booked(), scheduler.filter(pod("p", 8000))) == ([0, 8000], ["a"])
 
 
@@ -200,8 +200,10 @@ def test_an_init_container_with_cards_of_its_own_counts_while_it_may_run(
     old = typed(running(nvidia("old", init=[asking({"nvidia.com/gpu": init_cards}, "first")])))
     old.status.phase = phase
     scheduler = Scheduler(machine := node(8000, 8000))
-    scheduler.books.see_node(kube_node(machine, located={old.metadata.uid: {"main": (FIRST,)}}))
-    scheduler.books.see_pod(old)
+    scheduler.reservations.see_node(
+        kube_node(machine, located={old.metadata.uid: {"main": (FIRST,)}})
+    )
+    scheduler.reservations.see_pod(old)
     assert bool(scheduler.filter(pod("p", 8000))) == is_open
 
 
@@ -220,13 +222,13 @@ def test_a_pod_that_kubelet_would_fail_waits_until_the_old_resource_has_gone(tra
     scheduler = Scheduler(machine := node(8000))
     stale = kube_node(machine, held_resources=("nvidia.com/gpu",) * (trace == "held"))
     stale.status.allocatable = {"nvidia.com/gpu": "0"} if trace == "listed" else {}
-    scheduler.books.see_node(stale)
+    scheduler.reservations.see_node(stale)
     waiting = created(hami("p", 1000, cards=1))
     assert scheduler.filter(waiting) == []
     assert "1 node whose kubelet still has nvidia.com/gpu" in scheduler.reason
     assert scheduler.filter(created(kai("other", memory=1000))) == ["a"]
     scheduler.roomier.clear()
-    scheduler.books.see_node(kube_node(machine))
+    scheduler.reservations.see_node(kube_node(machine))
     assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == [waiting]
 
 
@@ -256,7 +258,7 @@ def test_the_agent_removes_a_resource_only_once_kubelet_is_done_with_it(
         return devices
 
     seen = msgspec.convert(raw, KubeNode)
-    asyncio.run(Takeover(patches, agent.guard.guests, lambda: seen, list_devices).look())
+    asyncio.run(Takeover(patches, agent.guard.foreign_pods, lambda: seen, list_devices).look())
     gone = {"nvidia.com/gpu": None}
     assert [each["status"] for each in patches] == [
         {"capacity": gone, "allocatable": gone}
@@ -288,7 +290,7 @@ def test_kai_422_a_guests_mig_instances_count_once_kubelet_has_said_which(tmp_pa
     agent, scheduler = Agent(tmp_path), Scheduler(machine)
     agent.guard.cards = machine.cards
     old = agent.see(typed(running(written("old", two))))
-    scheduler.books.see_pod(old)
+    scheduler.reservations.see_pod(old)
     assert scheduler.filter(pod("early", asking(two))) == []
 
     unlocated = agent.see(typed(running(written("brief", two))))
@@ -296,8 +298,8 @@ def test_kai_422_a_guests_mig_instances_count_once_kubelet_has_said_which(tmp_pa
     assert agent.guard.lingering() == ()
 
     its = {each.devices[0] for each in machine.cards[1].instances[:2]}
-    agent.guard.guests.see_devices({"default/old": {"main": {"nvidia.com/mig-1g.5gb": its}}})
-    scheduler.books.see_node(kube_node(machine, located=agent.guard.inventory().located))
+    agent.guard.foreign_pods.see_devices({"default/old": {"main": {"nvidia.com/mig-1g.5gb": its}}})
+    scheduler.reservations.see_node(kube_node(machine, located=agent.guard.inventory().located))
     ours = [scheduler.run(pod(name, asking(two))) for name in "pqrs"]
     assert scheduler.filter(pod("late", asking(two))) == []
     given = {g.mig.devices[0] for each in ours for g in read_assignment(each).grants}
@@ -307,7 +309,7 @@ def test_kai_422_a_guests_mig_instances_count_once_kubelet_has_said_which(tmp_pa
 def test_a_guest_on_a_mig_card_whose_instance_is_unknown_closes_the_mig_cards():
     scheduler = Scheduler(machine := mig_node(["3g.20gb"] * 2))
     record = f"{machine.cards[0].uuid}[1-0],NVIDIA,20480,0:;"
-    scheduler.books.see_pod(typed(by_hami(hami("old", 20000), record)))
+    scheduler.reservations.see_pod(typed(by_hami(hami("old", 20000), record)))
     assert scheduler.filter(pod("p", asking({"nvidia.com/mig-3g.20gb": 1}))) == []
     assert "default/old" in scheduler.reason
 
@@ -315,13 +317,15 @@ def test_a_guest_on_a_mig_card_whose_instance_is_unknown_closes_the_mig_cards():
 def test_two_guests_on_compute_instances_of_one_gpu_instance_count_once():
     (card,) = mig_node(["3g.20gb"]).cards
     split = replace(card, instances=(replace(card.instances[0], devices=("MIG-a", "MIG-b")),))
-    guests = [typed(running(written(name, {"nvidia.com/mig-1c.3g.20gb": 1}))) for name in "ab"]
+    foreign_pods = [
+        typed(running(written(name, {"nvidia.com/mig-1c.3g.20gb": 1}))) for name in "ab"
+    ]
     scheduler = Scheduler(machine := Node("a", (split,)))
-    located = {each.metadata.uid: {"main": (f"MIG-{each.name}",)} for each in guests}
-    scheduler.books.see_node(kube_node(machine, located=located))
-    for each in guests:
-        scheduler.books.see_pod(each)
-    assert (scheduler.booked(), scheduler.books.ledger.state("a").cards[0].oversold) == (
+    located = {each.metadata.uid: {"main": (f"MIG-{each.name}",)} for each in foreign_pods}
+    scheduler.reservations.see_node(kube_node(machine, located=located))
+    for each in foreign_pods:
+        scheduler.reservations.see_pod(each)
+    assert (scheduler.booked(), scheduler.reservations.ledger.state("a").cards[0].oversold) == (
         [19968],
         False,
     )

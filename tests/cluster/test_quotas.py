@@ -33,7 +33,7 @@ MEMORY, COMPUTE = "limits.gpuslice.io/memory", "limits.gpuslice.io/compute"
 
 def limited(hard, *nodes, **options):
     scheduler = Scheduler(*(nodes or [node(8192, 8192)]))
-    scheduler.books.quotas.see(msgspec.convert(quota(hard, **options), ResourceQuota))
+    scheduler.reservations.quotas.see(msgspec.convert(quota(hard, **options), ResourceQuota))
     return scheduler
 
 
@@ -115,8 +115,8 @@ def test_a_release_on_one_node_wakes_a_pod_that_fits_on_another():
     waiting = created(hami("waiting", 8000))
     assert (holder.spec.node_name, scheduler.filter(waiting)) == ("a", [])
     holder.status.phase = "Succeeded"
-    scheduler.books.see_pod(holder)
-    assert scheduler.extender.take_waiters_that_fit(["a"], scheduler.books.take_eased()) == [
+    scheduler.reservations.see_pod(holder)
+    assert scheduler.extender.take_waiters_that_fit(["a"], scheduler.reservations.take_eased()) == [
         waiting
     ]
 
@@ -124,10 +124,10 @@ def test_a_release_on_one_node_wakes_a_pod_that_fits_on_another():
 def test_pods_that_another_system_placed_count_even_on_its_own_nodes():
     scheduler = limited({MEMORY: "8Gi"})
     capacity = {"tencent.com/vcuda-core": 200, "tencent.com/vcuda-memory": 118}
-    scheduler.books.see_node(msgspec.convert(their_node("old", capacity), KubeNode))
-    scheduler.books.see_pod(typed(by_tencent(tencent("known", 10, 16), 1, node="old")))
-    scheduler.books.see_pod(typed(by_tencent(tencent("unknown", 10, 8), "", node="old")))
-    scheduler.books.see_pod(typed(by_tencent(tencent("garbled", 10, 4), "x", node="old")))
+    scheduler.reservations.see_node(msgspec.convert(their_node("old", capacity), KubeNode))
+    scheduler.reservations.see_pod(typed(by_tencent(tencent("known", 10, 16), 1, node="old")))
+    scheduler.reservations.see_pod(typed(by_tencent(tencent("unknown", 10, 8), "", node="old")))
+    scheduler.reservations.see_pod(typed(by_tencent(tencent("garbled", 10, 4), "x", node="old")))
     assert scheduler.filter(created(hami("p", 1025))) == []
     assert "7168 MiB is granted" in scheduler.reason
 
@@ -138,8 +138,8 @@ def test_a_deleted_pod_counts_while_its_processes_live():
     lingering = Lingering(
         uid=gone.metadata.uid, pod=gone.full_name, grants=read_assignment(gone).grants
     )
-    scheduler.books.forget_pod(gone)
-    scheduler.books.see_node(kube_node(machine, [lingering]))
+    scheduler.reservations.forget_pod(gone)
+    scheduler.reservations.see_node(kube_node(machine, [lingering]))
     scheduler.wait(10)
     assert scheduler.filter(created(hami("p", 1))) == []
 
@@ -167,7 +167,7 @@ def test_a_quota_in_the_wrong_unit_holds_its_pods_and_says_so(hard, words):
 
 
 def test_another_scheduler_is_no_way_round():
-    rules = Rules("gpuslice", quotas=limited({MEMORY: "1Gi"}).books.quotas)
+    rules = Rules("gpuslice", quotas=limited({MEMORY: "1Gi"}).reservations.quotas)
     with pytest.raises(InvalidRequest, match=r"volcano, .* GPU quota"):
         admitted(nvidia("p", schedulerName="volcano"), rules)
     with pytest.raises(InvalidRequest, match="has not read the GPU quotas"):
@@ -201,7 +201,7 @@ def test_no_mix_of_dialects_passes_a_quota_or_oversells_a_card(steps, memory, co
     for raw in steps:
         if raw is None and live:
             live[0].status.phase = "Succeeded"
-            scheduler.books.see_pod(live.pop(0))
+            scheduler.reservations.see_pod(live.pop(0))
         elif raw is not None and scheduler.filter(pod := created(raw)):
             live.append(scheduler.run(pod))
         grants = [grant for each in live for grant in read_assignment(each).grants]

@@ -117,7 +117,7 @@ def test_it_keeps_a_large_hole_for_the_requests_that_have_few_such():
 def test_its_tables_are_made_again_seldom_but_also_when_pods_only_leave():
     nodes = [node(*[16000] * 8, name=f"n{at}") for at in range(100)]
     ledger = holding(nodes, *((f"n{at}", wants(1000)) for at in range(100)))
-    index = room_index.Spots(ledger)
+    index = room_index.RoomIndex(ledger)
     index.catch_up()
     learner, made = Learner(index, ledger.turnover), []
     for _ in range(500):
@@ -160,7 +160,7 @@ def test_with_nothing_to_go_by_it_is_best_fit():
 
 def test_it_notices_when_pods_leave_and_when_they_stop():
     ledger = Ledger(node(*[80000] * 8, name=f"n{at}") for at in range(4))
-    index = room_index.Spots(ledger)
+    index = room_index.RoomIndex(ledger)
     learner, pod = Learner(index, ledger.turnover), wants(1000)
 
     def weights_after(steps):
@@ -180,12 +180,12 @@ def test_it_notices_when_pods_leave_and_when_they_stop():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_spot_costs_what_its_node_does(seed):
+def test_a_bucket_costs_what_its_node_does(seed):
     """The costs are written twice: for the index with numpy, and for one node without."""
     chance = random.Random(seed)
     nodes = [some_node(chance, f"n{at}") for at in range(25)]
     ledger = Ledger(nodes)
-    index = room_index.Spots(ledger)
+    index = room_index.RoomIndex(ledger)
     learner, compared = Learner(index, ledger.turnover), 0
     for step in range(120):
         learner.learn(some_pod(chance, nodes))
@@ -197,8 +197,8 @@ def test_a_spot_costs_what_its_node_does(seed):
         ask = Ask(2000, 9000, needs, 1, pod.requests[0].compute)
         (found, table), policy = index.table.matching(ask), Learned(tables, index, pod)
         (costs,) = policy.ranking(table, table[ROOM] - pod.requests[0].memory_mib, ask)
-        for spot, cost in zip(found, costs, strict=True):
-            group, card = index.owners[spot]
+        for bucket, cost in zip(found, costs, strict=True):
+            group, card = index.owners[bucket]
             state = ledger.state(index.names[group.members[0]])
             there = place([replace(state, cards=state.cards[card : card + 1])], pod, FirstFit())
             assert policy.node_cost(state, there.grants)[0] == pytest.approx(cost, abs=0.51)
@@ -210,7 +210,7 @@ def test_a_spot_costs_what_its_node_does(seed):
 
 def test_every_table_is_finite_whatever_was_asked_for():
     nodes = [node(1, name="a"), node(1 << 40, name="b"), node(None, name="c"), node(name="d")]
-    index = room_index.Spots(Ledger(nodes))
+    index = room_index.RoomIndex(Ledger(nodes))
     learner = Learner(index, Ledger().turnover)
     for pod in (wants(1, cpus=1 << 50), wants(1 << 60), wants(cards=16), wants(5, compute=100)):
         learner.learn(pod)

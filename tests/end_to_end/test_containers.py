@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByVariable
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.core.model.grants import Grant
@@ -77,10 +77,10 @@ def test_a_container_with_its_own_users_starts_and_is_limited(running_cluster):
         machine, store = SimulatedMachine.create(folder, node(8000)), RecordStore(folder / "state")
         grant = Grant(container="main", uuid=machine.cards[0].uuid, index=0, memory_mib=1000)
         record = Record(uid="u", pod="default/p", grants=(grant,))
-        handovers = Handovers(folder / "state", folder / "kubelet", store, ByVariable())
+        containers = Containers(folder / "state", folder / "kubelet", store, ByVariable())
         try:
-            handovers.prepare(record)
-            write_bundle(folder, machine, handovers.describe(record, "main", {}))
+            containers.prepare(record)
+            write_bundle(folder, machine, containers.describe(record, "main", {}))
             runc = [tools.program("runc"), f"--root={folder}/runc", "run", f"--bundle={folder}"]
             asked = "retain() and alloc(600 * MIB), info(), open('/proc/self/uid_map').read()\n"
             done = subprocess.run(

@@ -12,7 +12,7 @@ import msgspec
 import pynvml
 
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
-from gpuslice.agent.cards.inventory import CardSettings, Surveyor
+from gpuslice.agent.cards.inventory import CardInventory, CardSettings
 from gpuslice.agent.cards.mig_specs import MigSpecs
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.grants.records import RecordStore
@@ -64,13 +64,15 @@ class Agent:
         self.guard = Guard("a", RecordStore(folder / "agent"), BestFit())
         self.mig = DynamicMig(folder / "agent", MigSpecs([cdi], "nvidia.com/gpu"), boot)
         self.mig.recover(published, self.guard.records.values())
-        self._surveyor = Surveyor(self.guard, self.mig, CardSettings(dynamic_mig="0"), lambda: None)
+        self._inventory = CardInventory(
+            self.guard, self.mig, CardSettings(dynamic_mig="0"), lambda: None
+        )
         self.survey()
 
     def survey(self):
         """The first card's instances, and whether each is unusable."""
         self.guard.settle(self.guard.departed())
-        asyncio.run(self._surveyor.survey())
+        asyncio.run(self._inventory.survey())
         return [(each.profile, each.unusable) for each in self.guard.cards[0].instances]
 
     def arrive(self, memory):
@@ -90,4 +92,4 @@ class Agent:
             return str(error)
 
     def mark(self, name, text):
-        self._surveyor.see_node(KubeNode(Metadata(annotations={f"gpuslice.io/{name}": text})))
+        self._inventory.see_node(KubeNode(Metadata(annotations={f"gpuslice.io/{name}": text})))

@@ -306,13 +306,13 @@ def test_a_held_pod_keeps_no_instance_alive(dynamic):
 
 def test_an_instances_container_gets_no_limiter_and_no_limit_on_its_card(tmp_path):
     assert Host(tmp_path, mig_node(["3g.20gb", "3g.20gb"])).run("""
-        from gpuslice.agent.container.edits import Handovers
+        from gpuslice.agent.container.edits import Containers
         from gpuslice.agent.container.injection import ByVariable
         from gpuslice.agent.usage.meter import Meter, Tenant
         agent, store = Agent(), RecordStore(folder / "agent")
         uid = agent.arrive(100).metadata.uid
         record = agent.guard.records[uid]
-        given = Handovers(folder, folder, store, ByVariable()).describe(record, "main", {})
+        given = Containers(folder, folder, store, ByVariable()).describe(record, "main", {})
         (usage,) = Meter(store).measure({uid: Tenant(record, {})}, agent.guard.cards).usages
         show(len(given.mounts), given.env["NVIDIA_VISIBLE_DEVICES"][:4], usage.limit_bytes)
     """) == [[0, "MIG-", None]]

@@ -12,7 +12,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuslice.agent.metrics import AgentMetrics
-from gpuslice.agent.usage.latest import UsageLog
+from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Usage
 from gpuslice.core.model.units import MIB
 from gpuslice.core.model.usage import Sample
@@ -76,7 +76,7 @@ class MeteredAgent(Agent):
     def __init__(self, folder, *sizes):
         super().__init__(folder, *sizes)
         self.now = 0
-        self.usage = UsageLog(self.guard, lambda: self.now)
+        self.usage = LatestUsage(self.guard, lambda: self.now)
         self.metrics = AgentMetrics()
         self.metrics.report(self.guard, self.usage.current)
 

@@ -9,7 +9,7 @@ from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.core.model.cards import Node
 from gpuslice.offline.cluster import Cluster
 from gpuslice.views.overview.cards import card_views
-from gpuslice.views.overview.snapshot import Sight
+from gpuslice.views.overview.snapshot import Snapshot
 from tests.agent.test_guard import on_card_0
 from tests.builders import asking, cards, container, kube_node, mig_node, pod
 from tests.dialects.others import by_hami, hami, typed
@@ -31,7 +31,7 @@ def force_delete(agent, victim):
     agent.settle()
 
 
-def guest(agent, name, mib):
+def foreign_pod(agent, name, mib):
     record = f"{agent.guard.cards[1].uuid},NVIDIA,{mib},10:;"
     return agent.see(typed(by_hami(hami(name, mib, cards=1, cores=10), record)))
 
@@ -113,8 +113,8 @@ def test_containers_add_up_to_their_card(agent):
     init = [container("side", 500, sidecar=True), container("load", 4000, compute=50)]
     agent.see(on_card_0("staged", container(memory=1000, compute=20), init=init))
     force_delete(agent, agent.see(on_card_0("deleted", 2000)))
-    guest(agent, "guest", 5000)
-    force_delete(agent, guest(agent, "deleted-guest", 1000))
+    foreign_pod(agent, "guest", 5000)
+    force_delete(agent, foreign_pod(agent, "deleted-guest", 1000))
     assert agent.state(agent.see(on_card_0("held", 7000)))[1]
     found = agent.scrape()
     assert found.by(BOOKED, "card", "pod", "container") == {
@@ -182,7 +182,7 @@ def test_the_figures_are_those_of_top(agent):
     staged = agent.see(on_card_0("staged", 1000, init=[container("load", 4000)]))
     deleted = agent.see(on_card_0("deleted", 2000))
     force_delete(agent, deleted)
-    visitor = guest(agent, "guest", 5000)
+    visitor = foreign_pod(agent, "guest", 5000)
     held = agent.see(on_card_0("held", 7000))
     held = bound(held, "a", agent.guard.records[held.metadata.uid].assignment())
     agent.measure((staged, 0, 900), (staged, 1, 300), (deleted, 0, 1500), peak_mib=950)
@@ -192,7 +192,7 @@ def test_the_figures_are_those_of_top(agent):
     for each in (staged, visitor, held):
         cluster.add_running_pod(each, "test")
     cluster.finish()
-    views = card_views(Sight("test", cluster, None, {"a": agent.usage.current()}), 600)
+    views = card_views(Snapshot("test", cluster, None, {"a": agent.usage.current()}), 600)
 
     found = agent.scrape()
     for figure in ("total", "bookable", "booked", "used", "unmanaged"):

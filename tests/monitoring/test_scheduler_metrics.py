@@ -25,7 +25,7 @@ def counted(found, name, label):
 def test_nothing_is_claimed_of_the_cluster_before_it_is_read():
     async def scenario():
         async with metered_scheduler() as scheduler:
-            scheduler.parts.books.see_node(kube_node(node(8000)))
+            scheduler.parts.reservations.see_node(kube_node(node(8000)))
             await scheduler.filter(early := pod("p", 1000))
             await scheduler.bind(early)
             return await scheduler.scrape()
@@ -91,7 +91,7 @@ def reason_for(scheduler, refused):
 def test_a_quota_is_blamed_only_if_the_pod_would_fit_without_it():
     scheduler = Scheduler(node(8000))
     limit = quota({"limits.gpuslice.io/memory": "2000Mi"})
-    scheduler.books.quotas.see(msgspec.convert(limit, ResourceQuota))
+    scheduler.reservations.quotas.see(msgspec.convert(limit, ResourceQuota))
     assert reason_for(scheduler, pod("p", 3000)) == "quota"
     assert reason_for(scheduler, pod("q", 9000)) == "no_room"
 
@@ -114,7 +114,7 @@ def test_an_agent_is_down_until_its_node_is_removed():
             without_cards.metadata.annotations.clear()
             await scheduler.start()
             before = await scheduler.scrape()
-            scheduler.parts.books.forget_node("b")
+            scheduler.parts.reservations.forget_node("b")
             return before, await scheduler.scrape()
 
     seen = [each.by("scheduler_agent_up", "node") for each in asyncio.run(scenario())]
@@ -128,15 +128,15 @@ def test_oversold_cards_follow_the_ledger(cure):
     async def scenario():
         async with metered_scheduler([first]) as scheduler:
             await scheduler.start()
-            books, scrapes = scheduler.parts.books, [await scheduler.scrape()]
+            reservations, scrapes = scheduler.parts.reservations, [await scheduler.scrape()]
             scheduler.server.events.put_nowait({"type": "ADDED", "object": extra})
-            await until(lambda: books.is_bound(extra.metadata.uid))
+            await until(lambda: reservations.is_bound(extra.metadata.uid))
             scrapes += [await scheduler.scrape(), await scheduler.scrape()]
             if cure == "a pod ends":
                 extra.status.phase = "Succeeded"
-                books.see_pod(extra)
+                reservations.see_pod(extra)
             else:
-                books.forget_node("a")
+                reservations.forget_node("a")
             return [*scrapes, await scheduler.scrape()]
 
     scrapes = asyncio.run(scenario())

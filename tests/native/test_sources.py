@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByVariable
-from gpuslice.agent.usage.wakeups import Doorbell
+from gpuslice.agent.usage.wakeups import Wakeups
 from gpuslice.limiter import readings
 from gpuslice.limiter.readings import ProcessReading
 from gpuslice.limiter.usage import Source, read_usage
@@ -103,12 +103,12 @@ def test_a_container_that_starts_before_the_agents_next_round_waits_for_it(on):
 
 def test_a_limiter_that_waits_for_a_reading_rings_the_agent(on):
     container = on("550.54.15").container(1000)
-    process, doorbell = container.start_with_context(), Doorbell()
-    doorbell.listen_to([container.files.usage])
+    process, wakeups = container.start_with_context(), Wakeups()
+    wakeups.listen_to([container.files.usage])
 
     async def rings_within(seconds):
         with suppress(TimeoutError):
-            await asyncio.wait_for(doorbell.wait(3600), seconds)
+            await asyncio.wait_for(wakeups.wait(3600), seconds)
             return True
         return False
 
@@ -213,7 +213,7 @@ def test_shares_on_a_driver_whose_samples_have_host_pids(on, agent):
 @pytest.mark.parametrize("driver", [R550, R570])
 def test_a_container_bursts_only_while_the_card_is_otherwise_idle(on, driver):
     machine = on(driver)
-    machine.handovers = Handovers(machine.state, machine.state, machine.store, ByVariable(), True)
+    machine.preparer = Containers(machine.state, machine.state, machine.store, ByVariable(), True)
     burster, neighbour = machine.container(2000, compute=20), machine.container(2000)
     machine.start_agent()
     tenants = [burster.start_with_context(), neighbour.start_with_context()]

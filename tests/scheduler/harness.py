@@ -13,7 +13,7 @@ from gpuslice.scheduler.chooser import Chooser, Refused
 from gpuslice.scheduler.frontends.extender import Extender
 from gpuslice.scheduler.frontends.nominator import Nominator
 from gpuslice.scheduler.numa_handshake import Steerer
-from gpuslice.scheduler.reservations import Books
+from gpuslice.scheduler.reservations import Reservations
 from tests.builders import kube_node
 
 
@@ -54,22 +54,26 @@ class Scheduler:
         self.failure = None
         self.steers = []
         self.steerer = Steerer(self._ask, patience)
-        self.books = Books(lambda: self.now, self.roomier.add)
-        self.placer = Recording(self.books.ledger, BestFit())
-        chooser = Chooser(self.books, self.placer, lambda: self.books.nodes() - self.silent)
-        self.nominator = Nominator(self.books, chooser, lambda: None)
-        self.extender = Extender(self.books, chooser, self.nominator, self._send, self.steerer)
+        self.reservations = Reservations(lambda: self.now, self.roomier.add)
+        self.placer = Recording(self.reservations.ledger, BestFit())
+        chooser = Chooser(
+            self.reservations, self.placer, lambda: self.reservations.nodes() - self.silent
+        )
+        self.nominator = Nominator(self.reservations, chooser, lambda: None)
+        self.extender = Extender(
+            self.reservations, chooser, self.nominator, self._send, self.steerer
+        )
         for node in nodes:
             self.see_node(kube_node(node))
 
     def see_node(self, node):
-        self.books.see_node(node)
+        self.reservations.see_node(node)
         self.nominator.selections.see_node(node)
 
     def list_pods(self, pods, asked_at):
         pods = list(pods)
-        self.books.see_listed(pods)
-        self.books.end_list({pod.metadata.uid for pod in pods}, asked_at)
+        self.reservations.see_listed(pods)
+        self.reservations.end_list({pod.metadata.uid for pod in pods}, asked_at)
 
     async def _ask(self, node, steer):
         self.steers.append(steer)
@@ -103,13 +107,15 @@ class Scheduler:
     def run(self, pod):
         """Filter, bind and the watch event."""
         placed = self.bind(pod, self.filter(pod)[0])
-        self.books.see_pod(placed)
+        self.reservations.see_pod(placed)
         return placed
 
     def wait(self, seconds):
         self.now += seconds
-        self.books.expire()
+        self.reservations.expire()
         self.nominator.expire()
 
     def booked(self):
-        return [c.booked.memory_mib for state in self.books.ledger.states() for c in state.cards]
+        return [
+            c.booked.memory_mib for state in self.reservations.ledger.states() for c in state.cards
+        ]

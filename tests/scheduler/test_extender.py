@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpuslice.cluster.liveness import Heartbeats
+from gpuslice.cluster.liveness import Liveness
 from gpuslice.kube.annotations import ASSIGNMENT, INVENTORY, Lingering, read_assignment
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import (
@@ -26,7 +26,9 @@ def test_kai_2153_sixteen_half_cards_filtered_before_any_is_bound():
     scheduler = Scheduler(node(*[46068] * 8, reserved_mib=609))
     found = [scheduler.filter(pod(f"p{n}", container(memory_percent=50))) for n in range(17)]
     assert found == [["a"]] * 16 + [[]]
-    assert [card.booked.tenants for card in scheduler.books.ledger.state("a").cards] == [2] * 8
+    assert [card.booked.tenants for card in scheduler.reservations.ledger.state("a").cards] == [
+        2
+    ] * 8
 
 
 def test_hami_2923_the_next_list_frees_a_pod_whose_delete_was_lost():
@@ -47,7 +49,7 @@ def test_hami_1368_a_waiter_is_woken_once_and_only_if_it_fits():
     assert scheduler.filter(fits) == scheduler.filter(too_large) == []
     scheduler.roomier.clear()
     small.status.phase = "Succeeded"
-    scheduler.books.see_pod(small)
+    scheduler.reservations.see_pod(small)
     assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == [fits]
     assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == []
 
@@ -61,7 +63,7 @@ def test_new_room_is_tried_once_for_waiters_that_are_alike():
         assert scheduler.filter(each) == []
     scheduler.extender.forget_pod(replicas.pop().metadata.uid)
     holder.status.phase = "Succeeded"
-    scheduler.books.see_pod(holder)
+    scheduler.reservations.see_pod(holder)
     scheduler.placer.asked.clear()
     assert scheduler.extender.take_waiters_that_fit(["a"]) == replicas
     assert len(scheduler.placer.asked) == 2
@@ -161,13 +163,13 @@ def test_a_force_deleted_pod_counts_until_the_agent_lets_it_go():
     machine = node(8000)
     scheduler = Scheduler(machine)
     old = scheduler.run(pod("old", 5000))
-    scheduler.books.forget_pod(old)
+    scheduler.reservations.forget_pod(old)
     assert scheduler.booked() == [5000]
     lingering = Lingering(uid=old.metadata.uid, pod="old", grants=read_assignment(old).grants)
-    scheduler.books.see_node(kube_node(machine, [lingering]))
+    scheduler.reservations.see_node(kube_node(machine, [lingering]))
     scheduler.wait(3600)
     assert scheduler.booked() == [5000]
-    scheduler.books.see_node(kube_node(machine))
+    scheduler.reservations.see_node(kube_node(machine))
     assert scheduler.booked() == [0]
 
 
@@ -186,14 +188,14 @@ def test_a_pod_whose_cards_are_in_doubt_closes_its_node(spoil):
     scheduler = Scheduler(node(80000))
     edited = scheduler.run(pod("edited", 5000))
     edited.metadata.annotations[ASSIGNMENT] = spoil(edited.metadata.annotations[ASSIGNMENT])
-    scheduler.books.see_pod(edited)
+    scheduler.reservations.see_pod(edited)
     assert scheduler.filter(pod("next", 100)) == []
     assert "default/edited on a" in scheduler.reason
 
 
 def test_a_pod_that_kubelet_gives_no_card_does_not_close_its_node():
     scheduler = Scheduler(node(8000))
-    scheduler.books.see_pod(bound(pod("none", container(gpu=0)), "a"))
+    scheduler.reservations.see_pod(bound(pod("none", container(gpu=0)), "a"))
     assert scheduler.filter(pod("next", 100)) == ["a"]
 
 
@@ -202,14 +204,14 @@ def test_nodes_without_a_live_agent_or_a_readable_inventory_are_left_out():
     scheduler.silent.add("a")
     garbled = kube_node(node(8000, name="b"))
     garbled.metadata.annotations[INVENTORY] = "{"
-    scheduler.books.see_node(garbled)
+    scheduler.reservations.see_node(garbled)
     assert scheduler.filter(pod("p", 100)) == []
     assert "1 node whose gpuslice agent is not answering, 1 node with no read" in scheduler.reason
 
 
 def test_heartbeats_are_timed_by_our_own_clock():
     now, returned = [0.0], []
-    heartbeats = Heartbeats(lambda: now[0], returned.append)
+    heartbeats = Liveness(lambda: now[0], returned.append)
 
     def lease(seconds_ago, holder="a"):
         renewed = datetime.now(UTC) - timedelta(seconds=seconds_ago)
@@ -244,7 +246,7 @@ def test_a_share_in_an_init_container_avoids_kubelet_1_30():
     scheduler = Scheduler(machine := node(8000))
     old = kube_node(machine)
     old.status.node_info.kubelet_version = "v1.30.3"
-    scheduler.books.see_node(old)
+    scheduler.reservations.see_node(old)
     assert scheduler.filter(pod("app", 100, init=[container("plain")])) == ["a"]
     none = pod("none", 100)
     none.spec.init_containers = [Container("first", Resources({"nvidia.com/gpu": "0"}))]

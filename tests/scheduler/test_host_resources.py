@@ -24,7 +24,7 @@ def sized(name, cpu, mib=None, **spec):
 
 
 def free(scheduler):
-    state = scheduler.books.ledger.state("a")
+    state = scheduler.reservations.ledger.state("a")
     return state.free_cpu_milli, state.free_host_memory_mib
 
 
@@ -32,28 +32,28 @@ def test_every_unfinished_pod_and_promise_counts_once():
     scheduler = with_cpus(machine := node(8000))
     assert free(scheduler) == (7900, 16384)
     plain, lost = bound(sized("plain", "500m"), "a"), bound(sized("lost", "100m"), "a")
-    guest = typed(by_hami(hami("guest", 100), f"{machine.cards[0].uuid},NVIDIA,100,0:;"))
-    guest.spec.containers[0].resources.requests["cpu"] = "1"
-    for each in (plain, lost, guest, plain, guest, sized("unbound", "4")):
-        scheduler.books.see_pod(each)
+    foreign = typed(by_hami(hami("guest", 100), f"{machine.cards[0].uuid},NVIDIA,100,0:;"))
+    foreign.spec.containers[0].resources.requests["cpu"] = "1"
+    for each in (plain, lost, foreign, plain, foreign, sized("unbound", "4")):
+        scheduler.reservations.see_pod(each)
     assert free(scheduler) == (6300, 14336)
     ours = sized("ours", "2", 1000)
     scheduler.filter(ours)
     assert free(scheduler) == (4300, 13312)
-    scheduler.books.see_pod(placed := scheduler.bind(ours, "a"))
+    scheduler.reservations.see_pod(placed := scheduler.bind(ours, "a"))
     assert free(scheduler) == (4300, 13312)
 
     plain.status.phase = "Succeeded"
-    scheduler.books.see_pod(plain)
+    scheduler.reservations.see_pod(plain)
     assert free(scheduler) == (4800, 14336)
-    scheduler.books.forget_pod(guest)
+    scheduler.reservations.forget_pod(foreign)
     scheduler.list_pods([placed], scheduler.now)
     assert free(scheduler) == (5900, 15360)
 
 
 def test_our_count_of_cpus_guides_the_choice_and_refuses_nothing():
     scheduler = with_cpus(node(4000), node(8000, name="b"))
-    scheduler.books.see_pod(bound(sized("hog", "7"), "a"))
+    scheduler.reservations.see_pod(bound(sized("hog", "7"), "a"))
     assert scheduler.filter(sized("guided", "2", 1000)) == ["b"]
     assert scheduler.filter(sized("offered", "2", 1000), ["a"]) == ["a"]
     soft = sized("soft", "2", 1000, **SPREAD)
@@ -68,16 +68,16 @@ def test_our_count_of_cpus_guides_the_choice_and_refuses_nothing():
 def test_a_waiter_is_woken_whatever_our_count_of_cpus():
     scheduler = with_cpus(node(4000))
     holder = scheduler.run(pod("holder", 4000))
-    scheduler.books.see_pod(bound(sized("hog", "7"), "a"))
+    scheduler.reservations.see_pod(bound(sized("hog", "7"), "a"))
     assert scheduler.filter(waiter := sized("waiter", "2", 1000)) == []
     holder.status.phase = "Succeeded"
-    scheduler.books.see_pod(holder)
+    scheduler.reservations.see_pod(holder)
     assert scheduler.extender.take_waiters_that_fit(["a"]) == [waiter]
 
 
 def test_amounts_that_no_node_has_are_left_to_kube_scheduler():
     scheduler = with_cpus(node(4000))
-    scheduler.books.see_pod(bound(sized("pinned", "99E"), "a"))
+    scheduler.reservations.see_pod(bound(sized("pinned", "99E"), "a"))
     assert scheduler.filter(sized("huge", "99E", 1000)) == ["a"]
 
 

@@ -85,7 +85,7 @@ class Cluster(RuleBasedStateMachine):
 
     def ledger_load(self):
         load = Counter()
-        for state in self.scheduler.books.ledger.states():
+        for state in self.scheduler.reservations.ledger.states():
             for card in state.cards:
                 load[card.card.uuid, "memory"] = card.booked.memory_mib
                 load[card.card.uuid, "compute"] = card.booked.compute
@@ -163,9 +163,11 @@ class Cluster(RuleBasedStateMachine):
         for _ in range(min(count, len(self.events))):
             deleted, changed = self.events.popleft()
             for _ in range(times):
-                (self.scheduler.books.forget_pod if deleted else self.scheduler.books.see_pod)(
-                    changed
-                )
+                (
+                    self.scheduler.reservations.forget_pod
+                    if deleted
+                    else self.scheduler.reservations.see_pod
+                )(changed)
 
     @rule(seconds=st.sampled_from([1, 40]))
     def time_passes(self, seconds):
@@ -199,7 +201,7 @@ class Cluster(RuleBasedStateMachine):
         )
         probe = pod("probe", mib)
         assert bool(self.scheduler.filter(probe)) == fits
-        self.scheduler.books.forget_pod(probe)
+        self.scheduler.reservations.forget_pod(probe)
 
     @invariant()
     def no_card_is_oversold_and_the_ledger_misses_nothing(self):

@@ -133,7 +133,7 @@ def test_no_binding_rests_on_a_nomination(call):
     scheduler = Scheduler(node(8000))
     queued = pod("p", 5000)
     assert behind_a_queue(scheduler, queued) == {"p": "a"}
-    scheduler.books.see_node(kube_node(node(8000, unmanaged_mib=4000)))
+    scheduler.reservations.see_node(kube_node(node(8000, unmanaged_mib=4000)))
     if call == "filter":
         assert scheduler.filter(as_nominated(queued, "a")) == []
     else:
@@ -161,21 +161,21 @@ def test_a_nomination_is_not_kept_after_news_that_bears_on_it(news):
     assert behind_a_queue(scheduler, queued) == {"p": "a"}
     queued = as_nominated(queued, "a")
     if news == "another pod":
-        scheduler.books.see_pod(Scheduler(node(8000)).run(pod("other", 4000)))
+        scheduler.reservations.see_pod(Scheduler(node(8000)).run(pod("other", 4000)))
     elif news == "unknown cards":
-        scheduler.books.see_pod(bound(pod("other", 1), "a"))
+        scheduler.reservations.see_pod(bound(pod("other", 1), "a"))
     elif news == "silent agent":
         scheduler.silent.add("a")
     elif news == "node gone":
-        scheduler.books.forget_node("a")
+        scheduler.reservations.forget_node("a")
         scheduler.see_node(kube_node(node(4000)))
     elif news == "quota":
         quota = {"metadata": {"name": "q"}, "spec": {"hard": {"limits.gpuslice.io/memory": "1Gi"}}}
-        scheduler.books.quotas.see(msgspec.convert(quota, ResourceQuota))
+        scheduler.reservations.quotas.see(msgspec.convert(quota, ResourceQuota))
     else:
         queued.spec = pod("p", 9000).spec
     assert scheduler.filter(queued) == []
-    assert scheduler.books.promise_for(queued.metadata.uid) is None
+    assert scheduler.reservations.reservation_of(queued.metadata.uid) is None
 
 
 @pytest.mark.parametrize("soft", [[], [{"whenUnsatisfiable": "ScheduleAnyway"}]])
@@ -196,7 +196,7 @@ def test_a_pod_that_comes_first_takes_the_room_of_those_in_its_way(soft):
 def test_the_same_for_a_quota():
     scheduler = Scheduler(node(5000), node(8000, name="b"))
     quota = {"metadata": {"name": "q"}, "spec": {"hard": {"limits.gpuslice.io/memory": "8000Mi"}}}
-    scheduler.books.quotas.see(msgspec.convert(quota, ResourceQuota))
+    scheduler.reservations.quotas.see(msgspec.convert(quota, ResourceQuota))
     assert behind_a_queue(scheduler, pod("p", 5000)) == {"p": "a"}
     assert scheduler.filter(pod("first", 6000), ["b"]) == ["b"]
     assert scheduler.booked() == [0, 6000]
@@ -225,7 +225,7 @@ def test_a_nomination_that_comes_to_nothing_leaves_nothing(end):
     if end == "never tried":
         scheduler.wait(LIFETIME_SECONDS + 1)
     elif end == "deleted":
-        scheduler.books.forget_pod(queued)
+        scheduler.reservations.forget_pod(queued)
         scheduler.extender.forget_pod(queued.metadata.uid)
     elif end == "missing from a list":
         scheduler.extender.end_list(set(), scheduler.now)
@@ -271,7 +271,7 @@ def test_a_waiter_is_woken_for_room_that_a_lower_priority_was_nominated_for():
     holder, urgent = scheduler.run(pod("holder", 8000)), pod("urgent", 8000, priority=1)
     assert scheduler.filter(pod("equal", 8000)) == scheduler.filter(urgent) == []
     holder.status.phase = "Succeeded"
-    scheduler.books.see_pod(holder)
+    scheduler.reservations.see_pod(holder)
     scheduler.wait(2)
     assert behind_a_queue(scheduler, pod("low", 1000)) == {"low": "a"}
     assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == [urgent]
@@ -295,7 +295,7 @@ def test_room_that_a_list_frees_is_given_out_only_once_the_list_is_whole():
     scheduler = Scheduler(node(8000))
     ended, newcomer = scheduler.run(pod("ended", 8000)), pod("newcomer", 8000)
     ended.status.phase = "Succeeded"
-    scheduler.books.see_listed([ended])
+    scheduler.reservations.see_listed([ended])
     assert scheduler.filter(newcomer) == []
-    scheduler.books.end_list({ended.metadata.uid}, scheduler.now)
+    scheduler.reservations.end_list({ended.metadata.uid}, scheduler.now)
     assert scheduler.filter(newcomer) == ["a"]

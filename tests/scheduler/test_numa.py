@@ -123,12 +123,12 @@ def test_a_node_where_it_is_aligned_comes_before_one_where_it_is_not():
 
 def test_a_pods_cpus_count_once_before_and_after_kubelet_has_given_them():
     def free():
-        return scheduler.books.ledger.state("a").alignment.free_cpus
+        return scheduler.reservations.ledger.state("a").alignment.free_cpus
 
     scheduler = Scheduler(aligning())
     placed = scheduler.run(pod("p", guaranteed(3, 1000)))
     assert free() == {0: 1, 1: 4}
-    scheduler.books.see_node(kube_node(aligning((1, 4), counted=(placed.metadata.uid,))))
+    scheduler.reservations.see_node(kube_node(aligning((1, 4), counted=(placed.metadata.uid,))))
     assert free() == {0: 1, 1: 4}
 
 
@@ -151,7 +151,7 @@ def test_the_scheduler_asks_for_steering_only_where_it_matters(asking, numa, ste
 def test_a_pod_that_is_not_steered_is_not_bound_and_holds_nothing(trouble):
     def answer(steer):
         if trouble == "deletion":
-            scheduler.books.forget_pod(waiting)
+            scheduler.reservations.forget_pod(waiting)
         refusal = "there is no CPU" if trouble == "refusal" else None
         return trouble != "silence" and Steered(
             ticket=steer.ticket, uid="", numa=0, refusal=refusal
@@ -359,7 +359,7 @@ def test_a_card_with_no_numa_node_goes_with_any_cpus_and_its_node_is_always_stee
     scheduler = Scheduler(replace(aligning((0, 4)), cards=(TWO[0], replace(TWO[1], numa=None))))
     scheduler.run(pod("p", guaranteed(3, 1000)))
     assert scheduler.booked() == [0, 1000]
-    assert scheduler.books.ledger.state("a").alignment.free_cpus[1] == 1
+    assert scheduler.reservations.ledger.state("a").alignment.free_cpus[1] == 1
     scheduler.run(pod("plain", 100))
     assert [each.numa for each in scheduler.steers] == [None, None]
 

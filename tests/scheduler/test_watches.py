@@ -114,7 +114,7 @@ def placed(name, mib):
 
 
 def booked(scheduler):
-    return scheduler.books.ledger.state("a").cards[0].booked.memory_mib
+    return scheduler.reservations.ledger.state("a").cards[0].booked.memory_mib
 
 
 def test_running_gpu_pods_are_relearned_from_the_first_list_alone(monkeypatch):

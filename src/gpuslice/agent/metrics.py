@@ -149,7 +149,7 @@ class AgentMetrics:
         guard, usage = self._sources
         bookings = guard.bookings()
         cards = _card_rows(guard, bookings, usage())
-        present = guard.pods.keys() | guard.guests.by_uid.keys()
+        present = guard.pods.keys() | guard.foreign_pods.by_uid.keys()
         yield from _card_metrics(cards)
         yield from _container_metrics(list(_container_rows(cards, bookings, present)))
 

@@ -9,7 +9,7 @@ from gpuslice.agent.checks.settings import NodeSettings
 from gpuslice.agent.container.injection import ByCdi, ByDevices
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.settings import Settings
-from gpuslice.agent.usage.latest import UsageLog
+from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.files import stored
 from gpuslice.kube.annotations import USAGE, may_replace, usage_text
 from gpuslice.kube.objects import Lease
@@ -18,7 +18,7 @@ _CHECK_SECONDS = 120.0
 
 
 class Reports:
-    def __init__(self, usage: UsageLog) -> None:
+    def __init__(self, usage: LatestUsage) -> None:
         self.lease: Lease | None = None  # as it was last seen
         self._usage = usage
         self._findings: NodeFindings | None = None
@@ -33,13 +33,13 @@ class Reports:
         return {key: text for key, text in reports.items() if may_replace(lease.metadata, key)}
 
     async def keep_checking(self, settings: Settings, guard: Guard, driver: int) -> NoReturn:
-        way = settings.way
+        injection = settings.injection
         while True:
             node = NodeSettings(
                 cards=guard.cards,
                 driver=driver,
-                cdi_kind=way.kind if isinstance(way, ByCdi) else None,
-                by_devices=isinstance(way, ByDevices),
+                cdi_kind=injection.kind if isinstance(injection, ByCdi) else None,
+                by_devices=isinstance(injection, ByDevices),
                 cdi_dirs=settings.cdi_dirs,
                 kubelet_dir=settings.kubelet_dir,
                 host_root=settings.host_root,

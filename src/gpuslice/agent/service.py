@@ -10,10 +10,10 @@ from typing import Any, NoReturn, TypeVar
 
 from gpuslice.agent import processes
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
-from gpuslice.agent.cards.inventory import SURVEY_SECONDS, Surveyor
+from gpuslice.agent.cards.inventory import SURVEY_SECONDS, CardInventory
 from gpuslice.agent.cards.mig_specs import MigSpecs
 from gpuslice.agent.container.driver_limits import DriverLimits
-from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByCdi, ByVariable
 from gpuslice.agent.device_plugin.allocate import Admission
 from gpuslice.agent.device_plugin.kubelet import Kubelet
@@ -29,7 +29,7 @@ from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.reports import Reports
 from gpuslice.agent.settings import Settings
-from gpuslice.agent.usage.latest import UsageLog
+from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Meter
 from gpuslice.agent.usage.over_limit import Backstop
 from gpuslice.agent.watchdog import die_if_stalled
@@ -86,9 +86,11 @@ async def _share(settings: Settings, metrics: AgentMetrics) -> None:
 
 
 def _mig_specs(settings: Settings) -> MigSpecs:
-    way = settings.way
-    kind = way.kind if isinstance(way, ByCdi) else None
-    return MigSpecs(settings.cdi_dirs, kind, way.prefix if isinstance(way, ByVariable) else "")
+    injection = settings.injection
+    kind = injection.kind if isinstance(injection, ByCdi) else None
+    return MigSpecs(
+        settings.cdi_dirs, kind, injection.prefix if isinstance(injection, ByVariable) else ""
+    )
 
 
 class _Agent:
@@ -100,14 +102,16 @@ class _Agent:
         kubelet = Kubelet(settings.kubelet_dir)
         guard = Guard(settings.node, store, settings.policy)
         self._guard = guard
-        self._handovers = Handovers(
-            settings.state_dir, settings.kubelet_dir, store, settings.way, settings.burst
+        self._containers = Containers(
+            settings.state_dir, settings.kubelet_dir, store, settings.injection, settings.burst
         )
         specs = _mig_specs(settings)
         self._mig = mig = DynamicMig(settings.state_dir, specs, _BOOT_ID.read_text().strip())
-        self._usage = usage = UsageLog(guard, time.monotonic)
+        self._usage = usage = LatestUsage(guard, time.monotonic)
         self._reports = Reports(usage)
-        self._surveyor = Surveyor(guard, mig, settings.cards, self._changed.set, usage.see_cards)
+        self._inventory = CardInventory(
+            guard, mig, settings.cards, self._changed.set, usage.see_cards
+        )
         self._meter = Meter(store)
         self._driver_limits = DriverLimits(self._meter.driver)
         grace = settings.over_limit_grace_seconds
@@ -127,7 +131,7 @@ class _Agent:
         admission = Admission(
             api,
             guard,
-            self._handovers,
+            self._containers,
             self._publisher,
             kubelet,
             mig,
@@ -143,7 +147,7 @@ class _Agent:
             self._see_kubelet,
         )
         self._takeover = Takeover(
-            api, guard.guests, lambda: self._publisher.node, kubelet.list_devices
+            api, guard.foreign_pods, lambda: self._publisher.node, kubelet.list_devices
         )
 
     async def run(self, metrics: AgentMetrics) -> None:
@@ -156,16 +160,16 @@ class _Agent:
                 await watch.listed.wait()
             self._recover(self._published_inventory())
             # 2. Read the cards. Only now can our tenants' memory be told from strangers'.
-            await self._surveyor.survey(sweep=False)  # no rebuilt record is granted yet
-            self._handovers.install_limiter()
+            await self._inventory.survey(sweep=False)  # no rebuilt record is granted yet
+            self._containers.install_limiter()
             await self._settle()
             await self._steering.step()
             log.info("node %s has %d cards", self._settings.node, len(self._guard.cards))
             # 3. Serve.
             metrics.report(self._guard, self._usage.current)
             tasks.create_task(self._keep_settled())
-            tasks.create_task(self._surveyor.keep_surveying())
-            tasks.create_task(self._surveyor.keep_posting(self._api))
+            tasks.create_task(self._inventory.keep_surveying())
+            tasks.create_task(self._inventory.keep_posting(self._api))
             tasks.create_task(self._steering.run())
             tasks.create_task(self._backstop.keep_measuring(self._meter, self._usage.see))
             tasks.create_task(self._backstop.keep_acting())
@@ -184,13 +188,13 @@ class _Agent:
     def _recover(self, published: Inventory) -> None:
         self._guard.recover(published.lingering)
         self._store.remove_others(self._guard.records.keys() | self._guard.pods.keys())
-        self._guard.guests.recover(published.located, published.held_resources)
+        self._guard.foreign_pods.recover(published.located, published.held_resources)
         self._guard.alignment = published.alignment
         unadmitted = {uid for uid, pod in self._guard.pods.items() if not pod.admitted}
         self._mig.recover(
             published.made, (r for r in self._guard.records.values() if r.uid not in unadmitted)
         )
-        self._surveyor.health.recover(published.cards, time.monotonic())
+        self._inventory.health.recover(published.cards, time.monotonic())
         if self._reports.lease is not None:
             self._usage.recover(self._reports.lease)
         if self._settings.node_labels:
@@ -228,7 +232,7 @@ class _Agent:
 
     def _see_node(self, node: KubeNode | None) -> None:
         if node is not None:
-            self._surveyor.see_node(node)
+            self._inventory.see_node(node)
         self._publisher.see_node(node)
 
     def _see_lease(self, lease: Lease) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuslice.agent.cards.inventory import CardSettings
-from gpuslice.agent.container.injection import Way
+from gpuslice.agent.container.injection import Injection
 from gpuslice.agent.usage.over_limit import Eviction
 from gpuslice.core.model.cards import TopologyPolicy
 from gpuslice.core.placing.policies import Policy
@@ -14,7 +14,7 @@ from gpuslice.kube.listening import Address
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     node: str
-    way: Way
+    injection: Injection
     cdi_dirs: tuple[Path, ...]
     cards: CardSettings
     state_dir: Path

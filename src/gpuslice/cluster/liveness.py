@@ -13,7 +13,7 @@ from gpuslice.dialects import native
 from gpuslice.kube.objects import KubeNode, Lease
 
 
-class Heartbeats:
+class Liveness:
     def __init__(self, clock: Callable[[], float], on_return: Callable[[str], None]) -> None:
         self._clock = clock
         self._on_return = on_return

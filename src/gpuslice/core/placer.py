@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from gpuslice.core.index.card_types import Floats
 from gpuslice.core.index.ranking import RANKINGS, in_order
-from gpuslice.core.index.room_index import Entry, Group, Spots
+from gpuslice.core.index.room_index import Entry, Group, RoomIndex
 from gpuslice.core.index.table import KIND, ROOM, UNUSED, USED, WHOLE, Ask
-from gpuslice.core.index.topology_bounds import FloorFinder
+from gpuslice.core.index.topology_bounds import BoundFinder
 from gpuslice.core.least_waste.cost import Learned
 from gpuslice.core.least_waste.tables import Learner
 from gpuslice.core.ledger.ledger import Ledger
@@ -24,7 +24,7 @@ from gpuslice.core.placing.card_search import hardest_first
 from gpuslice.core.placing.fit import misfit, node_is_open
 from gpuslice.core.placing.one_node import Placement, has_shape, place
 from gpuslice.core.placing.policies import BestFit, LeastWaste, Policy, policy_named
-from gpuslice.core.refusals.indexed_scan import Census
+from gpuslice.core.refusals.indexed_scan import IndexedScan
 from gpuslice.core.refusals.wording import Diagnosis, diagnose, in_words
 
 Admits = Callable[[str], bool]
@@ -42,12 +42,12 @@ class Placer:
     """
 
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
-        self._spots = Spots(ledger)
-        self._learner = Learner(self._spots, ledger.turnover)
+        self._index = RoomIndex(ledger)
+        self._learner = Learner(self._index, ledger.turnover)
         self._policy = policy
-        self._census = Census(ledger, self._spots.kinds)
-        self._needs = lru_cache(4096)(lambda _, *asked: self._spots.kinds.needs(*asked))
-        self._floors = FloorFinder(self._spots)
+        self._scan = IndexedScan(ledger, self._index.kinds)
+        self._needs = lru_cache(4096)(lambda _, *asked: self._index.kinds.needs(*asked))
+        self._floors = BoundFinder(self._index)
 
     def learn(self, pod: PodRequest) -> None:
         """Call once for each pod, whether or not it finds a place."""
@@ -55,13 +55,13 @@ class Placer:
 
     def catch_up(self) -> None:
         """Does now what the next call would have to, such as indexing a new list of nodes."""
-        self._spots.catch_up()
-        self._census.catch_up()
+        self._index.catch_up()
+        self._scan.catch_up()
 
     def study(self) -> None:
         """Keeps the policy's tables, and its count of turnover, current while nothing is placed."""
         if isinstance(self._policy, LeastWaste):
-            self._spots.catch_up()
+            self._index.catch_up()
             self._learner.tables()
 
     def place(
@@ -75,27 +75,27 @@ class Placer:
         self, pod: PodRequest, among: Collection[str] | None = None, admits: Admits | None = None
     ) -> list[str]:
         """Every node with a place for the pod, in the ledger's order."""
-        spots = self._spots
-        spots.catch_up()
+        buckets = self._index
+        buckets.catch_up()
         pod = replace(pod, policy=None, card_policy=None)
-        found, table = spots.table.matching(self._ask(pod))
+        found, table = buckets.table.matching(self._ask(pod))
         if len(found) and has_shape(pod):
             found = found[self._floors.find(pod, table).kept]
-        cards = dict(spots.owners[spot] for spot in found.tolist())
+        cards = dict(buckets.owners[bucket] for bucket in found.tolist())
         if pod.filter.uuids and pod.requests:
             among = self._having(pod.filter.uuids, among)
         fitting = []
         for group, card in cards.items():
             fits = None
             for position in group.members:
-                name = spots.names[position]
+                name = buckets.names[position]
                 if (among is None or name in among) and (admits is None or admits(name)):
-                    entry = spots.entries[name]
+                    entry = buckets.entries[name]
                     if fits is None or _tells_members_apart(pod, entry):
                         fits = self._on_node(entry, card, pod, BestFit()) is not None
                     if fits:
                         fitting.append(position)
-        return [spots.names[position] for position in sorted(fitting)]
+        return [buckets.names[position] for position in sorted(fitting)]
 
     def explain(
         self,
@@ -107,28 +107,28 @@ class Placer:
         return in_words(subject, pod, self.diagnose(pod, among), skipped)
 
     def diagnose(self, pod: PodRequest, among: Collection[str] | None = None) -> Diagnosis:
-        return diagnose(pod, self._census.view(pod, among, self._place))
+        return diagnose(pod, self._scan.view(pod, among, self._place))
 
     def _place(
         self, pod: PodRequest, policy: Policy, among: Collection[str] | None, admits: Admits | None
     ) -> Placement | None:
-        spots = self._spots
-        spots.catch_up()
+        buckets = self._index
+        buckets.catch_up()
         if isinstance(policy, LeastWaste):
             tables = None if _wants_one_instance(pod) else self._learner.tables()
-            policy = BestFit() if tables is None else Learned(tables, spots, pod)
+            policy = BestFit() if tables is None else Learned(tables, buckets, pod)
         if by_uuid := bool(pod.filter.uuids and pod.requests):
             among = self._having(pod.filter.uuids, among)
         if among is not None and (by_uuid or len(among) <= _FEW_NODES):
-            entries = [spots.entries[name] for name in among if name in spots.entries]
+            entries = [buckets.entries[name] for name in among if name in buckets.entries]
             entries.sort(key=lambda entry: entry.position)
             nodes = (e.state for e in entries if e.state and (not admits or admits(e.node.name)))
             return place(nodes, pod, policy)
 
         ask = self._ask(pod)
-        found, table = spots.table.matching(ask)
+        found, table = buckets.table.matching(ask)
         if among is not None and len(among) <= _SMALL_POOL:
-            kept = np.isin(found, spots.spots_of(among), kind="table").nonzero()[0]
+            kept = np.isin(found, buckets.buckets_of(among), kind="table").nonzero()[0]
             found, table = found[kept], table[:, kept]
         floors = self._floors.find(pod, table) if len(found) and has_shape(pod) else None
         if floors:
@@ -148,9 +148,9 @@ class Placer:
             to_compare = min(to_compare, max(1, 2 * len(pod.requests) - 1))
         done: set[Group] = set()
         tried: set[str] = set()
-        for position, card, column, group in in_order(spots, found, table, costs, done):
-            name = spots.names[position]
-            entry = spots.entries[name]
+        for position, card, column, group in in_order(buckets, found, table, costs, done):
+            name = buckets.names[position]
+            entry = buckets.entries[name]
             floor = floors.topologies[floors.ranks[column]] if floors else (False,)
             if best and (best.topology < floor or (best.topology == floor and to_compare <= 0)):
                 break
@@ -174,7 +174,7 @@ class Placer:
         request, *others = pod.requests
         if others:
             request = min(pod.requests, key=hardest_first)
-        needs = self._needs(len(self._spots.kinds.cards), request, pod.filter, pod.allowances)
+        needs = self._needs(len(self._index.kinds.cards), request, pod.filter, pod.allowances)
         fresh = UNUSED if pod.filter.only_unused else USED
         if (request.whole or request.exclusive) and not request.mig:
             fresh = WHOLE
@@ -204,7 +204,7 @@ class Placer:
         """A quick no, which spares a search of the node."""
         assert entry.group is not None
         for request in pod.requests:
-            least = self._needs(len(self._spots.kinds.cards), request, pod.filter, ()).mib
+            least = self._needs(len(self._index.kinds.cards), request, pod.filter, ()).mib
             cards = sum(
                 each is not None
                 and each.room_mib >= least[each.kind]
@@ -216,7 +216,7 @@ class Placer:
         return True
 
     def _having(self, uuids: Collection[str], among: Collection[str] | None) -> set[str]:
-        return {name for name in self._spots.nodes_with(uuids) if among is None or name in among}
+        return {name for name in self._index.nodes_with(uuids) if among is None or name in among}
 
 
 def _left(table: Floats, ask: Ask) -> Floats:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.bookings import Holding, holdings
 from gpuslice.cluster.foreign.nodes import OURS, NodeCards, our_cards, recorded_cards
-from gpuslice.cluster.foreign.pods import Guest, guest
+from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
 from gpuslice.cluster.holdings import holding, takes_slots
 from gpuslice.cluster.kubelets import Kubelet, kubelet_of
 from gpuslice.cluster.quotas import Quotas
@@ -69,7 +69,9 @@ class Cluster:
     namespaces_seen: set[str] = field(default_factory=set)
     # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
     running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
-    _guests: dict[str, dict[str, Guest]] = field(default_factory=lambda: defaultdict(dict))
+    _foreign_pods: dict[str, dict[str, ForeignPod]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
 
     def add_node(self, node: Node, source: str) -> None:
         if node.name in self.nodes:
@@ -111,8 +113,8 @@ class Cluster:
         node, key = pod.spec.node_name, pod.metadata.uid or pod.full_name
         if not node or pod.finished:
             return
-        if found := guest(pod):
-            self._guests[node][key] = found
+        if found := foreign_pod(pod):
+            self._foreign_pods[node][key] = found
         booking = holding(pod) or Booking(owner=pod.full_name, node=node)
         if not self.for_audit:
             try:
@@ -135,8 +137,8 @@ class Cluster:
         self.finish()
 
     def finish(self) -> None:
-        for node, guests in self._guests.items():
-            self.holdings |= holdings(node, self.cards_of(node), guests)
+        for node, foreign_pods in self._foreign_pods.items():
+            self.holdings |= holdings(node, self.cards_of(node), foreign_pods)
         for key, held in self.holdings.items():
             plain = self.bookings[key]
             self.bookings[key] = replace(

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _CONFLICT = 409
 
 
-class Writes:
+class Binder:
     def __init__(self, api: Api, namespace: str, leadership: Leadership | None = None) -> None:
         self._api = api
         self._leadership = leadership

@@ -18,8 +18,8 @@ from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.queue import Unbound, cards_only
-from gpuslice.scheduler.reservations import Books
+from gpuslice.scheduler.queue import QueuedPod, cards_only
+from gpuslice.scheduler.reservations import Reservations
 
 
 class Reason(enum.StrEnum):
@@ -44,17 +44,19 @@ class Refused(Exception):
 class Chooser:
     """Its methods raise InvalidRequest for a mistaken pod, and Refused for an unusable quota."""
 
-    def __init__(self, books: Books, placer: Placer, live_agents: Callable[[], Set[str]]) -> None:
-        self._books = books
+    def __init__(
+        self, reservations: Reservations, placer: Placer, live_agents: Callable[[], Set[str]]
+    ) -> None:
+        self._reservations = reservations
         self._placer = placer
         self.live_agents = live_agents
 
-    def learn(self, unbound: Unbound) -> None:
+    def learn(self, unbound: QueuedPod) -> None:
         if not unbound.learned:
             self._placer.learn(unbound.request())
             unbound.learned = True
 
-    def choose(self, unbound: Unbound, offered: Set[str]) -> Booking | None:
+    def choose(self, unbound: QueuedPod, offered: Set[str]) -> Booking | None:
         """Among nodes that kube-scheduler has found to have the CPU and host memory."""
         request = self._under_quotas(unbound)
         found = self._place(unbound.pod, request, offered)
@@ -62,19 +64,19 @@ class Chooser:
             found = self._place(unbound.pod, cards_only(request), offered)
         return None if found is None else _booking(unbound, found)
 
-    def foresee(self, unbound: Unbound, among: Set[str], but: Set[str]) -> Booking | None:
+    def foresee(self, unbound: QueuedPod, among: Set[str], but: Set[str]) -> Booking | None:
         """Among nodes that kube-scheduler has yet to check."""
         found = self._place(unbound.pod, self._under_quotas(unbound), among, but)
         return None if found is None else _booking(unbound, found)
 
-    def has_cards_for(self, unbound: Unbound, among: Set[str] | None) -> bool:
+    def has_cards_for(self, unbound: QueuedPod, among: Set[str] | None) -> bool:
         return self._place(unbound.pod, cards_only(self._under_quotas(unbound)), among) is not None
 
-    def fitting(self, unbound: Unbound, offered: Set[str]) -> list[str]:
+    def fitting(self, unbound: QueuedPod, offered: Set[str]) -> list[str]:
         request = cards_only(self._under_quotas(unbound))
         return self._placer.fitting(request, self._open_nodes(unbound.pod, offered)[0])
 
-    def refusal(self, unbound: Unbound, offered: Set[str]) -> Refused:
+    def refusal(self, unbound: QueuedPod, offered: Set[str]) -> Refused:
         pod, request = unbound.pod, cards_only(self._under_quotas(unbound))
         nodes, skipped = self._open_nodes(pod, offered)
         message = self._placer.explain(f"pod {pod.full_name}", request, nodes, skipped)
@@ -89,36 +91,36 @@ class Chooser:
     def _place(
         self, pod: Pod, request: PodRequest, among: Set[str] | None, but: Set[str] = frozenset()
     ) -> Placement | None:
-        live, kubelets = self.live_agents(), self._books.kubelets
+        live, kubelets = self.live_agents(), self._reservations.kubelets
 
         def admits(name: str) -> bool:
             return name in live and name not in but and not would_fail(kubelets[name], pod)
 
         return self._placer.place(request, among, admits)
 
-    def _under_quotas(self, unbound: Unbound) -> PodRequest:
+    def _under_quotas(self, unbound: QueuedPod) -> PodRequest:
         request, pod = unbound.request(), unbound.pod
         try:
-            allowances = self._books.quotas.allowances(pod, self._books.ledger)
+            allowances = self._reservations.quotas.allowances(pod, self._reservations.ledger)
         except UnreadableQuota as error:
             raise Refused(Reason.QUOTA, f"pod {pod.full_name} waits because {error}") from error
         return replace(request, allowances=allowances) if allowances else request
 
     def _open_nodes(self, pod: Pod, offered: Set[str]) -> tuple[Set[str], Counter[str]]:
         """Also how many are left out, and why. By whole sets, as there may be thousands."""
-        known = self._books.kubelets.keys() & offered
+        known = self._reservations.kubelets.keys() & offered
         nodes = known & self.live_agents()
         skipped = Counter[str]()
         skipped[AGENT_SILENT] = len(known) - len(nodes)
         skipped["with no readable gpuslice inventory"] = len(offered) - len(known)
-        for kubelet, names in self._books.nodes_by_kubelet.items():
+        for kubelet, names in self._reservations.nodes_by_kubelet.items():
             if why := would_fail(kubelet, pod):
                 skipped[why] += len(nodes & names)
                 nodes -= names
         return nodes, +skipped
 
 
-def _booking(unbound: Unbound, placement: Placement) -> Booking:
+def _booking(unbound: QueuedPod, placement: Placement) -> Booking:
     request = unbound.request()
     return replace(
         booking_for(unbound.pod, placement.node, placement.grants),

@@ -28,7 +28,7 @@ class SchedulerMetrics:
         self._has_certificate = has_certificate
         self._scheduler = scheduler
         self._decisions = decisions
-        self._oversold = _Oversold(scheduler.books.ledger)
+        self._oversold = _Oversold(scheduler.reservations.ledger)
 
     def is_ready(self) -> bool:
         return self._scheduler.is_ready() and self._has_certificate()
@@ -54,14 +54,14 @@ class SchedulerMetrics:
             "gpuslice_scheduler_booked_pods",
             "Pods for which cards are booked or kept clear, bound or not.",
             (),
-            [((), scheduler.books.ledger.holders)],
+            [((), scheduler.reservations.ledger.holders)],
         )
         live = scheduler.live_agents()
         yield gauge(
             "gpuslice_scheduler_agent_up",
             "1 if the node's agent renews its Lease and kubelet offers its slots.",
             ("node",),
-            (((node,), node in live) for node in scheduler.books.kubelets),
+            (((node,), node in live) for node in scheduler.reservations.kubelets),
         )
         oversold = self._oversold.by_node()
         yield gauge(

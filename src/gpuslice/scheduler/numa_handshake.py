@@ -16,7 +16,7 @@ from gpuslice.core.placing.alignment import must_align, pinning
 from gpuslice.kube.annotations import STEERED, Steer, Steered, read_from_lease
 from gpuslice.kube.objects import Lease
 
-# Well within kube-scheduler's timeout for a bind, and the life of our promise.
+# Well within kube-scheduler's timeout for a bind, and the life of our reservation.
 PATIENCE_SECONDS = 15.0
 
 

@@ -27,7 +27,7 @@ def cards_only(request: PodRequest) -> PodRequest:
 
 
 @dataclass(slots=True)
-class Unbound:
+class QueuedPod:
     pod: Pod
     since: float
     learned: bool = False
@@ -54,20 +54,20 @@ class Unbound:
         self.pod, self.since = pod, now
 
 
-class UnboundPods:
+class Queue:
     def __init__(self) -> None:
-        self._pods: dict[str, Unbound] = {}
+        self._pods: dict[str, QueuedPod] = {}
         # Replicas wait together, so that new room is tried once for all of them.
-        self._waiting: dict[Hashable, dict[str, Unbound]] = {}
+        self._waiting: dict[Hashable, dict[str, QueuedPod]] = {}
         self._waits_as: dict[str, Hashable] = {}
 
-    def get(self, uid: str) -> Unbound | None:
+    def get(self, uid: str) -> QueuedPod | None:
         return self._pods.get(uid)
 
-    def see(self, pod: Pod, now: float) -> Unbound:
+    def see(self, pod: Pod, now: float) -> QueuedPod:
         unbound = self._pods.get(pod.metadata.uid)
         if unbound is None:
-            unbound = self._pods[pod.metadata.uid] = Unbound(pod, now)
+            unbound = self._pods[pod.metadata.uid] = QueuedPod(pod, now)
         else:
             unbound.update(pod, now)
             if unbound.uid in self._waits_as:
@@ -82,7 +82,7 @@ class UnboundPods:
         """A pod seen since the list was asked for may be too new to be in it."""
         return [uid for uid in self._pods.keys() - uids if self._pods[uid].since <= asked_at]
 
-    def wait(self, unbound: Unbound) -> None:
+    def wait(self, unbound: QueuedPod) -> None:
         self.stop_waiting(unbound.uid)
         with suppress(InvalidRequest):  # no room would help it
             kind = self._waits_as[unbound.uid] = _kind(unbound)
@@ -103,12 +103,12 @@ class UnboundPods:
     def count_waiting(self) -> int:
         return len(self._waits_as)
 
-    def waiting_alike(self) -> Iterator[dict[str, Unbound]]:
+    def waiting_alike(self) -> Iterator[dict[str, QueuedPod]]:
         """Groups by UID, in each of which all pods fit or none does."""
         return iter(list(self._waiting.values()))
 
 
-def _kind(unbound: Unbound) -> Hashable:
+def _kind(unbound: QueuedPod) -> Hashable:
     """All that decides where a pod fits: its request, its quotas, and the kubelets that fail it."""
     pod = unbound.pod
     return (

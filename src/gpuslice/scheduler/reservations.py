@@ -1,10 +1,10 @@
-"""The scheduler's ledger, derived from nodes and pods and from its own recent promises.
+"""The scheduler's ledger, derived from nodes and pods and from its own recent reservations.
 
 A pod's booking comes from the first of these that exists:
 
 1. the pod, bound and not finished, whichever system placed it;
 2. its node's inventory, which lists deleted pods whose processes live;
-3. our promise, made ahead of `filter`, in it or in `bind`, and not yet seen on the watch;
+3. our reservation, made ahead of `filter`, in it or in `bind`, and not yet seen on the watch;
 4. its last booking, for a moment after a forced delete, until the agent can publish (2).
 
 Our pods' bookings have their CPU and host memory. Any other pod has a booking for those alone.
@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.bookings import holdings
 from gpuslice.cluster.foreign.nodes import NodeCards, our_cards, recorded_cards
-from gpuslice.cluster.foreign.pods import Guest, guest
+from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
 from gpuslice.cluster.holdings import holding
 from gpuslice.cluster.kubelets import Kubelet, kubelet_of
 from gpuslice.cluster.quotas import Quotas
@@ -50,7 +50,7 @@ _LIFETIME_SECONDS = {Stage.CHOSEN: 30.0, Stage.UNSURE: 90.0}
 
 
 @dataclass(frozen=True)
-class Promise:
+class Reservation:
     booking: Booking
     stage: Stage
     since: float
@@ -61,7 +61,7 @@ class Promise:
         return self.stage not in (Stage.NOMINATED, Stage.CHOSEN)
 
 
-class Books:
+class Reservations:
     def __init__(self, clock: Callable[[], float], on_room: Callable[[str], None]) -> None:
         """`on_room` is told of each node that may have more room than before."""
         self.ledger = Ledger()
@@ -73,14 +73,14 @@ class Books:
         self._bound: dict[str, Booking] = {}
         self._lingering: dict[str, Booking] = {}
         self._lingering_on: dict[str, set[str]] = {}
-        self._promises: dict[str, Promise] = {}
+        self._by_pod: dict[str, Reservation] = {}
         # These two are in the order in which their entries run out.
         self._expiring = {stage: OrderedDict[str, float]() for stage in _LIFETIME_SECONDS}
         self._leaving: OrderedDict[str, tuple[Booking, float]] = OrderedDict()
         self._others: set[str] = set()
         self._cards: dict[str, NodeCards] = {}
-        self._guests: dict[str, dict[str, Guest]] = {}
-        self._listed_guests_on: set[str] = set()
+        self._foreign_pods: dict[str, dict[str, ForeignPod]] = {}
+        self._listed_foreign_on: set[str] = set()
         self._listed_finished: dict[str, Pod] = {}
         self._eased: set[str] = set()
         self._before_rebooking: dict[str, Booking] | None = None
@@ -100,7 +100,7 @@ class Books:
         cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)
         if cards != self._cards.get(name):
             self._cards[name] = cards
-            self._book_guests(name)
+            self._book_foreign(name)
         if inventory is None:
             self._close_node(name)
             return
@@ -118,33 +118,35 @@ class Books:
         self._close_node(name)
 
     def see_listed(self, pods: Iterable[Pod]) -> None:
-        """Part of a list. Its guests are booked at the end, once for each node. Room is freed
+        """Part of a list. Its foreign pods are booked at the end, once a node. Room is freed
         only then, as a later page may show who has taken it."""
         for pod in pods:
             if pod.finished and pod.metadata.uid in self._bound:
                 self._listed_finished[pod.metadata.uid] = pod
             elif self._note_pod(pod):
-                self._listed_guests_on.add(pod.spec.node_name)
+                self._listed_foreign_on.add(pod.spec.node_name)
 
     def end_list(self, uids: Set[str], asked_at: float) -> None:
         while self._listed_finished:
             if self._note_pod(pod := self._listed_finished.popitem()[1]):
-                self._listed_guests_on.add(pod.spec.node_name)
-        # A promise made since the list was asked for may be for a pod too new to be in it.
-        promised = {uid for uid, promise in self._promises.items() if promise.since < asked_at}
-        for known in (self._bound, self._others, promised):
+                self._listed_foreign_on.add(pod.spec.node_name)
+        # A reservation made since the list was asked for may be for a pod too new to be in it.
+        reserved = {
+            uid for uid, reservation in self._by_pod.items() if reservation.since < asked_at
+        }
+        for known in (self._bound, self._others, reserved):
             for uid in [uid for uid in known if uid not in uids]:
                 self._drop(uid)
-        while self._listed_guests_on:
-            node = self._listed_guests_on.pop()
-            # A list that broke off may have shown guests that were never booked, and are gone.
-            for uid in [uid for uid in self._guests.get(node, ()) if uid not in uids]:
-                self._forget_guest(node, uid)
-            self._book_guests(node)
+        while self._listed_foreign_on:
+            node = self._listed_foreign_on.pop()
+            # A list that broke off may have shown foreign pods that were never booked, and are gone.
+            for uid in [uid for uid in self._foreign_pods.get(node, ()) if uid not in uids]:
+                self._forget_foreign(node, uid)
+            self._book_foreign(node)
 
     def see_pod(self, pod: Pod) -> None:
         if self._note_pod(pod):
-            self._book_guests(pod.spec.node_name)
+            self._book_foreign(pod.spec.node_name)
 
     def forget_pod(self, pod: Pod) -> None:
         self.see_pod(pod)
@@ -159,29 +161,29 @@ class Books:
         return eased
 
     def calm(self, node: str) -> object:
-        """The same token for as long as only our own promises have taken room on the node."""
+        """The same token for as long as only our own reservations have taken room on the node."""
         return self._calm.setdefault(node, object())
 
     def is_bound(self, uid: str) -> bool:
         return uid in self._bound
 
-    def promise_for(self, uid: str) -> Promise | None:
-        return self._promises.get(uid)
+    def reservation_of(self, uid: str) -> Reservation | None:
+        return self._by_pod.get(uid)
 
-    def promise(self, uid: str, booking: Booking, stage: Stage) -> None:
-        self._take_promise(uid)
-        promise = self._promises[uid] = Promise(booking, stage, self.clock())
+    def reserve(self, uid: str, booking: Booking, stage: Stage) -> None:
+        self._take(uid)
+        reservation = self._by_pod[uid] = Reservation(booking, stage, self.clock())
         if stage in self._expiring:
-            self._expiring[stage][uid] = promise.since
+            self._expiring[stage][uid] = reservation.since
         self._refresh(uid)
 
     def advance(self, uid: str, stage: Stage) -> None:
-        """Does nothing if the watch has overtaken the promise meanwhile."""
-        if promise := self._promises.get(uid):
-            self.promise(uid, promise.booking, stage)
+        """Does nothing if the watch has overtaken the reservation meanwhile."""
+        if reservation := self._by_pod.get(uid):
+            self.reserve(uid, reservation.booking, stage)
 
     def withdraw(self, uid: str) -> None:
-        self._take_promise(uid)
+        self._take(uid)
         self._refresh(uid)
 
     @contextmanager
@@ -208,11 +210,11 @@ class Books:
         while self._leaving and now - next(iter(self._leaving.values()))[1] > FORCED_DELETE_SECONDS:
             self._refresh(self._leaving.popitem(last=False)[0])
 
-    def _take_promise(self, uid: str) -> Promise | None:
-        promise = self._promises.pop(uid, None)
-        if promise is not None and promise.stage in self._expiring:
-            del self._expiring[promise.stage][uid]
-        return promise
+    def _take(self, uid: str) -> Reservation | None:
+        reservation = self._by_pod.pop(uid, None)
+        if reservation is not None and reservation.stage in self._expiring:
+            del self._expiring[reservation.stage][uid]
+        return reservation
 
     def _set_kubelet(self, name: str, kubelet: Kubelet | None) -> None:
         if (before := self.kubelets.pop(name, None)) is not None:
@@ -231,24 +233,24 @@ class Books:
         del self._lingering_on[name]
 
     def _note_pod(self, pod: Pod) -> bool:
-        """Whether its node's guests have changed. They are booked together, as one may locate
+        """Whether its node's foreign pods have changed. They are booked together, as one may locate
         another."""
         uid, node = pod.metadata.uid, pod.spec.node_name
         if not node and not pod.finished:
             return False
-        self._take_promise(uid)
+        self._take(uid)
         booking = holding(pod)
         self._count_other(uid, None if booking or pod.finished else pod)
-        if booking is None and (found := guest(pod)):
-            guests = self._guests.setdefault(node, {})
-            before, guests[uid] = guests.get(uid), found
+        if booking is None and (found := foreign_pod(pod)):
+            foreign_pods = self._foreign_pods.setdefault(node, {})
+            before, foreign_pods[uid] = foreign_pods.get(uid), found
             return found != before or uid not in self._bound
         if booking is not None:
             self._bound[uid] = _with_host_needs(booking, pod)
         else:
             self._bound.pop(uid, None)
         self._refresh(uid)
-        return self._forget_guest(node, uid)
+        return self._forget_foreign(node, uid)
 
     def _count_other(self, uid: str, pod: Pod | None) -> None:
         """Its CPU and host memory rule out no node, so their release wakes nobody."""
@@ -262,28 +264,28 @@ class Books:
             self._others.remove(uid)
             self.ledger.release(key)
 
-    def _forget_guest(self, node: str, uid: str) -> bool:
-        guests = self._guests.get(node, {})
-        was_guest = guests.pop(uid, None) is not None
-        if was_guest and not guests:
-            del self._guests[node]
-        return was_guest
+    def _forget_foreign(self, node: str, uid: str) -> bool:
+        foreign_pods = self._foreign_pods.get(node, {})
+        was_foreign = foreign_pods.pop(uid, None) is not None
+        if was_foreign and not foreign_pods:
+            del self._foreign_pods[node]
+        return was_foreign
 
-    def _book_guests(self, node: str) -> None:
+    def _book_foreign(self, node: str) -> None:
         cards = self._cards.get(node) or NodeCards()
-        for uid, held in holdings(node, cards, self._guests.get(node, {})).items():
+        for uid, held in holdings(node, cards, self._foreign_pods.get(node, {})).items():
             self._bound[uid] = held.booking
             self._refresh(uid)
 
     def _drop(self, uid: str) -> None:
         """kubelet finishes a pod before deleting it, so one that still holds cards was forced."""
         self._count_other(uid, None)
-        promise = self._take_promise(uid)
+        reservation = self._take(uid)
         booking = self._bound.pop(uid, None)
-        if booking is not None and self._forget_guest(booking.node, uid):
-            self._book_guests(booking.node)
-        if booking is None and promise is not None and promise.sent:
-            booking = promise.booking
+        if booking is not None and self._forget_foreign(booking.node, uid):
+            self._book_foreign(booking.node)
+        if booking is None and reservation is not None and reservation.sent:
+            booking = reservation.booking
         if booking is not None and uid not in self._lingering:
             self._leaving[uid] = (booking, self.clock())
             self._leaving.move_to_end(uid)
@@ -302,8 +304,8 @@ class Books:
 
     def _refresh(self, uid: str) -> None:
         booking = self._bound.get(uid) or self._lingering.get(uid)
-        if booking is None and uid in self._promises:
-            booking = self._promises[uid].booking
+        if booking is None and uid in self._by_pod:
+            booking = self._by_pod[uid].booking
         if booking is None and uid in self._leaving:
             booking = self._leaving[uid][0]
         before = self.ledger.booking(uid)
@@ -313,7 +315,7 @@ class Books:
             self.ledger.release(uid)
         else:
             self.ledger.book(uid, booking)
-            if uid not in self._promises or self._promises[uid].booking is not booking:
+            if uid not in self._by_pod or self._by_pod[uid].booking is not booking:
                 self._calm.pop(booking.node, None)
         if before is not None and self._before_rebooking is not None:
             self._before_rebooking.setdefault(uid, before)

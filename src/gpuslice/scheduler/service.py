@@ -59,7 +59,7 @@ async def serve(settings: Settings) -> None:
         rules = Rules(
             name,
             settings.switches,
-            scheduler.books.quotas,
+            scheduler.reservations.quotas,
             scheduler.is_ready,
             settings.runtime_class,
         )

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence, Set
 
 from gpuslice.cluster.holdings import takes_slots
-from gpuslice.cluster.liveness import Heartbeats
+from gpuslice.cluster.liveness import Liveness
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import Policy
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
@@ -15,7 +15,7 @@ from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, leases_path
 from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
 from gpuslice.kube.service import woken
 from gpuslice.kube.watch import PagedWatch, Watch
-from gpuslice.scheduler.binder import Writes
+from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.chooser import Chooser
 from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.frontends.extender import Extender
@@ -25,7 +25,7 @@ from gpuslice.scheduler.numa_handshake import Steerer
 from gpuslice.scheduler.replica.heap import keep_tidy
 from gpuslice.scheduler.replica.leadership import Leadership
 from gpuslice.scheduler.replica.relearning import Sample
-from gpuslice.scheduler.reservations import Books
+from gpuslice.scheduler.reservations import Reservations
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +51,16 @@ class Scheduler:
         self._roomier: set[str] = set()
         self._room_appeared = asyncio.Event()
         self._sample: Sample | None = Sample()
-        self._writes = writes = Writes(api, namespace, self.leadership)
-        self.books = books = Books(time.monotonic, self._note_room)
-        self._heartbeats = heartbeats = Heartbeats(time.monotonic, self._note_room)
-        self._placer = Placer(books.ledger, policy)
+        self._binder = writes = Binder(api, namespace, self.leadership)
+        self.reservations = reservations = Reservations(time.monotonic, self._note_room)
+        self._liveness = heartbeats = Liveness(time.monotonic, self._note_room)
+        self._placer = Placer(reservations.ledger, policy)
         self._steerer = Steerer(writes.steer)
-        chooser = Chooser(books, self._placer, heartbeats.live)
+        chooser = Chooser(reservations, self._placer, heartbeats.live)
         has_work = asyncio.Event()
-        self._nominator = Nominator(books, chooser, has_work.set)
+        self._nominator = Nominator(reservations, chooser, has_work.set)
         self.nominations = NominationWriter(api, self._nominator, has_work, self.leads)
-        self.extender = Extender(books, chooser, self._nominator, writes.bind, self._steerer)
+        self.extender = Extender(reservations, chooser, self._nominator, writes.bind, self._steerer)
         self._watches = (
             PagedWatch(
                 path=NODES,
@@ -114,7 +114,7 @@ class Scheduler:
         await asyncio.gather(*(watch.list_again() for watch in self._watches))
 
     def live_agents(self) -> Set[str]:
-        return self._heartbeats.live()
+        return self._liveness.live()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -130,11 +130,11 @@ class Scheduler:
             # Each full collection would otherwise pause for the whole ledger, which has no cycles.
             gc.freeze()
             self._ready.set()
-            log.info("ready, with %d nodes that have cards", len(self.books.kubelets))
+            log.info("ready, with %d nodes that have cards", len(self.reservations.kubelets))
             tasks.create_task(self.nominations.run())
             while True:
                 await woken(self._room_appeared, _TICK_SECONDS)
-                self.books.expire()
+                self.reservations.expire()
                 self._nominator.expire()
                 self._placer.catch_up()  # so that changes do not pile up for one filter call
                 if self.leads():
@@ -145,42 +145,42 @@ class Scheduler:
 
     def _see_nodes(self, nodes: Sequence[KubeNode]) -> None:
         for node in nodes:
-            self.books.see_node(node)
-            self._heartbeats.see_node(node)
-            if node.metadata.name in self.books.kubelets:
+            self.reservations.see_node(node)
+            self._liveness.see_node(node)
+            if node.metadata.name in self.reservations.kubelets:
                 self._nominator.selections.see_node(node)
 
     def _keep_only_nodes(self, names: Set[str], _: float) -> None:
-        for name in self.books.nodes() - names:
+        for name in self.reservations.nodes() - names:
             self._forget_node(name)
 
     def _forget_node(self, name: str) -> None:
-        self.books.forget_node(name)
+        self.reservations.forget_node(name)
         self._nominator.selections.forget_node(name)
 
     def _list_leases(self, leases: list[Lease], _: float) -> None:
-        self._heartbeats.list_leases(leases)
+        self._liveness.list_leases(leases)
         for lease in leases:
             self._steerer.see(lease)
 
     def _see_lease(self, lease: Lease) -> None:
-        self._heartbeats.see(lease)
+        self._liveness.see(lease)
         self._steerer.see(lease)
 
     def _list_quotas(self, quotas: list[ResourceQuota], _: float) -> None:
-        self.books.ease(self.books.quotas.namespaces())
-        self.books.quotas.replace_all(quotas)
+        self.reservations.ease(self.reservations.quotas.namespaces())
+        self.reservations.quotas.replace_all(quotas)
 
     def _see_quota(self, quota: ResourceQuota) -> None:
-        if self.books.quotas.see(quota):
-            self.books.ease([quota.namespace])
+        if self.reservations.quotas.see(quota):
+            self.reservations.ease([quota.namespace])
 
     def _forget_quota(self, quota: ResourceQuota) -> None:
-        if self.books.quotas.forget(quota):
-            self.books.ease([quota.namespace])
+        if self.reservations.quotas.forget(quota):
+            self.reservations.ease([quota.namespace])
 
     def _see_listed_pods(self, pods: Sequence[Pod]) -> None:
-        self.books.see_listed(pods)
+        self.reservations.see_listed(pods)
         if self._sample is not None:
             self._sample.offer(pods)
         for pod in pods:
@@ -191,16 +191,16 @@ class Scheduler:
                 self.extender.forget_pod(pod.metadata.uid)
 
     def _keep_only_pods(self, uids: Set[str], asked_at: float) -> None:
-        self.books.end_list(uids, asked_at)
+        self.reservations.end_list(uids, asked_at)
         self.extender.end_list(uids, asked_at)
         self.evictions.keep_only(uids)
-        self._roomier.update(self.books.kubelets)
+        self._roomier.update(self.reservations.kubelets)
 
     def _see_pod(self, pod: Pod) -> None:
         turned_away = pod.status.reason in _TURNED_AWAY and takes_slots(pod)
-        if turned_away and self.books.is_bound(pod.metadata.uid):
-            self._heartbeats.doubt(pod.spec.node_name)
-        self.books.see_pod(pod)
+        if turned_away and self.reservations.is_bound(pod.metadata.uid):
+            self._liveness.doubt(pod.spec.node_name)
+        self.reservations.see_pod(pod)
         self.evictions.see(pod)
         if self._is_ours_to_bind(pod):
             self.extender.see_unbound(pod, standing_by=self.is_ready() and not self.leads())
@@ -208,7 +208,7 @@ class Scheduler:
             self.extender.forget_pod(pod.metadata.uid)
 
     def _forget_pod(self, pod: Pod) -> None:
-        self.books.forget_pod(pod)
+        self.reservations.forget_pod(pod)
         self.evictions.forget(pod.metadata.uid)
         self.extender.forget_pod(pod.metadata.uid)
 
@@ -222,13 +222,13 @@ class Scheduler:
     async def _wake_waiters(self) -> None:
         """kube-scheduler cannot see cards come free, but it retries a pod that has changed."""
         nodes, self._roomier = self._roomier, set()
-        eased = self.books.take_eased()
+        eased = self.reservations.take_eased()
         pods = self.extender.take_waiters_that_fit(nodes, eased) if nodes or eased else []
         for start in range(0, len(pods), _NUDGES_AT_ONCE):
             some = pods[start : start + _NUDGES_AT_ONCE]
-            sent = await asyncio.gather(*map(self._writes.nudge, some))
+            sent = await asyncio.gather(*map(self._binder.nudge, some))
             for pod, done in zip(some, sent, strict=True):
                 if not done:
                     self.extender.keep_waiting(pod)
                     self._roomier |= nodes
-                    self.books.ease(eased)
+                    self.reservations.ease(eased)

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpuslice.agent.container.driver_limits import DriverLimits
-from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByVariable
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.agent.usage.meter import Meter, Tenant
@@ -58,14 +58,14 @@ class Container:
         for name in ("upper", "work"):
             (folder / name).mkdir(parents=True)
         (node.state / f"{self.record.uid}.id").write_text(self.id)
-        node.handovers.prepare(self.record)
+        node.preparer.prepare(self.record)
         if node.sets_driver_limits:
             node.set_driver_limits(self)
         self.cgroup.mkdir()
         if not node.has_agent():
             size = self.files.readings.stat().st_size
             self.files.readings.write_bytes(b"\1".ljust(size, b"\0"))  # the last reading is old
-        mounts = node.handovers.describe(self.record, "main", {}).mounts
+        mounts = node.preparer.describe(self.record, "main", {}).mounts
         words = [
             w
             for m in mounts
@@ -133,7 +133,7 @@ class ContainerNode:
         self.bench, self.state = bench, bench.folder / "agent"
         self.state.mkdir()
         self.store = RecordStore(self.state)
-        self.handovers = Handovers(self.state, bench.folder / "kubelet", self.store, ByVariable())
+        self.preparer = Containers(self.state, bench.folder / "kubelet", self.store, ByVariable())
         self.sets_driver_limits = False
         self.cgroup = cgroups.root() / f"gpuslice-test-{secrets.token_hex(4)}"
         self.cgroup.mkdir()

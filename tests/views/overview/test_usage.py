@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuslice.agent.usage.latest import UsageLog
+from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Usage
 from gpuslice.core.model.grants import Grant, peak, shares
 from gpuslice.core.model.requests import Role
@@ -65,7 +65,7 @@ class Agent:
     def __init__(self):
         self.now = 0
         self.guard = SimpleNamespace(cards=(CARD,), records={"u": None})
-        self.log = UsageLog(self.guard, lambda: self.now)
+        self.log = LatestUsage(self.guard, lambda: self.now)
 
     def measure(self, mib, **fields):
         self.log.see_cards([Reading(CARD, (mib + 100) << 20, {}, busy_percent=7)])

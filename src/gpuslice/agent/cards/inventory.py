@@ -55,15 +55,15 @@ def without_tenants(
         for uid, record in records.items()
     }
     # On the bare cards, or a whole card's booking would shrink by its own tenant's memory.
-    guests = guard.guests.bookings(tuple(reading.card for reading in readings))
-    grants |= {uid: booking.grants for uid, booking in guests.items()}
+    foreign_pods = guard.foreign_pods.bookings(tuple(reading.card for reading in readings))
+    grants |= {uid: booking.grants for uid, booking in foreign_pods.items()}
     return [
         with_unmanaged(reading, grants, lambda pid: processes.card_user(pid).pod(grants))
         for reading in readings
     ]
 
 
-class Surveyor:
+class CardInventory:
     def __init__(
         self,
         guard: Guard,

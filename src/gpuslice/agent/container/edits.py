@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuslice.agent.cards.mig_specs import cdi_device, to_be_made
 from gpuslice.agent.container import selinux
-from gpuslice.agent.container.injection import NONE_VISIBLE, Way
+from gpuslice.agent.container.injection import NONE_VISIBLE, Injection
 from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import Handover, Mount
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.core.model.cards import Card
@@ -34,16 +34,21 @@ _USAGE = CONTAINER_FOLDER / "usage"
 _READINGS = CONTAINER_FOLDER / "readings"
 
 
-class Handovers:
+class Containers:
     def __init__(
-        self, state_dir: Path, kubelet_dir: Path, store: RecordStore, way: Way, burst: bool = False
+        self,
+        state_dir: Path,
+        kubelet_dir: Path,
+        store: RecordStore,
+        injection: Injection,
+        burst: bool = False,
     ) -> None:
         self._burst = burst
         self._library = state_dir / LIBRARY_NAME
         self._preload = state_dir / "ld.so.preload"
         self._kubelet_pods = kubelet_dir / "pods"
         self._store = store
-        self._way = way
+        self._injection = injection
 
     def install_limiter(self) -> None:
         self._library.parent.mkdir(parents=True, exist_ok=True)
@@ -59,7 +64,7 @@ class Handovers:
         """kubelet keeps this answer for the pod's whole life."""
         grants = record.grants_of(container)
         handover = Handover(env=variables)
-        handover.MergeFrom(self._way.give(grants, cards))
+        handover.MergeFrom(self._injection.give(grants, cards))
         if to_be_made(grants):
             handover.env.update(NONE_VISIBLE)
             handover.cdi_devices.add(name=cdi_device(record.uid, container))

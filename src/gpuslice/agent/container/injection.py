@@ -24,7 +24,7 @@ _OPTIONAL_DEVICES = ("nvidia-uvm-tools", "nvidia-modeset")
 NONE_VISIBLE = {VISIBLE: "void"}
 
 
-class Way(Protocol):
+class Injection(Protocol):
     def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
         """Without the MIG instances that are still to be made."""
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
 from gpuslice.agent.container.driver_limits import DriverLimits
-from gpuslice.agent.container.edits import Handovers
+from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.device_plugin import identity
 from gpuslice.agent.device_plugin.identity import Listing, Owners, Slots, Turn
 from gpuslice.agent.device_plugin.kubelet import Kubelet
@@ -34,7 +34,7 @@ class Admission:
         self,
         api: Api,
         guard: Guard,
-        handovers: Handovers,
+        containers: Containers,
         publisher: Publisher,
         kubelet: Kubelet,
         mig: DynamicMig,
@@ -43,7 +43,7 @@ class Admission:
     ) -> None:
         self._api = api
         self._guard = guard
-        self._handovers = handovers
+        self._containers = containers
         self._publisher = publisher
         self._kubelet = kubelet
         self._mig = mig
@@ -70,7 +70,7 @@ class Admission:
         self._publisher.wake()
         grants = record.grants_of(turn.container)
         variables = environment(turn.pod, turn.container, grants, self._guard.cards)
-        return self._handovers.describe(record, turn.container, variables, self._guard.cards)
+        return self._containers.describe(record, turn.container, variables, self._guard.cards)
 
     async def pre_start(self, slots: Slots) -> None:
         try:
@@ -83,7 +83,7 @@ class Admission:
                     # From the annotation, the grant can be rebuilt if our disk is lost.
                     await self._publisher.publish_assignment(record.uid)
                     await self._mig.provide(self._current(record), guard.records, guard.cards)
-                    self._handovers.prepare(self._current(record))
+                    self._containers.prepare(self._current(record))
                     await self._driver_limits.apply(self._current(record))
         except TimeoutError:
             raise Refusal(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpuslice.cluster.foreign.bookings import holdings
 from gpuslice.cluster.foreign.nodes import OURS, NodeCards
-from gpuslice.cluster.foreign.pods import Guest, guest
+from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
 from gpuslice.core.ledger.ledger import Booking
 from gpuslice.core.model.cards import Card
 from gpuslice.dialects import nvidia
@@ -16,17 +16,17 @@ from gpuslice.kube.objects import Pod
 Devices = Mapping[str, Mapping[str, Mapping[str, frozenset[str]]]]
 
 
-class Guests:
+class ForeignPods:
     """The two dictionaries are replaced and never changed, since the survey's thread reads them."""
 
     def __init__(self, node: str) -> None:
-        self.by_uid: dict[str, Guest] = {}
+        self.by_uid: dict[str, ForeignPod] = {}
         self.located: Located = {}
         self.held_resources: tuple[str, ...] = ()
         self._node = node
 
     def see(self, pod: Pod) -> None:
-        if found := guest(pod):
+        if found := foreign_pod(pod):
             self.by_uid = {**self.by_uid, pod.metadata.uid: found}
         else:
             self._forget(pod.metadata.uid)

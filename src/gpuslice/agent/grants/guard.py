@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
-from gpuslice.agent.grants.foreign_pods import Guests
+from gpuslice.agent.grants.foreign_pods import ForeignPods
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.cluster.holdings import takes_slots, usable_assignment
 from gpuslice.core.ledger.ledger import Booking, CardState, Ledger, NodeState
@@ -39,7 +39,7 @@ class Guard:
         self.alignment: Alignment | None = None
         self.records = {record.uid: record for record in store.load()}
         self.pods: dict[str, Pod] = {}  # those that take slots and have not finished
-        self.guests = Guests(node)
+        self.foreign_pods = ForeignPods(node)
         self.node = node
         self._store = store
         self._policy = policy
@@ -52,8 +52,8 @@ class Guard:
         for pod in pods:
             listed.add(pod.metadata.uid)
             self.see_pod(pod)
-        for uid in self.guests.by_uid.keys() - listed:
-            self._see_guest_off(uid)
+        for uid in self.foreign_pods.by_uid.keys() - listed:
+            self._see_foreign_off(uid)
 
     def see_pod(self, pod: Pod) -> None:
         if pod.finished:
@@ -63,13 +63,13 @@ class Guard:
         elif takes_slots(pod):
             self.pods[pod.metadata.uid] = pod
         else:
-            self.guests.see(pod)
+            self.foreign_pods.see(pod)
 
     def forget_pod(self, pod: Pod) -> None:
         # Remembered, because a direct read can tell us before the watch has caught up.
         self._ended.add(pod.metadata.uid)
         self.pods.pop(pod.metadata.uid, None)
-        self._see_guest_off(pod.metadata.uid)
+        self._see_foreign_off(pod.metadata.uid)
 
     def has_ended(self, uid: str) -> bool:
         return uid in self._ended
@@ -95,7 +95,7 @@ class Guard:
         return self.records.keys() - self.pods.keys()
 
     def known(self) -> set[str]:
-        return self.records.keys() | self.guests.by_uid.keys()
+        return self.records.keys() | self.foreign_pods.by_uid.keys()
 
     def settle(self, gone: Collection[str] = ()) -> None:
         """Frees the room of departed pods whose processes are `gone`, and gives it to those that
@@ -121,17 +121,17 @@ class Guard:
         )
 
     def bookings(self) -> dict[str, Booking]:
-        """By UID: guests, and our pods unless they are held."""
+        """By UID: foreign pods, and our pods unless they are held."""
         granted = (record for record in self.records.values() if not record.waiting)
         ours = {record.uid: record.booking(self.node) for record in granted}
-        return self.guests.bookings(self.cards) | ours
+        return self.foreign_pods.bookings(self.cards) | ours
 
     def inventory(self) -> Inventory:
         return Inventory(
             cards=self.cards,
             lingering=self.lingering(),
-            located=self.guests.located,
-            held_resources=self.guests.held_resources,
+            located=self.foreign_pods.located,
+            held_resources=self.foreign_pods.held_resources,
             alignment=self.alignment,
         )
 
@@ -192,9 +192,9 @@ class Guard:
         reason = explain(f"pod {record.pod}", request, [replace(node, cards=cards)])
         return f"{reason} It is tied to card {indexes} and starts when there is room."
 
-    def _see_guest_off(self, uid: str) -> None:
+    def _see_foreign_off(self, uid: str) -> None:
         """From here on it is like a pod of ours that has left: booked until its processes end."""
-        booking = self.guests.remove(uid, self.cards)
+        booking = self.foreign_pods.remove(uid, self.cards)
         if booking and booking.grants and not (booking.cards_unknown or booking.instances_unknown):
             record = Record(uid=uid, pod=booking.owner, grants=booking.grants, recovered=True)
             self.records[uid] = record
@@ -245,7 +245,7 @@ class Guard:
         return self._state(lambda other: not other.waiting)
 
     def _state(self, counts: Callable[[Record], bool]) -> NodeState:
-        ledger = Ledger([Node(self.node, self.cards)], self.guests.bookings(self.cards))
+        ledger = Ledger([Node(self.node, self.cards)], self.foreign_pods.bookings(self.cards))
         for record in filter(counts, self.records.values()):
             ledger.book(record.uid, record.booking(self.node))
         for uid, pod in self.pods.items():

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from gpuslice.agent.grants.foreign_pods import Devices, Guests
+from gpuslice.agent.grants.foreign_pods import Devices, ForeignPods
 from gpuslice.core.model.units import is_zero
 from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.kube.api import NODES, Api, ApiError
@@ -25,19 +25,23 @@ class Takeover:
     def __init__(
         self,
         api: Api,
-        guests: Guests,
+        foreign_pods: ForeignPods,
         node: Callable[[], KubeNode | None],
         list_devices: Callable[[], Awaitable[Devices]],
     ) -> None:
         self._api = api
-        self._guests = guests
+        self._foreign_pods = foreign_pods
         self._node = node
         self._list_devices = list_devices
 
     async def run(self, on_look: Callable[[], None]) -> NoReturn:
         while True:
             try:
-                if self._guests.by_uid or self._guests.held_resources or self._abandoned():
+                if (
+                    self._foreign_pods.by_uid
+                    or self._foreign_pods.held_resources
+                    or self._abandoned()
+                ):
                     await self.look()
                     on_look()
             except ApiError as error:
@@ -47,9 +51,11 @@ class Takeover:
 
     async def look(self) -> None:
         # Asking also makes kubelet drop the devices of finished pods, which the removal needs.
-        self._guests.see_devices(await self._list_devices())
-        in_use = {key for guest in self._guests.by_uid.values() for key in guest.resources}
-        unused = sorted(self._abandoned() - in_use - set(self._guests.held_resources))
+        self._foreign_pods.see_devices(await self._list_devices())
+        in_use = {
+            key for foreign in self._foreign_pods.by_uid.values() for key in foreign.resources
+        }
+        unused = sorted(self._abandoned() - in_use - set(self._foreign_pods.held_resources))
         if unused and (node := self._node()):
             removed = dict.fromkeys(unused)
             # The version keeps this off a node whose plugin has just come back.

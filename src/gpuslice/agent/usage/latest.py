@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _STALE_SECONDS = 15  # NVML has hung, and the last figures must not pass for today's
 
 
-class UsageLog:
+class LatestUsage:
     def __init__(self, guard: Guard, clock: Callable[[], float]) -> None:
         self._guard = guard
         self._clock = clock

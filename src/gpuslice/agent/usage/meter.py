@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from gpuslice.agent import processes
 from gpuslice.agent.grants.records import Record, RecordStore
-from gpuslice.agent.usage.wakeups import Doorbell
+from gpuslice.agent.usage.wakeups import Wakeups
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grant
@@ -77,37 +77,40 @@ class Meter:
         self._store = store
         self.driver = activity.driver_major()
         self._cards: dict[str, CardActivity] = {}
-        self._doorbell = Doorbell() if self.driver < _FIRST_DRIVER_WITH_ALL_INSIDE else None
+        self._wakeups = Wakeups() if self.driver < _FIRST_DRIVER_WITH_ALL_INSIDE else None
         self._pause = _CALM_SECONDS
         self._took = 0.0
         self._shown: list[str] = []  # the cards of the last round
 
     async def until_due(self, on_unchanged: Callable[[], None] = lambda: None) -> None:
         """Soon, if a limiter is waiting. They cannot keep us busy over a quarter of the time."""
-        if self._doorbell is None:
+        if self._wakeups is None:
             await asyncio.sleep(2)
             return
         await asyncio.sleep(min(max(3 * self._took, _LEAST_SECONDS), 2))
-        if await self._doorbell.wait(self._pause) or self._pause < _CALM_SECONDS:
+        if await self._wakeups.wait(self._pause) or self._pause < _CALM_SECONDS:
             return
         # A look at the cards costs far less than a round.
         if self._took < _QUICK_ROUND_SECONDS and not await asyncio.to_thread(self._has_news):
             on_unchanged()
-            await self._doorbell.wait(_CALM_SECONDS)
+            await self._wakeups.wait(_CALM_SECONDS)
 
     def measure(
-        self, tenants: Mapping[str, Tenant], cards: Sequence[Card], guests: Set[str] = frozenset()
+        self,
+        tenants: Mapping[str, Tenant],
+        cards: Sequence[Card],
+        foreign_pods: Set[str] = frozenset(),
     ) -> Measurement:
         """Not for the event loop, since NVML can hang."""
         start = time.monotonic()
         granted = [
             (uid, name) for uid, each in tenants.items() for name in each.record.containers()
         ]
-        if self._doorbell is not None:
+        if self._wakeups is not None:
             # A folder does not hear of a file that is mounted in it.
             files = filter(Path.exists, (self._store.files(*each).usage for each in granted))
             folders = [self._store.folder, *map(self._store.folder_of, tenants)]
-            self._doorbell.listen_to([*folders, *files])
+            self._wakeups.listen_to([*folders, *files])
         rounds = {}
         for container in granted:
             try:
@@ -120,7 +123,7 @@ class Meter:
         self._shown = list(shown)
         pids: dict[_Container, dict[str, set[int]]] = {each: defaultdict(set) for each in granted}
         listed: dict[str, Counter[str | None]] = {uuid: Counter() for uuid in shown}
-        known = tenants.keys() | guests
+        known = tenants.keys() | foreign_pods
         for uuid in shown:
             for pid, size in self._cards[uuid].bytes.items():
                 found = processes.membership(processes.card_user(pid).cgroups, known)

@@ -14,7 +14,7 @@ _IN_ATTRIB = 0x4
 _IN_CREATE = 0x100
 
 
-class Doorbell:
+class Wakeups:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)

@@ -147,7 +147,7 @@ def agent(
         raise InputError(f"--headroom: {error}") from error
     if (passthrough_name or pci_ids) and not passthrough:
         raise InputError("--passthrough-name and --pci-ids need --passthrough beside them")
-    by_name: dict[str, injection.Way] = {
+    by_name: dict[str, injection.Injection] = {
         "cdi": injection.ByCdi(cdi_kind),
         "env": injection.ByVariable(),
         "runtime-cdi": injection.ByVariable(injection.RUNTIME_CDI_PREFIX),
@@ -156,7 +156,7 @@ def agent(
     evictions = {True: Eviction.ALL, None: Eviction.INTRUDERS, False: Eviction.NONE}
     settings = Settings(
         node=node_name or socket.gethostname().lower(),
-        way=by_name[handover],
+        injection=by_name[handover],
         cdi_dirs=tuple(cdi_dir or (Path("/etc/cdi"), Path("/var/run/cdi"))),
         cards=CardSettings(
             headroom_mib=headroom_mib,

@@ -1,4 +1,4 @@
-"""The guests of one node as bookings on its cards. One whose card is unknown closes the node."""
+"""One node's foreign pods as bookings on its cards. One whose card is unknown closes the node."""
 
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.nodes import MADE_UP, OURS, NodeCards
-from gpuslice.cluster.foreign.pods import Claim, Guest
+from gpuslice.cluster.foreign.pods import Claim, ForeignPod
 from gpuslice.core.ledger.ledger import Booking
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grant, grant_for, instance_grant, possible_grants
@@ -46,19 +46,21 @@ class _UnknownInstance(_Unknown):
     """It is on a card in MIG mode, so the node's other cards stay open."""
 
 
-def holdings(node: str, cards: NodeCards, guests: Mapping[str, Guest]) -> dict[str, Holding]:
-    finder = _Finder(cards, guests)
-    return {key: _holding(node, key, each, finder) for key, each in guests.items()}
+def holdings(
+    node: str, cards: NodeCards, foreign_pods: Mapping[str, ForeignPod]
+) -> dict[str, Holding]:
+    finder = _Finder(cards, foreign_pods)
+    return {key: _holding(node, key, each, finder) for key, each in foreign_pods.items()}
 
 
-def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
+def _holding(node: str, key: str, foreign: ForeignPod, finder: "_Finder") -> Holding:
     grants: list[Grant] = []
     percents: dict[str, int | Fraction] = {}
-    unknown = guest.unreadable
+    unknown = foreign.unreadable
     on_any_card, on_any_instance = unknown is not None, False
-    for claim in finder.claims_of(key, guest):
+    for claim in finder.claims_of(key, foreign):
         try:
-            grant, card = finder.grant_of(claim, guest)
+            grant, card = finder.grant_of(claim, foreign)
         except _Unknown as why:
             # It is on no card of the ledger, and still counts against its quota.
             unknown = str(why)
@@ -71,15 +73,15 @@ def _holding(node: str, key: str, guest: Guest, finder: "_Finder") -> Holding:
         if card.total_mib is None and claim.request.memory_percent:
             percents[card.uuid] = percents.get(card.uuid, 0) + claim.request.memory_percent
     booking = Booking(
-        owner=guest.owner,
+        owner=foreign.owner,
         node=node,
         grants=tuple(grants),
         cards_unknown=on_any_card,
         instances_unknown=on_any_instance,
-        namespace=guest.namespace,
-        traits=guest.traits,
+        namespace=foreign.namespace,
+        traits=foreign.traits,
     )
-    return Holding(booking, guest.system, unknown, percents)
+    return Holding(booking, foreign.system, unknown, percents)
 
 
 def _as_share(request: Request) -> Request:
@@ -87,7 +89,7 @@ def _as_share(request: Request) -> Request:
 
 
 class _Finder:
-    def __init__(self, node: NodeCards, guests: Mapping[str, Guest]) -> None:
+    def __init__(self, node: NodeCards, foreign_pods: Mapping[str, ForeignPod]) -> None:
         self.largest = max(node.cards, key=lambda card: card.total_mib or 0, default=_NO_CARD)
         self._node = node
         self._by_name: dict[str | int, Card] = {card.uuid: card for card in node.cards}
@@ -106,17 +108,17 @@ class _Finder:
         if not node.anonymous:
             # Early releases of KAI wrote an index where later ones write the UUID.
             named = {name: card for card in node.cards for name in (card.uuid, str(card.index))}
-            reserved = (guest.reserves for guest in guests.values() if guest.reserves)
+            reserved = (foreign.reserves for foreign in foreign_pods.values() if foreign.reserves)
             self._groups = {group: named[name] for group, name in reserved if name in named}
 
-    def claims_of(self, key: str, guest: Guest) -> Iterator[Claim]:
+    def claims_of(self, key: str, foreign: ForeignPod) -> Iterator[Claim]:
         """With what the node knows of pods whose system keeps no record."""
-        if guest.system != "nvidia":
-            yield from guest.claims
+        if foreign.system != "nvidia":
+            yield from foreign.claims
             return
         located = self._node.located.get(key, {})
         done = set()
-        for claim in guest.claims:
+        for claim in foreign.claims:
             container = claim.request.container
             if container not in located:
                 yield claim
@@ -124,7 +126,7 @@ class _Finder:
                 done.add(container)
                 yield from (Claim(claim.request, uuid) for uuid in located[container])
 
-    def grant_of(self, claim: Claim, guest: Guest) -> tuple[Grant, Card]:
+    def grant_of(self, claim: Claim, foreign: ForeignPod) -> tuple[Grant, Card]:
         request = claim.request
         if isinstance(claim.card, str) and claim.card in self._devices:
             card, instance = self._devices[claim.card]
@@ -140,7 +142,7 @@ class _Finder:
             return replace(grant, container=request.container, role=request.role), self._by_name[
                 grant.uuid
             ]
-        card = self._card_of(claim, guest)
+        card = self._card_of(claim, foreign)
         if card.mig:
             raise _UnknownInstance(_ON_MIG)
         return grant_for(request, card), card
@@ -156,7 +158,7 @@ class _Finder:
             raise _UnknownInstance(_ON_MIG)
         return grant
 
-    def _card_of(self, claim: Claim, guest: Guest) -> Card:
+    def _card_of(self, claim: Claim, foreign: ForeignPod) -> Card:
         node = self._node
         if not node.cards:
             raise _Unknown("nothing records the cards of its node")
@@ -164,7 +166,7 @@ class _Finder:
             if claim.card not in self._by_name:
                 raise _Unknown(f"its card {claim.card} is not among those recorded for its node")
             return self._by_name[claim.card]
-        if guest.system == "nvidia" and node.time_sliced:
+        if foreign.system == "nvidia" and node.time_sliced:
             raise _Unknown("its card is time-sliced, with no memory set aside for any pod")
         if len(node.cards) == 1:
             return node.cards[0]
@@ -174,9 +176,9 @@ class _Finder:
                     "no reservation pod says which card its group is on"
                 )
             return self._groups[claim.group]
-        if guest.system == "nvidia":
-            return self._any_spare(_NO_RECORD[guest.system])
-        raise _Unknown(_NO_RECORD[guest.system])
+        if foreign.system == "nvidia":
+            return self._any_spare(_NO_RECORD[foreign.system])
+        raise _Unknown(_NO_RECORD[foreign.system])
 
     def _any_spare(self, otherwise: str) -> Card:
         if not self._node.anonymous:

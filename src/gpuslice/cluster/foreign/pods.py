@@ -36,7 +36,7 @@ class Claim(Struct, frozen=True):
     group: str | None = None  # KAI's name for a card
 
 
-class Guest(Struct, frozen=True, kw_only=True):
+class ForeignPod(Struct, frozen=True, kw_only=True):
     owner: str
     namespace: str
     traits: frozenset[str]
@@ -48,7 +48,7 @@ class Guest(Struct, frozen=True, kw_only=True):
     unreadable: str | None = None
 
 
-def guest(pod: Pod) -> Guest | None:
+def foreign_pod(pod: Pod) -> ForeignPod | None:
     """None for a pod that is ours, holds no card, or is not on a node."""
     if not pod.spec.node_name or pod.finished or takes_slots(pod):
         return None
@@ -56,7 +56,7 @@ def guest(pod: Pod) -> Guest | None:
     system = _system(pod, resources)
     if system is None:
         return None
-    found = Guest(
+    found = ForeignPod(
         owner=pod.full_name,
         namespace=pod.namespace,
         traits=traits(pod),

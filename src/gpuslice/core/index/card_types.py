@@ -32,7 +32,7 @@ class Needs(Struct, frozen=True):
     taken_mib: Floats
 
 
-class Kinds:
+class CardTypes:
     def __init__(self) -> None:
         self.cards: list[Card] = []  # an idle one of each
         self._numbers: dict[Hashable, int] = {}

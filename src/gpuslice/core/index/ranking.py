@@ -1,4 +1,4 @@
-"""The policies' costs for many spots at once, and the spots in that order."""
+"""The policies' costs for many buckets at once, and the buckets in that order."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from heapq import merge
@@ -7,44 +7,44 @@ from itertools import pairwise
 import numpy as np
 
 from gpuslice.core.index.card_types import Floats, Ints
-from gpuslice.core.index.room_index import UNLIMITED, Group, Spots
+from gpuslice.core.index.room_index import UNLIMITED, Group, RoomIndex
 from gpuslice.core.index.table import FIRST, KIND, NODE_ROOM, NODE_SIZE, Ask
 from gpuslice.core.placing.policies import BestFit, FirstFit, LeastCharge, Spread
 
-# From the fields of some spots and the room that each card would have left. Lower costs win, and
+# From the fields of some buckets and the room that each card would have left. Lower costs win, and
 # a later array breaks the ties of an earlier.
 Ranking = Callable[[Floats, Floats, Ask], Sequence[Floats]]
-# A node's position, the place of one of its cards, the spot's column, and its group.
+# A node's position, the place of one of its cards, the bucket's column, and its group.
 Candidate = tuple[int, int, int, Group]
 
 
-def _best_fit(spots: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
-    return (left, spots[NODE_ROOM]) if ask.cards else (spots[NODE_ROOM],)
+def _best_fit(buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
+    return (left, buckets[NODE_ROOM]) if ask.cards else (buckets[NODE_ROOM],)
 
 
-def _spread(spots: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
-    room = spots[NODE_ROOM]
-    return -(room * 1000 // np.maximum(spots[NODE_SIZE], 1)), -room
+def _spread(buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
+    room = buckets[NODE_ROOM]
+    return -(room * 1000 // np.maximum(buckets[NODE_SIZE], 1)), -room
 
 
-def _least_charge(spots: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
+def _least_charge(buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
     if ask.needs is None:
         return ()
-    return (np.minimum(ask.needs.taken_mib.take(spots[KIND].astype(np.intp)), UNLIMITED),)
+    return (np.minimum(ask.needs.taken_mib.take(buckets[KIND].astype(np.intp)), UNLIMITED),)
 
 
 RANKINGS: dict[type, Ranking] = {
     BestFit: _best_fit,
-    FirstFit: lambda spots, left, ask: (),
+    FirstFit: lambda buckets, left, ask: (),
     LeastCharge: _least_charge,
     Spread: _spread,
 }
 
 
 def in_order(
-    index: Spots, found: Ints, spots: Floats, costs: Sequence[Floats], done: Container[Group]
+    index: RoomIndex, found: Ints, buckets: Floats, costs: Sequence[Floats], done: Container[Group]
 ) -> Iterator[Candidate]:
-    """Every member of every spot, but for groups that become `done`. The best comes twice: it is
+    """Every member of every bucket, but for groups that become `done`. The best comes twice: it is
     nearly always taken, so the rest is sorted only on demand."""
 
     def members(column: int) -> Iterator[Candidate]:
@@ -54,7 +54,7 @@ def in_order(
                 return
             yield position, card, column, group
 
-    best = _least((*costs, spots[FIRST]))
+    best = _least((*costs, buckets[FIRST]))
     yield next(members(best[0])) if len(best) == 1 else min(next(members(each)) for each in best)
 
     order = np.lexsort(costs[::-1]) if costs else np.arange(len(found))

@@ -1,8 +1,9 @@
 """An index of where a ledger has room, as a table that numpy can filter and score at once.
 
-Nodes in the same state form a group, and a spot is one state of a card in one group. So a thousand
-idle nodes are one spot, and a change to a node rewrites only that node's spots. The index only
-proposes: it may list a spot that does not fit, and never leaves out one that does.
+Nodes in the same state form a group, and a bucket stands for the cards of one group that are in the
+same state. So a thousand idle nodes are one bucket, and a change to a node rewrites only that
+node's buckets. The index only proposes: it may list a bucket that does not fit, and never leaves
+out one that does.
 """
 
 from bisect import bisect_left, insort
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuslice.core.index.card_types import Floats, Ints, Kinds, size_of
+from gpuslice.core.index.card_types import CardTypes, Floats, Ints, size_of
 from gpuslice.core.index.table import (
     FIRST,
     LAYOUT,
@@ -24,7 +25,7 @@ from gpuslice.core.index.table import (
     USED,
     USEFUL,
     WHOLE,
-    SpotTable,
+    BucketTable,
 )
 from gpuslice.core.ledger.ledger import CardState, Ledger, NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE, Node
@@ -63,7 +64,7 @@ class Group:
     key: Hashable
     openings: tuple[Opening | None, ...]  # for each card of a member
     holes: list[int]
-    spots: list[int] = field(default_factory=list)
+    buckets: list[int] = field(default_factory=list)
     members: list[int] = field(default_factory=list)  # by position, sorted
 
 
@@ -84,7 +85,7 @@ class Entry:
 class Stock:
     """All the room there is, at one moment."""
 
-    nodes: Floats  # the fields of one spot of each group
+    nodes: Floats  # the fields of one bucket of each group
     members: Floats
     largest: tuple[int, int, int]  # the most cards, CPU and host memory known on a node
     holes: Floats  # how many, by kind and step
@@ -92,7 +93,7 @@ class Stock:
     has_kind: NDArray[np.bool]  # by layout
     # These two are beside the number of their group.
     each_hole: tuple[Ints, Ints]
-    each_spot: tuple[Ints, Ints]
+    each_bucket: tuple[Ints, Ints]
 
     def sum_by_group(self, by_hole: Floats) -> Floats:
         holes, owners = self.each_hole
@@ -103,16 +104,16 @@ class Stock:
 Appraise = Callable[[int, float, float, int, Sequence[int]], tuple[float, float]]
 
 
-class Spots:
+class RoomIndex:
     def __init__(self, ledger: Ledger) -> None:
-        self.kinds = Kinds()
+        self.kinds = CardTypes()
         self.layouts: list[NodeState] = []  # an idle node of each build
         self.mig_cards: list[CardState] = []  # one of each sort that has had room
         self.entries: dict[str, Entry] = {}
         self.names: dict[int, str] = {}  # by position, which is the order of the ledger's nodes
         self.groups: dict[Hashable, Group] = {}
-        self.table = SpotTable()
-        self.owners: dict[int, tuple[Group, int]] = {}  # of each spot, with a card's place
+        self.table = BucketTable()
+        self.owners: dict[int, tuple[Group, int]] = {}  # of each bucket, with a card's place
         self._appraise: Appraise | None = None
         self._ledger = ledger
         self._changed = ledger.follow()
@@ -127,9 +128,9 @@ class Spots:
             self._update(name)
         self._changed.clear()
 
-    def spots_of(self, names: Iterable[str]) -> Ints:
+    def buckets_of(self, names: Iterable[str]) -> Ints:
         groups = (entry.group for name in names if (entry := self.entries.get(name)))
-        return np.array([spot for group in groups if group for spot in group.spots], np.intp)
+        return np.array([bucket for group in groups if group for bucket in group.buckets], np.intp)
 
     def nodes_with(self, uuids: Iterable[str]) -> set[str]:
         """It may name some that no longer have such a card."""
@@ -142,9 +143,9 @@ class Spots:
     def stock(self) -> Stock:
         groups, kinds = self.groups.values(), len(self.kinds.cards)
         members = np.array([len(group.members) for group in groups], float)
-        nodes = self.table.rows[[group.spots[0] for group in groups]].T
+        nodes = self.table.rows[[group.buckets[0] for group in groups]].T
         holes, hole_owners = _flattened([group.holes for group in groups])
-        spots, spot_owners = _flattened([group.spots for group in groups])
+        buckets, bucket_owners = _flattened([group.buckets for group in groups])
         built_of = np.zeros((len(self.layouts), kinds))
         for layout, numbers in enumerate(self._kinds_of_layout):
             built_of[layout] = np.bincount(np.array(numbers, np.intp), minlength=kinds)
@@ -163,14 +164,14 @@ class Spots:
             cards_of_kind=nodes_of_layout @ built_of,
             has_kind=built_of > 0,
             each_hole=(holes, hole_owners),
-            each_spot=(spots, spot_owners),
+            each_bucket=(buckets, bucket_owners),
         )
 
     def revalue(self, stock: Stock, useful: Floats, penalty: Floats, appraise: Appraise) -> None:
         """Takes a value for each of the stock's groups, and asks `appraise` about later ones."""
-        spots, owners = stock.each_spot
+        buckets, owners = stock.each_bucket
         rows = self.table.rows
-        rows[spots, USEFUL], rows[spots, PENALTY] = useful[owners], penalty[owners]
+        rows[buckets, USEFUL], rows[buckets, PENALTY] = useful[owners], penalty[owners]
         self._appraise = appraise
 
     def _update(self, name: str) -> None:
@@ -227,7 +228,7 @@ class Spots:
         del group.members[at]
         if not group.members:
             del self.groups[group.key]
-            self.table.remove(group.spots)
+            self.table.remove(group.buckets)
         elif at == 0:
             self._note_first(group)
 
@@ -263,9 +264,9 @@ class Spots:
             first = (bits & -bits).bit_length() - 1
             is_mig = first >= 0 and state.cards[first].card.mig
             which = self._mig_number(state.cards[first], opening) if is_mig else bits & MASK
-            spot = self.table.add(*opening[:6], *of_node, useful, penalty, entry.position, which)
-            group.spots.append(spot)
-            self.owners[spot] = group, first
+            bucket = self.table.add(*opening[:6], *of_node, useful, penalty, entry.position, which)
+            group.buckets.append(bucket)
+            self.owners[bucket] = group, first
 
     def _mig_number(self, state: CardState, opening: Opening) -> int:
         sort = (opening.kind, mig_sort(state))
@@ -275,8 +276,8 @@ class Spots:
         return self._mig_numbers[sort]
 
     def _note_first(self, group: Group) -> None:
-        for spot in group.spots:
-            self.table.rows[spot, FIRST] = group.members[0]
+        for bucket in group.buckets:
+            self.table.rows[bucket, FIRST] = group.members[0]
 
 
 def _flattened(lists: Sequence[list[int]]) -> tuple[Ints, Ints]:

@@ -1,6 +1,6 @@
-"""The numbers of the index's spots, laid out for the three things that are done with them.
+"""The numbers of the index's buckets, laid out for the three things that are done with them.
 
-A spot is written, and later read, in one piece, so its numbers lie together. Those that requests
+A bucket is written, and later read, in one piece, so its numbers lie together. Those that requests
 filter by are kept a second time, each in one small run.
 """
 
@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from gpuslice.core.index.card_types import Floats, Ints, Needs
 
-# A spot's fields. A hole is a card's kind and room as one number.
+# A bucket's fields. A hole is a card's kind and room as one number.
 ROOM, COMPUTE, FRESH, KIND, SIZE, HOLE = range(6)
 CPU, MEMORY, WHOLES, NODE_ROOM, NODE_SIZE, LAYOUT, USEFUL, PENALTY, FIRST = range(6, 15)
-# A bit for each of the node's first cards that the spot stands for; in MIG mode, the card's sort.
+# A bit for each of the node's first cards that the bucket stands for; in MIG mode, the card's sort.
 WHICH = 15
 MASK_BITS = 32
 MASK = (1 << MASK_BITS) - 1
@@ -23,7 +23,7 @@ MASK = (1 << MASK_BITS) - 1
 USED, UNUSED, WHOLE = range(3)
 
 _FIELDS = WHICH + 1
-_SPOT = struct.Struct(f"{_FIELDS}d")
+_BUCKET = struct.Struct(f"{_FIELDS}d")
 
 
 class Ask(Struct, frozen=True):
@@ -37,10 +37,10 @@ class Ask(Struct, frozen=True):
     fresh: int = USED
 
 
-class SpotTable:
+class BucketTable:
     def __init__(self) -> None:
         self.rows: Floats = np.zeros((0, _FIELDS))
-        # Rounding both sides of a comparison may let a spot through, and never keeps one out.
+        # Rounding both sides of a comparison may let a bucket through, and never keeps one out.
         self._amounts = np.zeros((3, 0), np.float32)
         self._end = 0
         self._vacant: list[int] = []
@@ -48,33 +48,33 @@ class SpotTable:
 
     def add(self, *fields: float) -> int:
         if self._vacant:
-            spot = self._vacant.pop()
+            bucket = self._vacant.pop()
         else:
-            spot, self._end = self._end, self._end + 1
-            if spot == len(self.rows):
+            bucket, self._end = self._end, self._end + 1
+            if bucket == len(self.rows):
                 self._grow()
-        _SPOT.pack_into(self._bytes, spot * _SPOT.size, *fields)
-        self._cpu[spot], self._memory[spot] = fields[CPU], fields[MEMORY]
-        self._room[spot] = fields[ROOM]
-        return spot
+        _BUCKET.pack_into(self._bytes, bucket * _BUCKET.size, *fields)
+        self._cpu[bucket], self._memory[bucket] = fields[CPU], fields[MEMORY]
+        self._room[bucket] = fields[ROOM]
+        return bucket
 
-    def remove(self, spots: list[int]) -> None:
-        self._vacant += spots
-        for spot in spots:
-            self._cpu[spot] = -1
+    def remove(self, buckets: list[int]) -> None:
+        self._vacant += buckets
+        for bucket in buckets:
+            self._cpu[bucket] = -1
 
     def matching(self, ask: Ask) -> tuple[Ints, Floats]:
-        """The spots, and a row for each of their fields."""
+        """The buckets, and a row for each of their fields."""
         cpu, memory, room = self._amounts[:, : self._end]
         found = cpu >= float(ask.cpu_milli)
         if ask.host_memory_mib:
             found &= memory >= float(ask.host_memory_mib)
         if (needs := ask.needs) is not None:
             found &= room >= needs.least
-        spots = found.nonzero()[0]
-        fields = self.rows.take(spots, axis=0).T
+        buckets = found.nonzero()[0]
+        fields = self.rows.take(buckets, axis=0).T
         if needs is None or not (ask.fresh or ask.compute or needs.same_for_all is None):
-            return spots, fields
+            return buckets, fields
 
         found = fields[FRESH] >= ask.fresh
         if needs.same_for_all is None:
@@ -84,7 +84,7 @@ class SpotTable:
         if ask.fresh == WHOLE and ask.cards > 1:
             found &= fields[WHOLES] >= ask.cards
         kept = found.nonzero()[0]
-        return spots.take(kept), fields.T.take(kept, axis=0).T
+        return buckets.take(kept), fields.T.take(kept, axis=0).T
 
     def _grow(self) -> None:
         more = max(64, len(self.rows))

@@ -1,4 +1,4 @@
-"""The best topology that each spot could give a pod, found without searching its node.
+"""The best topology that each bucket could give a pod, found without searching its node.
 
 It depends on few things, such as a node's layout and which of its cards have room. So each
 different case is searched once, and remembered.
@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpuslice.core.index.card_types import Floats, Ints
-from gpuslice.core.index.room_index import Spots
+from gpuslice.core.index.room_index import RoomIndex
 from gpuslice.core.index.table import FIRST, LAYOUT, MASK, MASK_BITS, WHICH
 from gpuslice.core.ledger.ledger import CardState, NodeState
 from gpuslice.core.model.cards import Card
@@ -25,8 +25,8 @@ _UNKNOWN: Topology = (2,)  # worse than any other
 
 
 @dataclass(frozen=True)
-class Floors:
-    """The arrays have an entry for each spot that is kept."""
+class Bounds:
+    """The arrays have an entry for each bucket that is kept."""
 
     kept: Ints
     topologies: list[Topology]  # from the best
@@ -34,15 +34,15 @@ class Floors:
     prospects_lost: Floats  # to one MIG instance
 
 
-class FloorFinder:
-    def __init__(self, spots: Spots) -> None:
-        self._spots = spots
+class BoundFinder:
+    def __init__(self, index: RoomIndex) -> None:
+        self._index = index
         self._of_cards = lru_cache(1 << 16)(self._search_cards)
         self._of_mig_card = lru_cache(1 << 14)(self._search_mig_card)
         self._of_layout = lru_cache(1 << 12)(self._search_layout)
 
-    def find(self, pod: PodRequest, fields: Floats) -> Floors:
-        """Leaves out spots that cannot serve it. `fields` must have all that match its request."""
+    def find(self, pod: PodRequest, fields: Floats) -> Bounds:
+        """Leaves out buckets that cannot serve it. `fields` has all that match its request."""
         request, *others = pod.requests
         cases = fields[LAYOUT].astype(np.int64)
         found: list[tuple[Topology, int] | None]
@@ -65,10 +65,10 @@ class FloorFinder:
         ranks = np.array([rank_of[each[0]] if each else -1 for each in found])[case_of]
         lost = np.array([each[1] if each else 0 for each in found], float)[case_of]
         kept = (ranks >= 0).nonzero()[0]
-        return Floors(kept, topologies, ranks[kept], lost[kept])
+        return Bounds(kept, topologies, ranks[kept], lost[kept])
 
     def _search_cards(self, case: int, count: int, numa: Numa) -> tuple[Topology, int] | None:
-        idle, mask = self._spots.layouts[case >> MASK_BITS], case & MASK
+        idle, mask = self._index.layouts[case >> MASK_BITS], case & MASK
         # Cards beyond the mask are taken to have room.
         chosen = [s.card for at, s in enumerate(idle.cards) if at >= MASK_BITS or mask >> at & 1]
         if len(chosen) < count:
@@ -86,7 +86,7 @@ class FloorFinder:
         return (found.topology, 0) if found else None
 
     def _search_mig_card(self, sort: int, request: Request) -> tuple[Topology, int] | None:
-        node = NodeState("", (self._spots.mig_cards[sort],))
+        node = NodeState("", (self._index.mig_cards[sort],))
         found = place([node], PodRequest(requests=(request,)), BestFit())
         return (found.topology, found.by_policy[0]) if found else None
 
@@ -94,5 +94,5 @@ class FloorFinder:
         self, layout: int, requests: tuple[Request, ...], numa: Numa
     ) -> tuple[Topology, int]:
         pod = PodRequest(requests=requests, numa=numa)
-        found = place([self._spots.layouts[layout]], pod, BestFit())
+        found = place([self._index.layouts[layout]], pod, BestFit())
         return found.topology if found else _UNKNOWN, 0

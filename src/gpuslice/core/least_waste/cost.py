@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuslice.core.index.card_types import Floats
-from gpuslice.core.index.room_index import STEPS, Opening, Spots, hole_at, opening_of, spare
+from gpuslice.core.index.room_index import STEPS, Opening, RoomIndex, hole_at, opening_of, spare
 from gpuslice.core.index.table import (
     COMPUTE,
     CPU,
@@ -34,40 +34,40 @@ from gpuslice.core.placing.policies import BestFit
 
 
 class Learned:
-    """For one pod. `ranking` scores many spots at once, and the other two serve a node's search."""
+    """The policy for one pod. `ranking` scores many buckets, and the rest serves a search."""
 
-    def __init__(self, tables: Tables, spots: Spots, pod: PodRequest) -> None:
+    def __init__(self, tables: Tables, index: RoomIndex, pod: PodRequest) -> None:
         self._tables = tables
-        self._spots = spots
+        self._index = index
         self._pod = pod
 
-    def ranking(self, spots: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
+    def ranking(self, buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
         tables = self._tables
-        weights, useful, wholes = tables.weights, spots[USEFUL], spots[WHOLES]
-        cost = weights.fuller_node * useful - spots[PENALTY]
+        weights, useful, wholes = tables.weights, buckets[USEFUL], buckets[WHOLES]
+        cost = weights.fuller_node * useful - buckets[PENALTY]
         if ask.cards:
-            before = spots[HOLE].astype(np.intp)
+            before = buckets[HOLE].astype(np.intp)
             on_card = -tables.card_penalty.take(before)
             lost = tables.useful.take(before)
             if tables.compute is not None:
-                on_card -= lost * tables.compute.of(spots[COMPUTE], spots[ROOM])
+                on_card -= lost * tables.compute.of(buckets[COMPUTE], buckets[ROOM])
             if ask.fresh == WHOLE:
                 wholes = wholes - ask.cards
             else:
-                after = (left * STEPS / spots[SIZE] + spots[KIND] * (STEPS + 1)).astype(np.intp)
+                after = (left * STEPS / buckets[SIZE] + buckets[KIND] * (STEPS + 1)).astype(np.intp)
                 still = tables.useful.take(after)
                 lost -= still
                 on_card += tables.card_penalty.take(after) + weights.fuller_card * left
                 if tables.compute is not None:
-                    short = tables.compute.of(spots[COMPUTE] - ask.compute, left)
+                    short = tables.compute.of(buckets[COMPUTE] - ask.compute, left)
                     on_card += still * short
-                wholes = wholes - (spots[FRESH] == WHOLE)
+                wholes = wholes - (buckets[FRESH] == WHOLE)
             if ask.cards > 1:
                 on_card, lost = ask.cards * on_card, ask.cards * lost
             cost += on_card
             useful = np.maximum(useful - lost, 0)
-        cpu, memory = spots[CPU] - ask.cpu_milli, spots[MEMORY] - ask.host_memory_mib
-        return (cost + tables.node_penalties(spots[LAYOUT], cpu, memory, wholes, useful),)
+        cpu, memory = buckets[CPU] - ask.cpu_milli, buckets[MEMORY] - ask.host_memory_mib
+        return (cost + tables.node_penalties(buckets[LAYOUT], cpu, memory, wholes, useful),)
 
     def card_cost(self, state: CardState, grant: Grant) -> int:
         if grant.mig is not None:
@@ -94,7 +94,7 @@ class Learned:
         return (round(on_cards + becomes - was + self._tables.weights.fuller_node * useful),)
 
     def _opening(self, state: CardState) -> Opening | None:
-        return opening_of(state, self._spots.kinds.number(state.card))
+        return opening_of(state, self._index.kinds.number(state.card))
 
     def _card_change(self, before: Opening | None, after: Opening | None) -> float:
         tables, change = self._tables, 0.0
@@ -114,7 +114,7 @@ class Learned:
         wholes = sum(each.fresh == WHOLE for each in openings if each)
         holes = [each.hole for each in openings if each]
         return self._tables.appraise(
-            self._spots.entries[node.name].layout, cpu, memory, wholes, holes
+            self._index.entries[node.name].layout, cpu, memory, wholes, holes
         )
 
 

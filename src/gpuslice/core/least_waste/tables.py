@@ -6,11 +6,11 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 
 from gpuslice.core.index.card_types import Floats, size_of
-from gpuslice.core.index.room_index import STEPS, Spots
+from gpuslice.core.index.room_index import STEPS, RoomIndex
 from gpuslice.core.index.table import CPU, LAYOUT, MEMORY, WHOLES
 from gpuslice.core.least_waste import room_value
 from gpuslice.core.least_waste.recent_requests import Mix
-from gpuslice.core.least_waste.whole_nodes import Reserves, reserves
+from gpuslice.core.least_waste.whole_nodes import WholeNodes, reserves
 from gpuslice.core.ledger.turnover import Turnover
 from gpuslice.core.model.requests import PodRequest
 
@@ -62,7 +62,7 @@ class Tables:
     cpu: room_value.Stranding
     host_memory: room_value.Stranding
     compute: room_value.Stranding | None
-    reserves: Reserves | None
+    reserves: WholeNodes | None
 
     def node_penalties(
         self, layouts: Floats, cpu: Floats, memory: Floats, wholes: Floats, useful: Floats
@@ -87,9 +87,9 @@ class Tables:
 
 
 class Learner:
-    def __init__(self, spots: Spots, turnover: Turnover) -> None:
+    def __init__(self, index: RoomIndex, turnover: Turnover) -> None:
         self._turnover = turnover
-        self._spots = spots
+        self._index = index
         self._mix = Mix()
         self._tables: Tables | None = None
         self._learned = self._due = 0
@@ -103,10 +103,10 @@ class Learner:
 
     def tables(self) -> Tables | None:
         """None until a pod has asked for a card that exists. The index must be up to date."""
-        spots = self._spots
+        buckets = self._index
         events = self._learned + self._turnover.departures
-        if self._mix and (events >= self._due or self._builds != len(spots.layouts)):
-            self._builds = len(spots.layouts)
+        if self._mix and (events >= self._due or self._builds != len(buckets.layouts)):
+            self._builds = len(buckets.layouts)
             cards = self._make_tables()
             pods = max(cards // _CARDS_PER_LESSON, _LEAST_LESSON)
             self._due = events + min(events, int(pods * self._stretch()))
@@ -129,14 +129,14 @@ class Learner:
 
     def _make_tables(self) -> int:
         """Returns the number of cards."""
-        spots, weights = self._spots, self._weights()
-        stock = spots.stock()
-        demand = self._mix.demand(spots.kinds.cards, stock.cards_of_kind, stock.largest)
+        buckets, weights = self._index, self._weights()
+        stock = buckets.stock()
+        demand = self._mix.demand(buckets.kinds.cards, stock.cards_of_kind, stock.largest)
         if demand is None:
             self._tables = None
             return int(stock.cards_of_kind.sum())
 
-        sizes = np.array([size_of(card) for card in spots.kinds.cards], float)
+        sizes = np.array([size_of(card) for card in buckets.kinds.cards], float)
         room = sizes[:, None] * np.arange(STEPS + 1) / STEPS
         steps = room_value.sizes_in_steps(demand, sizes)
         useful = room_value.fillable(demand, steps, sizes, stock.cards_of_kind, stock.holes)
@@ -145,13 +145,13 @@ class Learner:
         prices = room_value.kind_prices(demand, (useful * stock.holes).sum(axis=1), sizes.mean())
         penalty = weights.waste * (room - useful) - weights.scarce_holes * premium
         penalty -= weights.scarce_kinds * prices[:, None] * room
-        mig = np.array([card.mig for card in spots.kinds.cards])
+        mig = np.array([card.mig for card in buckets.kinds.cards])
         useful[mig], penalty[mig] = room[mig], 0
 
         large = (weights.large_share, weights.large_need)
         tables = self._tables = Tables(
             weights=weights,
-            layouts=len(spots.layouts),
+            layouts=len(buckets.layouts),
             useful=useful.ravel(),
             useful_list=useful.ravel().tolist(),
             card_penalty=penalty.ravel(),
@@ -168,5 +168,5 @@ class Learner:
         penalties = tables.node_penalties(
             nodes[LAYOUT], nodes[CPU], nodes[MEMORY], nodes[WHOLES], of_group
         )
-        spots.revalue(stock, of_group, penalties, tables.appraise)
+        buckets.revalue(stock, of_group, penalties, tables.appraise)
         return int(stock.cards_of_kind.sum())

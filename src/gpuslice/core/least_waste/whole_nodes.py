@@ -32,7 +32,7 @@ class _Covers:
 
 
 @dataclass(frozen=True)
-class Reserves:
+class WholeNodes:
     """A price in MiB for each such pod, which a node is worth for as long as it could take one."""
 
     cpu: _Covers
@@ -57,8 +57,8 @@ def reserves(
     members: Floats,
     useful_mib: float,
     weights: tuple[float, float],
-) -> Reserves | None:
-    """`nodes` has the fields of a spot of each group, and `has_kind` a row for each layout.
+) -> WholeNodes | None:
+    """`nodes` has the fields of a bucket of each group, and `has_kind` a row for each layout.
 
     The `weights` are of a pod's share of the demand, and of the part of the nodes that could take
     it which its like would need before the cluster is full.
@@ -84,4 +84,4 @@ def reserves(
     sums = np.zeros(1)
     for each in price[kept]:
         sums = np.concatenate((sums, sums + each))
-    return Reserves(_Covers(cpu[kept]), _Covers(memory[kept]), bits, sums)
+    return WholeNodes(_Covers(cpu[kept]), _Covers(memory[kept]), bits, sums)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuslice.core.index.card_types import Floats, Ints, Kinds
+from gpuslice.core.index.card_types import CardTypes, Floats, Ints
 from gpuslice.core.index.room_index import mig_sort
 from gpuslice.core.ledger.ledger import CardState, Ledger, NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE
@@ -29,8 +29,8 @@ _FEW_NODES = 2
 _MOST = 1 << 40  # so that absurd sizes still fit the arrays
 
 
-class Census:
-    def __init__(self, ledger: Ledger, kinds: Kinds) -> None:
+class IndexedScan:
+    def __init__(self, ledger: Ledger, kinds: CardTypes) -> None:
         self.kinds = kinds
         self.states: list[NodeState] = []
         self.places: dict[str, int] = {}
@@ -109,12 +109,12 @@ class Census:
 class _View:
     def __init__(
         self,
-        census: Census,
+        census: IndexedScan,
         pod: PodRequest,
         chosen: NDArray[np.bool],
         place: Callable[[PodRequest, Policy, Callable[[str], bool] | None], Placement | None],
     ) -> None:
-        self._census = census
+        self._scan = census
         self._pod = pod
         self._chosen = chosen
         self._place = place
@@ -135,11 +135,11 @@ class _View:
             cpu=self._shortage(_CPU),
             host_memory=self._shortage(_MEMORY),
             unsure_nodes=len(unsure),
-            first_unsure=self._census.states[unsure[0]] if len(unsure) else None,
+            first_unsure=self._scan.states[unsure[0]] if len(unsure) else None,
         )
 
     def cards(self, request: Request) -> Cards:
-        census, places = self._census, self._open_cards
+        census, places = self._scan, self._open_cards
         cards = census.cards.take(places, axis=1)
         wanted = [min(grant_for(request, c).memory_mib or 0, _MOST) for c in census.kinds.cards]
         need = min(request.memory_mib or 0, _MOST) or np.array(wanted).take(cards[_KIND])
@@ -180,7 +180,7 @@ class _View:
         return Cards(misses, tally, (census.states[by_node.argmax()].name, int(by_node.max())))
 
     def roomiest(self) -> NodeState:
-        census = self._census
+        census = self._scan
         room = np.bincount(census.node_of_card, census.cards[_ROOM], len(census.states))
         return census.states[np.where(self._open, room, -np.inf).argmax()]
 
@@ -190,8 +190,8 @@ class _View:
         return self._place(pod, policy, only and (lambda name: only(self.node(name))))
 
     def node(self, name: str) -> NodeState:
-        return self._census.states[self._census.places[name]]
+        return self._scan.states[self._scan.places[name]]
 
     def _shortage(self, row: int) -> Shortage:
-        free = self._census.nodes[row, self._short[row]]
+        free = self._scan.nodes[row, self._short[row]]
         return Shortage(len(free), int(free.max()) if len(free) else 0)

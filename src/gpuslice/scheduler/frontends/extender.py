@@ -18,8 +18,8 @@ from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.chooser import Chooser, Reason, Refused
 from gpuslice.scheduler.frontends.nominator import Nominator
 from gpuslice.scheduler.numa_handshake import NotSteered, Steerer, steer_for
-from gpuslice.scheduler.queue import Unbound, UnboundPods
-from gpuslice.scheduler.reservations import Books, Stage
+from gpuslice.scheduler.queue import Queue, QueuedPod
+from gpuslice.scheduler.reservations import Reservations, Stage
 
 log = logging.getLogger(__name__)
 
@@ -32,30 +32,30 @@ SendBinding = Callable[[Pod, str, Assignment | None], Awaitable[None]]
 class Extender:
     def __init__(
         self,
-        books: Books,
+        reservations: Reservations,
         chooser: Chooser,
         nominator: Nominator,
         send_binding: SendBinding,
         steerer: Steerer,
     ) -> None:
-        self._books = books
+        self._reservations = reservations
         self._chooser = chooser
         self._nominator = nominator
         self._send_binding = send_binding
         self._steerer = steerer
-        self._unbound = UnboundPods()
+        self._unbound = Queue()
 
     def filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
         """The nodes that kube-scheduler may choose from. Raises Refused if there are none."""
-        with self._books.rebooking():
+        with self._reservations.rebooking():
             return self._filter(pod, names)
 
     def _filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
         uid, offered = pod.metadata.uid, set(names)
-        if self._books.is_bound(uid):
+        if self._reservations.is_bound(uid):
             raise Refused(Reason.OUTDATED, f"pod {pod.full_name} is bound already")
         self._unbound.stop_waiting(uid)
-        unbound = self._unbound.see(pod, self._books.clock())
+        unbound = self._unbound.see(pod, self._reservations.clock())
         unbound.tried = True
         if node := self._nominator.note_filter(unbound, offered):
             return [node]
@@ -70,27 +70,27 @@ class Extender:
             self._unbound.wait(unbound)
             raise
 
-    def _nodes_for(self, unbound: Unbound, offered: Set[str]) -> list[str]:
-        promise = self._books.promise_for(unbound.uid)
-        if promise is not None and promise.sent:
+    def _nodes_for(self, unbound: QueuedPod, offered: Set[str]) -> list[str]:
+        reservation = self._reservations.reservation_of(unbound.uid)
+        if reservation is not None and reservation.sent:
             # The earlier Binding may yet take effect, so only the same one may be sent again.
-            node = promise.booking.node
+            node = reservation.booking.node
             if node in offered:
                 return [node]
             raise Refused(
                 Reason.OUTDATED, f"pod {unbound.pod.full_name} may be bound to {node} already"
             )
-        self._books.withdraw(unbound.uid)
+        self._reservations.withdraw(unbound.uid)
 
         if unbound.pod.has_soft_preferences:
             with self._nominator.lifted(unbound, offered):
                 if nodes := self._chooser.fitting(unbound, offered):
                     return nodes
         booking = self._choose(unbound, offered)
-        self._books.promise(unbound.uid, booking, Stage.CHOSEN)
+        self._reservations.reserve(unbound.uid, booking, Stage.CHOSEN)
         return [booking.node]
 
-    def _choose(self, unbound: Unbound, offered: Set[str]) -> Booking:
+    def _choose(self, unbound: QueuedPod, offered: Set[str]) -> Booking:
         booking = self._chooser.choose(unbound, offered)
         booking = booking or self._nominator.make_way(unbound, offered)
         if booking is None:
@@ -99,7 +99,7 @@ class Extender:
 
     def prioritize(self, pod: Pod, names: Sequence[str]) -> dict[str, int]:
         """The nodes that it leaves out score 0."""
-        unbound = self._unbound.get(pod.metadata.uid) or Unbound(pod, self._books.clock())
+        unbound = self._unbound.get(pod.metadata.uid) or QueuedPod(pod, self._reservations.clock())
         best = self._chooser.choose(unbound, set(names))
         return {best.node: _BEST_SCORE} if best else {}
 
@@ -114,7 +114,7 @@ class Extender:
             await self._send_binding(pod, node, None)
             return
 
-        earlier = self._books.promise_for(uid)
+        earlier = self._reservations.reservation_of(uid)
         sent_before = earlier is not None and earlier.sent
         if earlier is not None and sent_before and earlier.booking.node != node:
             raise Refused(
@@ -127,11 +127,11 @@ class Extender:
         elif sent_before:
             raise Refused(Reason.AGENT_SILENT, f"the gpuslice agent on {node} is not answering")
         else:
-            self._books.withdraw(uid)
+            self._reservations.withdraw(uid)
             booking = self._choose(unbound, {node})
 
         if not sent_before:
-            self._books.promise(uid, booking, Stage.CHOSEN)
+            self._reservations.reserve(uid, booking, Stage.CHOSEN)
         try:
             async with self._steerer.steered(node, self._steer(unbound, booking)):
                 await self._send(pod, booking, sent_before)
@@ -140,40 +140,44 @@ class Extender:
                 Reason.NOT_STEERED, f"pod {pod.full_name} is tried again, because {reason}"
             ) from reason
         finally:
-            if (left := self._books.promise_for(uid)) and left.booking is booking and not left.sent:
-                self._books.withdraw(uid)
+            if (
+                (left := self._reservations.reservation_of(uid))
+                and left.booking is booking
+                and not left.sent
+            ):
+                self._reservations.withdraw(uid)
         cards = ", ".join(grant.describe() for grant in booking.grants)
         log.info("bound pod %s to %s: %s", pod.full_name, node, cards)
 
-    def _steer(self, unbound: Unbound, booking: Booking) -> Steer | None:
-        node = self._books.ledger.node(booking.node)
+    def _steer(self, unbound: QueuedPod, booking: Booking) -> Steer | None:
+        node = self._reservations.ledger.node(booking.node)
         if node is None or node.alignment is None:
             return None
-        state = self._books.ledger.state(node.name)
+        state = self._reservations.ledger.state(node.name)
         return steer_for(state, unbound.uid, unbound.request(), booking.grants)
 
     async def _send(self, pod: Pod, booking: Booking, sent_before: bool) -> None:
         uid = pod.metadata.uid
-        promise = self._books.promise_for(uid)
-        if promise is None or promise.booking is not booking:
+        reservation = self._reservations.reservation_of(uid)
+        if reservation is None or reservation.booking is not booking:
             raise Refused(
                 Reason.OUTDATED, f"pod {pod.full_name} lost its place while it waited to be bound"
             )
-        self._books.promise(uid, booking, Stage.BINDING)
+        self._reservations.reserve(uid, booking, Stage.BINDING)
         try:
             await self._send_binding(pod, booking.node, Assignment(uid=uid, grants=booking.grants))
         except ApiError as error:
             # A conflict may mean that an earlier Binding of ours has taken effect.
             if error.refused and not sent_before:
-                self._books.withdraw(uid)
+                self._reservations.withdraw(uid)
             else:
-                self._books.advance(uid, Stage.UNSURE)
+                self._reservations.advance(uid, Stage.UNSURE)
             raise
-        self._books.advance(uid, Stage.BOUND)
+        self._reservations.advance(uid, Stage.BOUND)
 
     def see_unbound(self, pod: Pod, standing_by: bool = False) -> None:
         """A standby is asked about no pod, so its policy learns from those that it sees."""
-        unbound = self._unbound.see(pod, self._books.clock())
+        unbound = self._unbound.see(pod, self._reservations.clock())
         self._nominator.see(unbound)
         if standing_by and takes_slots(pod):
             with suppress(InvalidRequest):
@@ -182,7 +186,7 @@ class Extender:
     def see_listed_unbound(self, pod: Pod) -> None:
         """It may have been refused before a restart, and still be waiting for us."""
         is_new = self._unbound.get(pod.metadata.uid) is None
-        unbound = self._unbound.see(pod, self._books.clock())
+        unbound = self._unbound.see(pod, self._reservations.clock())
         self._nominator.see(unbound)
         if is_new and takes_slots(pod):
             self._unbound.wait(unbound)
@@ -202,7 +206,7 @@ class Extender:
         Pods of the `eased` namespaces may have waited for their quota, and so fit on any node.
         """
         roomier = set(names)
-        fitting: list[Unbound] = []
+        fitting: list[QueuedPod] = []
         for alike in self._unbound.waiting_alike():
             first = next(iter(alike.values()))
             among = None if first.pod.namespace in eased else roomier

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from gpuslice.kube.api import Api, ApiError, pod_path
 from gpuslice.scheduler.frontends.nominator import LEAD, Nominator
-from gpuslice.scheduler.queue import Unbound
+from gpuslice.scheduler.queue import QueuedPod
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class NominationWriter:
                     self._written.clear()
                     await self._written.wait()
 
-    async def _write(self, unbound: Unbound, node: str | None) -> None:
+    async def _write(self, unbound: QueuedPod, node: str | None) -> None:
         pod = unbound.pod
         # The version keeps this off a pod that has been bound or replaced meanwhile.
         body = {

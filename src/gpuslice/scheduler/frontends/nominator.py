@@ -19,8 +19,8 @@ from gpuslice.dialects import native
 from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.chooser import Chooser, Refused
-from gpuslice.scheduler.queue import Unbound
-from gpuslice.scheduler.reservations import Books, Stage
+from gpuslice.scheduler.queue import QueuedPod
+from gpuslice.scheduler.reservations import Reservations, Stage
 
 # kube-scheduler would reach the first few pods before a write did. So a short queue costs nothing.
 LEAD = 16
@@ -33,24 +33,26 @@ _COUNTED = ("cpu", "memory", native.PREFIX, *FOREIGN_PREFIXES)
 
 
 class Nominator:
-    def __init__(self, books: Books, chooser: Chooser, on_work: Callable[[], None]) -> None:
+    def __init__(
+        self, reservations: Reservations, chooser: Chooser, on_work: Callable[[], None]
+    ) -> None:
         """`on_work` is told when `next_write` may have something."""
         self.selections = Selections()
-        self._books = books
+        self._reservations = reservations
         self._chooser = chooser
         self._on_work = on_work
         # Pods that kube-scheduler has yet to try, and its order: by priority, then by arrival.
-        self._queued: dict[str, Unbound] = {}
+        self._queued: dict[str, QueuedPod] = {}
         self._order: list[tuple[int, int, str]] = []
         self._arrivals = itertools.count()
         # The front of its queue, which we have been through, with the time of that.
-        self._ahead: OrderedDict[str, tuple[Unbound, float]] = OrderedDict()
-        self._unbooked: dict[str, Unbound] = {}  # of those
-        self._stale: dict[str, Unbound] = {}
+        self._ahead: OrderedDict[str, tuple[QueuedPod, float]] = OrderedDict()
+        self._unbooked: dict[str, QueuedPod] = {}  # of those
+        self._stale: dict[str, QueuedPod] = {}
         self._shunned: dict[str, float] = {}
         self._last_filter = float("-inf")
 
-    def see(self, unbound: Unbound) -> None:
+    def see(self, unbound: QueuedPod) -> None:
         pod, uid = unbound.pod, unbound.uid
         if pod.spec.scheduling_gates or not takes_slots(pod):
             return
@@ -61,9 +63,11 @@ class Nominator:
             heapq.heappush(self._order, (-pod.spec.priority, next(self._arrivals), uid))
         self.check(unbound)
 
-    def check(self, unbound: Unbound) -> None:
+    def check(self, unbound: QueuedPod) -> None:
         """kube-scheduler keeps a nominated pod's CPU free, even once it has turned the pod down."""
-        if unbound.pod.status.nominated_node_name and not self._books.promise_for(unbound.uid):
+        if unbound.pod.status.nominated_node_name and not self._reservations.reservation_of(
+            unbound.uid
+        ):
             self._stale[unbound.uid] = unbound
             self._on_work()
 
@@ -71,66 +75,69 @@ class Nominator:
         self._give_up(uid)
         self._stale.pop(uid, None)
 
-    def note_filter(self, unbound: Unbound, offered: Set[str]) -> str | None:
+    def note_filter(self, unbound: QueuedPod, offered: Set[str]) -> str | None:
         """The pod's node, if its nomination has become its booking. Any other is given up."""
         uid, kept = unbound.uid, None
-        promise = self._books.promise_for(uid)
-        self._last_filter = self._books.clock()
-        if promise and promise.stage is Stage.NOMINATED:
-            node = promise.booking.node
+        reservation = self._reservations.reservation_of(uid)
+        self._last_filter = self._reservations.clock()
+        if reservation and reservation.stage is Stage.NOMINATED:
+            node = reservation.booking.node
             if node not in offered:
                 # kube-scheduler knows something about that node that we do not.
                 self._shunned[node] = self._last_filter + SHUN_SECONDS
             elif self._still_holds(unbound, node):
-                self._books.advance(uid, Stage.CHOSEN)
+                self._reservations.advance(uid, Stage.CHOSEN)
                 kept = node
         self._give_up(uid)
         if self._queued:
             self._on_work()
         return kept
 
-    def _still_holds(self, unbound: Unbound, node: str) -> bool:
+    def _still_holds(self, unbound: QueuedPod, node: str) -> bool:
         return (
-            unbound.nominated_in is self._books.calm(node)
+            unbound.nominated_in is self._reservations.calm(node)
             and node in self._chooser.live_agents()
-            and not self._books.quotas.limits(unbound.pod.namespace)  # other nodes count there
+            and not self._reservations.quotas.limits(
+                unbound.pod.namespace
+            )  # other nodes count there
         )
 
     @contextmanager
     def lifted(
-        self, unbound: Unbound, nodes: Set[str], is_retry: bool = False
-    ) -> Iterator[list[tuple[Unbound, Booking]]]:
+        self, unbound: QueuedPod, nodes: Set[str], is_retry: bool = False
+    ) -> Iterator[list[tuple[QueuedPod, Booking]]]:
         """Takes the nominations that the pod goes ahead of off those nodes and off its quotas,
         for a moment.
 
         A pod that has been refused before goes ahead only of lower priorities, since lifting costs
         too much for every retry. It is woken if a nomination comes to nothing.
         """
-        books, pod = self._books, unbound.pod
-        limited = pod.namespace if books.quotas.limits(pod.namespace) else None
+        reservations, pod = self._reservations, unbound.pod
+        limited = pod.namespace if reservations.quotas.limits(pod.namespace) else None
         is_retry |= pod.found_unschedulable
         lifted = [
-            (other, promise.booking)
+            (other, reservation.booking)
             for uid, (other, _) in self._ahead.items()
             if not is_retry or other.pod.spec.priority < pod.spec.priority
-            if (promise := books.promise_for(uid)) and promise.stage is Stage.NOMINATED
-            if promise.booking.node in nodes or promise.booking.namespace == limited
+            if (reservation := reservations.reservation_of(uid))
+            and reservation.stage is Stage.NOMINATED
+            if reservation.booking.node in nodes or reservation.booking.namespace == limited
         ]
-        with books.rebooking():
+        with reservations.rebooking():
             for other, _ in lifted:
-                books.withdraw(other.uid)
+                reservations.withdraw(other.uid)
             try:
                 yield lifted
             finally:
                 for other, booking in lifted:
-                    books.promise(other.uid, booking, Stage.NOMINATED)
+                    reservations.reserve(other.uid, booking, Stage.NOMINATED)
 
-    def make_way(self, unbound: Unbound, offered: Set[str]) -> Booking | None:
+    def make_way(self, unbound: QueuedPod, offered: Set[str]) -> Booking | None:
         """A place for a pod that only nominations keep out. Those in its way are dropped."""
         with self.lifted(unbound, offered) as lifted:
             found = self._chooser.choose(unbound, offered) if lifted else None
         if found:
-            limited = found.namespace if self._books.quotas.limits(found.namespace) else None
+            limited = found.namespace if self._reservations.quotas.limits(found.namespace) else None
             for other, booking in lifted:
                 if booking.node == found.node or booking.namespace == limited:
                     self.drop(other)
@@ -139,13 +146,13 @@ class Nominator:
     def pods_ahead(self) -> int:
         return len(self._ahead)
 
-    def drop(self, unbound: Unbound) -> None:
+    def drop(self, unbound: QueuedPod) -> None:
         self._give_up(unbound.uid)
         unbound.passed_over = True
         self.check(unbound)
 
     def expire(self) -> None:
-        now = self._books.clock()
+        now = self._reservations.clock()
         while self._ahead:
             unbound, since = next(iter(self._ahead.values()))
             if now - since <= LIFETIME_SECONDS:
@@ -153,15 +160,18 @@ class Nominator:
             self.drop(unbound)
         self._shunned = {node: until for node, until in self._shunned.items() if until > now}
 
-    def next_write(self) -> tuple[Unbound, str | None] | None:
+    def next_write(self) -> tuple[QueuedPod, str | None] | None:
         """A pod and the node to nominate for it, or None in place of the node to clear that."""
         while self._stale:
             uid, unbound = self._stale.popitem()
-            is_stale = unbound.pod.status.nominated_node_name and not self._books.promise_for(uid)
+            is_stale = (
+                unbound.pod.status.nominated_node_name
+                and not self._reservations.reservation_of(uid)
+            )
             if is_stale and unbound.clearings < MOST_CLEARINGS:
                 unbound.clearings += 1
                 return unbound, None
-        now = self._books.clock()
+        now = self._reservations.clock()
         # Nothing is booked ahead of a kube-scheduler that is not running.
         while self._queued and len(self._ahead) < WINDOW and now - self._last_filter < 1:
             if (uid := heapq.heappop(self._order)[2]) not in self._queued:
@@ -185,22 +195,22 @@ class Nominator:
             node = self._book(unbound)
         return node
 
-    def _book(self, unbound: Unbound) -> str | None:
-        if self._books.promise_for(unbound.uid):
+    def _book(self, unbound: QueuedPod) -> str | None:
+        if self._reservations.reservation_of(unbound.uid):
             return None
         if (allowed := self.selections.nodes_for(unbound.pod)) is None:
             return None
         with suppress(InvalidRequest, Refused):
             self._chooser.learn(unbound)
             if booking := self._chooser.foresee(unbound, allowed, self._shunned.keys()):
-                self._books.promise(unbound.uid, booking, Stage.NOMINATED)
-                unbound.nominated_in = self._books.calm(booking.node)
+                self._reservations.reserve(unbound.uid, booking, Stage.NOMINATED)
+                unbound.nominated_in = self._reservations.calm(booking.node)
                 return booking.node
         return None
 
     def _is_nominated(self, uid: str) -> bool:
-        promise = self._books.promise_for(uid)
-        return promise is not None and promise.stage is Stage.NOMINATED
+        reservation = self._reservations.reservation_of(uid)
+        return reservation is not None and reservation.stage is Stage.NOMINATED
 
     def _give_up(self, uid: str) -> None:
         self._queued.pop(uid, None)
@@ -209,7 +219,7 @@ class Nominator:
         if len(self._order) > 2 * len(self._queued) + WINDOW:
             self._order = sorted(each for each in self._order if each[2] in self._queued)
         if self._is_nominated(uid):
-            self._books.withdraw(uid)
+            self._reservations.withdraw(uid)
 
 
 def _is_foreseeable(pod: Pod) -> bool:

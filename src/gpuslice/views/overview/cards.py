@@ -12,28 +12,30 @@ from gpuslice.core.model.usage import CardUsage, TenantUsage
 from gpuslice.kube.objects import moment
 from gpuslice.views.overview.report import CardView, TenantState, TenantView
 from gpuslice.views.overview.sizing import suggest_size
-from gpuslice.views.overview.snapshot import Sight
+from gpuslice.views.overview.snapshot import Snapshot
 
 _Place = tuple[str, str]  # a node, and a card's UUID
 _Holder = tuple[str, str]  # a booking's key, and a container
 
 
-def card_views(sight: Sight, patience_seconds: int, only_on: str | None = None) -> list[CardView]:
-    cluster = sight.cluster
+def card_views(
+    snapshot: Snapshot, patience_seconds: int, only_on: str | None = None
+) -> list[CardView]:
+    cluster = snapshot.cluster
     names = [name for name in cluster.nodes if only_on in (None, name)]
     bookings = {
         key: booking
         for key, booking in cluster.bookings.items()
         if booking.grants and not booking.waiting and only_on in (None, booking.node)
     }
-    tenants = _booked_tenants(sight, bookings)
+    tenants = _booked_tenants(snapshot, bookings)
     # Not `cluster.nodes`, which leaves out the cards that another system still gives.
     ledger = Ledger((Node(name, cluster.cards_of(name).cards) for name in names), bookings)
     doubted = {each.node for each in cluster.bookings.values() if each.cards_unknown}
     views = []
     holders: dict[_Holder, list[tuple[Card, TenantView]]] = defaultdict(list)
     for node in ledger.states():
-        measured = sight.usage.get(node.name)
+        measured = snapshot.usage.get(node.name)
         usages = {each.uuid: each for each in measured.cards} if measured else {}
         for state in node.cards:
             card = state.card
@@ -42,11 +44,11 @@ def card_views(sight: Sight, patience_seconds: int, only_on: str | None = None) 
             _add_usage(on_card, usage, bookings)
             for holder, view in on_card.items():
                 holders[holder].append((card, view))
-            views.append(_card_view(sight, node.name, state, usage, list(on_card.values())))
+            views.append(_card_view(snapshot, node.name, state, usage, list(on_card.values())))
             if node.name in doubted:
                 views[-1].in_doubt = True
                 views[-1].free_mib = state.free_mib if state.oversold else None
-    unsettled = _unsettled(sight, patience_seconds)
+    unsettled = _unsettled(snapshot, patience_seconds)
     for holder, held in holders.items():
         size = suggest_size(held, bookings[holder[0]].grants, patience_seconds)
         if size is not None and holder not in unsettled:
@@ -55,24 +57,26 @@ def card_views(sight: Sight, patience_seconds: int, only_on: str | None = None) 
     return views
 
 
-def _unsettled(sight: Sight, patience_seconds: int) -> set[_Holder]:
+def _unsettled(snapshot: Snapshot, patience_seconds: int) -> set[_Holder]:
     """Containers that restart, and may never have got as far as their real work."""
     found = set()
-    for pod in sight.cluster.pods:
+    for pod in snapshot.cluster.pods:
         for status in (*pod.status.init_container_statuses, *pod.status.container_statuses):
             if status.restart_count:
                 since = status.state.running and moment(status.state.running.started_at)
                 if not (
-                    since and sight.at and (sight.at - since).total_seconds() >= patience_seconds
+                    since
+                    and snapshot.at
+                    and (snapshot.at - since).total_seconds() >= patience_seconds
                 ):
                     found.add((pod.metadata.uid, status.name))
     return found
 
 
 def _booked_tenants(
-    sight: Sight, bookings: Mapping[str, Booking]
+    snapshot: Snapshot, bookings: Mapping[str, Booking]
 ) -> dict[_Place, dict[_Holder, TenantView]]:
-    cluster = sight.cluster
+    cluster = snapshot.cluster
     present = {pod.metadata.uid or pod.full_name for pod in cluster.pods if not pod.finished}
     found: dict[_Place, dict[_Holder, TenantView]] = defaultdict(dict)
     for key, booking in sorted(bookings.items(), key=lambda item: item[1].owner):
@@ -131,7 +135,7 @@ def _trespasser(booking: Booking, used: TenantUsage) -> TenantView:
 
 
 def _card_view(
-    sight: Sight, node: str, state: CardState, usage: CardUsage, tenants: list[TenantView]
+    snapshot: Snapshot, node: str, state: CardState, usage: CardUsage, tenants: list[TenantView]
 ) -> CardView:
     card = state.card
     return CardView(
@@ -152,7 +156,7 @@ def _card_view(
         oversold=state.oversold,
         fault=card.fault,
         cordoned=card.cordoned,
-        agent_silent=node in sight.silent,
+        agent_silent=node in snapshot.silent,
         tenants=tenants,
-        unlimited=[each for each in sight.unlimited if each.card == card.index],
+        unlimited=[each for each in snapshot.unlimited if each.card == card.index],
     )

@@ -20,7 +20,7 @@ from gpuslice.views.overview.cards import card_views
 from gpuslice.views.overview.changes import Trial
 from gpuslice.views.overview.remedies import Remedies, where
 from gpuslice.views.overview.report import CardView, TenantState
-from gpuslice.views.overview.snapshot import Sight
+from gpuslice.views.overview.snapshot import Snapshot
 from gpuslice.views.overview.waiting import held_booking, kind_of, not_asked, why_held, why_unbound
 
 
@@ -51,21 +51,21 @@ class Explanation(Struct, kw_only=True):
     cards: list[CardView] = []  # those that it has, with its own containers alone
 
 
-def explain_pod(sight: Sight, pod: Pod, policy: Policy, patience_seconds: int) -> Explanation:
+def explain_pod(snapshot: Snapshot, pod: Pod, policy: Policy, patience_seconds: int) -> Explanation:
     """For one that is in the cluster."""
     if pod.finished:
         return _finished(pod)
-    if pod.spec.node_name and not held_booking(sight, pod):
-        return _bound(sight, pod, patience_seconds)
-    planner = Planner(sight.cluster, policy, Switches(), sight.silent)
-    if booking := held_booking(sight, pod):
+    if pod.spec.node_name and not held_booking(snapshot, pod):
+        return _bound(snapshot, pod, patience_seconds)
+    planner = Planner(snapshot.cluster, policy, Switches(), snapshot.silent)
+    if booking := held_booking(snapshot, pod):
         return _told(pod, Status.WAITING, why_held(planner, pod, booking))
     if reason := not_asked(pod):
         return _told(pod, Status.WAITING, reason)
     outcome = planner.judge(pod, "It")
     if outcome.status == "placed":
         return _told(pod, Status.WAITING, why_unbound(pod))
-    return _refused(sight, planner, outcome, pod)
+    return _refused(snapshot, planner, outcome, pod)
 
 
 def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
@@ -80,10 +80,10 @@ def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
 
 
 def explain_manifests(
-    sight: Sight, templates: Iterable[PodTemplate], policy: Policy, switches: Switches
+    snapshot: Snapshot, templates: Iterable[PodTemplate], policy: Policy, switches: Switches
 ) -> Iterator[Explanation]:
     """Each pod takes its place before the next is tried, as in a plan."""
-    planner = Planner(sight.cluster, policy, switches, sight.silent)
+    planner = Planner(snapshot.cluster, policy, switches, snapshot.silent)
     refused: dict[Hashable, Explanation] = {}
     for number, pod in enumerate(planner.pods(templates)):
         if alike := refused.get(kind := kind_of(planner, pod)):
@@ -91,7 +91,9 @@ def explain_manifests(
             continue
         outcome = planner.add(pod, f"planned {number}", "It")
         if outcome.node is None:
-            yield refused.setdefault(kind, _refused(sight, planner, outcome, switches.stamped(pod)))
+            yield refused.setdefault(
+                kind, _refused(snapshot, planner, outcome, switches.stamped(pod))
+            )
         else:
             refused.clear()
             summary = f"It would go to {where(Placement(outcome.node, outcome.grants))}."
@@ -120,11 +122,11 @@ def _finished(pod: Pod) -> Explanation:
     return _told(pod, Status.FINISHED, summary.strip())
 
 
-def _bound(sight: Sight, pod: Pod, patience_seconds: int) -> Explanation:
+def _bound(snapshot: Snapshot, pod: Pod, patience_seconds: int) -> Explanation:
     node, key = pod.spec.node_name, pod.metadata.uid or pod.full_name
     cards = [
         replace(card, tenants=own)
-        for card in card_views(sight, patience_seconds, only_on=node)
+        for card in card_views(snapshot, patience_seconds, only_on=node)
         if (
             own := [
                 t
@@ -133,7 +135,7 @@ def _bound(sight: Sight, pod: Pod, patience_seconds: int) -> Explanation:
             ]
         )
     ]
-    booking, held = sight.cluster.bookings.get(key), sight.cluster.holdings.get(key)
+    booking, held = snapshot.cluster.bookings.get(key), snapshot.cluster.holdings.get(key)
     summary = f"It is on {node}" + (
         ", and has not started." if pod.status.phase == "Pending" and not pod.started else "."
     )
@@ -146,7 +148,7 @@ def _bound(sight: Sight, pod: Pod, patience_seconds: int) -> Explanation:
     return replace(_told(pod, Status.PLACED, summary), cards=cards)
 
 
-def _refused(sight: Sight, planner: Planner, outcome: Outcome, pod: Pod) -> Explanation:
+def _refused(snapshot: Snapshot, planner: Planner, outcome: Outcome, pod: Pod) -> Explanation:
     reason = outcome.reason or ""
     if outcome.status == "invalid":
         return _told(pod, Status.INVALID, reason.removeprefix("It: "))
@@ -166,7 +168,7 @@ def _refused(sight: Sight, planner: Planner, outcome: Outcome, pod: Pod) -> Expl
     }
     obstacles += [Obstacle(count, "node", why) for why, count in on_nodes.items() if count]
     obstacles += [Obstacle(1, "quota", "used up")] if found.over_quota else []
-    remedies = Remedies(planner, sight.cluster, Trial(pod, request))
+    remedies = Remedies(planner, snapshot.cluster, Trial(pod, request))
     return replace(
         told,
         obstacles=obstacles,

@@ -13,7 +13,7 @@ from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError, leases_path
 from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
 from gpuslice.kube.watch import Watch
 from gpuslice.offline.cluster import Cluster
-from gpuslice.views.overview.snapshot import Sight
+from gpuslice.views.overview.snapshot import Snapshot
 
 T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota)
 
@@ -102,19 +102,19 @@ class LiveCluster:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def look(self) -> Sight:
+    async def look(self) -> Snapshot:
         now = self._api.now()
-        sight = Sight(self._api.server, Cluster(for_view=True), now, notes=self._notes())
-        sight.namespace = self._api.namespace
+        snapshot = Snapshot(self._api.server, Cluster(for_view=True), now, notes=self._notes())
+        snapshot.namespace = self._api.namespace
         for mirror in (self._nodes, self._pods):
             if mirror.failure is not None:
                 seconds = time.monotonic() - mirror.failed_at
-                sight.at, sight.notes = now - timedelta(seconds=seconds), []
-                sight.out_of_date = f"nothing new for {seconds:.0f} s, since {mirror.failure}."
-        sight.cluster.quotas.replace_all(self._quotas.items.values())
+                snapshot.at, snapshot.notes = now - timedelta(seconds=seconds), []
+                snapshot.out_of_date = f"nothing new for {seconds:.0f} s, since {mirror.failure}."
+        snapshot.cluster.quotas.replace_all(self._quotas.items.values())
         nodes, pods = list(self._nodes.items.values()), list(self._pods.items.values())
-        await asyncio.to_thread(_fill, sight, nodes, pods, self._heartbeats(now))
-        return sight
+        await asyncio.to_thread(_fill, snapshot, nodes, pods, self._heartbeats(now))
+        return snapshot
 
     def _heartbeats(self, now: datetime) -> list[tuple[Lease, float]] | None:
         """A renewal that the watch showed is timed by our own clock, so the node's may be wrong."""
@@ -142,11 +142,11 @@ class LiveCluster:
 
 
 def _fill(
-    sight: Sight,
+    snapshot: Snapshot,
     nodes: list[KubeNode],
     pods: list[Pod],
     heartbeats: list[tuple[Lease, float]] | None,
 ) -> None:
-    sight.cluster.fill(nodes, pods)
+    snapshot.cluster.fill(nodes, pods)
     if heartbeats is not None:
-        sight.hear(heartbeats)
+        snapshot.hear(heartbeats)

@@ -17,7 +17,7 @@ from gpuslice.views.overview.explanation import (
     explain_unseen,
 )
 from gpuslice.views.overview.live import Forbidden
-from gpuslice.views.overview.snapshot import Sight
+from gpuslice.views.overview.snapshot import Snapshot
 from gpuslice.views.overview.sources import Origin, open_source
 
 Answer = tuple[list[Explanation], list[str]]
@@ -31,13 +31,13 @@ async def about_manifest(
     wanted = read_pods(path)
     if not wanted.pods:
         raise InputError(wanted.notes[0] if wanted.notes else f"{path}: holds no pods")
-    sight = await _look(origin)
+    snapshot = await _look(origin)
     for metadata in [t.pod.metadata for t in wanted.pods] + [q.metadata for q in wanted.quotas]:
-        metadata.namespace = metadata.namespace or namespace or sight.namespace
+        metadata.namespace = metadata.namespace or namespace or snapshot.namespace
     for quota in wanted.quotas:
-        sight.cluster.quotas.see(quota)
-    explanations = list(explain_manifests(sight, wanted.pods, policy, switches))
-    return explanations, wanted.notes + sight.notes + sight.cluster.notes()
+        snapshot.cluster.quotas.see(quota)
+    explanations = list(explain_manifests(snapshot, wanted.pods, policy, switches))
+    return explanations, wanted.notes + snapshot.notes + snapshot.cluster.notes()
 
 
 async def about_pod(
@@ -49,21 +49,21 @@ async def about_pod(
             "--cluster FILE. `gpuslice top` shows this machine's runs"
         )
     if origin.files:
-        sight = await _look(origin)
-        pod = _among(sight.cluster.pods, namespace, name, sight.source)
+        snapshot = await _look(origin)
+        pod = _among(snapshot.cluster.pods, namespace, name, snapshot.source)
     else:
         pod = await _fetch(namespace, name)
         try:
-            sight = await _look(origin)
+            snapshot = await _look(origin)
         except Forbidden as error:
             why = "No more can be said without the right to list nodes and pods."
             return [explain_unseen(pod, why)], [str(error)]
         # The list is the later one, and is of one moment with the rest.
-        pod = next((p for p in sight.cluster.pods if p.metadata.uid == pod.metadata.uid), pod)
-    return [explain_pod(sight, pod, policy, patience_seconds)], sight.notes
+        pod = next((p for p in snapshot.cluster.pods if p.metadata.uid == pod.metadata.uid), pod)
+    return [explain_pod(snapshot, pod, policy, patience_seconds)], snapshot.notes
 
 
-async def _look(origin: Origin) -> Sight:
+async def _look(origin: Origin) -> Snapshot:
     async with open_source(origin) as source:
         return await source.look()
 

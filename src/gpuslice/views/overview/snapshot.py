@@ -16,7 +16,7 @@ from gpuslice.offline.cluster import Cluster, some
 
 
 @dataclass
-class Sight:
+class Snapshot:
     source: str
     cluster: Cluster
     at: datetime | None  # a file need not say when it was saved

@@ -19,13 +19,13 @@ from gpuslice.local.unlimited import unlimited_processes
 from gpuslice.local.usage import MachineMeter
 from gpuslice.offline.cluster import Cluster, read_cluster
 from gpuslice.views.overview.live import LiveCluster
-from gpuslice.views.overview.snapshot import Sight
+from gpuslice.views.overview.snapshot import Snapshot
 
 _SAMPLE_SECONDS = 1.1  # the driver samples a busy card at least every second
 
 
 class Source(Protocol):
-    async def look(self) -> Sight:
+    async def look(self) -> Snapshot:
         """Raises InputError."""
 
 
@@ -65,18 +65,18 @@ class _Files:
     def __init__(self, paths: Sequence[Path], agent_namespace: str) -> None:
         self._paths = paths
         self._namespace = agent_namespace
-        self._last: tuple[list[object], Sight] | None = None
+        self._last: tuple[list[object], Snapshot] | None = None
 
-    async def look(self) -> Sight:
+    async def look(self) -> Snapshot:
         stamps = [_stamp(path) for path in self._paths]
         if self._last is None or self._last[0] != stamps:
             self._last = stamps, await asyncio.to_thread(self._read)
         return self._last[1]
 
-    def _read(self) -> Sight:
+    def _read(self) -> Snapshot:
         cluster = read_cluster(self._paths, for_view=True)
         saved_at = _saved_at(cluster.leases)
-        sight = Sight(", ".join(path.name for path in self._paths), cluster, saved_at)
+        snapshot = Snapshot(", ".join(path.name for path in self._paths), cluster, saved_at)
         agents = [
             lease
             for lease in cluster.leases
@@ -84,13 +84,13 @@ class _Files:
             and lease.metadata.namespace == self._namespace
         ]
         if agents and saved_at:
-            sight.hear((lease, lease.age_seconds(saved_at)) for lease in agents)
+            snapshot.hear((lease, lease.age_seconds(saved_at)) for lease in agents)
         elif cluster.kubelets:
-            sight.notes.append(
+            snapshot.notes.append(
                 f"Usage is not known, since the file has no agent's Lease in the namespace "
                 f"{self._namespace}. Save `kubectl get nodes,pods,leases,quota -A -o json`."
             )
-        return sight
+        return snapshot
 
 
 def _saved_at(leases: Sequence[Lease]) -> datetime | None:
@@ -115,20 +115,20 @@ class _Machine:
         self._meter = MachineMeter(state)
         self._looked = False
 
-    async def look(self) -> Sight:
-        sight = self._look()
-        if not self._looked and any(each.grants for each in sight.cluster.bookings.values()):
+    async def look(self) -> Snapshot:
+        snapshot = self._look()
+        if not self._looked and any(each.grants for each in snapshot.cluster.bookings.values()):
             await asyncio.sleep(_SAMPLE_SECONDS)
-            sight = self._look()
+            snapshot = self._look()
         self._looked = True
-        return sight
+        return snapshot
 
-    def _look(self) -> Sight:
+    def _look(self) -> Snapshot:
         with self._state.locked():
             runs = self._state.runs()
             node, bookings = survey(runs)
         readings = nvml.read_cards()
-        return Sight(
+        return Snapshot(
             node.name,
             Cluster({node.name: node}, bookings),
             datetime.now(UTC),

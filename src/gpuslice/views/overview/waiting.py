@@ -21,30 +21,36 @@ from gpuslice.local.state import Run
 from gpuslice.offline.cluster import any_gpu_limit
 from gpuslice.offline.plan import Planner
 from gpuslice.views.overview.report import WaitingView
-from gpuslice.views.overview.snapshot import Sight
+from gpuslice.views.overview.snapshot import Snapshot
 
 
-def waiting_views(sight: Sight) -> list[WaitingView]:
-    views = [*_waiting_pods(sight), *(_queued(sight, run) for run in sight.queue)]
+def waiting_views(snapshot: Snapshot) -> list[WaitingView]:
+    views = [*_waiting_pods(snapshot), *(_queued(snapshot, run) for run in snapshot.queue)]
     return sorted(views, key=lambda view: -(view.seconds or 0))
 
 
-def _waiting_pods(sight: Sight) -> Iterator[WaitingView]:
-    pods = [pod for pod in sight.cluster.pods if held_booking(sight, pod) or _is_unplaced(pod)]
+def _waiting_pods(snapshot: Snapshot) -> Iterator[WaitingView]:
+    pods = [
+        pod for pod in snapshot.cluster.pods if held_booking(snapshot, pod) or _is_unplaced(pod)
+    ]
     if not pods:
         return
     # Whether a pod has a place does not depend on the policy, so this is the quickest.
-    planner = Planner(sight.cluster, BestFit(), Switches(), sight.silent)
+    planner = Planner(snapshot.cluster, BestFit(), Switches(), snapshot.silent)
     known: dict[Hashable, str | None] = {}
     for pod in pods:
-        if booking := held_booking(sight, pod):
+        if booking := held_booking(snapshot, pod):
             reason: str | None = why_held(planner, pod, booking)
         elif not (reason := not_asked(pod)):
             if (kind := kind_of(planner, pod)) not in known:
                 known[kind] = planner.judge(pod, "It").reason
             reason = known[kind]
         created = moment(pod.metadata.creation_timestamp)
-        waited = max(0, int((sight.at - created).total_seconds())) if created and sight.at else None
+        waited = (
+            max(0, int((snapshot.at - created).total_seconds()))
+            if created and snapshot.at
+            else None
+        )
         yield WaitingView(
             owner=pod.full_name,
             namespace=pod.namespace,
@@ -59,8 +65,8 @@ def _is_unplaced(pod: Pod) -> bool:
     return bool(any_gpu_limit(pod)) or kai.asks_for_share(pod)
 
 
-def held_booking(sight: Sight, pod: Pod) -> Booking | None:
-    booking = sight.cluster.bookings.get(pod.metadata.uid or pod.full_name)
+def held_booking(snapshot: Snapshot, pod: Pod) -> Booking | None:
+    booking = snapshot.cluster.bookings.get(pod.metadata.uid or pod.full_name)
     return booking if booking and booking.waiting else None
 
 
@@ -110,8 +116,8 @@ def why_held(planner: Planner, pod: Pod, booking: Booking) -> str:
     return f"{lead} {explain('It', request, [replace(node, cards=tied)])}"
 
 
-def _queued(sight: Sight, run: Run) -> WaitingView:
-    (node,) = sight.cluster.nodes.values()
+def _queued(snapshot: Snapshot, run: Run) -> WaitingView:
+    (node,) = snapshot.cluster.nodes.values()
     indexes = [str(card.index) for card in node.cards if card.uuid in run.record.wanted]
     reason = f"It is in the queue for card {' or '.join(indexes)}."
     if not indexes:
