@@ -45,7 +45,7 @@ def test_without_a_runtime_a_container_gets_its_device_nodes_and_the_driver(tmp_
     (tmp_path / "nvidia-modeset").touch()
     chosen = injection.ByDevices(tmp_path / "driver")
     found = given(tmp_path, chosen)
-    names = [each.container_path.removeprefix("/dev/") for each in found.devices]
+    names = [each.removeprefix("/dev/") for each in found.devices]
     assert names == ["nvidia5", "nvidiactl", "nvidia-uvm", "nvidia-modeset"]
     mounts = {each.container_path: (each.host_path, each.read_only) for each in found.mounts}
     assert mounts["/usr/local/nvidia"] == (str(tmp_path / "driver"), True)

@@ -33,7 +33,9 @@ MEMORY, COMPUTE = "limits.gpuslice.io/memory", "limits.gpuslice.io/compute"
 
 def limited(hard, *nodes, **options):
     scheduler = Scheduler(*(nodes or [node(8192, 8192)]))
-    scheduler.reservations.quotas.see(msgspec.convert(quota(hard, **options), ResourceQuota))
+    scheduler.reservations.cluster.quotas.see(
+        msgspec.convert(quota(hard, **options), ResourceQuota)
+    )
     return scheduler
 
 
@@ -167,7 +169,7 @@ def test_a_quota_in_the_wrong_unit_holds_its_pods_and_says_so(hard, words):
 
 
 def test_another_scheduler_is_no_way_round():
-    rules = Rules("gpuslice", quotas=limited({MEMORY: "1Gi"}).reservations.quotas)
+    rules = Rules("gpuslice", quotas=limited({MEMORY: "1Gi"}).reservations.cluster.quotas)
     with pytest.raises(InvalidRequest, match=r"volcano, .* GPU quota"):
         admitted(nvidia("p", schedulerName="volcano"), rules)
     with pytest.raises(InvalidRequest, match="has not read the GPU quotas"):

@@ -126,8 +126,7 @@ def write_bundle(folder, machine, handover):
             "uidMappings": users,
             "gidMappings": users,
             "devices": [
-                {"path": each.container_path, "type": "c", "major": 1, "minor": 3}
-                for each in handover.devices
+                {"path": each, "type": "c", "major": 1, "minor": 3} for each in handover.devices
             ],
         },
     }

@@ -91,7 +91,7 @@ def reason_for(scheduler, refused):
 def test_a_quota_is_blamed_only_if_the_pod_would_fit_without_it():
     scheduler = Scheduler(node(8000))
     limit = quota({"limits.gpuslice.io/memory": "2000Mi"})
-    scheduler.reservations.quotas.see(msgspec.convert(limit, ResourceQuota))
+    scheduler.reservations.cluster.quotas.see(msgspec.convert(limit, ResourceQuota))
     assert reason_for(scheduler, pod("p", 3000)) == "quota"
     assert reason_for(scheduler, pod("q", 9000)) == "no_room"
 
@@ -130,7 +130,7 @@ def test_oversold_cards_follow_the_ledger(cure):
             await scheduler.start()
             reservations, scrapes = scheduler.parts.reservations, [await scheduler.scrape()]
             scheduler.server.events.put_nowait({"type": "ADDED", "object": extra})
-            await until(lambda: reservations.is_bound(extra.metadata.uid))
+            await until(lambda: reservations.cluster.is_bound(extra.metadata.uid))
             scrapes += [await scheduler.scrape(), await scheduler.scrape()]
             if cure == "a pod ends":
                 extra.status.phase = "Succeeded"

@@ -57,7 +57,9 @@ class Scheduler:
         self.reservations = Reservations(lambda: self.now, self.roomier.add)
         self.placer = Recording(self.reservations.ledger, BestFit())
         chooser = Chooser(
-            self.reservations, self.placer, lambda: self.reservations.nodes() - self.silent
+            self.reservations,
+            self.placer,
+            lambda: self.reservations.cluster.nodes.keys() - self.silent,
         )
         self.nominator = Nominator(self.reservations, chooser, lambda: None)
         self.extender = Extender(
@@ -68,7 +70,7 @@ class Scheduler:
 
     def see_node(self, node):
         self.reservations.see_node(node)
-        self.nominator.selections.see_node(node)
+        self.nominator.eligibility.see_node(node, None)
 
     def list_pods(self, pods, asked_at):
         pods = list(pods)

@@ -24,7 +24,7 @@ def behind_a_queue(scheduler, *pods, **like):
     front = [pod(f"front-{n}", 999_000, **like) for n in range(LEAD + 1)]
     for each in (*front, *pods):
         scheduler.extender.see_unbound(each)
-    scheduler.nominator.selections.nodes_for(pods[0])  # so that it is not the first of its kind
+    scheduler.nominator.eligibility.is_usual(pods[0])  # so that it is not the first of its kind
     assert scheduler.nominate() == {}
     scheduler.filter(front[0])
     return scheduler.nominate()
@@ -171,7 +171,7 @@ def test_a_nomination_is_not_kept_after_news_that_bears_on_it(news):
         scheduler.see_node(kube_node(node(4000)))
     elif news == "quota":
         quota = {"metadata": {"name": "q"}, "spec": {"hard": {"limits.gpuslice.io/memory": "1Gi"}}}
-        scheduler.reservations.quotas.see(msgspec.convert(quota, ResourceQuota))
+        scheduler.reservations.cluster.quotas.see(msgspec.convert(quota, ResourceQuota))
     else:
         queued.spec = pod("p", 9000).spec
     assert scheduler.filter(queued) == []
@@ -196,7 +196,7 @@ def test_a_pod_that_comes_first_takes_the_room_of_those_in_its_way(soft):
 def test_the_same_for_a_quota():
     scheduler = Scheduler(node(5000), node(8000, name="b"))
     quota = {"metadata": {"name": "q"}, "spec": {"hard": {"limits.gpuslice.io/memory": "8000Mi"}}}
-    scheduler.reservations.quotas.see(msgspec.convert(quota, ResourceQuota))
+    scheduler.reservations.cluster.quotas.see(msgspec.convert(quota, ResourceQuota))
     assert behind_a_queue(scheduler, pod("p", 5000)) == {"p": "a"}
     assert scheduler.filter(pod("first", 6000), ["b"]) == ["b"]
     assert scheduler.booked() == [0, 6000]

@@ -6,15 +6,22 @@ slots, but a pod that it turns down by itself is not retried when we wake it.
 
 import heapq
 from collections.abc import Callable, Iterable, Set
-from datetime import UTC, datetime
+from datetime import datetime
 
 from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import native
 from gpuslice.kube.objects import KubeNode, Lease
 
 
+def offers_slots(node: KubeNode) -> bool:
+    return not is_zero(node.status.allocatable.get(native.GPU, 0))
+
+
 class Liveness:
-    def __init__(self, clock: Callable[[], float], on_return: Callable[[str], None]) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = float, on_return: Callable[[str], None] = lambda _: None
+    ) -> None:
+        """The default clock stands still, for a look at one moment."""
         self._clock = clock
         self._on_return = on_return
         self._last: dict[str, tuple[str | None, float]] = {}
@@ -31,20 +38,23 @@ class Liveness:
     def is_live(self, node: str) -> bool:
         return node in self.live()
 
+    def is_renewed(self, name: str) -> bool:
+        return name in self._last and self._clock() < self._last[name][1]
+
     def see_node(self, node: KubeNode) -> None:
         name = node.metadata.name
-        if is_zero(node.status.allocatable.get(native.GPU, 0)):
+        if not offers_slots(node):
             self._with_slots.discard(name)
         elif name not in self._with_slots:
             self._with_slots.add(name)
             self._on_return(name)
         self._judge(name)
 
-    def list_leases(self, leases: Iterable[Lease]) -> None:
+    def list_leases(self, leases: Iterable[Lease], now: datetime) -> None:
         gone = set(self._last)
         for lease in leases:
             gone.discard(lease.metadata.name)
-            self.see(lease, lease.age_seconds(datetime.now(UTC)))
+            self.see(lease, lease.age_seconds(now))
         for node in gone:
             del self._last[node]
             self._judge(node)
@@ -74,5 +84,5 @@ class Liveness:
         self._judge(lease.metadata.name)
 
     def _judge(self, node: str) -> None:
-        renewed = node in self._last and self._clock() < self._last[node][1]
-        (self._live.add if renewed and node in self._with_slots else self._live.discard)(node)
+        is_live = self.is_renewed(node) and node in self._with_slots
+        (self._live.add if is_live else self._live.discard)(node)

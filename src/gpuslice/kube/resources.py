@@ -22,6 +22,10 @@ def host_memory_mib(pod: Pod) -> int:
     return -(-_requested(pod, "memory") // (MIB * _ONE))
 
 
+def exact_host_needs(pod: Pod) -> tuple[int, int]:
+    return cpu_milli(pod), host_memory_mib(pod)
+
+
 def host_needs(pod: Pod) -> tuple[int, int]:
     """Both, for a caller that leaves unusable amounts to kube-scheduler."""
     try:

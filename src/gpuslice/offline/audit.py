@@ -113,12 +113,11 @@ def audit(cluster: Cluster) -> Audit:
 
 
 def _strangers(cluster: Cluster) -> Iterator[Unplaced]:
-    for key, limit in cluster.strangers.items():
-        booking = cluster.bookings[key]
+    for pod, limit in cluster.strangers:
         # On a node without NVIDIA's cards it is another maker's.
-        if (node := cluster.nodes.get(booking.node)) and node.cards:
+        if (node := cluster.nodes.get(pod.spec.node_name)) and node.cards:
             reason = f"it asks for {limit}, which gpuslice does not read"
-            yield Unplaced(booking.owner, booking.node, "other", reason)
+            yield Unplaced(pod.full_name, node.name, "other", reason)
 
 
 def _oversold_groups(cluster: Cluster, tenants: _ByCard[list[Tenant]]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """A snapshot to plan on or audit: from files, from a live cluster, or from this machine."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,14 +8,9 @@ from typing import TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
-from gpuslice.cluster.foreign.bookings import Holding, holdings
-from gpuslice.cluster.foreign.nodes import OURS, NodeCards, our_cards, recorded_cards
-from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
-from gpuslice.cluster.holdings import holding, takes_slots
-from gpuslice.cluster.kubelets import Kubelet, kubelet_of
-from gpuslice.cluster.quotas import Quotas
+from gpuslice.cluster.foreign.nodes import OURS
+from gpuslice.cluster.state import ClusterState, key_of
 from gpuslice.core.least_waste.reservoir import Reservoir
-from gpuslice.core.ledger.ledger import Booking
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.units import capacity_mib, is_zero
@@ -26,7 +20,6 @@ from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
 from gpuslice.hardware import mig_models
 from gpuslice.hardware.saved import smi, smi_topology
 from gpuslice.kube import resources
-from gpuslice.kube.annotations import read_inventory
 from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
 from gpuslice.offline import traces
 from gpuslice.offline.cluster_file import cpu_capacity_milli, nodes_from_document, optional_field
@@ -44,11 +37,9 @@ _SAMPLE_SIZE = 2000
 
 
 @dataclass
-class Cluster:
-    """Add nodes and pods in any order, then call `finish`."""
+class Cluster(ClusterState):
+    """The state, with what commands report besides. Add nodes and pods, then call `finish`."""
 
-    nodes: dict[str, Node] = field(default_factory=dict)
-    bookings: dict[str, Booking] = field(default_factory=dict)
     # An audit needs no CPU or host memory, and reports what a plan must refuse.
     for_audit: bool = False
     # A replay reports only shares, so it can use cards of a nominal size.
@@ -57,76 +48,46 @@ class Cluster:
     for_view: bool = False
     pods: list[Pod] = field(default_factory=list)
     leases: list[Lease] = field(default_factory=list)
-    quotas: Quotas = field(default_factory=Quotas)
-    # These three are for the nodes that came from Kubernetes; the last for those with our agent.
     kube_nodes: dict[str, KubeNode] = field(default_factory=dict)
-    records: dict[str, NodeCards] = field(default_factory=dict)
-    kubelets: dict[str, Kubelet] = field(default_factory=dict)
-    # The bookings of pods that another system placed.
-    holdings: dict[str, Holding] = field(default_factory=dict)
     # For an audit, the pods that ask for a GPU in no dialect that we read, with that limit.
-    strangers: dict[str, str] = field(default_factory=dict)
+    strangers: list[tuple[Pod, str]] = field(default_factory=list)
     namespaces_seen: set[str] = field(default_factory=set)
     # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
     running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
-    _foreign_pods: dict[str, dict[str, ForeignPod]] = field(
-        default_factory=lambda: defaultdict(dict)
-    )
 
     def add_node(self, node: Node, source: str) -> None:
-        if node.name in self.nodes:
-            raise InputError(f"{source}: there is already a node named {node.name}")
-        if len({card.index for card in node.cards}) < len(node.cards):
-            raise InputError(f"{source}: node {node.name} lists a card index twice")
-        if len({card.uuid for card in node.cards}) < len(node.cards):
-            raise InputError(f"{source}: node {node.name} lists a card UUID twice")
-        self.nodes[node.name] = node
+        self._refuse_twin(node.name, source)
+        self.nodes[node.name] = _checked(node, source)
 
     def add_kube_node(self, kube_node: KubeNode, source: str) -> None:
         name, allocatable = kube_node.metadata.name, kube_node.status.allocatable
         if not name:
             raise InputError(f"{source}: a Node has no metadata.name")
-        try:
-            inventory = read_inventory(kube_node)
-            cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)
-        except InputError as error:
-            if not (self.for_audit or self.for_view):
-                raise InputError(f"{source}: {error}") from error
-            inventory, cards = None, NodeCards(doubt=str(error))
-        node = Node(name, cards.cards)
+        self._refuse_twin(name, source)
+        if (error := self.see_node(kube_node)) and not (self.for_audit or self.for_view):
+            raise InputError(f"{source}: {error}") from error
         if not self.for_audit:
-            place = f"{source}: status.allocatable"
-            cpu = optional_field(cpu_capacity_milli, allocatable.get("cpu"), f"{place}.cpu")
-            memory = optional_field(capacity_mib, allocatable.get("memory"), f"{place}.memory")
-            node = Node(name, cards.cards, cpu, memory, inventory.alignment if inventory else None)
-        self.add_node(node, source)
-        self.kube_nodes[name], self.records[name] = kube_node, cards
-        if inventory is not None:
-            self.kubelets[name] = kubelet_of(kube_node, inventory)
-            for lingering in inventory.lingering:
-                self.bookings.setdefault(lingering.uid, lingering.booking(name))
+            for key, read in (("cpu", cpu_capacity_milli), ("memory", capacity_mib)):
+                optional_field(read, allocatable.get(key), f"{source}: status.allocatable.{key}")
+        _checked(self.nodes[name], source)
+        self.kube_nodes[name] = kube_node
 
     def add_running_pod(self, pod: Pod, source: str) -> None:
         self.namespaces_seen.add(pod.namespace)
         if self.for_view:
             self.pods.append(pod)
-        node, key = pod.spec.node_name, pod.metadata.uid or pod.full_name
-        if not node or pod.finished:
+        if not pod.spec.node_name or pod.finished:
             return
-        if found := foreign_pod(pod):
-            self._foreign_pods[node][key] = found
-        booking = holding(pod) or Booking(owner=pod.full_name, node=node)
+        try:
+            needs = (0, 0) if self.for_audit else resources.exact_host_needs(pod)
+        except InputError as error:
+            raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
+        is_foreign, booking = self.see_pod(pod, needs), self.bookings.get(key_of(pod))
         if not self.for_audit:
-            try:
-                cpu, memory = resources.cpu_milli(pod), resources.host_memory_mib(pod)
-            except InputError as error:
-                raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
-            booking = replace(booking, cpu_milli=cpu, host_memory_mib=memory)
-            if found or booking.grants:
+            if is_foreign or (booking and booking.grants):
                 self.running_sample.offer(pod)
-        elif not (found or takes_slots(pod)) and (limit := any_gpu_limit(pod)):
-            self.strangers[key] = limit
-        self.bookings[key] = booking
+        elif not (is_foreign or booking) and (limit := any_gpu_limit(pod)):
+            self.strangers.append((pod, limit))
 
     def fill(self, nodes: Iterable[KubeNode], pods: Iterable[Pod]) -> None:
         """Adds what a live cluster has listed, and finishes."""
@@ -137,13 +98,8 @@ class Cluster:
         self.finish()
 
     def finish(self) -> None:
-        for node, foreign_pods in self._foreign_pods.items():
-            self.holdings |= holdings(node, self.cards_of(node), foreign_pods)
-        for key, held in self.holdings.items():
-            plain = self.bookings[key]
-            self.bookings[key] = replace(
-                held.booking, cpu_milli=plain.cpu_milli, host_memory_mib=plain.host_memory_mib
-            )
+        for node in self._foreign_on:
+            self.book_foreign(node)
         if self.kubelets and not self.for_audit:
             for name in self._without_agent():
                 self.nodes[name] = replace(self.nodes[name], cards=())
@@ -171,13 +127,20 @@ class Cluster:
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
 
-    def cards_of(self, name: str) -> NodeCards:
+    def _refuse_twin(self, name: str, source: str) -> None:
         if name in self.nodes:
-            return self.records.get(name) or NodeCards(self.nodes[name].cards)
-        return NodeCards()
+            raise InputError(f"{source}: there is already a node named {name}")
 
     def _without_agent(self) -> list[str]:
         return [name for name, cards in self.records.items() if cards.source != OURS]
+
+
+def _checked(node: Node, source: str) -> Node:
+    if len({card.index for card in node.cards}) < len(node.cards):
+        raise InputError(f"{source}: node {node.name} lists a card index twice")
+    if len({card.uuid for card in node.cards}) < len(node.cards):
+        raise InputError(f"{source}: node {node.name} lists a card UUID twice")
+    return node
 
 
 def some(names: list[str], noun: str = "node") -> str:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from typing import Literal
 
-from msgspec import Struct, json
+from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuslice.cluster.eligibility import Candidates, Eligibility
 from gpuslice.cluster.holdings import booking_for
-from gpuslice.cluster.kubelets import AGENT_SILENT, would_fail
+from gpuslice.cluster.kubelets import AGENT_SILENT
 from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.core.ledger.ledger import Ledger, NodeState
 from gpuslice.core.model.errors import InvalidRequest
@@ -17,18 +18,12 @@ from gpuslice.core.model.grants import Grants
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import Policy
-from gpuslice.dialects import labels
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube import resources
 from gpuslice.kube.objects import Pod
-from gpuslice.kube.selectors import unselected, untolerated
 from gpuslice.offline.cluster import Cluster
 from gpuslice.offline.manifests import PodTemplate, with_suffix
-
-# The nodes that a pod may go to, in order, and how many it may not for each reason.
-_Candidates = tuple[dict[str, None], Counter[str]]
-_MOST_KNOWN = 256
 
 
 class Outcome(Struct, frozen=True):
@@ -57,15 +52,13 @@ class Planner:
         self.ledger = Ledger(cluster.nodes.values(), cluster.bookings)
         self._cluster = cluster
         self.placer = Placer(self.ledger, policy)
-        self._kubelets = list(set(cluster.kubelets.values()))
-        self._known_candidates: dict[bytes, _Candidates] = {}
         self._switches = switches
-        # A node from any other file has just the labels that its agent would set.
-        self._card_labels = {
-            name: labels.node_labels(node.cards)
-            for name, node in cluster.nodes.items()
-            if name not in cluster.kube_nodes
-        }
+        self._eligibility = Eligibility()
+        for name, node in cluster.nodes.items():
+            if name in cluster.kube_nodes:
+                self._eligibility.see_node(cluster.kube_nodes[name], cluster.kubelets.get(name))
+            else:
+                self._eligibility.see_machine(node)
         for pod in cluster.running_sample.kept:
             with suppress(InvalidRequest):
                 self.placer.learn(_with_host_resources(pod_request(pod), pod))
@@ -126,45 +119,16 @@ class Planner:
             return request
         return replace(request, allowances=self._cluster.quotas.allowances(pod, self.ledger))
 
-    def candidates(self, pod: Pod, with_silent: bool = False) -> _Candidates:
-        """Worked out once for all pods that choose nodes in the same way."""
-        spec = pod.spec
-        failures = [would_fail(kubelet, pod) for kubelet in self._kubelets]
-        required = spec.affinity.node_affinity.required
-        key = json.encode(
-            (spec.node_name, spec.node_selector, required, spec.tolerations, failures, with_silent)
-        )
-        if key not in self._known_candidates:
-            if len(self._known_candidates) == _MOST_KNOWN:
-                self._known_candidates.clear()
-            self._known_candidates[key] = self._find_candidates(pod, with_silent)
-        return self._known_candidates[key]
-
-    def _find_candidates(self, pod: Pod, with_silent: bool) -> _Candidates:
-        pinned = pod.spec.node_name
-        names: dict[str, None] = {}
-        skipped: Counter[str] = Counter()
-        for name in [pinned] if pinned else self._cluster.nodes:
-            if why := self._ruled_out(pod, name):
-                skipped[why] += 1
-            elif name in self._silent and not with_silent:
-                skipped[AGENT_SILENT] += 1
-            else:
-                names[name] = None
-        return names, skipped
-
-    def _ruled_out(self, pod: Pod, name: str) -> str | None:
-        node, kubelet = self._cluster.kube_nodes.get(name), self._cluster.kubelets.get(name)
-        if node is None:
-            return unselected(pod, name, self._card_labels.get(name, {}), only=labels.is_ours)
-        return (
-            unselected(pod, name, node.metadata.labels)
-            or untolerated(pod, node, bool(pod.spec.node_name))
-            or (None if kubelet is None else would_fail(kubelet, pod))
-        )
+    def candidates(self, pod: Pod, with_silent: bool = False) -> Candidates:
+        found = self._eligibility.candidates(pod)
+        if with_silent or not (silent := found.names.keys() & self._silent):
+            return found
+        names = found.names.copy()
+        for name in silent:
+            del names[name]
+        return Candidates(names, found.skipped + Counter({AGENT_SILENT: len(silent)}))
 
 
 def _with_host_resources(request: PodRequest, pod: Pod) -> PodRequest:
-    return replace(
-        request, cpu_milli=resources.cpu_milli(pod), host_memory_mib=resources.host_memory_mib(pod)
-    )
+    cpu_milli, host_memory_mib = resources.exact_host_needs(pod)
+    return replace(request, cpu_milli=cpu_milli, host_memory_mib=host_memory_mib)

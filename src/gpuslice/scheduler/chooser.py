@@ -91,7 +91,7 @@ class Chooser:
     def _place(
         self, pod: Pod, request: PodRequest, among: Set[str] | None, but: Set[str] = frozenset()
     ) -> Placement | None:
-        live, kubelets = self.live_agents(), self._reservations.kubelets
+        live, kubelets = self.live_agents(), self._reservations.cluster.kubelets
 
         def admits(name: str) -> bool:
             return name in live and name not in but and not would_fail(kubelets[name], pod)
@@ -101,19 +101,21 @@ class Chooser:
     def _under_quotas(self, unbound: QueuedPod) -> PodRequest:
         request, pod = unbound.request(), unbound.pod
         try:
-            allowances = self._reservations.quotas.allowances(pod, self._reservations.ledger)
+            allowances = self._reservations.cluster.quotas.allowances(
+                pod, self._reservations.ledger
+            )
         except UnreadableQuota as error:
             raise Refused(Reason.QUOTA, f"pod {pod.full_name} waits because {error}") from error
         return replace(request, allowances=allowances) if allowances else request
 
     def _open_nodes(self, pod: Pod, offered: Set[str]) -> tuple[Set[str], Counter[str]]:
         """Also how many are left out, and why. By whole sets, as there may be thousands."""
-        known = self._reservations.kubelets.keys() & offered
+        known = self._reservations.cluster.kubelets.keys() & offered
         nodes = known & self.live_agents()
         skipped = Counter[str]()
         skipped[AGENT_SILENT] = len(known) - len(nodes)
         skipped["with no readable gpuslice inventory"] = len(offered) - len(known)
-        for kubelet, names in self._reservations.nodes_by_kubelet.items():
+        for kubelet, names in self._reservations.cluster.nodes_by_kubelet.items():
             if why := would_fail(kubelet, pod):
                 skipped[why] += len(nodes & names)
                 nodes -= names

@@ -61,7 +61,7 @@ class SchedulerMetrics:
             "gpuslice_scheduler_agent_up",
             "1 if the node's agent renews its Lease and kubelet offers its slots.",
             ("node",),
-            (((node,), node in live) for node in scheduler.reservations.kubelets),
+            (((node,), node in live) for node in scheduler.reservations.cluster.kubelets),
         )
         oversold = self._oversold.by_node()
         yield gauge(

@@ -59,7 +59,7 @@ async def serve(settings: Settings) -> None:
         rules = Rules(
             name,
             settings.switches,
-            scheduler.reservations.quotas,
+            scheduler.reservations.cluster.quotas,
             scheduler.is_ready,
             settings.runtime_class,
         )

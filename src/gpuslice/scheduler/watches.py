@@ -5,6 +5,7 @@ import gc
 import logging
 import time
 from collections.abc import Sequence, Set
+from datetime import UTC, datetime
 
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.liveness import Liveness
@@ -130,7 +131,9 @@ class Scheduler:
             # Each full collection would otherwise pause for the whole ledger, which has no cycles.
             gc.freeze()
             self._ready.set()
-            log.info("ready, with %d nodes that have cards", len(self.reservations.kubelets))
+            log.info(
+                "ready, with %d nodes that have cards", len(self.reservations.cluster.kubelets)
+            )
             tasks.create_task(self.nominations.run())
             while True:
                 await woken(self._room_appeared, _TICK_SECONDS)
@@ -147,19 +150,19 @@ class Scheduler:
         for node in nodes:
             self.reservations.see_node(node)
             self._liveness.see_node(node)
-            if node.metadata.name in self.reservations.kubelets:
-                self._nominator.selections.see_node(node)
+            if kubelet := self.reservations.cluster.kubelets.get(node.metadata.name):
+                self._nominator.eligibility.see_node(node, kubelet)
 
     def _keep_only_nodes(self, names: Set[str], _: float) -> None:
-        for name in self.reservations.nodes() - names:
+        for name in self.reservations.cluster.nodes.keys() - names:
             self._forget_node(name)
 
     def _forget_node(self, name: str) -> None:
         self.reservations.forget_node(name)
-        self._nominator.selections.forget_node(name)
+        self._nominator.eligibility.forget_node(name)
 
     def _list_leases(self, leases: list[Lease], _: float) -> None:
-        self._liveness.list_leases(leases)
+        self._liveness.list_leases(leases, datetime.now(UTC))
         for lease in leases:
             self._steerer.see(lease)
 
@@ -168,15 +171,15 @@ class Scheduler:
         self._steerer.see(lease)
 
     def _list_quotas(self, quotas: list[ResourceQuota], _: float) -> None:
-        self.reservations.ease(self.reservations.quotas.namespaces())
-        self.reservations.quotas.replace_all(quotas)
+        self.reservations.ease(self.reservations.cluster.quotas.namespaces())
+        self.reservations.cluster.quotas.replace_all(quotas)
 
     def _see_quota(self, quota: ResourceQuota) -> None:
-        if self.reservations.quotas.see(quota):
+        if self.reservations.cluster.quotas.see(quota):
             self.reservations.ease([quota.namespace])
 
     def _forget_quota(self, quota: ResourceQuota) -> None:
-        if self.reservations.quotas.forget(quota):
+        if self.reservations.cluster.quotas.forget(quota):
             self.reservations.ease([quota.namespace])
 
     def _see_listed_pods(self, pods: Sequence[Pod]) -> None:
@@ -194,11 +197,11 @@ class Scheduler:
         self.reservations.end_list(uids, asked_at)
         self.extender.end_list(uids, asked_at)
         self.evictions.keep_only(uids)
-        self._roomier.update(self.reservations.kubelets)
+        self._roomier.update(self.reservations.cluster.kubelets)
 
     def _see_pod(self, pod: Pod) -> None:
         turned_away = pod.status.reason in _TURNED_AWAY and takes_slots(pod)
-        if turned_away and self.reservations.is_bound(pod.metadata.uid):
+        if turned_away and self.reservations.cluster.is_bound(pod.metadata.uid):
             self._liveness.doubt(pod.spec.node_name)
         self.reservations.see_pod(pod)
         self.evictions.see(pod)

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from gpuslice.agent.cards.mig_specs import cdi_device, to_be_made
 from gpuslice.agent.container import selinux
-from gpuslice.agent.container.injection import NONE_VISIBLE, Injection
-from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import Handover, Mount
+from gpuslice.agent.container.injection import NONE_VISIBLE, Edits, Injection, Mount
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grants
@@ -60,24 +59,20 @@ class Containers:
 
     def describe(
         self, record: Record, container: str, variables: dict[str, str], cards: Sequence[Card] = ()
-    ) -> Handover:
-        """kubelet keeps this answer for the pod's whole life."""
+    ) -> Edits:
+        """kubelet keeps these for the pod's whole life."""
         grants = record.grants_of(container)
-        handover = Handover(env=variables)
-        handover.MergeFrom(self._injection.give(grants, cards))
+        edits = self._injection.give(grants, cards)
+        edits.env = variables | edits.env
         if to_be_made(grants):
-            handover.env.update(NONE_VISIBLE)
-            handover.cdi_devices.add(name=cdi_device(record.uid, container))
+            edits.env |= NONE_VISIBLE
+            edits.cdi_devices.append(cdi_device(record.uid, container))
         if _is_limited(grants):
-            handover.mounts.extend(
-                Mount(
-                    host_path=str(self._link(record, file)),
-                    container_path=target,
-                    read_only=target != str(_USAGE),
-                )
+            edits.mounts += [
+                Mount(str(self._link(record, file)), target, read_only=target != str(_USAGE))
                 for target, file in self._mounted(record, container).items()
-            )
-        return handover
+            ]
+        return edits
 
     def prepare(self, record: Record) -> None:
         """Creates the files that `describe` named, before any container of the pod starts."""

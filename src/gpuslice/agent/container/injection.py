@@ -1,17 +1,11 @@
 """The ways in which a container runtime can be told to give a container its cards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gpuslice.agent.cards.mig_specs import VISIBLE
-from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import (
-    CdiDevice,
-    DeviceNode,
-    Handover,
-    Mount,
-)
 from gpuslice.agent.grants.guard import Refusal
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grants
@@ -24,8 +18,24 @@ _OPTIONAL_DEVICES = ("nvidia-uvm-tools", "nvidia-modeset")
 NONE_VISIBLE = {VISIBLE: "void"}
 
 
+class Mount(NamedTuple):
+    host_path: str
+    container_path: str
+    read_only: bool = True
+
+
+@dataclass
+class Edits:
+    """What a runtime must add to a container, whichever API of kubelet's carries it there."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    mounts: list[Mount] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)  # nodes, at the same path inside
+    cdi_devices: list[str] = field(default_factory=list)
+
+
 class Injection(Protocol):
-    def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
+    def give(self, grants: Grants, cards: Sequence[Card]) -> Edits:
         """Without the MIG instances that are still to be made."""
 
 
@@ -33,17 +43,17 @@ class Injection(Protocol):
 class ByCdi:
     kind: str
 
-    def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
-        devices = [CdiDevice(name=f"{self.kind}={uuid}") for uuid in _uuids(grants)]
-        return Handover(env=NONE_VISIBLE, cdi_devices=devices)
+    def give(self, grants: Grants, cards: Sequence[Card]) -> Edits:
+        devices = [f"{self.kind}={uuid}" for uuid in _uuids(grants)]
+        return Edits(env=dict(NONE_VISIBLE), cdi_devices=devices)
 
 
 @dataclass(frozen=True)
 class ByVariable:
     prefix: str = ""
 
-    def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
-        return Handover(env={VISIBLE: ",".join(self.prefix + uuid for uuid in _uuids(grants))})
+    def give(self, grants: Grants, cards: Sequence[Card]) -> Edits:
+        return Edits(env={VISIBLE: ",".join(self.prefix + uuid for uuid in _uuids(grants))})
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class ByDevices:
 
     driver_folder: Path
 
-    def give(self, grants: Grants, cards: Sequence[Card]) -> Handover:
+    def give(self, grants: Grants, cards: Sequence[Card]) -> Edits:
         minors = {card.uuid: card.minor for card in cards}
         if any(grant.mig for grant in grants):
             raise Refusal("--handover devices cannot give MIG instances; use cdi on this node")
@@ -60,14 +70,9 @@ class ByDevices:
             raise Refusal(f"NVML does not tell the device number of {unknown[0]}")
         names = [*(f"nvidia{minors[grant.uuid]}" for grant in grants), *_CONTROL_DEVICES]
         names += [name for name in _OPTIONAL_DEVICES if (sysfs.dev_root() / name).exists()]
-        driver = Mount(
-            host_path=str(self.driver_folder), container_path="/usr/local/nvidia", read_only=True
-        )
-        nodes = [
-            DeviceNode(host_path=f"/dev/{name}", container_path=f"/dev/{name}", permissions="mrw")
-            for name in names
-        ]
-        return Handover(env=NONE_VISIBLE, mounts=[driver], devices=nodes)
+        driver = Mount(str(self.driver_folder), "/usr/local/nvidia")
+        nodes = [f"/dev/{name}" for name in names]
+        return Edits(env=dict(NONE_VISIBLE), mounts=[driver], devices=nodes)
 
 
 def _uuids(grants: Grants) -> list[str]:

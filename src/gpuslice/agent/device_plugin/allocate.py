@@ -11,7 +11,12 @@ from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.device_plugin import identity
 from gpuslice.agent.device_plugin.identity import Listing, Owners, Slots, Turn
 from gpuslice.agent.device_plugin.kubelet import Kubelet
-from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import Handover
+from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import (
+    CdiDevice,
+    DeviceNode,
+    Handover,
+    Mount,
+)
 from gpuslice.agent.grants.guard import Guard, Refusal
 from gpuslice.agent.grants.records import Record
 from gpuslice.agent.publisher import Publisher
@@ -70,7 +75,16 @@ class Admission:
         self._publisher.wake()
         grants = record.grants_of(turn.container)
         variables = environment(turn.pod, turn.container, grants, self._guard.cards)
-        return self._containers.describe(record, turn.container, variables, self._guard.cards)
+        edits = self._containers.describe(record, turn.container, variables, self._guard.cards)
+        return Handover(
+            env=edits.env,
+            mounts=[Mount(**each._asdict()) for each in edits.mounts],
+            devices=[
+                DeviceNode(host_path=path, container_path=path, permissions="mrw")
+                for path in edits.devices
+            ],
+            cdi_devices=[CdiDevice(name=name) for name in edits.cdi_devices],
+        )
 
     async def pre_start(self, slots: Slots) -> None:
         try:

@@ -52,7 +52,7 @@ class Extender:
 
     def _filter(self, pod: Pod, names: Sequence[str]) -> list[str]:
         uid, offered = pod.metadata.uid, set(names)
-        if self._reservations.is_bound(uid):
+        if self._reservations.cluster.is_bound(uid):
             raise Refused(Reason.OUTDATED, f"pod {pod.full_name} is bound already")
         self._unbound.stop_waiting(uid)
         unbound = self._unbound.see(pod, self._reservations.clock())

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 
-from gpuslice.cluster.eligibility import Selections
+from gpuslice.cluster.eligibility import Eligibility
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.core.ledger.ledger import Booking
 from gpuslice.core.model.errors import InvalidRequest
@@ -37,7 +37,7 @@ class Nominator:
         self, reservations: Reservations, chooser: Chooser, on_work: Callable[[], None]
     ) -> None:
         """`on_work` is told when `next_write` may have something."""
-        self.selections = Selections()
+        self.eligibility = Eligibility()
         self._reservations = reservations
         self._chooser = chooser
         self._on_work = on_work
@@ -97,7 +97,7 @@ class Nominator:
         return (
             unbound.nominated_in is self._reservations.calm(node)
             and node in self._chooser.live_agents()
-            and not self._reservations.quotas.limits(
+            and not self._reservations.cluster.quotas.limits(
                 unbound.pod.namespace
             )  # other nodes count there
         )
@@ -113,7 +113,7 @@ class Nominator:
         too much for every retry. It is woken if a nomination comes to nothing.
         """
         reservations, pod = self._reservations, unbound.pod
-        limited = pod.namespace if reservations.quotas.limits(pod.namespace) else None
+        limited = pod.namespace if reservations.cluster.quotas.limits(pod.namespace) else None
         is_retry |= pod.found_unschedulable
         lifted = [
             (other, reservation.booking)
@@ -137,7 +137,11 @@ class Nominator:
         with self.lifted(unbound, offered) as lifted:
             found = self._chooser.choose(unbound, offered) if lifted else None
         if found:
-            limited = found.namespace if self._reservations.quotas.limits(found.namespace) else None
+            limited = (
+                found.namespace
+                if self._reservations.cluster.quotas.limits(found.namespace)
+                else None
+            )
             for other, booking in lifted:
                 if booking.node == found.node or booking.namespace == limited:
                     self.drop(other)
@@ -198,8 +202,9 @@ class Nominator:
     def _book(self, unbound: QueuedPod) -> str | None:
         if self._reservations.reservation_of(unbound.uid):
             return None
-        if (allowed := self.selections.nodes_for(unbound.pod)) is None:
+        if not self.eligibility.is_usual(unbound.pod):
             return None
+        allowed = self.eligibility.candidates(unbound.pod).names.keys()
         with suppress(InvalidRequest, Refused):
             self._chooser.learn(unbound)
             if booking := self._chooser.foresee(unbound, allowed, self._shunned.keys()):

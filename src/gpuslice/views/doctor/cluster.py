@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from gpuslice.agent.checks.findings import Check, Finding, NodeFindings
-from gpuslice.agent.checks.kubelet import PLUGINS, POLICY
+from gpuslice.agent.checks.kubelet import PLUGINS
 from gpuslice.agent.checks.usage import USAGE
 from gpuslice.core.model.errors import InputError
 from gpuslice.files import stored
@@ -126,8 +126,6 @@ def _check_node(node: KubeNode, report: NodeFindings | None) -> Iterator[Finding
             yield check.unknown(f"{error}.", "Use the agent's version of gpuslice.")
         return
     yield from workloads.check_health(inventory)
-    if not (report and any(each.check == POLICY.name for each in report.findings)):
-        yield from nodes.check_alignment(inventory)
 
 
 def _check_pods(all_nodes: list[KubeNode], pods: list[Pod]) -> Iterator[About]:

@@ -1,12 +1,14 @@
 """Who is alive, by the Leases in gpuslice's namespace."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
 from gpuslice.agent.checks.findings import Check, Finding
+from gpuslice.cluster.liveness import Liveness
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import Api, ApiError, leases_path
 from gpuslice.kube.objects import Lease, moment
@@ -47,22 +49,15 @@ async def read_leases(api: Api, namespace: str, patience: float) -> Leases:
         leases, _ = await api.list(leases_path(namespace), Lease)
         return {each.metadata.name: each for each in leases}
 
-    leases = await listed()
-    now = datetime.now(UTC)
-    held = {name: each for name, each in leases.items() if each.spec.holder_identity}
-    live = {name for name, each in held.items() if _is_recent(each, now)}
-    if held.keys() - live:
+    leases, liveness, now = await listed(), Liveness(), datetime.now(UTC)
+    for lease in leases.values():
+        renewed = moment(lease.spec.renew_time)
+        liveness.see(lease, abs(now - renewed).total_seconds() if renewed else math.inf)
+    if any(e.spec.holder_identity and not liveness.is_renewed(n) for n, e in leases.items()):
         await asyncio.sleep(patience)
-        for name, later in (await listed()).items():
-            if name in held and later.spec.holder_identity and later.spec != held[name].spec:
-                live.add(name)
-    return Leases(leases, live)
-
-
-def _is_recent(lease: Lease, now: datetime) -> bool:
-    renewed = moment(lease.spec.renew_time)
-    duration = lease.spec.lease_duration_seconds
-    return renewed is not None and abs((now - renewed).total_seconds()) < duration
+        for later in (await listed()).values():
+            liveness.see(later)
+    return Leases(leases, set(filter(liveness.is_renewed, leases)))
 
 
 async def check_scheduler(api: Api, leases: Leases | ApiError, namespace: str) -> Finding:

@@ -1,14 +1,13 @@
 """What can be told of each GPU node from its Node, and from its agent's Lease."""
 
-from collections.abc import Iterator
-
 from gpuslice.agent.checks.findings import FINDINGS, Check, Finding, NodeFindings, few
-from gpuslice.agent.checks.kubelet import PLUGINS, POLICY, STOP_OTHER_PLUGIN
+from gpuslice.agent.checks.kubelet import PLUGINS, STOP_OTHER_PLUGIN
+from gpuslice.cluster.liveness import offers_slots
 from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import labels, native
 from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.files import stored
-from gpuslice.kube.annotations import INVENTORY, Inventory
+from gpuslice.kube.annotations import INVENTORY
 from gpuslice.kube.objects import KubeNode, Lease
 from gpuslice.views.doctor.asking import version_in
 
@@ -61,7 +60,7 @@ def check_agent(node: KubeNode, live: bool, namespace: str) -> Finding:
     logs = f"Find its pod in `kubectl -n {namespace} get pods -o wide`, and read its log."
     if not live:
         return AGENT.problem("The agent is not answering, so no pod is placed there.", logs)
-    if is_zero(node.status.allocatable.get(native.GPU, 0)):
+    if not offers_slots(node):
         return AGENT.problem(
             f"The agent answers, but kubelet offers no {native.GPU}.",
             f"{logs} The Helm value agent.kubeletDir must be kubelet's folder.",
@@ -74,7 +73,7 @@ def reported(lease: Lease) -> NodeFindings | Finding:
     text = lease.metadata.annotations.get(FINDINGS)
     if text is None:
         return NODE_CHECKS.unknown(
-            "The agent has reported no checks of its node.", f"Upgrade it, or {_FROM_INSIDE}."
+            "The agent has reported no checks of its node.", f"Wait a minute, or {_FROM_INSIDE}."
         )
     try:
         return stored.decode(text, NodeFindings, f"The annotation {FINDINGS}")
@@ -107,20 +106,6 @@ def check_versions(node: KubeNode, handover: str | None) -> Finding:
             "Upgrade kubelet to 1.31 or later.",
         )
     return VERSIONS.ok(f"{found}.")
-
-
-def check_alignment(inventory: Inventory) -> Iterator[Finding]:
-    """For an agent that does not report kubelet's policies itself."""
-    if (alignment := inventory.alignment) is None:
-        yield POLICY.ok("The agent aligns no CPUs with cards.")
-    elif alignment.cpus:
-        yield POLICY.ok(f"The agent aligns CPUs with cards, under the policy {alignment.policy}.")
-    else:
-        yield POLICY.warning(
-            f"The agent takes the policy to be {alignment.policy}, but kubelet pins no CPUs.",
-            "Set cpuManagerPolicy: static in kubelet's config file, or correct the Helm value "
-            "agent.topologyPolicy.",
-        )
 
 
 def check_resources(node: KubeNode) -> Finding:

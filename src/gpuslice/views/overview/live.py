@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
+from gpuslice.cluster.liveness import Liveness
 from gpuslice.core.model.errors import InputError
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError, leases_path
@@ -28,7 +29,6 @@ class Forbidden(InputError):
 class _Mirror(Generic[T]):
     def __init__(self, path: str, shape: type[T], selector: dict[str, str] | None = None) -> None:
         self.items: dict[str, T] = {}
-        self.changed_at: dict[str, float] = {}  # of those that the watch has shown since the list
         self.failure: ApiError | None = None
         self.failed_at = 0.0
         self.answered = asyncio.Event()
@@ -44,25 +44,38 @@ class _Mirror(Generic[T]):
 
     def _see_all(self, items: list[T], _: float) -> None:
         self.items = {_key(item): item for item in items}
-        self.changed_at = {}
         self.failure = None
         self.answered.set()
 
     def _see(self, item: T) -> None:
-        before = self.items.get(_key(item))
         self.items[_key(item)] = item
-        if isinstance(item, Lease) and (before is None or before.spec != item.spec):
-            self.changed_at[_key(item)] = time.monotonic()
 
     def _forget(self, item: T) -> None:
         self.items.pop(_key(item), None)
-        self.changed_at.pop(_key(item), None)
 
     def _fail(self, error: ApiError) -> None:
         if self.failure is None:
             self.failed_at = time.monotonic()
         self.failure = error
         self.answered.set()
+
+
+class _Leases(_Mirror[Lease]):
+    def __init__(self, api: Api, namespace: str, liveness: Liveness) -> None:
+        super().__init__(leases_path(namespace), Lease, {"labelSelector": AGENT_LEASE_LABEL})
+        self._api, self._liveness = api, liveness
+
+    def _see_all(self, items: list[Lease], asked_at: float) -> None:
+        self._liveness.list_leases(items, self._api.now())
+        super()._see_all(items, asked_at)
+
+    def _see(self, item: Lease) -> None:
+        self._liveness.see(item)
+        super()._see(item)
+
+    def _forget(self, item: Lease) -> None:
+        self._liveness.forget(item)
+        super()._forget(item)
 
 
 def _key(item: Pod | KubeNode | Lease | ResourceQuota) -> str:
@@ -76,9 +89,8 @@ class LiveCluster:
         self._nodes = _Mirror(NODES, KubeNode)
         self._pods = _Mirror(PODS, Pod, _UNFINISHED)
         self._quotas = _Mirror(QUOTAS, ResourceQuota)
-        self._leases = _Mirror(
-            leases_path(agent_namespace), Lease, {"labelSelector": AGENT_LEASE_LABEL}
-        )
+        self._liveness = Liveness(time.monotonic)
+        self._leases = _Leases(api, agent_namespace, self._liveness)
 
     @asynccontextmanager
     async def followed(self) -> AsyncIterator[None]:
@@ -113,19 +125,14 @@ class LiveCluster:
                 snapshot.out_of_date = f"nothing new for {seconds:.0f} s, since {mirror.failure}."
         snapshot.cluster.quotas.replace_all(self._quotas.items.values())
         nodes, pods = list(self._nodes.items.values()), list(self._pods.items.values())
-        await asyncio.to_thread(_fill, snapshot, nodes, pods, self._heartbeats(now))
+        leases = list(self._leases.items.values())
+        for node in nodes:
+            self._liveness.see_node(node)
+        live = set(self._liveness.live())
+        await asyncio.to_thread(snapshot.cluster.fill, nodes, pods)
+        if leases and not (self._leases.failure and self._nodes.failure):
+            await asyncio.to_thread(snapshot.hear, leases, live)
         return snapshot
-
-    def _heartbeats(self, now: datetime) -> list[tuple[Lease, float]] | None:
-        """A renewal that the watch showed is timed by our own clock, so the node's may be wrong."""
-        leases = self._leases
-        if not leases.items or (leases.failure and self._nodes.failure):
-            return None
-        seen = {key: time.monotonic() - at for key, at in leases.changed_at.items()}
-        return [
-            (each, seen[key] if key in seen else each.age_seconds(now))
-            for key, each in leases.items.items()
-        ]
 
     def _notes(self) -> list[str]:
         notes = []
@@ -139,14 +146,3 @@ class LiveCluster:
         if failure := self._quotas.failure:
             notes.append(f"Quotas are not counted, since {failure}.")
         return notes
-
-
-def _fill(
-    snapshot: Snapshot,
-    nodes: list[KubeNode],
-    pods: list[Pod],
-    heartbeats: list[tuple[Lease, float]] | None,
-) -> None:
-    snapshot.cluster.fill(nodes, pods)
-    if heartbeats is not None:
-        snapshot.hear(heartbeats)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
 
+from gpuslice.cluster.liveness import Liveness
 from gpuslice.core.model.errors import InputError
 from gpuslice.hardware.driver import nvml
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
@@ -84,7 +85,11 @@ class _Files:
             and lease.metadata.namespace == self._namespace
         ]
         if agents and saved_at:
-            snapshot.hear((lease, lease.age_seconds(saved_at)) for lease in agents)
+            liveness = Liveness()
+            liveness.list_leases(agents, saved_at)
+            for node in cluster.kube_nodes.values():
+                liveness.see_node(node)
+            snapshot.hear(agents, liveness.live())
         elif cluster.kubelets:
             snapshot.notes.append(
                 f"Usage is not known, since the file has no agent's Lease in the namespace "

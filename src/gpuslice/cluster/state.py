@@ -1,0 +1,152 @@
+"""What each node has and what each pod holds, derived from Kubernetes' nodes and pods.
+
+The scheduler keeps one up to date from its watches. Commands fill one from a list or a file.
+"""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpuslice.cluster.foreign.bookings import Holding, holdings
+from gpuslice.cluster.foreign.nodes import NodeCards, our_cards, recorded_cards
+from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
+from gpuslice.cluster.holdings import holding
+from gpuslice.cluster.kubelets import Kubelet, kubelet_of
+from gpuslice.cluster.quotas import Quotas
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.kube.annotations import read_inventory
+from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.kube.resources import host_needs, host_offer
+
+HostNeeds = tuple[int, int]  # thousandths of a CPU, and MiB of host memory
+
+
+def key_of(pod: Pod) -> str:
+    """A pod in a hand-written file may have no UID."""
+    return pod.metadata.uid or pod.full_name
+
+
+@dataclass
+class ClusterState:
+    nodes: dict[str, Node] = field(default_factory=dict)
+    # By pod. Those that are bound, with or without cards, and deleted ones whose processes live.
+    bookings: dict[str, Booking] = field(default_factory=dict)
+    on_booking: Callable[[str], None] = lambda _: None  # told the key of each that may have changed
+    quotas: Quotas = field(default_factory=Quotas)
+    records: dict[str, NodeCards] = field(default_factory=dict)  # where each node's cards are from
+    holdings: dict[str, Holding] = field(default_factory=dict)  # more on foreign pods' bookings
+    # These two have the nodes on which our agent has published cards.
+    kubelets: dict[str, Kubelet] = field(default_factory=dict)
+    nodes_by_kubelet: dict[Kubelet, set[str]] = field(default_factory=dict)
+    _lingering: dict[str, Booking] = field(default_factory=dict)
+    _lingering_on: dict[str, set[str]] = field(default_factory=dict)
+    _foreign: dict[str, tuple[str, HostNeeds]] = field(default_factory=dict)  # with their node
+    _foreign_on: dict[str, dict[str, ForeignPod]] = field(default_factory=dict)
+
+    def cards_of(self, name: str) -> NodeCards:
+        if name in self.nodes:
+            return self.records.get(name) or NodeCards(self.nodes[name].cards)
+        return NodeCards()
+
+    def pod_keys(self) -> Set[str]:
+        return {key for key in self.bookings if self.is_bound(key)} | self._foreign.keys()
+
+    def is_bound(self, key: str) -> bool:
+        return self.bookings.get(key) is not self._lingering.get(key)
+
+    def see_node(self, kube_node: KubeNode) -> InputError | None:
+        """Returns why its cards cannot be read, if so. It then has none."""
+        name, error = kube_node.metadata.name, None
+        try:
+            inventory = read_inventory(kube_node)
+            cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)
+        except InputError as unreadable:
+            inventory, cards, error = None, NodeCards(doubt=str(unreadable)), unreadable
+        alignment = inventory.alignment if inventory else None
+        self.nodes[name] = Node(name, cards.cards, *host_offer(kube_node), alignment)
+        before, self.records[name] = self.records.get(name), cards
+        if cards != before:
+            self.book_foreign(name)
+        self._set_kubelet(name, kubelet_of(kube_node, inventory) if inventory else None)
+        lingering = inventory.lingering if inventory else ()
+        self._set_lingering(name, {each.uid: each.booking(name) for each in lingering})
+        return error
+
+    def forget_node(self, name: str) -> None:
+        self.nodes.pop(name, None)
+        self.records.pop(name, None)
+        self._set_kubelet(name, None)
+        self._set_lingering(name, {})
+
+    def see_pod(self, pod: Pod, needs: HostNeeds | None = None) -> bool:
+        """Returns whether its node's foreign pods have changed, so that `book_foreign` is due."""
+        key, node = key_of(pod), pod.spec.node_name
+        if pod.finished or not node:
+            return pod.finished and self.forget_pod(key) is not None
+        needs = needs or host_needs(pod)
+        booking = holding(pod)
+        if booking is None and (found := foreign_pod(pod)):
+            here = self._foreign_on.setdefault(node, {})
+            before = here.get(key), self._foreign.get(key)
+            here[key], self._foreign[key] = found, (node, needs)
+            return before != (found, (node, needs)) or key not in self.holdings
+        if booking is None and any(needs):
+            booking = Booking(owner="", node=node)
+        changed = self._forget_foreign(key) is not None
+        self._set(key, booking and _with_needs(booking, needs))
+        return changed
+
+    def forget_pod(self, key: str) -> str | None:
+        """Returns its node if it was a foreign pod, so that `book_foreign` is due."""
+        node = self._forget_foreign(key)
+        self._set(key, None)
+        return node
+
+    def book_foreign(self, node: str) -> None:
+        """A node's foreign pods are booked together, since one may tell which card another has."""
+        if pods := self._foreign_on.get(node):
+            for key, held in holdings(node, self.cards_of(node), pods).items():
+                self.holdings[key] = held
+                self._set(key, _with_needs(held.booking, self._foreign[key][1]))
+
+    def _forget_foreign(self, key: str) -> str | None:
+        if key not in self._foreign:
+            return None
+        node, _ = self._foreign.pop(key)
+        self.holdings.pop(key, None)
+        del self._foreign_on[node][key]
+        if not self._foreign_on[node]:
+            del self._foreign_on[node]
+        return node
+
+    def _set(self, key: str, bound: Booking | None) -> None:
+        if booking := bound or self._lingering.get(key):
+            self.bookings[key] = booking
+        else:
+            self.bookings.pop(key, None)
+        self.on_booking(key)
+
+    def _set_lingering(self, node: str, bookings: dict[str, Booking]) -> None:
+        for key in dict.fromkeys([*self._lingering_on.pop(node, ()), *bookings]):
+            bound = self.bookings[key] if self.is_bound(key) else None
+            self._lingering.pop(key, None)
+            if key in bookings:
+                self._lingering[key] = bookings[key]
+                self._lingering_on.setdefault(node, set()).add(key)
+            self._set(key, bound)
+
+    def _set_kubelet(self, name: str, kubelet: Kubelet | None) -> None:
+        if (before := self.kubelets.pop(name, None)) is not None:
+            self.nodes_by_kubelet[before].remove(name)
+            if not self.nodes_by_kubelet[before]:
+                del self.nodes_by_kubelet[before]
+        if kubelet is not None:
+            self.kubelets[name] = kubelet
+            self.nodes_by_kubelet.setdefault(kubelet, set()).add(name)
+
+
+def _with_needs(booking: Booking, needs: HostNeeds) -> Booking:
+    return replace(booking, cpu_milli=needs[0], host_memory_mib=needs[1])
