@@ -1,8 +1,11 @@
+import gc
+import io
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -35,6 +38,29 @@ def gpuslice(*arguments, stdin="", env=None, **options):
         text=True,
         check=False,
         **options,
+    )
+
+
+def in_process(*arguments, stdin=""):
+    """As `gpuslice`, without the cost of a start. Not for commands that load the driver."""
+    from gpuslice.cli.app import main
+
+    streams = [io.TextIOWrapper(io.BytesIO(text.encode())) for text in (stdin, "", "")]
+    words = ["gpuslice", *map(str, arguments)]
+    try:
+        with (
+            mock.patch.multiple(
+                sys, argv=words, stdin=streams[0], stdout=streams[1], stderr=streams[2]
+            ),
+            pytest.raises(SystemExit) as ended,
+        ):
+            main()
+    finally:
+        gc.enable()  # a command may turn it off
+    for stream in streams[1:]:
+        stream.seek(0)
+    return subprocess.CompletedProcess(
+        words, ended.value.code or 0, *(s.read() for s in streams[1:])
     )
 
 

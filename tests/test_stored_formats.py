@@ -6,7 +6,6 @@ import json
 import struct
 
 import pytest
-from msgspec.structs import replace
 
 from gpuslice.agent.checks.findings import NodeFindings
 from gpuslice.agent.grants.records import Record
@@ -55,12 +54,10 @@ def test_a_sample_opens_whole_and_a_newer_version_is_refused(name):
         stored.decode('{"version": 2, "other": []}', SHAPES[name], name)
 
 
-def test_the_limits_file_is_written_in_the_oldest_version_that_can_hold_it():
-    """tests/native has the limiter read both."""
+def test_the_limits_file_is_written_as_running_containers_limiters_read_it():
+    """tests/native has the limiter read this one and the older."""
     grants = stored.decode((SAMPLES / "run.json").read_text(), RunRecord, "run").grants
     usage, readings = CONTAINER_FOLDER / "usage", CONTAINER_FOLDER / "readings"
-    uncapped = tuple(replace(grant, compute=0) for grant in grants)
-    assert limits_text(uncapped, usage, burst=True) == (SAMPLES / "limits").read_bytes()
     second = SAMPLES.with_name("v2") / "limits"
     assert limits_text(grants, usage, readings, burst=True) == second.read_bytes()
 

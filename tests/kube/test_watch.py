@@ -3,13 +3,14 @@
 import asyncio
 import json
 
-import httpx2 as httpx
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gpuslice.kube.api import Api
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.watch import Watch
+from tests.kube.servers import api_at
+
+BROKEN, BUSY = "broken", "busy"
 
 
 def pod(name, version="1"):
@@ -34,6 +35,8 @@ def test_a_watch_resumes_where_it_stopped_and_lists_again_after_a_gap():
         events(
             ("ADDED", pod("c\u2028", "11")), ("DELETED", pod("a", "12")), ("BOOKMARK", bookmark)
         ),
+        BROKEN,
+        BUSY,
         events(("ERROR", {"code": 410, "message": "too old"})),
         "<html>a proxy's error page</html>",
         page("d", version="20"),
@@ -47,7 +50,13 @@ def test_a_watch_resumes_where_it_stopped_and_lists_again_after_a_gap():
             asked.append(request.query.get("resourceVersion") or request.query.get("continue"))
             if not replies:
                 finished.set()
-            return web.Response(text=replies.pop(0) if replies else "")
+            reply = replies.pop(0) if replies else ""
+            if reply is BROKEN:
+                request.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
+                request.transport.close()
+            if reply is BUSY:
+                return web.Response(status=429, headers={"Retry-After": "0"})
+            return web.Response(text=reply)
 
         app = web.Application()
         app.router.add_get("/pods", answer)
@@ -58,14 +67,11 @@ def test_a_watch_resumes_where_it_stopped_and_lists_again_after_a_gap():
             on_change=lambda changed: seen.append(f"+{changed.name}"),
             on_delete=lambda deleted: seen.append(f"-{deleted.name}"),
         )
-        async with (
-            TestServer(app) as server,
-            httpx.AsyncClient(base_url=str(server.make_url("")), trust_env=False) as client,
-        ):
-            task = asyncio.create_task(watch.run(Api(client)))
+        async with TestServer(app) as server, api_at(server.make_url("")) as api:
+            task = asyncio.create_task(watch.run(api))
             await finished.wait()
             task.cancel()
 
     asyncio.run(follow())
     assert seen == [["a", "b"], "+c\u2028", "-a", ["d"]]
-    assert asked[:7] == [None, "next", "10", "13", None, None, "20"]
+    assert asked[:9] == [None, "next", "10", "13", "13", "13", None, None, "20"]

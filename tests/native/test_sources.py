@@ -97,7 +97,7 @@ def test_a_container_that_starts_before_the_agents_next_round_waits_for_it(on):
         container = machine.container(1000)
         process = container.start()
         process.send("retain() > 0")
-        wait_for(lambda: any(container.files.usage.read_bytes()[144:152]), "the limiter to ask", 20)
+        wait_for(lambda: source(container), "the limiter to choose its source", 20)
         assert source(container) is Source.AGENT
 
 

@@ -10,7 +10,7 @@ import yaml
 from benchmarks.support import dumps
 from gpuslice.core.model.errors import InputError
 from gpuslice.files import reading, trees
-from gpuslice.kube.api import Api
+from gpuslice.kube.kubeconfig import current_context
 from gpuslice.offline.cluster import read_cluster
 from gpuslice.offline.manifests import read_pods
 from tests.builders import deployment, manifest
@@ -35,6 +35,7 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "big-endian": lambda text: b"\xfe\xff" + text.encode("utf-16-be"),
+    "no mark": lambda text: text.encode("utf-16-le"),
     "prompt": lambda text: f"me@box:~$ cat it\n{text}me@box:~$ \n",
     "bracket prompt": lambda text: f"[root@box ~]# cat it\n{text}[root@box ~]# ",
     "ps prompt": lambda text: f"PS C:\\Users\\me> cat it\r\n{text}PS C:\\Users\\me> ",
@@ -129,7 +130,6 @@ def test_csv_with_or_without_units_in_any_order(file, content):
         ("0, Tesla T4, 15360 MiB\n", "has no header"),
         ("name, memory.used [MiB]\nTesla T4, 0 MiB\n", "no column memory.total"),
         ("name;memory.total [MiB]\nTesla T4;15.360\n", "'15.360', which is not a whole number"),
-        (AS_YAML.encode("utf-16-le"), "save it as UTF-8"),
         (f"# Gr\xf6\xdfe\n{AS_YAML}".encode("cp1252"), "byte 4 .* save it as UTF-8"),
     ],
     ids=lambda value: str(value)[-20:],
@@ -148,7 +148,7 @@ def test_a_kubeconfig_saved_each_way(file, monkeypatch, way):
         "users": [{"name": "u", "user": {"token": "made-up"}}],
     }
     monkeypatch.setenv("KUBECONFIG", str(file(SAVED[way](yaml.dump(config)))))
-    assert Api.connect()._client.base_url.host == "cluster.invalid"
+    assert current_context().cluster.server == "http://cluster.invalid"
 
 
 def test_an_error_in_a_large_yaml_dump_has_its_line(file, tmp_path):

@@ -177,8 +177,8 @@ def test_a_terminal_gets_a_bar_that_is_gone_at_the_end():
     shown = os.read(ours, 1 << 16).decode()
     os.close(ours)
     os.close(theirs)
-    assert "###" in shown
-    assert shown.endswith("\r\x1b[K")
+    assert "%" in shown
+    assert shown.endswith("\x1b[2K")
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ def test_a_traces_columns(trace):
         ("name,num_gpu\np,1\nTotal,1", "line 3: this is a row of totals"),
         ("num_gpu,gpu_mili\n1,500", "is it gpu_milli"),
         ("num_gpu,num_gpu\n1,1", "there twice"),
-        ("num_gpu,gpu_milli\n1,500\n1", "line 3: it has 1 fields"),
+        ("num_gpu,gpu_milli\n1,500\n1", "line 3 has 1 fields"),
         ("num_gpu,gpu_milli\n1,0.5", "line 2: gpu_milli is '0.5'"),
         ("num_gpu,cpu_milli\n1,12.000", "cpu_milli is '12.000'"),
         ("num_gpu,gpu_milli\n1,1500", "the most is 1000"),

@@ -221,7 +221,7 @@ def test_heartbeats_are_timed_by_our_own_clock():
         return KubeNode(Metadata(name="a"), status=NodeStatus({"gpuslice.io/gpu": slots}))
 
     heartbeats.see_node(offering("32"))
-    heartbeats.list_leases([lease(3600)])
+    heartbeats.list_leases([lease(3600)], datetime.now(UTC))
     assert not heartbeats.is_live("a")
     returned.clear()
     heartbeats.see(skewed := lease(3590))

@@ -48,6 +48,7 @@ def test_every_unfinished_pod_and_promise_counts_once():
     assert free(scheduler) == (4800, 14336)
     scheduler.reservations.forget_pod(foreign)
     scheduler.list_pods([placed], scheduler.now)
+    scheduler.wait(4)  # the foreign pod's delete was forced
     assert free(scheduler) == (5900, 15360)
 
 

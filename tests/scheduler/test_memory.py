@@ -3,21 +3,19 @@
 import asyncio
 import gc
 import socket
-import ssl
 import subprocess
 import sys
 import weakref
 
-import httpx2 as httpx
 import pytest
 
 from gpuslice.core.least_waste.tables import Learner
 from gpuslice.core.placing.policies import BestFit, LeastWaste
-from gpuslice.kube.api import Api, ApiError
-from gpuslice.kube.transport import pooled
+from gpuslice.kube.api import ApiError
 from gpuslice.scheduler import watches
 from gpuslice.scheduler.replica import heap
 from tests.conftest import CHECKOUT
+from tests.kube.servers import api_at
 from tests.scheduler.test_watches import Server, connected, placed, until
 
 FIRST_PLACEMENTS = """
@@ -60,14 +58,13 @@ def test_calls_that_got_no_answer_are_not_kept(monkeypatch):
         try:
             await api.get_pod("default", "p")
         except ApiError as error:
-            failures.add(error.__cause__.__cause__)
+            failures.add(error.__cause__)
 
     async def scenario(url):
-        transport = pooled(url, ssl.create_default_context())
-        async with httpx.AsyncClient(base_url=url, transport=transport) as client:
-            api = Api(client, transport)
+        async with api_at(url) as api:
             for _ in range(10):
                 await fail(api)
+            assert len(failures) == 10
             task = asyncio.create_task(watches.Scheduler(api, "g", BestFit(), "g").run())
             await until(lambda: not failures)
             task.cancel()

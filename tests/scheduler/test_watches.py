@@ -2,27 +2,25 @@
 
 import asyncio
 import json
-import ssl
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
-import httpx2 as httpx
 import msgspec
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
-from lightkube.config.client_adapter import BearerTokenFileAuth
 
+from gpuslice.cluster import state
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BestFit
-from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Lease, LeaseSpec, Metadata
-from gpuslice.kube.transport import pooled
 from gpuslice.scheduler import reservations, watches
 from gpuslice.scheduler.frontends import nomination_writer
 from gpuslice.scheduler.frontends.nominator import LEAD
 from tests.builders import container, kube_node, node, pod
 from tests.dialects.others import by_hami, hami, typed
+from tests.kube.servers import api_at
 from tests.scheduler.harness import Scheduler, bound
 
 MACHINE = node(80000)
@@ -79,15 +77,11 @@ async def until(check):
 
 
 @asynccontextmanager
-async def connected(answer, auth=None):
+async def connected(answer):
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", answer)
-    async with TestServer(app) as server:
-        url = str(server.make_url(""))
-        transport = pooled(url, ssl.create_default_context())
-        assert transport is not None
-        async with httpx.AsyncClient(base_url=url, transport=transport, auth=auth) as client:
-            yield Api(client, transport)
+    async with TestServer(app) as server, api_at(server.make_url("")) as api:
+        yield api
 
 
 @asynccontextmanager
@@ -100,11 +94,6 @@ async def running(pods):
         yield server, scheduler
         assert not task.done()
         task.cancel()
-
-
-@pytest.fixture(autouse=True)
-def _no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
 def placed(name, mib):
@@ -136,15 +125,13 @@ def test_running_gpu_pods_are_relearned_from_the_first_list_alone(monkeypatch):
 
 def test_a_new_list_reads_only_what_has_changed_and_finds_what_has_gone(monkeypatch):
     same, ends, goes = placed("same", 1000), placed("ends", 2000), placed("goes", 4000)
-    new, read, holding = placed("new", 8000), [], reservations.holding
+    new, read, holding = placed("new", 8000), [], state.holding
     monkeypatch.setattr(reservations, "FORCED_DELETE_SECONDS", 0)
 
     async def check():
         async with running([same, ends, goes]) as (server, scheduler):
             assert booked(scheduler) == 7000
-            monkeypatch.setattr(
-                reservations, "holding", lambda each: read.append(each) or holding(each)
-            )
+            monkeypatch.setattr(state, "holding", lambda each: read.append(each) or holding(each))
             ends.status.phase, ends.metadata.resource_version = "Succeeded", "2"
             server.lists["pods"] = [same, ends, new]
             await server.list_again()
@@ -241,36 +228,3 @@ def test_a_write_whose_answer_is_cut_off_is_unsure_and_is_not_sent_again(sent, f
 
     asyncio.run(check())
     assert bodies == [{"n": 1}]
-
-
-def test_writes_go_past_httpx_until_their_token_is_turned_down(tmp_path):
-    (token := tmp_path / "token").write_text("old")
-    written, flows = [], []
-
-    class Counted(BearerTokenFileAuth):
-        def auth_flow(self, request):
-            flows.append(json.loads(request.content)["n"])
-            return super().auth_flow(request)
-
-    async def answer(request):
-        if request.headers["Authorization"] != f"Bearer {token.read_text()}":
-            return web.Response(status=401)
-        assert request.content_type == "application/merge-patch+json"
-        written.append((await request.json())["n"])
-        return web.json_response({"message": "too late"}, status=409 if written[-1] == 4 else 200)
-
-    async def check():
-        async with connected(answer, Counted(str(token))) as api:
-            for number, current in enumerate(["old", "old", "new", "new"]):
-                token.write_text(current)
-                await api.patch("/pod", {"n": number})
-            with pytest.raises(ApiError, match="answered 409: too late"):
-                await api.patch("/pod", {"n": 4})
-
-    asyncio.run(check())
-    assert (written, flows) == ([0, 1, 2, 3, 4], [0, 2])
-
-
-def test_a_proxy_is_not_bypassed(monkeypatch):
-    monkeypatch.setenv("https_proxy", "http://proxy.invalid")
-    assert pooled("https://api.invalid:6443", ssl.create_default_context()) is None

@@ -16,7 +16,6 @@
 
 const struct readings_file *readings_file;
 
-/* It may be missing: kubelet repeats an older agent's list of mounts when a container restarts. */
 void readings_open(const char *path) {
     int file = *path ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
     if (file < 0) return;

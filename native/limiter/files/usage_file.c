@@ -146,10 +146,7 @@ uint64_t usage_total(int card) {
 }
 
 /* A write to the mapping wakes nobody, but a new time on the file does. */
-void usage_want_reading(void) {
-    usage->readings_wanted++;
-    utimensat(AT_FDCWD, file_path, NULL, 0);
-}
+void usage_want_reading(void) { utimensat(AT_FDCWD, file_path, NULL, 0); }
 
 void usage_note_peak(int card) {
     uint64_t total = usage_total(card), peak = usage->cards[card].peak;

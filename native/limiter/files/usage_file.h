@@ -43,7 +43,7 @@ struct shared_card {
     _Atomic uint64_t doubts, settled; /* these differ while any slot's do */
     _Atomic uint64_t outsiders;       /* held by the container's processes that have no slot */
     _Atomic int64_t surveyed_at;
-    _Atomic uint64_t peak, refusals; /* only reported; an older limiter leaves them at 0 */
+    _Atomic uint64_t peak, refusals; /* only reported */
     _Alignas(64) _Atomic int64_t paid_until, paid_at; /* budget.c */
 };
 
@@ -67,7 +67,6 @@ struct usage {
     _Atomic uint64_t version;
     _Atomic uint64_t slots_used;
     _Atomic uint64_t context_size[MOST_CARDS]; /* as last measured, or 0 */
-    _Atomic uint64_t readings_wanted;          /* raised to hurry an older agent */
     _Alignas(256) struct counts counts[SLOT_COUNT];
     struct shared_card cards[MOST_CARDS];
     struct tab tabs[MOST_CARDS][SLOT_COUNT];

@@ -75,7 +75,7 @@ class Publisher:
         if self._published.get(uid) != state:
             self._published.pop(uid, None)
             path = pod_path(pod.namespace, pod.name)
-            await self._annotate(path, pod.metadata, ASSIGNMENT, stored.encode(record.assignment()))
+            await self._annotate(path, pod.metadata, ASSIGNMENT, record.assignment())
             self._published[uid] = state
 
     async def publish(self) -> None:
@@ -86,7 +86,7 @@ class Publisher:
             replace(self._guard.inventory(), made=self._made()),
         )
         await self._label(path, node.metadata, node_labels(inventory.cards))
-        await self._annotate(path, node.metadata, INVENTORY, stored.encode(inventory))
+        await self._annotate(path, node.metadata, INVENTORY, inventory)
         self.inventory_true_at = time.monotonic()
         self.has_published.set()
         for uid in list(self._guard.records):
@@ -124,9 +124,10 @@ class Publisher:
         else:
             self.labels = labels
 
-    async def _annotate(self, path: str, seen: Metadata, key: str, text: str) -> None:
+    async def _annotate(self, path: str, seen: Metadata, key: str, record: stored.Format) -> None:
+        text = stored.encode(record)
         version, written = self._written.get(seen.uid, (None, None))
         current = written if version == seen.resource_version else seen.annotations.get(key)
-        if current != text and may_replace(seen, key):
+        if current != text and may_replace(seen, key, type(record)):
             await self._api.annotate(path, seen.uid, {key: text})
             self._written[seen.uid] = (seen.resource_version, text)

@@ -10,11 +10,14 @@ from gpuslice.agent.container.injection import ByCdi, ByDevices
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.settings import Settings
 from gpuslice.agent.usage.latest import LatestUsage
+from gpuslice.core.model.usage import NodeUsage
 from gpuslice.files import stored
 from gpuslice.kube.annotations import USAGE, may_replace, usage_text
 from gpuslice.kube.objects import Lease
 
 _CHECK_SECONDS = 120.0
+
+_SHAPES: dict[str, type[stored.Format]] = {USAGE: NodeUsage, FINDINGS: NodeFindings}
 
 
 class Reports:
@@ -30,7 +33,9 @@ class Reports:
             reports[FINDINGS] = stored.encode(self._findings)
         if (lease := self.lease) is None:
             return reports
-        return {key: text for key, text in reports.items() if may_replace(lease.metadata, key)}
+        return {
+            k: text for k, text in reports.items() if may_replace(lease.metadata, k, _SHAPES[k])
+        }
 
     async def keep_checking(self, settings: Settings, guard: Guard, driver: int) -> NoReturn:
         injection = settings.injection

@@ -44,7 +44,6 @@ from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
 from gpuslice.kube.monitoring import monitoring
 from gpuslice.kube.objects import KubeNode, Lease, Pod
 from gpuslice.kube.service import woken
-from gpuslice.kube.transport import pooled
 from gpuslice.kube.watch import Watch
 
 T = TypeVar("T")
@@ -78,7 +77,7 @@ async def _share(settings: Settings, metrics: AgentMetrics) -> None:
                 warn_once(f"{error}; until that changes, cards are only passed through")
                 metrics.report_no_driver()
                 await asyncio.sleep(_DRIVER_RETRY_SECONDS)
-        api = Api.connect(pooled)  # httpx would drop its connection between two heartbeats
+        api = Api.connect()
         try:
             await _Agent(api, settings).run(metrics)
         finally:

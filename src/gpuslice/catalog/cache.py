@@ -6,6 +6,7 @@ Every file is replaced whole and stands alone, so writers need no lock.
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -19,6 +20,7 @@ FILE_NAME = "vms.csv"
 
 
 class Index(Struct):
+    VERSION: ClassVar[int] = 1
     made_from: str
     listing: Listing
 

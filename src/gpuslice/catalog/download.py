@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import httpx2 as httpx
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from gpuslice.catalog import cache
 from gpuslice.catalog.skypilot import read_listing
@@ -57,7 +58,7 @@ def refresh(url: str, clouds: Sequence[str], steps: Steps) -> Refresh:
         for at, cloud in enumerate(clouds):
             steps.start_step(f"{cloud}/{cache.FILE_NAME}")
             try:
-                data = _patiently(client, cloud, steps.within_step)
+                data = _fetch(client, cloud, steps.within_step)
                 _check(cloud, data)
                 cache.keep(cloud, data)
                 done.renewed.append(cloud)
@@ -85,15 +86,12 @@ def _client(url: str) -> httpx.Client:
         raise InputError(f"the mirror's or the proxy's address cannot be used: {error}") from error
 
 
-def _patiently(client: httpx.Client, cloud: str, report: Callable[[float], None]) -> bytes:
-    for pause in PAUSES_SECONDS:
-        try:
-            return _fetch(client, cloud, report)
-        except _Passing:
-            time.sleep(pause)
-    return _fetch(client, cloud, report)
-
-
+@retry(
+    retry=retry_if_exception_type(_Passing),
+    wait=lambda state: PAUSES_SECONDS[min(state.attempt_number, len(PAUSES_SECONDS)) - 1],
+    stop=stop_after_attempt(len(PAUSES_SECONDS) + 1),
+    reraise=True,
+)
 def _fetch(client: httpx.Client, cloud: str, report: Callable[[float], None]) -> bytes:
     report(0)
     try:

@@ -1,13 +1,12 @@
 """The rows of one of SkyPilot's `vms.csv` files, as they are written."""
 
-import csv
-import io
 import math
 from collections.abc import Collection
 
 from msgspec import Struct
 
 from gpuslice.core.model.errors import InputError
+from gpuslice.files.csv_tables import CsvTable
 
 _NEEDED = ("InstanceType", "AcceleratorName", "AcceleratorCount")
 _TEXTS = ("InstanceType", "AcceleratorName", "GpuInfo", "Region", "AvailabilityZone")
@@ -30,28 +29,17 @@ class Row(Struct):
 
 def read_rows(text: str, hosts: Collection[str]) -> tuple[list[Row], list[str]]:
     """The rows that name an accelerator or one of `hosts`, and what is wrong on which line."""
-    text = text.lstrip()
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    rows: list[Row] = []
+    table = CsvTable.find(text, [_NEEDED[0].lower()])
+    if missing := [name for name in _NEEDED if not table or name.lower() not in table.columns]:
+        raise InputError(f"not a SkyPilot catalog: it has no column {missing[0]}")
+    assert table is not None
+    header, rows = table.columns, []
     flaws: list[str] = []
-    try:
-        header = [name.strip().lower() for name in next(lines, [])]
-        if missing := [name for name in _NEEDED if name.lower() not in header]:
-            raise InputError(f"not a SkyPilot catalog: its first line has no column {missing[0]}")
-        # An absent column reads the empty field that is added to each row.
-        at = {n: header.index(n.lower()) if n.lower() in header else -1 for n in _TEXTS + _NUMBERS}
-        for fields in lines:
-            if len(fields) != len(header):
-                if "".join(fields).strip():
-                    flaws.append(
-                        f"line {lines.line_num} has {len(fields)} fields, not {len(header)}"
-                    )
-            elif fields[at["AcceleratorName"]].strip() or fields[at["InstanceType"]] in hosts:
-                fields.append("")
-                rows.append(_row(fields, at, lines.line_num, flaws))
-    except csv.Error as error:
-        raise InputError(f"line {lines.line_num} is cut off or is not CSV: {error}") from error
+    # An absent column reads the empty field that is added to each row.
+    at = {n: header.index(n.lower()) if n.lower() in header else -1 for n in _TEXTS + _NUMBERS}
+    for fields in table.rows(flaws):
+        if fields[at["AcceleratorName"]].strip() or fields[at["InstanceType"]] in hosts:
+            rows.append(_row([*fields, ""], at, table.line, flaws))
     return rows, flaws
 
 

@@ -1,41 +1,43 @@
 """Progress on standard error: a bar on a terminal, and elsewhere a line for each step."""
 
-import shutil
 import sys
 from typing import Self
 
-from gpuslice.cli.output import say
+from rich import progress
+from rich.console import Console
 
-_BAR = 24
+from gpuslice.cli.output import plain, say
 
 
 class Progress:
     def __init__(self, steps: int, noun: str = "run") -> None:
         self._steps, self._noun = steps, noun
         self._step = -1
-        self._label = self._shown = ""
-        self._on_terminal = sys.stderr.isatty()
-        self._announced = False
+        self._unsaid = ""
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=steps)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._shown:
-            self._show("")
+        if self._bar.live.is_started:
+            self._bar.stop()
 
     def start_step(self, label: str) -> None:
-        self._step, self._label, self._announced = self._step + 1, label, False
+        self._step, self._unsaid = self._step + 1, label
+        self._bar.update(self._task, description=plain(label))
 
     def within_step(self, done: float) -> None:
-        if self._on_terminal:
-            part = (self._step + done) / self._steps
-            self._show(f"[{'#' * int(part * _BAR):<{_BAR}}] {part:4.0%}  {self._label}")
-        elif not self._announced:
-            self._announced = True
-            say(f"{self._noun} {self._step + 1} of {self._steps}: {self._label}")
-
-    def _show(self, line: str) -> None:
-        if line != self._shown:
-            self._shown, width = line, shutil.get_terminal_size().columns - 1
-            print(f"\r{line[:width]}\x1b[K", end="", file=sys.stderr, flush=True)
+        if sys.stderr.isatty():
+            self._bar.update(self._task, completed=self._step + done)
+            self._bar.start()
+        elif self._unsaid:
+            say(f"{self._noun} {self._step + 1} of {self._steps}: {self._unsaid}")
+            self._unsaid = ""

@@ -59,8 +59,6 @@ def _serve(work: Work[Any], writer: "Connection[Any, Any]") -> None:
         writer.send([work(lambda: writer.send(None))])
     except InputError as error:
         writer.send(InputError(str(error)))
-    except Exception as error:  # lightkube lets any failure of a credential plugin through
-        writer.send(InputError(f"{type(error).__name__}: {' '.join(str(error).split())}"))
 
 
 def _end_with_parent() -> None:

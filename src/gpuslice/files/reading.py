@@ -1,8 +1,12 @@
 """The text of files that people hand us. Every failure names the file and the cause."""
 
 import codecs
-import os
+import io
+import json
 import sys
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,28 +19,13 @@ _CHUNK_BYTES = 1 << 20
 
 
 def read_utf8(path: Path) -> bytes:
-    """As bytes, since a large dump is never made a string. `-` is standard input."""
+    """A file's text in UTF-8, which the parsers take as bytes. `-` is standard input."""
     try:
-        if str(path) == "-":
-            data = _read(sys.stdin.buffer, path)
-        else:
-            with path.open("rb") as file:
-                data = _read(file, path)
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            data = _read(file, path)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    if not data.isascii():
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            data = data.decode("utf-16" if utf16 else "utf-8-sig").encode()
-            data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # as when files are joined
-        except UnicodeDecodeError as error:
-            raise InputError(
-                f"{path}: byte {error.start} is not UTF-8 or UTF-16 text; save it as UTF-8"
-            ) from error
-    if b"\0" in data[:4]:
-        raise InputError(
-            f"{path}: is not UTF-8, or UTF-16 with a byte order mark; save it as UTF-8"
-        )
+    data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # files that were joined each have a mark
     if not data or data.isspace():
         raise InputError(f"{path}: the file is empty")
     if failure := failure_in(data):
@@ -45,14 +34,20 @@ def read_utf8(path: Path) -> bytes:
 
 
 def _read(file: BinaryIO, path: Path) -> bytes:
+    """In parts, so that a large dump is held only once."""
     too_large = InputError(f"{path}: is larger than the limit of {MOST_BYTES >> 20} MiB")
-    size = os.fstat(file.fileno()).st_size
-    if size > MOST_BYTES:
+    if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise too_large
-    chunks = [file.read(size)]
-    while chunk := file.read(_CHUNK_BYTES):  # a pipe has no size
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > MOST_BYTES:
-            raise too_large
-    return b"".join(chunks)
+    first, text = file.read(_CHUNK_BYTES), io.BytesIO()
+    chunks = chain([first], iter(partial(file.read, _CHUNK_BYTES), b""))
+    try:
+        for part in codecs.iterdecode(chunks, json.detect_encoding(first)):
+            text.write(part.encode())
+            if text.tell() > MOST_BYTES:  # a pipe has no size
+                raise too_large
+    except UnicodeDecodeError as error:
+        at = text.tell() + error.start
+        raise InputError(
+            f"{path}: byte {at} is not UTF-8 or UTF-16 text; save it as UTF-8"
+        ) from error
+    return text.getvalue()

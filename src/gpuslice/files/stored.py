@@ -3,15 +3,20 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 import msgspec
 
 from gpuslice.core.model.errors import InputError
 
-T = TypeVar("T")
 
-VERSION = 1
+class Format(Protocol):
+    """A struct that is stored. Raise its version only when older readers would misread it."""
+
+    VERSION: ClassVar[int]
+
+
+T = TypeVar("T", bound=Format)
 
 
 class UnreadableRecord(InputError):
@@ -33,24 +38,24 @@ class _Envelope(msgspec.Struct):
     version: int
 
 
-def encode(record: msgspec.Struct) -> str:
-    return msgspec.json.encode({"version": VERSION, **msgspec.to_builtins(record)}).decode()
+def encode(record: Format) -> str:
+    return msgspec.json.encode({"version": record.VERSION, **msgspec.to_builtins(record)}).decode()
 
 
 def decode(text: str | bytes, shape: type[T], source: str) -> T:
     try:
         version = msgspec.json.decode(text, type=_Envelope).version
-        if version > VERSION:
-            raise too_new(source, version, VERSION)
+        if version > shape.VERSION:
+            raise too_new(source, version, shape.VERSION)
         return msgspec.json.decode(text, type=shape)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise UnreadableRecord(f"{source} is unreadable: {error}") from error
 
 
-def refuse_if_newer(text: str | None, source: str) -> None:
+def refuse_if_newer(text: str | None, shape: type[Format], source: str) -> None:
     """Before replacing what is there. What is merely unreadable may be replaced."""
     try:
-        decode(text or "", _Envelope, source)
+        decode(text or "", shape, source)
     except NewerFormat:
         raise
     except UnreadableRecord:

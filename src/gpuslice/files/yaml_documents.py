@@ -1,114 +1,133 @@
-"""YAML, within limits that keep a bad file from costing much."""
+"""YAML, built from libyaml's events in one pass.
 
-import re
+`yaml.load` would take sixty times a dump's size, overflow the stack on deep nesting, expand
+aliases without bound, and let a second document with no `---` replace the first in silence.
+"""
+
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 import yaml
-from msgspec import Raw
 
 from gpuslice.core.model.errors import InputError
-from gpuslice.files.trees import (
-    MOST_DEPTH,
-    MOST_DOCUMENT_BYTES,
-    TOO_DEEP,
-    TOO_LARGE,
-    line_at,
-    without_nulls,
-)
+from gpuslice.files.trees import MOST_DEPTH, MOST_DOCUMENT_BYTES, TOO_DEEP, TOO_LARGE, line_at
 
 MOST_ALIASED_VALUES = 5_000_000
-_PIECE_BYTES = 256 << 10
+_LARGE_BYTES = 256 << 10
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_LIST_ITEMS = re.compile(rb"^items:\r?\n(?=- )", re.M)
-_AFTER_ITEMS = re.compile(rb"\n(?=[^-\s#]|---)")
-_ANCHOR = re.compile(rb"[:-] &[\w-]+\s")
 _ONCE_IN_A_DOCUMENT = ("items", "metadata", "nodes")
+_PLAIN_TAGS = (None, "!", "tag:yaml.org,2002:map", "tag:yaml.org,2002:seq")
+_ENDS = (yaml.SequenceEndEvent, yaml.MappingEndEvent, yaml.StreamEndEvent)
+_MERGE = object()
 
 
 def yaml_documents(data: bytes, start: int) -> list[Any]:
-    lines_above = line_at(data, start) - 1
-    lists: dict[int, list[Raw]] = {}
-    outline = []
-    if len(data) > _PIECE_BYTES and not _ANCHOR.search(data):
-        while found := _LIST_ITEMS.search(data, start):
-            after = _AFTER_ITEMS.search(data, found.end())
-            end = after.end() if after else len(data)
-            # A number stands in for the items, and empty lines keep the line numbers true.
-            outline += [data[start : found.start()], b"items: %d" % len(lists)]
-            outline.append(b"\n" * data.count(b"\n", found.start(), end))
-            lists[len(lists)] = list(_yaml_items(data, found.end(), end))
-            start = end
-    documents = _load_yaml(b"".join([*outline, data[start:]]), lines_above)
-    for document in documents:
-        if isinstance(document, dict) and isinstance(number := document.get("items"), int):
-            document["items"] = lists.get(number, number)
-    return documents
-
-
-def _yaml_items(data: bytes, start: int, end: int) -> Iterator[Raw]:
-    lines_above = line_at(data, start) - 1
-    while start < end:
-        cut = data.find(b"\n- ", start + _PIECE_BYTES, end) + 1 or end
-        piece = data[start:cut]
-        for item in _load_yaml(piece, lines_above)[0]:
-            try:
-                yield Raw(msgspec.json.encode(item))
-            except (TypeError, ValueError) as error:
-                raise InputError(f"after line {lines_above}: not a Kubernetes object") from error
-        lines_above += piece.count(b"\n")
-        start = cut
-
-
-def _load_yaml(text: bytes, lines_above: int) -> list[Any]:
-    if len(text) - text.count(b"\n") > MOST_DOCUMENT_BYTES:
-        raise InputError(f"{TOO_LARGE}, without YAML anchors")
+    if len(data) > MOST_DOCUMENT_BYTES and b"items:" not in data:
+        raise InputError(TOO_LARGE)
+    builder = _Builder(data, start)
     try:
-        _check_yaml(text, lines_above)
-        return [without_nulls(each) for each in yaml.load_all(text, _Loader) if each is not None]
+        return builder.documents()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        place = f"line {lines_above + mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        place = f"line {builder.line_of(mark)}, column {mark.column + 1}: " if mark else ""
         raise InputError(f"{place}not valid YAML or JSON: {error.problem}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"not valid YAML or JSON: {str(error).splitlines()[0]}") from error
     except (LookupError, AttributeError, TypeError) as error:  # PyYAML's answer to `!!bool x`
-        raise InputError("not valid YAML: a value does not suit its !! tag") from error
+        raise InputError("not valid YAML: a value does not suit its !! tag or its place") from error
 
 
-def _check_yaml(text: bytes, lines_above: int) -> None:
-    """libyaml overflows the stack on deep nesting, aliases can expand without bound, and of two
-    documents with no `---` between them, the second silently replaces the first."""
-    open_collections: list[tuple[str | None, int]] = []
-    anchor_sizes: dict[str | None, int] = {}
-    top_keys: set[str] | None = None
-    values = aliased = top_children = 0
-    for event in yaml.parse(text, _Loader):
-        values += 1
-        if isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = open_collections.pop()
-            anchor_sizes[anchor] = values - start
-            continue
-        if not open_collections:
-            top_keys = set() if isinstance(event, yaml.MappingStartEvent) else None
-            top_children = 0
-        elif len(open_collections) == 1 and top_keys is not None:
-            top_children += 1
-            if top_children % 2 and isinstance(event, yaml.ScalarEvent):
-                if event.value in top_keys and event.value in _ONCE_IN_A_DOCUMENT:
-                    line = lines_above + (event.start_mark.line if event.start_mark else 0) + 1
-                    raise InputError(
-                        f"line {line}: `{event.value}` is there twice; put --- between documents"
-                    )
-                top_keys.add(event.value)
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, values))
-            if len(open_collections) > MOST_DEPTH:
-                raise InputError(TOO_DEEP)
+class _Builder:
+    def __init__(self, data: bytes, start: int) -> None:
+        self._loader: Any = _Loader(data[start:])
+        self._lines_above = line_at(data, start) - 1
+        self._is_large = len(data) > _LARGE_BYTES
+        self._anchors: dict[str, tuple[Any, int]] = {}  # with the number of values in each
+        self._values = self._aliased = self._packed_characters = 0
+
+    def line_of(self, mark: Any) -> int:
+        return int(self._lines_above + mark.line + 1)
+
+    def documents(self) -> list[Any]:
+        roots = (e for e in self._children() if isinstance(e, yaml.NodeEvent))
+        return [value for each in roots if (value := self._value(each, 0)) is not None]
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := self._loader.get_event(), _ENDS):
+            yield event
+
+    def _value(self, event: Any, depth: int, pack: bool = False) -> Any:
+        before, self._values = self._values, self._values + 1
+        if isinstance(event, yaml.ScalarEvent):
+            value = _scalar(event.value, event.tag, event.implicit)
         elif isinstance(event, yaml.AliasEvent):
-            aliased += anchor_sizes.get(event.anchor, 0)
-            values += anchor_sizes.get(event.anchor, 0)
-            if aliased > MOST_ALIASED_VALUES:
-                raise InputError(f"aliases expand to over {MOST_ALIASED_VALUES} values")
+            return self._alias(event)
+        elif depth >= MOST_DEPTH:
+            raise InputError(TOO_DEEP)
+        elif event.start_mark.index - self._packed_characters > MOST_DOCUMENT_BYTES:
+            raise InputError(TOO_LARGE)
+        elif event.tag not in _PLAIN_TAGS:
+            raise InputError(f"line {self.line_of(event.start_mark)}: {event.tag} is not known")
+        elif isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(depth + 1)
+        else:
+            build = self._packed if pack else self._value
+            value = [build(each, depth + 1) for each in self._children()]
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._values - before
+        return value
+
+    def _mapping(self, depth: int) -> dict[Any, Any]:
+        own: dict[Any, Any] = {}
+        for event in self._children():
+            key = self._value(event, depth)
+            if depth == 1 and key in own and key in _ONCE_IN_A_DOCUMENT:
+                line = self.line_of(event.start_mark)
+                raise InputError(f"line {line}: `{key}` is there twice; put --- between documents")
+            pack = self._is_large and depth == 1 and key == "items"
+            value = self._value(self._loader.get_event(), depth, pack)
+            if key is not _MERGE:
+                own[key] = value
+                continue
+            for merged in value if isinstance(value, list) else [value]:
+                own = merged | own
+        return {key: value for key, value in own.items() if value is not None}
+
+    def _packed(self, event: Any, depth: int) -> msgspec.Raw:
+        """An item of a large List is kept as JSON text."""
+        item = self._value(event, depth)
+        self._packed_characters += self._loader.peek_event().start_mark.index
+        self._packed_characters -= event.start_mark.index
+        try:
+            return msgspec.Raw(msgspec.json.encode(item))
+        except (TypeError, ValueError) as error:
+            line = self.line_of(event.start_mark)
+            raise InputError(f"line {line}: not a Kubernetes object") from error
+
+    def _alias(self, event: Any) -> Any:
+        if event.anchor not in self._anchors:
+            raise InputError(
+                f"line {self.line_of(event.start_mark)}: *{event.anchor} has no anchor"
+            )
+        value, size = self._anchors[event.anchor]
+        self._values += size
+        self._aliased += size
+        if self._aliased > MOST_ALIASED_VALUES:
+            raise InputError(f"aliases expand to over {MOST_ALIASED_VALUES} values")
+        return value
+
+
+_SCALARS: Any = yaml.SafeLoader("")
+
+
+@lru_cache(maxsize=4096)
+def _scalar(text: str, tag: str | None, implicit: tuple[bool, bool]) -> Any:
+    if tag in (None, "!"):
+        tag = _SCALARS.resolve(yaml.ScalarNode, text, implicit)
+    if tag == "tag:yaml.org,2002:merge":
+        return _MERGE
+    construct = _SCALARS.yaml_constructors.get(tag, yaml.SafeLoader.construct_undefined)
+    return construct(_SCALARS, yaml.ScalarNode(str(tag), text))

@@ -1,6 +1,6 @@
 """The annotations we write on nodes and pods. docs/formats.md describes them."""
 
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from gpuslice.files import stored
 from gpuslice.files.warnings import warn_once
 from gpuslice.kube.objects import KubeNode, Lease, Metadata, Pod
 
-T = TypeVar("T")
+T = TypeVar("T", bound=stored.Format)
 
 INVENTORY = "gpuslice.io/inventory"
 ASSIGNMENT = "gpuslice.io/assignment"
@@ -39,6 +39,7 @@ Located = dict[str, dict[str, tuple[str, ...]]]
 class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A pod's cards. It names the pod's UID, so a copy on another pod means nothing."""
 
+    VERSION: ClassVar[int] = 1
     uid: str
     grants: Grants
     waiting: bool = False
@@ -59,6 +60,7 @@ class Lingering(Struct, frozen=True, kw_only=True):
 class MadeInstances(Struct, frozen=True, kw_only=True):
     """The MIG instances that the agent has made or begun to make, by their card's UUID."""
 
+    VERSION: ClassVar[int] = 1
     boot: str  # they do not outlast a reboot
     instances: dict[str, tuple[Instance, ...]]
 
@@ -66,6 +68,7 @@ class MadeInstances(Struct, frozen=True, kw_only=True):
 class Steer(Struct, frozen=True, kw_only=True):
     """The scheduler's wish, on an agent's Lease, for the next pod that kubelet admits."""
 
+    VERSION: ClassVar[int] = 1
     ticket: str
     uid: str
     numa: int | None  # None if its cards have no one NUMA node
@@ -76,6 +79,7 @@ class Steer(Struct, frozen=True, kw_only=True):
 class Steered(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The agent's answer."""
 
+    VERSION: ClassVar[int] = 1
     ticket: str
     uid: str
     numa: int | None  # None leaves the choice to kubelet
@@ -83,6 +87,7 @@ class Steered(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    VERSION: ClassVar[int] = 1
     cards: tuple[Card, ...]
     lingering: tuple[Lingering, ...] = ()
     # For pods that NVIDIA's plugin served, by UID and container: the cards that kubelet gave them.
@@ -96,6 +101,7 @@ class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class UsageSources(Struct, frozen=True, kw_only=True):
     """Where each container's limiter says that it gets its usage from."""
 
+    VERSION: ClassVar[int] = 1
     containers: dict[str, str]
 
 
@@ -113,10 +119,10 @@ def read_assignment(pod: Pod) -> Assignment | None:
     return stored.decode(text, Assignment, f"{ASSIGNMENT} on pod {pod.full_name}")
 
 
-def may_replace(metadata: Metadata, key: str) -> bool:
+def may_replace(metadata: Metadata, key: str, shape: type[stored.Format]) -> bool:
     """Not what a later gpuslice has written, as happens in the middle of an upgrade."""
     try:
-        stored.refuse_if_newer(metadata.annotations.get(key), f"{key} on {metadata.name}")
+        stored.refuse_if_newer(metadata.annotations.get(key), shape, f"{key} on {metadata.name}")
     except stored.NewerFormat as error:
         warn_once(str(error))
         return False

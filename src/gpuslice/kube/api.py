@@ -1,34 +1,34 @@
-"""Calls to the API server: lightkube's credentials, with our own small structs on the wire."""
+"""Calls to the API server, with our own small structs on the wire."""
 
-import os
-import ssl
+import random
 import time
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
-from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-import httpx2 as httpx
+import aiohttp
 import msgspec
-from lightkube import ConfigError, KubeConfig
-from lightkube.config import client_adapter
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt
+from yarl import URL
 
+from gpuslice import __version__
 from gpuslice.core.model.errors import InputError
-from gpuslice.files.documents import parse_documents
-from gpuslice.files.reading import read_utf8
+from gpuslice.kube.credentials import Credentials
+from gpuslice.kube.kubeconfig import Context, current_context, proxy_for
 from gpuslice.kube.objects import Pod
 
 T = TypeVar("T")
-# Given the server and its TLS context. None leaves the connections to httpx.
-Transport = Callable[[str, ssl.SSLContext], httpx.AsyncBaseTransport | None]
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
 QUOTAS = "/api/v1/resourcequotas"
 _PAGE_SIZE = 500
-TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS = 10
+_MOST_CONNECTIONS = 32  # each costs both ends a TLS handshake
+_MOST_TRIES = 10
+_JSON = "application/json"
+_NO_ANSWER = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
 
 
 def pod_path(namespace: str, name: str) -> str:
@@ -54,6 +54,16 @@ class ApiError(Exception):
         return self.status is not None and 400 <= self.status < 500
 
 
+class NoAnswer(ApiError):
+    pass
+
+
+class _Busy(ApiError):
+    """The server did nothing, and has said when to try again."""
+
+    seconds = 1.0
+
+
 class _ListMetadata(msgspec.Struct, rename="camel"):
     resource_version: str = ""
     next_page: str = msgspec.field(default="", name="continue")
@@ -74,47 +84,40 @@ class _Status(msgspec.Struct):
     code: int | None = None
 
 
-class Shortcut(httpx.AsyncBaseTransport, ABC):
-    """A transport that can also write without httpx, which costs more than the call itself."""
-
-    @abstractmethod
-    async def write(
-        self, method: str, path: str, body: bytes, headers: Mapping[str, str]
-    ) -> tuple[int, bytes] | None:
-        """The status and the body, or None if nothing was written and httpx must do it."""
-
-
 class Api:
-    def __init__(
-        self,
-        client: httpx.AsyncClient,
-        transport: httpx.AsyncBaseTransport | None = None,
-        namespace: str = "default",
-    ) -> None:
-        self.namespace = namespace  # the one that kubectl would use
-        self.server = f"{client.base_url.scheme}://{client.base_url.netloc.decode()}"
+    def __init__(self, context: Context) -> None:
+        """Call it inside the event loop."""
+        cluster = context.cluster
+        url = URL(cluster.server if "://" in cluster.server else f"https://{cluster.server}")
+        self.namespace = context.namespace  # the one that kubectl would use
+        self.server = str(url.origin())
         self.unanswered = 0  # calls so far
-        self._client = client
+        self._base = str(url.with_user(None)).rstrip("/")
+        self._credentials = Credentials(context)
         self._last_date: tuple[str, float] = ("", 0)
-        self._shortcut = transport if isinstance(transport, Shortcut) else None
+        self._no_answer: tuple[type[Exception], ...] = _NO_ANSWER
+        self._proxy = proxy_for(cluster, url)
+        if self._proxy and self._proxy.startswith("socks5"):
+            import aiohttp_socks as socks
+
+            proxy, self._proxy = self._proxy.replace("socks5h:", "socks5:"), None
+            connector: aiohttp.TCPConnector
+            connector = socks.ProxyConnector.from_url(proxy, rdns=True, limit=_MOST_CONNECTIONS)
+            self._no_answer += socks.ProxyError, socks.ProxyConnectionError, socks.ProxyTimeoutError
+        else:
+            connector = aiohttp.TCPConnector(limit=_MOST_CONNECTIONS)
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": f"gpuslice/{__version__}"},
+        )
 
     @classmethod
-    def connect(cls, transport: Transport = lambda *_: None) -> Self:
-        """With the pod's service account, or else the current kubeconfig."""
-        params = client_adapter.ConnectionParams(timeout=httpx.Timeout(TIMEOUT_SECONDS))
+    def connect(cls) -> Self:
         try:
-            config = _credentials().get()
-            assert config is not None
-            options = params.httpx_params(config)
-            options["transport"] = transport(options["base_url"], options["verify"])
-            return cls(httpx.AsyncClient(**options), options["transport"], config.namespace)
-        except InputError as error:
+            return cls(current_context())
+        except (InputError, ValueError) as error:
             raise InputError(f"no usable kubeconfig or service account: {error}") from error
-        except Exception as error:  # lightkube lets any parsing error of a kubeconfig through
-            cause = " ".join(str(error).split())
-            raise InputError(
-                f"no usable kubeconfig or service account: {type(error).__name__}: {cause}"
-            ) from error
 
     def now(self) -> datetime:
         """By the API server's clock, to within a second or two, once it has answered."""
@@ -126,7 +129,7 @@ class Api:
         return then + timedelta(seconds=time.time() - heard_at)
 
     async def close(self) -> None:
-        await self._client.aclose()
+        await self._session.close()
 
     async def get(self, path: str, shape: type[T]) -> T:
         return _decode(await self._call("GET", path), shape)
@@ -136,17 +139,17 @@ class Api:
 
     async def dry_run(self, path: str, body: Mapping[str, Any], shape: type[T]) -> T:
         """The object as admission would let it be created. Nothing is stored."""
-        return _decode(await self._call("POST", path, json=body, params={"dryRun": "All"}), shape)
+        return _decode(await self._call("POST", path, {"dryRun": "All"}, body), shape)
 
     async def create(self, path: str, body: Mapping[str, Any]) -> None:
-        await self._write("POST", path, body, "application/json")
+        await self._call("POST", path, body=body)
 
     async def patch(self, path: str, body: Mapping[str, Any]) -> None:
-        await self._write("PATCH", path, body, "application/merge-patch+json")
+        await self._call("PATCH", path, body=body, kind="application/merge-patch+json")
 
     async def patch_by_name(self, path: str, body: Mapping[str, Any]) -> None:
         """Unlike `patch`, it changes only the named items of a list."""
-        await self._write("PATCH", path, body, "application/strategic-merge-patch+json")
+        await self._call("PATCH", path, body=body, kind="application/strategic-merge-patch+json")
 
     async def annotate(self, path: str, uid: str, annotations: Mapping[str, str | None]) -> None:
         """The UID keeps the patch off a newer object of the same name."""
@@ -160,7 +163,8 @@ class Api:
             "metadata": {"name": pod.name, "namespace": pod.namespace},
             "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
         }
-        await self.create(f"{pod_path(pod.namespace, pod.name)}/eviction", eviction)
+        # A budget says no as a busy server does, and our callers try again by themselves.
+        await self._call_once("POST", f"{pod_path(pod.namespace, pod.name)}/eviction", {}, eviction)
 
     async def list(
         self, path: str, shape: type[T], selector: Mapping[str, str] | None = None
@@ -178,7 +182,7 @@ class Api:
         """The same in parts, all of one moment."""
         params = {**(selector or {}), "limit": str(_PAGE_SIZE)}
         while True:
-            body = await self._call("GET", path, params=params)
+            body = await self._call("GET", path, params)
             page: _Page[T] = _decode(body, _Page[shape])  # type: ignore[valid-type]
             yield page.items, page.metadata.resource_version
             if not page.metadata.next_page:
@@ -187,7 +191,8 @@ class Api:
 
     async def watch(
         self, path: str, shape: type[T], selector: Mapping[str, str], version: str, seconds: int
-    ) -> AsyncIterator[tuple[str, T]]:
+    ) -> AsyncIterator[tuple[str, T | None]]:
+        """The first event, OPENED, has no object."""
         params = {
             **selector,
             "watch": "true",
@@ -195,66 +200,102 @@ class Api:
             "resourceVersion": version,
             "timeoutSeconds": str(seconds),
         }
-        timeout = httpx.Timeout(TIMEOUT_SECONDS, read=seconds + TIMEOUT_SECONDS)
         try:
-            async with self._client.stream("GET", path, params=params, timeout=timeout) as reply:
-                if reply.is_error:
-                    raise _failure(await reply.aread(), reply.status_code)
-                # Not aiter_lines: it also splits at Unicode line breaks inside annotations.
+            async with await self._send("GET", path, params, seconds=seconds) as reply:
+                yield "OPENED", None
                 rest = b""
-                async for chunk in reply.aiter_bytes():
+                async for chunk in reply.content.iter_any():
                     *lines, rest = (rest + chunk).split(b"\n")
-                    for line in lines:
-                        event = _decode(line, _Event)
+                    for event in (_decode(line, _Event) for line in lines):
                         if event.type == "ERROR":
                             raise _failure(bytes(event.object), None)
                         if event.type == "BOOKMARK":
                             yield event.type, _decode(_metadata_only(event.object), shape)
                         else:
                             yield event.type, _decode(bytes(event.object), shape)
-        except (httpx.HTTPError, OSError) as error:
+        except self._no_answer as error:
             raise self._unreachable(error) from error
 
-    async def _write(self, method: str, path: str, body: Mapping[str, Any], kind: str) -> None:
-        content, headers = msgspec.json.encode(body), {"Content-Type": kind}
-        reply = None
-        try:
-            if self._shortcut is not None:
-                reply = await self._shortcut.write(method, path, content, headers)
-        except (httpx.HTTPError, OSError) as error:
-            raise self._unreachable(error) from error
-        if reply is None:
-            await self._call(method, path, content=content, headers=headers)
-        elif reply[0] >= 400:
-            raise _failure(reply[1], reply[0])
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, str] | None = None,
+        body: Mapping[str, Any] | None = None,
+        kind: str = _JSON,
+    ) -> bytes:
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(_Busy),
+            wait=_as_told,
+            stop=stop_after_attempt(_MOST_TRIES),
+            reraise=True,
+        )
+        return await retrying(self._call_once, method, path, params or {}, body, kind)
 
-    async def _call(self, method: str, path: str, **options: Any) -> bytes:
+    async def _call_once(
+        self, method: str, path: str, params: Mapping[str, str], body: object, kind: str = _JSON
+    ) -> bytes:
         try:
-            reply = await self._client.request(method, path, **options)
-        except (httpx.HTTPError, OSError) as error:
+            async with await self._send(method, path, params, body, kind) as reply:
+                self._last_date = reply.headers.get("Date", ""), time.time()
+                return await reply.read()
+        except self._no_answer as error:
             raise self._unreachable(error) from error
-        if reply.is_error:
-            raise _failure(reply.content, reply.status_code)
-        self._last_date = reply.headers.get("Date", ""), time.time()
-        return reply.content
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, str],
+        body: object = None,
+        kind: str = _JSON,
+        seconds: int = 0,
+    ) -> aiohttp.ClientResponse:
+        """A reply that is no error. Credentials that are turned down are renewed, once."""
+        for is_last in (False, True):
+            try:
+                credential = await self._credentials.get()
+            except InputError as error:
+                raise ApiError(f"cannot log in to {self.server}: {error}", 401) from error
+            reply = await self._session.request(
+                method,
+                self._base + path,
+                params=params,
+                headers=[*credential.headers, ("Content-Type", kind)],
+                data=None if body is None else msgspec.json.encode(body),
+                ssl=credential.tls,
+                proxy=self._proxy,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(
+                    connect=_TIMEOUT_SECONDS, sock_read=seconds + _TIMEOUT_SECONDS
+                ),
+            )
+            if reply.status < 300:
+                return reply
+            async with reply:
+                failure = _failure(await reply.read(), reply.status)
+            if reply.status != 401 or is_last or not self._credentials.reject(credential):
+                break
+        after = reply.headers.get("Retry-After", "")
+        if reply.status == 429 and (after.isdecimal() or method == "GET"):
+            failure = _Busy(str(failure), reply.status)
+            failure.seconds = min(float(after), 60) if after.isdecimal() else 1
+        raise failure
 
     def _unreachable(self, error: Exception) -> ApiError:
         self.unanswered += 1
-        cause = str(error) or type(error).__name__
-        return ApiError(f"no answer from the API server at {self._client.base_url}: {cause}")
+        cause = " ".join(str(error).split()) or type(error).__name__
+        return NoAnswer(f"no answer from the API server at {self.server}: {cause}")
 
 
-def _credentials() -> KubeConfig:
-    try:
-        return KubeConfig.from_service_account()
-    except ConfigError:
-        # lightkube's own reader takes only the locale's encoding, and kubectl takes UTF-16 too.
-        path = Path(os.environ.get("KUBECONFIG") or "~/.kube/config").expanduser()
-        if os.pathsep in str(path) and not path.exists():
-            raise InputError(
-                "KUBECONFIG names several files; make one with `kubectl config view --flatten`"
-            ) from None
-        return KubeConfig.from_dict(parse_documents(read_utf8(path), str(path))[0], path)
+def pause_after(error: ApiError, seconds: float) -> float:
+    """What the server has asked for, or else `seconds`, with jitter so that clients spread out."""
+    return (error.seconds if isinstance(error, _Busy) else seconds) * random.uniform(1, 1.5)
+
+
+def _as_told(state: RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    return pause_after(error, 1) if isinstance(error, ApiError) else 0
 
 
 def _metadata_only(bookmark: msgspec.Raw) -> bytes:
@@ -276,4 +317,5 @@ def _failure(body: bytes, http_status: int | None) -> ApiError:
     except msgspec.MsgspecError:
         status = _Status(body[:200].decode(errors="replace"))
     code = http_status or status.code
-    return ApiError(f"the API server answered {code}: {status.message}", code)
+    hint = "; the login has expired or is not accepted, so log in again" if code == 401 else ""
+    return ApiError(f"the API server answered {code}: {status.message}{hint}", code)

@@ -1,4 +1,4 @@
-"""Following a collection: list, watch, and list again after any gap."""
+"""Following a collection: list it, watch it, and list it again after any gap."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Generic, NoReturn, TypeVar
 
-from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.api import Api, ApiError, NoAnswer, pause_after
 from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
 
 T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota)
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 120
 _RELIST_SECONDS = 600
-_MOST_BACKOFF_SECONDS = 2.0
+_LEAST_BACKOFF_SECONDS, _MOST_BACKOFF_SECONDS = 0.25, 1.5
 
 
 @dataclass(kw_only=True)
@@ -30,6 +30,10 @@ class _Follower(ABC, Generic[T]):
     selector: Mapping[str, str] = field(default_factory=dict)
     listed: asyncio.Event = field(default_factory=asyncio.Event)
     on_error: Callable[[ApiError], None] | None = None  # in the place of a warning in the log
+    on_open: Callable[[], None] = lambda: None  # also when a watch resumes after an error
+    _version: str = field(default="", init=False)
+    _list_at: float = field(default=0, init=False)
+    _backoff: float = field(default=_LEAST_BACKOFF_SECONDS, init=False)
     _wanting_a_list: list[asyncio.Event] = field(default_factory=list, init=False)
     _following: asyncio.Timeout | None = field(default=None, init=False)
 
@@ -42,24 +46,28 @@ class _Follower(ABC, Generic[T]):
         await done.wait()
 
     async def run(self, api: Api) -> NoReturn:
-        backoff = 0.25
         while True:
             try:
-                served = len(self._wanting_a_list)
-                version = await self._list(api)
-                self.listed.set()
-                for _ in range(served):
-                    self._wanting_a_list.pop(0).set()
-                backoff = 0.25
-                if not self._wanting_a_list:
-                    await self._follow_until_interrupted(api, version)
+                if self._wanting_a_list or time.monotonic() >= self._list_at:
+                    served, self._list_at = len(self._wanting_a_list), 0
+                    self._version = await self._list(api)
+                    self._list_at = time.monotonic() + _RELIST_SECONDS
+                    self._backoff = _LEAST_BACKOFF_SECONDS
+                    self.listed.set()
+                    for _ in range(served):
+                        self._wanting_a_list.pop(0).set()
+                else:
+                    await self._follow_until_interrupted(api)
             except ApiError as error:
+                # A watch that broke resumes. One that the server has ended may have a gap.
+                if not (isinstance(error, NoAnswer) or error.status == 429):
+                    self._list_at = 0
                 if self.on_error is None:
                     log.warning("watching %s: %s", self.path, error)
                 else:
                     self.on_error(error)
-                await asyncio.sleep(backoff)
-                backoff = min(backoff * 2, _MOST_BACKOFF_SECONDS)
+                await asyncio.sleep(pause_after(error, self._backoff))
+                self._backoff = min(self._backoff * 2, _MOST_BACKOFF_SECONDS)
 
     @abstractmethod
     async def _list(self, api: Api) -> str:
@@ -68,24 +76,25 @@ class _Follower(ABC, Generic[T]):
     def _saw(self, item: T) -> None:
         """Before each event's callback."""
 
-    async def _follow_until_interrupted(self, api: Api, version: str) -> None:
+    async def _follow_until_interrupted(self, api: Api) -> None:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as self._following:
-                    await self._follow(api, version)
+                    await self._follow(api)
         finally:
             self._following = None
 
-    async def _follow(self, api: Api, version: str) -> None:
-        relist_at = time.monotonic() + _RELIST_SECONDS
-        while time.monotonic() < relist_at:
-            events = api.watch(self.path, self.shape, self.selector, version, _WATCH_SECONDS)
-            async for kind, item in events:
-                version = item.metadata.resource_version
-                if kind != "BOOKMARK":
-                    self._saw(item)
-                    (self.on_delete if kind == "DELETED" else self.on_change)(item)
-            await asyncio.sleep(0.1)  # a proxy that ends every watch at once must not make us spin
+    async def _follow(self, api: Api) -> None:
+        events = api.watch(self.path, self.shape, self.selector, self._version, _WATCH_SECONDS)
+        async for kind, item in events:
+            if item is None:
+                self.on_open()
+                continue
+            self._version, self._backoff = item.metadata.resource_version, _LEAST_BACKOFF_SECONDS
+            if kind != "BOOKMARK":
+                self._saw(item)
+                (self.on_delete if kind == "DELETED" else self.on_change)(item)
+        await asyncio.sleep(0.1)  # a proxy that ends every watch at once must not make us spin
 
 
 @dataclass(kw_only=True)

@@ -14,7 +14,7 @@ from gpuslice.files.stored import too_new
 LIBRARY_NAME = "libgpuslice.so"
 LIMITS_VARIABLE = "GPUSLICE_LIMITS"
 CONTAINER_FOLDER = PurePath("/etc/gpuslice")
-_NEWEST = 2
+_VERSION = 2
 
 
 def library() -> Path:
@@ -27,17 +27,16 @@ def limits_text(
     """For one container's grants. The paths are as the workload sees them."""
     if "\n" in str(usage_path):
         raise InputError(f"the path {str(usage_path)!r} holds a line break")
-    capped = any(map(_is_capped, grants))
-    lines = [f"gpuslice-limits {2 if capped or readings_path else 1}", f"usage {usage_path}"]
+    lines = [f"gpuslice-limits {_VERSION}", f"usage {usage_path}"]
     lines += [f"readings {readings_path}"] if readings_path else []
-    lines += ["burst"] if capped and burst else []
+    lines += ["burst"] if burst else []
     return os.fsencode("\n".join([*lines, *map(_card_line, grants), "end", ""]))
 
 
 def refuse_newer_limits(path: Path) -> None:
     found = path.is_file() and re.match(rb"gpuslice-limits (\d{1,9})\n", path.read_bytes())
-    if found and int(found[1]) > _NEWEST:
-        raise too_new(path, int(found[1]), _NEWEST)
+    if found and int(found[1]) > _VERSION:
+        raise too_new(path, int(found[1]), _VERSION)
 
 
 def _is_capped(grant: Grant) -> bool:

@@ -51,7 +51,7 @@ class Told(Struct, frozen=True):
     source: Source | None = None  # None until it has used the card
     holds_memory: bool = False
     peak_bytes: int = 0
-    refusals: int | None = 0  # None from a limiter that is too old or too new
+    refusals: int | None = 0  # None from a limiter that is too new
 
 
 def cuda_processes(usage_path: Path) -> set[int]:
@@ -83,13 +83,12 @@ def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
     code, peak, refusals = _SHARED_CARD.unpack(shared.ljust(_SHARED_CARD.size, b"\0"))
     source = _SOURCES.get(code)
     holds_memory = any(read_word(descriptor, at) for at in device_ats)
-    counts_refusals = peak or refusals or not holds_memory
     return Told(
         managed_bytes=min(managed, limit),
         source=source,
         holds_memory=holds_memory,
         peak_bytes=min(peak, limit),
-        refusals=min(refusals, _MOST_REFUSALS) if counts_refusals else None,
+        refusals=min(refusals, _MOST_REFUSALS),
     )
 
 

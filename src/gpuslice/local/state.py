@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -41,6 +42,7 @@ def state_folder() -> Path:
 class RunRecord(Struct, frozen=True, kw_only=True):
     """A run without grants is in the queue, for any of the cards in `wanted`."""
 
+    VERSION: ClassVar[int] = 1
     turn: int
     owner: str
     wanted: tuple[str, ...] = ()

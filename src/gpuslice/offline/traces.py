@@ -1,7 +1,5 @@
 """Traces in CSV, with the columns of Alibaba's cluster-trace-gpu-v2023: pods, and nodes."""
 
-import csv
-import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
@@ -14,6 +12,7 @@ from msgspec import Struct
 from gpuslice.core.model.cards import FULL_COMPUTE, Card, Node
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import MOST_CARDS, CardFilter, PodRequest, Request, model_words
+from gpuslice.files.csv_tables import CsvTable, find_header
 from gpuslice.files.reading import read_utf8
 from gpuslice.offline.cluster_file import MOST_CARDS as MOST_CLUSTER_CARDS
 
@@ -29,8 +28,6 @@ _KNOWN = (
     *("num_gpu", "gpu_milli", "gpu_memory_mib", "gpu_compute", "gpu_spec", "cpu_milli"),
     *("memory_mib", "creation_time", "deletion_time", "sn", "gpu", "model"),
 )
-_SEPARATORS = ",;\t"
-_MOST_LINES_ABOVE = 10
 _NUMBER = re.compile(r"([0-9]{1,15})(?:\.0{1,2})?")  # 12.000 may mean twelve thousand
 _EXPONENT = re.compile(r"[0-9](?:\.[0-9]{1,20})?[eE]\+?[0-9]{1,2}")
 
@@ -67,7 +64,7 @@ class _Row:
 
 def read_trace(path: Path) -> list[TracePod]:
     text = read_utf8(path).decode()
-    if _header(text, _POD_COLUMNS) is None and is_node_list(text):
+    if not find_header(text, _POD_COLUMNS) and is_node_list(text):
         raise InputError(f"{path}: is a list of nodes; give it with --cluster")
     requests: dict[PodRequest, PodRequest] = {}  # equal ones share an object
 
@@ -92,7 +89,7 @@ def check_sizes(pods: Iterable[TracePod], nodes: Iterable[Node], path: Path) -> 
 
 
 def is_node_list(text: str) -> bool:
-    return _header(text, _NODE_COLUMNS) is not None
+    return find_header(text, _NODE_COLUMNS) is not None
 
 
 def nodes_from_list(text: str, path: Path) -> list[Node]:
@@ -148,48 +145,31 @@ def _request(row: _Row) -> PodRequest:
     return PodRequest(requests=(request,), filter=accepted, cpu_milli=cpu, host_memory_mib=memory)
 
 
-def _header(text: str, needed: Sequence[str]) -> tuple[int, str] | None:
-    """Its line's index, and the separator."""
-    for at, line in enumerate(text[:16384].splitlines()[:_MOST_LINES_ABOVE]):
-        for separator in _SEPARATORS:
-            if set(needed) <= set(_names(line.split(separator))):
-                return at, separator
-    return None
-
-
-def _names(cells: Iterable[str]) -> list[str]:
-    return [cell.strip(' "').lower() for cell in cells]
-
-
 def _read(text: str, path: Path, needed: Sequence[str], parse: Callable[[_Row], T]) -> Iterator[T]:
-    if (found := _header(text, needed)) is None:
-        raise InputError(
-            f"{path}: is not a trace: it has no CSV header with {' and '.join(needed)}"
-        )
-    above, separator = found
-    lines = io.StringIO(text, newline=None)
-    for _ in range(above):
-        lines.readline()
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = 0
     try:
-        header = _names(next(reader, ()))
-        if twice := sorted({name for name in header if name and header.count(name) > 1}):
-            raise InputError(f"the column {twice[0]} is there twice")
-        for name in set(header) - set(_KNOWN):
-            if meant := set(get_close_matches(name, _KNOWN, 1, cutoff=0.9)) - set(header):
-                raise InputError(f"there is a column {name}; is it {min(meant)}?")
-        for cells in reader:
-            if not "".join(cells).strip() or _names(cells) == header:  # as when files are joined
-                continue
-            if len(cells) != len(header):
-                raise InputError(f"it has {len(cells)} fields, and the header {len(header)}")
-            if _names(cells)[0] in ("total", "totals"):
-                raise InputError("this is a row of totals; remove it")
-            if (rows := rows + 1) > MOST_PODS:
-                raise InputError(f"there are more than {MOST_PODS} rows")
-            yield parse(_Row(dict(zip(header, map(str.strip, cells), strict=True))))
-    except (InputError, csv.Error) as error:
-        raise InputError(f"{path}: line {above + reader.line_num}: {error}") from error
-    if not rows:
-        raise InputError(f"{path}: has a header and no rows")
+        if (table := CsvTable.find(text, needed)) is None:
+            raise InputError(f"is not a trace: it has no CSV header with {' and '.join(needed)}")
+        _check_columns(table)
+        for rows, cells in enumerate(table.rows(), 1):
+            try:
+                if cells[0].strip().lower() in ("total", "totals"):
+                    raise InputError("this is a row of totals; remove it")
+                if rows > MOST_PODS:
+                    raise InputError(f"there are more than {MOST_PODS} rows")
+                yield parse(_Row(dict(zip(table.columns, map(str.strip, cells), strict=True))))
+            except InputError as error:
+                raise InputError(f"line {table.line}: {error}") from error
+        if not rows:
+            raise InputError("has a header and no rows")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _check_columns(table: CsvTable) -> None:
+    header = table.columns
+    if twice := sorted({name for name in header if name and header.count(name) > 1}):
+        raise InputError(f"line {table.line}: the column {twice[0]} is there twice")
+    for name in set(header) - set(_KNOWN):
+        if meant := set(get_close_matches(name, _KNOWN, 1, cutoff=0.9)) - set(header):
+            raise InputError(f"line {table.line}: there is a column {name}; is it {min(meant)}?")

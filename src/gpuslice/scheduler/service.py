@@ -14,7 +14,6 @@ from gpuslice.dialects.switches import Switches
 from gpuslice.kube.api import Api
 from gpuslice.kube.listening import Address, listening
 from gpuslice.kube.monitoring import monitoring
-from gpuslice.kube.transport import pooled
 from gpuslice.scheduler.frontends.decisions import Decisions
 from gpuslice.scheduler.frontends.routes import extender_app, webhook_app
 from gpuslice.scheduler.metrics import SchedulerMetrics
@@ -47,7 +46,7 @@ async def serve(settings: Settings) -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
     tls = settings.tls if isinstance(settings.tls, str) else _tls_context(*settings.tls)
     async with AsyncExitStack() as cleanup:
-        api = Api.connect(pooled)
+        api = Api.connect()
         cleanup.push_async_callback(api.close)
         name, namespace = settings.scheduler_name, settings.namespace
         host = socket.gethostname() if settings.leader_lease else None

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -28,6 +29,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
 
 class NodeFindings(Struct, frozen=True, kw_only=True):
+    VERSION: ClassVar[int] = 1
     handover: str
     findings: tuple[Finding, ...]
 

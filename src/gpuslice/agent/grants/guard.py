@@ -23,7 +23,7 @@ from gpuslice.core.placing.policies import Policy
 from gpuslice.core.refusals.wording import explain
 from gpuslice.dialects.pods import container_requests, pod_request
 from gpuslice.files import stored
-from gpuslice.kube.annotations import ASSIGNMENT, Inventory, Lingering
+from gpuslice.kube.annotations import ASSIGNMENT, Assignment, Inventory, Lingering
 from gpuslice.kube.objects import Pod
 
 log = logging.getLogger(__name__)
@@ -264,7 +264,9 @@ class Guard:
 
 def _request(pod: Pod) -> PodRequest:
     try:
-        stored.refuse_if_newer(pod.metadata.annotations.get(ASSIGNMENT), f"its {ASSIGNMENT}")
+        stored.refuse_if_newer(
+            pod.metadata.annotations.get(ASSIGNMENT), Assignment, f"its {ASSIGNMENT}"
+        )
         return pod_request(pod)
     except (InvalidRequest, stored.NewerFormat) as error:
         raise Refusal(f"pod {pod.full_name}: {error}") from error

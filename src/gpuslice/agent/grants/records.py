@@ -6,6 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    VERSION: ClassVar[int] = 1
     uid: str
     pod: str
     grants: Grants

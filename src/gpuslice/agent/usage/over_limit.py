@@ -197,7 +197,7 @@ class Backstop:
     async def _show_sources(self, pod: Pod, sources: Mapping[str, Source], now: float) -> None:
         text = stored.encode(UsageSources(containers=dict(sorted(sources.items()))))
         is_shown = pod.metadata.annotations.get(USAGE_SOURCE) == text
-        if is_shown or not may_replace(pod.metadata, USAGE_SOURCE):
+        if is_shown or not may_replace(pod.metadata, USAGE_SOURCE, UsageSources):
             return
         self._annotate_at[pod.metadata.uid] = now + _ANNOTATE_SECONDS
         if Source.ESTIMATE in sources.values():

@@ -1,42 +1,43 @@
 """Hearing at once that a limiter waits for a reading. It touches its usage file to say so."""
 
 import asyncio
-import ctypes
-import os
 from collections.abc import Iterable
-from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-from gpuslice.files.warnings import warn_once
-from gpuslice.kube.service import woken
+from asyncinotify import Inotify, Mask
 
-_IN_ATTRIB = 0x4
-_IN_CREATE = 0x100
+from gpuslice.files.warnings import warn_once
+
+_MOST_DROPPED = 4096  # a container could keep them coming
 
 
 class Wakeups:
     def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None, use_errno=True)
-        self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._is_deaf = self._descriptor < 0
-        if self._is_deaf:
-            cause = os.strerror(ctypes.get_errno())
-            warn_once(f"limiters wait longer for their readings, since inotify fails: {cause}")
+        self._inotify: Inotify | None = None
+        self._is_deaf = True
 
     def listen_to(self, paths: Iterable[Path]) -> None:
-        """A new entry in a folder rings too. Rings so far are forgotten."""
-        add, events = self._libc.inotify_add_watch, _IN_ATTRIB | _IN_CREATE
-        self._is_deaf = -1 in [add(self._descriptor, bytes(path), events) for path in paths]
-        with suppress(OSError):
-            os.read(self._descriptor, 1 << 16)
+        """Watches files, and folders for new entries. What has happened so far is dropped."""
+        self._is_deaf = False
+        try:
+            self._inotify = self._inotify or Inotify(sync_timeout=0)
+        except OSError as error:
+            warn_once(f"limiters wait longer for their readings, since inotify fails: {error}")
+            return
+        for path in paths:
+            try:
+                self._inotify.add_watch(path, Mask.ATTRIB | Mask.CREATE)
+            except OSError:
+                self._is_deaf = True
+        list(islice(self._inotify, _MOST_DROPPED))
 
     async def wait(self, seconds: float) -> bool:
-        """Whether a limiter may be waiting."""
-        loop, rung = asyncio.get_running_loop(), asyncio.Event()
-        with suppress(OSError, ValueError):
-            loop.add_reader(self._descriptor, rung.set)
+        """Waits for a limiter, and returns whether one may be waiting."""
+        if self._inotify is None:
+            return await asyncio.sleep(seconds, True)
         try:
-            return await woken(rung, seconds) or self._is_deaf
-        finally:
-            with suppress(OSError, ValueError):
-                loop.remove_reader(self._descriptor)
+            await asyncio.wait_for(self._inotify.get(), seconds)
+        except TimeoutError:
+            return self._is_deaf
+        return True

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -36,6 +37,7 @@ class CardUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class NodeUsage(Struct, frozen=True, kw_only=True):
+    VERSION: ClassVar[int] = 1
     cards: tuple[CardUsage, ...] = ()
 
 

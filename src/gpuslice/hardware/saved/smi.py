@@ -1,6 +1,5 @@
 """Cards from saved `nvidia-smi` output. Memory shown in use counts as unmanaged."""
 
-import csv
 import re
 import uuid
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuslice.core.model.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.model.errors import InputError
+from gpuslice.files.csv_tables import CsvTable, find_header
 from gpuslice.hardware.models import capability_of
 from gpuslice.hardware.saved.smi_mig import instances_from_xml
 
@@ -24,6 +24,7 @@ _XML_FIELDS = {
     "compute_mode": "compute_mode",
     "mig.mode.current": "mig_mode/current_mig",
 }
+_CSV_HEADERS = (["memory.total"], ["memory.total [mib]"])
 _CSV_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid"}
 _TENANTS_BY_MODE = {"prohibited": 0, "exclusive_process": 1}
 _UUID = re.compile(r"(GPU-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # a Jetson's is bare
@@ -48,16 +49,7 @@ def is_xml(text: str) -> bool:
 
 
 def is_csv(text: str) -> bool:
-    return _find_header(text) is not None
-
-
-def _find_header(text: str) -> tuple[int, str] | None:
-    """The header's line and separator. A prompt may be above it, and a spreadsheet uses `;`."""
-    for number, line in enumerate(text[:4000].splitlines()):
-        for separator in ",;\t":
-            if "memory.total" in _header(line.split(separator)) and "--query" not in line:
-                return number, separator
-    return None
+    return find_header(text, *_CSV_HEADERS) is not None
 
 
 def reported_failure(text: str) -> str | None:
@@ -100,35 +92,20 @@ def cards_from_xml(text: str, node: str) -> tuple[Card, ...]:
 
 
 def cards_from_csv(text: str, node: str) -> tuple[Card, ...]:
-    start, separator = _find_header(text) or (0, ",")
-    try:
-        lines = text.splitlines()[start:]
-        first, *rest = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    except csv.Error as error:
-        raise InputError(f"not valid CSV: {error}") from error
-    if len(first) == 1 and separator in first[0]:
-        # A spreadsheet that expected another separator has put each row in one cell.
-        return cards_from_csv("\n" * start + "\n".join("".join(r) for r in (first, *rest)), node)
-    header = _header(first)
+    table = CsvTable.find(text, *_CSV_HEADERS)
+    assert table is not None
+    names = (name.removesuffix(" [mib]") for name in table.columns)
+    header = [_CSV_ALIASES.get(name, name) for name in names]
     cards: list[Card] = []
-    for line, row in enumerate(rest, start + 2):
-        if not "".join(row).strip():
-            continue
-        if len(row) != len(header):
-            raise InputError(f"line {line} has {len(row)} fields, and the header {len(header)}")
-        fields = dict(zip(header, (cell.strip() for cell in row), strict=True))
+    for row in table.rows():
+        fields = dict(zip(header, map(str.strip, row), strict=True))
         index = fields.get("index", str(len(cards)))
         if not re.fullmatch(r"[0-9]{1,4}", index):
-            raise InputError(f"line {line}: the index {index!r} is not a number")
+            raise InputError(f"line {table.line}: the index {index!r} is not a number")
         cards.append(_card(fields, node, int(index)))
     if not cards:
         raise InputError("holds no cards: there is a header and no rows")
     return tuple(cards)
-
-
-def _header(cells: list[str]) -> list[str]:
-    names = [cell.strip(' \r"').lower().removesuffix(" [mib]") for cell in cells]
-    return [_CSV_ALIASES.get(name, name) for name in names]
 
 
 def _xml_fields(gpu: Element) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The webhook's certificates: when to make one, and which to serve. Each signs itself."""
 
 from datetime import datetime, timedelta
+from typing import ClassVar
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -26,6 +27,7 @@ class Pair(Struct, frozen=True, kw_only=True):
 
 
 class Pairs(Struct, frozen=True, kw_only=True):
+    VERSION: ClassVar[int] = 1
     pairs: tuple[Pair, ...] = ()  # the oldest first
 
     def renewed(self, host: str, now: datetime) -> "Pairs":

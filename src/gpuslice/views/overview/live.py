@@ -40,6 +40,7 @@ class _Mirror(Generic[T]):
             on_change=self._see,
             on_delete=self._forget,
             on_error=self._fail,
+            on_open=self._recover,
         )
 
     def _see_all(self, items: list[T], _: float) -> None:
@@ -52,6 +53,9 @@ class _Mirror(Generic[T]):
 
     def _forget(self, item: T) -> None:
         self.items.pop(_key(item), None)
+
+    def _recover(self) -> None:
+        self.failure = None
 
     def _fail(self, error: ApiError) -> None:
         if self.failure is None:
