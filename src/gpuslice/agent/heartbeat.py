@@ -90,7 +90,7 @@ class Heartbeat:
             await self._api.create(self._leases, lease)
 
     async def _renew(self, path: str, lease: dict[str, Any]) -> None:
-        """A kept connection may have died in silence, and its own timeout would cost the Lease."""
+        """Patches the Lease, again if that is slow, since a kept connection may die in silence."""
         try:
             async with asyncio.timeout(_RENEW_SECONDS):
                 await self._api.patch(path, lease)

@@ -39,7 +39,7 @@ class _DeviceCheckpoint(msgspec.Struct):
 
 
 def listener_pid(path: Path) -> int:
-    """0 if it is in a pid namespace that we cannot see."""
+    """The pid that listens on a Unix socket, or 0 if it is in a pid namespace we cannot see."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(1)
         connection.connect(str(path))
@@ -48,7 +48,7 @@ def listener_pid(path: Path) -> int:
 
 
 def topology_settings(process: Path) -> Alignment:
-    """`process` is its folder in /proc. A flag wins over drop-in files, and those over the rest."""
+    """The topology manager's settings, from kubelet's folder in /proc: flags, drop-ins, config."""
     try:
         line = (process / "cmdline").read_text(errors="replace")
         flags = {
@@ -68,8 +68,7 @@ def topology_settings(process: Path) -> Alignment:
 
 
 def cpus_by_pod(state: Path) -> dict[str, set[int]]:
-    """By UID. Unlike the pod-resources API, the CPU manager's file has init containers' CPUs too,
-    which their pods keep."""
+    """Each pod's exclusive CPUs by UID, with init containers', which pod-resources leaves out."""
     try:
         entries = msgspec.json.decode(state.read_bytes(), type=_CpuState).entries
     except (OSError, msgspec.MsgspecError) as error:

@@ -131,11 +131,11 @@ class AgentMetrics:
         self._sources: tuple[Guard, Callable[[], NodeUsage]] | None = None
 
     def report(self, guard: Guard, usage: Callable[[], NodeUsage]) -> None:
-        """Call once the pods and the cards have been read."""
+        """Starts reporting on cards and containers. Call once the pods and cards have been read."""
         self._ready, self._sources = True, (guard, usage)
 
     def report_no_driver(self) -> None:
-        """A node that only passes cards through must not hold up a rollout."""
+        """Reports ready with no cards, so that a passthrough-only node holds up no rollout."""
         self._ready = True
 
     def is_ready(self) -> bool:
@@ -214,7 +214,7 @@ def _container_rows(
 def _pod_labels(
     bookings: Mapping[str, Booking], present: Container[str]
 ) -> dict[str, tuple[str, str]]:
-    """By UID. A deleted pod whose name has passed to another is told apart by its UID."""
+    """Each UID's namespace and name. A deleted pod whose name has passed on gets its UID added."""
     oldest_first = sorted(bookings, key=lambda uid: uid in present)
     bearers = {bookings[uid].owner: uid for uid in oldest_first}
     labels = {}

@@ -25,8 +25,8 @@ class Membership:
 
 
 def membership(cgroups: str, pods: Container[str]) -> Membership | None:
-    """The outermost among `pods`. The node may itself be a pod of another cluster, and a container
-    may make cgroups of any name below its own, or run a cluster there."""
+    """The outermost of `pods` that these cgroups are in, and the container. The node may itself be
+    a pod of another cluster, and a container may make cgroups of any name below its own."""
     return next((each for each in _memberships(cgroups) if each.pod in pods), None)
 
 
@@ -69,18 +69,18 @@ def card_user(pid: int) -> CardUser:
 
 @lru_cache(maxsize=_MOST_REMEMBERED)
 def _card_user(pid: int, *_identity: int) -> CardUser:
-    """A later process with the same pid has another folder in /proc."""
+    """Reads a process once. `_identity` tells it from a later process with the same pid."""
     cgroups, inner = _read(pid, "cgroup"), _INNER_PID.search(_read(pid, "status"))
     return CardUser(cgroups, int(inner[1]) if inner else pid)
 
 
 def describe(pid: int) -> str:
-    """As `ps` shows it in its container."""
+    """A process's name and pid, as `ps` shows them in its container."""
     return f"{_read(pid, 'comm').strip()!r} (pid {card_user(pid).inner_pid})"
 
 
 def has_limiter_slot(pid: int) -> bool:
-    """By the kernel's lists, which also show a usage file that has been wiped from our disk."""
+    """Whether the process maps and locks a usage file, even one that was wiped from our disk."""
     mapped = _USAGE_MAPPING.search(_read(pid, "maps"))
     if mapped is None:
         return False
@@ -96,6 +96,6 @@ def limited_as(pid: int, uid: str) -> str | None:
 
 
 def with_processes(pods: Container[str]) -> set[str]:
-    """Not for the event loop, since it reads every process of the machine."""
+    """Those of `pods` that have a process. Not for the event loop, since it reads all of /proc."""
     pids = (entry.name for entry in Path("/proc").iterdir() if entry.name.isdigit())
     return {found.pod for pid in pids if (found := membership(_read(pid, "cgroup"), pods))}

@@ -67,7 +67,7 @@ class Publisher:
                 await woken(self._woken, _REVIEW_SECONDS)
 
     async def publish_assignment(self, uid: str) -> None:
-        """Also undoes any edit. The change makes kubelet retry a container that was held."""
+        """Writes the pod's grants on it, over any edit. kubelet then retries a held container."""
         pod, record = self._guard.pods.get(uid), self._guard.records.get(uid)
         if pod is None or record is None:
             return
@@ -104,7 +104,7 @@ class Publisher:
         }
 
     async def _label(self, path: str, seen: Metadata, labels: dict[str, str]) -> None:
-        """A value that someone else has set stays, and so does everything while no card answers."""
+        """Updates our node labels, except those that others have set, or while no card answers."""
         if self.labels is None or not labels:
             return
         changes = {

@@ -27,7 +27,7 @@ class Reports:
         self._findings: NodeFindings | None = None
 
     def current(self) -> dict[str, str]:
-        """By annotation."""
+        """The reports as Lease annotations, except where the Lease has one in a newer format."""
         reports = {USAGE: usage_text(self._usage.current())}
         if self._findings is not None:
             reports[FINDINGS] = stored.encode(self._findings)

@@ -210,7 +210,7 @@ CLOUDS = tuple(_TABLES)
 
 @cache
 def built_in(cloud: str) -> dict[str, Machine]:
-    """By instance type."""
+    """A cloud's built-in machines, by instance type."""
     machines = {}
     gpu, card_mib = "", 0
     for line in _TABLES.get(cloud, "").splitlines():

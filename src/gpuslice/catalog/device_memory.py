@@ -29,7 +29,7 @@ _LEAST_MIB = 512
 
 
 def stated_mib(cloud: str, gpu_info: str, quantity: float) -> int | None:
-    """The total is never used for the size, since Lambda's is one card's."""
+    """One device's MiB from a row's GpuInfo. Never from the total, since Lambda's is one card's."""
     size, total = _number(_SIZE, gpu_info), _number(_TOTAL, gpu_info)
     if not size:
         return None
@@ -39,7 +39,7 @@ def stated_mib(cloud: str, gpu_info: str, quantity: float) -> int | None:
 
 
 def model_mib(gpu: str, quantity: float) -> int | None:
-    """Where the name settles it. A fraction of a card has that fraction of its memory."""
+    """One device's MiB, if the GPU's name settles it. A fraction of a card has that fraction."""
     size = size_in(gpu) or 1024 * max((_MODELS_GIB.get(w, 0) for w in words(gpu)), default=0)
     return min(size, int(size * as_fraction(quantity))) or None
 

@@ -45,11 +45,11 @@ class _Absent(_Failed):
 
 
 class _Passing(_Failed):
-    """Worth another try."""
+    """A failure that is worth another try."""
 
 
 class _NoAnswer(_Passing):
-    """The other files would fare no better."""
+    """The server does not answer, so the other files would fare no better."""
 
 
 def refresh(url: str, clouds: Sequence[str], steps: Steps) -> Refresh:

@@ -8,7 +8,7 @@ _FINEST_SLICE = 32
 
 
 class Rate(Struct, frozen=True, array_like=True):
-    """US dollars an hour. The order of the fields is part of the stored index."""
+    """A region's prices in US dollars an hour. The fields' order is part of the stored index."""
 
     region: str | None = None
     price: float | None = None
@@ -16,7 +16,7 @@ class Rate(Struct, frozen=True, array_like=True):
 
 
 class Machine(Struct, frozen=True, array_like=True):
-    """The order of the fields is part of the stored index."""
+    """A machine type with its GPUs and prices. The fields' order is part of the stored index."""
 
     gpu: str
     quantity: int | float
@@ -29,7 +29,7 @@ class Machine(Struct, frozen=True, array_like=True):
 
 
 def tidy(number: float) -> int | float:
-    """8.0 is 8, and a sixth is 0.167, as SkyPilot writes it."""
+    """A number as SkyPilot writes it: 8.0 is 8, and a sixth is 0.167."""
     return int(number) if number == int(number) else round(number, 3)
 
 
@@ -38,5 +38,5 @@ def as_fraction(quantity: float) -> Fraction:
 
 
 def dearness(price: float | None) -> float:
-    """For sorting, with an unknown price last."""
+    """A sort key for prices, with an unknown price last."""
     return float("inf") if price is None else price

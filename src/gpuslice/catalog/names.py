@@ -34,7 +34,7 @@ def size_in(name: str) -> int | None:
 
 
 def means(name: str, model: str, memory_mib: int | None) -> bool:
-    """A size in the name may be met by the memory: A100-40GB means an A100 that has 40 GiB."""
+    """Whether `name` means this model. Memory may meet a size: A100-40GB is an A100 with 40 GiB."""
     missing = words(name) - words(model) - set(model_words(model))
     return all(_is_size_of(word, memory_mib) for word in missing)
 

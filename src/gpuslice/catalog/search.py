@@ -54,7 +54,7 @@ def name_and_quantity(text: str) -> tuple[str, float | None]:
 
 
 def offerings(machines: Iterable[Machine], wish: Wish, all_regions: bool) -> list[Offering]:
-    """Each machine in its cheapest region, or in all."""
+    """The machines that meet `wish`, cheapest first, each in its cheapest region or in all."""
     found = []
     for m in machines:
         if not (wish.names(m.gpu, m.device_memory_mib) and wish.is_met_by(m.device_memory_mib)):
@@ -77,7 +77,7 @@ def one_of_each_gpu(ordered: Iterable[Offering]) -> list[Offering]:
 
 
 def is_in(region: str | None, wanted: str | None) -> bool:
-    """Vast writes a region as `Quebec, CA, NA`, and any of the three will do."""
+    """Whether `region` is the one wanted. Any part of Vast's `Quebec, CA, NA` will do."""
     if wanted is None or region is None:
         return wanted is None
     return wanted.lower() in (region.lower(), *region.lower().split(", "))
@@ -88,7 +88,7 @@ def _by_price(rate: Rate) -> tuple[float, float, str]:
 
 
 def _cheapest_then_smallest(each: Offering) -> tuple[object, ...]:
-    """Without prices, a slice comes after whole cards: it is seldom what a name is taken for."""
+    """A sort key. Without prices, slices come after whole cards, since a name seldom means one."""
     size = (each.quantity < 1, each.quantity, each.device_memory_mib or 0, each.vcpus or 0)
     rest = (each.host_memory_mib or 0, each.cloud, each.instance_type or "", each.region or "")
     return dearness(each.price), dearness(each.spot_price), *size, *rest

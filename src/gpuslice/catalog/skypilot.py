@@ -13,7 +13,7 @@ from gpuslice.catalog.rows import Row, read_rows
 
 
 class Listing(Struct, frozen=True):
-    """The field names are part of the stored index."""
+    """One cloud's machines, and its file's flaws. The field names are part of the stored index."""
 
     machines: list[Machine]
     flaw: str | None = None
@@ -38,7 +38,7 @@ def read_listing(cloud: str, text: str) -> Listing:
 
 
 def _with_hosts(rows: list[Row], known: dict[str, Machine]) -> Iterator[Row]:
-    """GCP prices a machine and its cards in separate rows, which are added up zone by zone."""
+    """Joins the separate rows in which GCP prices a machine and its cards, zone by zone."""
     loose = [row for row in rows if row.gpu and not row.instance_type]
     in_zone = {(row.gpu, row.count, row.region, row.zone): row for row in loose}
     hosted = set()
@@ -61,7 +61,7 @@ def _with_hosts(rows: list[Row], known: dict[str, Machine]) -> Iterator[Row]:
 
 
 def _sum(cards: float | None, host: float | None) -> float | None:
-    """A host may cost nothing: an A4's whole price is in its cards."""
+    """The price of cards and host together. A host may be free, as an A4's is."""
     return round(cards + host, 6) if cards and host is not None else None
 
 

@@ -48,7 +48,7 @@ def find_sources(folder: Path | None) -> dict[str, list[Source]]:
 
 
 def load(sources: dict[str, list[Source]], named_by_user: bool) -> Catalog:
-    """An unreadable file is an error if the user named it. Otherwise the next newest serves."""
+    """Loads each cloud's newest readable file. An unreadable one is an error if it was named."""
     catalog = Catalog()
     for cloud, candidates in sources.items():
         machines: list[Machine] = []

@@ -16,13 +16,13 @@ _NO_NODE = {"fieldSelector": "metadata.name=gpuslice-no-such-node"}
 
 
 class NoDriver(InputError):
-    """None is installed, as opposed to one that fails."""
+    """No NVIDIA driver is installed, as opposed to one that fails."""
 
 
 def take_snapshot(
     paths: list[Path], for_audit: bool = False, on_answer: Callable[[], None] | None = None
 ) -> "Cluster":
-    """`on_answer` is called once a live cluster has shown that it answers, before it is listed."""
+    """Reads the cluster. A live one calls `on_answer` once it has answered, before it is listed."""
     if paths:
         from gpuslice.offline.cluster import read_cluster
 

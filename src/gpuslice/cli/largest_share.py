@@ -9,7 +9,7 @@ _ANY_CARD = CardFilter()
 
 
 def largest_share(state: CardState) -> tuple[int | None, Misfit | None]:
-    """In MiB, and if there is none, why. On a card in MIG mode it is an instance."""
+    """The card's largest free share or MIG instance in MiB, and if there is none, why."""
     card = state.card
     sizes = {each.memory_mib for each in state.offered} if card.mig else {state.room_mib}
     why = Misfit.INSTANCES_TAKEN if card.mig else Misfit.MEMORY

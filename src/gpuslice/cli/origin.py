@@ -43,7 +43,7 @@ def chosen_origin(
 
 
 def bookings_folder(simulated: Path | None) -> Path:
-    """Also moves this process onto the simulated machine, if there is one."""
+    """The folder of this machine's bookings. Given a simulated machine, it also enters that."""
     from gpuslice.local.state import state_folder
 
     if simulated is None:

@@ -29,7 +29,7 @@ def table(
     numeric_from: int | None = None,
     right: Collection[int] = (),
 ) -> str:
-    """Numbers, `right` and the columns from `numeric_from` on are set right. Unknown is `-`."""
+    """Lays out a table. Numbers, `right` and columns from `numeric_from` on are set right."""
     cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in (header, *rows)]
     columns = range(len(header))
     widths = [min(_MOST_WIDTH, max(len(row[at]) for row in cells)) for at in columns]

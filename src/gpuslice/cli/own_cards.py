@@ -34,7 +34,7 @@ class OwnCards(Struct, frozen=True):
 
 
 def own_cards(paths: list[Path], patience_seconds: float) -> OwnCards:
-    """Only a bad file is an error: people without a cluster or a driver want the offerings."""
+    """The user's cards, or a note on why not. Only a bad file is an error: many users have none."""
     if paths:
         return cards_of(take_snapshot(paths, for_audit=True))
     try:

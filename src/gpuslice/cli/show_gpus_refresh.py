@@ -11,7 +11,7 @@ from gpuslice.core.model.units import counted
 
 
 def refresh_catalog(mirror: str | None, asked: list[str]) -> bool:
-    """Whether all went well."""
+    """Downloads the clouds' catalogs, says how that went, and returns whether all went well."""
     if odd := [cloud for cloud in asked if not (cloud.isascii() and cloud.isalnum())]:
         raise InputError(f"--cloud: {odd[0][:40]!r} is not the name of a cloud, such as aws")
     cached = {path.parent.name for path in cache_folder().glob(f"*/{FILE_NAME}")}

@@ -24,7 +24,7 @@ class NoAnswer(Exception):
 
 
 def call_watched(work: Work[T], seconds: float) -> T:
-    """`work` must end, or call its argument, within `seconds`. After that it may take its time."""
+    """Runs `work` in a child. Raises NoAnswer unless it ends or calls its argument in `seconds`."""
     import multiprocessing
 
     context = multiprocessing.get_context("fork")

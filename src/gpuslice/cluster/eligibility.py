@@ -36,7 +36,7 @@ class _Target(NamedTuple):
 
 
 class Eligibility:
-    """The answer is kept, and kept up to date, for pods that choose nodes in the same way."""
+    """Finds the nodes that a pod may use. Pods that choose alike share one answer, kept current."""
 
     def __init__(self) -> None:
         self._targets: dict[str, _Target] = {}
@@ -49,7 +49,7 @@ class Eligibility:
         self._set(name, _Target(needed, kubelet, has_all_labels=True))
 
     def see_machine(self, node: Node) -> None:
-        """A node from outside Kubernetes has just the labels that its agent would set."""
+        """Adds a node from outside Kubernetes, with just the labels that its agent would set."""
         metadata = Metadata(name=node.name, labels=labels.node_labels(node.cards))
         self._set(node.name, _Target(KubeNode(metadata), None, has_all_labels=False))
 
@@ -69,7 +69,7 @@ class Eligibility:
         return self._kept[key][1]
 
     def is_usual(self, pod: Pod) -> bool:
-        """False for the first pod of its kind: a look at every node pays only if others follow."""
+        """Whether such a pod was seen before: a look at every node pays only if others follow."""
         key = _kind(pod)
         usual, self._asked[key] = key in self._asked, True
         return usual

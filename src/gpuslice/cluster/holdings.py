@@ -36,7 +36,7 @@ def usable_assignment(pod: Pod) -> Assignment | None:
 
 
 def holding(pod: Pod) -> Booking | None:
-    """A pod holds its cards until it has finished or is gone, so terminating pods count."""
+    """The booking of a bound pod of ours. It lasts until the pod has finished or is gone."""
     node = pod.spec.node_name
     if not node or pod.finished or not takes_slots(pod):
         return None

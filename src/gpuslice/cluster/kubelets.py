@@ -31,7 +31,7 @@ def kubelet_of(node: KubeNode, inventory: Inventory) -> Kubelet:
 
 
 def would_fail(kubelet: Kubelet, pod: Pod) -> str | None:
-    """A phrase that completes "2 nodes ..."."""
+    """Why this kubelet would fail the pod, if at all, in words that complete "2 nodes ..."."""
     if kubelet.knows and (clashing := kubelet.knows & foreign_limits(pod).keys()):
         return f"whose kubelet still has {min(clashing)} from another device plugin"
     if kubelet.checks_init_containers and has_init_share(pod):

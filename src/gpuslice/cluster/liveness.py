@@ -21,7 +21,7 @@ class Liveness:
     def __init__(
         self, clock: Callable[[], float] = float, on_return: Callable[[str], None] = lambda _: None
     ) -> None:
-        """The default clock stands still, for a look at one moment."""
+        """`on_return` hears of agents that come back. The default clock is frozen, for one look."""
         self._clock = clock
         self._on_return = on_return
         self._last: dict[str, tuple[str | None, float]] = {}
@@ -60,7 +60,7 @@ class Liveness:
             self._judge(node)
 
     def see(self, lease: Lease, age_seconds: float = 0) -> None:
-        """A renewal seen on the watch is timed by our own clock, so the node's may be wrong."""
+        """Notes a Lease's renewal. It is timed by our own clock, since the node's may be wrong."""
         node, spec = lease.metadata.name, lease.spec
         if not spec.holder_identity:
             self._last.pop(node, None)
@@ -74,7 +74,7 @@ class Liveness:
         self._judge(node)
 
     def doubt(self, node: str) -> None:
-        """Until its next renewal. A crashed agent's Lease would let pod after pod fail there."""
+        """Counts the agent as down until it renews, or pod after pod would fail after its crash."""
         if node in self._last:
             self._last[node] = (self._last[node][0], self._clock())
             self._judge(node)

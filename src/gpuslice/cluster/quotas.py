@@ -24,11 +24,11 @@ _LEAST_MISTAKEN_MIB = 256 * units.MIB
 
 
 class UnreadableQuota(InputError):
-    """Its namespace gets nothing until it is mended."""
+    """A quota with a limit that cannot be read. Its namespace gets nothing until it is mended."""
 
 
 def traits(pod: Pod) -> frozenset[str]:
-    """The scopes that the pod is in."""
+    """The ResourceQuota scopes that the pod is in."""
     spec = pod.spec
     resources = [spec.resources, *(container.resources for container, _ in pod.containers())]
     sized = any(
@@ -59,7 +59,7 @@ class Quotas:
             self.see(quota)
 
     def see(self, quota: ResourceQuota) -> bool:
-        """Whether limits that we knew have changed."""
+        """Notes a quota, and returns whether limits that we knew have changed."""
         before = self.forget(quota)
         if any(key in quota.spec.hard for key in _KEYS):
             self._specs.setdefault(quota.namespace, {})[quota.metadata.name] = quota.spec
@@ -73,7 +73,7 @@ class Quotas:
         return before
 
     def allowances(self, pod: Pod, ledger: Ledger) -> tuple[Allowance, ...]:
-        """Raises UnreadableQuota."""
+        """Each GPU limit that covers the pod, with what is granted. Raises UnreadableQuota."""
         found = []
         for name, spec in sorted(self._specs.get(pod.namespace, {}).items()):
             if not _covers(spec, traits(pod)):
@@ -102,7 +102,7 @@ def _limit(hard: Limits, key: str, quota: str) -> int:
 
 
 def _covers(spec: QuotaSpec, pod_traits: frozenset[str]) -> bool:
-    """A pod that is gone has no traits, and counts in every scope until its processes end."""
+    """Whether a quota's scopes cover a pod. A lingering pod has no traits, and is in them all."""
     wanted = [*map(ScopeRequirement, spec.scopes), *spec.scope_selector.match_expressions]
     return not pod_traits or all(_holds(each, pod_traits) for each in wanted)
 

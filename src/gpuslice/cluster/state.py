@@ -25,7 +25,7 @@ HostNeeds = tuple[int, int]  # thousandths of a CPU, and MiB of host memory
 
 
 def key_of(pod: Pod) -> str:
-    """A pod in a hand-written file may have no UID."""
+    """The key of a pod's booking: its UID, or its name if a file gives it none."""
     return pod.metadata.uid or pod.full_name
 
 
@@ -58,7 +58,7 @@ class ClusterState:
         return self.bookings.get(key) is not self._lingering.get(key)
 
     def see_node(self, kube_node: KubeNode) -> InputError | None:
-        """Returns why its cards cannot be read, if so. It then has none."""
+        """Notes a node. If its cards cannot be read, it has none, and the error is returned."""
         name, error = kube_node.metadata.name, None
         try:
             inventory = read_inventory(kube_node)
@@ -82,7 +82,7 @@ class ClusterState:
         self._set_lingering(name, {})
 
     def see_pod(self, pod: Pod, needs: HostNeeds | None = None) -> bool:
-        """Returns whether its node's foreign pods have changed, so that `book_foreign` is due."""
+        """Notes a pod. True if its node's foreign pods changed, so that `book_foreign` is due."""
         key, node = key_of(pod), pod.spec.node_name
         if pod.finished or not node:
             return pod.finished and self.forget_pod(key) is not None
@@ -100,13 +100,13 @@ class ClusterState:
         return changed
 
     def forget_pod(self, key: str) -> str | None:
-        """Returns its node if it was a foreign pod, so that `book_foreign` is due."""
+        """Drops a pod. Returns its node if it was a foreign pod, so that `book_foreign` is due."""
         node = self._forget_foreign(key)
         self._set(key, None)
         return node
 
     def book_foreign(self, node: str) -> None:
-        """A node's foreign pods are booked together, since one may tell which card another has."""
+        """Books a node's foreign pods, all together, since one may tell which card another has."""
         if pods := self._foreign_on.get(node):
             for key, held in holdings(node, self.cards_of(node), pods).items():
                 self.holdings[key] = held

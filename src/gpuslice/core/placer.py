@@ -36,7 +36,7 @@ _COMPARED = 16
 
 
 class Placer:
-    """It follows the ledger's changes by itself, and changes nothing: callers book the result.
+    """Places pods on a ledger, whose changes it follows. It books nothing: callers do that.
 
     `among` limits a call to some nodes, and `admits` is asked only about nodes that would win.
     """
@@ -50,7 +50,7 @@ class Placer:
         self._floors = BoundFinder(self._index)
 
     def learn(self, pod: PodRequest) -> None:
-        """Call once for each pod, whether or not it finds a place."""
+        """Adds a pod to the policy's mix. Call once for each, whether or not it finds a place."""
         self._learner.learn(pod)
 
     def catch_up(self) -> None:
@@ -183,7 +183,7 @@ class Placer:
     def _on_node(
         self, entry: Entry, card: int, pod: PodRequest, policy: Policy
     ) -> Placement | None:
-        """`card` is the place of the one that the index proposes."""
+        """Places the pod on one node, trying first the card at the position the index proposes."""
         node = entry.state
         assert node is not None
         if not node_is_open(node, pod):
@@ -201,7 +201,7 @@ class Placer:
         return place([node], pod, policy) if self._has_enough_cards(entry, pod) else None
 
     def _has_enough_cards(self, entry: Entry, pod: PodRequest) -> bool:
-        """A quick no, which spares a search of the node."""
+        """Whether enough of the node's cards have room: a quick check that spares a search."""
         assert entry.group is not None
         for request in pod.requests:
             least = self._needs(len(self._index.kinds.cards), request, pod.filter, ()).mib
@@ -230,7 +230,7 @@ def _left(table: Floats, ask: Ask) -> Floats:
 
 
 def _wants_one_card(pod: PodRequest) -> bool:
-    """Or none."""
+    """Whether the pod wants no card, or just one with no MIG, card policy or list of UUIDs."""
     if len(pod.requests) != 1:
         return not pod.requests
     request = pod.requests[0]
@@ -250,12 +250,12 @@ def _is_ranked_exactly(pod: PodRequest) -> bool:
 
 
 def _tells_members_apart(pod: PodRequest, entry: Entry) -> bool:
-    """A group's nodes may differ in their cards' UUIDs and in kubelet's free CPUs."""
+    """Whether a group's nodes may differ for this pod, by card UUIDs or kubelet's free CPUs."""
     return pod.filter.names_cards or bool(pod.cpu_wishes and entry.node.alignment)
 
 
 def _least_missed(entry: Entry, card: int, pod: PodRequest) -> int:
-    """Of unused cards like this one, the least connected to the other unused, as `Search` takes."""
+    """Of unused cards like `card`, the one least connected to the other unused, as in `Search`."""
     assert entry.group is not None
     openings = entry.group.openings
     proposed = openings[card]

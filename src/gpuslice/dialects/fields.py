@@ -1,4 +1,4 @@
-"""What a dialect is, and reading a field so that a mistake in it is named."""
+"""The `Dialect` type, and helpers that read a pod's fields and name any mistake in them."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -53,7 +53,7 @@ def number(
 
 
 def plain_size_mib(limits: Limits, key: str, unit_mib: int, unit: str) -> int:
-    """For a size that is a bare number of some unit. 0 if it is not given."""
+    """The MiB in a limit that is a bare number of `unit`, or 0 if it is not given."""
     count = number(limits, key) or 0
     if count * unit_mib <= MOST_MIB:
         return count * unit_mib

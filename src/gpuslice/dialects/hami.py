@@ -64,7 +64,7 @@ def _request(_: Pod, container: Container, role: Role) -> Request | None:
 
 
 def with_options(pod: PodRequest, annotations: Mapping[str, str]) -> PodRequest:
-    """`pod` holds the requests and our own annotations already."""
+    """Adds HAMi's annotations to `pod`, which has the requests and our own annotations already."""
     wishes = _chosen(annotations, _CARD_POLICY, _CARD_WISHES)
     accepted = replace(
         pod.filter,
@@ -101,7 +101,7 @@ def _policy(wishes: list[str]) -> str | None:
 
 
 def wants_mig(annotations: Mapping[str, str]) -> bool | None:
-    """None if any will do."""
+    """Whether HAMi's mode annotation asks for MIG, or None if any mode will do."""
     modes = set(_chosen(annotations, MODE, ("hami-core", "mig", "mps")))
     if modes == {"mps"}:
         raise InputError(

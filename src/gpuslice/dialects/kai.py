@@ -25,7 +25,7 @@ def asks_for_share(pod: Pod) -> bool:
 
 
 def is_reservation(pod: Pod) -> bool:
-    """KAI's own pod, which takes a card from NVIDIA's plugin on behalf of a group of shares.
+    """Whether it is KAI's own pod, which takes a card from NVIDIA's plugin for a group of shares.
 
     It is known by its namespace, since any tenant can write the label.
     """
@@ -38,7 +38,7 @@ def sharing_container(pod: Pod) -> str:
 
 
 def check(pod: Pod) -> None:
-    """The mistakes that are not one container's."""
+    """Raises InputError for mistakes in KAI's annotations that concern the whole pod."""
     annotations = pod.metadata.annotations
     if not asks_for_share(pod):
         if key := next((key for key in (DEVICES, CONTAINER) if key in annotations), None):

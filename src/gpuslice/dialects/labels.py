@@ -37,7 +37,7 @@ def is_ours(key: str) -> bool:
 
 
 def node_labels(cards: Sequence[Card]) -> dict[str, str]:
-    """Only what is true of every card, since a pod that selects the node may get any of them."""
+    """A node's labels: only those true of every card, since a pod may get any of the cards."""
     if not cards:
         return {}
     first, *others = map(_card_labels, cards)
@@ -49,7 +49,7 @@ def node_labels(cards: Sequence[Card]) -> dict[str, str]:
 
 
 def _mig_labels(cards: Sequence[Card]) -> dict[str, str]:
-    """For the fixed instances."""
+    """The count and memory labels of each profile among the fixed MIG instances."""
     sizes = defaultdict(list)
     for instance in (each for card in cards for each in card.instances if each.devices):
         sizes[MIG_PREFIX + instance.profile.replace("+", ".")].append(instance.memory_mib)

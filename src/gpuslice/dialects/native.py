@@ -78,7 +78,7 @@ def _check_annotations(annotations: Mapping[str, str]) -> None:
 
 
 def wants_mig(annotations: Mapping[str, str]) -> bool | None:
-    """None if the pod does not say."""
+    """Whether the isolation annotation asks for MIG, or None if the pod does not say."""
     if ISOLATION not in annotations:
         return None
     isolation = annotations[ISOLATION].strip().lower()

@@ -20,7 +20,7 @@ def profile_in(key: str) -> str | None:
 
 
 def mig_limits(limits: Limits, most: int = MOST_CARDS) -> dict[str, int]:
-    """How many instances of each name, which need not be a profile that we can give."""
+    """The number of MIG instances asked for under each name, be it a valid profile or not."""
     counts = ((key, number(limits, key, 0, most)) for key in limits if key.startswith(MIG_PREFIX))
     return {key.removeprefix(MIG_PREFIX): count for key, count in counts if count}
 

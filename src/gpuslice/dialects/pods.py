@@ -1,4 +1,4 @@
-"""One request from a pod, whichever dialects it is written in."""
+"""Reads a pod into one `PodRequest`, whichever dialects it is written in."""
 
 from collections.abc import Mapping, Sequence
 
@@ -46,7 +46,7 @@ def pod_request(pod: Pod) -> PodRequest:
 
 
 def container_requests(pod: Pod) -> tuple[Request, ...]:
-    """From limits, which cannot change, and from annotations that the admission policy fixes."""
+    """Each container's request, from fields that cannot change: limits and guarded annotations."""
     requests = []
     place = ""
     try:
@@ -87,7 +87,7 @@ def dialect_of(limit: str) -> Dialect | None:
 
 
 def foreign_limits(pod: Pod) -> dict[str, Quantity]:
-    """Each with a value that is not 0, if any container has one."""
+    """The pod's limits in other systems' names, each nonzero if it is so in any container."""
     found: dict[str, Quantity] = {}
     for container, _ in pod.containers():
         asked = container.resources

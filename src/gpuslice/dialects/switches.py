@@ -41,7 +41,7 @@ class Switches:
         )
 
     def left_to(self, pod: Pod) -> str | None:
-        """The other system whose pod this is to stay. Raises InvalidRequest if it asks us too."""
+        """The other system that keeps this pod, if any. Raises InvalidRequest if it asks us too."""
         served = self.by_namespace.get(pod.namespace, self.served)
         off = {name: key for name, key in _spoken(pod).items() if name not in served}
         if _has_native_limit(pod):
@@ -56,12 +56,12 @@ class Switches:
         return kai.DIALECT.name if kai.is_reservation(pod) else next(iter(off), None)
 
     def tolerations_for(self, pod: Pod) -> list[Toleration]:
-        """Those that a GPU pod lacks. Kubernetes adds one only for a resource that it names."""
+        """The GPU tolerations that the pod lacks. Kubernetes adds only those of its resources."""
         wanted = (Toleration(key, "Exists", effect="NoSchedule") for key in self.tolerated)
         return [each for each in wanted if each not in pod.spec.tolerations]
 
     def stamped(self, pod: Pod) -> Pod:
-        """With annotations for what its request leaves open and must not change later."""
+        """The pod, with annotations that pin the defaults which must not change under it later."""
         stamps = {}
         if self.aliyun_unit != aliyun.DEFAULT_UNIT and aliyun.MEMORY in foreign_limits(pod):
             stamps[native.ALIYUN_UNIT] = self.aliyun_unit
@@ -93,7 +93,7 @@ def _has_native_limit(pod: Pod) -> bool:
 
 
 def _spoken(pod: Pod) -> dict[str, str]:
-    """Each dialect of the pod, with the field by which it asks for a card in it, if any."""
+    """The other systems' dialects that the pod uses, each with the field that asks for a card."""
     annotations = pod.metadata.annotations
     limits = foreign_limits(pod)
     spoken: dict[str, str] = {}

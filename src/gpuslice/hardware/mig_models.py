@@ -26,7 +26,7 @@ _OF_FOUR = ((1, 1, (0, 1, 2, 3)), (2, 2, (0, 2)), (4, 4, (0,)))
 def _profiles(
     shapes: Sequence[tuple[int, int, tuple[int, ...]]], sizes: Sequence[tuple[int, int]]
 ) -> tuple[Profile, ...]:
-    """`sizes` has the GB in each name, which overstates it, and the MiB."""
+    """A model's profiles. `sizes` has the GB in each name, which overstates it, and the MiB."""
     plain = [
         Profile(
             name=f"{slices}g.{named}gb",
@@ -61,7 +61,7 @@ _SIZE_TOLERANCE = 50  # a total may be a fiftieth off, as drivers differ
 
 
 def profiles_of(model: str, total_mib: int | None) -> tuple[Profile, ...]:
-    """Empty if the model is not known."""
+    """The built-in MIG profiles of a model, or none if it is not known."""
     words = {_SAME_AS.get(word, word) for word in model_words(model)}
     for (word, size), profiles in MODELS.items():
         if total_mib is None:
@@ -98,7 +98,7 @@ def fit_together(profiles: Sequence[Profile], names: Sequence[str]) -> bool:
 
 
 def with_devices(instances: Iterable[Instance], card: str) -> tuple[Instance, ...]:
-    """With made-up UUIDs, which are the same every time."""
+    """The instances with made-up device UUIDs, which are the same every time."""
     return tuple(
         replace(each, devices=(f"MIG-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{each.start}.{card}')}",))
         for each in instances

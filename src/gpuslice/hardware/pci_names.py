@@ -8,7 +8,7 @@ _DEVICE = re.compile(r"\t([0-9a-f]{4}) +(.*)")
 
 
 def read_names(path: Path) -> dict[str, str]:
-    """By device ID."""
+    """The names of NVIDIA's devices in a pci.ids file, by device ID."""
     names = {}
     ours = False
     for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():

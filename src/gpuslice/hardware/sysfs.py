@@ -27,14 +27,14 @@ def dev_root() -> Path:
 
 
 def device_folder(sysfs: Path, bus_id: str) -> Path:
-    """NVML writes 00000000:3B:00.0 where sysfs has 0000:3b:00.0."""
+    """A card's folder in sysfs, which has 0000:3b:00.0 where NVML writes 00000000:3B:00.0."""
     match = _BUS_ID.fullmatch(bus_id.lower())
     name = f"{int(match[1], 16):04x}:{match[2]}" if match else "unknown"
     return sysfs / "bus/pci/devices" / name
 
 
 def attribute(path: Path, form: str) -> str | None:
-    """None if it is missing, and also, with a warning, if it is not of this form."""
+    """A sysfs file's text. None if it is missing or, with a warning, does not match `form`."""
     try:
         with path.open("rb") as file:
             text = file.read(4096).decode(errors="replace").strip()
@@ -70,6 +70,6 @@ def cpus_by_numa() -> dict[int, set[int]]:
 
 
 def cpus_in(text: str) -> set[int]:
-    """Of a list such as `0-3,8`."""
+    """The CPUs in a list such as `0-3,8`."""
     ranges = (range(int(low), int(high or low) + 1) for low, high in _RANGE.findall(text))
     return {cpu for each in ranges for cpu in each}

@@ -48,7 +48,7 @@ def with_unmanaged(
 
 
 def _with_tenants_instances(card: Card, bookings: Iterable[Grants]) -> Card:
-    """An instance that is in use stays unusable only if nobody has booked it."""
+    """The card with its booked instances usable. One in use is unusable only if not booked."""
     booked = [g.mig for grants in bookings for g in grants if g.mig and g.uuid == card.uuid]
     instances = tuple(
         replace(each, unusable=not each.devices) if any(map(each.is_at, booked)) else each

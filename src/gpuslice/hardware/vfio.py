@@ -54,7 +54,7 @@ def _cards() -> Iterator[VfioDevice]:
 
 
 def _card_kind(folder: Path) -> str | None:
-    """Its device ID. Empty if it is not a card of NVIDIA's, and None if that is not known."""
+    """A PCI device's ID. Empty if it is not a card of NVIDIA's, and None if that is not known."""
     vendor, kind, device_class = (
         sysfs.attribute(folder / name, "0x[0-9a-f]{4,6}") for name in ("vendor", "device", "class")
     )
@@ -64,7 +64,7 @@ def _card_kind(folder: Path) -> str | None:
 
 
 def _is_first_card(folder: Path) -> bool:
-    """A group can go to one machine only. By address, so that it is the same card at all times."""
+    """Whether it is its IOMMU group's first card by address. A group goes to one machine only."""
     for member in _entries(folder / "iommu_group/devices"):
         if member.name < folder.name and _card_kind(member) != "":
             warn_once(

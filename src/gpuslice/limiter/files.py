@@ -24,7 +24,7 @@ def library() -> Path:
 def limits_text(
     grants: Grants, usage_path: PurePath, readings_path: PurePath | None = None, burst: bool = False
 ) -> bytes:
-    """For one container's grants. The paths are as the workload sees them."""
+    """The limits file for one container's grants. The paths are as the workload sees them."""
     if "\n" in str(usage_path):
         raise InputError(f"the path {str(usage_path)!r} holds a line break")
     lines = [f"gpuslice-limits {_VERSION}", f"usage {usage_path}"]

@@ -50,7 +50,7 @@ def preloading(library: Path, environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _without_separators(library: Path) -> Path:
-    """LD_PRELOAD splits at spaces and colons, and has no way to quote them."""
+    """The library, or a link to it if its path has a space or colon, where LD_PRELOAD splits."""
     if not {" ", ":"} & set(str(library)):
         return library
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpuslice")

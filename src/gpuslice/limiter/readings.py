@@ -32,7 +32,7 @@ class ProcessReading(NamedTuple):
 
 
 def ensure_readings(path: Path) -> None:
-    """With a reading of no processes, or a quick container would take the agent for silent."""
+    """Makes the file with an empty reading, or a quick container would think the agent silent."""
     with suppress(FileNotFoundError), opened(path, os.O_RDONLY | UNTRUSTED) as descriptor:
         _refuse_newer(descriptor, path)
     if not path.is_file() or path.stat().st_size < _SIZE:
@@ -41,7 +41,7 @@ def ensure_readings(path: Path) -> None:
 
 
 def begin_round(path: Path) -> int:
-    """Call before asking the driver, so that the limiter knows which changes the answer holds."""
+    """Numbers a new round. Call before asking the driver, so the limiter knows what it covers."""
     with opened(path, os.O_RDWR | UNTRUSTED) as descriptor:
         _refuse_newer(descriptor, path)
         number = read_word(descriptor, _ROUND_BEGUN_AT) + 1

@@ -62,7 +62,7 @@ def cuda_processes(usage_path: Path) -> set[int]:
 
 
 def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
-    """By card UUID. `grants` are one container's, in the order of its limits file."""
+    """What a usage file says of each card, by UUID. `grants` are in the limits file's order."""
     with suppress(OSError), opened(usage_path, _READ) as descriptor:
         if (version := read_word(descriptor, 0)) > 1:
             warn_once(str(too_new(usage_path, version, 1)))
@@ -93,7 +93,7 @@ def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
 
 
 def _live_slots(descriptor: int) -> dict[int, int]:
-    """Each one's pid."""
+    """The pid that holds each locked slot."""
     pids = {}
     # The kernel names any one lock in a range, so look on both sides of each one it names.
     ranges = [(0, _SLOTS)]

@@ -32,7 +32,7 @@ class NoRoom(Exception):
 def book(
     state: State, request: Request, numa: Numa, on_wait: Callable[[str], None] | None
 ) -> tuple[Claim, Grants, list[Card]]:
-    """Waits if `on_wait` is given, and tells it why. Otherwise raises NoRoom."""
+    """Books cards. With no room it waits and tells `on_wait` why, or without that raises NoRoom."""
     with nvml.session():
         with state.locked(patient=on_wait is not None):
             runs = state.runs()
@@ -67,7 +67,7 @@ def book(
 
 
 def _try(record: RunRecord, pod: PodRequest, node: NodeState, runs: list[Run]) -> RunRecord:
-    """The record with grants, or else with the cards worth waiting for."""
+    """Tries to place the run: returns its record with grants, or with the cards to wait for."""
     others = (*pod.filter.exclude_uuids, *_spoken_for(record, runs))
     far = out_of_reach(state.card for state in node.cards) if pod.numa is Numa.PREFER else ()
     for excluded in dict.fromkeys([others + far, others]):
@@ -85,7 +85,7 @@ def _try(record: RunRecord, pod: PodRequest, node: NodeState, runs: list[Run]) -
 
 
 def _spoken_for(own: RunRecord, runs: list[Run]) -> dict[str, str]:
-    """The first owner in the queue for each card. Without this, small runs would starve a large."""
+    """The first earlier run that waits for each card, so that small runs cannot starve a large."""
     return {
         uuid: run.record.owner
         for run in reversed(runs)
@@ -109,7 +109,7 @@ def _node_state(runs: list[Run]) -> NodeState:
 
 
 def _refuse_if_hopeless(node: NodeState, pod: PodRequest) -> None:
-    """Such a command would wait for ever."""
+    """Raises NoRoom for a command that would not fit the idle machine, and so wait for ever."""
     if place([node.idle()], pod, _POLICY) is None:
         reason = explain(pod.requests[0].container, pod, [node])
         raise NoRoom(f"{reason} It would not fit even if the machine were idle.")
@@ -123,7 +123,7 @@ def _near_our_cpus(pod: PodRequest, node: NodeState) -> PodRequest:
 
 
 def _visible_cards(node: NodeState) -> CardFilter:
-    """A CUDA_VISIBLE_DEVICES set by the user or a batch system narrows the choice."""
+    """A filter for the cards that the user's or a batch system's CUDA_VISIBLE_DEVICES allows."""
     cards = [state.card for state in node.cards]
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
     if names is not None:

@@ -10,7 +10,7 @@ from gpuslice.local.state import Run
 
 
 def survey(runs: list[Run]) -> tuple[Node, dict[str, Booking]]:
-    """Call inside an NVML session."""
+    """Reads this machine's cards, and makes a booking of each run. Call inside an NVML session."""
     grants = {run.key: run.record.grants for run in runs}
     owners = {pid: run.key for run in runs for pid in run.pids}
     unseen = [run.key for run in runs if 0 in run.pids]

@@ -24,7 +24,7 @@ def out_of_reach(cards: Iterable[Card]) -> tuple[str, ...]:
 
 
 def pin(numas: Collection[int | None], strict: bool) -> None:
-    """Within what the user or a batch system has set. Only `strict` fails where it cannot."""
+    """Pins us to these NUMA nodes, within the CPUs that we may use. Only `strict` can fail."""
     cpus_by_numa = sysfs.cpus_by_numa()
     nodes = {numa for numa in numas if numa is not None and numa < _MASK_BITS}
     if len(nodes) < len(set(numas)) or not nodes < cpus_by_numa.keys():

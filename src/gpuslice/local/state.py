@@ -40,7 +40,7 @@ def state_folder() -> Path:
 
 
 class RunRecord(Struct, frozen=True, kw_only=True):
-    """A run without grants is in the queue, for any of the cards in `wanted`."""
+    """What is stored of a run. Without grants it is in the queue, for any card in `wanted`."""
 
     VERSION: ClassVar[int] = 1
     turn: int
@@ -86,7 +86,7 @@ class Claim:
 
 
 class State:
-    """Hold `locked` from reading the runs until the decision is written."""
+    """The folder of a machine's runs. Hold `locked` from reading them to writing a decision."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -41,7 +41,7 @@ class Command:
 
 
 def supervise(command: Command, lock: int, release: Callable[[], None]) -> int:
-    """The command's exit status, or minus its signal. Raises OSError if it cannot start."""
+    """Runs the command. Gives its status or minus its signal, or OSError if it cannot start."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
     _adopt_orphans()
@@ -67,7 +67,7 @@ def supervise(command: Command, lock: int, release: Callable[[], None]) -> int:
 
 
 def _outcome(from_keeper: int, command_pid: int) -> int | None:
-    """From the keeper or, if it was killed, from the command that we then adopted."""
+    """The command's status, if it has ended: from the keeper, or directly if that was killed."""
     childless = False
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -138,7 +138,7 @@ def _has_children() -> bool:
 
 
 def _close_all_but(kept: set[int]) -> None:
-    """Or a reader of the command's output would wait for the keeper too."""
+    """Closes other descriptors, or a reader of the command's output would wait for the keeper."""
     start = 0
     for descriptor in sorted(kept):
         os.closerange(start, descriptor)

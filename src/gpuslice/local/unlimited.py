@@ -15,7 +15,7 @@ from gpuslice.local.state import Run, State
 
 
 class UnlimitedProcess(Struct, frozen=True):
-    """The field names are public. None is what this user may not see."""
+    """A process under no limit. The field names are public. None is what this user may not see."""
 
     card: int
     pid: int
@@ -27,7 +27,7 @@ class UnlimitedProcess(Struct, frozen=True):
 def unlimited_processes(
     state: State, runs: Iterable[Run], readings: Iterable[Reading]
 ) -> list[UnlimitedProcess]:
-    """The largest first on each card."""
+    """The processes on the cards that belong to no run, the largest first on each card."""
     # Asked again after NVML was, or a run's process that has just started would be among them.
     limited = {pid for run in runs for pid in cuda_processes(state.folder / run.key / "usage")}
     return [

@@ -17,7 +17,7 @@ from gpuslice.local.unlimited import UnlimitedProcess, unlimited_processes
 
 
 class RunUsage(Struct):
-    """The field names are public."""
+    """What one run holds on one card. The field names are public."""
 
     owner: str
     card: int
@@ -57,7 +57,7 @@ def machine_usage(state: State) -> MachineUsage:
 
 
 class MachineMeter:
-    """Call inside an NVML session. Compute is known from the second measurement on."""
+    """Measures the runs, inside an NVML session. Compute is known from the second time on."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -88,7 +88,7 @@ class MachineMeter:
         return NodeUsage(cards=tuple(r.usage(tenants.get(r.card.uuid, ())) for r in readings))
 
     def _refresh(self, uuid: str) -> bool:
-        """Whether it now has samples from between two calls."""
+        """Samples the card, and returns whether it now has samples from between two calls."""
         known = uuid in self._cards
         try:
             self._cards.setdefault(uuid, CardActivity(uuid)).refresh()

@@ -36,7 +36,7 @@ class Status(enum.StrEnum):
 
 
 class Tenant(Struct, frozen=True):
-    """The field names are public, as are `Unplaced`'s."""
+    """One pod's booking on a card. The field names are public, as are `Unplaced`'s."""
 
     pod: str
     system: str

@@ -104,7 +104,7 @@ def _node(entry: _NodeEntry, place: str) -> Node:
 
 
 def _with_mig(alike: list[Card], mig: str | list[str]) -> list[Card]:
-    """A model whose profiles we do not know is left with no instance, and `plan` says so."""
+    """The cards with their MIG profiles or instances. An unknown model gets none."""
     profiles = mig_models.profiles_of(alike[0].model, alike[0].total_mib) if alike else ()
     if isinstance(mig, str) or not profiles:
         return [replace(card, profiles=profiles) for card in alike]

@@ -139,7 +139,7 @@ def read_pods(path: Path) -> Wanted:
 
 
 def _template(manifest: Manifest) -> tuple[PodTemplate, int | None] | None:
-    """With the number of its replicas, if it has such."""
+    """A manifest's pod, if it has one, with the number of its replicas, if it has such."""
     kind, body, place = manifest.kind, manifest.body, manifest.place
     if kind == "Pod":
         return PodTemplate(_checked(convert(body, Pod, place), place)), None

@@ -73,7 +73,7 @@ class Planner:
                 yield replace(with_suffix(pod, name), spec=replace(pod.spec, node_name=name))
 
     def _with_tolerations(self, pod: Pod) -> Pod:
-        """Those that the webhook would add."""
+        """The pod with the tolerations that the webhook would add."""
         with suppress(InvalidRequest):
             if (added := self._switches.tolerations_for(pod)) and pod_request(pod).requests:
                 tolerations = [*pod.spec.tolerations, *added]
@@ -92,7 +92,7 @@ class Planner:
         return outcome
 
     def judge(self, pod: Pod, subject: str) -> Outcome:
-        """Books nothing."""
+        """Where the pod would go, or why it would not, without booking anything."""
         try:
             if system := self._switches.left_to(pod):
                 reason = f"{subject} is left to another system, since it is {system}'s."

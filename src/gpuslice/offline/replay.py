@@ -33,7 +33,7 @@ class Chooser(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Percentages are of the bookable memory of all cards."""
+    """The outcome of one replay. Percentages are of the bookable memory of all cards."""
 
     allocated: float  # at the end of a fill, or the mean over time
     peak: float
@@ -87,7 +87,7 @@ class Replay:
         self._card_load = 100 / len(sizes)
 
     def fill(self, trace: Sequence[TracePod], seed: int, load: float = 130) -> Result:
-        """The protocol of "Beware of Fragmentation": nothing leaves, and nothing is retried."""
+        """Places pods up to `load`, as in "Beware of Fragmentation": none leaves or is retried."""
         run, curve = self._start(seed), [(0.0, 0.0)]
         pods = self.shuffled(trace, seed, load)
         for number, pod in enumerate(pods):
@@ -103,7 +103,7 @@ class Replay:
         return run.result(run.allocated, curve)
 
     def timed(self, trace: Sequence[TracePod], seed: int = 0) -> Result:
-        """Pods come and go at their times. One that finds no place is not retried."""
+        """Replays pods coming and going at their times. One that finds no place is not retried."""
         if missing := sum(pod.created is None for pod in trace):
             raise InputError(f"{missing} of its {len(trace)} pods have no creation_time")
         events = [(pod.created or 0, True, at) for at, pod in enumerate(trace)]
@@ -130,7 +130,7 @@ class Replay:
         return run.result(sum(areas) / CURVE_POINTS, curve)
 
     def shuffled(self, trace: Sequence[TracePod], seed: int, load: float) -> list[PodRequest]:
-        """With pods dropped, or drawn again at random, until they ask for `load` percent."""
+        """The trace shuffled, with pods dropped or redrawn until they ask for `load` percent."""
         chance, pods = random.Random(seed), [pod.request for pod in trace]
         asked = sum(map(self.load_of, pods))
         if not asked:
@@ -145,7 +145,7 @@ class Replay:
         return pods
 
     def load_of(self, pod: PodRequest) -> float:
-        """In percent of the cluster. A whole card or a part of one counts by the average card."""
+        """What a pod asks for, in percent of the cluster. Parts of cards go by the average card."""
         return sum(
             each.cards * self._card_load * float(each.memory_percent or 100) / 100
             if each.memory_mib is None

@@ -13,8 +13,8 @@ from gpuslice.core.placing.one_node import Placement
 
 
 class StockScheduler:
-    """It takes turns through the nodes until enough fit, and adds two scores of up to 100 each:
-    least allocated, and balanced allocation. Ties are broken at random."""
+    """A model of kube-scheduler. It goes round the nodes until enough fit, and adds two scores of
+    up to 100 each: least allocated, and balanced allocation. Ties are broken at random."""
 
     def __init__(self, nodes: Sequence[Node], ledger: Ledger, seed: int) -> None:
         self._names = [node.name for node in nodes]

@@ -20,7 +20,7 @@ class TopologyFile:
     follows: str | None  # the one node of the file before it
 
     def node_among(self, nodes: Mapping[str, Node]) -> Node:
-        """With its links. Where no file describes any cards, it is a node of its own."""
+        """The node that this file is about, with its links. With no `nodes`, it makes one up."""
         stem = self.path.stem
         if not nodes:
             cards = (

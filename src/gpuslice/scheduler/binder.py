@@ -1,4 +1,4 @@
-"""What the scheduler writes to the API server: Bindings, steering and wake-ups."""
+"""What the scheduler writes to the API server: Bindings, NUMA steering requests and wake-ups."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ class Binder:
         self._leases = leases_path(namespace)
 
     async def bind(self, pod: Pod, node: str, assignment: Assignment | None) -> None:
-        """The API server sets the node and the annotations in one write."""
+        """Binds the pod to `node` and records its assignment, in one atomic write."""
         metadata = {
             "name": pod.name,
             "uid": pod.metadata.uid,
@@ -43,7 +43,7 @@ class Binder:
 
     @asynccontextmanager
     async def _as_leader(self) -> AsyncIterator[None]:
-        """A write that still waits for a connection when the Lease runs out is not sent."""
+        """Lets a write go out only while we lead, and cuts it off when the Lease runs out."""
         leadership = self._leadership
         if leadership is not None and not leadership.leads():
             raise ApiError(NOT_LEADING, _CONFLICT)
@@ -54,7 +54,7 @@ class Binder:
             raise ApiError("the API server did not answer while the Lease held") from None
 
     async def nudge(self, pod: Pod) -> bool:
-        """False if it should be tried again."""
+        """Touches the pod, so that kube-scheduler retries it. False if the write is due again."""
         now = datetime.now(UTC).isoformat(timespec="microseconds")
         try:
             await self._api.annotate(

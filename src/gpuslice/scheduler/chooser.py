@@ -23,14 +23,14 @@ from gpuslice.scheduler.reservations import Reservations
 
 
 class Reason(enum.StrEnum):
-    """The values are those of a metric's label."""
+    """Why a pod was refused. The values are those of a metric's label."""
 
     NO_ROOM = enum.auto()
     QUOTA = enum.auto()
     AGENT_SILENT = enum.auto()
     NO_NODE = enum.auto()  # none of those offered has an agent and a kubelet that would take it
     NOT_STEERED = enum.auto()
-    OUTDATED = enum.auto()  # the pod is gone or bound, or its booking has run out
+    OUTDATED = enum.auto()  # the pod is gone or bound, or its reservation has run out
     INVALID = enum.auto()
     NOT_READY = enum.auto()
 
@@ -42,7 +42,7 @@ class Refused(Exception):
 
 
 class Chooser:
-    """Its methods raise InvalidRequest for a mistaken pod, and Refused for an unusable quota."""
+    """Finds a pod a place. Raises InvalidRequest for a bad pod, and Refused for a bad quota."""
 
     def __init__(
         self, reservations: Reservations, placer: Placer, live_agents: Callable[[], Set[str]]
@@ -57,7 +57,7 @@ class Chooser:
             unbound.learned = True
 
     def choose(self, unbound: QueuedPod, offered: Set[str]) -> Booking | None:
-        """Among nodes that kube-scheduler has found to have the CPU and host memory."""
+        """The best place among nodes that kube-scheduler found to have the CPU and host memory."""
         request = self._under_quotas(unbound)
         found = self._place(unbound.pod, request, offered)
         if found is None and (request.cpu_milli or request.host_memory_mib):
@@ -65,7 +65,7 @@ class Chooser:
         return None if found is None else _booking(unbound, found)
 
     def foresee(self, unbound: QueuedPod, among: Set[str], but: Set[str]) -> Booking | None:
-        """Among nodes that kube-scheduler has yet to check."""
+        """The best place for a nomination, among nodes that kube-scheduler has yet to check."""
         found = self._place(unbound.pod, self._under_quotas(unbound), among, but)
         return None if found is None else _booking(unbound, found)
 
@@ -109,7 +109,8 @@ class Chooser:
         return replace(request, allowances=allowances) if allowances else request
 
     def _open_nodes(self, pod: Pod, offered: Set[str]) -> tuple[Set[str], Counter[str]]:
-        """Also how many are left out, and why. By whole sets, as there may be thousands."""
+        """The offered nodes that would take the pod, and a count of the others by reason. It works
+        on whole sets, as there may be thousands."""
         known = self._reservations.cluster.kubelets.keys() & offered
         nodes = known & self.live_agents()
         skipped = Counter[str]()

@@ -79,7 +79,7 @@ class SchedulerMetrics:
 
 
 def _about_decisions(decisions: Decisions) -> Iterator[Metric]:
-    """Every series starts at 0, or a rate would miss its first event."""
+    """The extender's metrics. Every series starts at 0, or a rate would miss its first event."""
     durations = HistogramMetricFamily(
         "gpuslice_scheduler_decision_duration_seconds",
         "How long the extender took to answer kube-scheduler.",
@@ -104,7 +104,7 @@ def _about_decisions(decisions: Decisions) -> Iterator[Metric]:
 
 
 class _Oversold:
-    """Looks only at the nodes that have changed since it was last asked."""
+    """Counts each node's oversold cards, looking again only at the nodes that have changed."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger

@@ -25,7 +25,7 @@ class NotSteered(Exception):
 
 
 def steer_for(node: NodeState, uid: str, pod: PodRequest, grants: Grants) -> Steer | None:
-    """None if kubelet will admit the pod whichever slots it picks."""
+    """What to ask of the node's agent, or None if kubelet admits the pod with any slots."""
     if node.alignment is None:
         return None
     cpus = pod.cpu_wishes if pinning(node, pod) else ()
@@ -61,7 +61,7 @@ class Steerer:
 
     @asynccontextmanager
     async def steered(self, node: str, steer: Steer | None) -> AsyncIterator[None]:
-        """Bind inside this. Raises NotSteered or ApiError."""
+        """Has the agent steer kubelet; bind inside the block. Raises NotSteered or ApiError."""
         async with AsyncExitStack() as stack:
             if steer is not None:
                 try:

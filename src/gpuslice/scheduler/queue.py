@@ -17,7 +17,7 @@ from gpuslice.kube.resources import host_needs
 
 
 def sized_request(pod: Pod) -> PodRequest:
-    """With its CPU and host memory, which the policy weighs. Raises InvalidRequest."""
+    """The pod's request with its CPU and host memory, for the policy. Raises InvalidRequest."""
     cpu_milli, host_memory_mib = host_needs(pod)
     return replace(pod_request(pod), cpu_milli=cpu_milli, host_memory_mib=host_memory_mib)
 
@@ -43,7 +43,7 @@ class QueuedPod:
         return self.pod.metadata.uid
 
     def request(self) -> PodRequest:
-        """Raises InvalidRequest."""
+        """The pod's request, parsed once. Raises InvalidRequest."""
         if self._request is None:
             self._request = sized_request(self.pod)
         return self._request
@@ -79,7 +79,7 @@ class Queue:
         self.stop_waiting(uid)
 
     def missing_from(self, uids: Set[str], asked_at: float) -> list[str]:
-        """A pod seen since the list was asked for may be too new to be in it."""
+        """The queued pods that a full list lacks, except those seen since it was asked for."""
         return [uid for uid in self._pods.keys() - uids if self._pods[uid].since <= asked_at]
 
     def wait(self, unbound: QueuedPod) -> None:
@@ -104,7 +104,7 @@ class Queue:
         return len(self._waits_as)
 
     def waiting_alike(self) -> Iterator[dict[str, QueuedPod]]:
-        """Groups by UID, in each of which all pods fit or none does."""
+        """The waiting pods by UID, in groups of which either all fit or none does."""
         return iter(list(self._waiting.values()))
 
 

@@ -43,13 +43,13 @@ class Reservation:
 
     @property
     def sent(self) -> bool:
-        """A Binding has gone out, and may take or have taken effect."""
+        """Whether a Binding has gone out, and so may take or have taken effect."""
         return self.stage not in (Stage.NOMINATED, Stage.CHOSEN)
 
 
 class Reservations:
     def __init__(self, clock: Callable[[], float], on_room: Callable[[str], None]) -> None:
-        """`on_room` is told of each node that may have more room than before."""
+        """`on_room` is called with each node that may have more room than before."""
         self.ledger = Ledger()
         self.cluster = ClusterState(on_booking=self._refresh)
         self.clock = clock
@@ -117,7 +117,7 @@ class Reservations:
         return eased
 
     def calm(self, node: str) -> object:
-        """The same token for as long as only our own reservations have taken room on the node."""
+        """A token that stays the same while only our own reservations take room on the node."""
         return self._calm.setdefault(node, object())
 
     def reservation_of(self, uid: str) -> Reservation | None:
@@ -131,7 +131,7 @@ class Reservations:
         self._refresh(uid)
 
     def advance(self, uid: str, stage: Stage) -> None:
-        """Does nothing if the watch has overtaken the reservation meanwhile."""
+        """Moves a reservation to `stage`, unless the watch has overtaken it meanwhile."""
         if reservation := self._by_pod.get(uid):
             self.reserve(uid, reservation.booking, stage)
 
@@ -141,7 +141,7 @@ class Reservations:
 
     @contextmanager
     def rebooking(self) -> Iterator[None]:
-        """A booking that is withdrawn in here and made again has freed no room. Do not await."""
+        """In this block, a booking that is withdrawn and made again wakes nobody. Do not await."""
         if self._before_rebooking is not None:
             yield
             return
@@ -179,7 +179,7 @@ class Reservations:
         return self.cluster.see_pod(pod)
 
     def _drop(self, uid: str) -> None:
-        """kubelet finishes a pod before deleting it, so one that still holds cards was forced."""
+        """Forgets a deleted pod. If it still held cards it was forced, and keeps them a moment."""
         reservation = self._take(uid)
         booking = self.cluster.bookings[uid] if self.cluster.is_bound(uid) else None
         if booking is None and reservation is not None and reservation.sent:

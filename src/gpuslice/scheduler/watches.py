@@ -43,7 +43,7 @@ class Scheduler:
     def __init__(
         self, api: Api, name: str, policy: Policy, namespace: str, host: str | None = None
     ) -> None:
-        """With the `host` name of its kube-scheduler it is a replica, and leads when that does."""
+        """Given its kube-scheduler's `host` name, it is a replica, and leads when that one does."""
         self._ready = asyncio.Event()
         self.leadership = None if host is None else Leadership(host, self._catch_up)
         self.evictions = Evictions(api, self.leads)
@@ -223,7 +223,7 @@ class Scheduler:
         self._room_appeared.set()
 
     async def _wake_waiters(self) -> None:
-        """kube-scheduler cannot see cards come free, but it retries a pod that has changed."""
+        """Wakes the waiting pods that now fit, since kube-scheduler cannot see cards come free."""
         nodes, self._roomier = self._roomier, set()
         eased = self.reservations.take_eased()
         pods = self.extender.take_waiters_that_fit(nodes, eased) if nodes or eased else []

@@ -45,7 +45,7 @@ def write_cdi_spec(machine: SimulatedMachine, folder: Path) -> None:
 
 
 def _copied(name: str, folder: Path) -> Path:
-    """We may run in a container ourselves, and then the runtime cannot see our own files."""
+    """Copies a driver library to `folder`, since the runtime cannot see into our own container."""
     write_atomically(folder / name, driver_library(name).read_bytes(), 0o755)
     return folder / name
 

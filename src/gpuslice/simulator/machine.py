@@ -45,7 +45,7 @@ class SimulatedMachine:
         first_launch_ms: int = FIRST_LAUNCH_MS,
         idle_keeps_owner: bool = False,
     ) -> Self:
-        """Everyone who describes the same node in `parent` gets the same machine."""
+        """Makes or finds the machine. Everyone who describes one node in `parent` gets the same."""
         if not 0 < len(node.cards) <= MOST_CARDS:
             raise InputError(
                 f"node {node.name} has {len(node.cards)} cards; a simulated machine has from 1 to "
@@ -91,7 +91,7 @@ class SimulatedMachine:
             raise InputError(f"the simulated driver cannot be loaded: {error}") from error
 
     def _lay_out(self, description: str) -> None:
-        """Built aside and renamed, since many commands may start at once."""
+        """Writes the machine's folder, aside and then renamed, since commands may start at once."""
         make_shared_folder(self.folder.parent)
         draft = Path(tempfile.mkdtemp(dir=self.folder.parent, prefix=".new-"))
         files = {draft / "cards": description}
@@ -121,7 +121,7 @@ class SimulatedMachine:
 
 
 def _mig_minors(position: int) -> Iterator[str]:
-    """native/simdriver/machine/mig.c looks for the same numbers."""
+    """A card's lines of `mig-minors`. native/simdriver/machine/mig.c expects the same numbers."""
     for instance in range(1, 9):
         minor = 3 + position * 72 + (instance - 1) * 9
         yield f"gpu{position}/gi{instance}/access {minor}\n"

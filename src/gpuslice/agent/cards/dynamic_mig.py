@@ -41,7 +41,7 @@ class DynamicMig:
         self._thread = ThreadPoolExecutor(1)
 
     def recover(self, published: MadeInstances | None, records: Iterable[Record]) -> None:
-        """If the disk was wiped, the node and its admitted pods' records say what is ours."""
+        """Reloads which instances are ours: from the journal, or else the node and the records."""
         rebuilt: set[_Place] = set()
         try:
             made: MadeInstances | None = stored.decode(
@@ -59,7 +59,7 @@ class DynamicMig:
         return self._described(self._ours) if self._ours else None
 
     def in_turn(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        """One thread reads and changes the instances, so that none is seen half made.
+        """Runs `work` on the one thread that touches instances, so that none is seen half made.
 
         The work is queued at once, so none sees older records than the work before it did.
         """
@@ -68,13 +68,13 @@ class DynamicMig:
     async def provide(
         self, record: Record, records: Mapping[str, Record], cards: Sequence[Card]
     ) -> None:
-        """Before each container starts, since a reboot takes the instances away."""
+        """Makes the pod's instances, before each container starts, since a reboot removes them."""
         if _places([record]):
             current = dict(records)
             await self.in_turn(lambda: self._provide(record, current, cards))
 
     def sweep(self, records: Mapping[str, Record]) -> None:
-        """Call in turn. A record lasts as long as its pod's processes do."""
+        """Destroys our instances that no granted record needs. Call through `in_turn`."""
         wanted = _places(record for record in records.values() if not record.waiting)
         self._stuck = set()
         for card, instance in self._ours - wanted:
@@ -89,7 +89,8 @@ class DynamicMig:
         self._specs.keep_only(records.keys())
 
     def marked(self, card: Card) -> Card:
-        """Call in turn. Our own instances lose their devices, so nobody takes them for fixed."""
+        """The card, with no devices on our instances so that none passes for a fixed one. Call
+        through `in_turn`."""
         ours = [(place[1], place in self._stuck) for place in self._ours if place[0] == card.uuid]
         instances = tuple(
             next((replace(own, unusable=stuck) for own, stuck in ours if own.is_at(each)), each)

@@ -39,16 +39,17 @@ class Health:
         self._faults: dict[str, tuple[str, float]] = {}  # with when it was last seen
 
     def recover(self, published: Iterable[Card], now: float) -> None:
-        """A restart of ours cures nothing."""
+        """Takes up the published cards and their faults, since a restart of ours cures nothing."""
         for card in published:
             self._known[card.uuid] = card
             if card.fault is not None:
                 self._faults[card.uuid] = (card.fault, now)
 
     def review(self, check: Check, now: float) -> list[Card]:
-        """A lost card stays on the list, so that people see it, unless another has its index.
+        """Takes in a check, and returns the cards with their faults.
 
-        One that had gone before we started, and that NVML does not count, was taken out.
+        A lost card stays on the list, so that people see it, unless another has its index. One that
+        had gone before we started, and that NVML does not count, was taken out.
         """
         present = {card.uuid: card for card in check.cards}
         self._known |= present

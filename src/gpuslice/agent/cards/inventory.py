@@ -103,7 +103,7 @@ class CardInventory:
                 del self._unposted[0]
 
     async def survey(self, sweep: bool = True) -> None:
-        """A check that hangs is waited for again the next time, and no other is begun."""
+        """Reads the cards and their health. A hung check is awaited again, and no other begun."""
         if self._checking is None:
             work = partial(self._check, dict(self._guard.records), sweep)
             self._checking = self._mig.in_turn(work)
@@ -124,7 +124,7 @@ class CardInventory:
         self._configure()
 
     def _check(self, earlier: Mapping[str, Record], sweep: bool) -> Check:
-        """Not for the event loop, since NVML can hang for seconds and Allocate must not."""
+        """Reads the cards from NVML. Not for the event loop: NVML can hang, Allocate must not."""
         if sweep:
             self._mig.sweep(earlier)
         survey = nvml.survey()

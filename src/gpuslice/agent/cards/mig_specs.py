@@ -36,7 +36,7 @@ def to_be_made(grants: Grants) -> bool:
 
 
 class MigSpecs:
-    """Ours go in the last of `folders`. With no `cdi_kind` they only set NVIDIA's variable."""
+    """Writes pods' CDI specs in the last of `folders`. With no `cdi_kind` they set only env."""
 
     def __init__(self, folders: Sequence[Path], cdi_kind: str | None, prefix: str = "") -> None:
         self._prefix = prefix
@@ -83,7 +83,7 @@ class MigSpecs:
         return {"deviceNodes": list(described)}
 
     def _driver_files(self) -> dict[str, Any]:
-        """What NVIDIA's spec gives every container. It has no device for a card in MIG mode."""
+        """The common edits of NVIDIA's spec, which has no device for a card in MIG mode."""
         if self._cdi_kind is None:
             return {}
         for folder in reversed(self._folders):
@@ -103,7 +103,7 @@ class MigSpecs:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Empty for a broken file, which may well be another maker's."""
+    """Parses a CDI spec. It is empty for a broken file, which may well be another maker's."""
     try:
         spec = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
     except (OSError, ValueError, yaml.YAMLError):

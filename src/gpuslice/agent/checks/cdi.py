@@ -45,7 +45,7 @@ class _Specs:
     garbled: list[str] = field(default_factory=list)
 
     def defining(self, kind: str) -> dict[str, list[PurePath]]:
-        """By device. A later folder wins, and two files in that folder cancel each other."""
+        """The files that define each device. A later folder wins, and two in one folder clash."""
         files: dict[str, list[PurePath]] = defaultdict(list)
         for path, spec in self.by_path.items():
             for name in (str(each.name) for each in spec.devices if spec.kind == kind):
@@ -130,7 +130,7 @@ def _missing_files(host: Host, spec: _Spec) -> list[str]:
 
 
 def _read_specs(host: Host, folders: tuple[str, ...]) -> _Specs:
-    """Raises Unreadable: a file that we cannot open may be the one that counts."""
+    """Reads the folders' specs. Raises Unreadable, as a closed file may be the one that counts."""
     specs = _Specs()
     for folder in map(PurePath, folders):
         for path in (folder / name for name in host.names(folder)):
@@ -145,7 +145,7 @@ def _read_specs(host: Host, folders: tuple[str, ...]) -> _Specs:
 
 
 def _parse(path: PurePath, data: bytes) -> _Spec:
-    """The runtime reads either as YAML, but JSON's own parser is far faster."""
+    """Parses a CDI spec. The runtime reads JSON as YAML, but JSON's own parser is far faster."""
     with parsing(path):
         try:
             document = json.loads(data)

@@ -140,12 +140,12 @@ def _as_read_by(major: int, config: PurePath, files: dict[PurePath, _File]) -> R
 
 
 def _tables_in(file: _File) -> list[str]:
-    """containerd 2 moves an older format's table to the newer name."""
+    """The names of the CRI table that containerd 2 reads in this file: its format's, and newer."""
     return [name for version, name in _TABLES.items() if version >= min(file.version, 3)]
 
 
 def _major_version(program: Path) -> int | None:
-    """Without running it, which a pod could not do with the host's program."""
+    """containerd's major version, from the bytes of its program, which a pod could not run."""
     try:
         status = program.stat()
         return _search(program, (status.st_ino, status.st_mtime_ns))

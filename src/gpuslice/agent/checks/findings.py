@@ -11,7 +11,7 @@ FINDINGS = "gpuslice.io/findings"  # on the agent's Lease
 
 
 class Status(enum.StrEnum):
-    """From the worst down."""
+    """How a check came out, from the worst down."""
 
     PROBLEM = "problem"
     WARNING = "warning"
@@ -20,7 +20,7 @@ class Status(enum.StrEnum):
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
-    """Its text has no node's name, UUID or pid, so that alike nodes give equal findings."""
+    """One check's result. It names no node, UUID or pid, so alike nodes give equal findings."""
 
     check: str
     status: Status

@@ -25,11 +25,11 @@ _MOST_BYTES = 4 << 20
 
 
 class Unreadable(InputError):
-    """We cannot get at it, though its own program may."""
+    """Something on the host that we cannot get at, though its own program may."""
 
 
 class Garbled(InputError):
-    """Its own program would refuse it too."""
+    """A file that its own program would refuse too."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Process:
         return PurePath(self.arguments[0].partition(" ")[0]).name
 
     def flag(self, *names: str) -> str | None:
-        """Go takes one dash or two, and a value after `=` or as the next argument."""
+        """The value of a Go flag, which has one dash or two, and its value after `=` or a space."""
         pattern = rf"\0--?(?:{'|'.join(names)})[=\0]([^\0]+)"
         values = re.findall(pattern, "\0".join(self.arguments))
         return str(values[-1]) if values else None
@@ -63,7 +63,7 @@ class Host:
         self._root = root
 
     def locate(self, path: PurePath) -> Path:
-        """The kernel would follow an absolute link, as /var/run often is, out to our own root."""
+        """Where we see a host's path. Absolute links, like /var/run, are kept under its root."""
         done: list[str] = []
         left, links = list(reversed(path.parts)), 0
         while left:
@@ -87,7 +87,7 @@ class Host:
         return False
 
     def names(self, folder: PurePath) -> list[str]:
-        """Sorted, and none if there is no such folder."""
+        """The sorted names in a folder, and none if there is no such folder."""
         with _reading(folder):
             return sorted(entry.name for entry in self.locate(folder).iterdir())
         return []
@@ -102,7 +102,7 @@ class Host:
         return list(filter(self.exists, found))
 
     def read(self, path: PurePath) -> bytes | None:
-        """None if there is no such file."""
+        """A file's bytes, or None if there is no such file."""
         with _reading(path):
             located = self.locate(path)
             if not stat.S_ISREG(located.stat().st_mode):  # a pipe would block
@@ -121,7 +121,7 @@ class Host:
             return tomllib.loads(data.decode("utf-8-sig"))
 
     def listener(self, socket: PurePath) -> int | None:
-        """The pid, which is 0 if we cannot see it. None if nothing listens."""
+        """The pid that listens on a socket: 0 if we cannot see it, and None if nothing listens."""
         # Through a descriptor, since a socket's path has room for about a hundred bytes.
         with (
             _reading(socket),
@@ -147,7 +147,7 @@ class Host:
 
 @contextmanager
 def _reading(path: PurePath) -> Iterator[None]:
-    """Leaves the block quietly if the path is not there."""
+    """Leaves the block quietly if the path is not there. Other errors become Unreadable."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):

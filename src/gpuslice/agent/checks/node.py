@@ -25,7 +25,7 @@ _MOST_TEXT = 600
 
 
 def node_findings(settings: NodeSettings) -> NodeFindings:
-    """It never raises, and only reads. It blocks on files, so keep it off the event loop."""
+    """Runs every check of the node. It only reads and never raises, but it blocks on files."""
     host, kind = Host(settings.host_root), settings.cdi_kind
 
     @cache
@@ -84,6 +84,6 @@ def _attempt(check: Check, run: Callable[[], Iterable[Finding]]) -> Iterator[Fin
 
 
 def _bounded(text: str) -> str:
-    """Printable ASCII that JSON need not escape much, since a file's name may be any bytes."""
+    """The text, cut short and in plain printable ASCII, since a file's name may be any bytes."""
     text = "".join(char if " " <= char <= "~" and char != "\\" else "?" for char in text)
     return text if len(text) <= _MOST_TEXT else f"{text[: _MOST_TEXT - 3]}..."

@@ -21,7 +21,7 @@ def find_kubelet(host: Host, kubelet_dir: PurePath) -> Process | None:
 
 
 def find_runtime(host: Host, kubelet: Process | None) -> Runtime:
-    """There may be several: Docker's, or those of clusters that run in containers."""
+    """The runtime that kubelet most likely uses. Docker or nested clusters may run others."""
     endpoint = (kubelet and kubelet.flag("container-runtime-endpoint")) or ""
     if "dockerd" in endpoint:
         raise Unreadable("kubelet uses Docker, whose settings gpuslice does not read")

@@ -25,7 +25,7 @@ class Runtime:
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Tables merge key by key, and any other value is replaced."""
+    """Lays one config over another: tables merge key by key, and any other value is replaced."""
     both = {
         key: merged(under[key], value)
         for key, value in over.items()

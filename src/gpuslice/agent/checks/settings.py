@@ -1,3 +1,5 @@
+"""What the checks of a node are told about the agent and its cards."""
+
 from dataclasses import dataclass
 from pathlib import Path
 

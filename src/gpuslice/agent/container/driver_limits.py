@@ -40,13 +40,14 @@ class DriverLimits:
         self._lock = threading.Lock()
 
     async def apply(self, record: Record) -> None:
-        """A failure stops no container, since the limiter still holds it."""
+        """Sets the pod's limits in the driver. A failure only warns, as the limiter still holds."""
         if self._root is not None:
             await asyncio.to_thread(self._apply, self._root, record)
 
     async def keep_resetting(self, running: Iterable[Record]) -> NoReturn:
-        """kubelet removes a pod's cgroup before the API server hears that the pod has ended, and
-        the driver keeps the limits of removed cgroups. So each is reset as it becomes empty."""
+        """Limits the `running` pods, and from then on resets each pod's limits as its cgroup
+        empties. The driver keeps a removed cgroup's limits, and kubelet removes it before we
+        hear."""
         for record in running:
             await self.apply(record)
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
@@ -111,12 +112,12 @@ def _set(pod: _Pod) -> None:
 
 
 def _has_processes(pod: _Pod) -> bool:
-    """Reading also tells the kernel that we have seen the last change."""
+    """Whether the pod's cgroup is populated. Reading also acknowledges the last change."""
     return b"populated 1" in os.pread(pod.events, 256, 0)
 
 
 def _find_pod(root: Path, uid: str) -> Path | None:
-    """Level by level, so that it is the outermost, as for a process."""
+    """The pod's cgroup. It searches level by level, to find the outermost of that name."""
     folders = [root]
     for folder in folders:
         if (name := POD_CGROUP.search(folder.name)) and name[1].replace("_", "-") == uid:

@@ -60,7 +60,7 @@ class Containers:
     def describe(
         self, record: Record, container: str, variables: dict[str, str], cards: Sequence[Card] = ()
     ) -> Edits:
-        """kubelet keeps these for the pod's whole life."""
+        """A container's devices, mounts and variables, which kubelet keeps for the pod's life."""
         grants = record.grants_of(container)
         edits = self._injection.give(grants, cards)
         edits.env = variables | edits.env
@@ -100,7 +100,7 @@ class Containers:
         ensure_readings(files.readings)
 
     def _mounted(self, record: Record, container: str) -> dict[str, Path]:
-        """By the path in the container."""
+        """The host's files that a limited container mounts, by their path in the container."""
         files = self._store.files(record.uid, container)
         return {
             str(CONTAINER_FOLDER / LIBRARY_NAME): self._library,
@@ -111,9 +111,11 @@ class Containers:
         }
 
     def _link(self, record: Record, file: Path) -> Path:
-        """A runtime mounts an empty folder in the place of a missing file, and the container would
-        run with no limiter. It fails on a link that leads nowhere, so it is given links, kept in
-        the pod's own folder, which outlives a wipe of ours and which kubelet removes."""
+        """The link, in kubelet's folder for the pod, through which `file` is mounted.
+
+        A runtime mounts an empty folder for a missing file, and the container would run with no
+        limiter, but it fails on a dead link. That folder outlives a wipe of ours.
+        """
         return self._kubelet_pods / record.uid / "plugins/gpuslice" / file.name
 
 
@@ -126,12 +128,12 @@ def _ensure_link(link: Path, target: Path) -> None:
 
 
 def _remove_stand_ins(*paths: Path) -> None:
-    """The empty folders that a runtime has made of files that were missing."""
+    """Removes the empty folders that a runtime has made in the place of missing files."""
     for path in paths:
         with suppress(OSError):
             path.rmdir()
 
 
 def _is_limited(grants: Grants) -> bool:
-    """A MIG instance is its own limit."""
+    """Whether the container needs the limiter. A MIG instance is its own limit."""
     return not any(grant.mig for grant in grants)

@@ -36,7 +36,7 @@ class Edits:
 
 class Injection(Protocol):
     def give(self, grants: Grants, cards: Sequence[Card]) -> Edits:
-        """Without the MIG instances that are still to be made."""
+        """The edits that hand over these grants, except MIG instances that are yet to be made."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class ByVariable:
 
 @dataclass(frozen=True)
 class ByDevices:
-    """For a node with neither CDI specs nor NVIDIA's runtime. CUDA images look in that folder."""
+    """Gives device nodes, and the driver where CUDA images look. For runtimes without CDI."""
 
     driver_folder: Path
 

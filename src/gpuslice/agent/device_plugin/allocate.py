@@ -126,7 +126,7 @@ class Admission:
         )
 
     def _forget_wrong_answers(self, owners: Owners) -> None:
-        """Only during Allocate is every earlier answer sure to be in kubelet's checkpoint."""
+        """Drops slots that went to another pod. Only in Allocate is the checkpoint complete."""
         guard = self._guard
         self._shadowed &= {uid for uid, pod in guard.pods.items() if not pod.admitted}
         for record in list(guard.records.values()):
@@ -135,7 +135,7 @@ class Admission:
                 guard.keep_only(record, identity.confirmed_slots(record, owners))
 
     async def _look_for_turn(self, slots: int, owners: Owners, seconds: float) -> list[Turn]:
-        """kubelet's last list counts, even if time runs out before the API server confirms."""
+        """Polls kubelet until one container matches. If time runs out, its last list counts."""
         listing: Listing = {}
         caught_up = False
         with suppress(TimeoutError):
@@ -157,7 +157,7 @@ class Admission:
         return [turn for turn in found if turn.pod.metadata.uid not in self._shadowed] or found
 
     async def _confirm(self, turns: list[Turn]) -> None:
-        """kubelet lists names, and the pod we know by a name may have been replaced."""
+        """Forgets candidates that have ended or been replaced, since kubelet lists only names."""
         with suppress(TimeoutError, ApiError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
                 for known in (turn.pod for turn in turns):
@@ -166,7 +166,7 @@ class Admission:
                         self._guard.forget_pod(known)
 
     async def _catch_up(self) -> bool:
-        """For when the watch is broken, as after a restart of the API server."""
+        """Lists the node's pods directly, in case the watch is broken. Returns whether it could."""
         with suppress(TimeoutError, ApiError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
                 pods, _ = await self._api.list(PODS, Pod, pods_on(self._guard.node))

@@ -52,7 +52,7 @@ def _namesake_is_listed(pod: Pod, listing: Listing, owners: Owners) -> bool:
 
 
 def _went_to_another(slots: Slots, uid: str, owners: Owners) -> bool:
-    """A slot that the checkpoint lacks proves nothing: kubelet may have yet to write it."""
+    """Whether the checkpoint gives a slot to another pod. A slot it lacks may be unwritten yet."""
     return any(uid not in owners[slot] for slot in slots if slot in owners)
 
 
@@ -93,8 +93,11 @@ def _slots_asked(container: Container) -> int:
 
 
 def holders_of(listing: Listing, slots: Slots) -> list[str]:
-    """kubelet can give one slot to two pods. Our question to it in Allocate makes it count its
-    slots afresh if a pod has just ended, and it then forgets those that it is handing out."""
+    """The pods that kubelet lists with any of these slots.
+
+    There can be two: our question in Allocate makes kubelet count its slots afresh if a pod has
+    just ended, and it then forgets those that it is handing out.
+    """
     return [name for name, listed in listing.items() if slots & frozenset().union(*listed.values())]
 
 

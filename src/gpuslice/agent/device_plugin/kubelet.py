@@ -29,7 +29,7 @@ class Pinned:
 
 
 class Kubelet:
-    """Each call has its own connection, since kubelet may have restarted after the last."""
+    """A client of kubelet's sockets. Each call connects anew, since kubelet may have restarted."""
 
     def __init__(self, folder: Path) -> None:
         self.plugin_folder = folder / "device-plugins"
@@ -42,7 +42,7 @@ class Kubelet:
         Empty.FromString(await _call(self.registry, method, registration.SerializeToString()))
 
     async def wait_while_frozen(self) -> None:
-        """A call to an unknown method fails at once if kubelet runs, or is gone."""
+        """Waits until kubelet runs or is gone: a call to an unknown method then fails at once."""
         while True:
             try:
                 await _call(self.registry, "/v1beta1.Registration/Unknown", b"")
@@ -71,7 +71,7 @@ class Kubelet:
         return {pod: _pinned(containers) for pod, containers in (await self._containers()).items()}
 
     async def allocatable(self) -> Pinned:
-        """All that there is to give, whether or not it has been given."""
+        """All the CPUs and slots that kubelet has to give, whether or not they are given."""
         reply = await self._ask("GetAllocatableResources")
         return _pinned([messages.AllocatableResponse.FromString(reply)])
 
@@ -80,7 +80,7 @@ class Kubelet:
         return {f"{pod.namespace}/{pod.name}": list(pod.containers) for pod in pods}
 
     async def _ask(self, name: str) -> bytes:
-        """Retries until cancelled: the API is rate limited, and starts late after a restart."""
+        """Calls the pod-resources API until it answers: it is rate limited, and starts late."""
         method, request = f"/v1.PodResourcesLister/{name}", messages.ListRequest()
         pause = _FIRST_RETRY_SECONDS
         while True:

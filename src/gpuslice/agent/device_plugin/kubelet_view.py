@@ -26,7 +26,7 @@ class Given:
 
 class KubeletView:
     def __init__(self, kubelet: Kubelet, guard: Guard, policy: TopologyPolicy | None) -> None:
-        """With no `policy`, it is read from the running kubelet."""
+        """With no `policy`, the topology manager's policy is read from the running kubelet."""
         self._kubelet = kubelet
         self._guard = guard
         self._stated = policy
@@ -34,7 +34,7 @@ class KubeletView:
         self._inherited: set[str] | None = None
 
     def settings(self) -> Alignment | None:
-        """None if there is nothing to align. Raises OSError while kubelet is down."""
+        """How kubelet aligns, or None if it need not. Raises OSError while kubelet is down."""
         if all(card.numa is None for card in self._guard.cards):
             return None
         pid = kubelet_files.listener_pid(self._kubelet.registry)
@@ -43,7 +43,7 @@ class KubeletView:
         return None if self._read[1].policy is TopologyPolicy.NONE else self._read[1]
 
     async def given(self, settings: Alignment) -> Given | None:
-        """None if kubelet has restarted, and has yet to admit its pods again."""
+        """Free CPUs and held slots. None until a restarted kubelet has admitted its pods again."""
         # This first: what kubelet then lists includes the CPUs of every pod admitted by now.
         admitted = [pod for pod in self._guard.pods.values() if pod.admitted]
         pinned, allocatable = await self._kubelet.pinned_by_pod(), await self._kubelet.allocatable()
@@ -67,7 +67,8 @@ class KubeletView:
         return (await self._kubelet.allocatable()).slots == announced
 
     def _kept_cpus(self) -> list[set[int]]:
-        """kubelet frees an ended pod's when it admits the next, except just after its own start."""
+        """The CPUs that kubelet still keeps for each pod. It frees an ended pod's when it admits
+        the next, except just after its own start."""
         kept = kubelet_files.cpus_by_pod(self._kubelet.cpu_state)
         ended = set(filter(self._guard.has_ended, kept))
         if self._inherited is None:

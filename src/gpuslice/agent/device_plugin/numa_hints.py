@@ -75,7 +75,7 @@ class Steering:
         self.wake()
 
     def numa_of(self, given: Collection[str]) -> int | None:
-        """Where an aligning kubelet takes these slots to be."""
+        """The NUMA node on which an aligning kubelet takes these slots to be, if there is one."""
         numas = {self._announced.get(slot) for slot in given}
         return numas.pop() if len(numas) == 1 and self._guard.alignment else None
 

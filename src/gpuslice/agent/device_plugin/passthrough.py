@@ -32,7 +32,7 @@ _LOOK_SECONDS = 2.0
 
 
 def resource_names(database: Path | None, flags: Sequence[str]) -> dict[str, str]:
-    """By PCI device ID. The operator's names win over the database's."""
+    """The resource name of each PCI device ID. The operator's names win over the database's."""
     database = database or next(filter(Path.is_file, pci_names.USUAL_PLACES), None)
     known = pci_names.read_names(database) if database else {}
     if database and not known:
@@ -76,7 +76,7 @@ class Passthrough:
         raise AssertionError("the loop ends only by an exception")
 
     def see(self, found: Sequence[VfioDevice]) -> dict[str, list[Device]]:
-        """What to advertise, by resource."""
+        """Takes in the devices found, and returns what to advertise, by resource."""
         before = self._offered
         gone = "it is no longer there for passthrough"
         self._offered = {
@@ -92,7 +92,7 @@ class Passthrough:
         return {resource: sorted(devices) for resource, devices in offers.items()}
 
     async def allocate(self, resource: str, ids: frozenset[str]) -> Handover:
-        """From a fresh look, since a card may have gone to another driver since the last."""
+        """Hands the devices over after a fresh look, since one may have changed driver."""
         found = {device.id: device for device in await asyncio.to_thread(vfio.find_devices)}
         for each in sorted(ids):
             if each not in found or found[each].fault:

@@ -30,7 +30,7 @@ class Device(NamedTuple):
 
 
 class Plugin:
-    """Serves one resource."""
+    """The device plugin of one resource."""
 
     def __init__(
         self,
@@ -79,8 +79,8 @@ class Plugin:
                 await server.stop(None)
 
     async def _stay_registered(self) -> None:
-        """Returns when a restarting kubelet has deleted our socket, even in mid-call: kubelet
-        would wait for that socket before it answered, and meanwhile fail pods that are running."""
+        """Registers until a restarting kubelet deletes our socket, and then returns even in
+        mid-call: kubelet would wait for that socket before it answered, and fail running pods."""
         async with asyncio.TaskGroup() as tasks:
             attempt = tasks.create_task(self._register())
             while self._socket.exists():
@@ -148,7 +148,7 @@ class Plugin:
 
 
 def _as_message(device: Device) -> messages.Slot:
-    """kubelet takes a NUMA node of -1 for a real one, so an unknown node is left out."""
+    """The device for kubelet, which takes NUMA node -1 for a real one, so unknown is left out."""
     nodes = [] if device.numa is None else [messages.NumaNode(id=device.numa)]
     return messages.Slot(
         id=device.id,

@@ -14,19 +14,19 @@ Slots = dict[str, int | None]
 
 
 def as_they_are(cards: Sequence[Card], records: Iterable[Record]) -> Slots:
-    """A slot stays while a pod holds it, even if its card has gone: the pod may be on another."""
+    """Each card's slots on its own NUMA node, and those of lost cards that pods still hold."""
     held = (slot for record in records for ids in record.slots.values() for slot in sorted(ids))
     own = {f"{card.uuid}::{n}": card.numa for card in cards for n in range(card.max_tenants)}
     return own | {slot: None for slot in held if slot not in own}
 
 
 def without_topology(slots: Slots) -> Slots:
-    """It must be all of them: beside one that has a NUMA node, kubelet uses none that has not."""
+    """All slots with no NUMA node. If any had one, kubelet would use none of the others."""
     return dict.fromkeys(slots)
 
 
 def as_held(pods: Collection[Pinned], cpus_by_numa: Mapping[int, Set[int]]) -> Slots:
-    """A restarted kubelet fails a pod whose slots are not where its CPUs or its other slots are.
+    """Where held slots must be said to be, or a restarted kubelet would fail their pods.
 
     So they stay where it recorded them. If it recorded none, they go where the pod's CPUs are.
     """
@@ -44,7 +44,7 @@ def steered_to(numa: int, slots: Slots, held: Slots) -> Slots:
 
 
 def at_rest(slots: Slots, held: Slots) -> Slots:
-    """A pod whose CPUs span NUMA nodes keeps topology off while it lives."""
+    """The slots while no pod is steered. A pod whose CPUs span NUMA nodes keeps topology off."""
     if None in held.values():
         return without_topology(slots)
     return {slot: held.get(slot, numa) for slot, numa in slots.items()}

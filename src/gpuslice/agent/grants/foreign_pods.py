@@ -17,7 +17,7 @@ Devices = Mapping[str, Mapping[str, Mapping[str, frozenset[str]]]]
 
 
 class ForeignPods:
-    """The two dictionaries are replaced and never changed, since the survey's thread reads them."""
+    """The node's foreign pods. Its dictionaries are replaced, not changed: a thread reads them."""
 
     def __init__(self, node: str) -> None:
         self.by_uid: dict[str, ForeignPod] = {}
@@ -45,7 +45,7 @@ class ForeignPods:
         self.held_resources = held_resources
 
     def see_devices(self, devices: Devices) -> None:
-        """What was located stays so, since kubelet may be made to forget a pod's devices."""
+        """Locates pods' cards from kubelet's list, for good, since kubelet may forget them."""
         containers = [each for pod in devices.values() for each in pod.values()]
         held = {key for each in containers for key in each if key.startswith(FOREIGN_PREFIXES)}
         self.held_resources = tuple(sorted(held))
@@ -60,7 +60,7 @@ class ForeignPods:
 
 
 def _cards(containers: Mapping[str, Mapping[str, frozenset[str]]]) -> dict[str, tuple[str, ...]]:
-    """NVIDIA's plugin names a device by its UUID, and adds `::N` if it is time-sliced."""
+    """Each container's card UUIDs, from NVIDIA's device IDs, which end in `::N` if time-sliced."""
     found = {}
     for name, by_resource in containers.items():
         keys = (

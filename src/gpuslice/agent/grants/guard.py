@@ -121,7 +121,7 @@ class Guard:
         )
 
     def bookings(self) -> dict[str, Booking]:
-        """By UID: foreign pods, and our pods unless they are held."""
+        """The bookings by UID: of foreign pods, and of our pods unless they are held."""
         granted = (record for record in self.records.values() if not record.waiting)
         ours = {record.uid: record.booking(self.node) for record in granted}
         return self.foreign_pods.bookings(self.cards) | ours
@@ -144,7 +144,7 @@ class Guard:
         return self.records[pod.metadata.uid]
 
     def keep_near(self, pod: Pod, numa: int) -> None:
-        """kubelet takes the pod's CPUs from this NUMA node, so its cards go there if they may."""
+        """Moves the pod's cards, if they may move, to the NUMA node of its CPUs."""
         record = self.record_for(pod)
         if record.slots or pod.admitted:
             return  # kubelet has been told its cards
@@ -168,7 +168,7 @@ class Guard:
     def note_slots(
         self, uid: str, slots: dict[str, frozenset[str]], sharers: Collection[str] = ()
     ) -> None:
-        """kubelet has given these slots to this pod, so they are no other's but the `sharers`'."""
+        """Records the pod's slots, and takes them from every other record but the `sharers`'."""
         given = frozenset().union(*slots.values())
         for other in list(self.records.values()):
             kept = {name: ids for name, ids in other.slots.items() if not ids & given}
@@ -193,7 +193,7 @@ class Guard:
         return f"{reason} It is tied to card {indexes} and starts when there is room."
 
     def _see_foreign_off(self, uid: str) -> None:
-        """From here on it is like a pod of ours that has left: booked until its processes end."""
+        """Keeps a departed foreign pod's cards booked until its processes end, like our own."""
         booking = self.foreign_pods.remove(uid, self.cards)
         if booking and booking.grants and not (booking.cards_unknown or booking.instances_unknown):
             record = Record(uid=uid, pod=booking.owner, grants=booking.grants, recovered=True)
@@ -235,7 +235,7 @@ class Guard:
             self._save(replace(record, grants=grants, waiting=False))
 
     def _limits_of(self, record: Record) -> PodRequest:
-        """Its cards are chosen, so the annotations that steer the choice have no more to say."""
+        """The pod's request without the annotations that choose cards, as its cards are fixed."""
         try:
             return PodRequest(requests=container_requests(self.pods[record.uid]))
         except InvalidRequest as error:
@@ -273,7 +273,7 @@ def _request(pod: Pod) -> PodRequest:
 
 
 def _with_no_larger_cards(node: NodeState, pod: PodRequest, proposed: Grants) -> NodeState:
-    """A percentage or a whole card would grow on them, past what its quota was charged."""
+    """Leaves out cards larger than those proposed, where a percentage would outgrow its quota."""
     sizes = {state.card.uuid: state.card.total_mib or 0 for state in node.cards}
     known = proposed and all(grant.uuid in sizes for grant in proposed)
     if not known or all(request.memory_mib is not None for request in pod.requests):

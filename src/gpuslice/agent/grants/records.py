@@ -52,7 +52,7 @@ class LimiterFiles:
 
 @lru_cache(maxsize=1024)
 def _limiter_files(pods: Path, uid: str, container: str) -> LimiterFiles:
-    """The meter asks many times a second, and making a path takes longer than reading its file."""
+    """A container's paths, cached: making a path takes the meter longer than reading its file."""
     kinds = ("limits", "usage", "readings")
     return LimiterFiles(*(pods / uid / f"{container}.{kind}" for kind in kinds))
 
@@ -91,7 +91,7 @@ class RecordStore:
         shutil.rmtree(self.folder_of(uid), ignore_errors=True)
 
     def remove_others(self, uids: Container[str]) -> None:
-        """A wipe takes a pod's record and leaves its usage files, which are mounted."""
+        """Removes all other pods' folders, such as the mounted usage files that a wipe leaves."""
         for folder in self.folder.glob("*"):
             if folder.name not in uids:
                 self.remove(folder.name)

@@ -67,7 +67,7 @@ class Takeover:
             log.info("removed %s from the node, since no plugin offers it", ", ".join(unused))
 
     def _abandoned(self) -> set[str]:
-        """While kubelet still hopes for the plugin, only `allocatable` is 0."""
+        """Other systems' resources whose plugin kubelet has given up on: capacity is 0 too."""
         if (node := self._node()) is None:
             return set()
         return {

@@ -30,7 +30,7 @@ _FIRST_DRIVER_WITH_ALL_INSIDE = 570
 _LEAST_SECONDS = 0.02
 # While a limiter needs us to tell how much of a card's time it has had.
 _BUSY_SECONDS = 0.25
-# A limiter whose ring is not heard waits up to 1.5 s for a reading.
+# A limiter whose wake-up is not heard waits up to 1.5 s for a reading.
 _CALM_SECONDS = 1.0
 # A reading is good for 5 s, which leaves no time to put a slow round off.
 _QUICK_ROUND_SECONDS = 0.2
@@ -43,7 +43,7 @@ class Tenant(Struct, frozen=True):
     names: Mapping[str, str]  # by container ID, as far as the pod's status has told them
 
     def container(self, container_id: str | None, pid: int) -> str | None:
-        """The status lags behind a container's start."""
+        """The name of a process's container, found even while the pod's status lags its start."""
         if container_id and (name := self.names.get(container_id)):
             return name
         granted = self.record.containers()
@@ -83,7 +83,7 @@ class Meter:
         self._shown: list[str] = []  # the cards of the last round
 
     async def until_due(self, on_unchanged: Callable[[], None] = lambda: None) -> None:
-        """Soon, if a limiter is waiting. They cannot keep us busy over a quarter of the time."""
+        """Waits for the next round: briefly if a limiter asks, but we rest 3/4 of the time."""
         if self._wakeups is None:
             await asyncio.sleep(2)
             return
@@ -101,7 +101,7 @@ class Meter:
         cards: Sequence[Card],
         foreign_pods: Set[str] = frozenset(),
     ) -> Measurement:
-        """Not for the event loop, since NVML can hang."""
+        """Measures each container and tells its limiter. Not for the event loop: NVML can hang."""
         start = time.monotonic()
         granted = [
             (uid, name) for uid, each in tenants.items() for name in each.record.containers()
@@ -144,7 +144,7 @@ class Meter:
         return Measurement(usages, listed)
 
     def _has_news(self) -> bool:
-        """With no card to look at, a first tenant could go unnoticed."""
+        """Whether a card's figures have changed. With no card to look at, it assumes so."""
         return not self._shown or any(self._cards[uuid].has_changed() for uuid in self._shown)
 
     def _refresh(self, card: Card) -> bool:
@@ -217,7 +217,7 @@ class Meter:
 
 
 def _unlimited(pids: Set[int], usage_file: Path) -> tuple[str, ...]:
-    """A limited process takes its slot before it takes any memory."""
+    """Describes those of `pids` without the limiter, which takes a slot before any memory."""
     without_slot = sorted(pids - cuda_processes(usage_file)) if pids else []
     return tuple(
         processes.describe(pid) for pid in without_slot if not processes.has_limiter_slot(pid)
@@ -225,5 +225,5 @@ def _unlimited(pids: Set[int], usage_file: Path) -> tuple[str, ...]:
 
 
 def _limit_bytes(grant: Grant) -> int | None:
-    """A MIG instance holds its tenant by itself."""
+    """The limit to watch for a grant. A MIG instance has none, as it holds its tenant by itself."""
     return None if grant.memory_mib is None or grant.mig else grant.memory_mib * MIB

@@ -61,7 +61,7 @@ class Backstop:
     def __init__(
         self, api: Api, guard: Guard, grace_seconds: float, evict: Eviction, by_mark: bool = False
     ) -> None:
-        """`by_mark` leaves the eviction itself to the scheduler."""
+        """With `by_mark`, it only marks a pod, and the scheduler evicts it."""
         self._by_mark = by_mark
         self._api = api
         self._guard = guard
@@ -74,7 +74,7 @@ class Backstop:
         self._annotate_at: dict[str, float] = {}
 
     async def keep_measuring(self, meter: Meter, report: Callable[[list[Usage]], None]) -> NoReturn:
-        """Apart from `keep_acting`, so that limiters get their readings while the API is down."""
+        """Measures forever, apart from `keep_acting`, so readings go on while the API is down."""
         found: Measurement | None = None
         while True:
             try:
@@ -149,7 +149,7 @@ class Backstop:
     def _intrusions(
         self, over: list[Usage], listed: Mapping[str, Mapping[str | None, int]]
     ) -> dict[_Key, int]:
-        """By NVML's figures alone, and never by what a container says or counts."""
+        """The bytes that containers take of others' bookings, by NVML and never by their word."""
         suspects = [usage for usage in over if _beyond(usage, usage.listed_bytes) > SPARED_BYTES]
         if not suspects:
             return {}
@@ -171,7 +171,7 @@ class Backstop:
         return self._evict is Eviction.INTRUDERS and excess.taken_bytes > 0
 
     async def _warn(self, pod: Pod, breach: _Breach, event: Event) -> None:
-        """By the time of the last measurement, so that a hung NVML condemns nobody."""
+        """Posts the event if the last measurement makes it due, so a hung NVML condemns nobody."""
         if breach.seen_at >= breach.warn_at:
             log.warning("pod %s: %s", pod.full_name, event.message)
             posted = await post_on_pod(self._api, self._guard.node, pod, event)
@@ -239,7 +239,7 @@ def _without_limiter(usage: Usage) -> str:
 
 
 def _worst_sources(usages: list[Usage]) -> dict[str, dict[str, Source]]:
-    """By pod and container."""
+    """Each container's least exact usage source over its cards, by pod and container."""
     worst: dict[str, dict[str, Source]] = {}
     for source in Source:
         for usage in usages:

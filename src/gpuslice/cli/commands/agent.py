@@ -1,3 +1,5 @@
+"""`gpuslice agent`: its flags, turned into the agent's settings."""
+
 import socket
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,3 +1,5 @@
+"""`gpuslice audit`: what is booked on each card, whichever system placed the pods."""
+
 import gc
 from typing import Annotated
 

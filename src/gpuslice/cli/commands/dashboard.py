@@ -1,3 +1,5 @@
+"""`gpuslice dashboard`: the read-only web page."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`gpuslice doctor`: checks of the cluster or this machine."""
+
 import os
 from pathlib import Path
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""`gpuslice explain`: why a pod waits, or what it got."""
+
 import re
 from pathlib import Path
 from typing import Annotated
@@ -89,7 +91,7 @@ def explain(
 
 
 def _is_manifest(text: str) -> bool:
-    """By its form, so that a file or folder with a pod's name cannot stand in for the pod."""
+    """Whether POD names a manifest. By its form alone, so that no file can stand in for a pod."""
     return (
         text == "-"
         or text.startswith((".", "/"))

@@ -1,3 +1,5 @@
+"""`gpuslice plan`: where pods would go, changing nothing."""
+
 from pathlib import Path
 from typing import Annotated
 

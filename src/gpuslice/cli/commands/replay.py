@@ -1,3 +1,5 @@
+"""`gpuslice replay`: how well each policy packs a trace."""
+
 import enum
 from pathlib import Path
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""`gpuslice scheduler`: its flags, turned into the scheduler's settings."""
+
 from pathlib import Path
 from typing import Annotated
 

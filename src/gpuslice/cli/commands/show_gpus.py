@@ -1,3 +1,5 @@
+"""`gpuslice show-gpus`: the user's own cards, and what clouds offer."""
+
 from pathlib import Path
 from typing import Annotated
 

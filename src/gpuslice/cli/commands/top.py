@@ -1,3 +1,5 @@
+"""`gpuslice top`: each card and tenant, live or printed once."""
+
 import sys
 from typing import TYPE_CHECKING, Annotated
 

@@ -28,7 +28,7 @@ def card_report(card: CardAudit) -> AuditedCard:
 
 
 def as_text(audit: Audit, shown: Sequence[CardAudit]) -> str:
-    """The findings come last, where a long report leaves them on the screen."""
+    """The audit as text, with the findings last, where a long report leaves them on the screen."""
     oversold = [card for card in audit.cards if card.excess]
     findings = [
         f"Card {card.state.card.index} of {card.node} is oversold {card.excess}."

@@ -23,7 +23,7 @@ _TIME_UNITS = ((86400, "Days"), (3600, "Hours"), (60, "Minutes"), (1, "Seconds")
 
 
 def check_destination(path: Path, inputs: Sequence[Path]) -> None:
-    """Before the run, which may take minutes."""
+    """Refuses an SVG path that is unwritable or an input, before a run that may take minutes."""
     writable = os.access(path if path.exists() else path.parent, os.W_OK)
     if path.is_dir() or not (path.parent.is_dir() and writable):
         raise InputError(f"{path}: cannot be written; name a file in a folder that exists")
@@ -88,7 +88,7 @@ def _panel(
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round values that enclose both."""
+    """Round values for an axis that encloses `low` and `high`."""
     high = max(high, low + 0.01)
     power = 10 ** math.floor(math.log10((high - low) / 7))
     step = next(power * each for each in (1, 2, 5, 10) if power * each * 7 >= high - low)

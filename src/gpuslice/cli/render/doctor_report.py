@@ -12,7 +12,7 @@ _INDENT = " " * 9
 
 
 def as_text(report: Report) -> str:
-    """From the fine to the worst, which is then what stays on the screen."""
+    """The report as text, with the worst findings last, where they stay on the screen."""
     lines = [plain(f"Checked the {report.mode} {report.source}."), ""]
     for status in reversed(Status):
         for entry in (each for each in report.findings if each.status is status):
@@ -37,7 +37,7 @@ def _lines(entry: Entry, subjects: list[str]) -> list[str]:
 
 
 def _wrapped(start: str, text: str) -> list[str]:
-    """Paths and settings stay whole, so that they can be copied."""
+    """Wraps text, keeping paths and settings whole so that they can be copied."""
     return textwrap.wrap(
         plain(text),
         _WIDTH,

@@ -11,7 +11,7 @@ from gpuslice.views.overview.explanation import Explanation, Status
 
 
 def as_text(explanations: Sequence[Explanation], planned: bool) -> str:
-    """Pods in a row that have the same explanation share it."""
+    """The explanations as text. Pods in a row that have the same explanation share it."""
     width = text_width()
     runs = itertools.groupby(explanations, key=lambda each: replace(each, name=""))
     blocks = ("\n".join(_lines(list(alike), planned, width)) for _, alike in runs)

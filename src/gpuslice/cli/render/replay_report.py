@@ -11,7 +11,7 @@ from gpuslice.offline.replay import EARLY_LOAD, Result
 
 
 class PolicyReport(Struct):
-    """Means over the seeds, but for the lowest and the highest."""
+    """One policy's results: means over the seeds, but for the lowest and the highest."""
 
     policy: str
     allocated_percent: float

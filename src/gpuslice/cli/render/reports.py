@@ -99,7 +99,7 @@ def _instance_reports(state: CardState) -> list[InstanceReport]:
 
 
 def card_remarks(cards: Iterable[CardReport]) -> str:
-    """What the tables have no column for."""
+    """Lines on cordons, faults and MIG instances, which the tables have no column for."""
     lines = []
     for card in cards:
         remarks = ["is cordoned"] if card.cordoned else []
@@ -112,7 +112,7 @@ def card_remarks(cards: Iterable[CardReport]) -> str:
 
 
 def as_json(report: object) -> str:
-    """Always ASCII, so that no name can act on a terminal or fail in a locale."""
+    """A report as JSON, always ASCII, so that no name can act on a terminal or fail in a locale."""
     text = msgspec.json.format(msgspec.json.encode(report), indent=2)
     return text.decode() if text.isascii() else json.dumps(json.loads(text), indent=2)
 

@@ -33,7 +33,7 @@ def read_catalog(folder: Path | None, clouds: list[str], wish: Wish) -> Catalog:
 def show(
     wish: Wish, own: OwnCards, catalog: Catalog, everything: bool, all_regions: bool, output: Format
 ) -> bool:
-    """Whether anything matched."""
+    """Prints the cards and offerings that meet `wish`, and returns whether there were any."""
     named = [c for c in own.cards if wish.names(c.state.card.model, c.state.card.total_mib)]
     cards = [each for each in named if wish.is_met_by(each.state.card.total_mib)]
     found = offerings(catalog.machines, wish, all_regions)

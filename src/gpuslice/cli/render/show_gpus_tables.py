@@ -80,7 +80,7 @@ def offerings(rows: Sequence[Offering], width: int | None) -> str:
 def remarks(
     rows: Sequence[Offering], matching: int, ages: Mapping[str, float], width: int | None
 ) -> str:
-    """`ages` are those of the clouds' files, in seconds."""
+    """The notes under the table of offerings. `ages` are those of the clouds' files, in seconds."""
     lines = []
     if len(rows) < matching:
         lines.append(f"One machine for each GPU, of {matching}. Name a GPU or give --all for more.")
@@ -132,7 +132,7 @@ def _wrapped(text: str, width: int | None) -> str:
 
 
 def _free(cards: Sequence[OwnCard]) -> int | None:
-    """One card's excess takes nothing from another."""
+    """The cards' free MiB together. One oversold card's excess takes nothing from another."""
     sizes = [each.state.free_mib for each in cards]
     return None if None in sizes else sum(max(size or 0, 0) for size in sizes)
 
@@ -147,7 +147,7 @@ def _mib(size: int | None) -> str | None:
 
 
 def _gib(mib: int | None) -> str | None:
-    """Rounded down, as every capacity is."""
+    """A size in GiB, rounded down as every capacity is."""
     return None if mib is None else f"{mib * 10 // 1024 / 10:g} GiB"
 
 

@@ -38,7 +38,7 @@ class Page(NamedTuple):
 
 
 def text_width() -> int | None:
-    """None for a pipe, where nothing is cut or wrapped."""
+    """The terminal's width, or None for a pipe, where nothing is cut or wrapped."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
@@ -70,7 +70,7 @@ def page(overview: Overview, width: int | None) -> Page:
 
 
 def card_lines(cards: Sequence[CardView], width: int | None) -> list[Line]:
-    """The first two are the header."""
+    """The table of cards and their tenants. The first two lines are its header."""
     containers = {(tenant.owner, tenant.container) for card in cards for tenant in card.tenants}
     per_pod = Counter(owner for owner, _ in containers)
 
@@ -122,7 +122,7 @@ def _row(name: str, figures: Sequence[int | str | None], room: int) -> str:
 
 
 def _shortened(name: str, room: int) -> str:
-    """Replicas differ at the end of their names, so the middle goes."""
+    """Cuts a name to `room` in the middle, since replicas differ at the end of their names."""
     if len(name) <= room:
         return name
     tail = room // 3

@@ -26,7 +26,7 @@ def can_draw() -> bool:
 
 
 async def show(first: Overview, again: Callable[[], Awaitable[Overview]], seconds: float) -> None:
-    """Until q is pressed or a signal comes."""
+    """Draws the overview and keeps it fresh, until q is pressed or a signal comes."""
     logging.disable()  # a warning would be written across the picture
     screen = _Screen(curses.initscr(), first)
     try:

@@ -43,7 +43,7 @@ class _Unknown(Exception):
 
 
 class _UnknownInstance(_Unknown):
-    """It is on a card in MIG mode, so the node's other cards stay open."""
+    """The pod's MIG instance is not known. The node's cards outside MIG mode stay open."""
 
 
 def holdings(
@@ -112,7 +112,7 @@ class _Finder:
             self._groups = {group: named[name] for group, name in reserved if name in named}
 
     def claims_of(self, key: str, foreign: ForeignPod) -> Iterator[Claim]:
-        """With what the node knows of pods whose system keeps no record."""
+        """The pod's claims, with the cards that our agent located for pods of NVIDIA's plugin."""
         if foreign.system != "nvidia":
             yield from foreign.claims
             return
@@ -148,7 +148,7 @@ class _Finder:
         return grant_for(request, card), card
 
     def _any_instance(self, request: Request) -> Grant:
-        """Where our agent runs, it must be the very one, and the agent finds out which that is."""
+        """Guesses a fixed instance for the request, but not where our agent finds the real one."""
         if request.profile not in self._spare_instances:
             fixed = (replace(card, profiles=()) for card in self._node.cards)
             alike = [grant for card in fixed for grant in possible_grants(request, card)]

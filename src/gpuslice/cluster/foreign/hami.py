@@ -20,7 +20,7 @@ _DEVICE = re.compile(r"([^,\[]+)(?:\[[^,]*\])?,[^,]*,([0-9]{1,9}),([0-9]{1,9})(,
 
 
 class _Registered(Struct):
-    """The JSON form leaves out whatever is 0."""
+    """One card in HAMi's node annotation. The JSON form leaves out whatever is 0."""
 
     id: Annotated[str, Meta(min_length=1)]
     devmem: _Number = 0
@@ -74,7 +74,7 @@ def _card(entry: _Registered, index: int) -> Card:
 
 
 def allocated_cards(text: str) -> list[list[Allocated]]:
-    """A list for each container that the record has a place for."""
+    """Parses HAMi's pod annotation into a list of cards for each container in it."""
     return [
         # Some releases write `,,0,0` for a container without a card.
         [_allocated(entry) for entry in _parts(container) if entry != ",,0,0"]

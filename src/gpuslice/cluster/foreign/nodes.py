@@ -46,7 +46,7 @@ def our_cards(inventory: Inventory) -> NodeCards:
 
 
 def recorded_cards(node: KubeNode) -> NodeCards:
-    """For a node without our agent. A record that cannot be read gives way to the next."""
+    """The cards of a node without our agent, from the first other system's readable record."""
     doubt = None
     for read in (_hami, _tencent, _aliyun, _nvidia):
         try:
@@ -94,7 +94,7 @@ def _aliyun(node: KubeNode) -> NodeCards | None:
 
 
 def aliyun_unit(size: int) -> str:
-    """No record names it. No card has over 300 GiB, and nothing runs in 300 MiB."""
+    """Guesses the unit of an Aliyun size: no card has over 300 GiB, and nothing runs in 300 MiB."""
     return "MiB" if size > 300 else "GiB"
 
 
@@ -121,7 +121,7 @@ def _nvidia(node: KubeNode) -> NodeCards | None:
 
 
 def _with_instances(cards: tuple[Card, ...], counts: Mapping[str, int]) -> list[Card]:
-    """Nothing says which card has which, so they are dealt out. None are, unless all fit."""
+    """Deals MIG instances out to the cards, as no record says where they are. All fit, or none."""
     bare = [replace(card, mig=True) for card in cards]
     profiles = profiles_of(cards[0].model, cards[0].total_mib) if cards else ()
     dealt: list[list[str]] = [[] for _ in cards]
@@ -164,6 +164,6 @@ def _labelled(node_labels: Mapping[str, Quantity], key: str) -> int:
 
 
 def _labelled_mib(node: KubeNode) -> int:
-    """One old release wrote bytes."""
+    """One card's MiB by the node's memory label, which one old release wrote in bytes."""
     size = _labelled(node.metadata.labels, labels.MEMORY)
     return size // MIB if size >= MIB else size

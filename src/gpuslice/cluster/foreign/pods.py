@@ -49,7 +49,7 @@ class ForeignPod(Struct, frozen=True, kw_only=True):
 
 
 def foreign_pod(pod: Pod) -> ForeignPod | None:
-    """None for a pod that is ours, holds no card, or is not on a node."""
+    """The claims of a pod that another system placed. None if it is ours, unbound or cardless."""
     if not pod.spec.node_name or pod.finished or takes_slots(pod):
         return None
     resources = frozenset(key for key, value in foreign_limits(pod).items() if not is_zero(value))
@@ -77,13 +77,13 @@ def foreign_pod(pod: Pod) -> ForeignPod | None:
 
 
 def _reserves(pod: Pod, system: str) -> bool:
-    """KAI can be given another namespace for these pods, and their names stay the same."""
+    """Whether it is KAI's reservation pod: by name too, since their namespace can be changed."""
     named = pod.name.startswith("gpu-reservation-") and kai.GROUP_LABEL in pod.metadata.labels
     return system == "nvidia" and (named or kai.is_reservation(pod))
 
 
 def _by_limits_alone(pod: Pod, system: str) -> tuple[Claim, ...]:
-    """So that a garbled record still counts against a quota."""
+    """The pod's claims without its garbled record, so that it still counts against a quota."""
     try:
         return tuple(_READERS[system](replace(pod, metadata=Metadata())))
     except InputError:
@@ -91,8 +91,8 @@ def _by_limits_alone(pod: Pod, system: str) -> tuple[Claim, ...]:
 
 
 def _without_idle_init_containers(pod: Pod, system: str, claims: list[Claim]) -> Iterator[Claim]:
-    """Few records have a plain init container's card. That matters only while it may run, and
-    NVIDIA's plugin gives it the app containers' cards first."""
+    """Drops init containers' claims on unknown cards once the pod runs, or if they can borrow one:
+    NVIDIA's plugin gives an init container the app containers' cards first."""
     lent = sum(claim.request.role is Role.APP for claim in claims) if system == "nvidia" else 0
     seen: Counter[str] = Counter()
     for claim in claims:
@@ -116,7 +116,7 @@ def _system(pod: Pod, resources: frozenset[str]) -> str | None:
 
 
 def _each_card(request: Request, cards: list[str] | list[int]) -> Iterator[Claim]:
-    """A record that names fewer cards than were asked for leaves the others unknown."""
+    """A claim for each card asked for. Those beyond the recorded `cards` are on unknown ones."""
     one = replace(request, cards=1)
     yield from (Claim(one, card) for card in cards)
     yield from [Claim(one)] * (request.cards - len(cards))
@@ -142,7 +142,7 @@ _Asked = list[tuple[Container, Request | None]]
 
 
 def _hami_owners(pod: Pod, asked: _Asked, recorded: list[list[Allocated]]) -> _Asked:
-    """Releases differ in whether init containers, and those without a card, have a place."""
+    """Matches the record's entries to containers. Releases differ in which containers have one."""
     apps = asked[len(pod.spec.init_containers) :]
     for owners in (asked, apps, [each for each in apps if each[1]]):
         if len(owners) == len(recorded) and all(

@@ -24,7 +24,7 @@ def size_of(card: Card) -> int:
 
 
 class Needs(Struct, frozen=True):
-    """By kind of card."""
+    """What one request needs of a card. The arrays have an entry for each kind of card."""
 
     mib: Floats  # the least room that it must have; infinite where no card will do
     least: float

@@ -44,8 +44,8 @@ RANKINGS: dict[type, Ranking] = {
 def in_order(
     index: RoomIndex, found: Ints, buckets: Floats, costs: Sequence[Floats], done: Container[Group]
 ) -> Iterator[Candidate]:
-    """Every member of every bucket, but for groups that become `done`. The best comes twice: it is
-    nearly always taken, so the rest is sorted only on demand."""
+    """Yields each node of each bucket from the lowest cost up, but for groups that become `done`.
+    The best comes twice: it is nearly always taken, so the rest is sorted only on demand."""
 
     def members(column: int) -> Iterator[Candidate]:
         group, card = index.owners[found.item(column)]

@@ -36,7 +36,7 @@ UNLIMITED = 1e15
 
 
 def spare(free: int | None, taken: int = 0) -> float:
-    """A node's free CPU or host memory, as a number."""
+    """A node's free CPU or host memory less `taken`, or UNLIMITED if it has no limit."""
     return UNLIMITED if free is None else max(free - taken, 0)
 
 
@@ -83,7 +83,7 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Stock:
-    """All the room there is, at one moment."""
+    """A snapshot of all the room in the index, from which least-waste makes its tables."""
 
     nodes: Floats  # the fields of one bucket of each group
     members: Floats
@@ -133,7 +133,7 @@ class RoomIndex:
         return np.array([bucket for group in groups if group for bucket in group.buckets], np.intp)
 
     def nodes_with(self, uuids: Iterable[str]) -> set[str]:
-        """It may name some that no longer have such a card."""
+        """The nodes that have any of these cards, and perhaps some that no longer do."""
         if self._by_uuid is None:
             self._by_uuid = {}
             for entry in self.entries.values():
@@ -168,7 +168,7 @@ class RoomIndex:
         )
 
     def revalue(self, stock: Stock, useful: Floats, penalty: Floats, appraise: Appraise) -> None:
-        """Takes a value for each of the stock's groups, and asks `appraise` about later ones."""
+        """Sets the least-waste values of the stock's groups. `appraise` values later groups."""
         buckets, owners = stock.each_bucket
         rows = self.table.rows
         rows[buckets, USEFUL], rows[buckets, PENALTY] = useful[owners], penalty[owners]
@@ -286,7 +286,7 @@ def _flattened(lists: Sequence[list[int]]) -> tuple[Ints, Ints]:
 
 
 def mig_sort(state: CardState) -> Hashable:
-    """What lies where on a card in MIG mode."""
+    """A key that is equal for MIG cards with the same instances in the same places."""
     parts = (state.card.instances, state.held, state.awaited)
     return tuple(frozenset((e.profile, e.start, e.unusable) for e in part) for part in parts)
 

@@ -1,4 +1,4 @@
-"""The numbers of the index's buckets, laid out for the three things that are done with them.
+"""The index's buckets as numpy arrays, laid out for quick writing, filtering and reading.
 
 A bucket is written, and later read, in one piece, so its numbers lie together. Those that requests
 filter by are kept a second time, each in one small run.
@@ -64,7 +64,7 @@ class BucketTable:
             self._cpu[bucket] = -1
 
     def matching(self, ask: Ask) -> tuple[Ints, Floats]:
-        """The buckets, and a row for each of their fields."""
+        """The buckets that may serve `ask`, and their fields, with a row for each field."""
         cpu, memory, room = self._amounts[:, : self._end]
         found = cpu >= float(ask.cpu_milli)
         if ask.host_memory_mib:

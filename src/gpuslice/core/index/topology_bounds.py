@@ -26,7 +26,7 @@ _UNKNOWN: Topology = (2,)  # worse than any other
 
 @dataclass(frozen=True)
 class Bounds:
-    """The arrays have an entry for each bucket that is kept."""
+    """The best topology that each bucket could give. The arrays have an entry per kept bucket."""
 
     kept: Ints
     topologies: list[Topology]  # from the best
@@ -42,7 +42,7 @@ class BoundFinder:
         self._of_layout = lru_cache(1 << 12)(self._search_layout)
 
     def find(self, pod: PodRequest, fields: Floats) -> Bounds:
-        """Leaves out buckets that cannot serve it. `fields` has all that match its request."""
+        """The bounds of those matching buckets (`fields`) that could serve the pod's shape."""
         request, *others = pod.requests
         cases = fields[LAYOUT].astype(np.int64)
         found: list[tuple[Topology, int] | None]

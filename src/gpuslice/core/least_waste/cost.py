@@ -34,7 +34,7 @@ from gpuslice.core.placing.policies import BestFit
 
 
 class Learned:
-    """The policy for one pod. `ranking` scores many buckets, and the rest serves a search."""
+    """Least-waste for one pod. `ranking` scores many buckets, and the rest serves `Search`."""
 
     def __init__(self, tables: Tables, index: RoomIndex, pod: PodRequest) -> None:
         self._tables = tables

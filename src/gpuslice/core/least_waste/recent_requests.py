@@ -28,7 +28,7 @@ class _Wish(NamedTuple):
 
 @dataclass(frozen=True)
 class Demand:
-    """An entry for each distinct request. Those that no node could serve are left out."""
+    """The recent requests as arrays, an entry for each distinct one that some node could serve."""
 
     times: Floats
     cards: Floats
@@ -41,7 +41,7 @@ class Demand:
 
     @property
     def share(self) -> Floats:
-        """Of all the memory that was asked for."""
+        """Each request's part of all the memory that was asked for."""
         asked = self.times * self.mib
         return asked / asked.sum()  # type: ignore[no-any-return]
 
@@ -55,7 +55,7 @@ class Mix:
         return bool(self._recent)
 
     def add(self, pod: PodRequest) -> None:
-        """MIG has fixed sizes, and is placed by what it leaves possible whatever the mix."""
+        """Remembers a pod's requests, except for MIG, which is placed without regard to the mix."""
         accepted, parts = pod.filter, len(pod.requests)
         if accepted.names_cards:
             accepted = replace(accepted, uuids=(), exclude_uuids=())
@@ -83,7 +83,7 @@ class Mix:
     def demand(
         self, kinds: Sequence[Card], cards_of_kind: Floats, largest: tuple[int, int, int]
     ) -> Demand | None:
-        """`largest` is the most cards, CPU and host memory of any node; 0 is no limit."""
+        """The mix as arrays. `largest` is any node's most cards, CPU and memory; 0 is no limit."""
         if not (self._times and kinds):
             return None
         numbers = np.array([(*wish[:-1], times) for wish, times in self._times.items()], float)

@@ -27,7 +27,8 @@ _ROOMS = np.arange(STEPS + 1)
 
 
 def sizes_in_steps(demand: Demand, sizes: Floats) -> Ints:
-    """Rounded down like room, so that an exact fit is seen as one, unless there are too many."""
+    """Each request's size on each kind of card, in steps. It is rounded down like room, so that an
+    exact fit is seen as one, unless there are too many different sizes."""
     steps = np.clip(demand.need_mib * STEPS / sizes, _LEAST_STEPS, _NEVER).astype(np.intp)
     for on_kind in steps.T:
         # np.unique would import numpy.ma, in the middle of the first placement.
@@ -55,7 +56,8 @@ def fillable(demand: Demand, steps: Ints, sizes: Floats, cards: Floats, holes: F
 
 
 def _fillable_part(times: Floats, cards: float, holes: Floats, haste: float) -> Floats:
-    """A hole is offered requests one by one, and takes those that beat waiting for a better."""
+    """The part of a card that each size of hole will probably get filled. A hole is offered
+    requests one by one, and takes those that beat waiting for a better."""
     (sizes,) = times.nonzero()
     if not len(sizes):
         return np.zeros(STEPS + 1)
@@ -113,7 +115,7 @@ class Stranding:
 
 
 def stranding(demand: Demand, amounts: Floats, weight: float) -> Stranding:
-    """The average over requests, were the memory filled with copies of each."""
+    """The `Stranding` by one resource: the mean over requests, were memory filled with each."""
     ratios, share = amounts / demand.mib, demand.share
     if not (mean := float(ratios @ share)):
         return Stranding(0, np.zeros(RATIO_STEPS + 1))

@@ -76,7 +76,7 @@ class Tables:
     def appraise(
         self, layout: int, cpu: float, memory: float, wholes: int, holes: Sequence[int]
     ) -> tuple[float, float]:
-        """One node's useful room and its penalty, at a fraction of numpy's cost for one."""
+        """One node's useful room and its penalty, in plain Python, which beats numpy for one."""
         if layout >= self.layouts:
             return 0, 0  # a new layout has the tables made again before they are used
         useful = sum(map(self.useful_list.__getitem__, holes))
@@ -102,7 +102,7 @@ class Learner:
         self._mix.add(pod)
 
     def tables(self) -> Tables | None:
-        """None until a pod has asked for a card that exists. The index must be up to date."""
+        """The tables, remade if due, or None with no usable request. Needs a current index."""
         buckets = self._index
         events = self._learned + self._turnover.departures
         if self._mix and (events >= self._due or self._builds != len(buckets.layouts)):
@@ -113,11 +113,11 @@ class Learner:
         return self._tables
 
     def _stretch(self) -> float:
-        """Where pods leave as others come, the cluster changes more slowly."""
+        """How much longer tables last: where pods leave as others come, little changes."""
         return 1 + 3 * self._leaving
 
     def _weights(self) -> Weights:
-        """What was booked before the first call, such as a restart's list, does not count."""
+        """Blends STAYING and LEAVING by the turnover since the first call, not a restart's list."""
         counts = (self._turnover.arrivals, self._turnover.departures)
         before, self._counted = self._counted or counts, counts
         fading = _FADING ** self._stretch()
@@ -128,7 +128,7 @@ class Learner:
         return Weights(*(stay + leaving * (leave - stay) for stay, leave in pairs))
 
     def _make_tables(self) -> int:
-        """Returns the number of cards."""
+        """Makes the tables again, revalues the index by them, and returns the number of cards."""
         buckets, weights = self._index, self._weights()
         stock = buckets.stock()
         demand = self._mix.demand(buckets.kinds.cards, stock.cards_of_kind, stock.largest)

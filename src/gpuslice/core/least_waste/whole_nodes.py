@@ -33,7 +33,7 @@ class _Covers:
 
 @dataclass(frozen=True)
 class WholeNodes:
-    """A price in MiB for each such pod, which a node is worth for as long as it could take one."""
+    """What a node is worth, in MiB, for the pods of several whole cards that it could take."""
 
     cpu: _Covers
     host_memory: _Covers
@@ -58,10 +58,11 @@ def reserves(
     useful_mib: float,
     weights: tuple[float, float],
 ) -> WholeNodes | None:
-    """`nodes` has the fields of a bucket of each group, and `has_kind` a row for each layout.
+    """Prices the recent requests for several whole cards, or gives None if there are none.
 
-    The `weights` are of a pod's share of the demand, and of the part of the nodes that could take
-    it which its like would need before the cluster is full.
+    `nodes` has the fields of a bucket of each group, and `has_kind` a row for each layout. The
+    `weights` are of a pod's share of the demand, and of the part of the nodes that could take it
+    which its like would need before the cluster is full.
     """
     (large,) = (demand.whole & (demand.cards > 1)).nonzero()
     if not len(large):

@@ -50,14 +50,14 @@ class CardState(Struct, frozen=True):
 
     @property
     def booked_mib(self) -> int | None:
-        """None where tenants have all or part of a card of unknown size."""
+        """The memory booked, or None where tenants have all or part of a card of unknown size."""
         booked = self.booked
         unsized = booked.whole or (booked.tenants and not booked.memory_mib)
         return None if unsized and self.card.total_mib is None else booked.memory_mib
 
     @property
     def free_mib(self) -> int | None:
-        """Negative on an oversold card."""
+        """Bookable less booked memory: negative if oversold, and None if the size is unknown."""
         bookable = self.card.bookable_mib
         return None if bookable is None else bookable - self.booked.memory_mib
 
@@ -71,7 +71,7 @@ class CardState(Struct, frozen=True):
 
     @property
     def blocked_slices(self) -> int:
-        """Where no instance can be made: those, and the slices of instances that exist."""
+        """The slices where no instance can be made: taken ones, and those of existing instances."""
         return self.taken_slices | slices_of(self.card.instances)
 
     @property
@@ -83,7 +83,7 @@ class CardState(Struct, frozen=True):
 
     @property
     def room_mib(self) -> int:
-        """What a newcomer could have."""
+        """The memory that a newcomer could have: what is free, less what held pods wait for."""
         return (self.free_mib or 0) - self.queued.memory_mib
 
 
@@ -100,7 +100,7 @@ class NodeState(Struct, frozen=True):
         return NodeState(self.name, tuple(CardState(state.card) for state in self.cards))
 
     def idle(self) -> "NodeState":
-        """The same cards without anything else that may pass, to tell "not now" from "never"."""
+        """The node with no booking, stranger, fault or cordon, to tell "not now" from "never"."""
         cards = (
             replace(
                 state.card,
@@ -152,7 +152,7 @@ class Ledger:
             self._touch(name)
 
     def follow(self) -> dict[str, None]:
-        """The names of all nodes, in order. Each change adds its node, and the caller clears it."""
+        """A feed of changed nodes' names, at first all. The caller clears it as it reads."""
         changed = dict.fromkeys(self._nodes)
         self._followers.append(changed)
         return changed
@@ -164,11 +164,11 @@ class Ledger:
         return self._bookings.get(key)
 
     def bookings_on(self, node: str) -> dict[str, Booking]:
-        """It looks at every booking."""
+        """The bookings on one node, by key. It scans the whole ledger."""
         return {key: each for key, each in self._bookings.items() if each.node == node}
 
     def book(self, key: str, booking: Booking) -> None:
-        """Replaces what `key` held, so a repeated event counts once."""
+        """Records a booking in the place of what `key` held, so a repeated event counts once."""
         self.release(key)
         self._bookings[key] = booking
         self._count(key, booking, 1)
@@ -190,7 +190,7 @@ class Ledger:
         return [self.state(name) for name in self._nodes]
 
     def charges(self, namespace: str) -> Mapping[frozenset[str], Charge]:
-        """Added up for each set of traits."""
+        """What the namespace's bookings count against quotas, added up for each set of traits."""
         return self._charges.get(namespace, {})
 
     def _touch(self, name: str) -> None:
@@ -265,7 +265,7 @@ def _with_instances(state: CardState, bookings: Collection[Booking]) -> CardStat
 def _less_booked_cpus(
     alignment: Alignment, cards: Iterable[Card], bookings: Mapping[str, Booking]
 ) -> Alignment:
-    """Until kubelet has given a pod its CPUs, they count on each NUMA node where they may come."""
+    """Subtracts the CPUs that kubelet has yet to give, on each NUMA node where they may come."""
     numa_of = {card.uuid: card.numa for card in cards}
     free = dict(alignment.free_cpus)
     for key, booking in bookings.items():

@@ -6,7 +6,7 @@ _REMEMBERED = 512
 
 
 class Turnover:
-    """A booking that is released and soon made again, as a nomination is, has only moved."""
+    """Counts arrivals and departures. A booking released and soon made again has only moved."""
 
     def __init__(self) -> None:
         self.arrivals = self.departures = 0

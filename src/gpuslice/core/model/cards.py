@@ -51,7 +51,7 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def usable_mib(self) -> int | None:
-        """What percentages are taken of."""
+        """The total less the driver's reserve and headroom. Percentages are taken of this."""
         if self.total_mib is None:
             return None
         usable = self.total_mib - self.reserved_mib - self.headroom_mib
@@ -74,7 +74,7 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class TopologyPolicy(enum.StrEnum):
-    """kubelet's names."""
+    """The policies of kubelet's topology manager, by kubelet's names."""
 
     NONE = "none"
     BEST_EFFORT = "best-effort"

@@ -87,14 +87,14 @@ def instance_grant(request: Request, card: Card, instance: Instance) -> Grant:
 
 
 def possible_grants(request: Request, card: Card, own: Sequence[Instance] = ()) -> list[Grant]:
-    """`own` are the instances that its pod has on this card anyway."""
+    """Each grant that could serve `request` on `card`, where its pod has the instances `own`."""
     if request.mig:
         return [instance_grant(request, card, each) for each in instances_for(request, card, own)]
     return [grant_for(request, card)]
 
 
 def instances_of(grants: Iterable[Grant]) -> list[Instance]:
-    """Of one pod's grants on one card. An init container may borrow another container's."""
+    """The distinct instances in a pod's grants on one card. An init container may borrow one."""
     return list(dict.fromkeys(grant.mig for grant in grants if grant.mig is not None))
 
 
@@ -148,7 +148,7 @@ class Share(Struct, frozen=True):
 
 
 def shares(grants: Sequence[Grant]) -> dict[str, Share]:
-    """Of one pod's grants on one card. An init container has only what it needs beyond the rest."""
+    """Divides a pod's booking on one card by container. Init containers get only what they add."""
     total = peak(grants)
     memory, compute = total.memory_mib, total.compute
     grouped: dict[str, list[Grant]] = {}
@@ -186,7 +186,7 @@ def peaks(grants: Sequence[Grant]) -> dict[str, Load]:
 
 
 def charge(grants: Grants) -> Charge:
-    """A pod's peak on each card. A card that it has to itself counts for all its compute."""
+    """What a pod counts against quotas: its peak on each card, and all a whole card's compute."""
     loads = peaks(grants).values()
     return Charge(
         sum(load.memory_mib for load in loads),

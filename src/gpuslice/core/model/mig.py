@@ -27,7 +27,7 @@ class Instance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def slices(self) -> int:
-        """A bit for each."""
+        """The memory slices that it covers, as a bit mask."""
         return ((1 << self.size) - 1) << self.start
 
     @property
@@ -51,7 +51,7 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     @property
     def is_plain(self) -> bool:
-        """Others, such as 1g.5gb+me, take engines that the card has few of."""
+        """Whether it has no suffix. Those like 1g.5gb+me take engines that the card has few of."""
         return self.name.endswith("gb")
 
     def at(self, start: int) -> Instance:
@@ -65,7 +65,7 @@ class Profile(Struct, frozen=True, kw_only=True):
 
 
 def named_mib(profile: str) -> int:
-    """What a profile's name says, which is a little more than it has."""
+    """The MiB that a profile's name states, which is a little more than it has."""
     match = re.search(r"([0-9]{1,4})gb", profile)
     return 1024 * int(match[1]) if match else 0
 

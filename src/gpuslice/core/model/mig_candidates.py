@@ -10,7 +10,7 @@ _EIGHTHS = 8
 
 
 def instances_for(request: Request, card: Card, own: Sequence[Instance] = ()) -> list[Instance]:
-    """Those that exist, and every place for the smallest profile that is enough.
+    """The card's instances that serve `request`, and each place for the smallest profile that does.
 
     A larger one is made only for another container of the pod, and then is among `own`.
     """
@@ -27,7 +27,7 @@ def instances_for(request: Request, card: Card, own: Sequence[Instance] = ()) ->
 
 
 def same_profile(first: str, second: str) -> bool:
-    """A resource's name cannot hold the + of 1g.5gb+me, and has a dot there."""
+    """Whether two names mean one profile. A resource's name has a dot for the + of 1g.5gb+me."""
     return first.replace("+", ".") == second.replace("+", ".")
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Metered(enum.Enum):
-    """The value is the unit, as it follows a number."""
+    """What a quota limits. The value is the unit, as it follows a number."""
 
     MEMORY = " MiB"
     COMPUTE = "% compute"

@@ -31,7 +31,7 @@ class Numa(enum.Enum):
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """One container's wish. Memory and compute are for each of its cards."""
+    """What one container asks for. Memory and compute are for each of its cards."""
 
     container: str
     role: Role = Role.APP
@@ -118,14 +118,14 @@ def model_words(text: str) -> list[str]:
 
 
 def _has_part(model: str, parts: tuple[str, ...]) -> bool:
-    """The maker is put first, since people write `NVIDIA-Tesla T4`."""
+    """Whether the model has any of `parts`, with the maker put first, as in `NVIDIA-Tesla T4`."""
     name = f"nvidia-{model}".lower()
     return any(part.lower() in name for part in parts)
 
 
 @lru_cache(maxsize=4096)
 def _names_model(name: str, model: str) -> bool:
-    """Whole words only, so that A10 is not A100, while `A100 80GB` is an A100-SXM4-80GB."""
+    """Whether `model` has each word of `name`: A10 is not A100, `A100 80GB` is A100-SXM4-80GB."""
     return set(model_words(name)) <= set(model_words(model))
 
 

@@ -49,7 +49,7 @@ def parse_quantity(quantity: Quantity) -> Fraction:
 
 
 def is_zero(quantity: Quantity) -> bool:
-    """As the API server spells it. Unlike parsing, this cannot fail."""
+    """Whether a quantity is 0, as the API server spells it. Unlike parsing, this cannot fail."""
     return str(quantity) == "0"
 
 

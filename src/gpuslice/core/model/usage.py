@@ -17,7 +17,7 @@ _COMPUTE_SECONDS = 10  # a capped tenant runs in bursts, so one sample says litt
 
 
 class TenantUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One container on one card."""
+    """What one container uses of one card."""
 
     uid: str
     container: str
@@ -99,7 +99,7 @@ class _Track:
         return min(100, round(fmean(each for _, each in self.computes)))
 
     def _count_refusals(self, refusals: int | None) -> int | None:
-        """The limiter's own count starts again when its file is lost."""
+        """Adds up refused allocations, since the limiter's count restarts if its file is lost."""
         if refusals is None:
             return None
         if self.last_refusals is None:
@@ -123,7 +123,7 @@ class History:
     def see(
         self, samples: Iterable[Sample], alive: Container[str], now: float
     ) -> dict[str, list[TenantUsage]]:
-        """By card. A tenant that is `alive` keeps its peaks through a failed measurement."""
+        """Each card's tenants after these samples. Those `alive` keep their peaks if unmeasured."""
         self._tracks = {key: track for key, track in self._tracks.items() if key[0] in alive}
         found: dict[str, list[TenantUsage]] = {}
         unmeasured = set(self._tracks)

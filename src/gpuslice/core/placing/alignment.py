@@ -11,7 +11,7 @@ from gpuslice.core.model.requests import CpuWish, Numa, PodRequest, Role, peak_c
 
 
 def pinning(node: NodeState, pod: PodRequest) -> Alignment | None:
-    """The node's, if its kubelet would pin any of the pod's CPUs by NUMA node."""
+    """The node's alignment, if its kubelet would pin any of the pod's CPUs by NUMA node."""
     return node.alignment if pod.cpu_wishes and node.alignment and node.alignment.cpus else None
 
 
@@ -22,7 +22,7 @@ def must_align(alignment: Alignment, pod: PodRequest) -> bool:
 
 
 def within_numa(node: NodeState, numa: int) -> NodeState:
-    """A card with no NUMA node is as near to one as to another."""
+    """The node with only the cards of that NUMA node, and those that have none."""
     return replace(node, cards=tuple(s for s in node.cards if s.card.numa in (numa, None)))
 
 

@@ -37,7 +37,7 @@ _by_rank = itemgetter(0)
 
 
 class Search:
-    """Depth first, in the policy's order, so the first answer is the greedy one if it works."""
+    """Searches one node for a pod's grants, depth first, with the policy's greedy choice first."""
 
     def __init__(self, node: NodeState, pod: PodRequest, policy: Policy) -> None:
         self._node = node
@@ -65,14 +65,14 @@ class Search:
         return None
 
     def _allowed(self, grants: list[Grant]) -> bool:
-        """Part of the search, since what a percentage or a whole card costs depends on the card."""
+        """Whether the quotas admit these grants, whose cost can depend on the cards chosen."""
         if not self._pod.allowances:
             return True
         cost = charge(tuple(self._in_start_order(grants)))
         return all(allowance.admits(cost) for allowance in self._pod.allowances)
 
     def _fit_together(self, grants: list[Grant]) -> bool:
-        """For instances, of which one container may have several on a card."""
+        """Whether the grants fit all at once, as one container may have several MIG instances."""
         return not any(
             misfit(state, on_card, self._pod.filter)
             for state in self._node.cards
@@ -109,7 +109,7 @@ class Search:
             yield from combinations([grant for _, grant in group], request.cards)
 
     def _one_by_one(self, request: Request, chosen: list[Grant], group: list[_Candidate]) -> Grants:
-        """The best place for an instance depends on where the last one on its card went."""
+        """Picks MIG instances greedily, since each one's best place depends on the last one's."""
         ranked = {at: self._ranked_on(at, request, chosen) for at in sorted(dict(group))}
         taken: list[Grant] = []
         for _ in range(request.cards):
@@ -150,7 +150,7 @@ class Search:
         return [((-reused, self._policy.card_cost(state, grant)), at, grant)]
 
     def _ranked_instances(self, at: int, request: Request, siblings: list[Grant]) -> list[_Ranked]:
-        """First one that the pod has anyway, then the smallest, then the one that blocks least."""
+        """Ranks a card's instances: the pod's own, then the smallest, then the least blocking."""
         state, own = self._node.cards[at], instances_of(siblings)
         card, taken = state.card, state.taken_slices | slices_of(own)
         blocked = taken | state.blocked_slices

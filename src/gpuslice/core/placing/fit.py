@@ -32,7 +32,7 @@ class Misfit(enum.Enum):
 
 
 def misfit(state: CardState, grants: Sequence[Grant], accepted: CardFilter) -> Misfit | None:
-    """Why one pod's `grants` on this card, in start order, cannot be added to it.
+    """Why one pod's `grants` on this card, in start order, cannot be added to it, or None.
 
     There are none if the card has no MIG instance that would serve the pod.
     """
@@ -119,7 +119,7 @@ def _lacks(free: int | None, wanted: int) -> bool:
 
 
 def node_is_open(node: NodeState, pod: PodRequest) -> bool:
-    """Whether anything other than its cards keeps `pod` off `node`."""
+    """Whether the node, apart from its cards, can take the pod."""
     if pod.requests and node.unknown_owners:
         return False
     return not (lacks_cpu(node, pod) or lacks_host_memory(node, pod))

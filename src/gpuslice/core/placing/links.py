@@ -27,7 +27,7 @@ Matrix = tuple[tuple[int, ...], ...]
 
 
 def strength(link: str) -> int:
-    """A rank more than a speed: one NVLink beats any way over PCIe, and more are better."""
+    """Ranks a link between two cards: one NVLink beats any way over PCIe, and more are better."""
     if not LINK.fullmatch(link) or link in (SELF, UNKNOWN):
         return 0
     if link.startswith("NV"):
@@ -40,7 +40,7 @@ def connection(cards: Sequence[Card]) -> int:
 
 
 def closeness(cards: Sequence[Card], by_numa: bool) -> Matrix | None:
-    """For each pair, by position. A common NUMA node breaks ties. None if all pairs are alike."""
+    """A score for each pair of cards, or None if all are alike. A common NUMA node breaks ties."""
     return _closeness(tuple(map(_facts, cards)), by_numa)
 
 
@@ -53,7 +53,7 @@ def _facts(card: Card) -> _Facts:
 
 @lru_cache(maxsize=4096)
 def _between(first: _Facts, second: _Facts) -> int:
-    """The worse, if the two disagree."""
+    """The strength of the link between two cards: the worse, if their rows disagree."""
     rows = ((first[2].split(), second[0]), (second[2].split(), first[0]))
     return min(strength(row[index]) if index < len(row) else 0 for row, index in rows)
 
@@ -100,7 +100,7 @@ def _masks(bits: int, size: int) -> "NDArray[np.intp]":
 
 
 def _score_of_every_mask(matrix: Matrix, by_bit: Sequence[int]) -> "NDArray[np.int32]":
-    """Each card doubles the table: the sets without it, and then the same sets with it."""
+    """Scores every set of cards. Each card doubles the table: the sets without it, then with it."""
     import numpy as np
 
     pairs = np.array(matrix, np.int32)[np.ix_(by_bit, by_bit)]

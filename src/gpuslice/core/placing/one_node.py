@@ -37,7 +37,7 @@ class Placement(Struct, frozen=True):
 
 
 def has_shape(pod: PodRequest) -> bool:
-    """Whether it matters how its cards are connected or cut."""
+    """Whether it matters how the pod's cards are connected, or cut into MIG instances."""
     return any(request.cards > 1 or request.mig for request in pod.requests)
 
 

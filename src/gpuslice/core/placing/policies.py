@@ -11,7 +11,7 @@ from gpuslice.core.model.mig import prospects, slices_of
 
 
 class Policy(Protocol):
-    """Lower costs win, and ties go to the earlier card or node."""
+    """Prices a card and a node for a pod. Lower costs win, and ties go to the earlier one."""
 
     def card_cost(self, state: CardState, grant: Grant) -> int: ...
 
@@ -77,11 +77,11 @@ class FirstFit:
 
 
 class LeastWaste(BestFit):
-    """Best fit, until a `Placer` puts what it has learned in its place: see learning.py."""
+    """Best fit, until a `Placer` puts what it has learned in its place: see core/least_waste."""
 
 
 class LeastCharge:
-    """Costs a quota least. It serves to explain a refusal."""
+    """Takes the place that costs a quota least. It serves to explain a refusal."""
 
     def card_cost(self, state: CardState, grant: Grant) -> int:
         return 1 << 62 if grant.memory_mib is None else grant.memory_mib

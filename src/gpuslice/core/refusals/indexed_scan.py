@@ -92,7 +92,7 @@ class IndexedScan:
         return not (node is None or at is None) and len(node.cards) == len(self.states[at].cards)
 
     def _row(self, state: CardState) -> tuple[int, ...]:
-        """Its sort is all that `misfit` looks at, but for amounts of memory and compute."""
+        """A card as numbers. The first, its sort, is all that `misfit` sees but for amounts."""
         card, taken, kind = state.card, state.taken, self.kinds.number(state.card)
         sort: tuple[Hashable, ...] = (
             *(kind, card.fault is None, card.cordoned, card.unmanaged_mib > card.tolerated_mib),

@@ -12,7 +12,7 @@ Miss = tuple[NodeState, CardState, Misfit]
 
 
 def at_once(state: CardState, grants: Sequence[Grant]) -> int:
-    """How many of these, which each fit alone, the card could give together."""
+    """How many of these grants, which each fit alone, the card could give together."""
     to_make = [grant.mig.profile for grant in grants if grant.mig and grant.mig.to_be_made]
     most = [profile.most for profile in state.card.profiles if profile.name in to_make]
     return len(grants) - len(to_make) + min([len(to_make), *most])

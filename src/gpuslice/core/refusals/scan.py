@@ -41,7 +41,7 @@ class Cards(Struct, frozen=True):
 
 
 class Survey(Protocol):
-    """For one pod."""
+    """What a refusal asks about the nodes, for one pod. `Scan` and `IndexedScan` answer it."""
 
     def closed(self) -> Closed: ...
 
@@ -57,7 +57,7 @@ class Survey(Protocol):
 
 
 def verdict(request: Request, state: CardState, accepted: CardFilter) -> Misfit | int:
-    """Why the card cannot serve it, or else how many of its cards or instances it could give."""
+    """Why the card cannot serve the request, or else how many cards or instances it could give."""
     grants = possible_grants(request, state.card)
     whys = [misfit(state, [grant], accepted) for grant in grants] or [misfit(state, [], accepted)]
     if whys[0] is not None and None not in whys:

@@ -30,7 +30,7 @@ def explain(
     nodes: Sequence[NodeState],
     skipped: Mapping[str, int] | None = None,
 ) -> str:
-    """`skipped` counts the nodes that the caller ruled out, by a phrase such as "cordoned"."""
+    """Why the pod fits none of `nodes`. `skipped` counts others, by a phrase such as "cordoned"."""
     return in_words(subject, pod, diagnose(pod, Scan(pod, nodes)), skipped)
 
 
@@ -100,7 +100,7 @@ def about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str]:
 
 
 def _about_quota(pod: PodRequest, survey: Survey) -> list[str]:
-    """Nothing, unless the pod would have a place without its quotas."""
+    """Sentences on the quota in the way, if the pod would have a place without its quotas."""
     if not (pod.allowances and (found := survey.place(replace(pod, allowances=()), LeastCharge()))):
         return []
     cost = charge(found.grants)
@@ -116,7 +116,7 @@ def _about_quota(pod: PodRequest, survey: Survey) -> list[str]:
 
 
 def _about_cpus(pod: PodRequest, survey: Survey) -> list[str]:
-    """Nothing, unless the pod would have a place without CPUs of its own."""
+    """Sentences on exclusive CPUs, if the pod would have a place without CPUs of its own."""
     if not pod.cpu_wishes:
         return []
     unpinned = replace(pod, cpu_wishes=())

@@ -24,7 +24,7 @@ _REMEMBERED_MICROSECONDS = 10_000_000
 
 
 def driver_major() -> int:
-    """0 if it is not known."""
+    """The driver's major version, or 0 if it is not known."""
     try:
         return int(pynvml.nvmlSystemGetDriverVersion().partition(".")[0])
     except (pynvml.NVMLError, ValueError):
@@ -60,7 +60,7 @@ class CardActivity:
         self._sample(handle)
 
     def has_changed(self) -> bool:
-        """Looks with a copy, so that the next `refresh` still gets the new samples."""
+        """Whether the figures have changed. It asks on a copy, so `refresh` keeps its samples."""
         later = copy(self)
         try:
             later.refresh()
@@ -78,11 +78,11 @@ class CardActivity:
         return round(sum(percent for pid, percent in self._percent.items() if pid not in pids))
 
     def rivals_of(self, pids: Set[int]) -> int:
-        """How many other processes have had some of it in the last ten seconds."""
+        """How many other processes have had some of the card's time in the last ten seconds."""
         return len({pid for _, pid, _ in self._recent} - pids)
 
     def percent_of(self, pids: Set[int]) -> float | None:
-        """None where the driver does not say who has had the card's time."""
+        """The percent of the card's time that `pids` had, or None if the driver does not say."""
         if not self._has_samples:
             return None
         if not self._percent and self._card_percent and pids:

@@ -18,7 +18,7 @@ def root() -> Path | None:
 
 
 def enable_controllers(top: Path, cgroup: Path) -> None:
-    """Each cgroup has only those that its parent hands on."""
+    """Enables the driver's controllers from `top` down, since each parent must hand them on."""
     offered = (top / "cgroup.controllers").read_text().split()
     for parent in accumulate(cgroup.relative_to(top).parts[:-1], truediv, initial=top):
         control = parent / "cgroup.subtree_control"
@@ -28,7 +28,7 @@ def enable_controllers(top: Path, cgroup: Path) -> None:
 
 
 def set_limit(uuid: str, cgroup: Path, limit_bytes: int | None) -> None:
-    """None resets it. Call inside an NVML session."""
+    """Sets a cgroup's limit on a card, or resets it for None. Call inside an NVML session."""
     if not hasattr(pynvml, "nvmlDeviceSetMemoryLimits_v1"):
         raise InputError("the installed nvidia-ml-py is too old to set it")
     limits = pynvml.c_nvmlSetMemoryLimits_v1_t()

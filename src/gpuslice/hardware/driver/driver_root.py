@@ -19,7 +19,7 @@ _MOST_LINKS = 8
 
 
 def load_nvml() -> None:
-    """nvidia-ml-py then finds it by its name."""
+    """Loads NVML from the driver root, if one is set. nvidia-ml-py then finds it by its name."""
     if root := os.environ.get(ROOT_VARIABLE):
         _load(Path(root))
 

@@ -80,7 +80,7 @@ def read_cards() -> list[Reading]:
 
 
 def survey() -> Survey:
-    """Call inside a `session`."""
+    """Reads every card, and notes those that fail. Call inside a `session`."""
     try:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:

@@ -19,7 +19,7 @@ _ABSENT = (
 
 
 def optional(call: Callable[..., T], *arguments: Any) -> T | None:
-    """None where the card has no such fact. Other errors put the whole card in doubt."""
+    """Calls NVML, giving None if the card has no such fact. Other errors put the card in doubt."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
@@ -29,7 +29,7 @@ def optional(call: Callable[..., T], *arguments: Any) -> T | None:
 
 
 def listed(call: Callable[..., T], *arguments: Any) -> T | None:
-    """For a call that takes a position: None too if the card has nothing there."""
+    """Like `optional`, for a call that takes a position: None too if the card has nothing there."""
     try:
         return optional(call, *arguments)
     except pynvml.NVMLError as error:
@@ -39,7 +39,7 @@ def listed(call: Callable[..., T], *arguments: Any) -> T | None:
 
 
 def dispensable(what: str, call: Callable[..., T], *arguments: Any) -> T | None:
-    """For a fact without which the card can still be booked safely."""
+    """Like `optional`, but any failure only warns. For facts that booking can safely do without."""
     try:
         return optional(call, *arguments)
     except FAILURES as error:

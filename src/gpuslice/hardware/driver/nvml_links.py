@@ -21,7 +21,7 @@ _PATHS = {
 
 
 def read_links(handles: Mapping[int, Any], bus_ids: Mapping[int, str]) -> dict[int, str]:
-    """A row for each card, by index. It is empty if nothing is known."""
+    """Each card's row of links, by index. Cards of which nothing is known are left out."""
     if len(handles) < 2:
         return {}
     ends = {

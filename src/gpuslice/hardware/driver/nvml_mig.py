@@ -32,7 +32,7 @@ class Access:
 
 
 def read_mig(handle: Any) -> tuple[tuple[Profile, ...], tuple[Instance, ...]]:
-    """An instance that has a process or no compute instance is marked unusable."""
+    """A card's profiles and instances. One with a process or no compute instance is unusable."""
     profiles = _profiles(handle)
     devices = _devices(handle) if profiles else {}
     instances = []
@@ -74,7 +74,7 @@ def ensure(card: str, wanted: Instance) -> list[Access]:
 
 
 def destroy(card: str, unwanted: Instance) -> None:
-    """Does nothing if it is gone. The driver refuses while a process uses it."""
+    """Destroys the instance, if it exists. The driver refuses while a process uses it."""
     with _failing_as(f"destroy {_named(card, unwanted)}"):
         handle = pynvml.nvmlDeviceGetHandleByUUID(card)
         if instance := _find(handle, _profiles(handle), unwanted):
@@ -107,7 +107,7 @@ def _array(call: Callable[..., Any], element: Any, *arguments: Any) -> list[Any]
 
 
 def _profiles(handle: Any) -> dict[int, Profile]:
-    """By ID. There are none for a user who may not see them."""
+    """The card's MIG profiles by ID. There are none for a user who may not see them."""
     kinds = range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
     asked = (listed(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, kind) for kind in kinds)
     infos = [info for info in asked if info and info.sliceCount]
@@ -128,7 +128,7 @@ def _profiles(handle: Any) -> dict[int, Profile]:
 
 
 def _instances(handle: Any, profiles: dict[int, Profile]) -> Iterator[tuple[Instance, Any, int]]:
-    """Each with its handle and ID."""
+    """The card's GPU instances, each with its handle and ID."""
     for profile_id, profile in profiles.items():
         call, kind = pynvml.nvmlDeviceGetGpuInstances, pynvml.c_nvmlGpuInstance_t
         for instance in _array(call, kind, handle, profile_id):
@@ -161,7 +161,7 @@ def _breadth(compute_profile: Any) -> tuple[int, int]:
 
 
 def _devices(handle: Any) -> dict[int, list[Any]]:
-    """By the ID of their GPU instance."""
+    """The card's MIG devices, by the ID of their GPU instance."""
     found = defaultdict(list)
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         if device := listed(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):

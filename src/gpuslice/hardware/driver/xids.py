@@ -14,14 +14,14 @@ _MOST_AT_ONCE = 1000
 
 
 class Xids:
-    """Use inside an NVML session. It hears of a card from the first `take` that names it."""
+    """Hears a card's XIDs from the first `take` that names it. Use inside an NVML session."""
 
     def __init__(self) -> None:
         self._events: Any = None
         self._uuids: dict[int, str] = {}  # by handle, since a failed card may not tell its UUID
 
     def take(self, uuids: Iterable[str]) -> list[tuple[str, int]]:
-        """Those since the last call, each with its card's UUID."""
+        """The XIDs since the last call, each with its card's UUID."""
         self._events = self._events or dispensable("of XIDs", pynvml.nvmlEventSetCreate)
         if not self._events:
             return []

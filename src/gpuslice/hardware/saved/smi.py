@@ -40,7 +40,7 @@ _FAILURES = (
 
 
 def made_up_uuid(node: str, index: int) -> str:
-    """The same every time, for cards that a file describes without one."""
+    """A UUID for a card that a file describes without one. It is the same every time."""
     return f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{index}.{node}.gpuslice.io')}"
 
 
@@ -59,7 +59,7 @@ def reported_failure(text: str) -> str | None:
 
 
 def wrong_output(text: str) -> str | None:
-    """Other things that nvidia-smi prints, with the command to use in their place."""
+    """Advice on the command to use, if the text is some other output of nvidia-smi."""
     query = "`nvidia-smi --query-gpu=name,memory.total,memory.reserved,memory.used --format=csv`"
     for line in text[:4000].splitlines()[:12]:
         if line.startswith(("| NVIDIA-SMI", "==============NVSMI LOG", "GPU 0: ")):

@@ -42,7 +42,7 @@ def instances_from_xml(gpu: Element, card: Card) -> tuple[Instance, ...]:
 
 
 def _gpu_instances(gpu: Element, card: Card) -> list[_Shown]:
-    """Each of an instance's compute instances reports the whole instance's memory."""
+    """The card's GPU instances. Each of one's compute instances reports all of its memory."""
     busy = {each.text for each in gpu.iterfind("processes/process_info/gpu_instance_id")}
     found: dict[int, _Shown] = {}
     for device in gpu.iterfind("mig_devices/mig_device"):
@@ -64,7 +64,7 @@ def _gpu_instances(gpu: Element, card: Card) -> list[_Shown]:
 
 
 def _profile_name(profiles: Sequence[Profile], shown: _Shown, card: Card) -> str:
-    """Of two with this much memory, the one with more compute only if it shows that much."""
+    """Guesses an instance's profile by its memory, and between two by its multiprocessors."""
     alike = [
         each
         for each in profiles

@@ -25,7 +25,7 @@ def is_topology(text: str) -> bool:
 
 
 def rows_from_topology(text: str) -> list[Row]:
-    """One for each card, by index."""
+    """Parses the matrix into a row for each card, by index."""
     lines = _lines(text)
     start, *others = (at for at, line in enumerate(lines) if _HEADER.fullmatch(line))
     if others:

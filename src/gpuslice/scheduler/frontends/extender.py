@@ -1,7 +1,7 @@
 """Choosing cards for kube-scheduler: filter, prioritize and bind.
 
-kube-scheduler filters the next pod before it has bound the last, so `filter` books and names one
-node. Only a pod with soft preferences gets every node that fits, and is booked in `bind`.
+kube-scheduler filters the next pod before it has bound the last, so `filter` reserves room on one
+node. Only a pod with soft preferences gets every node that fits, and its reservation in `bind`.
 """
 
 import logging
@@ -98,7 +98,7 @@ class Extender:
         return booking
 
     def prioritize(self, pod: Pod, names: Sequence[str]) -> dict[str, int]:
-        """The nodes that it leaves out score 0."""
+        """A score for the policy's best node. The nodes that it leaves out score 0."""
         unbound = self._unbound.get(pod.metadata.uid) or QueuedPod(pod, self._reservations.clock())
         best = self._chooser.choose(unbound, set(names))
         return {best.node: _BEST_SCORE} if best else {}
@@ -176,7 +176,7 @@ class Extender:
         self._reservations.advance(uid, Stage.BOUND)
 
     def see_unbound(self, pod: Pod, standing_by: bool = False) -> None:
-        """A standby is asked about no pod, so its policy learns from those that it sees."""
+        """Queues an unbound pod. A standby gets no filter calls, so its policy learns here."""
         unbound = self._unbound.see(pod, self._reservations.clock())
         self._nominator.see(unbound)
         if standing_by and takes_slots(pod):
@@ -184,7 +184,7 @@ class Extender:
                 self._chooser.learn(unbound)
 
     def see_listed_unbound(self, pod: Pod) -> None:
-        """It may have been refused before a restart, and still be waiting for us."""
+        """Queues a pod from a full list as waiting: it may have been refused before a restart."""
         is_new = self._unbound.get(pod.metadata.uid) is None
         unbound = self._unbound.see(pod, self._reservations.clock())
         self._nominator.see(unbound)
@@ -201,7 +201,7 @@ class Extender:
         self._nominator.forget(uid)
 
     def take_waiters_that_fit(self, names: Iterable[str], eased: Collection[str] = ()) -> list[Pod]:
-        """Each is returned once: a pod that is refused again waits again.
+        """Takes the waiting pods that now fit on these nodes. One refused again waits again.
 
         Pods of the `eased` namespaces may have waited for their quota, and so fit on any node.
         """

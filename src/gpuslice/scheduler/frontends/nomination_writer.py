@@ -45,7 +45,7 @@ class NominationWriter:
                     await self._has_work.wait()
 
     async def pace(self) -> None:
-        """A nomination that comes late costs its write, and a look at every node as well."""
+        """Delays a filter call until the writes are ahead, since a late nomination is wasted."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_MOST_PACE_SECONDS):
                 while self._in_flight and self._nominator.pods_ahead() - self._in_flight < 2 * LEAD:

@@ -1,8 +1,8 @@
 """Choosing nodes for queued pods before kube-scheduler gets to them.
 
 kube-scheduler tries a pod's `status.nominatedNodeName` first, and if that node passes it looks at
-no other. A nomination is only a hint. Its room is booked so that the next one goes elsewhere, but
-`filter` keeps that booking only if nothing that it was checked against has changed.
+no other. A nomination is only a hint. Its room is reserved so that the next one goes elsewhere, but
+`filter` keeps that reservation only if nothing that it was checked against has changed.
 """
 
 import heapq
@@ -36,7 +36,7 @@ class Nominator:
     def __init__(
         self, reservations: Reservations, chooser: Chooser, on_work: Callable[[], None]
     ) -> None:
-        """`on_work` is told when `next_write` may have something."""
+        """`on_work` is called when `next_write` may have something."""
         self.eligibility = Eligibility()
         self._reservations = reservations
         self._chooser = chooser
@@ -64,7 +64,7 @@ class Nominator:
         self.check(unbound)
 
     def check(self, unbound: QueuedPod) -> None:
-        """kube-scheduler keeps a nominated pod's CPU free, even once it has turned the pod down."""
+        """Has a nomination with no reservation cleared, or kube-scheduler keeps its CPU free."""
         if unbound.pod.status.nominated_node_name and not self._reservations.reservation_of(
             unbound.uid
         ):
@@ -76,7 +76,7 @@ class Nominator:
         self._stale.pop(uid, None)
 
     def note_filter(self, unbound: QueuedPod, offered: Set[str]) -> str | None:
-        """The pod's node, if its nomination has become its booking. Any other is given up."""
+        """Ends the pod's nomination as it is filtered. Returns its node if that still holds."""
         uid, kept = unbound.uid, None
         reservation = self._reservations.reservation_of(uid)
         self._last_filter = self._reservations.clock()
@@ -106,8 +106,7 @@ class Nominator:
     def lifted(
         self, unbound: QueuedPod, nodes: Set[str], is_retry: bool = False
     ) -> Iterator[list[tuple[QueuedPod, Booking]]]:
-        """Takes the nominations that the pod goes ahead of off those nodes and off its quotas,
-        for a moment.
+        """Withdraws, for the block, nominations that the pod outranks on `nodes` or its quota.
 
         A pod that has been refused before goes ahead only of lower priorities, since lifting costs
         too much for every retry. It is woken if a nomination comes to nothing.
@@ -165,7 +164,7 @@ class Nominator:
         self._shunned = {node: until for node, until in self._shunned.items() if until > now}
 
     def next_write(self) -> tuple[QueuedPod, str | None] | None:
-        """A pod and the node to nominate for it, or None in place of the node to clear that."""
+        """The next pod and the node to nominate for it. A node of None clears its nomination."""
         while self._stale:
             uid, unbound = self._stale.popitem()
             is_stale = (
@@ -176,7 +175,7 @@ class Nominator:
                 unbound.clearings += 1
                 return unbound, None
         now = self._reservations.clock()
-        # Nothing is booked ahead of a kube-scheduler that is not running.
+        # Nothing is reserved ahead of a kube-scheduler that is not running.
         while self._queued and len(self._ahead) < WINDOW and now - self._last_filter < 1:
             if (uid := heapq.heappop(self._order)[2]) not in self._queued:
                 continue
@@ -188,8 +187,11 @@ class Nominator:
         return None
 
     def _book_in_turn(self) -> str | None:
-        """The node of the last in line. kube-scheduler keeps a nominated pod's CPU from earlier
-        pods too, so those are booked first, and none is nominated behind one we cannot book."""
+        """Reserves room for the queued pods in order, and returns the last one's node.
+
+        kube-scheduler keeps a nominated pod's CPU from earlier pods too, so those come first, and
+        none is nominated behind a pod whose node we cannot foresee.
+        """
         node = None
         while self._unbooked:
             uid, unbound = next(iter(self._unbooked.items()))
@@ -228,7 +230,7 @@ class Nominator:
 
 
 def _is_foreseeable(pod: Pod) -> bool:
-    """Whether only things that we count decide its node.
+    """Whether only things that we count decide the pod's node, so that it may be nominated.
 
     Two pods nominated for a node's one port or last NIC would each be kept off it by the other.
     """

@@ -70,7 +70,8 @@ def webhook_app(rules: Rules) -> web.Application:
 
 
 def _has_more_items(body: bytes, most: int) -> bool:
-    """By the commas outside strings. An item has two strings at most, which bounds the search."""
+    """Whether a JSON body has over `most` items, counted by the commas outside strings. An item has
+    two strings at most, which bounds the search."""
     return body.count(b",") > most and (
         _JSON_STRING.sub(b"", body, count=2 * most).count(b",") > most
     )

@@ -32,7 +32,7 @@ class Leadership:
         catch_up: Callable[[], Awaitable[None]],
         clock: Callable[[], float] = time.time,
     ) -> None:
-        """`clock` is the time of day, which the holder shares with us.
+        """Follows the kube-scheduler on `host`. `clock` is the time of day, which the two share.
 
         Timing a renewal by its arrival would make old ones look new after a pause.
         """
@@ -50,11 +50,11 @@ class Leadership:
         return -1 < self._clock() - self._renewed_at < _TRUSTED_PART * self._duration
 
     def seconds_left(self) -> float:
-        """Until another replica could take over."""
+        """The time until another replica could take over."""
         return self._renewed_at + self._duration - self._clock()
 
     async def wait(self, seconds: float) -> None:
-        """Until it leads. kube-scheduler knows of its election before we do."""
+        """Waits up to `seconds` to lead, since kube-scheduler hears of its election before us."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not self.leads():
@@ -93,7 +93,7 @@ class Leadership:
                     await watch.list_again()
 
     async def keep_caught_up(self) -> NoReturn:
-        """Our watches may not have shown the last leader's final Bindings."""
+        """Lists everything anew in each term: our watches may lack the last leader's Bindings."""
         while True:
             if (term := self._term) is None or term == self._caught_up_in:
                 await self._changed.wait()

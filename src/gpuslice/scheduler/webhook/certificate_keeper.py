@@ -47,7 +47,7 @@ class _Configuration(Struct):
 
 class CertificateKeeper:
     def __init__(self, api: Api, namespace: str, name: str) -> None:
-        """The Secret, the Service and the MutatingWebhookConfiguration all have that name."""
+        """`name` is that of the Secret, the Service and the MutatingWebhookConfiguration."""
         self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         self._api = api
         self._secret = f"/api/v1/namespaces/{namespace}/secrets/{name}"
@@ -103,7 +103,7 @@ class CertificateKeeper:
             return Pairs()
 
     def _serve(self, pair: Pair) -> None:
-        """ssl reads keys only from files, and this one is in memory."""
+        """Loads the pair into the TLS context through a memfd, since ssl reads only files."""
         if pair != self._served:
             with os.fdopen(os.memfd_create("webhook"), "w") as file:
                 print(pair.certificate, pair.key, sep="\n", file=file, flush=True)

@@ -17,7 +17,7 @@ _SETTLE = timedelta(minutes=10)  # for every API server to trust a new one
 
 
 class Pair(Struct, frozen=True, kw_only=True):
-    """Both in PEM. The field names are part of the stored formats."""
+    """A certificate and its key, in PEM. The field names are part of the stored formats."""
 
     certificate: str
     key: str
@@ -31,7 +31,7 @@ class Pairs(Struct, frozen=True, kw_only=True):
     pairs: tuple[Pair, ...] = ()  # the oldest first
 
     def renewed(self, host: str, now: datetime) -> "Pairs":
-        """An old one is kept until it expires, since another replica may still serve it."""
+        """Adds a new pair if one is due. Old ones stay until they expire, for other replicas."""
         kept = [pair for pair in self.pairs if _is_usable(pair, host, now)]
         if not kept or kept[-1].parsed().not_valid_after_utc - now < _RENEW_WITH:
             kept.append(_issue(host, now))

@@ -46,7 +46,7 @@ class Rules:
 
 
 def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
-    """`original` is the same pod with all its fields. Raises InvalidRequest."""
+    """The patch and warnings for a new pod, whose JSON is `original`. Raises InvalidRequest."""
     annotations = pod.metadata.annotations
     # Either would count as the record of a pod that has been placed.
     admission = Admission(_removals(pod, ASSIGNMENT) + _removals(pod, ALLOCATED))
@@ -94,7 +94,7 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
 
 
 def admit_ephemeral(pod: Pod, spec: dict[str, Any], before: dict[str, Any]) -> Admission:
-    """For `kubectl debug`. `spec` has all the pod's fields, and `before` those that it had."""
+    """Hides the cards from containers that `kubectl debug` adds, which `before` does not have."""
     admission = Admission()
     if takes_slots(pod):
         fixed = {each.name for each in _containers(before, "ephemeralContainers")}
@@ -109,8 +109,11 @@ def _hide_cards(
     granted: Set[str],
     fixed: Set[str] = frozenset(),
 ) -> None:
-    """NVIDIA's runtime gives a container the cards that this variable names, and CUDA's images set
-    it to `all`. `env` outranks the image, `envFrom` and the agent's answer."""
+    """Voids NVIDIA_VISIBLE_DEVICES in containers with no grant, and drops it from the others.
+
+    NVIDIA's runtime gives a container the cards that it names, and CUDA's images set it to `all`.
+    `env` outranks the image, `envFrom` and the agent's answer.
+    """
     for at, container in enumerate(_containers(spec, group)):
         name, given = container.name, container.env or []
         own = [each for each in given if each.get("name") == _VISIBLE]
@@ -145,7 +148,7 @@ def _stamps(stamped: Pod, metadata: dict[str, Any]) -> Patch:
 
 
 def _slots(pod: Pod, request: PodRequest, spec: dict[str, Any]) -> Patch:
-    """kubelet calls the agent only for containers with this limit."""
+    """Adds our slot limit to each GPU container, since kubelet calls the agent only for those."""
     cards = {each.container: str(each.cards) for each in request.requests}
     groups = {"initContainers": pod.spec.init_containers, "containers": pod.spec.containers}
     patch = []
@@ -163,8 +166,10 @@ def _slots(pod: Pod, request: PodRequest, spec: dict[str, Any]) -> Patch:
 
 
 def _pin_by_affinity(pod: Pod, spec: dict[str, Any]) -> Patch:
-    """With nodeName, kubelet fails a pod that the node has no slot or no agent for, and a
-    Deployment replaces it without end. Pinned by affinity, it waits in the queue with a reason."""
+    """Replaces nodeName with a node affinity, so that the pod can wait in the queue.
+
+    With nodeName, kubelet fails a pod that it has no slot for, and a Deployment remakes it forever.
+    """
     this_node = Requirement("metadata.name", "In", [pod.spec.node_name])
     required = pod.spec.affinity.node_affinity.required
     terms = [

@@ -66,7 +66,7 @@ async def check_webhook(api: Api, agent_namespace: str) -> AsyncIterator[Finding
 
 
 def _trial_pod() -> dict[str, Any]:
-    """One that the strictest Pod Security level and a quota on CPU and memory let through."""
+    """A GPU pod for a dry run, which the strictest Pod Security and a CPU quota let through."""
     security = {
         "allowPrivilegeEscalation": False,
         "runAsNonRoot": True,

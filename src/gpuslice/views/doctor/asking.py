@@ -23,12 +23,12 @@ async def answer(call: Awaitable[T]) -> T | ApiError:
 
 
 def unanswered(check: Check, error: ApiError, right: str) -> Finding:
-    """`right` completes "the right to ..."."""
+    """The finding for a check whose API call failed. `right` completes "the right to ..."."""
     fix = f"Ask for the right to {right}." if error.status == _FORBIDDEN else "Try again."
     return check.unknown(f"Not checked: {str(error).rstrip('.')}.", fix)
 
 
 def version_in(text: str) -> tuple[int, ...] | None:
-    """Of `v1.31.2-eks-7f9249a` or `containerd://1.7.27`."""
+    """The version in a text such as `v1.31.2-eks-7f9249a` or `containerd://1.7.27`."""
     found = re.search(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", text)
     return tuple(int(part or 0) for part in found.groups()) if found else None

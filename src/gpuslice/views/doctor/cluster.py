@@ -30,7 +30,7 @@ class _Version(Struct, rename="camel"):
 
 
 async def examine_cluster(namespace: str, patience: float = _RENEWAL_SECONDS) -> Report:
-    """Raises InputError if the API server cannot be used at all."""
+    """Runs every check of the cluster. Raises InputError if the API server is unusable."""
     api = Api.connect()
     try:
         whole = [await _check_version(api)]
@@ -79,7 +79,7 @@ async def _check_version(api: Api) -> Finding:
 def _agents_reports(
     leases: Leases | ApiError, namespace: str, findings: list[About]
 ) -> dict[str, NodeFindings]:
-    """By node, and also added to `findings`. What a silent agent last said is not believed."""
+    """The live agents' reports by node, which it also adds to `findings`."""
     if isinstance(leases, ApiError):
         for check in (nodes.AGENT, nodes.NODE_CHECKS):
             findings.append((CLUSTER, unanswered(check, leases, f"list leases in {namespace}")))

@@ -43,7 +43,7 @@ class Leases:
 
 
 async def read_leases(api: Api, namespace: str, patience: float) -> Leases:
-    """Clocks differ, so one that looks stale is given `patience` seconds to be renewed."""
+    """Lists the Leases. Clocks differ, so one that looks stale gets `patience` seconds to renew."""
 
     async def listed() -> dict[str, Lease]:
         leases, _ = await api.list(leases_path(namespace), Lease)
@@ -78,7 +78,7 @@ async def check_scheduler(api: Api, leases: Leases | ApiError, namespace: str) -
 
 
 async def _check_leader(api: Api, namespace: str, holder: str) -> Finding:
-    """kube-scheduler renews the Lease by itself, also while gpuslice beside it is down."""
+    """Checks that the leader is ready, since kube-scheduler renews the Lease either way."""
     name = holder.rpartition("_")[0] or holder
     replica = await answer(api.get(f"/api/v1/namespaces/{namespace}/pods/{name}", _Replica))
     if isinstance(replica, _Replica) and _Condition("Ready", "False") in replica.status.conditions:

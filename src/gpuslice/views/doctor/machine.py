@@ -32,7 +32,7 @@ _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel fixes this number
 
 
 def examine_machine(settings: NodeSettings, state_folder: Path) -> Report:
-    """The cards and the driver in `settings` are replaced by what NVML says."""
+    """Runs every check of this machine, with cards and driver from NVML, not from `settings`."""
     try:
         with nvml.session():
             driver, survey = driver_major(), nvml.survey()
@@ -124,7 +124,7 @@ def check_run_usage(driver: int, pid_namespace: str | None) -> Finding:
 
 
 def _as_node_or_workstation(settings: NodeSettings) -> Iterator[Finding]:
-    """A kubelet process proves nothing: kind and minikube run theirs on workstations."""
+    """A node's checks if kubelet's socket listens. A process is no proof: kind runs one too."""
     host, folder = Host(settings.host_root), settings.kubelet_dir
     registry = folder / "device-plugins/kubelet.sock"
     try:

@@ -1,4 +1,4 @@
-"""Findings, with the alike ones of many nodes or pods as one."""
+"""doctor's report, in which equal findings about many nodes or pods are one entry."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ About = tuple[str, Finding]  # with its subject, such as a node's name
 
 
 class Entry(Struct, frozen=True):
-    """The field names are public."""
+    """One finding, with all the subjects that it is about. The field names are public."""
 
     check: str
     status: Status
@@ -30,7 +30,7 @@ class Report(Struct, frozen=True):
 
 
 def make_report(mode: str, source: str, findings: Iterable[About]) -> Report:
-    """The worst come first. A check is not also fine for a subject where it found something."""
+    """Groups findings, the worst first. An OK is dropped where the same check found something."""
     findings = list(findings)
     faulted = {(subject, each.check) for subject, each in findings if each.status is not Status.OK}
     subjects: dict[Finding, set[str]] = defaultdict(set)

@@ -19,7 +19,7 @@ class Viewer:
         self._last: tuple[Snapshot, Overview] | None = None
 
     async def view(self) -> Overview:
-        """Raises InputError. Call it once at a time."""
+        """The current overview. Raises InputError. Make one call at a time."""
         snapshot = await self._source.look()
         if self._last is None or self._last[0] is not snapshot:
             self._last = snapshot, await asyncio.to_thread(overview_of, snapshot, self._patience)

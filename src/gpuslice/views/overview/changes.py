@@ -34,7 +34,7 @@ class Trial(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Change:
-    """One with an amount takes any from `least` to `most`, which is nearest to the pod's own."""
+    """A change to try. Any amount runs from `least` to `most`, which is nearest the pod's own."""
 
     apply: Callable[[Trial, int], Trial]
     say: Callable[[int, Placement], str]
@@ -58,7 +58,7 @@ def changes_to(trial: Trial, cluster: Cluster) -> Iterator[Change]:
 
 
 def other_isolations(trial: Trial, nodes: Sequence[NodeState]) -> Iterator[Change]:
-    """Alternatives to each other, the best first."""
+    """Changes of MIG profile, or between MIG and the limiter: alternatives, the best first."""
     requests = trial.request.requests
     if len(requests) == 1 and requests[0].profile is not None:
         free = {e.profile: _gb(e.profile) for n in nodes for s in n.cards for e in s.offered}
@@ -77,7 +77,7 @@ def other_isolations(trial: Trial, nodes: Sequence[NodeState]) -> Iterator[Chang
 
 
 def _gb(profile: str) -> int:
-    """By its name, since the cluster may have no such instance."""
+    """A profile's GB by its name, since the cluster may have no such instance."""
     found = re.search(r"(\d{1,6})gb", profile)
     return int(found[1]) if found else 0
 
@@ -137,7 +137,7 @@ def rewritten(trial: Trial, at: int) -> str:
 
 
 def _their_fields(pod: Pod, name: str) -> list[str]:
-    """Those in which the container asks in another system's names."""
+    """The fields in which the container asks for a card in another system's names."""
     limits = next(each for each, _ in pod.containers() if each.name == name).resources.limits
     fields = [key for key in limits if key.startswith(FOREIGN_PREFIXES)]
     if kai.asks_for_share(pod) and kai.sharing_container(pod) == name:

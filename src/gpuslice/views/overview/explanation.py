@@ -52,7 +52,7 @@ class Explanation(Struct, kw_only=True):
 
 
 def explain_pod(snapshot: Snapshot, pod: Pod, policy: Policy, patience_seconds: int) -> Explanation:
-    """For one that is in the cluster."""
+    """Explains a pod that is in the cluster."""
     if pod.finished:
         return _finished(pod)
     if pod.spec.node_name and not held_booking(snapshot, pod):
@@ -69,7 +69,7 @@ def explain_pod(snapshot: Snapshot, pod: Pod, policy: Policy, patience_seconds: 
 
 
 def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
-    """From the pod alone, for a user who may not see the cluster."""
+    """Explains a pod from its own fields alone, for a user who may not see the cluster."""
     if pod.finished:
         return _finished(pod)
     if pod.spec.node_name:
@@ -82,7 +82,7 @@ def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
 def explain_manifests(
     snapshot: Snapshot, templates: Iterable[PodTemplate], policy: Policy, switches: Switches
 ) -> Iterator[Explanation]:
-    """Each pod takes its place before the next is tried, as in a plan."""
+    """Explains a manifest's pods. Each takes its place before the next is tried, as in a plan."""
     planner = Planner(snapshot.cluster, policy, switches, snapshot.silent)
     refused: dict[Hashable, Explanation] = {}
     for number, pod in enumerate(planner.pods(templates)):

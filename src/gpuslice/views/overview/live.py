@@ -98,7 +98,7 @@ class LiveCluster:
 
     @asynccontextmanager
     async def followed(self) -> AsyncIterator[None]:
-        """Raises InputError unless nodes and pods can be listed."""
+        """Watches the cluster during the block. Raises InputError unless nodes and pods list."""
         mirrors: list[_Mirror[Any]] = [self._nodes, self._pods, self._quotas, self._leases]
         tasks = [asyncio.create_task(mirror.watch.run(self._api)) for mirror in mirrors]
         try:

@@ -84,7 +84,7 @@ async def _fetch(namespace: str | None, name: str) -> Pod:
 
 
 def _among(pods: Iterable[Pod], namespace: str | None, name: str, source: str) -> Pod:
-    """A file has no current namespace, so a name that only one pod has is enough."""
+    """Finds a pod in a file. That has no current namespace, so a unique name is enough."""
     by_name = {pod.full_name: pod for pod in pods}
     named = [pod for pod in by_name.values() if pod.name == name]
     if found := by_name.get(f"{namespace or 'default'}/{name}"):

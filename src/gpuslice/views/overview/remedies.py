@@ -33,7 +33,7 @@ class Remedies:
         self._states = [planner.ledger.state(name) for name in self._among(trial)]
 
     def find(self) -> list[str]:
-        """Any one of these is enough."""
+        """Sentences on what would make the pod fit. Any one of them is enough."""
         changes = list(changes_to(self._trial, self._cluster))
         found = [each for change in changes if (each := self._described([change]))]
         others = (self._described([each]) for each in other_isolations(self._trial, self._states))
@@ -43,7 +43,7 @@ class Remedies:
         return [*found, *self._uncordon(), *self._wait()]
 
     def fits_when_idle(self) -> bool:
-        """With no tenant, stranger, fault or cordon on any node that it may use."""
+        """Whether the pod would fit a node that had no tenant, stranger, fault or cordon."""
         trial, ledger = replace(self._trial, with_silent=True), self._planner.ledger
         keys = {t.key for node in self._cluster.kube_nodes.values() for t in node.spec.taints}
         for key in sorted({CORDON.key, *keys}):
@@ -76,7 +76,7 @@ class Remedies:
         return self._place(changes, [change.least for change in changes])
 
     def _needed(self, changes: list[Change]) -> list[Change]:
-        """As few as are enough together, dropping the last and most drastic first."""
+        """As few of the changes as are enough together, dropping the most drastic first."""
         if not self._fits_at_most(changes):
             return []
         for change in changes[::-1]:
@@ -85,7 +85,7 @@ class Remedies:
         return changes
 
     def _described(self, changes: Sequence[Change]) -> str | None:
-        """With each amount as close to the pod's own as still fits."""
+        """The changes as a sentence if they work, each amount as near the pod's own as fits."""
         placement = self._fits_at_most(changes) if changes else None
         if placement is None:
             return None
@@ -118,7 +118,7 @@ class Remedies:
                 return
 
     def _wait(self) -> Iterator[str]:
-        """For the fewest pods that are found on the emptiest nodes."""
+        """Advice to wait for the fewest pods that would make room on one of the emptiest nodes."""
         request = self._trial.request
         options: list[list[Booking]] = []
         for node in sorted(self._states, key=lambda node: -sum(s.room_mib for s in node.cards)):
@@ -133,7 +133,7 @@ class Remedies:
             yield f"Wait for {listed} to end ({found[0].node})."
 
     def _in_the_way(self, state: NodeState) -> list[Booking]:
-        """All its GPU pods are taken off, and put back from the smallest on while the pod fits."""
+        """The pods that must end for this one to fit. The smallest are kept while it still does."""
         node = self._planner.ledger.node(state.name)
         assert node is not None
         here = self._planner.ledger.bookings_on(state.name)

@@ -10,7 +10,7 @@ from gpuslice.views.overview.report import Overview, TenantView
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """A card's own figures stay those of all its tenants."""
+    """Which nodes and tenants to show. A card's own figures stay those of all its tenants."""
 
     nodes: Collection[str] = ()
     namespace: str | None = None

@@ -17,7 +17,7 @@ _LEAST_SAVING_MIB = 1024
 def suggest_size(
     views: Sequence[tuple[Card, TenantView]], grants: Grants, patience_seconds: int
 ) -> int | None:
-    """One container has one size on all its cards. `grants` are its whole pod's."""
+    """A smaller size for a container on all its cards, if worthwhile. `grants` are its pod's."""
     if not all(_can_be_judged(view, patience_seconds) for _, view in views):
         return None
     peak = max(view.peak_mib or 0 for _, view in views)
@@ -36,7 +36,7 @@ def suggest_size(
 
 
 def _can_be_judged(view: TenantView, patience_seconds: int) -> bool:
-    """One that was refused memory has wanted more than its peak shows."""
+    """Whether the tenant's peak shows what it needs. One that was refused memory wanted more."""
     return (
         view.state is TenantState.BOOKED
         and view.role != Role.INIT.value

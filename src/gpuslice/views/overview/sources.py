@@ -27,7 +27,7 @@ _SAMPLE_SECONDS = 1.1  # the driver samples a busy card at least every second
 
 class Source(Protocol):
     async def look(self) -> Snapshot:
-        """Raises InputError."""
+        """Takes a snapshot. Raises InputError."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ async def open_source(origin: Origin) -> AsyncIterator[Source]:
 
 
 class _Files:
-    """They are read again when one of them changes."""
+    """Snapshots from files, which are read again when one of them changes."""
 
     def __init__(self, paths: Sequence[Path], agent_namespace: str) -> None:
         self._paths = paths
@@ -99,7 +99,7 @@ class _Files:
 
 
 def _saved_at(leases: Sequence[Lease]) -> datetime | None:
-    """By most kubelets' clocks, since any one node's may be wrong."""
+    """When a dump was saved, by most kubelets' clocks, since any one node's may be wrong."""
     renewals = [(e.metadata.namespace, at) for e in leases if (at := moment(e.spec.renew_time))]
     if of_kubelets := sorted(at for namespace, at in renewals if namespace == "kube-node-lease"):
         return of_kubelets[len(of_kubelets) // 2]
@@ -107,7 +107,7 @@ def _saved_at(leases: Sequence[Lease]) -> datetime | None:
 
 
 def _stamp(path: Path) -> object:
-    """None for a pipe, which can be read only once."""
+    """A value that changes with the file. None for a pipe, which can be read only once."""
     if not path.is_file():
         return None
     status = path.stat()

@@ -71,7 +71,7 @@ def held_booking(snapshot: Snapshot, pod: Pod) -> Booking | None:
 
 
 def kind_of(planner: Planner, pod: Pod) -> Hashable:
-    """Pods of one kind wait for one reason."""
+    """A key that is equal for pods that would wait for the same reason."""
     spec = pod.spec
     try:
         request: Hashable = planner.request(pod)

@@ -29,7 +29,7 @@ class Latest:
         self._looked_at = self._ended_at = self._cost = 0.0
 
     async def start(self) -> None:
-        """Raises InputError, since there is no earlier picture to fall back on."""
+        """Makes the first picture. Raises InputError, since there is none to fall back on."""
         self._looked_at = self._clock()
         self.picture = await asyncio.to_thread(Picture, await self._view())
         self._end(self._looked_at)
@@ -40,7 +40,7 @@ class Latest:
             await asyncio.wait([self._work])
 
     async def freshen(self) -> None:
-        """Waits only for quick work: on a large cluster, a search gets the picture before."""
+        """Starts a new picture if one is due, and waits for it only if that is likely quick."""
         # Resting for as long as the work took keeps it to half a core.
         rested = self._clock() - self._ended_at >= max(REST_SECONDS, self._cost)
         if self._work is None and rested:

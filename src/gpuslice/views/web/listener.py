@@ -10,7 +10,7 @@ from gpuslice.core.model.errors import InputError
 
 class Listener:
     def __init__(self, host: str, port: int) -> None:
-        """Raises InputError."""
+        """Opens the socket. Raises InputError."""
         self._names = {"localhost", host.lower()}
         try:
             family, _, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -30,7 +30,7 @@ class Listener:
         self.url = f"http://{_joined(socket.gethostname() if everywhere else bound, port)}/"
 
     def answers_to(self, host_header: str) -> bool:
-        """A web site can point its own name at loopback, and then read us as its own origin.
+        """Whether to serve this Host header. A web site could point its own name at loopback.
 
         Any port will do, because a tunnel changes it.
         """

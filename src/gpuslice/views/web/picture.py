@@ -80,7 +80,7 @@ class Picture:
         self.totals = totals_of(overview, [entry.problems for entry in self._entries])
 
     def nodes(self, words: Sequence[str], show: Show, number: int) -> Page[NodeRow]:
-        """The cards that have every word, which must be in lower case."""
+        """A page of nodes, with the cards that have every word. Words must be in lower case."""
         entries = self._entries
         if show is Show.PROBLEMS:
             entries = [each for each in entries if each.problems]
@@ -111,7 +111,7 @@ class Picture:
 def _page(
     groups: dict[str, list[T]], row: Callable[[str, list[T]], Row], number: int, size: int
 ) -> Page[Row]:
-    """A number out of range gives the nearest page, since pages come and go with the pods."""
+    """One page of rows. A number out of range gives the nearest, since pages come and go."""
     pages = max(1, -(-len(groups) // size))
     number = min(max(number, 1), pages)
     keys = list(groups)[(number - 1) * size : number * size]

@@ -48,7 +48,7 @@ class _Query(msgspec.Struct):
 async def serve(
     listener: Listener, origin: Origin, patience_seconds: int, announce: Callable[[], None]
 ) -> None:
-    """Runs until it is cancelled. Raises InputError if there is nothing to show at the start."""
+    """Serves the page until cancelled. Raises InputError if there is nothing to show at first."""
     async with AsyncExitStack() as cleanup:
         source = await cleanup.enter_async_context(open_source(origin))
         latest = Latest(Viewer(source, patience_seconds).view)
@@ -115,5 +115,5 @@ def _answer(latest: Latest, query: _Query) -> bytes:
 
 
 def _encodable(text: str) -> str:
-    """A file's name need not be UTF-8."""
+    """The text made safe for JSON, since a file's name need not be UTF-8."""
     return text.encode(errors="replace").decode()

@@ -10,7 +10,7 @@ from gpuslice.views.overview.report import CardView, Overview, TenantState, Tena
 
 
 class Problem(enum.StrEnum):
-    """The worst first."""
+    """What can be wrong with a card, the worst first."""
 
     OVERSOLD = "oversold"
     UNHEALTHY = "unhealthy"
@@ -40,7 +40,7 @@ class Totals(Struct, kw_only=True):
 
 
 def is_over_limit(tenant: TenantView) -> bool:
-    """A trespasser has no limit on this card to be over."""
+    """Whether the tenant is over its limit. A trespasser has no limit on this card to be over."""
     return tenant.over_limit and tenant.state is not TenantState.TRESPASSING
 
 
@@ -59,7 +59,7 @@ def problems_of(card: CardView) -> list[Problem]:
 
 
 def totals_of(overview: Overview, problems: Sequence[Sequence[Problem]]) -> Totals:
-    """`problems` are each card's."""
+    """Adds up the overview. `problems` has a list for each card."""
     cards = overview.cards
     counts = Counter(problem for of_card in problems for problem in of_card)
     waits = [each.seconds for each in overview.waiting if each.seconds is not None]
