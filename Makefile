@@ -5,44 +5,44 @@ FRAMEWORKS := $(basename $(notdir $(wildcard tests/frameworks/*.txt)))
 VENV := .venv
 BIN := $(VENV)/bin
 BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
-ON_CARDS := tests/native tests/conformance tests/local tests/hardware
-OWN_CLUSTER := tests/end_to_end/test_topology.py
+ON_CARDS := tests/conformance tests/native tests/local tests/hardware
+SECOND_CLUSTER := tests/end_to_end/test_topology.py tests/end_to_end/test_soak.py
 # CPU time is the limit, so Go's programs collect less often and numpy starts no threads.
-SIDE_BY_SIDE = GOGC=400 OPENBLAS_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync
+SIDE_BY_SIDE = GOGC=400 OPENBLAS_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs --keep-going --output-sync
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
 # Or each of the tests' many commands would compile gpuslice anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-on-cards test-cluster test-rest test-topology cluster-tools
-.PHONY: demo test bench soak test-gpu test-frameworks lint native native-arm64 proto screenshot wheel cluster-up cluster-down clean
+.PHONY: test-on-cards test-rest test-first-cluster test-second-cluster cluster-tools
+.PHONY: demo test bench soak test-gpu test-frameworks lint lint-python lint-c native native-arm64 proto screenshot wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
 
-# Many tests mostly wait, so two jobs run at a time, in this order. Those that share a simulated card's
-# time go first, beside jobs of low priority, since a cluster would disturb them.
+# The tests that share a simulated card's time go first, since a cluster would disturb them. Then two
+# clusters run side by side. The rest takes whatever CPU time those leave.
 test: $(VENV)/installed-dev $(LIMITER)
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	@$(SIDE_BY_SIDE) test-on-cards cluster-tools test-rest test-cluster test-topology
+	@$(SIDE_BY_SIDE) test-on-cards test-rest test-first-cluster test-second-cluster
 endif
 
 test-on-cards:
-	$(BIN)/pytest $(ON_CARDS) --numprocesses 4 --dist loadfile
+	$(BIN)/pytest $(ON_CARDS) --numprocesses 6 --dist worksteal
 
 cluster-tools:
 	nice $(BIN)/python -m testbed prepare
 
-test-cluster: test-on-cards cluster-tools
-	$(BIN)/pytest tests/end_to_end --ignore=$(OWN_CLUSTER)
+test-first-cluster: test-on-cards cluster-tools
+	$(BIN)/pytest tests/end_to_end $(addprefix --ignore=,$(SECOND_CLUSTER))
 
-test-topology: test-on-cards cluster-tools
-	$(BIN)/pytest $(OWN_CLUSTER)
+test-second-cluster: test-on-cards cluster-tools
+	TEST_CLUSTER=second $(BIN)/pytest $(SECOND_CLUSTER)
 
-test-rest:
-	nice $(BIN)/pytest $(addprefix --ignore=,tests/end_to_end $(ON_CARDS)) --numprocesses 2 --dist loadfile
+test-rest: cluster-tools
+	nice $(BIN)/pytest $(addprefix --ignore=,tests/end_to_end $(ON_CARDS))
 
 # Runs them all, and fails at the end if one missed its target.
 bench: $(VENV)/installed-dev $(LIMITER)
@@ -52,6 +52,7 @@ bench: $(VENV)/installed-dev $(LIMITER)
 
 SEED ?= 1
 soak: $(VENV)/installed-dev $(LIMITER)
+	$(BIN)/pytest -m long
 	SOAK_SEED=$(SEED) SOAK_FAULTS=201 SOAK_PODS=2001 $(BIN)/pytest -s tests/end_to_end/test_soak.py
 
 # With the machine's own Python, which has PyTorch, and installing nothing.
@@ -70,10 +71,15 @@ build/frameworks/%/installed: tests/frameworks/%.txt
 	@touch $@
 
 lint: $(VENV)/installed-dev
+	@$(SIDE_BY_SIDE) lint-python lint-c
+
+lint-python:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-c:
 	$(BIN)/python native/build.py --werror
 
 native: $(LIMITER)

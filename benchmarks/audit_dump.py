@@ -17,7 +17,7 @@ NODE_COUNTS = (1250, 2500, 5000)
 ROUNDS = 3
 _BASELINE = "import json, sys; json.load(open(sys.argv[1]))"
 # In a process of its own: a child's peak memory starts from its parent's.
-_WRITE = (
+WRITE = (
     "import sys, pathlib, benchmarks.support.dumps as d; d.write_{}(pathlib.Path(sys.argv[1]), {})"
 )
 
@@ -36,7 +36,7 @@ def measure(arguments: list[str | Path], output: Path) -> tuple[float, float]:
 def report(folder: Path, nodes: int, kind: str, rounds: int) -> None:
     dump, twin, output = folder / f"dump.{kind}", folder / "dump.json", folder / "output"
     for each in {kind, "json"}:
-        writing = _WRITE.format(each, nodes)
+        writing = WRITE.format(each, nodes)
         subprocess.run([sys.executable, "-c", writing, folder / f"dump.{each}"], check=True)
     baselines, audits = [], []
     for _ in range(rounds):

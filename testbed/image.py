@@ -34,11 +34,8 @@ _UNWANTED = re.compile(
 
 
 def archive() -> Path:
-    sources = [CHECKOUT / name for name in ("pyproject.toml", "tests/native/support/workload.py")]
-    for folder in ("src", "native", "testbed"):
-        sources += [p for p in (CHECKOUT / folder).rglob("*.*") if p.suffix != ".pyc"]
-    stamps = [(path, path.stat().st_mtime_ns) for path in sorted(sources) if path.is_file()]
-    path = BUILD / f"images-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]}.tar"
+    stamp = installed.stamp(*installed.SOURCES, "testbed", "tests/native/support/workload.py")
+    path = BUILD / f"images-{stamp}.tar"
     if not path.exists():
         for old in BUILD.glob("images-*"):
             old.unlink()

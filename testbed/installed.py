@@ -1,7 +1,10 @@
 """gpuslice as its image has it: the wheel, and what that requires from this environment."""
 
 import compileall
+import fcntl
+import hashlib
 import importlib.metadata
+import shutil
 import sys
 import zipfile
 from collections.abc import Iterator
@@ -10,8 +13,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from testbed.host import CHECKOUT, run
+from testbed.host import BUILD, CHECKOUT, run
 
+SOURCES = ("pyproject.toml", "README.md", "src", "native")
 # While this file exists, a container that kubelet has started again waits. It is the pod's own.
 HOLD = "dev/shm/hold"
 _LAUNCHER = f"""\
@@ -21,12 +25,31 @@ exec python3 -m gpuslice "$@"
 """
 
 
+def stamp(*names: str) -> str:
+    """Changes whenever one of these files or folders of the checkout does."""
+    paths = (each for name in names for each in (CHECKOUT / name, *(CHECKOUT / name).rglob("*.*")))
+    files = sorted(path for path in paths if path.is_file() and path.suffix != ".pyc")
+    times = [(path, path.stat().st_mtime_ns) for path in files]
+    return hashlib.sha256(repr(times).encode()).hexdigest()[:12]
+
+
+def wheel() -> Path:
+    """Built from the source archive, once for the image and the tests of installing."""
+    folder = BUILD / f"dist-{stamp(*SOURCES)}"
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with (BUILD / "dist.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not any(folder.glob("*.whl")):
+            for old in BUILD.glob("dist-*"):
+                shutil.rmtree(old)
+            run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, cwd=CHECKOUT)
+    return next(folder.glob("*.whl"))
+
+
 def files(scratch: Path, site_packages: str) -> Iterator[tuple[str, Path]]:
     """Each one's path in the image, and where it is now."""
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", scratch, cwd=CHECKOUT)
-    (wheel,) = scratch.glob("*.whl")
     unpacked = scratch / "unpacked"
-    zipfile.ZipFile(wheel).extractall(unpacked)
+    zipfile.ZipFile(wheel()).extractall(unpacked)
     compileall.compile_dir(unpacked, quiet=1)
     for path in unpacked.rglob("*"):
         if path.is_file():

@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from testbed import installed
 from testbed.host import run
 from tests.conftest import CHECKOUT
 
@@ -34,23 +35,24 @@ def repository(tmp_path):
     return copy
 
 
-def assert_the_demo_runs(source, repository):
-    environment = repository.parent / "with space"
+def assert_the_demo_runs(source, folder):
+    environment = folder / "with space"
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     pip = (sys.executable, "-m", "pip", "--python", environment / "bin/python")
     run(*pip, "install", "--no-compile", source)
-    shutil.rmtree(repository)
+    shutil.rmtree(folder / "repository", ignore_errors=True)
     printed = run(environment / "bin/gpuslice", "demo", cwd=environment)
     assert [line for line in STORY if line not in printed] == []
 
 
-def test_from_a_wheel_built_from_the_source_archive(repository):
-    run(sys.executable, "-m", "build", "--no-isolation", cwd=repository)
-    (wheel,) = (repository / "dist").glob("gpuslice-*-py3-none-linux_*.whl")
+def test_from_a_wheel_built_from_the_source_archive(tmp_path):
+    wheel = installed.wheel()
+    assert wheel.match("gpuslice-*-py3-none-linux_*.whl")
     native = {name for name in zipfile.ZipFile(wheel).namelist() if ".so" in name}
     assert len(native) == 3
-    assert_the_demo_runs(wheel, repository)
+    assert_the_demo_runs(wheel, tmp_path)
 
 
+@pytest.mark.long
 def test_from_a_git_url(repository):
-    assert_the_demo_runs(f"git+{repository.as_uri()}", repository)
+    assert_the_demo_runs(f"git+{repository.as_uri()}", repository.parent)

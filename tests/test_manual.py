@@ -60,3 +60,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^-\w ]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", ["architecture", "internals"])
+def test_the_source_files_that_a_page_names_exist(name):
+    named = re.findall(r"`([\w/]+/[\w.]+\.(?:py|c))`", (CHECKOUT / f"docs/{name}.md").read_text())
+    roots = (CHECKOUT, CHECKOUT / "src/gpuslice")
+    assert named
+    assert [path for path in named if not any((root / path).is_file() for root in roots)] == []

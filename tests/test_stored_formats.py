@@ -4,13 +4,18 @@ import fcntl
 import gzip
 import json
 import struct
+import tarfile
 
 import pytest
 
 from gpuslice.agent.checks.findings import NodeFindings
-from gpuslice.agent.grants.records import Record
+from gpuslice.agent.container.edits import Containers
+from gpuslice.agent.container.injection import ByVariable
+from gpuslice.agent.grants.guard import Guard
+from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.core.model.grants import Grant
 from gpuslice.core.model.usage import NodeUsage
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
     Assignment,
@@ -24,6 +29,7 @@ from gpuslice.limiter import readings
 from gpuslice.limiter.files import CONTAINER_FOLDER, limits_text
 from gpuslice.limiter.usage import Source, Told, read_usage
 from gpuslice.local.state import RunRecord
+from gpuslice.offline.cluster import read_cluster
 from gpuslice.scheduler.webhook.certificates import Pairs
 from tests.conftest import CHECKOUT
 
@@ -85,3 +91,30 @@ def test_readings_are_written_as_that_containers_limiter_expects(tmp_path, monke
     readings.ensure_readings(path)
     readings.finish_round(path, readings.begin_round(path), [process], [0, 40])
     assert path.read_bytes() == unpacked("limiter-readings")
+
+
+def test_a_node_as_release_015251f_left_it_opens_whole_and_unchanged(tmp_path):
+    """Its agent's folder, a usage file that its limiter wrote, and its node and pods."""
+    with tarfile.open(SAMPLES.with_name("015251f.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="fully_trusted")
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    cluster, store = (
+        read_cluster([tmp_path / "cluster.json"], for_view=True),
+        RecordStore(tmp_path / "agent"),
+    )
+    guard = Guard("a", store, BestFit())
+    guard.list_pods(cluster.pods)
+    guard.recover([])
+    guard.cards = cluster.nodes["a"].cards
+    guard.settle()
+    booked = {uid: each.grants for uid, each in guard.bookings().items()}
+    assert booked == {uid: each.grants for uid, each in cluster.bookings.items()}
+    share, whole = sorted(guard.records.values(), key=lambda each: each.pod)
+    assert [(g.memory_mib, g.compute) for g in share.grants + whole.grants] == [
+        (4000, 30),
+        (16000, 0),
+    ]
+    Containers(tmp_path / "agent", tmp_path / "kubelet", store, ByVariable()).prepare(share)
+    (told,) = read_usage(store.files(share.uid, "main").usage, share.grants).values()
+    assert (told.peak_bytes >> 20, told.refusals) == (1414, 1)
+    assert {path: path.read_bytes() for path in files} == files

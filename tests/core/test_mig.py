@@ -188,6 +188,11 @@ def test_an_init_container_and_an_app_share_the_instance_that_the_larger_needs(i
 def test_the_largest_instances_are_placed_first_whichever_container_asks():
     apps = named("2g.10gb", 3, "a"), named("1g.5gb", 2, "b")
     assert got(Desk(mig_node("dynamic", "dynamic")), *apps, init=[named("3g.20gb", 2, "first")])
+    # Taken as they come, a small one would be at slice 0, the only place for the large.
+    small, large = named("1g.5gb", 3, "small"), named("4g.20gb", 1, "large")
+    for containers in ((small, large), (large, small)):
+        found = sorted(got(Desk(mig_node("dynamic")), *containers))
+        assert found == ["1g.5gb@0.4", "1g.5gb@0.5", "1g.5gb@0.6", "4g.20gb@0.0"]
 
 
 def test_the_smallest_instance_is_taken_on_any_node():

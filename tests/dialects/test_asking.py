@@ -16,7 +16,7 @@ from gpuslice.dialects.pods import FOREIGN, container_requests, environment
 from gpuslice.dialects.switches import Switches
 from gpuslice.scheduler.webhook.mutate import Rules
 from tests.builders import asking, cards, container, manifest, node
-from tests.conftest import CHECKOUT, gpuslice
+from tests.conftest import CHECKOUT, in_process
 from tests.dialects.others import (
     admitted,
     aliyun,
@@ -38,7 +38,7 @@ T4 = {"model": "Tesla T4", "reserved_mib": 448}
 def plan(*documents, flags=()):
     cluster = CHECKOUT / "examples/cluster.yaml"
     arguments = ("plan", "--cluster", cluster, *flags, "-o", "json", "-")
-    return json.loads(gpuslice(*arguments, stdin=yaml.dump_all(documents)).stdout)["pods"]
+    return json.loads(in_process(*arguments, stdin=yaml.dump_all(documents)).stdout)["pods"]
 
 
 def grants(scheduler, raw):

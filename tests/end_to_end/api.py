@@ -152,7 +152,7 @@ class Kube:
         self.http.delete("/apis/apps/v1/namespaces/default/deployments").raise_for_status()
 
         def empty():
-            self.http.delete(PODS).raise_for_status()
+            self.http.delete(PODS, params={"gracePeriodSeconds": 1}).raise_for_status()
             return (
                 not self.pods()
                 and not self.get("/apis/apps/v1/namespaces/default/replicasets")["items"]

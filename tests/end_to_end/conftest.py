@@ -16,8 +16,7 @@ def running_cluster(request):
             pytest.fail(f"under CI the cluster tests must run, but {reason}")
         pytest.skip(reason)
     layout = getattr(request, "param", SHARING)
-    # Named by its nodes, so that two can run side by side.
-    deployment = Deployment(f"test-{''.join(layout)}", layout)
+    deployment = Deployment(os.environ.get("TEST_CLUSTER", "test"), layout)
     cluster = deployment.cluster
     cluster.down()
     try:

@@ -31,6 +31,7 @@ def strike(kube, victim):
             kill(kube.cluster.kubelet_pid(node))
 
 
+@pytest.mark.long  # the short run of the fault suite kills each of them under load too
 @pytest.mark.parametrize("victim", ["scheduler", "agent", "kubelet"])
 def test_no_card_is_oversold_after_a_kill_in_mid_burst(kube, audit, victim):
     chance = random.Random(victim)

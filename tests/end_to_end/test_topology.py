@@ -224,7 +224,8 @@ DESTROYING = [
 ]
 
 
-def test_dynamic_instances_come_and_go_while_the_agent_is_killed_at_each_step(kube):
+@pytest.mark.parametrize("turns", [[1], pytest.param(range(4), marks=pytest.mark.long)], ids=str)
+def test_dynamic_instances_come_and_go_while_the_agent_is_killed_at_each_step(kube, turns):
     agent, state = kube.deployment.agent("n3"), kube.cluster.folder / "n3/lib/gpuslice"
 
     def until_killed_at(step, action):
@@ -242,8 +243,8 @@ def test_dynamic_instances_come_and_go_while_the_agent_is_killed_at_each_step(ku
     staying = instances(kube)
     assert {start: each[0] for start, each in staying.items()} == {0: "3g.20gb", 6: "1g.5gb"}
 
-    for turn, (making, destroying) in enumerate(zip(MAKING, DESTROYING, strict=True)):
-        name = f"p{turn}"
+    for turn in turns:
+        name, making, destroying = f"p{turn}", MAKING[turn], DESTROYING[turn]
         until_killed_at(making, lambda n=name: kube.create(manifest(n, 9000, annotations=DYNAMIC)))
         if turn == 1:
             wipe(state)

@@ -12,6 +12,8 @@ from tests.builders import node
 from tests.conftest import CHECKOUT
 from tests.native.conftest import ROUTES, output
 
+SANITIZERS = ("address,undefined", "thread")
+
 
 @dataclass
 class Build:
@@ -32,7 +34,10 @@ class Build:
         return output(program, *arguments, env=environment | changes)
 
 
-@pytest.fixture(scope="module", params=["plain", "address,undefined", "thread"])
+@pytest.fixture(
+    scope="module",
+    params=["plain", *(pytest.param(each, marks=pytest.mark.long) for each in SANITIZERS)],
+)
 def build(request, tmp_path_factory):
     if request.param == "plain":
         return Build(library().parent, [])

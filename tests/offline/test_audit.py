@@ -9,7 +9,7 @@ from gpuslice.cli.render.audit_report import card_report
 from gpuslice.offline.audit import audit
 from gpuslice.offline.cluster import read_cluster
 from tests.builders import asking, container, kube_node, manifest, node, pod
-from tests.conftest import CHECKOUT, gpuslice
+from tests.conftest import CHECKOUT, in_process
 from tests.dialects.others import (
     aliyun,
     by_aliyun,
@@ -43,7 +43,7 @@ def listed(*items):
 @pytest.fixture
 def run(file):
     def command(*items, flags=()):
-        return gpuslice("audit", "--cluster", file(listed(*items)), *flags)
+        return in_process("audit", "--cluster", file(listed(*items)), *flags)
 
     return command
 
@@ -334,7 +334,7 @@ def test_a_dump_in_yaml_is_read_in_pieces_to_the_same_result(tmp_path):
 def test_plan_tries_pods_on_another_systems_cluster(file):
     dump = file(listed(HAMI_NODE, by_hami(hami("old", 15000), "GPU-x,NVIDIA,15000,0:;")))
     pods = yaml.dump_all([manifest(name, 10000) for name in "pq"])
-    done = gpuslice("plan", "--cluster", dump, "-o", "json", "-", stdin=pods)
+    done = in_process("plan", "--cluster", dump, "-o", "json", "-", stdin=pods)
     outcomes = json.loads(done.stdout)["pods"]
     assert [[g["card"] for g in each["grants"]] for each in outcomes] == [[1], []]
     assert "other systems' records" in done.stderr
@@ -346,7 +346,7 @@ def test_plan_on_a_cluster_in_mid_migration_does_as_the_scheduler_would(file):
     limited = manifest("limited", 7000) | {"metadata": {"name": "limited", "namespace": "ml"}}
     dump = file(listed(HAMI_NODE, ours, quota({"limits.nvidia.com/gpumem": 10}, namespace="ml")))
     pods = yaml.dump_all([manifest("large", 10000), nvidia("whole"), limited, hami("fine", 1000)])
-    done = gpuslice("plan", "--cluster", dump, "-o", "json", "-", stdin=pods)
+    done = in_process("plan", "--cluster", dump, "-o", "json", "-", stdin=pods)
     *waiting, fine = json.loads(done.stdout)["pods"]
     words = ("8000 MiB (new", "still has nvidia.com/gpu", "ResourceQuota ml/gpus")
     assert [word in each["reason"] for word, each in zip(words, waiting, strict=True)] == [True] * 3
@@ -360,5 +360,5 @@ def test_a_card_that_one_pod_was_to_have_alone(audited):
 
 
 def test_the_example():
-    done = gpuslice("audit", "--cluster", CHECKOUT / "examples/hami-dump.yaml")
+    done = in_process("audit", "--cluster", CHECKOUT / "examples/hami-dump.yaml")
     assert (done.returncode, "Oversold: 1 of 2 cards." in done.stdout) == (1, True)

@@ -8,7 +8,7 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.offline.cluster import read_cluster
 from gpuslice.offline.manifests import read_pods
 from tests.builders import container, deployment, kube_node, manifest, node, pod
-from tests.conftest import CHECKOUT, assert_one_clear_error, gpuslice
+from tests.conftest import CHECKOUT, assert_one_clear_error, gpuslice, in_process
 from tests.scheduler.harness import Scheduler
 
 EXAMPLE = CHECKOUT / "examples/cluster.yaml"
@@ -17,7 +17,9 @@ CSV = (CHECKOUT / "tests/samples/nvidia-smi.csv").read_text()
 
 
 def plan(*documents, cluster=EXAMPLE):
-    done = gpuslice("plan", "--cluster", cluster, "-o", "json", "-", stdin=yaml.dump_all(documents))
+    done = in_process(
+        "plan", "--cluster", cluster, "-o", "json", "-", stdin=yaml.dump_all(documents)
+    )
     return done.returncode, json.loads(done.stdout)
 
 
@@ -166,7 +168,7 @@ BOMB = "a: &a [x, x]\n" + "".join(
         ("nodes: 2026-99-99", "not valid YAML"),
         ("[" * 100_000, "nested"),
         ("a: " + "[" * 100_000, "nest(ed|ing)"),
-        ("a: &a [*a]", "nested"),
+        ("a: &a [*a]", "no anchor that ends before"),
         (BOMB, "aliases"),
         ("a: !!bool x", "tag"),
         ('{"nodes": [{"name": "\\ud800"}]}', "not valid"),
@@ -219,15 +221,15 @@ def test_a_malformed_manifest_names_the_place_and_the_cause(file, content, words
 
 def test_unusable_input_is_status_2_and_one_line(file):
     assert_one_clear_error(
-        gpuslice("plan", "--cluster", "absent.yaml"), "absent.yaml", "No such file"
+        in_process("plan", "--cluster", "absent.yaml"), "absent.yaml", "No such file"
     )
-    assert_one_clear_error(gpuslice("plan", "--cluster", EXAMPLE, file("{")), "input.txt", "line")
-    assert_one_clear_error(gpuslice("plan", "--cluster", EXAMPLE, "--policy", "x"), "best-fit")
+    assert_one_clear_error(in_process("plan", "--cluster", EXAMPLE, file("{")), "input.txt", "line")
+    assert_one_clear_error(in_process("plan", "--cluster", EXAMPLE, "--policy", "x"), "best-fit")
     assert_one_clear_error(gpuslice("plan", env={"KUBECONFIG": str(file("["))}), "kubeconfig")
     assert_one_clear_error(
-        gpuslice("scheduler", "--tls-cert", EXAMPLE, "--tls-key", EXAMPLE), "PEM"
+        in_process("scheduler", "--tls-cert", EXAMPLE, "--tls-key", EXAMPLE), "PEM"
     )
-    assert_one_clear_error(gpuslice("agent", "--headroom", "1GB"), "write 1Gi")
+    assert_one_clear_error(in_process("agent", "--headroom", "1GB"), "write 1Gi")
 
 
 @pytest.mark.parametrize(("usual", "chosen"), [(7000, "b"), (10000, "a")])

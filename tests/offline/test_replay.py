@@ -17,7 +17,7 @@ from gpuslice.core.placing.policies import BestFit
 from gpuslice.offline.replay import Replay
 from gpuslice.offline.stock_scheduler import StockScheduler
 from gpuslice.offline.traces import nodes_from_list, read_trace
-from tests.conftest import CHECKOUT, GPUSLICE, assert_one_clear_error, gpuslice
+from tests.conftest import CHECKOUT, GPUSLICE, assert_one_clear_error, in_process
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\na,64000,262144,2,T4\nb,64000,262144,2,V100M16\n"
 EXAMPLE = (CHECKOUT / "examples/trace.csv", "--cluster", CHECKOUT / "examples/cluster.yaml")
@@ -28,7 +28,7 @@ def replay(tmp_path):
     def run(trace, *flags, nodes=NODES):
         (tmp_path / "nodes.csv").write_text(nodes)
         (tmp_path / "pods.csv").write_text(trace)
-        return gpuslice(
+        return in_process(
             "replay", tmp_path / "pods.csv", "--cluster", tmp_path / "nodes.csv", *flags
         )
 
@@ -84,7 +84,7 @@ def test_the_json_contract(replay):
 
 
 def test_all_policies_are_compared_unless_some_are_named():
-    done = gpuslice("replay", *EXAMPLE)
+    done = in_process("replay", *EXAMPLE)
     rows = [line.split()[0] for line in done.stdout.splitlines()[2:7]]
     assert rows == ["POLICY", "least-waste", "best-fit", "first-fit", "spread"]
     assert max(map(len, done.stdout.splitlines())) <= 80
@@ -158,7 +158,7 @@ def test_the_fgd_baseline_keeps_room_that_its_mix_can_use(trace):
 @pytest.mark.parametrize(("mode", "panels"), [("fill", 2), ("timed", 1)])
 def test_the_svg_has_each_policys_curve_and_figure(tmp_path, mode, panels):
     flags = ("--mode", mode, "--policy", "spread,first-fit", "--svg", tmp_path / "c.svg")
-    report = json.loads(gpuslice("replay", *EXAMPLE, *flags, "-o", "json").stdout)
+    report = json.loads(in_process("replay", *EXAMPLE, *flags, "-o", "json").stdout)
     picture = ElementTree.parse(tmp_path / "c.svg")
     lines = picture.findall("{*}polyline")
     assert len(lines) == 2 * panels
@@ -259,4 +259,4 @@ def test_the_svg_never_replaces_an_input(replay, tmp_path):
 
 def test_plan_does_not_take_the_nominal_sizes_of_a_node_list(tmp_path):
     (tmp_path / "nodes.csv").write_text(NODES)
-    assert_one_clear_error(gpuslice("plan", "--cluster", tmp_path / "nodes.csv"), "replay")
+    assert_one_clear_error(in_process("plan", "--cluster", tmp_path / "nodes.csv"), "replay")

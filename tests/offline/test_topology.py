@@ -12,7 +12,7 @@ from gpuslice.hardware.saved.smi_topology import rows_from_topology
 from gpuslice.offline.audit import audit
 from gpuslice.offline.cluster import read_cluster
 from tests.builders import container, manifest
-from tests.conftest import CHECKOUT, gpuslice
+from tests.conftest import CHECKOUT, in_process
 from tests.dialects.others import running, their_node, written
 from tests.offline.test_plan import outcomes, plan
 
@@ -161,7 +161,9 @@ def test_a_dumps_instance_is_named_by_its_memory_and_multiprocessors(
 
 
 def test_a_model_without_profiles_is_pointed_out(file):
-    done = gpuslice("plan", "--cluster", file(nodes("a", card={"model": "B200", "mig": "dynamic"})))
+    done = in_process(
+        "plan", "--cluster", file(nodes("a", card={"model": "B200", "mig": "dynamic"}))
+    )
     assert (done.returncode, "profiles are built in for A30" in done.stderr) == (0, True)
 
 
@@ -173,10 +175,10 @@ def test_kai_422_of_ten_instances_six_are_idle_whoever_placed_the_other_four(fil
     ten = file(nodes("a", count=2, card={**A100, "mig": ["1g.5gb"] * 5}), "nodes.json")
     theirs = file(running(two_instances("theirs")), "pods.json")
     pods = yaml.dump_all(map(two_instances, "pqrst"))
-    done = gpuslice("plan", "--cluster", ten, "--cluster", theirs, "-o", "json", "-", stdin=pods)
+    done = in_process("plan", "--cluster", ten, "--cluster", theirs, "-o", "json", "-", stdin=pods)
     assert [where for _, where in outcomes(json.loads(done.stdout))] == [*"aaaa", "waiting"]
 
-    done = gpuslice(
+    done = in_process(
         "plan", "--cluster", ten, "--cluster", theirs, "-", stdin=yaml.dump(two_instances("p"))
     )
     assert (done.stdout.count("1g.5gb free"), done.stdout.count("1g.5gb booked")) == (6, 4)
@@ -246,5 +248,5 @@ def test_an_audit_shows_one_instance_with_two_pods_though_the_cards_memory_adds_
     labels = {"count": 1, "memory": 40960, "product": "A100"}
     items = [their_node("a", {"nvidia.com/mig-1g.5gb": 1, "nvidia.com/mig-3g.20gb": 1}, labels)]
     items += [running(written(name, {"nvidia.com/mig-1g.5gb": 1})) for name in "pq"]
-    done = gpuslice("audit", "--cluster", file({"kind": "List", "items": items}))
+    done = in_process("audit", "--cluster", file({"kind": "List", "items": items}))
     assert (done.returncode, "two pods have the same MIG instance" in done.stdout) == (1, True)

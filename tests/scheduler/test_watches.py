@@ -125,13 +125,15 @@ def test_running_gpu_pods_are_relearned_from_the_first_list_alone(monkeypatch):
 
 def test_a_new_list_reads_only_what_has_changed_and_finds_what_has_gone(monkeypatch):
     same, ends, goes = placed("same", 1000), placed("ends", 2000), placed("goes", 4000)
-    new, read, holding = placed("new", 8000), [], state.holding
+    new, read, see = placed("new", 8000), [], state.ClusterState.see_pod
     monkeypatch.setattr(reservations, "FORCED_DELETE_SECONDS", 0)
 
     async def check():
         async with running([same, ends, goes]) as (server, scheduler):
             assert booked(scheduler) == 7000
-            monkeypatch.setattr(state, "holding", lambda each: read.append(each) or holding(each))
+            monkeypatch.setattr(
+                state.ClusterState, "see_pod", lambda c, p: read.append(p) or see(c, p)
+            )
             ends.status.phase, ends.metadata.resource_version = "Succeeded", "2"
             server.lists["pods"] = [same, ends, new]
             await server.list_again()

@@ -50,6 +50,10 @@ class Liveness:
             self._on_return(name)
         self._judge(name)
 
+    def forget_node(self, name: str) -> None:
+        self._with_slots.discard(name)
+        self._judge(name)
+
     def list_leases(self, leases: Iterable[Lease], now: datetime) -> None:
         gone = set(self._last)
         for lease in leases:

@@ -110,7 +110,7 @@ class _Builder:
     def _alias(self, event: Any) -> Any:
         if event.anchor not in self._anchors:
             raise InputError(
-                f"line {self.line_of(event.start_mark)}: *{event.anchor} has no anchor"
+                f"line {self.line_of(event.start_mark)}: *{event.anchor} has no anchor that ends before it"
             )
         value, size = self._anchors[event.anchor]
         self._values += size

@@ -159,6 +159,7 @@ class Scheduler:
 
     def _forget_node(self, name: str) -> None:
         self.reservations.forget_node(name)
+        self._liveness.forget_node(name)
         self._nominator.eligibility.forget_node(name)
 
     def _list_leases(self, leases: list[Lease], _: float) -> None:

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from gpuslice.agent.checks.findings import FINDINGS
 from gpuslice.cli.render.doctor_report import as_text
-from gpuslice.core.model.cards import Alignment, TopologyPolicy
 from gpuslice.core.model.errors import InputError
 from gpuslice.files import stored
 from gpuslice.kube.annotations import INVENTORY, USAGE_SOURCE, UsageSources
 from gpuslice.kube.objects import KubeNode, Lease, LeaseSpec, Metadata, NodeInfo, Pod, Taint
 from gpuslice.scheduler.webhook.mutate import Rules, admit
 from gpuslice.views.doctor.cluster import examine_cluster
+from gpuslice.views.doctor.nodes import check_versions
 from testbed.host import CHART
 from tests.builders import kube_node, node, pod
 from tests.conftest import gpuslice
@@ -210,17 +210,15 @@ def test_nodes_that_lack_an_agent_or_slots(cluster):
     assert expect(findings, "agent", "problem", "agent.kubeletDir").subjects == ["a"]
 
 
-def test_newer_formats_are_reported_and_a_mute_agents_policy_comes_from_its_inventory(cluster):
+def test_newer_formats_and_an_agent_that_has_not_reported_yet_are_named(cluster):
     cluster.report("a", '{"version": 2, "findings": 7}')
     cluster.nodes["a"].metadata.annotations[INVENTORY] = '{"version": 2}'
     findings = cluster.examine().findings
     for check in ("node-checks", "cards", "bookings"):
         assert expect(findings, check, "unknown", "version 2").subjects == ["a"]
     del cluster.leases["a"].metadata.annotations[FINDINGS]
-    cluster.publish("a", alignment=Alignment(policy=TopologyPolicy.RESTRICTED))
     findings = cluster.examine().findings
     expect(findings, "node-checks", "unknown", "doctor --local")
-    assert expect(findings, "kubelet-policy", "warning", "restricted").subjects == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -239,6 +237,12 @@ def test_versions_against_what_the_handover_needs(cluster, host, kubelet, runtim
     cluster.report("a", stored.encode(host.findings(cdi_kind=kind)))
     versions = [each for each in cluster.examine().findings if each.check == "node-versions"]
     assert [each.status for each in versions if "a" in each.subjects] == [status]
+
+
+def test_the_devices_handover_needs_no_cdi():
+    old = KubeNode(Metadata(name="a"))
+    old.status.node_info = NodeInfo("v1.31.0", "containerd://1.6.28")
+    assert [check_versions(old, each).status for each in ("devices", "cdi")] == ["ok", "problem"]
 
 
 def sources(source):

@@ -16,7 +16,7 @@ from gpuslice.kube.objects import Condition, ResourceQuota, Taint
 from gpuslice.views.overview.lookup import about_manifest, about_pod
 from gpuslice.views.overview.sources import Origin
 from tests.builders import asking, container, deployment, manifest, mig_node, node, pod
-from tests.conftest import assert_one_clear_error, gpuslice
+from tests.conftest import assert_one_clear_error, in_process
 from tests.core.worlds import some_node
 from tests.views.dumps import Dump
 
@@ -40,7 +40,7 @@ def test_a_waiting_pod_gets_reasons_the_nearest_miss_and_ways_out(tmp_path):
     for name, size in (("big", 9000), ("small", 1000), ("other", 12000)):
         dump.run(pod(name, size))
     dump.pods.append(pod("late", 10000, annotations={"gpuslice.io/models": "L40S"}))
-    done = gpuslice("explain", "late", "--cluster", dump.save(tmp_path))
+    done = in_process("explain", "late", "--cluster", dump.save(tmp_path))
     assert (done.returncode, done.stderr) == (1, "")
     assert done.stdout.splitlines() == [
         "Pod default/late waits. It wants 10000 MiB on one card.",
@@ -212,11 +212,11 @@ def test_on_any_cluster_the_size_offered_is_the_largest_and_the_pods_named_are_e
 def test_replicas_take_their_places_in_turn_and_alike_ones_share_an_answer(tmp_path):
     wanted = json.dumps(deployment("d", 50, manifest("", 6000)))
     command = ("explain", "-", "-n", "ml", "--cluster", Dump(node(16000)).save(tmp_path))
-    done = gpuslice(*command, stdin=wanted)
+    done = in_process(*command, stdin=wanted)
     assert done.returncode == 1
     assert "Pod ml/d-0 (and 1 more like it) would fit." in done.stdout
     assert "Pod ml/d-2 (and 47 more like it) would wait." in done.stdout
-    pods = json.loads(gpuslice(*command, "-o", "json", stdin=wanted).stdout)["pods"]
+    pods = json.loads(in_process(*command, "-o", "json", stdin=wanted).stdout)["pods"]
     assert [each["status"] for each in pods] == ["placed"] * 2 + ["waiting"] * 48
     assert pods[-1]["obstacles"] == [{"count": 1, "of": "card", "reason": "short of memory"}]
 
@@ -225,7 +225,7 @@ def test_a_running_pod_shows_what_it_got_and_uses(tmp_path):
     dump = Dump(node(16000))
     dump.run(pod("neighbour", 1000), used_mib=900)
     dump.run(pod("p", 8192), used_mib=1000, peak_mib=2000, seconds=7200)
-    done = gpuslice("explain", "pod/p", "--cluster", dump.save(tmp_path))
+    done = in_process("explain", "pod/p", "--cluster", dump.save(tmp_path))
     assert done.returncode == 0
     assert ["default/p", "8192", "1000", "2000", "0", "-", "-"] in map(
         str.split, done.stdout.splitlines()
@@ -281,5 +281,7 @@ def test_pods_that_do_not_wait_for_room_say_what_they_wait_for(tmp_path):
 def test_unusable_input(tmp_path, arguments, words):
     dump = Dump(node(16000))
     dump.run(pod("train", 1000))
-    done = gpuslice("explain", *arguments, "--cluster", dump.save(tmp_path), stdin="kind: Service")
+    done = in_process(
+        "explain", *arguments, "--cluster", dump.save(tmp_path), stdin="kind: Service"
+    )
     assert_one_clear_error(done, words)

@@ -16,7 +16,7 @@ from gpuslice.kube.objects import (
     Running,
 )
 from tests.builders import container, kube_node, mig_node, node, pod
-from tests.conftest import CHECKOUT, assert_one_clear_error, gpuslice
+from tests.conftest import CHECKOUT, assert_one_clear_error, in_process
 from tests.views.dumps import Dump
 
 HOUR = {"seconds": 3600}
@@ -37,11 +37,11 @@ def test_each_card_and_tenant_has_booked_used_and_peak(tmp_path):
     dump.run(pod("train", container(memory=4000, compute=30)), **figures, **HOUR)
     dump.run(pod("new", 1000))
     path = dump.save(tmp_path)
-    rows = [line.split() for line in gpuslice("top", "--cluster", path).stdout.splitlines()]
+    rows = [line.split() for line in in_process("top", "--cluster", path).stdout.splitlines()]
     assert ["[0]", "L40S", "15600", "5000", "3000", "30", "-"] in rows
     assert ["default/train", "4000", "3000", "3500", "30", "12", "28"] in rows
     assert ["default/new", "1000", "-", "-", "0", "-", "-"] in rows
-    (card,) = json.loads(gpuslice("top", "--cluster", path, "-o", "json").stdout)["cards"]
+    (card,) = json.loads(in_process("top", "--cluster", path, "-o", "json").stdout)["cards"]
     assert [(t["owner"], t["used_mib"]) for t in card["tenants"]] == [
         ("default/new", None),
         ("default/train", 3000),
@@ -173,7 +173,7 @@ def test_a_dump_without_leases_or_with_an_unreadable_node_still_shows_the_rest(t
 
 
 def test_another_systems_oversold_card_is_shown_and_is_a_no():
-    done = gpuslice("top", "--cluster", CHECKOUT / "examples/hami-dump.yaml")
+    done = in_process("top", "--cluster", CHECKOUT / "examples/hami-dump.yaml")
     assert done.returncode == 1
     assert "Oversold by 640 MiB" in done.stdout
 
@@ -195,7 +195,7 @@ def test_long_and_hostile_names_keep_to_the_width(tmp_path, width):
 def test_filters_keep_the_cards_own_figures():
     def shown(*flags):
         example = CHECKOUT / "examples/shared-cluster.yaml"
-        return json.loads(gpuslice("top", "--cluster", example, "-o", "json", *flags).stdout)
+        return json.loads(in_process("top", "--cluster", example, "-o", "json", *flags).stdout)
 
     whole, small, batch = shown(), shown("--oversized"), shown("-n", "batch", "--node", "gpu-c")
     assert [t["owner"] for card in small["cards"] for t in card["tenants"]] == ["research/notebook"]
@@ -215,4 +215,4 @@ def test_filters_keep_the_cards_own_figures():
     ],
 )
 def test_unusable_input(flags, words):
-    assert_one_clear_error(gpuslice("top", *flags), words)
+    assert_one_clear_error(in_process("top", *flags), words)

@@ -106,7 +106,7 @@ def test_only_a_newer_report_is_left_alone(text, replaced):
     agent, lease = Agent(), lease_with(text)
     agent.log.recover(lease)
     assert agent.card().tenants == ()
-    assert may_replace(lease.metadata, USAGE) == replaced
+    assert may_replace(lease.metadata, USAGE, NodeUsage) == replaced
 
 
 def test_old_figures_turn_unknown_and_a_released_pod_is_gone_at_once():

@@ -11,6 +11,7 @@ from gpuslice.catalog.sources import Catalog, find_sources, load
 from gpuslice.cli.output import Format, say
 from gpuslice.cli.own_cards import OwnCard, OwnCards
 from gpuslice.cli.render import show_gpus_tables as tables
+from gpuslice.cli.render.top_report import text_width
 from gpuslice.core.model.errors import InputError
 
 _MOST_NAMED = 12
@@ -47,7 +48,7 @@ def show(
         print(_as_json(cards, found, catalog))
     elif cards or found:
         shown = found if everything or all_regions or wish.name else one_of_each_gpu(found)
-        width = tables.terminal_width()
+        width = text_width()
         parts = [tables.own_cards(cards, everything, width)] if cards else []
         if shown:
             ages = {cloud: time.time() - s.written_at for cloud, s in catalog.sources.items()}

@@ -1,7 +1,5 @@
 """The tables of `show-gpus`. On a narrow terminal they fold, and never cut a value short."""
 
-import shutil
-import sys
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,15 +19,11 @@ _MAY_GO_IF_UNKNOWN = ("PRICE/H", "SPOT/H", "REGION")
 _STALE_SECONDS = 7 * 86400
 
 
-def terminal_width() -> int | None:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-
-
 def own_cards(cards: Sequence[OwnCard], by_node: bool, width: int | None) -> str:
     alike = defaultdict(list)
     for each in cards:
         card = each.state.card
-        mig = "dynamic" if card.profiles else "fixed" if card.mig else "no"
+        mig = card.mig_kind or "no"
         alike[each.node if by_node else "", card.model or "unknown", card.total_mib, mig].append(
             each
         )

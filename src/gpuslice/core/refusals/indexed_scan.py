@@ -109,22 +109,22 @@ class IndexedScan:
 class _View:
     def __init__(
         self,
-        census: IndexedScan,
+        scan: IndexedScan,
         pod: PodRequest,
         chosen: NDArray[np.bool],
         place: Callable[[PodRequest, Policy, Callable[[str], bool] | None], Placement | None],
     ) -> None:
-        self._scan = census
+        self._scan = scan
         self._pod = pod
         self._chosen = chosen
         self._place = place
-        free = np.maximum(census.nodes[:_UNSURE], 0)
+        free = np.maximum(scan.nodes[:_UNSURE], 0)
         self._short = chosen & (free < [[pod.cpu_milli], [pod.host_memory_mib]])
-        self._unsure = chosen & (census.nodes[_UNSURE] > 0)
+        self._unsure = chosen & (scan.nodes[_UNSURE] > 0)
         self._open = chosen & ~(self._short[_CPU] | self._short[_MEMORY])
         if pod.requests:
             self._open &= ~self._unsure
-        self._open_cards = self._open.take(census.node_of_card).nonzero()[0]
+        self._open_cards = self._open.take(scan.node_of_card).nonzero()[0]
 
     def closed(self) -> Closed:
         unsure = self._unsure.nonzero()[0]
@@ -139,19 +139,19 @@ class _View:
         )
 
     def cards(self, request: Request) -> Cards:
-        census, places = self._scan, self._open_cards
-        cards = census.cards.take(places, axis=1)
-        wanted = [min(grant_for(request, c).memory_mib or 0, _MOST) for c in census.kinds.cards]
+        scan, places = self._scan, self._open_cards
+        cards = scan.cards.take(places, axis=1)
+        wanted = [min(grant_for(request, c).memory_mib or 0, _MOST) for c in scan.kinds.cards]
         need = min(request.memory_mib or 0, _MOST) or np.array(wanted).take(cards[_KIND])
         cases = cards[_SORT] * 16 + (cards[_ROOM] < need) * 4 + (cards[_BOOKABLE] < need) * 2
         cases += cards[_COMPUTE] < request.compute
         if (accepted := self._pod.filter).names_cards:
-            each_card = (state.card for node in census.states for state in node.cards)
+            each_card = (state.card for node in scan.states for state in node.cards)
             cases += np.fromiter(map(accepted.accepts_uuid, each_card), bool)[places] * 8
 
         # The roomiest card of each case stands for it, and the earliest of those.
-        span, room = len(census.node_of_card), cards[_ROOM] - cards[_ROOM].min()
-        best = np.full(16 * len(census.sorts), -1)
+        span, room = len(scan.node_of_card), cards[_ROOM] - cards[_ROOM].min()
+        best = np.full(16 * len(scan.sorts), -1)
         np.maximum.at(best, cases, room * span + (span - 1 - places))
         counts = np.bincount(cases, minlength=len(best))
         present = counts.nonzero()[0]
@@ -161,9 +161,9 @@ class _View:
         whys: dict[int, Misfit] = {}
         gives = np.zeros(len(best))
         for place, case in sorted(zip(standing.tolist(), present.tolist(), strict=True)):
-            at = census.node_of_card[place]
-            node = census.states[at]
-            state = node.cards[place - census.starts[at]]
+            at = scan.node_of_card[place]
+            node = scan.states[at]
+            state = node.cards[place - scan.starts[at]]
             if isinstance(found := verdict(request, state, self._pod.filter), Misfit):
                 misses.append((node, state, found))
                 whys[case] = found
@@ -176,13 +176,13 @@ class _View:
             tally[whys[case]] += int(counts[case])
         if not gives.any():
             return Cards(misses, tally, None)
-        by_node = np.bincount(census.node_of_card[places], gives[cases])
-        return Cards(misses, tally, (census.states[by_node.argmax()].name, int(by_node.max())))
+        by_node = np.bincount(scan.node_of_card[places], gives[cases])
+        return Cards(misses, tally, (scan.states[by_node.argmax()].name, int(by_node.max())))
 
     def roomiest(self) -> NodeState:
-        census = self._scan
-        room = np.bincount(census.node_of_card, census.cards[_ROOM], len(census.states))
-        return census.states[np.where(self._open, room, -np.inf).argmax()]
+        scan = self._scan
+        room = np.bincount(scan.node_of_card, scan.cards[_ROOM], len(scan.states))
+        return scan.states[np.where(self._open, room, -np.inf).argmax()]
 
     def place(
         self, pod: PodRequest, policy: Policy, only: Callable[[NodeState], bool] | None = None

@@ -87,15 +87,16 @@ def check_versions(node: KubeNode, handover: str | None) -> Finding:
     found = f"kubelet {info.kubelet_version or 'unknown'}, {runtime or 'runtime unknown'}"
     kubelet, version = version_in(info.kubelet_version), version_in(runtime)
     needed = _FIRST_WITH_CDI.get(runtime.partition(":")[0])
+    uses_cdi = handover in (None, "cdi")
     if kubelet and kubelet < OLDEST_KUBERNETES:
         return VERSIONS.problem(f"{found}: kubelet is too old.", "Upgrade it to 1.30 or later.")
-    if handover != "env" and version and needed and version < needed:
+    if uses_cdi and version and needed and version < needed:
         # Only the agent can say whether it uses CDI.
         return (VERSIONS.problem if handover else VERSIONS.warning)(
             f"{found}: the runtime is too old for the cdi handover.",
             f"Upgrade it to {'.'.join(map(str, needed))} or later, or set agent.handover=env.",
         )
-    if not kubelet or (handover != "env" and not (version and needed)):
+    if not kubelet or (uses_cdi and not (version and needed)):
         return VERSIONS.unknown(
             f"{found}: it is not known whether these can hand over CDI devices.",
             "Use containerd 1.7.2 or CRI-O 1.28 or later, or set agent.handover=env.",

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from gpuslice.cluster.foreign.nodes import OURS, known_uuid
+from gpuslice.cluster.state import key_of
 from gpuslice.core.ledger.ledger import Booking, CardState, Ledger
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.grants import by_card, shares
@@ -77,7 +78,7 @@ def _booked_tenants(
     snapshot: Snapshot, bookings: Mapping[str, Booking]
 ) -> dict[_Place, dict[_Holder, TenantView]]:
     cluster = snapshot.cluster
-    present = {pod.metadata.uid or pod.full_name for pod in cluster.pods if not pod.finished}
+    present = {key_of(pod) for pod in cluster.pods if not pod.finished}
     found: dict[_Place, dict[_Holder, TenantView]] = defaultdict(dict)
     for key, booking in sorted(bookings.items(), key=lambda item: item[1].owner):
         system = cluster.holdings[key].system if key in cluster.holdings else OURS

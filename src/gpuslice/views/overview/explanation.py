@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuslice.cluster.state import key_of
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.placing.policies import Policy
@@ -123,7 +124,7 @@ def _finished(pod: Pod) -> Explanation:
 
 
 def _bound(snapshot: Snapshot, pod: Pod, patience_seconds: int) -> Explanation:
-    node, key = pod.spec.node_name, pod.metadata.uid or pod.full_name
+    node, key = pod.spec.node_name, key_of(pod)
     cards = [
         replace(card, tenants=own)
         for card in card_views(snapshot, patience_seconds, only_on=node)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.quotas import UnreadableQuota
+from gpuslice.cluster.state import key_of
 from gpuslice.core.ledger.ledger import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import NO_LOAD
@@ -66,7 +67,7 @@ def _is_unplaced(pod: Pod) -> bool:
 
 
 def held_booking(snapshot: Snapshot, pod: Pod) -> Booking | None:
-    booking = snapshot.cluster.bookings.get(pod.metadata.uid or pod.full_name)
+    booking = snapshot.cluster.bookings.get(key_of(pod))
     return booking if booking and booking.waiting else None
 
 
