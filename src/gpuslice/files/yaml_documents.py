@@ -109,9 +109,8 @@ class _Builder:
 
     def _alias(self, event: Any) -> Any:
         if event.anchor not in self._anchors:
-            raise InputError(
-                f"line {self.line_of(event.start_mark)}: *{event.anchor} has no anchor that ends before it"
-            )
+            line = self.line_of(event.start_mark)
+            raise InputError(f"line {line}: *{event.anchor} has no anchor that ends before it")
         value, size = self._anchors[event.anchor]
         self._values += size
         self._aliased += size
