@@ -1,8 +1,6 @@
 """The compute share. A tenant's share is how long its kernels ran, over a stretch of real time."""
 
-import os
 import time
-from contextlib import suppress
 
 import pytest
 
@@ -26,9 +24,7 @@ def seconds_for(tenants, nanoseconds):
 
 def capped(rig, share, name="workload", **options):
     tenant = rig.with_context(rig.limited(2048, share, name=name, **options))
-    # One that waits for a CPU behind other tests is not busy, and leaves its share unused.
-    with suppress(PermissionError):
-        os.setpriority(os.PRIO_PROCESS, tenant.popen.pid, -15)
+    tenant.put_first()
     return tenant
 
 

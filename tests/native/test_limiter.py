@@ -109,16 +109,14 @@ def test_without_nvml_a_context_is_charged_by_estimate(bench):
         lambda text: "",
         lambda text: text.removesuffix("end\n"),
         lambda text: text + "card",
-        lambda text: text.replace("limits 1", "limits 3"),
+        lambda text: text.replace("limits 2", "limits 3"),
         lambda text: text.replace("1073741824", "1Gi"),
         lambda text: text.replace("1073741824", "-1"),
         lambda text: text.replace("1073741824", "9" * 30),
         lambda text: text.replace("workload.usage", "missing"),
-        lambda text: text.replace("1073741824", "1073741824 30"),
+        lambda text: text.replace("limits 2", "limits 1").replace("1073741824", "1073741824 30"),
         *(
-            lambda text, share=share: text.replace("limits 1", "limits 2").replace(
-                "824\n", f"824 {share}\n"
-            )
+            lambda text, share=share: text.replace("824\n", f"824 {share}\n")
             for share in ("0", "100", "unknown", "30 30", "")
         ),
     ],

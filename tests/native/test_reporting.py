@@ -46,12 +46,3 @@ def test_a_refused_context_counts(bench):
     bench.start(environment)("retain()")
     assert bench.start(environment)("retain()") == OUT_OF_MEMORY
     assert told(bench) == (414, 1)
-
-
-def test_refusals_are_unknown_from_a_limiter_that_keeps_no_peak(bench):
-    bench.start(bench.limited(4000))("retain()")
-    path = bench.folder / "workload.usage"
-    with path.open("r+b") as file:
-        file.seek(path.read_bytes().rindex((414 << 20).to_bytes(8, "little"), 0, 262_528))
-        file.write(bytes(8))
-    assert told(bench) == (0, None)

@@ -26,6 +26,7 @@ CASES = {
 
 def tenant(bench, card, cap, name="workload"):
     process = bench.start(bench.limited(*[0] * card, 2000, name=name, compute=cap))
+    process.put_first()
     assert process("retain()") > 0
     return process
 

@@ -1,8 +1,10 @@
 """The tests' end of workload.py. It needs nothing of gpuslice, so it runs on any GPU machine."""
 
 import ast
+import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 OUT_OF_MEMORY = -2
@@ -19,6 +21,11 @@ class Process:
             text=True,
             bufsize=1,
         )
+
+    def put_first(self):
+        """A tenant that waits for a CPU behind other tests does not launch when it means to."""
+        with suppress(PermissionError):
+            os.setpriority(os.PRIO_PROCESS, self.popen.pid, -15)
 
     def send(self, expression):
         print(expression, file=self.popen.stdin)
