@@ -106,10 +106,14 @@ def api_server(folder):
 
 
 class _ProxyHandler(socketserver.BaseRequestHandler):
-    """HTTP's CONNECT or SOCKS 5. It notes whom it is asked for, and leads to one port."""
+    """HTTP's CONNECT or SOCKS 5. It notes whom it is asked for, and leads to a port or refuses."""
 
     def handle(self):
         client = self.request
+        if self.server.target is None:
+            client.recv(4096)
+            client.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+            return
         if (first := client.recv(4096))[0] == 5:
             client.sendall(b"\5\0")
             self.server.asked.append(client.recv(4096)[5:-2].decode())

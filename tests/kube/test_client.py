@@ -223,3 +223,36 @@ def test_a_busy_server_is_not_asked_for_ever_nor_twice_for_an_eviction(server, u
         with pytest.raises(ApiError, match="429"):
             with_api(work)
         assert server.busy == 100 - tries
+
+
+def test_the_schedulers_writes_are_sent_once_however_busy_the_server(server, use):
+    use({"token": "good"})
+    server.busy = 1
+
+    async def bind():
+        api = Api.connect(retry_writes=False)
+        try:
+            await api.create("/binding", {})
+        finally:
+            await api.close()
+
+    with pytest.raises(ApiError, match="429"):
+        asyncio.run(bind())
+
+
+def test_a_wrapped_certificate_and_a_host_in_capitals(server, use, tmp_path):
+    wrapped = base64.encodebytes((tmp_path / "ca.crt").read_bytes()).decode()
+    authority = {"certificate-authority": "", "certificate-authority-data": wrapped}
+    use({"token": "good"}, server=f"https://LOCALHOST:{server.server_port}", **authority)
+    assert count_nodes() == 1
+
+
+def test_a_proxys_password_is_in_no_message(server, use):
+    with proxy_to(None) as proxy:
+        use(
+            {"token": "good"},
+            **{"proxy-url": f"http://me:secret@127.0.0.1:{proxy.server_address[1]}"},
+        )
+        with pytest.raises(ApiError, match="403") as caught:
+            count_nodes()
+    assert "secret" not in str(caught.value)

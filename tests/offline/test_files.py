@@ -207,3 +207,11 @@ def test_the_other_limits(file):
             read_cluster([file(start + "x" * trees.MOST_DOCUMENT_BYTES + end)])
     with pytest.raises(InputError, match="nested more than 100 levels"):
         read_cluster([file('{"kind": "List", "items": [{"a": ' + "[" * 100_000)])
+
+
+def test_nvidia_smis_csv_below_a_long_banner_with_loose_quotes_and_saved_twice(file):
+    saved = 'name, memory.total [MiB]\n"Tesla T4" , 15360 MiB\n'
+    (found,) = read_cluster([file("Welcome\n" * 60 + saved)]).nodes.values()
+    assert [(card.model, card.total_mib) for card in found.cards] == [("Tesla T4", 15360)]
+    with pytest.raises(InputError, match=r"memory\.total"):
+        read_cluster([file(saved + saved)])

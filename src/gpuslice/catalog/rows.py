@@ -29,7 +29,7 @@ class Row(Struct):
 
 def read_rows(text: str, hosts: Collection[str]) -> tuple[list[Row], list[str]]:
     """The rows that name an accelerator or one of `hosts`, and what is wrong on which line."""
-    table = CsvTable.find(text, [_NEEDED[0].lower()])
+    table = CsvTable.find(text, [_NEEDED[0].lower()], strict=True)
     if missing := [name for name in _NEEDED if not table or name.lower() not in table.columns]:
         raise InputError(f"not a SkyPilot catalog: it has no column {missing[0]}")
     assert table is not None

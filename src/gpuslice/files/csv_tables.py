@@ -3,19 +3,19 @@
 import csv
 import io
 from collections.abc import Collection, Iterator
-from itertools import islice
 from typing import Any
 
 from gpuslice.core.model.errors import InputError
 
-_HEAD, _MOST_ABOVE = 16_384, 40
+_HEAD = 16_384
 
 
 class CsvTable:
     """The rows below a header. A title or a prompt may stand above that, and `,`, `;` or a tab
     may separate the cells. Column names are in lower case."""
 
-    def __init__(self, text: str, above: int, separator: str) -> None:
+    def __init__(self, text: str, above: int, separator: str, strict: bool) -> None:
+        self._strict = strict
         self._above = above
         self._separator = separator
         lines = io.StringIO(text, newline=None)
@@ -31,10 +31,11 @@ class CsvTable:
         self.columns = _names(first)
 
     @classmethod
-    def find(cls, text: str, *headers: Collection[str]) -> "CsvTable | None":
-        """The table whose header has all the columns of one of the `headers`."""
+    def find(cls, text: str, *headers: Collection[str], strict: bool = False) -> "CsvTable | None":
+        """The table whose header has all the columns of one of the `headers`. With `strict`, a
+        quote that is left open, as in a file that is cut off, is an error."""
         found = find_header(text, *headers)
-        return found and cls(text, *found)
+        return found and cls(text, *found, strict)
 
     @property
     def line(self) -> int:
@@ -43,7 +44,7 @@ class CsvTable:
 
     def rows(self, flaws: list[str] | None = None) -> Iterator[list[str]]:
         """Less empty ones. One of the wrong length is an InputError, or is noted in `flaws`."""
-        width, first = len(self.columns), self.columns[0]
+        width = len(self.columns)
         for cells in self._cells():
             if not "".join(cells).strip():
                 continue
@@ -52,12 +53,17 @@ class CsvTable:
                 if flaws is None:
                     raise InputError(flaw)
                 flaws.append(flaw)
-            # Files that were joined repeat their header.
-            elif cells[0].strip().lower() != first or _names(cells) != self.columns:
+            else:
                 yield cells
 
+    def is_header(self, cells: list[str]) -> bool:
+        """Whether a row repeats the header, as in files that were joined."""
+        return _names(cells[:1]) == self.columns[:1] and _names(cells) == self.columns
+
     def _read(self, lines: Iterator[str]) -> Any:
-        return csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
+        return csv.reader(
+            lines, delimiter=self._separator, skipinitialspace=True, strict=self._strict
+        )
 
     def _cells(self) -> Iterator[list[str]]:
         try:
@@ -68,7 +74,7 @@ class CsvTable:
 
 def find_header(text: str, *headers: Collection[str]) -> tuple[int, str] | None:
     """The number of lines above it, and its separator."""
-    for above, line in enumerate(islice(io.StringIO(text[:_HEAD], newline=None), _MOST_ABOVE)):
+    for above, line in enumerate(io.StringIO(text[:_HEAD], newline=None)):
         for separator in ",;\t":
             names = set(_names(line.split(separator)))
             # A command line that lists the columns is no header.

@@ -1,6 +1,7 @@
 """Calls to the API server, with our own small structs on the wire."""
 
 import random
+import re
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -27,6 +28,7 @@ _PAGE_SIZE = 500
 _TIMEOUT_SECONDS = 10
 _MOST_CONNECTIONS = 32  # each costs both ends a TLS handshake
 _MOST_TRIES = 10
+_USER_IN_URL = re.compile(r"://[^/ ]*@")  # a proxy's password must reach no log
 _JSON = "application/json"
 _NO_ANSWER = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
 
@@ -85,8 +87,10 @@ class _Status(msgspec.Struct):
 
 
 class Api:
-    def __init__(self, context: Context) -> None:
-        """Call it inside the event loop."""
+    def __init__(self, context: Context, retry_writes: bool = True) -> None:
+        """Make it inside the event loop. A call that a busy server turns down is tried again; a
+        write only with `retry_writes`, since its moment may have passed."""
+        self._retry_writes = retry_writes
         cluster = context.cluster
         url = URL(cluster.server if "://" in cluster.server else f"https://{cluster.server}")
         self.namespace = context.namespace  # the one that kubectl would use
@@ -113,9 +117,9 @@ class Api:
         )
 
     @classmethod
-    def connect(cls) -> Self:
+    def connect(cls, retry_writes: bool = True) -> Self:
         try:
-            return cls(current_context())
+            return cls(current_context(), retry_writes)
         except (InputError, ValueError) as error:
             raise InputError(f"no usable kubeconfig or service account: {error}") from error
 
@@ -224,6 +228,8 @@ class Api:
         body: Mapping[str, Any] | None = None,
         kind: str = _JSON,
     ) -> bytes:
+        if not (method == "GET" or self._retry_writes):
+            return await self._call_once(method, path, params or {}, body, kind)
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(_Busy),
             wait=_as_told,
@@ -284,7 +290,7 @@ class Api:
 
     def _unreachable(self, error: Exception) -> ApiError:
         self.unanswered += 1
-        cause = " ".join(str(error).split()) or type(error).__name__
+        cause = _USER_IN_URL.sub("://", " ".join(str(error).split())) or type(error).__name__
         return NoAnswer(f"no answer from the API server at {self.server}: {cause}")
 
 

@@ -36,7 +36,10 @@ class _Tls(ssl.SSLContext):
     cluster: Cluster
 
     def wrap_bio(self, *streams: Any, **options: Any) -> ssl.SSLObject:
-        if self.cluster.tls_server_name and options["server_hostname"] in self.cluster.server:
+        if (
+            self.cluster.tls_server_name
+            and options["server_hostname"] in self.cluster.server.lower()
+        ):
             options["server_hostname"] = self.cluster.tls_server_name
         return super().wrap_bio(*streams, **options)
 

@@ -138,9 +138,10 @@ def _has_text(path: Path) -> bool:
 
 
 def _beside(file: Path, fields: dict[str, Any]) -> dict[str, Any]:
-    """Paths are relative to the file that names them."""
+    """Makes paths relative to the file that names them, and joins base64 that is wrapped."""
     folder = file.absolute().parent
     fields = fields | {key: str(folder / str(fields[key])) for key in _PATHS if fields.get(key)}
+    fields |= {k: "".join(str(v).split()) for k, v in fields.items() if str(k).endswith("-data")}
     if isinstance(plugin := fields.get("exec"), dict) and "/" in str(plugin.get("command")):
         fields["exec"] = plugin | {"command": str(folder / str(plugin["command"]))}
     return fields

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 120
 _RELIST_SECONDS = 600
+_RESUME_SECONDS = 10
 _LEAST_BACKOFF_SECONDS, _MOST_BACKOFF_SECONDS = 0.25, 1.5
 
 
@@ -33,6 +34,7 @@ class _Follower(ABC, Generic[T]):
     on_open: Callable[[], None] = lambda: None  # also when a watch resumes after an error
     _version: str = field(default="", init=False)
     _list_at: float = field(default=0, init=False)
+    _failed_at: float = field(default=0, init=False)
     _backoff: float = field(default=_LEAST_BACKOFF_SECONDS, init=False)
     _wanting_a_list: list[asyncio.Event] = field(default_factory=list, init=False)
     _following: asyncio.Timeout | None = field(default=None, init=False)
@@ -59,8 +61,11 @@ class _Follower(ABC, Generic[T]):
                 else:
                     await self._follow_until_interrupted(api)
             except ApiError as error:
-                # A watch that broke resumes. One that the server has ended may have a gap.
-                if not (isinstance(error, NoAnswer) or error.status == 429):
+                # A watch that broke resumes. But one that the server has ended may have a gap, and
+                # after a long outage old events would look new, or etcd may have been restored.
+                self._failed_at = self._failed_at or time.monotonic()
+                is_brief = time.monotonic() - self._failed_at < _RESUME_SECONDS
+                if not (is_brief and (isinstance(error, NoAnswer) or error.status == 429)):
                     self._list_at = 0
                 if self.on_error is None:
                     log.warning("watching %s: %s", self.path, error)
@@ -88,6 +93,7 @@ class _Follower(ABC, Generic[T]):
         events = api.watch(self.path, self.shape, self.selector, self._version, _WATCH_SECONDS)
         async for kind, item in events:
             if item is None:
+                self._failed_at = 0
                 self.on_open()
                 continue
             self._version, self._backoff = item.metadata.resource_version, _LEAST_BACKOFF_SECONDS

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from fractions import Fraction
+from itertools import filterfalse
 from pathlib import Path
 from typing import TypeVar
 
@@ -151,7 +152,7 @@ def _read(text: str, path: Path, needed: Sequence[str], parse: Callable[[_Row], 
         if (table := CsvTable.find(text, needed)) is None:
             raise InputError(f"is not a trace: it has no CSV header with {' and '.join(needed)}")
         _check_columns(table)
-        for rows, cells in enumerate(table.rows(), 1):
+        for rows, cells in enumerate(filterfalse(table.is_header, table.rows()), 1):
             try:
                 if cells[0].strip().lower() in ("total", "totals"):
                     raise InputError("this is a row of totals; remove it")

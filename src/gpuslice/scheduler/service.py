@@ -46,7 +46,7 @@ async def serve(settings: Settings) -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
     tls = settings.tls if isinstance(settings.tls, str) else _tls_context(*settings.tls)
     async with AsyncExitStack() as cleanup:
-        api = Api.connect()
+        api = Api.connect(retry_writes=False)  # a Binding must not outlast our lead
         cleanup.push_async_callback(api.close)
         name, namespace = settings.scheduler_name, settings.namespace
         host = socket.gethostname() if settings.leader_lease else None

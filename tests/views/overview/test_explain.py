@@ -285,3 +285,9 @@ def test_unusable_input(tmp_path, arguments, words):
         "explain", *arguments, "--cluster", dump.save(tmp_path), stdin="kind: Service"
     )
     assert_one_clear_error(done, words)
+
+
+def test_a_running_pod_that_asks_for_nothing_is_not_in_doubt(tmp_path):
+    dump = Dump(node(16000))
+    dump.pods.append(pod("plain", container(), nodeName="a"))
+    assert "not known" not in live(dump, tmp_path, "plain").summary

@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.state import key_of
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement
@@ -144,7 +145,9 @@ def _bound(snapshot: Snapshot, pod: Pod, patience_seconds: int) -> Explanation:
         summary += f" {held.system} placed it, so it is not measured."
     if held is not None and held.doubt:
         summary += f" Not all its cards are known: {held.doubt}."
-    elif not cards and (booking is None or booking.grants or booking.cards_unknown):
+    elif not cards and (
+        takes_slots(pod) or (booking and (booking.grants or booking.cards_unknown))
+    ):
         summary += " Its cards are not known; `gpuslice audit` says why."
     return replace(_told(pod, Status.PLACED, summary), cards=cards)
 
