@@ -24,7 +24,7 @@ demo: $(VENV)/installed $(LIMITER)
 # clusters run side by side. The rest takes whatever CPU time those leave.
 test: $(VENV)/installed-dev $(LIMITER)
 ifdef ARGS
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(if $(filter tests/core tests/core/,$(ARGS)),--numprocesses 2) $(ARGS)
 else
 	@$(SIDE_BY_SIDE) test-on-cards test-rest test-first-cluster test-second-cluster
 endif
@@ -41,8 +41,8 @@ test-first-cluster: test-on-cards cluster-tools
 test-second-cluster: test-on-cards cluster-tools
 	TEST_CLUSTER=second $(BIN)/pytest $(SECOND_CLUSTER)
 
-test-rest: cluster-tools
-	nice $(BIN)/pytest $(addprefix --ignore=,tests/end_to_end $(ON_CARDS))
+test-rest:
+	nice -n 19 $(BIN)/pytest $(addprefix --ignore=,tests/end_to_end $(ON_CARDS))
 
 # Runs them all, and fails at the end if one missed its target.
 bench: $(VENV)/installed-dev $(LIMITER)
