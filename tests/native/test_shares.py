@@ -72,3 +72,18 @@ def test_launches_in_a_green_contexts_stream_are_capped(bench):
     share = process(f"share_of_card({10 * MS}, {start}, {start + 3}, stream={stream})")
     assert share == pytest.approx(20, abs=3)
     assert process(f"call('cuGreenCtxDestroy', {green}), launcher(function(), 1)()") == (0, 0)
+
+
+def test_a_light_tenant_does_not_wait_however_its_pace_meets_the_samples(bench):
+    """Three launches to a sample, so each tenant is named either far too often or never."""
+    bench.use(node(*[16000] * 8))
+    pairs = [
+        (tenant(bench, card, 10, f"a{card}"), tenant(bench, card, 0, f"b{card}"))
+        for card in range(8)
+    ]
+    start = time.time() + 1
+    for at, (light, neighbour) in enumerate(pairs):
+        neighbour.send(BUSY.format(start, start + 16))
+        begin = f"time.sleep({start + at / 144} - time.time())"
+        light.send(f"{begin} or longest_wait({3_222_222}, 5.8, {start + 16})")
+    assert max(light.receive() for light, _ in pairs) < 0.1

@@ -12,6 +12,9 @@
 #define LEAST_PART 0.03f
 /* Above 1, since copies and fills have no events, and so that noise evens out. */
 #define MOST_PART 1.25f
+/* A workload that waits for the card less than this is light, and pays no more than the next. */
+#define LIGHT 0.3f
+#define MOST_PART_IF_CROWDED 0.75f
 
 enum { KERNELS_REPEAT, FIRST_RIVAL, FIRST_FIXED = FIRST_RIVAL + MOST_RIVALS };
 
@@ -109,7 +112,12 @@ static float next_part(struct turns *turns, float seconds, float elapsed,
     if (!use->rivals) return turns->busy / turns->elapsed;
     float part = part_beside_others(turns, seconds, elapsed, use);
     /* Samples that never name us may be giving our time to another process, as under MPS. */
-    return turns->vouched > 0 ? part : 1;
+    if (!(turns->vouched > 0)) part = 1;
+    /* A light workload's even pace can fall in step with the samples, which then name it never or
+     * far too often. But a rival that fills all its long gaps also takes turns while it works. */
+    float busy = turns->busy / turns->seconds, waiting = turns->elapsed / turns->seconds;
+    bool crowded = waiting < LIGHT && (busy - waiting) / (1 - waiting + SLACK) > FILLED;
+    return crowded && part > MOST_PART_IF_CROWDED ? MOST_PART_IF_CROWDED : part;
 }
 
 float turns_weigh(struct turns *turns, float seconds, float elapsed, float shortest,
