@@ -33,6 +33,12 @@ scheduler:
   # The same by namespace, such as {legacy: none}.
   namespaceDialects: {}
   aliyunUnit: GiB
+  # Evict pods for more important ones, as Kubernetes does.
+  preemption: true
+  # Hold room for a pod that smaller ones keep passing.
+  holds: true
+  # Keep a node or a card to half of a workload's replicas, while others have room.
+  spreadReplicas: true
   # Which pods that stay over their limit are evicted. null: those that take room which a
   # neighbour has booked. true: all. false: none. The agents of a pool can opt out.
   evictOverLimit: null
@@ -46,8 +52,6 @@ scheduler:
   kubeScheduler:
     repository: registry.k8s.io/kube-scheduler
     tag: "" # the cluster's version
-    # MIG profiles that pods name, beyond those in ignored-resources.txt.
-    moreIgnoredResources: []
     resources:
       requests: {cpu: 100m, memory: 128Mi}
 

@@ -74,10 +74,10 @@ def test_the_scheduler_books_them_by_their_records(system, node_first):
     scheduler.names = ["a"]
     assert scheduler.booked() == [0, 5120]
     scheduler.run(pod("first", 5000))
-    assert scheduler.filter(pod("second", 5000)) == []
+    assert scheduler.filter(second := pod("second", 5000)) == []
     pods[0].status.phase = "Succeeded"
     scheduler.reservations.see_pod(pods[0])
-    assert scheduler.filter(pod("third", 5000)) == ["a"]
+    assert scheduler.filter(second) == ["a"]
 
 
 def test_a_list_finds_them_and_frees_those_that_it_lacks():
@@ -227,9 +227,8 @@ def test_a_pod_that_kubelet_would_fail_waits_until_the_old_resource_has_gone(tra
     assert scheduler.filter(waiting) == []
     assert "1 node whose kubelet still has nvidia.com/gpu" in scheduler.reason
     assert scheduler.filter(created(kai("other", memory=1000))) == ["a"]
-    scheduler.roomier.clear()
     scheduler.reservations.see_node(kube_node(machine))
-    assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == [waiting]
+    assert scheduler.woken() == [waiting]
 
 
 class Patches(list):
@@ -291,7 +290,8 @@ def test_kai_422_a_guests_mig_instances_count_once_kubelet_has_said_which(tmp_pa
     agent.guard.cards = machine.cards
     old = agent.see(typed(running(written("old", two))))
     scheduler.reservations.see_pod(old)
-    assert scheduler.filter(pod("early", asking(two))) == []
+    assert scheduler.filter(early := pod("early", asking(two))) == []
+    scheduler.delete(early)
 
     unlocated = agent.see(typed(running(written("brief", two))))
     agent.guard.forget_pod(unlocated)

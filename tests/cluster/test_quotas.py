@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.kube.annotations import Lingering, read_assignment
 from gpuslice.kube.objects import KubeNode, ResourceQuota
-from gpuslice.scheduler.chooser import Refused
+from gpuslice.scheduler.refusals import Refused
 from gpuslice.scheduler.webhook.mutate import Rules
 from tests.agent.test_guard import Agent
 from tests.builders import cards, container, kube_node, manifest, node
@@ -105,7 +105,7 @@ def test_a_burst_cannot_pass_the_quota_between_filter_and_bind():
     scheduler = limited({MEMORY: "1000Mi"})
     soft = {"topologySpreadConstraints": [{"whenUnsatisfiable": "ScheduleAnyway"}]}
     first, second = (created(hami(name, 1000, **soft)) for name in "pq")
-    assert scheduler.filter(first) == scheduler.filter(second) == ["a"]
+    assert (scheduler.filter(first), scheduler.filter(second)) == (["a"], [])
     scheduler.bind(first, "a")
     with pytest.raises(Refused, match="ResourceQuota"):
         scheduler.bind(second, "a")
@@ -118,9 +118,7 @@ def test_a_release_on_one_node_wakes_a_pod_that_fits_on_another():
     assert (holder.spec.node_name, scheduler.filter(waiting)) == ("a", [])
     holder.status.phase = "Succeeded"
     scheduler.reservations.see_pod(holder)
-    assert scheduler.extender.take_waiters_that_fit(["a"], scheduler.reservations.take_eased()) == [
-        waiting
-    ]
+    assert scheduler.woken() == [waiting]
 
 
 def test_pods_that_another_system_placed_count_even_on_its_own_nodes():

@@ -229,7 +229,7 @@ def test_the_webhook_adds_slots_keeps_the_pods_limits_and_is_idempotent(raw, slo
         **limits,
         "gpuslice.io/gpu": slots,
     }
-    assert after["spec"]["schedulerName"] == "gpuslice"
+    assert after["spec"]["schedulerName"] == "gpuslice-direct"
     assert admitted(after) == (after, [])
 
 
@@ -361,7 +361,7 @@ def rules(dialects, *by_namespace):
 )
 def test_a_pod_in_a_dialect_that_is_off_is_left_untouched(raw, switches, served):
     after, _ = admitted(raw, switches)
-    assert (after["spec"]["schedulerName"] == "gpuslice") if served else after == raw
+    assert (after["spec"]["schedulerName"] == "gpuslice-direct") if served else after == raw
 
 
 def test_a_pod_cannot_ask_both_us_and_a_system_that_still_runs():
@@ -374,7 +374,7 @@ def test_a_pod_cannot_ask_both_us_and_a_system_that_still_runs():
 def test_kais_reservation_pod_is_kais_own():
     raw = nvidia("gpu-reservation-a", nodeName="a")
     raw["metadata"]["labels"] = {"runai-gpu-group": "g"}
-    assert admitted(raw)[0]["spec"]["schedulerName"] == "gpuslice"
+    assert admitted(raw)[0]["spec"]["schedulerName"] == "gpuslice-direct"
     raw["metadata"]["namespace"] = "kai-resource-reservation"
     assert admitted(raw) == (raw, [])
 
@@ -391,15 +391,11 @@ def test_a_mistaken_switch(flags, words):
 
 
 def test_the_deployed_files_name_every_field_of_every_dialect():
-    """Or the webhook would not be called, or kube-scheduler would look for the limit on nodes."""
-    webhook, scheduler = (
-        (CHECKOUT / "deploy/chart" / name).read_text()
-        for name in ("templates/webhook.yaml", "ignored-resources.txt")
-    )
+    """Or the webhook would not be called."""
+    webhook = (CHECKOUT / "deploy/chart/templates/webhook.yaml").read_text()
     limits = {key for each in FOREIGN for key in each.limits} - {"nvidia.com/priority"}
     asking_annotations = {key for each in FOREIGN for key in each.asking_annotations}
     assert limits | asking_annotations <= set(re.findall(r"'([\w./-]+)'", webhook))
-    assert limits <= set(scheduler.split())
 
 
 def test_node_labels_say_only_what_is_true_of_every_card():

@@ -20,7 +20,6 @@ from gpuslice.core.placing.policies import BestFit
 from gpuslice.hardware.driver.nvml import Reading
 from gpuslice.kube.monitoring import monitoring_app
 from gpuslice.scheduler import watches
-from gpuslice.scheduler.frontends.decisions import Decisions
 from gpuslice.scheduler.frontends.routes import extender_app
 from gpuslice.scheduler.metrics import SchedulerMetrics
 from tests.agent.test_guard import Agent
@@ -112,7 +111,7 @@ class MeteredScheduler:
     def __init__(self, server, scheduler, decisions, client):
         self.server, self.parts, self.decisions = server, scheduler, decisions
         self._client = client
-        self._metrics = SchedulerMetrics(scheduler, decisions)
+        self._metrics = SchedulerMetrics(scheduler)
         self.task = None
 
     async def start(self):
@@ -135,12 +134,12 @@ class MeteredScheduler:
 
 @asynccontextmanager
 async def metered_scheduler(pods=()):
-    server, decisions = Server(list(pods)), Decisions()
+    server = Server(list(pods))
     async with connected(server.answer) as api:
         parts = watches.Scheduler(api, "gpuslice", BestFit(), "gpuslice")
-        app = extender_app(parts.extender, parts.is_ready, None, decisions)
+        app = extender_app(parts.extender, parts.is_ready, None, parts.decisions)
         async with TestClient(TestServer(app)) as client:
-            scheduler = MeteredScheduler(server, parts, decisions, client)
+            scheduler = MeteredScheduler(server, parts, parts.decisions, client)
             try:
                 yield scheduler
             finally:

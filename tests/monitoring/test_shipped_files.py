@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gpuslice.scheduler.chooser import Reason
-from gpuslice.scheduler.frontends.decisions import Outcome, Verb
+from gpuslice.scheduler.decisions import Outcome, Verb
+from gpuslice.scheduler.refusals import Reason
 from tests.agent.test_guard import on_card_0
 from tests.builders import container
 from tests.conftest import CHECKOUT

@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 from gpuslice.core.model.errors import InputError
-from gpuslice.hardware.mig_models import MODELS
 from gpuslice.hardware.saved.smi_topology import rows_from_topology
 from gpuslice.offline.audit import audit
 from gpuslice.offline.cluster import read_cluster
@@ -202,12 +201,6 @@ def test_plan_selects_on_the_labels_of_fixed_instances(file):
     assert outcomes(plan(written("p", nodeSelector=wanted), cluster=file(cluster))[1]) == [
         ("p", "b")
     ]
-
-
-def test_kube_scheduler_is_told_to_ignore_every_profile_that_we_know():
-    ignored = set((CHECKOUT / "deploy/chart/ignored-resources.txt").read_text().split())
-    names = {profile.name.replace("+", ".") for profiles in MODELS.values() for profile in profiles}
-    assert {f"nvidia.com/mig-{name}" for name in names} <= ignored
 
 
 def test_an_empty_cell_does_not_pass_another_column_off_as_the_numa_node():

@@ -1,4 +1,4 @@
-"""The extender and its books on a fake clock, with Bindings kept in a list."""
+"""The scheduler's decisions on a fake clock, with Bindings kept in a list."""
 
 import asyncio
 
@@ -6,13 +6,15 @@ import msgspec
 
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BestFit
+from gpuslice.core.queueing.cycle import Rules
 from gpuslice.files import stored
 from gpuslice.kube.annotations import ASSIGNMENT, STEERED, Steered
 from gpuslice.kube.objects import Lease, Metadata
-from gpuslice.scheduler.chooser import Chooser, Refused
+from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.frontends.extender import Extender
-from gpuslice.scheduler.frontends.nominator import Nominator
 from gpuslice.scheduler.numa_handshake import Steerer
+from gpuslice.scheduler.queue import PodQueue
+from gpuslice.scheduler.refusals import Refusals, Refused
 from gpuslice.scheduler.reservations import Reservations
 from tests.builders import kube_node
 
@@ -45,37 +47,58 @@ class Recording(Placer):
 
 
 class Scheduler:
-    def __init__(self, *nodes, patience=60):
+    def __init__(self, *nodes, patience=60, rules=None):
         self.now = 0.0
         self.names = [node.name for node in nodes]
         self.silent = set()
-        self.roomier = set()
         self.sent = []
         self.failure = None
         self.steers = []
         self.steerer = Steerer(self._ask, patience)
-        self.reservations = Reservations(lambda: self.now, self.roomier.add)
+        self.reservations = Reservations(lambda: self.now, lambda: self.now)
         self.placer = Recording(self.reservations.ledger, BestFit())
-        chooser = Chooser(
+        self.queue = PodQueue(
             self.reservations,
             self.placer,
-            lambda: self.reservations.cluster.nodes.keys() - self.silent,
+            lambda: self.reservations.cluster.kubelets.keys() - self.silent,
+            rules or Rules(),
         )
-        self.nominator = Nominator(self.reservations, chooser, lambda: None)
-        self.extender = Extender(
-            self.reservations, chooser, self.nominator, self._send, self.steerer
-        )
+        self.binder = Binder(self.reservations, self._send, self.steerer)
+        self.refusals = Refusals(self.queue)
+        self.extender = Extender(self.queue, self.binder, self.refusals)
         for node in nodes:
             self.see_node(kube_node(node))
 
     def see_node(self, node):
         self.reservations.see_node(node)
-        self.nominator.eligibility.see_node(node, None)
+
+    def see(self, *pods):
+        """What the watch does with each."""
+        for pod in pods:
+            self.reservations.see_pod(pod)
+            self._queue_or_forget(pod)
+
+    def _queue_or_forget(self, pod):
+        if pod.spec.node_name or pod.finished:
+            self.queue.forget(pod.metadata.uid)
+        else:
+            self.queue.see(pod, pod.spec.scheduler_name == "gpuslice-direct")
+
+    def delete(self, pod):
+        self.reservations.forget_pod(pod)
+        self.queue.forget(pod.metadata.uid)
+
+    def finish(self, pod):
+        pod.status.phase = "Succeeded"
+        self.see(pod)
 
     def list_pods(self, pods, asked_at):
         pods = list(pods)
         self.reservations.see_listed(pods)
-        self.reservations.end_list({pod.metadata.uid for pod in pods}, asked_at)
+        for pod in pods:
+            self._queue_or_forget(pod)
+        self.reservations.end_list(uids := {pod.metadata.uid for pod in pods}, asked_at)
+        self.queue.end_list(uids, asked_at)
 
     async def _ask(self, node, steer):
         self.steers.append(steer)
@@ -91,9 +114,31 @@ class Scheduler:
         if self.failure:
             raise self.failure
 
-    def nominate(self):
-        """Every write that is due, as the pod's name and the node."""
-        return {each.pod.name: node for each, node in iter(self.nominator.next_write, None)}
+    def decide(self):
+        while self.queue.step():
+            pass
+
+    def woken(self):
+        """The pods that kube-scheduler is now asked to try again."""
+        self.decide()
+        return [self.queue.pods[uid].pod for uid in iter(self.queue.work.wake.take, None)]
+
+    def bind_direct(self):
+        """Binds the ordinary pods whose turn it is, and returns them as the watch shows them."""
+        self.decide()
+        placed = []
+        for uid in iter(self.queue.work.bind.take, None):
+            if reservation := self.reservations.reservation_of(uid):
+                asyncio.run(self.binder.bind(self.queue.pods[uid].queued, reservation))
+                placed.append(self.sent[-1])
+        self.see(*placed)
+        return placed
+
+    def evicting(self):
+        """The names of the pods that are to be deleted."""
+        self.decide()
+        uids = (uid for each in self.queue.pods.values() for uid in each.to_evict)
+        return sorted(self.reservations.ledger.booking(uid).owner.split("/")[1] for uid in uids)
 
     def filter(self, pod, names=None):
         try:
@@ -109,13 +154,12 @@ class Scheduler:
     def run(self, pod):
         """Filter, bind and the watch event."""
         placed = self.bind(pod, self.filter(pod)[0])
-        self.reservations.see_pod(placed)
+        self.see(placed)
         return placed
 
     def wait(self, seconds):
         self.now += seconds
-        self.reservations.expire()
-        self.nominator.expire()
+        self.queue.expire()
 
     def booked(self):
         return [

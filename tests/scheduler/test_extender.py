@@ -15,7 +15,7 @@ from gpuslice.kube.objects import (
     NodeStatus,
     Resources,
 )
-from gpuslice.scheduler.chooser import Refused
+from gpuslice.scheduler.refusals import Refused
 from tests.builders import container, kube_node, node, pod
 from tests.scheduler.harness import Scheduler, bound, copied
 
@@ -47,42 +47,40 @@ def test_hami_1368_a_waiter_is_woken_once_and_only_if_it_fits():
     small, _ = scheduler.run(pod("small", 3000)), scheduler.run(pod("large", 5000))
     fits, too_large = pod("fits", 3000), pod("too-large", 4000)
     assert scheduler.filter(fits) == scheduler.filter(too_large) == []
-    scheduler.roomier.clear()
     small.status.phase = "Succeeded"
     scheduler.reservations.see_pod(small)
-    assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == [fits]
-    assert scheduler.extender.take_waiters_that_fit(scheduler.roomier) == []
+    assert scheduler.woken() == [fits]
+    assert scheduler.woken() == []
 
 
-def test_new_room_is_tried_once_for_waiters_that_are_alike():
+def test_new_room_wakes_only_those_that_get_it_and_alike_waiters_are_tried_as_one():
     scheduler = Scheduler(node(8000))
     holder = scheduler.run(pod("holder", 8000))
+    picky = pod("picky", 2000, annotations={"gpuslice.io/models": "H100"})
     replicas = [pod(f"replica-{n}", 3000) for n in range(20)]
-    picky = pod("picky", 3000, annotations={"gpuslice.io/models": "H100"})
-    for each in (*replicas, picky):
+    for each in (picky, *replicas):
         assert scheduler.filter(each) == []
-    scheduler.extender.forget_pod(replicas.pop().metadata.uid)
-    holder.status.phase = "Succeeded"
-    scheduler.reservations.see_pod(holder)
+    scheduler.delete(replicas.pop(0))
+    scheduler.finish(holder)
     scheduler.placer.asked.clear()
-    assert scheduler.extender.take_waiters_that_fit(["a"]) == replicas
-    assert len(scheduler.placer.asked) == 2
+    assert scheduler.woken() == replicas[:2]
+    assert len(scheduler.placer.asked) == 4
 
     edited = copied(picky)
     edited.metadata.annotations["gpuslice.io/models"] = "L40S"
-    scheduler.extender.see_unbound(edited)
-    assert scheduler.extender.take_waiters_that_fit(["a"]) == [edited]
+    scheduler.see(edited)
+    assert scheduler.woken() == [edited]
 
 
-def test_a_pod_refused_before_a_restart_is_woken_and_each_list_repeats_a_lost_wake_up():
+def test_a_pod_refused_before_a_restart_is_woken_and_keeps_no_room_if_it_does_not_come():
     scheduler = Scheduler(node(8000))
     refused = pod("refused", 3000)
-    refused.status.conditions = [Condition("PodScheduled", "Unschedulable")]
-    scheduler.extender.see_listed_unbound(refused)
-    for _ in range(2):
-        assert scheduler.extender.take_waiters_that_fit(["a"]) == [refused]
-        assert scheduler.extender.take_waiters_that_fit(["a"]) == []
-        scheduler.extender.end_list({refused.metadata.uid}, scheduler.now)
+    refused.status.conditions = [Condition("PodScheduled", "Unschedulable", "refused by gpuslice")]
+    scheduler.list_pods([refused], scheduler.now)
+    assert (scheduler.woken(), scheduler.booked()) == ([refused], [3000])
+    scheduler.wait(16)
+    assert (scheduler.woken(), scheduler.booked()) == ([], [0])
+    assert scheduler.filter(refused) == ["a"]
 
 
 def test_an_unbound_booking_counts_once_and_expires():
@@ -148,15 +146,17 @@ def test_an_unsure_binding_is_only_ever_sent_again_unchanged():
     assert scheduler.booked() == [5000, 0]
 
 
-def test_soft_preferences_get_every_fitting_node_and_book_at_bind():
+def test_soft_preferences_get_every_fitting_node_and_the_room_moves_at_bind():
     scheduler = Scheduler(node(9000), node(8000, name="b"), node(1000, name="c"))
     first, second = pod("first", 5000, **SPREAD), pod("second", 5000, **SPREAD)
-    assert scheduler.filter(first) == scheduler.filter(second) == ["a", "b"]
+    assert scheduler.filter(first) == ["a", "b"]
     assert scheduler.extender.prioritize(first, ["a", "b"]) == {"b": 2}
-    scheduler.bind(first, "b")
+    scheduler.bind(first, "a")
+    assert scheduler.booked() == [5000, 0, 0]
+    assert scheduler.filter(second) == ["b"]
     with pytest.raises(Refused):
-        scheduler.bind(second, "b")
-    assert scheduler.booked() == [0, 5000, 0]
+        scheduler.bind(second, "a")
+    assert scheduler.booked() == [5000, 0, 0]
 
 
 def test_a_force_deleted_pod_counts_until_the_agent_lets_it_go():
@@ -253,3 +253,13 @@ def test_a_share_in_an_init_container_avoids_kubelet_1_30():
     assert scheduler.filter(none) == ["a"]
     assert scheduler.filter(pod("side", 100, init=[container("s", 100, sidecar=True)])) == []
     assert "kubelet 1.30" in scheduler.reason
+
+
+def test_room_that_a_list_frees_is_given_out_only_once_the_list_is_whole():
+    scheduler = Scheduler(node(8000))
+    ended, newcomer = scheduler.run(pod("ended", 8000)), pod("newcomer", 8000)
+    ended.status.phase = "Succeeded"
+    scheduler.reservations.see_listed([ended])
+    assert scheduler.filter(newcomer) == []
+    scheduler.reservations.end_list({ended.metadata.uid}, scheduler.now)
+    assert scheduler.filter(newcomer) == ["a"]

@@ -13,8 +13,8 @@ from gpuslice.kube.annotations import EVICT
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Lease, LeaseSpec, Metadata
 from gpuslice.scheduler import watches
-from gpuslice.scheduler.chooser import Refused
 from gpuslice.scheduler.frontends.routes import extender_app
+from gpuslice.scheduler.refusals import Refused
 from gpuslice.scheduler.replica.config_pipe import keep_starting
 from gpuslice.scheduler.replica.leadership import Leadership
 from tests.builders import node, pod
@@ -137,8 +137,8 @@ def test_a_booking_made_as_leader_is_not_sent_once_the_lease_is_lost():
 
 
 def test_a_standby_writes_nothing_and_the_leader_does_what_is_due():
-    waiting, marked = pod("waiting", 1000), placed("marked", 1000)
-    waiting.status.nominated_node_name, waiting.metadata.resource_version = "a", "1"
+    waiting, marked = pod("waiting", 1000, schedulerName="gpuslice-direct"), placed("marked", 1000)
+    waiting.metadata.resource_version = "1"
     marked.metadata.annotations[EVICT] = "it holds too much"
 
     async def scenario():
@@ -147,7 +147,8 @@ def test_a_standby_writes_nothing_and_the_leader_does_what_is_due():
             await asyncio.sleep(0.6)  # two of its rounds
             assert server.writes == []
             scheduler.leadership.see(lease("here_a", seconds=600))
-            await until(lambda: server.written("waiting"))
+            await until(lambda: server.written("binding") and server.written("events"))
+            server.writes.clear()
             server.status["eviction"] = 429
             await scheduler.evictions.act()
             assert server.written("events") == []

@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+import pytest
+
+from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.scheduler.replica.relearning import Sample
 from tests.builders import asking, kube_node, node, pod
 from tests.dialects.others import by_hami, hami, typed
@@ -52,34 +55,24 @@ def test_every_unfinished_pod_and_promise_counts_once():
     assert free(scheduler) == (5900, 15360)
 
 
-def test_our_count_of_cpus_guides_the_choice_and_refuses_nothing():
+def test_cpus_are_ours_to_count_since_kube_scheduler_offers_full_nodes_too():
     scheduler = with_cpus(node(4000), node(8000, name="b"))
-    scheduler.reservations.see_pod(bound(sized("hog", "7"), "a"))
+    scheduler.see(hog := bound(sized("hog", "7"), "a"))
     assert scheduler.filter(sized("guided", "2", 1000)) == ["b"]
-    assert scheduler.filter(sized("offered", "2", 1000), ["a"]) == ["a"]
-    soft = sized("soft", "2", 1000, **SPREAD)
-    assert sorted(scheduler.filter(soft)) == ["a", "b"]
-    assert scheduler.bind(soft, "a").spec.node_name == "a"
-    assert free(scheduler)[0] == -3100
-    assert scheduler.filter(sized("large", "2", 5000), ["a"]) == []
-    assert "The most any card has free is 2000 MiB" in scheduler.reason
-    assert "CPU" not in scheduler.reason
+    assert scheduler.filter(sized("soft", "2", 1000, **SPREAD)) == ["b"]
+    waiters = [sized("offered", "2", 1000), sized("plain", "2")]
+    for each in waiters:
+        assert scheduler.filter(each, ["a"]) == []
+        assert "It needs 2000m CPU, more than the 900m at most free" in scheduler.reason
+    scheduler.finish(hog)
+    assert scheduler.woken() == waiters
 
 
-def test_a_waiter_is_woken_whatever_our_count_of_cpus():
-    scheduler = with_cpus(node(4000))
-    holder = scheduler.run(pod("holder", 4000))
-    scheduler.reservations.see_pod(bound(sized("hog", "7"), "a"))
-    assert scheduler.filter(waiter := sized("waiter", "2", 1000)) == []
-    holder.status.phase = "Succeeded"
-    scheduler.reservations.see_pod(holder)
-    assert scheduler.extender.take_waiters_that_fit(["a"]) == [waiter]
-
-
-def test_amounts_that_no_node_has_are_left_to_kube_scheduler():
+def test_amounts_that_no_node_has_are_refused_by_name():
     scheduler = with_cpus(node(4000))
     scheduler.reservations.see_pod(bound(sized("pinned", "99E"), "a"))
-    assert scheduler.filter(sized("huge", "99E", 1000)) == ["a"]
+    with pytest.raises(InvalidRequest, match="container main: cpu"):
+        scheduler.filter(sized("huge", "99E", 1000))
 
 
 def test_a_pod_is_learned_once_however_often_it_is_tried():
@@ -88,9 +81,9 @@ def test_a_pod_is_learned_once_however_often_it_is_tried():
     for attempt in range(3):
         refused = copied(refused)
         refused.metadata.annotations["gpuslice.io/retry"] = str(attempt)
-        scheduler.extender.see_unbound(refused)
+        scheduler.see(refused)
         assert scheduler.filter(refused) == []
-        scheduler.extender.end_list({refused.metadata.uid}, scheduler.now)
+        scheduler.queue.end_list({refused.metadata.uid}, scheduler.now)
     scheduler.run(sized("placed", "1", 1000, **SPREAD))
     scheduler.filter(sized("plain", "1"))
     learned = [(p.requests[0].memory_mib, p.cpu_milli) for p in scheduler.placer.learned]

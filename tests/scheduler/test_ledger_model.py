@@ -4,18 +4,17 @@ The model is the API server's truth: a dict of pods, and sums over their annotat
 hears of it through a queue of events that come late, twice or never, and it may restart.
 """
 
+import asyncio
 import json
 from collections import Counter, deque
 from contextlib import suppress
-from unittest.mock import patch
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gpuslice.kube.api import ApiError
-from gpuslice.scheduler.chooser import Refused
-from gpuslice.scheduler.frontends import nominator
+from gpuslice.scheduler.refusals import Refused
 from tests.builders import container, node, pod
 from tests.scheduler.harness import Scheduler, copied
 
@@ -32,6 +31,8 @@ shares = st.fixed_dictionaries(
     optional={"gpu": st.sampled_from([1, 2])},
 )
 limits = st.one_of(shares, shares, shares, st.just({"gpu": 1}))
+OUTCOMES = st.sampled_from(["done", "done", "answer lost", "request lost"])
+DIRECT = "gpuslice-direct"
 choices = st.integers(0, 100)
 
 
@@ -78,7 +79,8 @@ class Cluster(RuleBasedStateMachine):
         return among[number % len(among)]
 
     def unbound(self):
-        return [each for each in self.pods.values() if not each.spec.node_name]
+        waiting = (each for each in self.pods.values() if not each.spec.node_name)
+        return [each for each in waiting if each.spec.scheduler_name != DIRECT]
 
     def placed(self):
         return [each for each in self.pods.values() if each.spec.node_name]
@@ -108,15 +110,25 @@ class Cluster(RuleBasedStateMachine):
         if bind_at_once and new.metadata.uid in self.chosen:
             self.bind(new.metadata.uid, "done")
 
-    @rule(queue=st.lists(limits, min_size=3, max_size=5), priority=st.integers(0, 1))
-    def arrive_in_a_queue(self, queue, priority):
-        pods = [pod("q", container(**each), priority=priority) for each in queue]
-        for new in pods:
-            self.write(new)
-            self.scheduler.extender.see_unbound(copied(new))
-        self.filter(pods[0])
-        with patch.object(nominator, "LEAD", 1):
-            self.scheduler.nominate()
+    @rule(queue=st.lists(limits, min_size=2, max_size=4), priority=st.integers(0, 2))
+    def arrive_to_be_bound_directly(self, queue, priority):
+        for each in queue:
+            self.write(pod("q", container(**each), priority=priority, schedulerName=DIRECT))
+
+    @rule(outcome=OUTCOMES)
+    def run_the_cycle(self, outcome):
+        scheduler = self.scheduler
+        scheduler.decide()
+        for uid in iter(scheduler.queue.work.bind.take, None):
+            if reservation := scheduler.reservations.reservation_of(uid):
+                binding = scheduler.binder.bind(scheduler.queue.pods[uid].queued, reservation)
+                self.send(uid, outcome, lambda binding=binding: asyncio.run(binding))
+        for unbound in scheduler.queue.pods.values():
+            while unbound.to_evict:
+                if victim := self.pods.get(unbound.to_evict.pop()):
+                    assert victim.priority < unbound.pod.priority
+                    victim.metadata.deletion_timestamp = "1970-01-01T00:00:30Z"
+                    self.write(victim)
 
     @precondition(unbound)
     @rule(number=choices)
@@ -129,20 +141,26 @@ class Cluster(RuleBasedStateMachine):
             self.chosen[waiting.metadata.uid] = (waiting, found[0])
 
     @precondition(lambda self: self.chosen)
-    @rule(number=choices, outcome=st.sampled_from(["done", "answer lost", "request lost"]))
+    @rule(number=choices, outcome=OUTCOMES)
     def bind_later(self, number, outcome):
         self.bind(self.pick(number, self.chosen), outcome)
 
     def bind(self, uid, outcome):
         waiting, name = self.chosen.pop(uid)
+        self.send(uid, outcome, lambda: self.scheduler.bind(waiting, name))
+
+    def send(self, uid, outcome, bind):
         scheduler = self.scheduler
         scheduler.sent.clear()
         scheduler.failure = None if outcome == "done" else ApiError("timed out")
         if uid not in self.pods:
             scheduler.failure = ApiError("not found", 404)
+        is_bound = uid in self.pods and self.pods[uid].spec.node_name
+        if is_bound:
+            scheduler.failure = ApiError("already bound", 409)
         with suppress(ApiError, Refused):
-            scheduler.bind(waiting, name)
-        if scheduler.sent and uid in self.pods and outcome != "request lost":
+            bind()
+        if scheduler.sent and uid in self.pods and outcome != "request lost" and not is_bound:
             self.write(scheduler.sent[0])
 
     @precondition(placed)
@@ -163,11 +181,7 @@ class Cluster(RuleBasedStateMachine):
         for _ in range(min(count, len(self.events))):
             deleted, changed = self.events.popleft()
             for _ in range(times):
-                (
-                    self.scheduler.reservations.forget_pod
-                    if deleted
-                    else self.scheduler.reservations.see_pod
-                )(changed)
+                (self.scheduler.delete if deleted else self.scheduler.see)(changed)
 
     @rule(seconds=st.sampled_from([1, 40]))
     def time_passes(self, seconds):
@@ -190,9 +204,12 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(mib=st.sampled_from([50, 350, 700]))
     def come_to_rest(self, mib):
-        """With nothing in flight the ledger is exact, and a pod that fits is not refused."""
+        """With nothing queued the ledger is exact, and a pod that fits is not refused."""
+        for waiting in [each for each in self.pods.values() if not each.spec.node_name]:
+            self.write(waiting, deleted=True)
         self.relist()
         self.scheduler.wait(100)
+        assert not self.scheduler.queue.cycle.promises
         load = true_load(self.pods.values())
         assert +self.ledger_load() == load
         fits = any(
@@ -201,7 +218,7 @@ class Cluster(RuleBasedStateMachine):
         )
         probe = pod("probe", mib)
         assert bool(self.scheduler.filter(probe)) == fits
-        self.scheduler.reservations.forget_pod(probe)
+        self.scheduler.delete(probe)
 
     @invariant()
     def no_card_is_oversold_and_the_ledger_misses_nothing(self):

@@ -18,7 +18,7 @@ from gpuslice.files import stored
 from gpuslice.kube.annotations import STEER, STEERED, Steer, Steered
 from gpuslice.kube.objects import Lease, Metadata, Pod
 from gpuslice.kube.resources import cpu_wishes
-from gpuslice.scheduler.chooser import Refused
+from gpuslice.scheduler.refusals import Refused
 from tests.agent.test_guard import Agent, started
 from tests.builders import cards, container, guaranteed, kube_node, manifest, pod
 from tests.core.desk import Desk

@@ -91,7 +91,8 @@ def test_the_webhook_adds_slots_and_keeps_the_pods_own_limits():
         "limits": {"gpuslice.io/memory": "2000Mi", "gpuslice.io/gpu": "1"},
         "requests": {"gpuslice.io/gpu": "1"},
     }
-    assert (after["metadata"]["annotations"], after["spec"]["schedulerName"]) == ({}, "gpuslice")
+    assert after["metadata"]["annotations"] == {}
+    assert after["spec"]["schedulerName"] == "gpuslice-direct"
     assert (admitted(after)[0], warnings) == (after, [])
 
 

@@ -16,8 +16,6 @@ from gpuslice.core.placing.policies import BestFit
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Lease, LeaseSpec, Metadata
 from gpuslice.scheduler import reservations, watches
-from gpuslice.scheduler.frontends import nomination_writer
-from gpuslice.scheduler.frontends.nominator import LEAD
 from tests.builders import container, kube_node, node, pod
 from tests.dialects.others import by_hami, hami, typed
 from tests.kube.servers import api_at
@@ -34,6 +32,7 @@ class Server:
         machine.status.allocatable = {"gpuslice.io/gpu": "32"}
         lease = Lease(Metadata(name="a"), LeaseSpec("a", 3600, datetime.now(UTC).isoformat()))
         self.lists = {"nodes": [machine], "pods": pods, "leases": [lease], "resourcequotas": []}
+        self.lists |= {"poddisruptionbudgets": [], "namespaces": []}
         self.events = asyncio.Queue()
         self.watches = 0
         self.writes = []
@@ -106,7 +105,7 @@ def booked(scheduler):
     return scheduler.reservations.ledger.state("a").cards[0].booked.memory_mib
 
 
-def test_running_gpu_pods_are_relearned_from_the_first_list_alone(monkeypatch):
+def test_running_gpu_pods_are_relearned_from_the_first_list_alone_and_queued_ones_once(monkeypatch):
     learned = []
     first, later = [placed("p", 1000), placed("q", 2000)], placed("later", 5000)
     finished = placed("finished", 3000)
@@ -120,7 +119,7 @@ def test_running_gpu_pods_are_relearned_from_the_first_list_alone(monkeypatch):
             await server.list_again()
 
     asyncio.run(check())
-    assert sorted(each.requests[0].memory_mib for each in learned) == [1000, 2000]
+    assert sorted(each.requests[0].memory_mib for each in learned) == [1000, 2000, 4000]
 
 
 def test_a_new_list_reads_only_what_has_changed_and_finds_what_has_gone(monkeypatch):
@@ -160,47 +159,6 @@ def test_a_list_that_breaks_off_frees_nothing_and_leaves_no_ghost():
             server.lists["pods"], server.before_page = [ghost, *kept], break_off
             await server.list_again()
             assert (seen, booked(scheduler)) == ([3000] * 4, 3000)
-
-    asyncio.run(check())
-
-
-@pytest.mark.parametrize("status", [200, 403, 409, 500])
-def test_pods_are_bound_whatever_becomes_of_their_nominations(status, caplog):
-    queue = [pod(f"p{n}", 100) for n in range(LEAD + 8)]
-    for each in queue:
-        each.metadata.resource_version = "7"
-
-    async def check():
-        async with running(queue) as (server, scheduler):
-            server.status["status"] = status
-            for each in queue:
-                assert scheduler.extender.filter(each, ["a"]) == ["a"]
-                await until(lambda: server.written("status"))
-                await scheduler.extender.bind(each.metadata.uid, "a")
-            assert (len(server.written("binding")), booked(scheduler)) == (len(queue), 2400)
-            return server.written("status")[0]
-
-    first = asyncio.run(check())
-    assert first == {"metadata": {"resourceVersion": "7"}, "status": {"nominatedNodeName": "a"}}
-    if status != 500:
-        assert caplog.text.count("cannot nominate") == (status == 403)
-
-
-def test_filter_waits_for_the_next_nominations_but_not_for_ever(monkeypatch):
-    queue = [pod(f"p{n}", 100) for n in range(LEAD + 8)]
-
-    async def check():
-        async with running(queue) as (server, scheduler):
-            server.answering.clear()
-            scheduler.extender.filter(queue[0], ["a"])
-            await until(lambda: server.written("status"))
-            await scheduler.nominations.pace()
-            monkeypatch.setattr(nomination_writer, "_MOST_PACE_SECONDS", 3600)
-            paced = asyncio.create_task(scheduler.nominations.pace())
-            await asyncio.sleep(0)
-            assert not paced.done()
-            server.answering.set()
-            await paced
 
     asyncio.run(check())
 

@@ -21,6 +21,8 @@ data:
     profiles:
       - schedulerName: gpuslice
         plugins:
+          # gpuslice counts every resource, so that it can evict for CPU and cards in one search.
+          filter: {disabled: [{name: NodeResourcesFit}]}
           # It would evict pods for CPU on nodes where the pod then gets no card, again and again.
           postFilter: {disabled: [{name: DefaultPreemption}]}
     extenders:
@@ -31,9 +33,3 @@ data:
         weight: 1
         nodeCacheCapable: true
         httpTimeout: 30s
-        # Each by name, since ignoring all of nvidia.com would take in NICs too.
-        managedResources:
-          {{- $listed := .Files.Get "ignored-resources.txt" | trim | splitList "\n" }}
-          {{- range concat $listed .Values.scheduler.kubeScheduler.moreIgnoredResources | uniq }}
-          - {name: {{ trim . | quote }}, ignoredByScheduler: true}
-          {{- end }}

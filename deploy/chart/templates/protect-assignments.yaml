@@ -55,6 +55,12 @@ spec:
       message: only gpuslice may set the annotation gpuslice.io/evict
       reason: Forbidden
     - expression: >-
+        !('scheduler.gpuslice.io/kept-room' in variables.annotations) ||
+        (oldObject == null ? object.metadata.annotations['scheduler.gpuslice.io/kept-room'] == '' :
+          !('scheduler.gpuslice.io/kept-room' in variables.changed))
+      message: only gpuslice may set the annotation scheduler.gpuslice.io/kept-room
+      reason: Forbidden
+    - expression: >-
         !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',
           'gpu-fraction-num-devices', 'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit',
           'gpuslice.io/isolation', 'nvidia.com/vgpu-mode'])

@@ -11,10 +11,10 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: gpuslice-scheduler}
 rules:
-  - {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
-  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
-  # To nominate nodes. Without it a long queue is only bound slower.
+  - {apiGroups: [""], resources: [namespaces, nodes, resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods/binding, events], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   # To publish the webhook's certificate.
   - apiGroups: [admissionregistration.k8s.io]
@@ -22,7 +22,7 @@ rules:
     resourceNames: [gpuslice]
     verbs: [get, patch]
   {{- if include "gpuslice.evicts" . }}
-  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
 ---
 # confine-agents.yaml holds each agent's writes to its own node.

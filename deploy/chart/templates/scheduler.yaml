@@ -68,6 +68,11 @@ spec:
             {{- if include "gpuslice.evicts" $ }}
             - --evict-marked
             {{- end }}
+            {{- range $value, $flag := dict "preemption" "preemption" "holds" "holds" "spreadReplicas" "spread-replicas" }}
+            {{- if eq (toString (get $scheduler $value)) "false" }}
+            - --no-{{ $flag }}
+            {{- end }}
+            {{- end }}
             {{- range $scheduler.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -95,8 +100,7 @@ spec:
             - kube-scheduler
             # A pipe, so that it starts only while gpuslice is ready.
             - --config=/run/gpuslice/config
-            # When it asks itself whether a new node helps a pod that lacked CPU, it counts the limits
-            # that it was told to ignore, and would wait five minutes.
+            # It tries a pod that it has turned down again after this, should a wake-up be lost.
             - --pod-max-in-unschedulable-pods-duration=20s
             - --secure-port=0
           # These probe gpuslice. While that is down, kube-scheduler must give up the Lease.

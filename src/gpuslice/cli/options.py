@@ -50,6 +50,12 @@ Tolerate = Annotated[
 ]
 AliyunUnit = Annotated[Literal["GiB", "MiB"], typer.Option(help="What aliyun.com/gpu-mem counts.")]
 
+Preemption = Annotated[bool, typer.Option(help="Evict pods for more important ones.")]
+Holds = Annotated[bool, typer.Option(help="Hold room for pods that smaller ones keep passing.")]
+SpreadReplicas = Annotated[
+    bool, typer.Option(help="Keep a node or card to half of a workload's replicas.")
+]
+
 
 def address(flag: str, text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")

@@ -1,6 +1,7 @@
 """Which nodes a pod may use, whatever room they have: by selectors, taints and kubelet."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ from gpuslice.core.model.cards import Node
 from gpuslice.dialects import labels
 from gpuslice.dialects.pods import foreign_limits
 from gpuslice.kube.objects import KubeNode, Metadata, Pod
-from gpuslice.kube.selectors import unselected, untolerated
+from gpuslice.kube.selectors import SOFT, is_discouraged, unselected, untolerated
 
 _MOST_KEPT = 64
 
@@ -41,12 +42,13 @@ class Eligibility:
     def __init__(self) -> None:
         self._targets: dict[str, _Target] = {}
         self._kept: LRUCache[bytes, tuple[Pod, Candidates]] = LRUCache(_MOST_KEPT)
-        self._asked: LRUCache[bytes, bool] = LRUCache(_MOST_KEPT)
+        self._softly_tainted: set[str] = set()
 
-    def see_node(self, node: KubeNode, kubelet: Kubelet | None) -> None:
+    def see_node(self, node: KubeNode, kubelet: Kubelet | None) -> bool:
+        """Notes a node, and returns whether anything that decides here has changed."""
         name = node.metadata.name
         needed = KubeNode(Metadata(name=name, labels=node.metadata.labels), node.spec)
-        self._set(name, _Target(needed, kubelet, has_all_labels=True))
+        return self._set(name, _Target(needed, kubelet, has_all_labels=True))
 
     def see_machine(self, node: Node) -> None:
         """Adds a node from outside Kubernetes, with just the labels that its agent would set."""
@@ -61,22 +63,33 @@ class Eligibility:
             found = Candidates({}, Counter())
             _count(found, pod, pinned, self._targets.get(pinned), 1)
             return found
-        if (key := _kind(pod)) not in self._kept:
+        if (key := choices_of(pod)) not in self._kept:
             found = Candidates({}, Counter())
             for name, target in self._targets.items():
                 _count(found, pod, name, target, 1)
             self._kept[key] = pod, found
         return self._kept[key][1]
 
-    def is_usual(self, pod: Pod) -> bool:
-        """Whether such a pod was seen before: a look at every node pays only if others follow."""
-        key = _kind(pod)
-        usual, self._asked[key] = key in self._asked, True
-        return usual
+    def why_not(self, pod: Pod, name: str) -> str:
+        """A phrase that completes "2 nodes ...", or an empty one if the pod may use the node."""
+        if name not in self._targets or pod.spec.node_name not in ("", name):
+            return "not known to gpuslice"
+        return self._targets[name].why_not(pod) or ""
 
-    def _set(self, name: str, target: _Target | None) -> None:
+    def discouraged(self, pod: Pod) -> Callable[[str], bool] | None:
+        """A test for the nodes that it should avoid, unless no node has such a taint."""
+        if not self._softly_tainted:
+            return None
+        return lambda n: n in self._softly_tainted and is_discouraged(pod, self._targets[n].node)
+
+    def labels_of(self, name: str) -> Mapping[str, str]:
+        return self._targets[name].node.metadata.labels if name in self._targets else {}
+
+    def _set(self, name: str, target: _Target | None) -> bool:
         if (before := self._targets.get(name)) == target:
-            return
+            return False
+        is_soft = target and any(taint.effect == SOFT for taint in target.node.spec.taints)
+        (self._softly_tainted.add if is_soft else self._softly_tainted.discard)(name)
         if target is None:
             del self._targets[name]
         else:
@@ -84,6 +97,7 @@ class Eligibility:
         for pod, found in list(self._kept.values()):
             _count(found, pod, name, before, -1)
             _count(found, pod, name, target, 1)
+        return True
 
 
 def _count(found: Candidates, pod: Pod, name: str, target: _Target | None, sign: int) -> None:
@@ -99,7 +113,8 @@ def _count(found: Candidates, pod: Pod, name: str, target: _Target | None, sign:
         del found.names[name]
 
 
-def _kind(pod: Pod) -> bytes:
+def choices_of(pod: Pod) -> bytes:
+    """A key that is equal for pods that may use the same nodes."""
     spec = pod.spec
     chooses = spec.node_selector, spec.affinity.node_affinity.required, spec.tolerations
     return msgspec.json.encode((chooses, sorted(foreign_limits(pod)), has_init_share(pod)))

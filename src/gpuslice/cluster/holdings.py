@@ -1,18 +1,29 @@
-"""What a pod of ours holds on its node."""
+"""What a pod holds on its node, and how it stands against other pods."""
+
+import math
+import sys
+from functools import lru_cache
 
 from msgspec.structs import replace
 
 from gpuslice.cluster.quotas import traits
 from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.standing import Labels, Standing
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grants, answers
 from gpuslice.core.model.requests import peak_cpus
 from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import native
-from gpuslice.dialects.pods import container_requests
+from gpuslice.dialects.pods import FOREIGN_PREFIXES, container_requests
 from gpuslice.kube.annotations import Assignment, read_assignment
-from gpuslice.kube.objects import Pod
-from gpuslice.kube.resources import cpu_wishes
+from gpuslice.kube.objects import Pod, epoch_seconds
+from gpuslice.kube.resources import cpu_wishes, other_needs
+
+HostNeeds = tuple[int, int]  # thousandths of a CPU, and MiB of host memory
+
+MIRROR = "kubernetes.io/config.mirror"  # such a pod only reports one that kubelet runs from a file
+_CARD_RESOURCES = (native.PREFIX, *FOREIGN_PREFIXES)
+_REPLICATING = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
 
 
 def takes_slots(pod: Pod) -> bool:
@@ -55,3 +66,48 @@ def booking_for(pod: Pod, node: str, grants: Grants) -> Booking:
         traits=traits(pod),
         exclusive_cpus=peak_cpus(cpu_wishes(pod)),
     )
+
+
+def on_host(pod: Pod, needs: HostNeeds) -> Booking:
+    """All of a pod's booking but its cards."""
+    return Booking(
+        owner=pod.full_name,
+        node=pod.spec.node_name,
+        namespace=sys.intern(pod.namespace),
+        cpu_milli=needs[0],
+        host_memory_mib=needs[1],
+        others=other_needs(pod, _CARD_RESOURCES),
+        standing=_standing(pod),
+    )
+
+
+def with_host(cards: Booking, host: Booking) -> Booking:
+    # Nobody can say what evicting a pod would free if its cards are not known.
+    is_known = not (cards.cards_unknown or cards.instances_unknown)
+    return replace(
+        cards,
+        cpu_milli=host.cpu_milli,
+        host_memory_mib=host.host_memory_mib,
+        others=host.others,
+        standing=host.standing if is_known else replace(host.standing, evictable=False),
+    )
+
+
+def _standing(pod: Pod) -> Standing:
+    owner, workload = pod.controller, ""
+    if owner is not None and owner.kind in _REPLICATING:
+        workload = sys.intern(f"{pod.namespace}/{owner.kind}/{owner.name}")
+    return Standing(
+        priority=pod.priority,
+        started=epoch_seconds(pod.status.start_time) or math.inf,
+        workload=workload,
+        labels=_shared(frozenset(pod.metadata.labels.items())),
+        evictable=MIRROR not in pod.metadata.annotations,
+        leaves_at=epoch_seconds(pod.metadata.deletion_timestamp),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _shared(labels: Labels) -> Labels:
+    """One object for the equal labels of all replicas."""
+    return labels

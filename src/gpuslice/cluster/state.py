@@ -6,12 +6,12 @@ The scheduler keeps one up to date from its watches. Commands fill one from a li
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
+from gpuslice.cluster.anti_affinity import AntiAffinity
+from gpuslice.cluster.budgets import DisruptionBudgets
 from gpuslice.cluster.foreign.bookings import Holding, holdings
 from gpuslice.cluster.foreign.nodes import NodeCards, our_cards, recorded_cards
 from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
-from gpuslice.cluster.holdings import holding
+from gpuslice.cluster.holdings import HostNeeds, holding, on_host, with_host
 from gpuslice.cluster.kubelets import Kubelet, kubelet_of
 from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.ledger.ledger import Booking
@@ -19,9 +19,7 @@ from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
 from gpuslice.kube.annotations import read_inventory
 from gpuslice.kube.objects import KubeNode, Pod
-from gpuslice.kube.resources import host_needs, host_offer
-
-HostNeeds = tuple[int, int]  # thousandths of a CPU, and MiB of host memory
+from gpuslice.kube.resources import host_needs, host_offer, other_offer
 
 
 def key_of(pod: Pod) -> str:
@@ -36,6 +34,8 @@ class ClusterState:
     bookings: dict[str, Booking] = field(default_factory=dict)
     on_booking: Callable[[str], None] = lambda _: None  # told the key of each that may have changed
     quotas: Quotas = field(default_factory=Quotas)
+    budgets: DisruptionBudgets = field(default_factory=DisruptionBudgets)
+    anti_affinity: AntiAffinity = field(default_factory=AntiAffinity)
     records: dict[str, NodeCards] = field(default_factory=dict)  # where each node's cards are from
     holdings: dict[str, Holding] = field(default_factory=dict)  # more on foreign pods' bookings
     # These two have the nodes on which our agent has published cards.
@@ -43,7 +43,7 @@ class ClusterState:
     nodes_by_kubelet: dict[Kubelet, set[str]] = field(default_factory=dict)
     _lingering: dict[str, Booking] = field(default_factory=dict)
     _lingering_on: dict[str, set[str]] = field(default_factory=dict)
-    _foreign: dict[str, tuple[str, HostNeeds]] = field(default_factory=dict)  # with their node
+    _foreign: dict[str, Booking] = field(default_factory=dict)  # what they hold apart from cards
     _foreign_on: dict[str, dict[str, ForeignPod]] = field(default_factory=dict)
 
     def cards_of(self, name: str) -> NodeCards:
@@ -66,7 +66,9 @@ class ClusterState:
         except InputError as unreadable:
             inventory, cards, error = None, NodeCards(doubt=str(unreadable)), unreadable
         alignment = inventory.alignment if inventory else None
-        self.nodes[name] = Node(name, cards.cards, *host_offer(kube_node), alignment)
+        self.nodes[name] = Node(
+            name, cards.cards, *host_offer(kube_node), alignment, other_offer(kube_node)
+        )
         before, self.records[name] = self.records.get(name), cards
         if cards != before:
             self.book_foreign(name)
@@ -86,21 +88,21 @@ class ClusterState:
         key, node = key_of(pod), pod.spec.node_name
         if pod.finished or not node:
             return pod.finished and self.forget_pod(key) is not None
-        needs = needs or host_needs(pod)
+        self.anti_affinity.see_pod(key, pod, node)
+        host = on_host(pod, needs or host_needs(pod))
         booking = holding(pod)
         if booking is None and (found := foreign_pod(pod)):
             here = self._foreign_on.setdefault(node, {})
             before = here.get(key), self._foreign.get(key)
-            here[key], self._foreign[key] = found, (node, needs)
-            return before != (found, (node, needs)) or key not in self.holdings
-        if booking is None and any(needs):
-            booking = Booking(owner="", node=node)
+            here[key], self._foreign[key] = found, host
+            return before != (found, host) or key not in self.holdings
         changed = self._forget_foreign(key) is not None
-        self._set(key, booking and _with_needs(booking, needs))
+        self._set(key, with_host(booking, host) if booking else host)
         return changed
 
     def forget_pod(self, key: str) -> str | None:
         """Drops a pod. Returns its node if it was a foreign pod, so that `book_foreign` is due."""
+        self.anti_affinity.forget_pod(key)
         node = self._forget_foreign(key)
         self._set(key, None)
         return node
@@ -110,12 +112,12 @@ class ClusterState:
         if pods := self._foreign_on.get(node):
             for key, held in holdings(node, self.cards_of(node), pods).items():
                 self.holdings[key] = held
-                self._set(key, _with_needs(held.booking, self._foreign[key][1]))
+                self._set(key, with_host(held.booking, self._foreign[key]))
 
     def _forget_foreign(self, key: str) -> str | None:
         if key not in self._foreign:
             return None
-        node, _ = self._foreign.pop(key)
+        node = self._foreign.pop(key).node
         self.holdings.pop(key, None)
         del self._foreign_on[node][key]
         if not self._foreign_on[node]:
@@ -146,7 +148,3 @@ class ClusterState:
         if kubelet is not None:
             self.kubelets[name] = kubelet
             self.nodes_by_kubelet.setdefault(kubelet, set()).add(name)
-
-
-def _with_needs(booking: Booking, needs: HostNeeds) -> Booking:
-    return replace(booking, cpu_milli=needs[0], host_memory_mib=needs[1])

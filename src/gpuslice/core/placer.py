@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuslice.core.index.card_types import Floats
 from gpuslice.core.index.ranking import RANKINGS, in_order
 from gpuslice.core.index.room_index import Entry, Group, RoomIndex
-from gpuslice.core.index.table import KIND, ROOM, UNUSED, USED, WHOLE, Ask
+from gpuslice.core.index.table import FRESH, KIND, ROOM, UNUSED, USED, WHOLE, Ask
 from gpuslice.core.index.topology_bounds import BoundFinder
 from gpuslice.core.least_waste.cost import Learned
 from gpuslice.core.least_waste.tables import Learner
@@ -23,7 +23,7 @@ from gpuslice.core.placing import links
 from gpuslice.core.placing.card_search import hardest_first
 from gpuslice.core.placing.fit import misfit, node_is_open
 from gpuslice.core.placing.one_node import Placement, has_shape, place
-from gpuslice.core.placing.policies import BestFit, LeastWaste, Policy, policy_named
+from gpuslice.core.placing.policies import BestFit, LeastWaste, Policy, Spread, policy_named
 from gpuslice.core.refusals.indexed_scan import IndexedScan
 from gpuslice.core.refusals.wording import Diagnosis, diagnose, in_words
 
@@ -162,7 +162,9 @@ class Placer:
             if not _tells_members_apart(pod, entry):
                 done.add(group)
             if (here := self._on_node(entry, card, pod, policy)) is not None:
-                to_compare -= 1
+                # Spread ranks a node by its unused card, which the pod may not get after all.
+                if not (isinstance(policy, Spread) and here.by_policy[0] and table[FRESH, column]):
+                    to_compare -= 1
                 best = here if best is None or here.cost < best.cost else best
                 if best.topology <= floor and to_compare <= 0:
                     break

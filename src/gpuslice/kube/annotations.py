@@ -23,6 +23,8 @@ USAGE_SOURCE = "gpuslice.io/usage-source"
 USAGE = "gpuslice.io/usage"
 EVICT = "gpuslice.io/evict"
 RETRY = "gpuslice.io/retry"
+# Not under gpuslice.io/, where an agent refuses a pod for a name that it does not know.
+KEPT_ROOM = "scheduler.gpuslice.io/kept-room"
 STEER = "gpuslice.io/steer"
 STEERED = "gpuslice.io/steered"
 # The operator writes these two on a node.
@@ -43,6 +45,19 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uid: str
     grants: Grants
     waiting: bool = False
+
+
+class KeptRoom(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The room that is kept for a waiting pod, and the UIDs of the pods that must end first."""
+
+    VERSION: ClassVar[int] = 1
+    uid: str
+    node: str
+    grants: Grants
+    awaited: tuple[str, ...]
+    victims: tuple[str, ...] = ()  # those of them that are evicted for it
+    hold: bool = False
+    since: int  # seconds since 1970
 
 
 class Lingering(Struct, frozen=True, kw_only=True):

@@ -24,6 +24,8 @@ T = TypeVar("T")
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
 QUOTAS = "/api/v1/resourcequotas"
+BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
+NAMESPACES = "/api/v1/namespaces"
 _PAGE_SIZE = 500
 _TIMEOUT_SECONDS = 10
 _MOST_CONNECTIONS = 32  # each costs both ends a TLS handshake
@@ -158,6 +160,9 @@ class Api:
     async def annotate(self, path: str, uid: str, annotations: Mapping[str, str | None]) -> None:
         """The UID keeps the patch off a newer object of the same name."""
         await self.patch(path, {"metadata": {"uid": uid, "annotations": annotations}})
+
+    async def delete(self, path: str, uid: str) -> None:
+        await self._call("DELETE", path, body={"preconditions": {"uid": uid}})
 
     async def evict(self, pod: Pod) -> None:
         """Unlike a delete, this respects disruption budgets."""

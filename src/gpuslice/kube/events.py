@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 
 EVICTED = "GpuMemoryEvicted"
+_SCHEDULER = {"component": "gpuslice-scheduler"}
 
 
 class Event(NamedTuple):
@@ -23,6 +24,13 @@ class Event(NamedTuple):
 async def post_on_pod(api: Api, node: str, pod: Pod, event: Event) -> bool:
     about = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.metadata.uid}
     return await _post(api, node, about, event)
+
+
+async def post_as_scheduler(api: Api, owner: str, uid: str, event: Event) -> bool:
+    """Posts an event on the pod `owner`, which is a namespace and a name."""
+    namespace, _, name = owner.partition("/")
+    about = {"kind": "Pod", "namespace": namespace, "name": name, "uid": uid}
+    return await _post(api, None, about, event)
 
 
 async def evict_and_tell(api: Api, node: str, pod: Pod, facts: str) -> bool:
@@ -41,13 +49,13 @@ async def post_on_node(api: Api, node: str, event: Event) -> bool:
     return await _post(api, node, {"kind": "Node", "name": node, "uid": node}, event)
 
 
-async def _post(api: Api, node: str, about: dict[str, str], event: Event) -> bool:
+async def _post(api: Api, node: str | None, about: dict[str, str], event: Event) -> bool:
     stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     body = {
         "metadata": {"name": f"{about['name'][:200].rstrip('.-')}.{time.time_ns():x}"},
         "involvedObject": {"apiVersion": "v1", **about},
         **event._asdict(),
-        "source": {"component": "gpuslice-agent", "host": node},
+        "source": {"component": "gpuslice-agent", "host": node} if node else _SCHEDULER,
         "firstTimestamp": stamp,
         "lastTimestamp": stamp,
         "count": 1,

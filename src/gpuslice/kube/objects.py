@@ -15,6 +15,12 @@ class _Object(Struct, rename="camel", omit_defaults=True):
     pass
 
 
+class Owner(_Object):
+    kind: str = ""
+    name: str = ""
+    controller: bool = False
+
+
 class Metadata(_Object):
     name: str = ""
     generate_name: str = ""
@@ -25,6 +31,7 @@ class Metadata(_Object):
     deletion_timestamp: Any = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    owner_references: list[Owner] = []
 
 
 class Resources(_Object):
@@ -75,8 +82,22 @@ class NodeAffinity(Preferences):
     )
 
 
+class LabelSelector(_Object):
+    match_labels: dict[str, str] = {}
+    match_expressions: list[Requirement] = []
+
+
+class PodAffinityTerm(_Object):
+    """The API server has merged `matchLabelKeys` into the selector."""
+
+    topology_key: str = ""
+    label_selector: LabelSelector | None = None
+    namespaces: list[str] = []
+    namespace_selector: LabelSelector | None = None
+
+
 class PodAffinity(Preferences):
-    required: list[Any] = field(
+    required: list[PodAffinityTerm] = field(
         default_factory=list, name="requiredDuringSchedulingIgnoredDuringExecution"
     )
 
@@ -117,7 +138,8 @@ class PodSpec(_Object):
     topology_spread_constraints: list[SpreadConstraint] = []
     overhead: dict[str, Quantity] = {}
     resources: Resources = field(default_factory=Resources)
-    priority: int = 0
+    priority: int | None = None  # the API server fills it in, from the class
+    preemption_policy: str = ""
     scheduling_gates: list[Any] = []
     resource_claims: list[Any] = []
 
@@ -135,6 +157,9 @@ class ContainerStatus(_Object):
     name: str = ""
     restart_count: int = 0
     state: ContainerState = field(default_factory=ContainerState)
+    # While it is being resized, these two may be more than its spec asks for.
+    resources: Resources | None = None
+    allocated_resources: dict[str, Quantity] | None = None
 
 
 class Condition(_Object):
@@ -173,12 +198,20 @@ class Pod(_Object):
         return f"{self.namespace}/{self.name}"
 
     @property
+    def priority(self) -> int:
+        return self.spec.priority or 0
+
+    @property
+    def controller(self) -> Owner | None:
+        return next((each for each in self.metadata.owner_references if each.controller), None)
+
+    @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
 
     @property
     def found_unschedulable(self) -> bool:
-        """kube-scheduler has tried it and failed, perhaps without asking us."""
+        """A scheduler has tried it and failed. kube-scheduler may not have asked us."""
         return any(
             each.type == "PodScheduled" and each.reason in ("Unschedulable", "SchedulerError")
             for each in self.status.conditions
@@ -275,6 +308,24 @@ class ResourceQuota(_Object):
         return self.metadata.namespace or "default"
 
 
+class BudgetSpec(_Object):
+    selector: LabelSelector | None = None
+
+
+class BudgetStatus(_Object):
+    disruptions_allowed: int = 0
+
+
+class DisruptionBudget(_Object):
+    metadata: Metadata
+    spec: BudgetSpec = field(default_factory=BudgetSpec)
+    status: BudgetStatus = field(default_factory=BudgetStatus)
+
+
+class Namespace(_Object):
+    metadata: Metadata
+
+
 class LeaseSpec(_Object):
     holder_identity: str = ""
     lease_duration_seconds: int = 0
@@ -298,3 +349,8 @@ def moment(stamp: object) -> datetime | None:
     except ValueError:
         return None
     return parsed if parsed.tzinfo else None
+
+
+def epoch_seconds(stamp: object) -> float | None:
+    parsed = moment(stamp) if stamp else None
+    return None if parsed is None else parsed.timestamp()

@@ -1,17 +1,20 @@
-"""A pod's CPU and host memory, counted as Kubernetes counts them."""
+"""A pod's CPU, host memory and other resources, counted as Kubernetes counts them."""
 
 import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import lru_cache
 
+from gpuslice.core.ledger.ledger import Amounts
 from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.requests import CpuWish, Role
 from gpuslice.core.model.units import MIB, Quantity, parse_quantity
-from gpuslice.kube.objects import Container, KubeNode, Pod, Resources
+from gpuslice.kube.objects import Container, ContainerStatus, KubeNode, Pod, Resources
 
 # Amounts are whole billionths, as in Kubernetes. Fractions are too slow for every pod of a cluster.
 _ONE = 10**9
 _MILLI = 10**6
+_ONE_POD: Amounts = (("pods", 1),)
 
 
 def cpu_milli(pod: Pod) -> int:
@@ -44,6 +47,29 @@ def host_offer(node: KubeNode) -> tuple[int | None, int | None]:
             return None
 
     return offered("cpu", _MILLI), offered("memory", MIB * _ONE)
+
+
+def other_needs(pod: Pod, ignored: tuple[str, ...]) -> Amounts:
+    """Its place among the node's pods, and all that it asks for but CPU, memory and `ignored`."""
+    asked = [pod.spec.resources, *(container.resources for container, _ in pod.containers())]
+    names = {name for each in asked for name in (*each.requests, *each.limits)}
+    found = []
+    for name in sorted(names.union(pod.spec.overhead) - {"cpu", "memory"}):
+        if not name.startswith(ignored):
+            with suppress(InvalidRequest):
+                found.append((name, -(-_requested(pod, name) // _ONE)))
+    return _ONE_POD + tuple(each for each in found if each[1])
+
+
+def other_offer(node: KubeNode) -> dict[str, int] | None:
+    """What a node has of those. None unless it has a pod limit, as any that kubelet reports has."""
+    if "pods" not in node.status.allocatable:
+        return None
+    offered = {}
+    for name, quantity in node.status.allocatable.items():
+        with suppress(InputError):
+            offered[name] = _billionths(quantity) // _ONE
+    return offered
 
 
 def cpu_wishes(pod: Pod, with_cards: Collection[str] = ()) -> tuple[CpuWish, ...]:
@@ -80,8 +106,12 @@ def _of_container(container: Container, resource: str) -> int:
 
 def _requested(pod: Pod, resource: str) -> int:
     running = peak = 0
+    statuses = pod.status.container_statuses + pod.status.init_container_statuses
     for container, role in pod.containers():
         amount = _of_container(container, resource)
+        for status in statuses:
+            if status.name == container.name and role is not Role.INIT:
+                amount = max(amount, _still_has(status, resource))
         peak = max(peak, running + amount)
         if role is not Role.INIT:
             running += amount
@@ -89,6 +119,11 @@ def _requested(pod: Pod, resource: str) -> int:
     if resource in for_whole_pod:
         peak = _amount(for_whole_pod, resource, "spec.resources")
     return peak + _amount(pod.spec.overhead, resource, "spec.overhead")
+
+
+def _still_has(status: ContainerStatus, resource: str) -> int:
+    had = status.allocated_resources, status.resources.requests if status.resources else None
+    return max(_amount(each or {}, resource, f"container {status.name}") for each in had)
 
 
 def _asked(resources: Resources) -> dict[str, Quantity]:

@@ -1,12 +1,21 @@
-"""Whether a pod's selectors and tolerations let it onto a node."""
+"""Kubernetes' selectors and tolerations, and whether a pod's let it onto a node."""
 
 import re
 from collections.abc import Callable, Mapping
 
-from gpuslice.kube.objects import KubeNode, Pod, Requirement, SelectorTerm, Taint, Toleration
+from gpuslice.kube.objects import (
+    KubeNode,
+    LabelSelector,
+    Pod,
+    Requirement,
+    SelectorTerm,
+    Taint,
+    Toleration,
+)
 
 Known = Callable[[str], bool]
 
+SOFT = "PreferNoSchedule"
 CORDON = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 
 
@@ -30,6 +39,22 @@ def untolerated(pod: Pod, node: KubeNode, pinned: bool) -> str | None:
         if taint.effect in effects and not any(_tolerates(t, taint) for t in pod.spec.tolerations):
             return "cordoned" if taint is CORDON else f"with the taint {taint.key}"
     return None
+
+
+def is_discouraged(pod: Pod, node: KubeNode) -> bool:
+    return any(
+        taint.effect == SOFT and not any(_tolerates(each, taint) for each in pod.spec.tolerations)
+        for taint in node.spec.taints
+    )
+
+
+def selects(selector: LabelSelector | None, labels: Mapping[str, str]) -> bool:
+    """An absent selector selects nothing, and an empty one everything."""
+    return (
+        selector is not None
+        and selector.match_labels.items() <= labels.items()
+        and all(_holds(each, labels) for each in selector.match_expressions)
+    )
 
 
 def _tolerates(toleration: Toleration, taint: Taint) -> bool:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Generic, NoReturn, TypeVar
 
 from gpuslice.kube.api import Api, ApiError, NoAnswer, pause_after
-from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
+from gpuslice.kube.objects import DisruptionBudget, KubeNode, Lease, Namespace, Pod, ResourceQuota
 
-T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota)
+T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota, DisruptionBudget, Namespace)
 
 log = logging.getLogger(__name__)
 

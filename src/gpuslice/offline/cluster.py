@@ -9,6 +9,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.nodes import OURS
+from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.state import ClusterState, key_of
 from gpuslice.core.least_waste.reservoir import Reservoir
 from gpuslice.core.model.cards import Node
@@ -86,7 +87,7 @@ class Cluster(ClusterState):
         if not self.for_audit:
             if is_foreign or (booking and booking.grants):
                 self.running_sample.offer(pod)
-        elif not (is_foreign or booking) and (limit := any_gpu_limit(pod)):
+        elif not (is_foreign or takes_slots(pod)) and (limit := any_gpu_limit(pod)):
             self.strangers.append((pod, limit))
 
     def fill(self, nodes: Iterable[KubeNode], pods: Iterable[Pod]) -> None:

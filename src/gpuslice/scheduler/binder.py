@@ -1,67 +1,79 @@
-"""What the scheduler writes to the API server: Bindings, NUMA steering requests and wake-ups."""
+"""Binding a pod to the room that is reserved for it, whichever way it came."""
 
-import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable
 
-from gpuslice.files import stored
-from gpuslice.kube.annotations import ASSIGNMENT, RETRY, STEER, Assignment, Steer
-from gpuslice.kube.api import Api, ApiError, leases_path, pod_path
+from gpuslice.cluster.holdings import takes_slots
+from gpuslice.cluster.queued import QueuedPod
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.kube.annotations import Assignment, Steer
+from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.replica.leadership import NOT_LEADING, Leadership
+from gpuslice.scheduler.numa_handshake import NotSteered, Steerer, steer_for
+from gpuslice.scheduler.refusals import Reason, Refused
+from gpuslice.scheduler.reservations import Reservation, Reservations, Stage
 
 log = logging.getLogger(__name__)
 
-_CONFLICT = 409
+SendBinding = Callable[[Pod, str, Assignment | None], Awaitable[None]]
 
 
 class Binder:
-    def __init__(self, api: Api, namespace: str, leadership: Leadership | None = None) -> None:
-        self._api = api
-        self._leadership = leadership
-        self._leases = leases_path(namespace)
+    def __init__(self, reservations: Reservations, send: SendBinding, steerer: Steerer) -> None:
+        self._reservations = reservations
+        self._send_binding = send
+        self._steerer = steerer
 
-    async def bind(self, pod: Pod, node: str, assignment: Assignment | None) -> None:
-        """Binds the pod to `node` and records its assignment, in one atomic write."""
-        metadata = {
-            "name": pod.name,
-            "uid": pod.metadata.uid,
-            "annotations": {ASSIGNMENT: stored.encode(assignment)} if assignment else {},
-        }
-        binding = {"metadata": metadata, "target": {"kind": "Node", "name": node}}
-        async with self._as_leader():
-            await self._api.create(f"{pod_path(pod.namespace, pod.name)}/binding", binding)
-
-    async def steer(self, node: str, steer: Steer) -> None:
-        annotations = {STEER: stored.encode(steer)}
-        async with self._as_leader():
-            await self._api.patch(
-                f"{self._leases}/{node}", {"metadata": {"annotations": annotations}}
+    async def bind(self, queued: QueuedPod, reservation: Reservation) -> None:
+        """Raises Refused or ApiError. The room is then freed, unless a Binding may take effect."""
+        pod, booking = queued.pod, reservation.booking
+        if booking.grants and booking.node not in queued.surroundings.serving():
+            self._give_up(queued.key, booking)
+            raise Refused(
+                Reason.AGENT_SILENT, f"the gpuslice agent on {booking.node} is not answering"
             )
-
-    @asynccontextmanager
-    async def _as_leader(self) -> AsyncIterator[None]:
-        """Lets a write go out only while we lead, and cuts it off when the Lease runs out."""
-        leadership = self._leadership
-        if leadership is not None and not leadership.leads():
-            raise ApiError(NOT_LEADING, _CONFLICT)
+        if not reservation.sent:
+            self._reservations.advance(queued.key, Stage.CHOSEN)
         try:
-            async with asyncio.timeout(leadership.seconds_left() if leadership else None):
-                yield
-        except TimeoutError:
-            raise ApiError("the API server did not answer while the Lease held") from None
+            async with self._steerer.steered(booking.node, self._steer(queued, booking)):
+                await self._send(pod, booking, reservation.sent)
+        except NotSteered as reason:
+            raise Refused(
+                Reason.NOT_STEERED, f"pod {pod.full_name} is tried again, because {reason}"
+            ) from reason
+        finally:
+            self._give_up(queued.key, booking)
+        cards = ", ".join(grant.describe() for grant in booking.grants)
+        log.info("bound pod %s to %s: %s", pod.full_name, booking.node, cards or "no card")
 
-    async def nudge(self, pod: Pod) -> bool:
-        """Touches the pod, so that kube-scheduler retries it. False if the write is due again."""
-        now = datetime.now(UTC).isoformat(timespec="microseconds")
-        try:
-            await self._api.annotate(
-                pod_path(pod.namespace, pod.name), pod.metadata.uid, {RETRY: now}
+    def _give_up(self, uid: str, booking: Booking) -> None:
+        left = self._reservations.reservation_of(uid)
+        if left is not None and left.booking is booking and not left.sent:
+            self._reservations.withdraw(uid)
+
+    def _steer(self, queued: QueuedPod, booking: Booking) -> Steer | None:
+        node = self._reservations.ledger.node(booking.node)
+        if node is None or node.alignment is None or not booking.grants:
+            return None
+        state = self._reservations.ledger.state(node.name)
+        return steer_for(state, queued.key, queued.request, booking.grants)
+
+    async def _send(self, pod: Pod, booking: Booking, sent_before: bool) -> None:
+        uid = pod.metadata.uid
+        reservation = self._reservations.reservation_of(uid)
+        if reservation is None or reservation.booking is not booking:
+            raise Refused(
+                Reason.OUTDATED, f"pod {pod.full_name} lost its place while it waited to be bound"
             )
+        self._reservations.advance(uid, Stage.BINDING)
+        assignment = Assignment(uid=uid, grants=booking.grants) if takes_slots(pod) else None
+        try:
+            await self._send_binding(pod, booking.node, assignment)
         except ApiError as error:
-            if error.status not in (404, 409):
-                log.warning("cannot wake pod %s: %s", pod.full_name, error)
-            return error.refused and error.status != 429
-        return True
+            # A conflict may mean that an earlier Binding of ours has taken effect.
+            if error.refused and not sent_before:
+                self._reservations.withdraw(uid)
+            else:
+                self._reservations.advance(uid, Stage.UNSURE)
+            raise
+        self._reservations.advance(uid, Stage.BOUND)

@@ -3,31 +3,36 @@
 Cards and containers are left to the agents, so that a scrape grows only with the nodes.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily
 
+from gpuslice.cluster.waiting import owners_of
 from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.grants import charge
+from gpuslice.core.model.units import MIB
 from gpuslice.kube.monitoring import counter, gauge
-from gpuslice.scheduler.chooser import Reason
-from gpuslice.scheduler.frontends.decisions import BUCKET_SECONDS, Decisions, Outcome, Verb
+from gpuslice.scheduler.decisions import BUCKET_SECONDS, Decisions, Outcome, Verb
+from gpuslice.scheduler.queue import PodQueue
+from gpuslice.scheduler.refusals import Reason
 from gpuslice.scheduler.watches import Scheduler
 
 _BOUNDS = (*(str(float(bound)) for bound in BUCKET_SECONDS), "+Inf")
+_MOST_PODS_SHOWN = 50
 
 
 class SchedulerMetrics:
     def __init__(
         self,
         scheduler: Scheduler,
-        decisions: Decisions,
         has_certificate: Callable[[], bool] = lambda: True,
     ) -> None:
         self._has_certificate = has_certificate
         self._scheduler = scheduler
-        self._decisions = decisions
+        self._decisions = scheduler.decisions
         self._oversold = _Oversold(scheduler.reservations.ledger)
 
     def is_ready(self) -> bool:
@@ -46,10 +51,12 @@ class SchedulerMetrics:
         scheduler = self._scheduler
         yield gauge(
             "gpuslice_scheduler_waiting_pods",
-            "Pods that were refused and wait for room.",
+            "Pods in the queue.",
             (),
-            [((), scheduler.extender.count_waiting())],
+            [((), len(scheduler.queue.cycle.queue))],
         )
+        if scheduler.leads():
+            yield from _about_queue(scheduler.queue)
         yield gauge(
             "gpuslice_scheduler_booked_pods",
             "Pods for which cards are booked or kept clear, bound or not.",
@@ -78,11 +85,67 @@ class SchedulerMetrics:
         )
 
 
+def _about_queue(pods: PodQueue) -> Iterator[Metric]:
+    """The queue's front and the room that is kept, by pod, and the whole queue by priority."""
+    queue, ledger = pods.cycle.queue, pods.reservations.ledger
+    counts, oldest = Counter[str](), dict[str, float]()
+    for line in queue.lines():
+        counts[priority := str(line[0].priority)] += len(line)
+        oldest[priority] = min(line[0].arrival, oldest.get(priority, line[0].arrival))
+    now = pods.reservations.time_of_day()
+    yield gauge(
+        "gpuslice_scheduler_queued_pods",
+        "Pods in the queue, by priority.",
+        ("priority",),
+        (((priority,), count) for priority, count in counts.items()),
+    )
+    yield gauge(
+        "gpuslice_scheduler_longest_wait_seconds",
+        "The age of the oldest pod in the queue, by priority.",
+        ("priority",),
+        (((priority,), max(0, now - arrival)) for priority, arrival in oldest.items()),
+    )
+    yield gauge(
+        "gpuslice_scheduler_queue_position",
+        f"The place in the queue of each of its first {_MOST_PODS_SHOWN} pods.",
+        ("namespace", "pod"),
+        {
+            tuple(waiter.booking.owner.split("/")): position
+            for position, waiter in enumerate(islice(queue, _MOST_PODS_SHOWN), 1)
+        }.items(),
+    )
+    promises = {
+        (
+            *each.waiter.booking.owner.split("/"),
+            each.placement.node,
+            "hold" if each.is_hold else "preemption",
+        ): each
+        for each in islice(pods.cycle.promises.values(), _MOST_PODS_SHOWN)
+    }
+    labels = ("namespace", "pod", "node", "reason")
+    yield gauge(
+        "gpuslice_scheduler_kept_memory_bytes",
+        "Card memory that is kept for a waiting pod.",
+        labels,
+        ((of, charge(each.placement.grants).memory_mib * MIB) for of, each in promises.items()),
+    )
+    yield gauge(
+        "gpuslice_scheduler_awaited_pod_info",
+        "A pod that must end before a waiting one has the room that is kept for it.",
+        (*labels, "awaited"),
+        (
+            ((*of, owner), 1)
+            for of, each in promises.items()
+            for owner in dict.fromkeys(owners_of(each.awaited, ledger))
+        ),
+    )
+
+
 def _about_decisions(decisions: Decisions) -> Iterator[Metric]:
-    """The extender's metrics. Every series starts at 0, or a rate would miss its first event."""
+    """Counts of decisions. Every series starts at 0, or a rate would miss its first event."""
     durations = HistogramMetricFamily(
         "gpuslice_scheduler_decision_duration_seconds",
-        "How long the extender took to answer kube-scheduler.",
+        "How long a step of the cycle, a Binding or an answer to kube-scheduler took.",
         labels=("verb",),
     )
     for verb in Verb:
@@ -91,16 +154,22 @@ def _about_decisions(decisions: Decisions) -> Iterator[Metric]:
     yield durations
     yield counter(
         "gpuslice_scheduler_refusals_total",
-        "Calls of filter and bind that the extender refused. A pod counts each time it is tried.",
+        "Refusals. A pod counts each time that it is told of one.",
         ("reason",),
         (((reason.value,), decisions.refusals[reason]) for reason in Reason),
     )
     yield counter(
         "gpuslice_scheduler_binds_total",
-        "Calls of bind.",
+        "Attempts to bind a pod.",
         ("outcome",),
         (((outcome.value,), decisions.binds[outcome]) for outcome in Outcome),
     )
+    meaning = "Times that pods were evicted for a more important one."
+    yield counter(
+        "gpuslice_scheduler_preemptions_total", meaning, (), [((), decisions.preemptions)]
+    )
+    meaning = "Pods that were evicted for more important ones."
+    yield counter("gpuslice_scheduler_victims_total", meaning, (), [((), decisions.victims)])
 
 
 class _Oversold:

@@ -1,118 +1,325 @@
-"""The pods that are ours to bind, and those among them that wait for room."""
+"""The pods that are ours to bind, and the cycle's decisions about them, ready to be carried out.
 
-from collections.abc import Hashable, Iterator, Set
-from contextlib import suppress
-from dataclasses import dataclass
+Nothing here calls the API server. Each decision goes into one of the `Work` lists.
+"""
 
-from msgspec.structs import replace
+import asyncio
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import msgspec
 
 from gpuslice.cluster.holdings import takes_slots
-from gpuslice.cluster.kubelets import has_init_share
-from gpuslice.cluster.quotas import traits
+from gpuslice.cluster.kept_room import noted_promise
+from gpuslice.cluster.ordinary import unusual_field
+from gpuslice.cluster.queued import QueuedPod, Surroundings
 from gpuslice.core.model.errors import InvalidRequest
-from gpuslice.core.model.requests import PodRequest
-from gpuslice.dialects.pods import foreign_limits, pod_request
+from gpuslice.core.placer import Placer
+from gpuslice.core.queueing.cycle import Cycle, Decision, Placed, Rules
+from gpuslice.core.queueing.waiters import Promise
+from gpuslice.dialects import native
+from gpuslice.kube.annotations import KEPT_ROOM, RETRY
 from gpuslice.kube.objects import Pod
-from gpuslice.kube.resources import host_needs
+from gpuslice.scheduler.reservations import Reservations, Stage
 
-
-def sized_request(pod: Pod) -> PodRequest:
-    """The pod's request with its CPU and host memory, for the policy. Raises InvalidRequest."""
-    cpu_milli, host_memory_mib = host_needs(pod)
-    return replace(pod_request(pod), cpu_milli=cpu_milli, host_memory_mib=host_memory_mib)
-
-
-def cards_only(request: PodRequest) -> PodRequest:
-    return replace(request, cpu_milli=0, host_memory_mib=0)
+REFUSED = "refused by gpuslice"  # in kube-scheduler's verdict, if that came from us
 
 
 @dataclass(slots=True)
-class QueuedPod:
+class Unbound:
     pod: Pod
-    since: float
-    learned: bool = False
+    seen_at: float
+    is_direct: bool  # we bind it by ourselves, and kube-scheduler never sees it
+    queued: QueuedPod | None = None
+    flaw: str = ""  # why it cannot be queued
+    is_paused: bool = False  # until kube-scheduler asks again, or a failed Binding is due again
     tried: bool = False  # kube-scheduler has asked us about it
-    # It had its turn to be nominated, and gets no other.
-    passed_over: bool = False
-    nominated_in: object = None  # the calm of its node, when it was nominated
-    clearings: int = 0  # of its nominated node
-    _request: PodRequest | None = None
+    verdict: str | None = None  # the message of its PodScheduled condition
+    confirmed: Promise | None = None  # one whose victims may be evicted
+    noted: str | None = None  # the last promise that we wrote on it
+    to_evict: list[str] = field(default_factory=list)  # its victims that we have yet to delete
+    failures: int = 0
 
     @property
     def uid(self) -> str:
         return self.pod.metadata.uid
 
-    def request(self) -> PodRequest:
-        """The pod's request, parsed once. Raises InvalidRequest."""
-        if self._request is None:
-            self._request = sized_request(self.pod)
-        return self._request
 
-    def update(self, pod: Pod, now: float) -> None:
-        if (pod.spec, pod.metadata.annotations) != (self.pod.spec, self.pod.metadata.annotations):
-            self._request = self.nominated_in = None
-        self.pod, self.since = pod, now
+@dataclass
+class Todo:
+    """The UIDs of pods that need one kind of work, each once and in order."""
+
+    uids: dict[str, None] = field(default_factory=dict)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def add(self, uid: str) -> None:
+        self.uids[uid] = None
+        self.news.set()
+
+    def take(self) -> str | None:
+        uid = next(iter(self.uids), None)
+        if uid is not None:
+            del self.uids[uid]
+        return uid
+
+    async def next(self) -> str:
+        while (uid := self.take()) is None:
+            self.news.clear()
+            await self.news.wait()
+        return uid
 
 
-class Queue:
-    def __init__(self) -> None:
-        self._pods: dict[str, QueuedPod] = {}
-        # Replicas wait together, so that new room is tried once for all of them.
-        self._waiting: dict[Hashable, dict[str, QueuedPod]] = {}
-        self._waits_as: dict[str, Hashable] = {}
+@dataclass
+class Work:
+    bind: Todo = field(default_factory=Todo)
+    wake: Todo = field(default_factory=Todo)  # kube-scheduler should try them again
+    promise: Todo = field(default_factory=Todo)  # note the room that is kept, and evict for it
+    report: Todo = field(default_factory=Todo)  # say why they wait
 
-    def get(self, uid: str) -> QueuedPod | None:
-        return self._pods.get(uid)
+    def __iter__(self) -> Iterator[Todo]:
+        return iter((self.bind, self.wake, self.promise, self.report))
 
-    def see(self, pod: Pod, now: float) -> QueuedPod:
-        unbound = self._pods.get(pod.metadata.uid)
-        if unbound is None:
-            unbound = self._pods[pod.metadata.uid] = QueuedPod(pod, now)
-        else:
-            unbound.update(pod, now)
-            if unbound.uid in self._waits_as:
-                self.wait(unbound)
+
+class PodQueue:
+    def __init__(
+        self,
+        reservations: Reservations,
+        placer: Placer,
+        live_agents: Callable[[], Set[str]],
+        rules: Rules,
+    ) -> None:
+        cluster, ledger = reservations.cluster, reservations.ledger
+        self.reservations = reservations
+        self.placer = placer
+        self.surroundings = Surroundings(cluster, ledger, live_agents, reservations.eligibility)
+        self.cycle = Cycle(ledger, placer, rules, cluster.budgets, self._on_lapse)
+        self.work = Work()
+        self.has_news = asyncio.Event()  # the cycle may have something to decide
+        self.pods: dict[str, Unbound] = {}
+        self._label_keys = 0
+        reservations.on_room, reservations.on_withdrawn = self.note_room, self._on_withdrawn
+
+    def see(self, pod: Pod, is_direct: bool) -> Unbound:
+        """Takes in an unbound pod from the watch."""
+        known, nominated = self.pods.get(pod.metadata.uid), pod.status.nominated_node_name
+        before = known and (known.queued, known.flaw)
+        unbound = self._update(pod, is_direct)
+        if not is_direct and (verdict := pod.scheduler_message) != unbound.verdict:
+            # If kube-scheduler has turned the pod down by itself, no room would help it.
+            unbound.verdict = verdict
+            unbound.is_paused = pod.found_unschedulable and REFUSED not in (verdict or "")
+        self._file(unbound)
+        if KEPT_ROOM in pod.metadata.annotations and unbound.uid not in self.cycle.promises:
+            self.work.promise.add(unbound.uid)
+        if (unbound.queued, unbound.flaw) != before if is_direct else nominated:
+            self.work.report.add(unbound.uid)
+        return unbound
+
+    def see_offer(self, pod: Pod, offered: Set[str]) -> Unbound:
+        """Takes in a pod for which kube-scheduler has just found these nodes."""
+        unbound = self._update(pod, is_direct=False)
+        unbound.tried, unbound.is_paused = True, False
+        if unbound.queued is not None:
+            unbound.queued.offer(_shared(frozenset(offered)))
+        self._file(unbound)
         return unbound
 
     def forget(self, uid: str) -> None:
-        self._pods.pop(uid, None)
-        self.stop_waiting(uid)
+        if (unbound := self.pods.pop(uid, None)) is not None:
+            self.pardon(unbound)
+            self.cycle.remove(uid)
+            self.has_news.set()
+            for todo in self.work:
+                todo.uids.pop(uid, None)
 
-    def missing_from(self, uids: Set[str], asked_at: float) -> list[str]:
-        """The queued pods that a full list lacks, except those seen since it was asked for."""
-        return [uid for uid in self._pods.keys() - uids if self._pods[uid].since <= asked_at]
+    def end_list(self, uids: Set[str], asked_at: float) -> None:
+        """Forgets the pods that a full list lacks, except those seen since it was asked for."""
+        for uid in self.pods.keys() - uids:
+            if self.pods[uid].seen_at <= asked_at:
+                self.forget(uid)
+        self.wake_all()
 
-    def wait(self, unbound: QueuedPod) -> None:
-        self.stop_waiting(unbound.uid)
-        with suppress(InvalidRequest):  # no room would help it
-            kind = self._waits_as[unbound.uid] = _kind(unbound)
-            self._waiting.setdefault(kind, {})[unbound.uid] = unbound
+    def note_room(self, node: str) -> None:
+        self.cycle.note_room(node)
+        self.has_news.set()
 
-    def wait_all_tried(self) -> None:
-        for unbound in self._pods.values():
-            tried = unbound.tried or unbound.pod.found_unschedulable
-            if tried and unbound.uid not in self._waits_as and takes_slots(unbound.pod):
-                self.wait(unbound)
+    def wake_all(self) -> None:
+        self.cycle.wake()
+        self.has_news.set()
 
-    def stop_waiting(self, uid: str) -> None:
-        if (kind := self._waits_as.pop(uid, None)) is not None:
-            del self._waiting[kind][uid]
-            if not self._waiting[kind]:
-                del self._waiting[kind]
+    def pause(self, unbound: Unbound, is_paused: bool) -> None:
+        unbound.is_paused = is_paused
+        if self.pods.get(unbound.uid) is unbound:
+            self._file(unbound)
 
-    def count_waiting(self) -> int:
-        return len(self._waits_as)
+    def take_lead(self) -> None:
+        """Starts from what the API server shows, since another replica may have led meanwhile."""
+        for uid in self.reservations.unsent():
+            self.reservations.withdraw(uid)
+        for uid in list(self.cycle.promises):
+            self.cycle.lapse(uid)
+        for uid, unbound in self.pods.items():
+            unbound.noted = unbound.pod.metadata.annotations.get(KEPT_ROOM)
+            if unbound.noted is not None:
+                self.work.promise.add(uid)
+                if self.cycle.queue.get(uid) and unbound.queued:
+                    unbound.confirmed = noted_promise(unbound.queued)
+                    if unbound.confirmed:
+                        self.cycle.keep(unbound.confirmed)
+        self.wake_all()
 
-    def waiting_alike(self) -> Iterator[dict[str, QueuedPod]]:
-        """The waiting pods by UID, in groups of which either all fit or none does."""
-        return iter(list(self._waiting.values()))
+    def step(self) -> Decision | None:
+        """Has the cycle decide about one pod, and lists the work that follows."""
+        self._take_in_changes()
+        decision = self.cycle.step(self.reservations.time_of_day())
+        if decision is None:
+            return None
+        unbound = self.pods[decision.waiter.key]
+        uid, is_direct = unbound.uid, unbound.is_direct
+        if isinstance(decision, Placed):
+            self.pardon(unbound)
+            booking = decision.booking
+            self.reservations.reserve(uid, booking, Stage.CHOSEN if is_direct else Stage.OFFERED)
+            self.reservations.cluster.anti_affinity.see_pod(uid, unbound.pod, booking.node)
+            self.work.bind.add(uid) if is_direct else self._wake(unbound)
+        elif isinstance(decision, Promise):
+            # Only kube-scheduler can say whether its pod could start there, so it is asked first.
+            self.confirm(unbound) if is_direct or not decision.victims else self._wake(unbound)
+        return decision
+
+    def decide_up_to(self, queued: QueuedPod) -> None:
+        """Runs the cycle until this pod, and each one ahead of it, has had its turn."""
+        while (decision := self.step()) and decision.waiter.order < queued.order:
+            pass
+
+    def confirm(self, unbound: Unbound) -> None:
+        """Lets the pod's promise take effect: its victims count as terminating from here on."""
+        promise = unbound.confirmed = self.cycle.promises[unbound.uid]
+        reservations = self.reservations
+        for uid in promise.victims:
+            reservation = reservations.reservation_of(uid)
+            if reservation is not None and not reservation.sent:
+                reservations.withdraw(uid)  # it is on no node yet, so it only goes back in line
+            elif booking := reservations.ledger.booking(uid):
+                reservations.cluster.budgets.spend(booking)
+                reservations.mark_evicted(uid, True)
+                unbound.to_evict.append(uid)
+        self.work.promise.add(unbound.uid)
+        self.work.report.add(unbound.uid)
+
+    def pardon(self, unbound: Unbound) -> None:
+        """Spares the victims of a promise that has ended before they were evicted."""
+        while unbound.to_evict:
+            self.reservations.mark_evicted(unbound.to_evict.pop(), False)
+
+    def expire(self) -> None:
+        """Takes back the room of pods that kube-scheduler has not come for."""
+        for uid in self.reservations.expire():
+            if (unbound := self.pods.get(uid)) and not unbound.is_direct:
+                self.pause(unbound, True)
+
+    def _update(self, pod: Pod, is_direct: bool) -> Unbound:
+        uid, now = pod.metadata.uid, self.reservations.clock()
+        if (unbound := self.pods.get(uid)) is None:
+            unbound = self.pods[uid] = Unbound(pod, now, is_direct)
+        elif _asks(pod) == _asks(unbound.pod):
+            unbound.pod, unbound.seen_at = pod, now
+            if unbound.queued is not None:
+                unbound.queued.pod = pod
+            return unbound
+        before, unbound.pod, unbound.seen_at = unbound.queued, pod, now
+        try:
+            unbound.queued, unbound.flaw = self._queued(unbound, before), ""
+        except InvalidRequest as error:
+            unbound.queued, unbound.flaw = None, str(error)
+        reservation = self.reservations.reservation_of(uid)
+        if reservation is not None and not reservation.sent:
+            self.reservations.withdraw(uid)  # it may ask for other cards now
+        return unbound
+
+    def _queued(self, unbound: Unbound, before: QueuedPod | None) -> QueuedPod:
+        pod, now = unbound.pod, self.reservations.time_of_day()
+        offered = before.offered if before else None
+        queued = QueuedPod.of(unbound.uid, pod, self.surroundings, now, offered)
+        if queued.request.requests and not takes_slots(pod):
+            raise InvalidRequest(f"it has no {native.GPU} limit; is the webhook installed?")
+        # The webhook has checked that, but the pod may have gone round it or been changed since.
+        if unbound.is_direct and (unusual := _needs_kube_scheduler(pod)):
+            raise InvalidRequest(
+                f"it has {unusual}, which takes kube-scheduler; create it again without the "
+                f"schedulerName {pod.spec.scheduler_name}"
+            )
+        if before is not None:
+            queued.order = before.order
+        elif queued.request.requests:
+            self.placer.learn(queued.request)
+        return queued
+
+    def _file(self, unbound: Unbound) -> None:
+        """Puts the pod into the cycle's queue, or takes it out, as its state demands."""
+        pod, uid, queued = unbound.pod, unbound.uid, unbound.queued
+        reservation = self.reservations.reservation_of(uid)
+        # Room for a pod with preferences would be kept on a node that it may not prefer.
+        is_early = not (unbound.is_direct or unbound.tried or pod.found_unschedulable)
+        is_held_back = pod.spec.scheduling_gates or pod.metadata.deletion_timestamp
+        if queued is None or unbound.is_paused or is_held_back:
+            self.cycle.remove(uid)
+            self.pardon(unbound)
+            if reservation is not None and reservation.stage is Stage.OFFERED:
+                self.reservations.withdraw(uid)
+        elif reservation is None and not (is_early and pod.has_soft_preferences):
+            self.cycle.add(queued)
+        self.has_news.set()
+
+    def _wake(self, unbound: Unbound) -> None:
+        if unbound.tried or unbound.pod.found_unschedulable:
+            self.work.wake.add(unbound.uid)
+
+    def _on_withdrawn(self, uid: str) -> None:
+        if unbound := self.pods.get(uid):
+            self._file(unbound)
+
+    def _on_lapse(self, promise: Promise) -> None:
+        unbound = self.pods[promise.waiter.key]
+        self.pardon(unbound)
+        if unbound.confirmed is not promise:
+            self.pause(unbound, True)  # kube-scheduler has not asked
+        self.work.promise.add(unbound.uid)
+        self.work.report.add(unbound.uid)
+
+    def _take_in_changes(self) -> None:
+        anti_affinity = self.reservations.cluster.anti_affinity
+        if len(anti_affinity.label_keys) != self._label_keys:
+            # Pods that were alike may differ in a label that matters now.
+            self._label_keys = len(anti_affinity.label_keys)
+            for unbound in list(self.pods.values()):
+                if unbound.queued is not None and self.cycle.queue.get(unbound.uid):
+                    unbound.queued.offer(unbound.queued.offered)
+                    self.cycle.add(unbound.queued)
+        if anti_affinity.has_eased:
+            anti_affinity.has_eased = False
+            self.cycle.wake()
+        if eased := self.reservations.take_eased():
+            self.cycle.wake(lambda waiter: waiter.booking.namespace in eased)
 
 
-def _kind(unbound: QueuedPod) -> Hashable:
-    """All that decides where a pod fits: its request, its quotas, and the kubelets that fail it."""
-    pod = unbound.pod
-    return (
-        cards_only(unbound.request()),
-        (pod.namespace, traits(pod), pod.spec.priority),
-        (frozenset(foreign_limits(pod)), has_init_share(pod)),
-    )
+def _asks(pod: Pod) -> object:
+    """All of a pod that decides where it goes."""
+    annotations = pod.metadata.annotations
+    own = {key: text for key, text in annotations.items() if key not in (KEPT_ROOM, RETRY)}
+    return pod.spec, pod.metadata.labels, own
+
+
+def _needs_kube_scheduler(pod: Pod) -> str | None:
+    """A field that we cannot honour. Preferences may be added to a gated pod, and bind nothing."""
+    spec = msgspec.to_builtins(pod.spec)
+    for kind in spec.get("affinity", {}).values():
+        kind.pop("preferredDuringSchedulingIgnoredDuringExecution", None)
+    return unusual_field(spec)
+
+
+@lru_cache(maxsize=16)
+def _shared(names: frozenset[str]) -> frozenset[str]:
+    """One object for the equal offers of many pods, each of which may name thousands of nodes."""
+    return names

@@ -10,13 +10,17 @@ A pod's booking comes from the first of these that exists:
 import enum
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from gpuslice.cluster.eligibility import Eligibility
+from gpuslice.cluster.holdings import on_host
 from gpuslice.cluster.state import ClusterState
 from gpuslice.core.ledger.ledger import Booking, Ledger
 from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.kube.resources import host_needs
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +28,8 @@ FORCED_DELETE_SECONDS = 3.0
 
 
 class Stage(enum.Enum):
-    NOMINATED = enum.auto()  # the nominator ends these
+    ELSEWHERE = enum.auto()  # another scheduler has nominated the node for its pod
+    OFFERED = enum.auto()  # it is the pod's turn, and kube-scheduler has yet to ask
     CHOSEN = enum.auto()
     BINDING = enum.auto()
     BOUND = enum.auto()
@@ -32,7 +37,7 @@ class Stage(enum.Enum):
 
 
 # An unsure Binding outlasts the API server's own one-minute timeout.
-_LIFETIME_SECONDS = {Stage.CHOSEN: 30.0, Stage.UNSURE: 90.0}
+_LIFETIME_SECONDS = {Stage.OFFERED: 15.0, Stage.CHOSEN: 30.0, Stage.UNSURE: 90.0}
 
 
 @dataclass(frozen=True)
@@ -44,41 +49,45 @@ class Reservation:
     @property
     def sent(self) -> bool:
         """Whether a Binding has gone out, and so may take or have taken effect."""
-        return self.stage not in (Stage.NOMINATED, Stage.CHOSEN)
+        return self.stage in (Stage.BINDING, Stage.BOUND, Stage.UNSURE)
 
 
 class Reservations:
-    def __init__(self, clock: Callable[[], float], on_room: Callable[[str], None]) -> None:
-        """`on_room` is called with each node that may have more room than before."""
+    def __init__(self, clock: Callable[[], float], time_of_day: Callable[[], float]) -> None:
         self.ledger = Ledger()
         self.cluster = ClusterState(on_booking=self._refresh)
+        self.eligibility = Eligibility()
         self.clock = clock
-        self._on_room = on_room
+        self.time_of_day = time_of_day
+        self.on_room: Callable[[str], None] = lambda _: None  # a node may have more room
+        self.on_withdrawn: Callable[[str], None] = lambda _: (
+            None
+        )  # an unbound pod has lost its room
         self._by_pod: dict[str, Reservation] = {}
         # These two are in the order in which their entries run out.
         self._expiring = {stage: OrderedDict[str, float]() for stage in _LIFETIME_SECONDS}
         self._leaving: OrderedDict[str, tuple[Booking, float]] = OrderedDict()
+        self._evicting: set[str] = set()
         self._listed_foreign_on: set[str] = set()
         self._listed_finished: dict[str, Pod] = {}
         self._eased: set[str] = set()
-        self._before_rebooking: dict[str, Booking] | None = None
-        self._calm: dict[str, object] = {}
 
     def see_node(self, kube_node: KubeNode) -> None:
         name, cluster = kube_node.metadata.name, self.cluster
-        before = self.ledger.node(name), cluster.kubelets.get(name)
         if error := cluster.see_node(kube_node):
             log.warning("nothing is placed on node %s: %s", name, error)
-        if name not in cluster.kubelets:
-            self._close_node(name)
-        elif before != (cluster.nodes[name], cluster.kubelets[name]):
-            self.ledger.set_node(cluster.nodes[name])
-            self._calm.pop(name, None)
-            self._on_room(name)
+        node, kubelet = cluster.nodes[name], cluster.kubelets.get(name)
+        if kubelet is None:  # it may still take a pod that wants no card
+            node = replace(node, cards=())
+        if has_changed := node != self.ledger.node(name):
+            self.ledger.set_node(node)
+        if self.eligibility.see_node(kube_node, kubelet) or has_changed:
+            self.on_room(name)
 
     def forget_node(self, name: str) -> None:
         self.cluster.forget_node(name)
-        self._close_node(name)
+        self.ledger.remove_node(name)
+        self.eligibility.forget_node(name)
 
     def see_listed(self, pods: Iterable[Pod]) -> None:
         """Takes one page of a list. Whatever could free room waits for `end_list`, since a later
@@ -116,9 +125,28 @@ class Reservations:
         eased, self._eased = self._eased, set()
         return eased
 
-    def calm(self, node: str) -> object:
-        """A token that stays the same while only our own reservations take room on the node."""
-        return self._calm.setdefault(node, object())
+    def see_elsewhere(self, pod: Pod) -> None:
+        """Keeps clear of the CPU and the like that another scheduler has promised to its pod."""
+        uid, node = pod.metadata.uid, pod.status.nominated_node_name
+        if not node:
+            self.withdraw(uid)
+            return
+        booking = on_host(pod, host_needs(pod))
+        standing = replace(booking.standing, promised=True)
+        self.reserve(uid, replace(booking, node=node, standing=standing), Stage.ELSEWHERE)
+        self.cluster.anti_affinity.see_pod(uid, pod, node)
+
+    def mark_evicted(self, uid: str, is_evicted: bool) -> None:
+        """Counts a victim as terminating before the watch shows that, or takes that back."""
+        if is_evicted and self.ledger.booking(uid):
+            self._evicting.add(uid)
+        else:
+            self._evicting.discard(uid)
+        self._refresh(uid)
+
+    def unsent(self) -> list[str]:
+        chosen = (self._expiring[stage] for stage in (Stage.OFFERED, Stage.CHOSEN))
+        return [uid for uids in chosen for uid in uids]
 
     def reservation_of(self, uid: str) -> Reservation | None:
         return self._by_pod.get(uid)
@@ -136,42 +164,27 @@ class Reservations:
             self.reserve(uid, reservation.booking, stage)
 
     def withdraw(self, uid: str) -> None:
-        self._take(uid)
-        self._refresh(uid)
+        if self._take(uid) is not None:
+            self.cluster.anti_affinity.forget_pod(uid)
+            self._refresh(uid)
+            self.on_withdrawn(uid)
 
-    @contextmanager
-    def rebooking(self) -> Iterator[None]:
-        """In this block, a booking that is withdrawn and made again wakes nobody. Do not await."""
-        if self._before_rebooking is not None:
-            yield
-            return
-        before: dict[str, Booking] = {}
-        self._before_rebooking = before
-        try:
-            yield
-        finally:
-            self._before_rebooking = None
-            for uid, booking in before.items():
-                if booking != self.ledger.booking(uid):
-                    self._note_freed(booking)
-
-    def expire(self) -> None:
-        now = self.clock()
+    def expire(self) -> list[str]:
+        """Ends what has run out. Returns the pods whose reservations that were."""
+        now, expired = self.clock(), []
         for stage, made_at in self._expiring.items():
             while made_at and now - next(iter(made_at.values())) > _LIFETIME_SECONDS[stage]:
-                self.withdraw(next(iter(made_at)))
+                expired.append(next(iter(made_at)))
+                self.withdraw(expired[-1])
         while self._leaving and now - next(iter(self._leaving.values()))[1] > FORCED_DELETE_SECONDS:
             self._refresh(self._leaving.popitem(last=False)[0])
+        return expired
 
     def _take(self, uid: str) -> Reservation | None:
         reservation = self._by_pod.pop(uid, None)
         if reservation is not None and reservation.stage in self._expiring:
             del self._expiring[reservation.stage][uid]
         return reservation
-
-    def _close_node(self, name: str) -> None:
-        self.ledger.remove_node(name)
-        self._calm.pop(name, None)
 
     def _note_pod(self, pod: Pod) -> bool:
         if pod.spec.node_name or pod.finished:
@@ -199,26 +212,24 @@ class Reservations:
         elif uid in self._leaving:
             booking = self._leaving[uid][0]
         before = self.ledger.booking(uid)
-        if booking == before:
-            return
         if booking is None:
+            self._evicting.discard(uid)
             self.ledger.release(uid)
         else:
-            self.ledger.book(uid, booking)
-            if _has_cards(booking) and not (reservation and reservation.booking is booking):
-                self._calm.pop(booking.node, None)
-        # CPU and host memory rule out no node, so their release wakes nobody.
-        if before is None or not _has_cards(before):
-            return
-        if self._before_rebooking is not None:
-            self._before_rebooking.setdefault(uid, before)
-        else:
-            self._note_freed(before)
+            is_gone = not (reservation or self.cluster.is_bound(uid))
+            if booking.standing.leaves_at is None and (is_gone or uid in self._evicting):
+                leaves_at = (before and before.standing.leaves_at) or self.time_of_day()
+                booking = replace(booking, standing=replace(booking.standing, leaves_at=leaves_at))
+            if booking != before:
+                self.ledger.book(uid, booking)
+        if before is not None and _frees_room(before, booking):
+            self.on_room(before.node)
+            if before.grants and self.cluster.quotas.limits(before.namespace):
+                self._eased.add(before.namespace)
 
-    def _note_freed(self, booking: Booking) -> None:
-        self._on_room(booking.node)
-        if self.cluster.quotas.limits(booking.namespace):
-            self._eased.add(booking.namespace)
+
+def _frees_room(before: Booking, after: Booking | None) -> bool:
+    return after is None or replace(after, standing=before.standing) != before
 
 
 def _has_cards(booking: Booking) -> bool:

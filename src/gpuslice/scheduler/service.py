@@ -10,11 +10,11 @@ from pathlib import Path
 
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import Policy
+from gpuslice.core.queueing import cycle
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.api import Api
 from gpuslice.kube.listening import Address, listening
 from gpuslice.kube.monitoring import monitoring
-from gpuslice.scheduler.frontends.decisions import Decisions
 from gpuslice.scheduler.frontends.routes import extender_app, webhook_app
 from gpuslice.scheduler.metrics import SchedulerMetrics
 from gpuslice.scheduler.replica.config_pipe import keep_starting
@@ -34,6 +34,7 @@ class Settings:
     metrics_address: Address | None
     scheduler_name: str
     policy: Policy
+    queueing: cycle.Rules
     namespace: str
     switches: Switches
     leader_lease: str | None
@@ -50,7 +51,7 @@ async def serve(settings: Settings) -> None:
         cleanup.push_async_callback(api.close)
         name, namespace = settings.scheduler_name, settings.namespace
         host = socket.gethostname() if settings.leader_lease else None
-        scheduler = Scheduler(api, name, settings.policy, namespace, host)
+        scheduler = Scheduler(api, name, settings.policy, namespace, host, settings.queueing)
         keeper = None
         if isinstance(tls, str):
             keeper = CertificateKeeper(api, namespace, tls)
@@ -62,17 +63,17 @@ async def serve(settings: Settings) -> None:
             scheduler.is_ready,
             settings.runtime_class,
         )
-        decisions = Decisions()
-        metrics = SchedulerMetrics(scheduler, decisions, lambda: not keeper or keeper.is_ready())
+        metrics = SchedulerMetrics(scheduler, lambda: not keeper or keeper.is_ready())
         extender = extender_app(
             scheduler.extender,
             scheduler.is_ready,
             scheduler.before_filter,
-            decisions,
+            scheduler.decisions,
             scheduler.leads,
         )
+        webhook = webhook_app(rules, lambda: scheduler.direct.is_busy)
         servers = [
-            listening(webhook_app(rules), settings.webhook_address, "--webhook-address", tls),
+            listening(webhook, settings.webhook_address, "--webhook-address", tls),
             listening(extender, settings.extender_address, "--extender-address"),
             monitoring(metrics, settings.metrics_address),
         ]

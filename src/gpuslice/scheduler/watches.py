@@ -1,4 +1,4 @@
-"""The scheduler's parts, kept up to date by its watches, and the loop that wakes waiting pods."""
+"""The scheduler's parts, kept up to date by its watches."""
 
 import asyncio
 import gc
@@ -9,59 +9,69 @@ from datetime import UTC, datetime
 
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.liveness import Liveness
+from gpuslice.cluster.ordinary import direct_name
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import Policy
+from gpuslice.core.queueing.cycle import Rules
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
-from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, leases_path
-from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
-from gpuslice.kube.service import woken
+from gpuslice.kube.api import BUDGETS, NAMESPACES, NODES, PODS, QUOTAS, Api, leases_path
+from gpuslice.kube.objects import DisruptionBudget, KubeNode, Lease, Namespace, Pod, ResourceQuota
 from gpuslice.kube.watch import PagedWatch, Watch
 from gpuslice.scheduler.binder import Binder
-from gpuslice.scheduler.chooser import Chooser
+from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.evictions import Evictions
+from gpuslice.scheduler.frontends.direct import DirectBinder
 from gpuslice.scheduler.frontends.extender import Extender
-from gpuslice.scheduler.frontends.nomination_writer import NominationWriter
-from gpuslice.scheduler.frontends.nominator import Nominator
 from gpuslice.scheduler.numa_handshake import Steerer
+from gpuslice.scheduler.preempting import Preempting
+from gpuslice.scheduler.queue import PodQueue
+from gpuslice.scheduler.refusals import Refusals
 from gpuslice.scheduler.replica.heap import keep_tidy
 from gpuslice.scheduler.replica.leadership import Leadership
 from gpuslice.scheduler.replica.relearning import Sample
+from gpuslice.scheduler.reporting import Reporting
 from gpuslice.scheduler.reservations import Reservations
+from gpuslice.scheduler.writer import Writer
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-_GATHER_SECONDS = 0.02
 # A Lease that is given up passes on at once, while Bindings may still be on their way.
 _SETTLE_SECONDS = 1.0
 _CATCH_UP_SECONDS = 15.0
-_NUDGES_AT_ONCE = 16
 _TURNED_AWAY = ("UnexpectedAdmissionError", "TopologyAffinityError")
 
 
 class Scheduler:
     def __init__(
-        self, api: Api, name: str, policy: Policy, namespace: str, host: str | None = None
+        self,
+        api: Api,
+        name: str,
+        policy: Policy,
+        namespace: str,
+        host: str | None = None,
+        rules: Rules | None = None,
     ) -> None:
         """Given its kube-scheduler's `host` name, it is a replica, and leads when that one does."""
         self._ready = asyncio.Event()
         self.leadership = None if host is None else Leadership(host, self._catch_up)
         self.evictions = Evictions(api, self.leads)
+        self.decisions = decisions = Decisions()
         self._api = api
-        self._name = name
-        self._roomier: set[str] = set()
-        self._room_appeared = asyncio.Event()
+        self._name, self._direct_name = name, direct_name(name)
         self._sample: Sample | None = Sample()
-        self._binder = writes = Binder(api, namespace, self.leadership)
-        self.reservations = reservations = Reservations(time.monotonic, self._note_room)
+        self._writer = writer = Writer(api, namespace, self.leadership)
+        self.reservations = reservations = Reservations(time.monotonic, time.time)
         self._liveness = heartbeats = Liveness(time.monotonic, self._note_room)
         self._placer = Placer(reservations.ledger, policy)
-        self._steerer = Steerer(writes.steer)
-        chooser = Chooser(reservations, self._placer, heartbeats.live)
-        has_work = asyncio.Event()
-        self._nominator = Nominator(reservations, chooser, has_work.set)
-        self.nominations = NominationWriter(api, self._nominator, has_work, self.leads)
-        self.extender = Extender(reservations, chooser, self._nominator, writes.bind, self._steerer)
+        self._steerer = Steerer(writer.steer)
+        self.queue = queue = PodQueue(reservations, self._placer, heartbeats.live, rules or Rules())
+        binder, refusals = Binder(reservations, writer.bind, self._steerer), Refusals(queue)
+        self.extender = Extender(queue, binder, refusals)
+        self.direct = DirectBinder(queue, binder, decisions, writer.tell, self.leads)
+        self._preempting = Preempting(queue, writer, decisions, self.leads)
+        self._reporting = Reporting(queue, writer, refusals, decisions, self.leads)
+        budgets = reservations.cluster.budgets
         self._watches = (
             PagedWatch(
                 path=NODES,
@@ -96,6 +106,20 @@ class Scheduler:
                 on_change=self._see_quota,
                 on_delete=self._forget_quota,
             ),
+            Watch(
+                path=BUDGETS,
+                shape=DisruptionBudget,
+                on_list=lambda found, _: budgets.replace_all(found),
+                on_change=budgets.see,
+                on_delete=budgets.forget,
+            ),
+            Watch(
+                path=NAMESPACES,
+                shape=Namespace,
+                on_list=lambda found, _: reservations.cluster.anti_affinity.list_namespaces(found),
+                on_change=reservations.cluster.anti_affinity.see_namespace,
+                on_delete=reservations.cluster.anti_affinity.forget_namespace,
+            ),
         )
 
     def is_ready(self) -> bool:
@@ -107,12 +131,12 @@ class Scheduler:
     async def before_filter(self) -> None:
         if self.leadership is not None and not self.leadership.leads():
             await self.leadership.wait(_CATCH_UP_SECONDS)
-        await self.nominations.pace()
 
     async def _catch_up(self) -> None:
         await self._ready.wait()
         await asyncio.sleep(_SETTLE_SECONDS)
         await asyncio.gather(*(watch.list_again() for watch in self._watches))
+        self.queue.take_lead()
 
     def live_agents(self) -> Set[str]:
         return self._liveness.live()
@@ -130,28 +154,29 @@ class Scheduler:
             self._placer.catch_up()
             # Each full collection would otherwise pause for the whole ledger, which has no cycles.
             gc.freeze()
+            if self.leadership is None:
+                self.queue.take_lead()
             self._ready.set()
             log.info(
                 "ready, with %d nodes that have cards", len(self.reservations.cluster.kubelets)
             )
-            tasks.create_task(self.nominations.run())
+            reporting = self._reporting
+            loops = self.direct.run, self._preempting.run, reporting.run, reporting.wake
+            for loop in (*loops, self._writer.post_events):
+                tasks.create_task(loop())
             while True:
-                await woken(self._room_appeared, _TICK_SECONDS)
-                self.reservations.expire()
-                self._nominator.expire()
-                self._placer.catch_up()  # so that changes do not pile up for one filter call
-                if self.leads():
-                    await self._wake_waiters()
-                else:
+                await asyncio.sleep(_TICK_SECONDS)
+                self.queue.expire()
+                # So that changes do not pile up for one decision.
+                self._placer.catch_up()
+                self.queue.cycle.victim_search.prepare()
+                if not self.leads():
                     self._placer.study()
-                await asyncio.sleep(_GATHER_SECONDS)  # one round then serves many events
 
     def _see_nodes(self, nodes: Sequence[KubeNode]) -> None:
         for node in nodes:
             self.reservations.see_node(node)
             self._liveness.see_node(node)
-            if kubelet := self.reservations.cluster.kubelets.get(node.metadata.name):
-                self._nominator.eligibility.see_node(node, kubelet)
 
     def _keep_only_nodes(self, names: Set[str], _: float) -> None:
         for name in self.reservations.cluster.nodes.keys() - names:
@@ -160,7 +185,6 @@ class Scheduler:
     def _forget_node(self, name: str) -> None:
         self.reservations.forget_node(name)
         self._liveness.forget_node(name)
-        self._nominator.eligibility.forget_node(name)
 
     def _list_leases(self, leases: list[Lease], _: float) -> None:
         self._liveness.list_leases(leases, datetime.now(UTC))
@@ -189,16 +213,12 @@ class Scheduler:
             self._sample.offer(pods)
         for pod in pods:
             self.evictions.see(pod)
-            if self._is_ours_to_bind(pod):
-                self.extender.see_listed_unbound(pod)
-            elif pod.spec.node_name or pod.finished:
-                self.extender.forget_pod(pod.metadata.uid)
+            self._queue_or_forget(pod)
 
     def _keep_only_pods(self, uids: Set[str], asked_at: float) -> None:
         self.reservations.end_list(uids, asked_at)
-        self.extender.end_list(uids, asked_at)
+        self.queue.end_list(uids, asked_at)
         self.evictions.keep_only(uids)
-        self._roomier.update(self.reservations.cluster.kubelets)
 
     def _see_pod(self, pod: Pod) -> None:
         turned_away = pod.status.reason in _TURNED_AWAY and takes_slots(pod)
@@ -206,33 +226,21 @@ class Scheduler:
             self._liveness.doubt(pod.spec.node_name)
         self.reservations.see_pod(pod)
         self.evictions.see(pod)
-        if self._is_ours_to_bind(pod):
-            self.extender.see_unbound(pod, standing_by=self.is_ready() and not self.leads())
-        elif pod.spec.node_name or pod.finished:
-            self.extender.forget_pod(pod.metadata.uid)
+        self._queue_or_forget(pod)
 
     def _forget_pod(self, pod: Pod) -> None:
         self.reservations.forget_pod(pod)
         self.evictions.forget(pod.metadata.uid)
-        self.extender.forget_pod(pod.metadata.uid)
+        self.queue.forget(pod.metadata.uid)
 
-    def _is_ours_to_bind(self, pod: Pod) -> bool:
-        return pod.spec.scheduler_name == self._name and not (pod.spec.node_name or pod.finished)
+    def _queue_or_forget(self, pod: Pod) -> None:
+        named = pod.spec.scheduler_name
+        if pod.spec.node_name or pod.finished:
+            self.queue.forget(pod.metadata.uid)
+        elif named in (self._name, self._direct_name):
+            self.queue.see(pod, is_direct=named == self._direct_name)
+        else:
+            self.reservations.see_elsewhere(pod)
 
     def _note_room(self, node: str) -> None:
-        self._roomier.add(node)
-        self._room_appeared.set()
-
-    async def _wake_waiters(self) -> None:
-        """Wakes the waiting pods that now fit, since kube-scheduler cannot see cards come free."""
-        nodes, self._roomier = self._roomier, set()
-        eased = self.reservations.take_eased()
-        pods = self.extender.take_waiters_that_fit(nodes, eased) if nodes or eased else []
-        for start in range(0, len(pods), _NUDGES_AT_ONCE):
-            some = pods[start : start + _NUDGES_AT_ONCE]
-            sent = await asyncio.gather(*map(self._binder.nudge, some))
-            for pod, done in zip(some, sent, strict=True):
-                if not done:
-                    self.extender.keep_waiting(pod)
-                    self._roomier |= nodes
-                    self.reservations.ease(eased)
+        self.queue.note_room(node)

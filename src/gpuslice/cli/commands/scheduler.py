@@ -8,7 +8,10 @@ import typer
 from gpuslice.cli.options import (
     AliyunUnit,
     Dialects,
+    Holds,
     NamespaceDialects,
+    Preemption,
+    SpreadReplicas,
     Tolerate,
     address,
 )
@@ -72,8 +75,13 @@ def scheduler(
     evict_marked: Annotated[
         bool, typer.Option("--evict-marked", help="Evict the pods that agents mark for it.")
     ] = False,
+    preemption: Preemption = True,
+    holds: Holds = True,
+    spread_replicas: SpreadReplicas = True,
 ) -> None:
-    """Serve the admission webhook and the kube-scheduler extender."""
+    """Admit, queue and bind GPU pods, and serve kube-scheduler as its extender."""
+    from gpuslice.core.queueing.cycle import Rules
+    from gpuslice.core.queueing.holds import HoldRules
     from gpuslice.dialects.switches import Switches
     from gpuslice.kube.service import run_service
     from gpuslice.scheduler.service import Settings, serve
@@ -89,6 +97,11 @@ def scheduler(
         metrics_address=monitoring_address(metrics_address),
         scheduler_name=scheduler_name,
         policy=policy_named(policy),
+        queueing=Rules(
+            preempts=preemption,
+            spreads_replicas=spread_replicas,
+            holds=HoldRules() if holds else None,
+        ),
         namespace=namespace,
         switches=Switches.from_flags(
             dialects, namespace_dialects or [], aliyun_unit, tolerate or []

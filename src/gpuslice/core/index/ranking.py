@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuslice.core.index.card_types import Floats, Ints
 from gpuslice.core.index.room_index import UNLIMITED, Group, RoomIndex
-from gpuslice.core.index.table import FIRST, KIND, NODE_ROOM, NODE_SIZE, Ask
+from gpuslice.core.index.table import FIRST, FRESH, KIND, NODE_ROOM, NODE_SIZE, USED, Ask
 from gpuslice.core.placing.policies import BestFit, FirstFit, LeastCharge, Spread
 
 # From the fields of some buckets and the room that each card would have left. Lower costs win, and
@@ -24,7 +24,8 @@ def _best_fit(buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
 
 def _spread(buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
     room = buckets[NODE_ROOM]
-    return -(room * 1000 // np.maximum(buckets[NODE_SIZE], 1)), -room
+    of_node = -(room * 1000 // np.maximum(buckets[NODE_SIZE], 1)), -room
+    return ((buckets[FRESH] == USED).astype(float), *of_node) if ask.cards else of_node
 
 
 def _least_charge(buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:

@@ -4,17 +4,21 @@ The ledger records and never refuses: it is derived from pods or processes that 
 not they fit. Placement does the refusing. Bookings may arrive before their node or outlive it.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuslice.core.ledger.standing import FIXED, Replicas, Standing
 from gpuslice.core.ledger.turnover import Turnover
-from gpuslice.core.model.cards import FULL_COMPUTE, Alignment, Card, Node
+from gpuslice.core.model.cards import FULL_COMPUTE, Alignment, Card, Node, TopologyPolicy
 from gpuslice.core.model.grants import NO_LOAD, Grants, Load, by_card, charge, instances_of, peaks
 from gpuslice.core.model.mig import Instance, overlap, places, slices_of
 from gpuslice.core.model.quotas import NO_CHARGE, Charge
+
+Amounts = tuple[tuple[str, int], ...]  # of a node's other resources, by name
 
 
 class Booking(Struct, frozen=True, kw_only=True):
@@ -24,6 +28,8 @@ class Booking(Struct, frozen=True, kw_only=True):
     cpu_milli: int = 0
     host_memory_mib: int = 0
     exclusive_cpus: int = 0
+    others: Amounts = ()
+    standing: Standing = FIXED
     # The owner is held until its cards have room. Nothing is booked, but newcomers keep clear.
     waiting: bool = False
     # The owner may be using any card of the node, so the node takes no more.
@@ -116,16 +122,90 @@ class NodeState(Struct, frozen=True):
         return NodeState(self.name, tuple(map(CardState, cards)))
 
 
-@dataclass
+@dataclass(slots=True)
 class _Totals:
-    bookings: int = 0
+    """One node's bookings, and their sums."""
+
+    bookings: dict[str, Booking] = field(default_factory=dict)
     cpu_milli: int = 0
     host_memory_mib: int = 0
+    others: dict[str, int] = field(default_factory=dict)
     booked: dict[str, Load] = field(default_factory=dict)
     queued: dict[str, Load] = field(default_factory=dict)
     unknown_owners: dict[str, str] = field(default_factory=dict)
     # Those that hold more than can be added up: MIG instances, or CPUs of a NUMA node.
     particular: dict[str, Booking] = field(default_factory=dict)
+
+    def count(self, key: str, booking: Booking, sign: int) -> None:
+        self.cpu_milli += sign * booking.cpu_milli
+        self.host_memory_mib += sign * booking.host_memory_mib
+        for name, amount in booking.others:
+            self.others[name] = self.others.get(name, 0) + sign * amount
+        loads = self.queued if booking.waiting else self.booked
+        for uuid, load in peaks(booking.grants).items():
+            loads[uuid] = loads.get(uuid, NO_LOAD) + (load if sign > 0 else -load)
+        if sign < 0:
+            del self.bookings[key]
+            self.unknown_owners.pop(key, None)
+            self.particular.pop(key, None)
+            return
+        self.bookings[key] = booking
+        if booking.cards_unknown:
+            self.unknown_owners[key] = booking.owner
+        has_instances = booking.instances_unknown or any(grant.mig for grant in booking.grants)
+        if booking.exclusive_cpus or has_instances:
+            self.particular[key] = booking
+
+    def copy(self) -> "_Totals":
+        return _Totals(
+            self.bookings.copy(),
+            self.cpu_milli,
+            self.host_memory_mib,
+            self.others.copy(),
+            self.booked.copy(),
+            self.queued.copy(),
+            self.unknown_owners.copy(),
+            self.particular.copy(),
+        )
+
+    def shortfalls(self, node: Node, wanted: Amounts) -> dict[str, int]:
+        if node.others is None:
+            return {}
+        return {
+            name: short
+            for name, amount in wanted
+            if (short := self.others.get(name, 0) + amount - node.others.get(name, 0)) > 0
+        }
+
+
+_NOTHING = _Totals()
+
+
+class Trial:
+    """A copy of one node's bookings, to see what it would offer if some of them ended."""
+
+    def __init__(self, node: Node, totals: _Totals) -> None:
+        self._node = node
+        self._totals = totals.copy()
+        self.removed: dict[str, Booking] = {}
+
+    def remove(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            booking = self.removed[key] = self._totals.bookings[key]
+            self._totals.count(key, booking, -1)
+
+    def restore(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._totals.count(key, self.removed.pop(key), 1)
+
+    def state(self) -> NodeState:
+        node = self._node
+        if node.alignment is not None:
+            node = replace(node, alignment=_with_cpus_of(node.alignment, node.cards, self.removed))
+        return _state(node, self._totals)
+
+    def shortfalls(self, wanted: Amounts) -> dict[str, int]:
+        return self._totals.shortfalls(self._node, wanted)
 
 
 class Ledger:
@@ -134,7 +214,11 @@ class Ledger:
     ) -> None:
         self.turnover = Turnover()
         self.holders = 0  # bookings with cards
+        self.priorities = Counter[int]()  # of the bookings that could be evicted
+        self.replicas: dict[str, Replicas] = {}  # by workload
         self._nodes = {node.name: node for node in nodes}
+        self.cards = sum(len(node.cards) for node in self._nodes.values())
+        self._promised: dict[str, Booking] = {}
         self._bookings: dict[str, Booking] = {}
         self._totals: dict[str, _Totals] = {}
         self._states: dict[str, NodeState] = {}
@@ -144,11 +228,13 @@ class Ledger:
             self.book(key, booking)
 
     def set_node(self, node: Node) -> None:
+        self.cards += len(node.cards) - len(self._nodes.get(node.name, Node("")).cards)
         self._nodes[node.name] = node
         self._touch(node.name)
 
     def remove_node(self, name: str) -> None:
-        if self._nodes.pop(name, None) is not None:
+        if (node := self._nodes.pop(name, None)) is not None:
+            self.cards -= len(node.cards)
             self._touch(name)
 
     def follow(self) -> dict[str, None]:
@@ -163,27 +249,41 @@ class Ledger:
     def booking(self, key: str) -> Booking | None:
         return self._bookings.get(key)
 
-    def bookings_on(self, node: str) -> dict[str, Booking]:
-        """The bookings on one node, by key. It scans the whole ledger."""
-        return {key: each for key, each in self._bookings.items() if each.node == node}
+    def names(self) -> Set[str]:
+        return self._nodes.keys()
+
+    def bookings_on(self, node: str) -> Mapping[str, Booking]:
+        return self._totals.get(node, _NOTHING).bookings
+
+    def promised_below(self, priority: int) -> Iterable[str]:
+        """The nodes where room is kept for pods of a lower priority."""
+        kept = self._promised.values()
+        return dict.fromkeys(each.node for each in kept if each.standing.priority < priority)
+
+    def shortfalls(self, node: str, wanted: Amounts) -> dict[str, int]:
+        """How much the node lacks of each of these resources, if any."""
+        return self._totals.get(node, _NOTHING).shortfalls(self._nodes[node], wanted)
+
+    def trial(self, node: str) -> Trial:
+        return Trial(self._nodes[node], self._totals.get(node, _NOTHING))
 
     def book(self, key: str, booking: Booking) -> None:
         """Records a booking in the place of what `key` held, so a repeated event counts once."""
         self.release(key)
         self._bookings[key] = booking
         self._count(key, booking, 1)
-        if booking.grants:
+        if booking.grants and not booking.standing.promised:
             self.turnover.came(key)
 
     def release(self, key: str) -> None:
         if (booking := self._bookings.pop(key, None)) is not None:
             self._count(key, booking, -1)
-            if booking.grants:
+            if booking.grants and not booking.standing.promised:
                 self.turnover.went(key)
 
     def state(self, name: str) -> NodeState:
         if name not in self._states:
-            self._states[name] = _state(self._nodes[name], self._totals.get(name) or _Totals())
+            self._states[name] = _state(self._nodes[name], self._totals.get(name, _NOTHING))
         return self._states[name]
 
     def states(self) -> list[NodeState]:
@@ -206,27 +306,31 @@ class Ledger:
         elif not charges:
             del self._charges[booking.namespace]
 
+    def _count_standing(self, key: str, booking: Booking, sign: int) -> None:
+        standing = booking.standing
+        if standing.promised and sign > 0:
+            self._promised[key] = booking
+        elif standing.promised:
+            del self._promised[key]
+        if standing.evictable:
+            self.priorities[standing.priority] += sign
+            if not self.priorities[standing.priority]:
+                del self.priorities[standing.priority]
+        if standing.workload and standing.leaves_at is None and not standing.promised:
+            if (replicas := self.replicas.get(standing.workload)) is None:
+                replicas = self.replicas[standing.workload] = Replicas()
+            replicas.count(booking.node, {grant.uuid for grant in booking.grants}, sign)
+            if not replicas.total:
+                del self.replicas[standing.workload]
+
     def _count(self, key: str, booking: Booking, sign: int) -> None:
         self.holders += sign if booking.grants else 0
         if booking.namespace and booking.grants:
             self._charge(booking, sign)
+        self._count_standing(key, booking, sign)
         if (totals := self._totals.get(booking.node)) is None:
             totals = self._totals[booking.node] = _Totals()
-        totals.bookings += sign
-        totals.cpu_milli += sign * booking.cpu_milli
-        totals.host_memory_mib += sign * booking.host_memory_mib
-        loads = totals.queued if booking.waiting else totals.booked
-        for uuid, load in peaks(booking.grants).items():
-            loads[uuid] = loads.get(uuid, NO_LOAD) + (load if sign > 0 else -load)
-        if booking.cards_unknown and sign > 0:
-            totals.unknown_owners[key] = booking.owner
-        else:
-            totals.unknown_owners.pop(key, None)
-        has_instances = booking.instances_unknown or any(grant.mig for grant in booking.grants)
-        if sign > 0 and (booking.exclusive_cpus or has_instances):
-            totals.particular[key] = booking
-        else:
-            totals.particular.pop(key, None)
+        totals.count(key, booking, sign)
         if not totals.bookings:
             del self._totals[booking.node]
         if booking.node in self._nodes:
@@ -273,4 +377,19 @@ def _less_booked_cpus(
             near = {numa_of.get(grant.uuid) for grant in booking.grants}
             for numa in [numa for numa in free if numa in near] or list(free):
                 free[numa] -= booking.exclusive_cpus
+    return replace(alignment, free_cpus=free)
+
+
+def _with_cpus_of(
+    alignment: Alignment, cards: Iterable[Card], ended: Mapping[str, Booking]
+) -> Alignment:
+    """Gives back the CPUs of ended bookings, where it is sure which NUMA node they are on."""
+    if alignment.policy is not TopologyPolicy.SINGLE_NUMA_NODE:
+        return alignment
+    numa_of = {card.uuid: card.numa for card in cards}
+    free = dict(alignment.free_cpus)
+    for key in ended.keys() & alignment.counted:
+        near = {numa_of.get(grant.uuid) for grant in ended[key].grants}
+        if len(near) == 1 and (numa := near.pop()) in free:
+            free[numa] += ended[key].exclusive_cpus
     return replace(alignment, free_cpus=free)

@@ -95,10 +95,11 @@ class Alignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Node(Struct, frozen=True):
-    """A machine. CPU and host memory of None are not limited."""
+    """A machine. CPU, host memory and other resources of None are not limited."""
 
     name: str
     cards: tuple[Card, ...] = ()
     cpu_milli: int | None = None
     host_memory_mib: int | None = None
     alignment: Alignment | None = None
+    others: dict[str, int] | None = None  # such as pods, huge pages and NICs, by name

@@ -55,15 +55,17 @@ class BestFit:
 
 
 class Spread:
-    """Takes the emptiest node, and its cards with most room."""
+    """Takes cards with no tenant first, then the emptiest node, and its cards with most room."""
 
     def card_cost(self, state: CardState, grant: Grant) -> int:
-        return -state.room_mib
+        return (bool(state.taken.tenants) << 40) - state.room_mib
 
     def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
         room = sum(state.room_mib for state in node.cards)
         bookable = sum(state.card.bookable_mib or 0 for state in node.cards)
-        return -(room * 1000 // max(1, bookable)), -room
+        chosen = {grant.uuid for grant in grants}
+        shares = any(state.taken.tenants for state in node.cards if state.card.uuid in chosen)
+        return shares, -(room * 1000 // max(1, bookable)), -room
 
 
 class FirstFit:

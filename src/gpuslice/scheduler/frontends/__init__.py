@@ -1,4 +1,4 @@
-"""The ways in which a pod reaches the scheduler to be placed.
+"""The two ways in which a pod gets bound: by us alone, or through kube-scheduler.
 
 It may import all of `scheduler` but `watches`, `metrics` and `service`.
 """

@@ -1,6 +1,8 @@
 """The HTTP side of the webhook and the extender: bodies in, bodies out, no decisions."""
 
+import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
@@ -12,9 +14,10 @@ from msgspec import Meta, Struct
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.chooser import Reason, Refused
-from gpuslice.scheduler.frontends.decisions import Decisions, Outcome, Verb
+from gpuslice.scheduler.decisions import Decisions, Verb
 from gpuslice.scheduler.frontends.extender import Extender
+from gpuslice.scheduler.queue import REFUSED
+from gpuslice.scheduler.refusals import Reason, Refused
 from gpuslice.scheduler.replica.leadership import NOT_LEADING
 from gpuslice.scheduler.webhook.mutate import Rules, admit, admit_ephemeral
 
@@ -55,7 +58,20 @@ class _BindArguments(Struct, rename="pascal"):
     node: _Name
 
 
-def webhook_app(rules: Rules) -> web.Application:
+def webhook_app(rules: Rules, is_placing: Callable[[], bool] = lambda: False) -> web.Application:
+    turn = asyncio.Lock()
+
+    async def in_turn(request: web.Request) -> web.Response:
+        """Reviews one pod in each round of the event loop, so that a flood leaves time for the
+        rest. While pods wait to be placed, it rests for as long as it has worked."""
+        await request.read()
+        async with turn:
+            start = time.perf_counter()
+            try:
+                return await mutate(request)
+            finally:
+                await asyncio.sleep(time.perf_counter() - start if is_placing() else 0)
+
     async def mutate(request: web.Request) -> web.Response:
         if _has_more_items(await request.read(), _MOST_POD_ITEMS):
             text = f"gpuslice reviews no pod with over {_MOST_POD_ITEMS} fields and list items"
@@ -66,7 +82,7 @@ def webhook_app(rules: Rules) -> web.Application:
             {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
         )
 
-    return _app(web.post("/mutate", mutate))
+    return _app(web.post("/mutate", in_turn))
 
 
 def _has_more_items(body: bytes, most: int) -> bool:
@@ -108,7 +124,7 @@ def _denied(message: str) -> dict[str, Any]:
 def extender_app(
     extender: Extender,
     is_ready: Callable[[], bool],
-    pace: Callable[[], Awaitable[None]] | None = None,
+    before_filter: Callable[[], Awaitable[None]] | None = None,
     decisions: Decisions | None = None,
     leads: Callable[[], bool] = lambda: True,
 ) -> web.Application:
@@ -126,8 +142,8 @@ def extender_app(
 
     async def filter_nodes(request: web.Request) -> web.Response:
         asked = await _body(request, _FilterArguments)
-        if pace is not None:
-            await pace()
+        if before_filter is not None:
+            await before_filter()
         if reason := why_not():
             counts.refusals[Reason.NOT_READY] += 1
             return _json({"Error": reason})
@@ -140,33 +156,25 @@ def extender_app(
             counts.refusals[refusal.reason] += 1
             reason = str(refusal)
         # One reason for all, since kube-scheduler lists each different one after a count.
-        reason = f"node(s) refused by gpuslice: {reason.removesuffix('.')}"
+        reason = f"node(s) {REFUSED}: {reason.removesuffix('.')}"
         # It also uses the reason as a format string, which would garble a percent sign.
         failed = dict.fromkeys(asked.node_names, reason.replace("%", " percent"))
         return _json({"NodeNames": [], "FailedAndUnresolvableNodes": failed})
 
     async def prioritize(request: web.Request) -> web.Response:
         asked = await _body(request, _FilterArguments)
-        try:
-            scores = extender.prioritize(asked.pod, asked.node_names)
-        except (InvalidRequest, Refused):
-            scores = {}
+        scores = extender.prioritize(asked.pod, asked.node_names)
         return _json([{"Host": name, "Score": score} for name, score in scores.items()])
 
     async def bind(request: web.Request) -> web.Response:
         asked = await _body(request, _BindArguments)
         try:
-            if reason := why_not():
-                raise Refused(Reason.NOT_READY, reason)
-            await extender.bind(asked.pod_uid, asked.node)
-        except (Refused, InvalidRequest) as error:
-            counts.refusals[error.reason if isinstance(error, Refused) else Reason.INVALID] += 1
-            counts.binds[Outcome.REFUSED] += 1
+            with counts.binding():
+                if reason := why_not():
+                    raise Refused(Reason.NOT_READY, reason)
+                await extender.bind(asked.pod_uid, asked.node)
+        except (Refused, InvalidRequest, ApiError) as error:
             return _json({"Error": str(error)})
-        except ApiError as error:
-            counts.binds[Outcome.REJECTED if error.refused else Outcome.UNKNOWN] += 1
-            return _json({"Error": str(error)})
-        counts.binds[Outcome.BOUND] += 1
         return _json({"Error": ""})
 
     async def ready(_: web.Request) -> web.Response:
@@ -177,7 +185,7 @@ def extender_app(
     return _app(
         route(Verb.FILTER, filter_nodes),
         route(Verb.PRIORITIZE, prioritize),
-        route(Verb.BIND, bind),
+        web.post("/bind", bind),
         web.get("/readyz", ready),
     )
 

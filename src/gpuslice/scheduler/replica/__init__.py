@@ -1,4 +1,4 @@
 """Running as one of several replicas: leading, starting up and staying small.
 
-Of `scheduler` it may import only `queue`.
+It imports nothing else of `scheduler`.
 """

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from gpuslice.cluster.holdings import takes_slots
+from gpuslice.cluster.queued import sized_request
 from gpuslice.core.least_waste.reservoir import Reservoir
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.queue import sized_request
 
 SAMPLE_SIZE = 4000  # about as many as the policy remembers
 

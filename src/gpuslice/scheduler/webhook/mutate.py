@@ -7,17 +7,17 @@ from typing import Any
 import msgspec
 
 from gpuslice.cluster.foreign.hami import ALLOCATED
-from gpuslice.cluster.holdings import takes_slots
+from gpuslice.cluster.holdings import MIRROR, takes_slots
+from gpuslice.cluster.ordinary import direct_name, unusual_field
 from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.dialects import kai, native
 from gpuslice.dialects.pods import FOREIGN, pod_request
 from gpuslice.dialects.switches import Switches
-from gpuslice.kube.annotations import ASSIGNMENT, EVICT
+from gpuslice.kube.annotations import ASSIGNMENT, EVICT, KEPT_ROOM
 from gpuslice.kube.objects import NodeSelector, Pod, Requirement, SelectorTerm
 
-_MIRROR = "kubernetes.io/config.mirror"
 _REPLACED_SCHEDULERS = ("", "default-scheduler", *(dialect.scheduler for dialect in FOREIGN))
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 _NONE_VISIBLE = {"name": _VISIBLE, "value": "void"}
@@ -50,9 +50,9 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     annotations = pod.metadata.annotations
     # Either would count as the record of a pod that has been placed.
     admission = Admission(_removals(pod, ASSIGNMENT) + _removals(pod, ALLOCATED))
-    admission.patch += _removals(pod, EVICT)
+    admission.patch += _removals(pod, EVICT) + _removals(pod, KEPT_ROOM)
     # A mirror pod only reports a static pod, which kubelet runs as its file says.
-    if _MIRROR in annotations or rules.switches.left_to(pod):
+    if MIRROR in annotations or rules.switches.left_to(pod):
         return admission
     stamped = rules.switches.stamped(pod)
     request = pod_request(stamped)
@@ -74,9 +74,11 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     if rules.runtime_class and not original["spec"].get("runtimeClassName"):
         admission.patch.append(_set(rules.runtime_class, "spec", "runtimeClassName"))
     named = pod.spec.scheduler_name
-    if pod.spec.node_name or named in _REPLACED_SCHEDULERS:
-        admission.patch.append(_set(rules.scheduler_name, "spec", "schedulerName"))
-    elif named != rules.scheduler_name:
+    ours = rules.scheduler_name, direct_name(rules.scheduler_name)
+    if pod.spec.node_name or named in (*_REPLACED_SCHEDULERS, *ours):
+        wanted = ours[0] if unusual_field(original["spec"]) else ours[1]
+        admission.patch += [_set(wanted, "spec", "schedulerName")] if wanted != named else []
+    else:
         if not rules.quotas_are_known():
             raise InvalidRequest(
                 f"schedulerName is {named}, and gpuslice has not read the GPU quotas yet; try again"

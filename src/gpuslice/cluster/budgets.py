@@ -1,0 +1,43 @@
+"""PodDisruptionBudgets, as preemption reads them."""
+
+from collections.abc import Iterable
+
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.preemption.victims import Budgets
+from gpuslice.kube.objects import DisruptionBudget, LabelSelector
+from gpuslice.kube.selectors import selects
+
+
+class DisruptionBudgets(Budgets):
+    def __init__(self) -> None:
+        super().__init__()
+        self._selectors: dict[str, dict[str, LabelSelector | None]] = {}  # by namespace
+
+    def covering(self, booking: Booking) -> tuple[str, ...]:
+        if not (selectors := self._selectors.get(booking.namespace)):
+            return ()
+        labels = dict(booking.standing.labels)
+        return tuple(name for name, selector in selectors.items() if selects(selector, labels))
+
+    def replace_all(self, budgets: Iterable[DisruptionBudget]) -> None:
+        self._selectors.clear()
+        self.allowed.clear()
+        for budget in budgets:
+            self.see(budget)
+
+    def see(self, budget: DisruptionBudget) -> None:
+        namespace, name = _named(budget)
+        self._selectors.setdefault(namespace, {})[name] = budget.spec.selector
+        self.allowed[name] = budget.status.disruptions_allowed
+
+    def forget(self, budget: DisruptionBudget) -> None:
+        namespace, name = _named(budget)
+        if self.allowed.pop(name, None) is not None:
+            del self._selectors[namespace][name]
+            if not self._selectors[namespace]:
+                del self._selectors[namespace]
+
+
+def _named(budget: DisruptionBudget) -> tuple[str, str]:
+    namespace = budget.metadata.namespace or "default"
+    return namespace, f"{namespace}/{budget.metadata.name}"

@@ -1,0 +1,72 @@
+"""Which pods gpuslice binds by itself: those in which it understands every field.
+
+A field that is not listed here may be one by which a later kube-scheduler rules nodes out.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_SPEC = frozenset(
+    """activeDeadlineSeconds affinity automountServiceAccountToken containers dnsConfig dnsPolicy
+    enableServiceLinks hostAliases hostIPC hostNetwork hostPID hostUsers hostname imagePullSecrets
+    initContainers nodeName nodeSelector os overhead preemptionPolicy priority priorityClassName
+    readinessGates resources restartPolicy runtimeClassName schedulerName schedulingGates
+    securityContext serviceAccount serviceAccountName setHostnameAsFQDN shareProcessNamespace
+    subdomain terminationGracePeriodSeconds tolerations volumes""".split()  # noqa: SIM905
+)
+_CONTAINER = frozenset(
+    """args command env envFrom image imagePullPolicy lifecycle livenessProbe name ports
+    readinessProbe resizePolicy resources restartPolicy securityContext startupProbe stdin stdinOnce
+    terminationMessagePath terminationMessagePolicy tty volumeMounts workingDir""".split()  # noqa: SIM905
+)
+# These need nothing of a node, so kube-scheduler's volume checks pass over them.
+_VOLUME = frozenset(
+    {"name", "configMap", "downwardAPI", "emptyDir", "hostPath", "nfs", "projected", "secret"}
+)
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+# A field's own fields, or None where nothing below it matters. The items of a list are alike.
+_Known = Mapping[str, "_Known | None"]
+_RESOURCES: _Known = dict.fromkeys(("limits", "requests"))
+_REQUIREMENT: _Known = dict.fromkeys(("key", "operator", "values"))
+_TERMS: _Known = {
+    "nodeSelectorTerms": dict.fromkeys(("matchExpressions", "matchFields"), _REQUIREMENT)
+}
+_CONTAINERS: _Known = {
+    **dict.fromkeys(_CONTAINER),
+    "resources": _RESOURCES,
+    "ports": dict.fromkeys(("containerPort", "name", "protocol")),
+}
+_KNOWN: _Known = {
+    **dict.fromkeys(_SPEC),
+    "affinity": {"nodeAffinity": {_REQUIRED: _TERMS}, "podAffinity": {}, "podAntiAffinity": {}},
+    "containers": _CONTAINERS,
+    "initContainers": _CONTAINERS,
+    "resources": _RESOURCES,
+    "tolerations": dict.fromkeys(("effect", "key", "operator", "tolerationSeconds", "value")),
+    "volumes": dict.fromkeys(_VOLUME),
+}
+
+
+def direct_name(scheduler_name: str) -> str:
+    """The `schedulerName` of ordinary pods. No kube-scheduler has it, so none looks at them."""
+    return f"{scheduler_name}-direct"
+
+
+def unusual_field(spec: Mapping[str, Any]) -> str | None:
+    """The first field of a pod's spec, as JSON, that takes kube-scheduler to judge."""
+    for toleration in spec.get("tolerations") or ():
+        if toleration.get("operator") not in (None, "", "Equal", "Exists"):
+            return "spec.tolerations.operator"
+    return next(_unknown(spec, _KNOWN, "spec"), None)
+
+
+def _unknown(value: object, known: _Known, path: str) -> Iterator[str]:
+    for fields in value if isinstance(value, list) else [value]:
+        for name, inner in fields.items() if isinstance(fields, dict) else ():
+            if name not in known:
+                # An empty object can be a choice, as of a kind of volume. An empty list is none.
+                if inner is not None and inner != []:
+                    yield f"{path}.{name}"
+            elif (below := known[name]) is not None:
+                yield from _unknown(inner, below, f"{path}.{name}")

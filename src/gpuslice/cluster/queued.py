@@ -1,0 +1,150 @@
+"""A Kubernetes pod as the cycle sees it: its request, its place in line and where it may go."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Set
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from gpuslice.cluster.anti_affinity import REPELLED
+from gpuslice.cluster.eligibility import Candidates, Eligibility, choices_of
+from gpuslice.cluster.holdings import booking_for, on_host, with_host
+from gpuslice.cluster.kubelets import AGENT_SILENT
+from gpuslice.cluster.quotas import UnreadableQuota
+from gpuslice.cluster.state import ClusterState
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.queueing.waiters import Scope, Waiter
+from gpuslice.dialects.pods import pod_request
+from gpuslice.kube.objects import Pod, epoch_seconds
+from gpuslice.kube.resources import exact_host_needs
+
+NO_INVENTORY = "with no readable gpuslice inventory"
+_JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+@dataclass
+class Surroundings:
+    """All that decides where pods may go, apart from room."""
+
+    cluster: ClusterState
+    ledger: Ledger
+    serving: Callable[[], Set[str]]  # the nodes that can hand out cards now
+    eligibility: Eligibility = field(default_factory=Eligibility)
+
+
+def sized_request(pod: Pod) -> PodRequest:
+    """The pod's request, with its CPU and host memory. Raises InvalidRequest."""
+    cpu_milli, host_memory_mib = exact_host_needs(pod)
+    return replace(pod_request(pod), cpu_milli=cpu_milli, host_memory_mib=host_memory_mib)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class QueuedPod(Waiter):
+    pod: Pod
+    surroundings: Surroundings
+    offered: Set[str] | None = None  # the nodes that kube-scheduler last found it may use
+
+    @classmethod
+    def of(
+        cls, key: str, pod: Pod, surroundings: Surroundings, now: float, offered: Set[str] | None
+    ) -> "QueuedPod":
+        """Raises InvalidRequest. A pod that has no time of creation arrives `now`."""
+        request = sized_request(pod)
+        host = on_host(pod, (request.cpu_milli, request.host_memory_mib))
+        owner, index = pod.controller, pod.metadata.annotations.get(_JOB_INDEX, "")
+        made = cls(
+            key=key,
+            request=request,
+            booking=with_host(booking_for(pod, "", ()), host),
+            arrival=epoch_seconds(pod.metadata.creation_timestamp) or now,
+            job=f"{pod.namespace}/{owner.name}" if owner and owner.kind == "Job" else "",
+            index=int(index) if index.isascii() and index.isdigit() and len(index) < 10 else 0,
+            preempts=pod.spec.preemption_policy != "Never",
+            pod=pod,
+            surroundings=surroundings,
+        )
+        made.offer(offered)
+        return made
+
+    def offer(self, offered: Set[str] | None) -> None:
+        """Sets the nodes that kube-scheduler allows, and with that which pods are alike."""
+        pod, asked_about = self.pod, self.surroundings.cluster.anti_affinity.label_keys
+        labels = frozenset(each for each in pod.metadata.labels.items() if each[0] in asked_about)
+        has_affinity = bool(pod.spec.affinity.pod_affinity.required)
+        alike: Hashable = choices_of(pod), pod.spec.node_name, labels, has_affinity and self.key
+        self.offered = offered
+        self.constraints = alike, pod.namespace, self.booking.traits, offered
+
+    def has_quota(self) -> bool:
+        return self.surroundings.cluster.quotas.limits(self.pod.namespace)
+
+    def under_quotas(self) -> PodRequest:
+        """Raises UnreadableQuota."""
+        if not (self.request.requests and self.has_quota()):
+            return self.request
+        around = self.surroundings
+        allowances = around.cluster.quotas.allowances(self.pod, around.ledger)
+        return replace(self.request, allowances=allowances)
+
+    def scope(self, within: Set[str] | None = None) -> Scope | None:
+        try:
+            request = self.under_quotas()
+        except UnreadableQuota:
+            return None
+        pod, around, offered = self.pod, self.surroundings, self.offered
+        eligibility, repels = around.eligibility, self._repels()
+        serving = around.serving() if request.requests else around.ledger.names()
+        among = offered if within is None else within if offered is None else within & offered
+        is_checked = among is None
+        if among is None:
+            found = eligibility.candidates(pod)
+            among = found.names.keys() if found.skipped or pod.spec.node_name else None
+
+        def admits(name: str) -> bool:
+            if name not in serving or (repels is not None and repels(name)):
+                return False
+            return is_checked or not eligibility.why_not(pod, name)
+
+        if among is not None and not among:
+            return None
+        return Scope(request, among, admits, eligibility.discouraged(pod), self._needs)
+
+    def candidates(self) -> Candidates:
+        """The nodes of its scope, and a count of the others by reason, to explain a refusal."""
+        around = self.surroundings
+        found = around.eligibility.candidates(self.pod)
+        names, skipped = set(found.names), Counter(found.skipped)
+        if self.offered is not None:  # kube-scheduler gives its own reasons for the others
+            names &= self.offered
+            skipped = Counter(around.eligibility.why_not(self.pod, n) for n in self.offered - names)
+
+        def leave_out(why: str, left_out: Set[str]) -> None:
+            skipped[why] += len(left_out)
+            names.difference_update(left_out)
+
+        if self.request.requests:
+            closed = names - around.serving()
+            leave_out(AGENT_SILENT, closed & around.cluster.kubelets.keys())
+            leave_out(NO_INVENTORY, closed & names)
+        if repels := self._repels():
+            leave_out(REPELLED, set(filter(repels, names)))
+        for name in sorted(names):
+            if lacking := around.ledger.shortfalls(name, self.booking.others):
+                why = min(lacking)
+                leave_out("at its pod limit" if why == "pods" else f"short of {why}", {name})
+        return Candidates(dict.fromkeys(each for each in found.names if each in names), +skipped)
+
+    def _repels(self) -> Callable[[str], bool] | None:
+        if self.offered is not None or self.pod.spec.node_name:
+            return None  # kube-scheduler has judged that, or nobody will
+        around = self.surroundings
+        return around.cluster.anti_affinity.repels(self.pod, around.eligibility.labels_of)
+
+    def _needs(self, booking: Booking) -> bool:
+        """Whether its pod affinity may rest on that pod."""
+        picks, home = self.surroundings.cluster.anti_affinity.picks, self.pod.namespace
+        return any(
+            picks(term, home, booking.namespace, dict(booking.standing.labels))
+            for term in self.pod.spec.affinity.pod_affinity.required
+        )

@@ -1,0 +1,39 @@
+"""What the queue knows of a booking's owner: how much it matters, and whose replica it is."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+Labels = frozenset[tuple[str, str]]
+
+
+class Standing(Struct, frozen=True, kw_only=True):
+    priority: int = 0
+    started: float = math.inf  # one that has not started counts as the youngest
+    workload: str = ""  # set if its replicas should not all be in one place
+    labels: Labels = frozenset()  # by which disruption budgets pick it out
+    evictable: bool = True
+    leaves_at: float | None = None  # it is terminating, and its grace period ends then
+    promised: bool = False  # the room is only kept for it, so taking that back ends nothing
+
+
+FIXED = Standing(evictable=False)
+
+
+@dataclass(slots=True)
+class Replicas:
+    """Where one workload's replicas are."""
+
+    total: int = 0
+    on_node: Counter[str] = field(default_factory=Counter)
+    on_card: Counter[str] = field(default_factory=Counter)  # by UUID
+
+    def count(self, node: str, uuids: Iterable[str], sign: int) -> None:
+        self.total += sign
+        for counts, key in ((self.on_node, node), *((self.on_card, uuid) for uuid in uuids)):
+            counts[key] += sign
+            if not counts[key]:
+                del counts[key]

@@ -1,0 +1,53 @@
+"""Choosing among the places with room, so that one failure does not take a whole service down."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpuslice.core.ledger.standing import Replicas
+from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.placer import Admits, Placer
+from gpuslice.core.placing.one_node import Placement
+from gpuslice.core.queueing.waiters import Scope
+
+_Place = Callable[[PodRequest, Admits], Placement | None]
+
+
+def place_spread(
+    placer: Placer, scope: Scope, admits: Admits, replicas: Replicas | None
+) -> Placement | None:
+    """The policy's best place, but off the avoided nodes and apart from other replicas if it can.
+
+    As in kube-scheduler, avoiding a node counts for more than spreading does.
+    """
+
+    def place(request: PodRequest, allowed: Admits) -> Placement | None:
+        return placer.place(request, scope.among, allowed)
+
+    if (avoids := scope.avoids) is not None and (
+        found := _apart(place, scope.request, lambda n: not avoids(n) and admits(n), replicas)
+    ):
+        return found
+    return _apart(place, scope.request, admits, replicas)
+
+
+def _apart(
+    place: _Place, request: PodRequest, admits: Admits, replicas: Replicas | None
+) -> Placement | None:
+    """Keeps a node, or failing that a card, to half of the replicas so far, rounded up.
+
+    That holds at every size, so the workload's final size need not be known.
+    """
+    best = place(request, admits)
+    if best is None or replicas is None:
+        return best
+    most = (replicas.total + 2) // 2
+    if replicas.on_node[best.node] < most:
+        return best
+    if elsewhere := place(request, lambda name: replicas.on_node[name] < most and admits(name)):
+        return elsewhere
+    crowded = tuple(uuid for uuid, count in replicas.on_card.items() if count >= most)
+    if not any(grant.uuid in crowded for grant in best.grants):
+        return best
+    accepted = replace(request.filter, exclude_uuids=request.filter.exclude_uuids + crowded)
+    return place(replace(request, filter=accepted), admits) or best

@@ -1,0 +1,111 @@
+"""What the scheduler writes to the API server. It writes only while it leads."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+from gpuslice.files import stored
+from gpuslice.kube.annotations import ASSIGNMENT, KEPT_ROOM, RETRY, STEER, Assignment, Steer
+from gpuslice.kube.api import Api, ApiError, leases_path, pod_path
+from gpuslice.kube.events import Event, post_as_scheduler
+from gpuslice.kube.objects import Pod
+from gpuslice.scheduler.replica.leadership import NOT_LEADING, Leadership
+
+log = logging.getLogger(__name__)
+
+_NOT_LEADING_STATUS = 423  # a refusal, and none that the API server uses for a pod that is gone
+_MOST_EVENTS = 10_000  # more are dropped, as kube-scheduler drops them
+
+
+class Writer:
+    def __init__(self, api: Api, namespace: str, leadership: Leadership | None = None) -> None:
+        self._api = api
+        self._leadership = leadership
+        self._leases = leases_path(namespace)
+        self._events = asyncio.Queue[tuple[str, str, Event]](_MOST_EVENTS)
+
+    async def bind(self, pod: Pod, node: str, assignment: Assignment | None) -> None:
+        """Binds the pod to `node` and records its assignment, in one atomic write."""
+        annotations = {ASSIGNMENT: stored.encode(assignment)} if assignment else {}
+        if KEPT_ROOM in pod.metadata.annotations:
+            annotations[KEPT_ROOM] = ""  # a Binding cannot remove one
+        metadata = {"name": pod.name, "uid": pod.metadata.uid, "annotations": annotations}
+        binding = {"metadata": metadata, "target": {"kind": "Node", "name": node}}
+        async with self._as_leader():
+            await self._api.create(f"{pod_path(pod.namespace, pod.name)}/binding", binding)
+
+    async def annotate(self, pod: Pod, key: str, text: str | None) -> None:
+        async with self._as_leader():
+            path = pod_path(pod.namespace, pod.name)
+            await self._api.annotate(path, pod.metadata.uid, {key: text})
+
+    async def report(self, pod: Pod, message: str | None, nominated: str) -> None:
+        """Sets a waiting pod's nominated node and, given a message, its PodScheduled condition."""
+        status: dict[str, Any] = {"nominatedNodeName": nominated or None}
+        if message is not None:
+            condition = _condition("PodScheduled", "False", "Unschedulable", message)
+            if pod.found_unschedulable:
+                del condition["lastTransitionTime"]
+            status["conditions"] = [condition]
+        # The version keeps this off a pod that has been bound or replaced meanwhile.
+        body = {"metadata": {"resourceVersion": pod.metadata.resource_version}, "status": status}
+        async with self._as_leader():
+            await self._api.patch_by_name(f"{pod_path(pod.namespace, pod.name)}/status", body)
+
+    async def preempt(self, owner: str, uid: str, message: str) -> None:
+        """Ends a pod as kube-scheduler does, so that a Job's failure policy sees why."""
+        path = pod_path(*owner.split("/"))
+        condition = _condition("DisruptionTarget", "True", "PreemptionByScheduler", message)
+        body = {"metadata": {"uid": uid}, "status": {"conditions": [condition]}}
+        async with self._as_leader():
+            await self._api.patch_by_name(f"{path}/status", body)
+        async with self._as_leader():
+            await self._api.delete(path, uid)
+
+    def tell(self, owner: str, uid: str, event: Event) -> None:
+        with suppress(asyncio.QueueFull):
+            self._events.put_nowait((owner, uid, event))
+
+    async def post_events(self) -> NoReturn:
+        """One at a time, so that in a burst the Bindings go first."""
+        while True:
+            await post_as_scheduler(self._api, *await self._events.get())
+
+    async def steer(self, node: str, steer: Steer) -> None:
+        annotations = {STEER: stored.encode(steer)}
+        async with self._as_leader():
+            await self._api.patch(
+                f"{self._leases}/{node}", {"metadata": {"annotations": annotations}}
+            )
+
+    @asynccontextmanager
+    async def _as_leader(self) -> AsyncIterator[None]:
+        """Lets a write go out only while we lead, and cuts it off when the Lease runs out."""
+        leadership = self._leadership
+        if leadership is not None and not leadership.leads():
+            raise ApiError(NOT_LEADING, _NOT_LEADING_STATUS)
+        try:
+            async with asyncio.timeout(leadership.seconds_left() if leadership else None):
+                yield
+        except TimeoutError:
+            raise ApiError("the API server did not answer while the Lease held") from None
+
+    async def nudge(self, pod: Pod) -> bool:
+        """Touches the pod, so that kube-scheduler retries it. False if the write is due again."""
+        now = datetime.now(UTC).isoformat(timespec="microseconds")
+        try:
+            await self.annotate(pod, RETRY, now)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                log.warning("cannot wake pod %s: %s", pod.full_name, error)
+            return error.refused and error.status != 429
+        return True
+
+
+def _condition(kind: str, status: str, reason: str, message: str) -> dict[str, str]:
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    said = {"reason": reason, "message": message, "lastTransitionTime": now}
+    return {"type": kind, "status": status, **said}
