@@ -10,7 +10,7 @@ import pytest
 
 from gpuslice.agent.device_plugin.allocate import Admission
 from gpuslice.agent.device_plugin.kubelet import Kubelet
-from gpuslice.agent.device_plugin.proto.pod_resources_pb2 import ListResponse
+from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import ListResponse
 from gpuslice.agent.grants.guard import Refusal
 from tests.agent.test_guard import Agent, on_card_0
 

@@ -9,8 +9,7 @@ import grpc
 
 from gpuslice.agent import kubelet_files
 from gpuslice.agent.device_plugin.identity import Listing, Owners
-from gpuslice.agent.device_plugin.proto import pod_resources_pb2 as messages
-from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import Empty, Registration
+from gpuslice.agent.device_plugin.proto import device_plugin_pb2 as messages
 from gpuslice.agent.grants.foreign_pods import Devices
 from gpuslice.dialects import native
 
@@ -37,15 +36,15 @@ class Kubelet:
         self.cpu_state = folder / "cpu_manager_state"
         self._pod_resources = folder / "pod-resources/kubelet.sock"
 
-    async def register(self, registration: Registration) -> None:
+    async def register(self, registration: messages.Registration) -> None:
         method = "/v1beta1.Registration/Register"
-        Empty.FromString(await _call(self.registry, method, registration.SerializeToString()))
+        await _call(self.registry, method, registration.SerializeToString())
 
     async def wait_while_frozen(self) -> None:
         """Waits until kubelet runs or is gone: a call to an unknown method then fails at once."""
         while True:
             try:
-                await _call(self.registry, "/v1beta1.Registration/Unknown", b"")
+                await _call(self.registry, "/v1beta1.Registration/Unknown")
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                     continue
@@ -81,11 +80,10 @@ class Kubelet:
 
     async def _ask(self, name: str) -> bytes:
         """Calls the pod-resources API until it answers: it is rate limited, and starts late."""
-        method, request = f"/v1.PodResourcesLister/{name}", messages.ListRequest()
         pause = _FIRST_RETRY_SECONDS
         while True:
             try:
-                return await _call(self._pod_resources, method, request.SerializeToString())
+                return await _call(self._pod_resources, f"/v1.PodResourcesLister/{name}")
             except grpc.aio.AioRpcError:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
@@ -110,7 +108,7 @@ def _pinned(holders: Iterable[messages.Container | messages.AllocatableResponse]
     return Pinned(frozenset(cpus), slots)
 
 
-async def _call(socket: Path, method: str, request: bytes) -> bytes:
+async def _call(socket: Path, method: str, request: bytes = b"") -> bytes:
     async with grpc.aio.insecure_channel(f"unix://{socket}", _CHANNEL_OPTIONS) as channel:
         call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
         return await call(request, timeout=_CALL_SECONDS)
