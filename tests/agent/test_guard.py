@@ -182,7 +182,7 @@ def test_a_newer_assignment_or_inventory_is_refused_and_never_written_over(agent
         metadata.metadata.annotations[key] = '{"version": 2}'
     with pytest.raises(Refusal, match=r"version 2.*upgrade gpuslice"):
         agent.guard.record_for(agent.see(new))
-    publisher = Publisher(Api(), agent.guard, "a")
+    publisher = Publisher(Api(), agent.guard)
     publisher.see_node(machine)
     asyncio.run(publisher.publish())
     assert (written, caplog.text.count("upgrade gpuslice")) == ([], 2)

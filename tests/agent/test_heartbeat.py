@@ -16,8 +16,10 @@ class Agent:
 
     def __init__(self, hangs):
         self.calls, self.hangs, self.cards = [], hangs, ()
-        guard = SimpleNamespace(inventory=lambda: Inventory(cards=self.cards), records={}, pods={})
-        self.publisher = Publisher(self, guard, "a")
+        guard = SimpleNamespace(
+            node="a", inventory=lambda: Inventory(cards=self.cards), records={}, pods={}
+        )
+        self.publisher = Publisher(self, guard)
         self.publisher.see_node(kube_node(node(8000, name="a")))
         self.heartbeat = heartbeat.Heartbeat(self, "gpuslice", self.publisher)
         self.heartbeat.set_serving(True)

@@ -271,7 +271,7 @@ def test_the_agent_updates_its_own_labels_and_leaves_anyone_elses(tmp_path):
             pass
 
     agent, api = Agent(tmp_path, 8000), Api()
-    publisher = Publisher(api, agent.guard, "a")
+    publisher = Publisher(api, agent.guard)
     publisher.labels = node_labels(cards(4000, 4000, model="Old", capability=(7, 5)))
     seen = their_node(labels={"count": 2, "memory": 4000, "product": "Theirs", "family": "turing"})
     publisher.see_node(msgspec.convert(seen, KubeNode))

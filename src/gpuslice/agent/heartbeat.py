@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
@@ -26,18 +27,15 @@ _RETRY_SECONDS = 1.0
 _STALE_SECONDS = 120.0
 
 
+@dataclass
 class Heartbeat:
-    def __init__(
-        self,
-        api: Api,
-        namespace: str,
-        publisher: Publisher,
-        reports: Callable[[], dict[str, str]] = dict,
-    ) -> None:
-        self._api = api
-        self._leases = leases_path(namespace)
-        self._publisher = publisher
-        self._reports = reports
+    api: Api
+    namespace: str
+    publisher: Publisher
+    reports: Callable[[], dict[str, str]] = dict
+
+    def __post_init__(self) -> None:
+        self._leases = leases_path(self.namespace)
         self._serving = False
         self._changed = asyncio.Event()
 
@@ -49,9 +47,9 @@ class Heartbeat:
     async def run(self) -> NoReturn:
         try:
             # Or the scheduler would hear us, and trust the inventory of the agent before.
-            await self._publisher.has_published.wait()
+            await self.publisher.has_published.wait()
             while True:
-                is_stale = time.monotonic() > self._publisher.inventory_true_at + _STALE_SECONDS
+                is_stale = time.monotonic() > self.publisher.inventory_true_at + _STALE_SECONDS
                 try:
                     await self._beat(self._serving and not is_stale)
                 except ApiError as error:
@@ -65,7 +63,7 @@ class Heartbeat:
                     await self._beat(serving=False)
 
     async def _beat(self, serving: bool) -> None:
-        if (node := self._publisher.node) is None:
+        if (node := self.publisher.node) is None:
             return
         name = node.metadata.name
         owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.metadata.uid}
@@ -73,7 +71,7 @@ class Heartbeat:
             "metadata": {
                 "name": name,
                 "labels": {AGENT_LEASE_LABEL: "true"},
-                "annotations": self._reports(),
+                "annotations": self.reports(),
                 "ownerReferences": [owner],
             },
             "spec": {
@@ -87,12 +85,12 @@ class Heartbeat:
         except ApiError as error:
             if error.status != 404:
                 raise
-            await self._api.create(self._leases, lease)
+            await self.api.create(self._leases, lease)
 
     async def _renew(self, path: str, lease: dict[str, Any]) -> None:
         """Patches the Lease, again if that is slow, since a kept connection may die in silence."""
         try:
             async with asyncio.timeout(_RENEW_SECONDS):
-                await self._api.patch(path, lease)
+                await self.api.patch(path, lease)
         except TimeoutError:
-            await self._api.patch(path, lease)
+            await self.api.patch(path, lease)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -27,23 +28,18 @@ _REVIEW_SECONDS = 5.0
 _RETRY_SECONDS = 1.0
 
 
+@dataclass
 class Publisher:
-    def __init__(
-        self,
-        api: Api,
-        guard: Guard,
-        node: str,
-        made: Callable[[], MadeInstances | None] = lambda: None,
-    ) -> None:
+    api: Api
+    guard: Guard
+    made: Callable[[], MadeInstances | None] = lambda: None
+
+    def __post_init__(self) -> None:
         self.node: KubeNode | None = None
         # As we last derived them, which tells ours from others'. None leaves labels alone.
         self.labels: dict[str, str] | None = None
         self.has_published = asyncio.Event()
         self.inventory_true_at = 0.0
-        self._api = api
-        self._guard = guard
-        self._name = node
-        self._made = made
         self._woken = asyncio.Event()
         # Our own last write to each object, which the watch may not have shown yet.
         self._written: dict[str, tuple[str, str]] = {}
@@ -68,7 +64,7 @@ class Publisher:
 
     async def publish_assignment(self, uid: str) -> None:
         """Writes the pod's grants on it, over any edit. kubelet then retries a held container."""
-        pod, record = self._guard.pods.get(uid), self._guard.records.get(uid)
+        pod, record = self.guard.pods.get(uid), self.guard.records.get(uid)
         if pod is None or record is None:
             return
         state = record, pod.metadata.resource_version, pod.metadata.annotations.get(ASSIGNMENT)
@@ -81,26 +77,24 @@ class Publisher:
     async def publish(self) -> None:
         if (node := self.node) is None:
             return
-        path, inventory = (
-            f"{NODES}/{self._name}",
-            replace(self._guard.inventory(), made=self._made()),
-        )
+        path = f"{NODES}/{self.guard.node}"
+        inventory = replace(self.guard.inventory(), made=self.made())
         await self._label(path, node.metadata, node_labels(inventory.cards))
         await self._annotate(path, node.metadata, INVENTORY, inventory)
         self.inventory_true_at = time.monotonic()
         self.has_published.set()
-        for uid in list(self._guard.records):
+        for uid in list(self.guard.records):
             try:
                 await self.publish_assignment(uid)
             except ApiError as error:
                 if not error.refused:
                     raise
                 log.debug("cannot record the cards of pod %s: %s", uid, error)
-        self._published = {u: p for u, p in self._published.items() if u in self._guard.records}
+        self._published = {u: p for u, p in self._published.items() if u in self.guard.records}
         self._written = {
             uid: write
             for uid, write in self._written.items()
-            if uid in self._guard.pods or (self.node and uid == self.node.metadata.uid)
+            if uid in self.guard.pods or (self.node and uid == self.node.metadata.uid)
         }
 
     async def _label(self, path: str, seen: Metadata, labels: dict[str, str]) -> None:
@@ -115,7 +109,7 @@ class Publisher:
         }
         try:
             if changes:
-                await self._api.patch(path, {"metadata": {"uid": seen.uid, "labels": changes}})
+                await self.api.patch(path, {"metadata": {"uid": seen.uid, "labels": changes}})
         except ApiError as error:
             if error.status not in (400, 403, 422):
                 raise
@@ -129,5 +123,5 @@ class Publisher:
         version, written = self._written.get(seen.uid, (None, None))
         current = written if version == seen.resource_version else seen.annotations.get(key)
         if current != text and may_replace(seen, key, type(record)):
-            await self._api.annotate(path, seen.uid, {key: text})
+            await self.api.annotate(path, seen.uid, {key: text})
             self._written[seen.uid] = (seen.resource_version, text)

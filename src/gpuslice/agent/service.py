@@ -117,7 +117,7 @@ class _Agent:
         self._backstop = Backstop(
             api, guard, grace, settings.evict_over_limit, settings.evict_by_mark
         )
-        self._publisher = Publisher(api, guard, settings.node, mig.made)
+        self._publisher = Publisher(api, guard, mig.made)
         self._heartbeat = Heartbeat(api, settings.namespace, self._publisher, self._reports.current)
         self._steering = Steering(
             api,

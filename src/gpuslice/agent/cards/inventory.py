@@ -63,21 +63,16 @@ def without_tenants(
     ]
 
 
+@dataclass
 class CardInventory:
-    def __init__(
-        self,
-        guard: Guard,
-        mig: DynamicMig,
-        settings: CardSettings,
-        on_change: Callable[[], None],
-        on_readings: Callable[[Sequence[nvml.Reading]], None] = lambda _: None,
-    ) -> None:
-        self.health = Health(settings.recovery_seconds)
-        self._guard = guard
-        self._mig = mig
-        self._settings = settings
-        self._on_change = on_change
-        self._on_readings = on_readings
+    guard: Guard
+    mig: DynamicMig
+    settings: CardSettings
+    on_change: Callable[[], None]
+    on_readings: Callable[[Sequence[nvml.Reading]], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self.health = Health(self.settings.recovery_seconds)
         self._xids = Xids()
         self._checking: asyncio.Future[Check] | None = None
         self._found: list[Card] = []
@@ -99,15 +94,15 @@ class CardInventory:
     async def keep_posting(self, api: Api) -> NoReturn:
         while True:
             await woken(self._has_news, SURVEY_SECONDS)
-            while self._unposted and await post_on_node(api, self._guard.node, self._unposted[0]):
+            while self._unposted and await post_on_node(api, self.guard.node, self._unposted[0]):
                 del self._unposted[0]
 
     async def survey(self, sweep: bool = True) -> None:
         """Reads the cards and their health. A hung check is awaited again, and no other begun."""
         if self._checking is None:
-            work = partial(self._check, dict(self._guard.records), sweep)
-            self._checking = self._mig.in_turn(work)
-        await asyncio.wait([self._checking], timeout=self._settings.patience_seconds)
+            work = partial(self._check, dict(self.guard.records), sweep)
+            self._checking = self.mig.in_turn(work)
+        await asyncio.wait([self._checking], timeout=self.settings.patience_seconds)
         if not self._checking.done():
             check = Check.failed("NVML does not answer")
         else:
@@ -117,7 +112,7 @@ class CardInventory:
             except Exception as error:  # whatever it is, kubelet must go on getting its answers
                 log.exception("cannot read the cards")
                 check = Check.failed(f"the agent cannot check it ({error!r})")
-        self._on_readings(check.readings)
+        self.on_readings(check.readings)
         self._found = self.health.review(check, time.monotonic())
         while self.health.news:
             self._tell(self.health.news.pop(0))
@@ -126,13 +121,13 @@ class CardInventory:
     def _check(self, earlier: Mapping[str, Record], sweep: bool) -> Check:
         """Reads the cards from NVML. Not for the event loop: NVML can hang, Allocate must not."""
         if sweep:
-            self._mig.sweep(earlier)
+            self.mig.sweep(earlier)
         survey = nvml.survey()
         readings = survey.readings
         self._profiles = self._profiles | {each.card.uuid: each.profiles for each in readings}
         return Check(
             cards=[
-                self._mig.marked(card) for card in without_tenants(readings, self._guard, earlier)
+                self.mig.marked(card) for card in without_tenants(readings, self.guard, earlier)
             ],
             failures=survey.failures,
             xids=self._xids.take(each.card.uuid for each in readings),
@@ -143,7 +138,7 @@ class CardInventory:
     def _configure(self) -> None:
         complaints: set[str] = set()
         cordoned = self._marked(CORDONED_CARDS, "", complaints)
-        dynamic = self._marked(DYNAMIC_MIG, self._settings.dynamic_mig, complaints)
+        dynamic = self._marked(DYNAMIC_MIG, self.settings.dynamic_mig, complaints)
         for complaint in sorted(complaints - self._complaints):
             self._tell(Event(BAD_MARK, complaint))
         self._complaints = complaints
@@ -151,9 +146,9 @@ class CardInventory:
             self._configured(card, card.uuid in cordoned, card.uuid in dynamic)
             for card in self._found
         )
-        if cards != self._guard.cards:
-            self._guard.cards = cards
-            self._on_change()
+        if cards != self.guard.cards:
+            self.guard.cards = cards
+            self.on_change()
 
     def _marked(self, key: str, default: str, complaints: set[str]) -> set[str]:
         uuids = set()
@@ -176,11 +171,11 @@ class CardInventory:
     def _configured(self, card: Card, cordoned: bool, dynamic: bool) -> Card:
         profiles = self._profiles_of(card) if dynamic else ()
         held_by_compute_mode = card.max_tenants < DEFAULT_TENANTS
-        tenants = card.max_tenants if held_by_compute_mode else self._settings.tenants
+        tenants = card.max_tenants if held_by_compute_mode else self.settings.tenants
         return replace(
             card,
-            headroom_mib=self._settings.headroom_mib,
-            max_tenants=0 if card.mig and not self._settings.gives_mig else tenants,
+            headroom_mib=self.settings.headroom_mib,
+            max_tenants=0 if card.mig and not self.settings.gives_mig else tenants,
             cordoned=cordoned,
             profiles=profiles,
             # Those that we made for pods are in their grants.

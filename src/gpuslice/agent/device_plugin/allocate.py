@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
 from gpuslice.agent.container.driver_limits import DriverLimits
@@ -34,48 +35,40 @@ _HOLD_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 
 
+@dataclass
 class Admission:
-    def __init__(
-        self,
-        api: Api,
-        guard: Guard,
-        containers: Containers,
-        publisher: Publisher,
-        kubelet: Kubelet,
-        mig: DynamicMig,
-        driver_limits: DriverLimits,
-        numa_of: Callable[[Slots], int | None],
-    ) -> None:
-        self._api = api
-        self._guard = guard
-        self._containers = containers
-        self._publisher = publisher
-        self._kubelet = kubelet
-        self._mig = mig
-        self._driver_limits = driver_limits
-        self._numa_of = numa_of
+    api: Api
+    guard: Guard
+    containers: Containers
+    publisher: Publisher
+    kubelet: Kubelet
+    mig: DynamicMig
+    driver_limits: DriverLimits
+    numa_of: Callable[[Slots], int | None]
+
+    def __post_init__(self) -> None:
         self._refused: set[str] = set()
         self._shadowed: set[str] = set()  # pods whose name kubelet may still list for another
         self._heard_at = -math.inf
 
     async def allocate(self, slots: Slots) -> Handover:
-        numa = self._numa_of(slots)
+        numa = self.numa_of(slots)
         turn = await self.identify(len(slots))
         try:
             if numa is not None:
-                self._guard.keep_near(turn.pod, numa)
-            record = self._guard.record_for(turn.pod)
+                self.guard.keep_near(turn.pod, numa)
+            record = self.guard.record_for(turn.pod)
             given = {**turn.earlier, turn.container: slots}
             sharers = identity.holders_of(turn.listing, frozenset().union(*given.values()))
-            self._guard.note_slots(record.uid, given, sharers)
+            self.guard.note_slots(record.uid, given, sharers)
         except (Refusal, OSError):
             # Before 1.34 kubelet goes on listing such a pod, which would confuse the next call.
-            self._refused = {*self._refused, turn.pod.metadata.uid} & self._guard.pods.keys()
+            self._refused = {*self._refused, turn.pod.metadata.uid} & self.guard.pods.keys()
             raise
-        self._publisher.wake()
+        self.publisher.wake()
         grants = record.grants_of(turn.container)
-        variables = environment(turn.pod, turn.container, grants, self._guard.cards)
-        edits = self._containers.describe(record, turn.container, variables, self._guard.cards)
+        variables = environment(turn.pod, turn.container, grants, self.guard.cards)
+        edits = self.containers.describe(record, turn.container, variables, self.guard.cards)
         return Handover(
             env=edits.env,
             mounts=[Mount(**each._asdict()) for each in edits.mounts],
@@ -89,16 +82,16 @@ class Admission:
     async def pre_start(self, slots: Slots) -> None:
         try:
             async with asyncio.timeout(_PRE_START_SECONDS):
-                listing = await self._kubelet.list_pods()
-                guard, owners = self._guard, self._kubelet.slot_owners()
+                listing = await self.kubelet.list_pods()
+                guard, owners = self.guard, self.kubelet.slot_owners()
                 found = identity.verify(listing, owners, guard.pods.values(), guard.records, slots)
                 for record in found:
                     await self._until_granted(record)
                     # From the annotation, the grant can be rebuilt if our disk is lost.
-                    await self._publisher.publish_assignment(record.uid)
-                    await self._mig.provide(self._current(record), guard.records, guard.cards)
-                    self._containers.prepare(self._current(record))
-                    await self._driver_limits.apply(self._current(record))
+                    await self.publisher.publish_assignment(record.uid)
+                    await self.mig.provide(self._current(record), guard.records, guard.cards)
+                    self.containers.prepare(self._current(record))
+                    await self.driver_limits.apply(self._current(record))
         except TimeoutError:
             raise Refusal(
                 "kubelet's pod-resources API, the API server or NVML did not answer"
@@ -108,14 +101,14 @@ class Admission:
 
     async def identify(self, slots: int) -> Turn:
         clock = asyncio.get_running_loop().time
-        owners = self._kubelet.slot_owners()
+        owners = self.kubelet.slot_owners()
         self._forget_wrong_answers(owners)
         for pauses in range(_MOST_PAUSES + 1):
             began, seconds = clock(), _AFTER_PAUSE_SECONDS if pauses else _ALLOCATE_SECONDS
             turns = await self._look_for_turn(slots, owners, seconds)
             if len(turns) == 1:
                 return turns[0]
-            await self._kubelet.wait_while_frozen()
+            await self.kubelet.wait_while_frozen()
             # If kubelet or we were paused, the time is lost already, and the pod need not be.
             was_paused = clock() - began > seconds + _SLACK_SECONDS
             if not was_paused and (pauses or self._heard_at >= began):
@@ -127,7 +120,7 @@ class Admission:
 
     def _forget_wrong_answers(self, owners: Owners) -> None:
         """Drops slots that went to another pod. Only in Allocate is the checkpoint complete."""
-        guard = self._guard
+        guard = self.guard
         self._shadowed &= {uid for uid, pod in guard.pods.items() if not pod.admitted}
         for record in list(guard.records.values()):
             if record.uid in self._shadowed or identity.answered_for_another(record, owners):
@@ -141,7 +134,7 @@ class Admission:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while True:
-                    listing = await self._kubelet.list_pods()
+                    listing = await self.kubelet.list_pods()
                     self._heard_at = asyncio.get_running_loop().time()
                     await self._confirm(self._turns(listing, owners, slots))
                     if len(self._turns(listing, owners, slots)) == 1:
@@ -152,8 +145,8 @@ class Admission:
         return self._turns(listing, owners, slots)
 
     def _turns(self, listing: Listing, owners: Owners, slots: int) -> list[Turn]:
-        pods = (pod for uid, pod in self._guard.pods.items() if uid not in self._refused)
-        found = identity.turns(listing, owners, pods, self._guard.records, slots)
+        pods = (pod for uid, pod in self.guard.pods.items() if uid not in self._refused)
+        found = identity.turns(listing, owners, pods, self.guard.records, slots)
         return [turn for turn in found if turn.pod.metadata.uid not in self._shadowed] or found
 
     async def _confirm(self, turns: list[Turn]) -> None:
@@ -161,18 +154,18 @@ class Admission:
         with suppress(TimeoutError, ApiError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
                 for known in (turn.pod for turn in turns):
-                    current = await self._api.get_pod(known.namespace, known.name)
+                    current = await self.api.get_pod(known.namespace, known.name)
                     if current.metadata.uid != known.metadata.uid or current.finished:
-                        self._guard.forget_pod(known)
+                        self.guard.forget_pod(known)
 
     async def _catch_up(self) -> bool:
         """Lists the node's pods directly, in case the watch is broken. Returns whether it could."""
         with suppress(TimeoutError, ApiError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
-                pods, _ = await self._api.list(PODS, Pod, pods_on(self._guard.node))
+                pods, _ = await self.api.list(PODS, Pod, pods_on(self.guard.node))
                 for pod in pods:
-                    if pod.metadata.uid not in self._guard.pods:
-                        self._guard.see_pod(pod)
+                    if pod.metadata.uid not in self.guard.pods:
+                        self.guard.see_pod(pod)
                 return True
         return False
 
@@ -180,10 +173,10 @@ class Admission:
         give_up_at = asyncio.get_running_loop().time() + _HOLD_SECONDS
         while self._current(record).waiting:
             if asyncio.get_running_loop().time() > give_up_at:
-                raise Refusal(self._guard.why_waiting(self._current(record)))
+                raise Refusal(self.guard.why_waiting(self._current(record)))
             await asyncio.sleep(_POLL_SECONDS)
 
     def _current(self, record: Record) -> Record:
-        if record.uid not in self._guard.pods or record.uid not in self._guard.records:
+        if record.uid not in self.guard.pods or record.uid not in self.guard.records:
             raise Refusal(f"pod {record.pod} has ended")
-        return self._guard.records[record.uid]
+        return self.guard.records[record.uid]

@@ -41,22 +41,16 @@ class _Hold:
     arrived: bool = False
 
 
+@dataclass
 class Steering:
-    def __init__(
-        self,
-        api: Api,
-        lease_path: str,
-        guard: Guard,
-        kubelet: KubeletView,
-        advertise: Callable[[Sequence[Device]], None],
-        on_change: Callable[[], None],
-    ) -> None:
-        self._api = api
-        self._lease_path = lease_path
-        self._guard = guard
-        self._kubelet = kubelet
-        self._advertise = advertise
-        self._on_change = on_change
+    api: Api
+    lease_path: str
+    guard: Guard
+    kubelet: KubeletView
+    advertise: Callable[[Sequence[Device]], None]
+    on_change: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self._woken = asyncio.Event()
         self._announced: slots.Slots = {}
         self._asked: Steer | None = None
@@ -77,7 +71,7 @@ class Steering:
     def numa_of(self, given: Collection[str]) -> int | None:
         """The NUMA node on which an aligning kubelet takes these slots to be, if there is one."""
         numas = {self._announced.get(slot) for slot in given}
-        return numas.pop() if len(numas) == 1 and self._guard.alignment else None
+        return numas.pop() if len(numas) == 1 and self.guard.alignment else None
 
     async def run(self) -> NoReturn:
         while True:
@@ -85,16 +79,16 @@ class Steering:
             await self.step()
 
     async def step(self) -> None:
-        present = slots.as_they_are(self._guard.cards, self._guard.records.values())
+        present = slots.as_they_are(self.guard.cards, self.guard.records.values())
         if self._announced.keys() != present.keys():
             self._announce(slots.without_topology(present))  # which is safe until we know more
         self._release_if_done()
         try:
             async with asyncio.timeout(_STEP_SECONDS):
-                if (settings := self._kubelet.settings()) is None:
+                if (settings := self.kubelet.settings()) is None:
                     self._set_alignment(None)
                     self._announce(present)
-                elif given := await self._kubelet.given(settings):
+                elif given := await self.kubelet.given(settings):
                     await self._align(present, given)
                 elif self._hold is None:
                     self._announce(slots.without_topology(present))
@@ -123,7 +117,7 @@ class Steering:
         numa, refusal = asked.numa, None
         if not (asked.cpus and alignment.cpus):
             # Any will do, so long as it has enough slots for all of the pod.
-            numa = next((card.numa for card in self._guard.cards if card.numa is not None), None)
+            numa = next((card.numa for card in self.guard.cards if card.numa is not None), None)
         elif numa is None or not gets_cpus(alignment, asked.cpus, numa):
             if (asked.insist and numa is not None) or not gets_cpus(alignment, asked.cpus, None):
                 refusal = "kubelet no longer has its CPUs free where they are needed"
@@ -131,10 +125,10 @@ class Steering:
         return Steered(ticket=asked.ticket, uid=asked.uid, numa=numa, refusal=refusal)
 
     async def _send(self, answer: Steered) -> None:
-        while self._hold and not await self._kubelet.has_heard(self._announced):  # noqa: ASYNC110
+        while self._hold and not await self.kubelet.has_heard(self._announced):  # noqa: ASYNC110
             await asyncio.sleep(_CONFIRM_POLL_SECONDS)
-        await self._api.patch(
-            self._lease_path, {"metadata": {"annotations": {STEERED: stored.encode(answer)}}}
+        await self.api.patch(
+            self.lease_path, {"metadata": {"annotations": {STEERED: stored.encode(answer)}}}
         )
         self._answered = answer.ticket
         if self._hold:
@@ -143,7 +137,7 @@ class Steering:
     def _release_if_done(self) -> None:
         if (hold := self._hold) is None:
             return
-        pod, waited = self._guard.pods.get(hold.answer.uid), time.monotonic() - hold.since
+        pod, waited = self.guard.pods.get(hold.answer.uid), time.monotonic() - hold.since
         if pod is None:
             done = hold.arrived or waited > _BINDING_SECONDS
         else:
@@ -155,9 +149,9 @@ class Steering:
     def _announce(self, announced: slots.Slots) -> None:
         if announced != self._announced:
             self._announced = announced
-            self._advertise([Device(slot, numa) for slot, numa in announced.items()])
+            self.advertise([Device(slot, numa) for slot, numa in announced.items()])
 
     def _set_alignment(self, alignment: Alignment | None) -> None:
-        if alignment != self._guard.alignment:
-            self._guard.alignment = alignment
-            self._on_change()
+        if alignment != self.guard.alignment:
+            self.guard.alignment = alignment
+            self.on_change()

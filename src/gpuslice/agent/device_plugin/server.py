@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import grpc
@@ -29,29 +30,25 @@ class Device(NamedTuple):
     healthy: bool = True
 
 
+@dataclass
 class Plugin:
     """The device plugin of one resource."""
 
-    def __init__(
-        self,
-        kubelet: Kubelet,
-        resource: str,
-        socket_name: str,
-        allocate: Callable[[frozenset[str]], Awaitable[messages.Handover]],
-        pre_start: Callable[[frozenset[str]], Awaitable[None]] | None = None,
-        on_connected: Callable[[bool], None] = lambda _: None,
-    ) -> None:
-        self._kubelet = kubelet
-        self._socket = kubelet.plugin_folder / socket_name
+    kubelet: Kubelet
+    resource: str
+    socket_name: str
+    on_allocate: Callable[[frozenset[str]], Awaitable[messages.Handover]]
+    on_pre_start: Callable[[frozenset[str]], Awaitable[None]] | None = None
+    on_connected: Callable[[bool], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self._socket = self.kubelet.plugin_folder / self.socket_name
         self._registration = messages.Registration(
             version="v1beta1",
-            socket_name=socket_name,
-            resource=resource,
-            options=messages.Options(pre_start_required=pre_start is not None),
+            socket_name=self.socket_name,
+            resource=self.resource,
+            options=messages.Options(pre_start_required=self.on_pre_start is not None),
         )
-        self._on_allocate = allocate
-        self._on_pre_start = pre_start
-        self._on_connected = on_connected
         self._devices: Sequence[Device] = []
         self._devices_changed = asyncio.Event()
         self._listeners = 0
@@ -92,13 +89,13 @@ class Plugin:
 
     async def _register(self) -> None:
         try:
-            await self._kubelet.register(self._registration)
+            await self.kubelet.register(self._registration)
         except grpc.aio.AioRpcError as error:
             if time.monotonic() >= self._warn_at:
                 log.warning("cannot register with kubelet: %s", error.details())
                 self._warn_at = time.monotonic() + _SILENCE_SECONDS
         else:
-            log.info("registered %s with kubelet", self._registration.resource)
+            log.info("registered %s with kubelet", self.resource)
             await asyncio.sleep(_SILENCE_SECONDS)
 
     def _handlers(self) -> grpc.GenericRpcHandler:
@@ -121,7 +118,7 @@ class Plugin:
         self, _: messages.Empty, context: Any
     ) -> AsyncIterator[messages.Slots]:
         self._listeners += 1
-        self._on_connected(True)
+        self.on_connected(True)
         try:
             while True:
                 changed = self._devices_changed
@@ -130,20 +127,20 @@ class Plugin:
         finally:
             self._listeners -= 1
             self._listener_left.set()
-            self._on_connected(self._listeners > 0)
+            self.on_connected(self._listeners > 0)
 
     async def _allocate(
         self, request: messages.AllocateRequest, context: Any
     ) -> messages.AllocateResponse:
         handovers = [
-            await _answer(self._on_allocate(frozenset(container.ids)), context)
+            await _answer(self.on_allocate(frozenset(container.ids)), context)
             for container in request.containers
         ]
         return messages.AllocateResponse(containers=handovers)
 
     async def _pre_start(self, request: messages.SlotIds, context: Any) -> messages.Empty:
-        if self._on_pre_start is not None:
-            await _answer(self._on_pre_start(frozenset(request.ids)), context)
+        if self.on_pre_start is not None:
+            await _answer(self.on_pre_start(frozenset(request.ids)), context)
         return messages.Empty()
 
 

@@ -7,6 +7,7 @@ that names it. kubelet never removes the entry, and does not put it back either.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import NoReturn
 
 from gpuslice.agent.grants.foreign_pods import Devices, ForeignPods
@@ -21,25 +22,19 @@ _LOOK_SECONDS = 2.0
 _AFTER_REFUSAL_SECONDS = 60.0
 
 
+@dataclass
 class Takeover:
-    def __init__(
-        self,
-        api: Api,
-        foreign_pods: ForeignPods,
-        node: Callable[[], KubeNode | None],
-        list_devices: Callable[[], Awaitable[Devices]],
-    ) -> None:
-        self._api = api
-        self._foreign_pods = foreign_pods
-        self._node = node
-        self._list_devices = list_devices
+    api: Api
+    foreign_pods: ForeignPods
+    node: Callable[[], KubeNode | None]
+    list_devices: Callable[[], Awaitable[Devices]]
 
     async def run(self, on_look: Callable[[], None]) -> NoReturn:
         while True:
             try:
                 if (
-                    self._foreign_pods.by_uid
-                    or self._foreign_pods.held_resources
+                    self.foreign_pods.by_uid
+                    or self.foreign_pods.held_resources
                     or self._abandoned()
                 ):
                     await self.look()
@@ -51,24 +46,22 @@ class Takeover:
 
     async def look(self) -> None:
         # Asking also makes kubelet drop the devices of finished pods, which the removal needs.
-        self._foreign_pods.see_devices(await self._list_devices())
-        in_use = {
-            key for foreign in self._foreign_pods.by_uid.values() for key in foreign.resources
-        }
-        unused = sorted(self._abandoned() - in_use - set(self._foreign_pods.held_resources))
-        if unused and (node := self._node()):
+        self.foreign_pods.see_devices(await self.list_devices())
+        in_use = {key for foreign in self.foreign_pods.by_uid.values() for key in foreign.resources}
+        unused = sorted(self._abandoned() - in_use - set(self.foreign_pods.held_resources))
+        if unused and (node := self.node()):
             removed = dict.fromkeys(unused)
             # The version keeps this off a node whose plugin has just come back.
             patch = {
                 "metadata": {"resourceVersion": node.metadata.resource_version},
                 "status": {"capacity": removed, "allocatable": removed},
             }
-            await self._api.patch(f"{NODES}/{node.metadata.name}/status", patch)
+            await self.api.patch(f"{NODES}/{node.metadata.name}/status", patch)
             log.info("removed %s from the node, since no plugin offers it", ", ".join(unused))
 
     def _abandoned(self) -> set[str]:
         """Other systems' resources whose plugin kubelet has given up on: capacity is 0 too."""
-        if (node := self._node()) is None:
+        if (node := self.node()) is None:
             return set()
         return {
             key

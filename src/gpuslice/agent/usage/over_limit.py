@@ -57,16 +57,15 @@ class _Breach:
     taken_bytes: int = 0  # of what its neighbours have booked
 
 
+@dataclass
 class Backstop:
-    def __init__(
-        self, api: Api, guard: Guard, grace_seconds: float, evict: Eviction, by_mark: bool = False
-    ) -> None:
-        """With `by_mark`, it only marks a pod, and the scheduler evicts it."""
-        self._by_mark = by_mark
-        self._api = api
-        self._guard = guard
-        self._grace = grace_seconds
-        self._evict = evict
+    api: Api
+    guard: Guard
+    grace_seconds: float
+    evict: Eviction
+    by_mark: bool = False  # it only marks a pod, and the scheduler evicts it
+
+    def __post_init__(self) -> None:
         self._usages: list[Usage] = []
         self._measured = asyncio.Event()
         self._excesses: dict[_Key, _Breach] = {}
@@ -82,7 +81,7 @@ class Backstop:
                     # Reported again, or idle seconds would count for half in the mean compute.
                     await meter.until_due(partial(report, found.usages))
                 found = await asyncio.to_thread(
-                    meter.measure, self._tenants(), self._guard.cards, self._guard.known()
+                    meter.measure, self._tenants(), self.guard.cards, self.guard.known()
                 )
             except Exception:  # whatever it is, kubelet must go on getting its answers
                 log.exception("cannot measure the containers")
@@ -107,32 +106,32 @@ class Backstop:
             if not self._is_evictable(excess):
                 excess.evict_at = math.inf
             elif excess.evict_at == math.inf:
-                excess.evict_at = now + self._grace
+                excess.evict_at = now + self.grace_seconds
         self._usages = found.usages
         self._measured.set()
 
     async def act(self, now: float) -> None:
         for breach in list(self._unlimited.values()):
-            if (pod := self._guard.pods.get(breach.usage.pod)) is not None:
+            if (pod := self.guard.pods.get(breach.usage.pod)) is not None:
                 await self._warn(pod, breach, Event(NO_LIMITER, _without_limiter(breach.usage)))
         for excess in list(self._excesses.values()):
-            if (pod := self._guard.pods.get(excess.usage.pod)) is not None:
+            if (pod := self.guard.pods.get(excess.usage.pod)) is not None:
                 await self._answer(pod, excess)
         evictable = {e.usage.pod for e in self._excesses.values() if e.evict_at != math.inf}
-        for uid, pod in list(self._guard.pods.items()):
+        for uid, pod in list(self.guard.pods.items()):
             is_spared = not (uid in evictable or pod.metadata.deletion_timestamp)
             if is_spared and EVICT in pod.metadata.annotations:
                 await self._mark(pod, None)
         self._annotate_at = {uid: at for uid, at in self._annotate_at.items() if at > now}
         for uid, sources in _worst_sources(self._usages).items():
-            if (pod := self._guard.pods.get(uid)) and uid not in self._annotate_at:
+            if (pod := self.guard.pods.get(uid)) and uid not in self._annotate_at:
                 await self._show_sources(pod, sources, now)
 
     def _tenants(self) -> dict[str, Tenant]:
-        pods = self._guard.pods
+        pods = self.guard.pods
         return {
             uid: Tenant(record, pods[uid].container_names() if uid in pods else {})
-            for uid, record in self._guard.records.items()
+            for uid, record in self.guard.records.items()
             if not record.waiting
         }
 
@@ -141,7 +140,7 @@ class Backstop:
     ) -> dict[_Key, _Breach]:
         breaches = {}
         for usage in usages:
-            breach = before.get(_key(usage)) or _Breach(usage, now, now, now + self._grace)
+            breach = before.get(_key(usage)) or _Breach(usage, now, now, now + self.grace_seconds)
             breach.usage, breach.seen_at = usage, now
             breaches[_key(usage)] = breach
         return breaches
@@ -153,7 +152,7 @@ class Backstop:
         suspects = [usage for usage in over if _beyond(usage, usage.listed_bytes) > SPARED_BYTES]
         if not suspects:
             return {}
-        guard = self._guard
+        guard = self.guard
         found: dict[_Key, int] = {}
         deleted = {uid for uid, pod in guard.pods.items() if pod.metadata.deletion_timestamp}
         loads = {uid: peaks(booking.grants) for uid, booking in guard.bookings().items()}
@@ -166,15 +165,15 @@ class Backstop:
         return found
 
     def _is_evictable(self, excess: _Breach) -> bool:
-        if self._evict is Eviction.ALL:
+        if self.evict is Eviction.ALL:
             return _beyond(excess.usage, excess.usage.used_bytes) > SPARED_BYTES
-        return self._evict is Eviction.INTRUDERS and excess.taken_bytes > 0
+        return self.evict is Eviction.INTRUDERS and excess.taken_bytes > 0
 
     async def _warn(self, pod: Pod, breach: _Breach, event: Event) -> None:
         """Posts the event if the last measurement makes it due, so a hung NVML condemns nobody."""
         if breach.seen_at >= breach.warn_at:
             log.warning("pod %s: %s", pod.full_name, event.message)
-            posted = await post_on_pod(self._api, self._guard.node, pod, event)
+            posted = await post_on_pod(self.api, self.guard.node, pod, event)
             breach.warn_at = breach.seen_at + (_REPEAT_EVENT_SECONDS if posted else _RETRY_SECONDS)
 
     async def _answer(self, pod: Pod, excess: _Breach) -> None:
@@ -182,15 +181,15 @@ class Backstop:
         await self._warn(pod, excess, Event(OVER_LIMIT, facts))
         if now >= excess.evict_at and not pod.metadata.deletion_timestamp:
             excess.evict_at = now + _RETRY_SECONDS
-            if not self._by_mark:
-                await evict_and_tell(self._api, self._guard.node, pod, facts)
+            if not self.by_mark:
+                await evict_and_tell(self.api, self.guard.node, pod, facts)
             elif EVICT not in pod.metadata.annotations:
                 await self._mark(pod, facts)
 
     async def _mark(self, pod: Pod, facts: str | None) -> None:
         try:
             path = pod_path(pod.namespace, pod.name)
-            await self._api.annotate(path, pod.metadata.uid, {EVICT: facts})
+            await self.api.annotate(path, pod.metadata.uid, {EVICT: facts})
         except ApiError as error:
             log.warning("cannot change the eviction mark of pod %s: %s", pod.full_name, error)
 
@@ -204,7 +203,7 @@ class Backstop:
             log.warning("pod %s can only estimate its usage; do we have host pids?", pod.full_name)
         try:
             path = pod_path(pod.namespace, pod.name)
-            await self._api.annotate(path, pod.metadata.uid, {USAGE_SOURCE: text})
+            await self.api.annotate(path, pod.metadata.uid, {USAGE_SOURCE: text})
         except ApiError as error:
             log.debug("cannot show the usage source of pod %s: %s", pod.full_name, error)
 
