@@ -1,14 +1,13 @@
 """What the agent tells users on its Lease: its node's usage, and doctor's checks of the node."""
 
 import asyncio
+from dataclasses import replace
 from typing import NoReturn
 
 from gpuslice.agent.checks.findings import FINDINGS, NodeFindings
 from gpuslice.agent.checks.node import node_findings
 from gpuslice.agent.checks.settings import NodeSettings
-from gpuslice.agent.container.injection import ByCdi, ByDevices
 from gpuslice.agent.grants.guard import Guard
-from gpuslice.agent.settings import Settings
 from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.core.model.usage import NodeUsage
 from gpuslice.files import stored
@@ -37,18 +36,8 @@ class Reports:
             k: text for k, text in reports.items() if may_replace(lease.metadata, k, _SHAPES[k])
         }
 
-    async def keep_checking(self, settings: Settings, guard: Guard, driver: int) -> NoReturn:
-        injection = settings.injection
+    async def keep_checking(self, host: NodeSettings, guard: Guard, driver: int) -> NoReturn:
         while True:
-            node = NodeSettings(
-                cards=guard.cards,
-                driver=driver,
-                cdi_kind=injection.kind if isinstance(injection, ByCdi) else None,
-                by_devices=isinstance(injection, ByDevices),
-                cdi_dirs=settings.cdi_dirs,
-                kubelet_dir=settings.kubelet_dir,
-                host_root=settings.host_root,
-                topology_policy=settings.topology_policy,
-            )
+            node = replace(host, cards=guard.cards, driver=driver)
             self._findings = await asyncio.to_thread(node_findings, node)
             await asyncio.sleep(_CHECK_SECONDS)

@@ -4,17 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from gpuslice.agent import processes
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
-from gpuslice.agent.cards.inventory import SURVEY_SECONDS, CardInventory
+from gpuslice.agent.cards.inventory import SURVEY_SECONDS, CardInventory, CardSettings
 from gpuslice.agent.cards.mig_specs import MigSpecs
+from gpuslice.agent.checks.settings import NodeSettings
 from gpuslice.agent.container.driver_limits import DriverLimits
 from gpuslice.agent.container.edits import Containers
-from gpuslice.agent.container.injection import ByCdi, ByVariable
+from gpuslice.agent.container.injection import ByVariable, Injection
 from gpuslice.agent.device_plugin.allocate import Admission
 from gpuslice.agent.device_plugin.kubelet import Kubelet
 from gpuslice.agent.device_plugin.kubelet_view import KubeletView
@@ -28,12 +30,12 @@ from gpuslice.agent.heartbeat import Heartbeat
 from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.reports import Reports
-from gpuslice.agent.settings import Settings
 from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Meter
-from gpuslice.agent.usage.over_limit import Backstop
+from gpuslice.agent.usage.over_limit import Backstop, Eviction
 from gpuslice.agent.watchdog import die_if_stalled
 from gpuslice.core.model.errors import InputError
+from gpuslice.core.placing.policies import Policy
 from gpuslice.dialects import native
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
@@ -41,6 +43,7 @@ from gpuslice.files.warnings import warn_once
 from gpuslice.hardware.driver import nvml
 from gpuslice.kube.annotations import Inventory, read_inventory
 from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
+from gpuslice.kube.listening import Address
 from gpuslice.kube.monitoring import monitoring
 from gpuslice.kube.objects import KubeNode, Lease, Pod
 from gpuslice.kube.service import woken
@@ -55,18 +58,39 @@ _DRIVER_RETRY_SECONDS = 10.0
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How `gpuslice agent` was started."""
+
+    node: str
+    injection: Injection
+    host: NodeSettings
+    cards: CardSettings
+    state_dir: Path
+    policy: Policy
+    namespace: str
+    burst: bool
+    over_limit_grace_seconds: int
+    evict_over_limit: Eviction
+    evict_by_mark: bool
+    watchdog_seconds: int
+    node_labels: bool
+    passthrough: dict[str, str] | None  # the names of PCI device IDs, if it is on
+    metrics_address: Address | None
+
+
 async def serve(settings: Settings) -> None:
     metrics = AgentMetrics()
     async with monitoring(metrics, settings.metrics_address), asyncio.TaskGroup() as tasks:
         if settings.passthrough is not None:
             tasks.create_task(
-                Passthrough(Kubelet(settings.kubelet_dir), settings.passthrough).run()
+                Passthrough(Kubelet(settings.host.kubelet_dir), settings.passthrough).run()
             )
         tasks.create_task(_share(settings, metrics))
 
 
 async def _share(settings: Settings, metrics: AgentMetrics) -> None:
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         while True:
             try:
                 stack.enter_context(nvml.session())
@@ -78,18 +102,8 @@ async def _share(settings: Settings, metrics: AgentMetrics) -> None:
                 metrics.report_no_driver()
                 await asyncio.sleep(_DRIVER_RETRY_SECONDS)
         api = Api.connect()
-        try:
-            await _Agent(api, settings).run(metrics)
-        finally:
-            await api.close()
-
-
-def _mig_specs(settings: Settings) -> MigSpecs:
-    injection = settings.injection
-    kind = injection.kind if isinstance(injection, ByCdi) else None
-    return MigSpecs(
-        settings.cdi_dirs, kind, injection.prefix if isinstance(injection, ByVariable) else ""
-    )
+        stack.push_async_callback(api.close)
+        await _Agent(api, settings).run(metrics)
 
 
 class _Agent:
@@ -98,13 +112,14 @@ class _Agent:
         self._settings = settings
         self._changed = asyncio.Event()
         self._store = store = RecordStore(settings.state_dir)
-        kubelet = Kubelet(settings.kubelet_dir)
+        kubelet = Kubelet(settings.host.kubelet_dir)
         guard = Guard(settings.node, store, settings.policy)
         self._guard = guard
         self._containers = Containers(
-            settings.state_dir, settings.kubelet_dir, store, settings.injection, settings.burst
+            settings.state_dir, settings.host.kubelet_dir, store, settings.injection, settings.burst
         )
-        specs = _mig_specs(settings)
+        prefix = settings.injection.prefix if isinstance(settings.injection, ByVariable) else ""
+        specs = MigSpecs(settings.host.cdi_dirs, settings.host.cdi_kind, prefix)
         self._mig = mig = DynamicMig(settings.state_dir, specs, _BOOT_ID.read_text().strip())
         self._usage = usage = LatestUsage(guard, time.monotonic)
         self._reports = Reports(usage)
@@ -123,7 +138,7 @@ class _Agent:
             api,
             f"{leases_path(settings.namespace)}/{settings.node}",
             guard,
-            KubeletView(kubelet, guard, settings.topology_policy),
+            KubeletView(kubelet, guard, settings.host.topology_policy),
             advertise=self._advertise,
             on_change=self._publisher.wake,
         )
@@ -179,7 +194,7 @@ class _Agent:
             tasks.create_task(self._heartbeat.run())
             tasks.create_task(self._plugin.run())
             tasks.create_task(
-                self._reports.keep_checking(self._settings, self._guard, self._meter.driver)
+                self._reports.keep_checking(self._settings.host, self._guard, self._meter.driver)
             )
             if self._settings.watchdog_seconds:
                 tasks.create_task(die_if_stalled(self._settings.watchdog_seconds))

@@ -136,10 +136,10 @@ def agent(
 ) -> None:
     """Publish this node's cards and hand them to containers."""
     from gpuslice.agent.cards.inventory import CardSettings
+    from gpuslice.agent.checks.settings import NodeSettings
     from gpuslice.agent.container import injection
     from gpuslice.agent.device_plugin.passthrough import resource_names
-    from gpuslice.agent.service import serve
-    from gpuslice.agent.settings import Settings
+    from gpuslice.agent.service import Settings, serve
     from gpuslice.agent.usage.over_limit import Eviction
     from gpuslice.kube.service import run_service
 
@@ -159,7 +159,14 @@ def agent(
     settings = Settings(
         node=node_name or socket.gethostname().lower(),
         injection=by_name[handover],
-        cdi_dirs=tuple(cdi_dir or (Path("/etc/cdi"), Path("/var/run/cdi"))),
+        host=NodeSettings(
+            cdi_kind=cdi_kind if handover == "cdi" else None,
+            by_devices=handover == "devices",
+            cdi_dirs=tuple(cdi_dir or (Path("/etc/cdi"), Path("/var/run/cdi"))),
+            kubelet_dir=kubelet_dir.absolute(),
+            host_root=host_root,
+            topology_policy=None if topology_policy == "auto" else TopologyPolicy(topology_policy),
+        ),
         cards=CardSettings(
             headroom_mib=headroom_mib,
             tenants=tenants,
@@ -167,11 +174,8 @@ def agent(
             gives_mig=handover != "devices",
             recovery_seconds=recovery,
         ),
-        topology_policy=None if topology_policy == "auto" else TopologyPolicy(topology_policy),
         passthrough=resource_names(pci_ids, passthrough_name or []) if passthrough else None,
         state_dir=state_dir.absolute(),
-        kubelet_dir=kubelet_dir.absolute(),
-        host_root=host_root,
         burst=burst,
         over_limit_grace_seconds=over_limit_grace,
         evict_over_limit=evictions[evict_over_limit],

@@ -67,8 +67,6 @@ def doctor(
             raise InputError(f"--cdi-kind is {cdi_kind!r}; write it like nvidia.com/gpu")
         listed = [each for each in os.environ.get(_CDI_DIRS_VARIABLE, "").split(":") if each]
         settings = NodeSettings(
-            cards=(),
-            driver=0,
             cdi_kind=cdi_kind if handover == "cdi" else None,
             by_devices=handover == "devices",
             cdi_dirs=tuple(Path(each).absolute() for each in cdi_dir or listed or DEFAULT_CDI_DIRS),
