@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Protocol
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from gpuslice.kube.listening import Address, listening
@@ -48,7 +48,7 @@ def monitoring(service: Monitored, address: Address | None) -> AbstractAsyncCont
 def monitoring_app(service: Monitored) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         # Writing the text takes longer than collecting, and needs no live state.
-        body = await asyncio.to_thread(_text, _Snapshot(service.collect()))
+        body = await asyncio.to_thread(generate_latest, _Snapshot(service.collect()))
         return web.Response(body=body, headers={"Content-Type": _TEXT_FORMAT})
 
     async def healthy(_: web.Request) -> web.Response:
@@ -71,11 +71,4 @@ class _Snapshot:
         self._families = [family for family in families if family.samples]
 
     def collect(self) -> Iterable[Metric]:
-        return self._families
-
-
-def _text(snapshot: _Snapshot) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(snapshot)
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+        return [*self._families, *ProcessCollector(registry=None).collect()]

@@ -1,11 +1,11 @@
 """Our calls to kubelet."""
 
-import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+from tenacity import retry, retry_if_exception_type, wait_exponential
 
 from gpuslice.agent import kubelet_files
 from gpuslice.agent.device_plugin.identity import Listing, Owners
@@ -16,7 +16,7 @@ from gpuslice.dialects import native
 # Without this, gRPC remembers a failed connection across channels, and backs off.
 _CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
 _CALL_SECONDS = 5.0
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 0.16
+_RETRY_PAUSES = wait_exponential(0.02, max=0.16)  # seconds
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Kubelet:
 
     async def register(self, registration: messages.Registration) -> None:
         method = "/v1beta1.Registration/Register"
-        await _call(self.registry, method, registration.SerializeToString())
+        reply = await _call(self.registry, method, registration.SerializeToString())
+        messages.Empty.FromString(reply)
 
     async def wait_while_frozen(self) -> None:
         """Waits until kubelet runs or is gone: a call to an unknown method then fails at once."""
@@ -78,15 +79,10 @@ class Kubelet:
         pods = messages.ListResponse.FromString(await self._ask("List")).pods
         return {f"{pod.namespace}/{pod.name}": list(pod.containers) for pod in pods}
 
+    @retry(retry=retry_if_exception_type(grpc.aio.AioRpcError), wait=_RETRY_PAUSES)
     async def _ask(self, name: str) -> bytes:
         """Calls the pod-resources API until it answers: it is rate limited, and starts late."""
-        pause = _FIRST_RETRY_SECONDS
-        while True:
-            try:
-                return await _call(self._pod_resources, f"/v1.PodResourcesLister/{name}")
-            except grpc.aio.AioRpcError:
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+        return await _call(self._pod_resources, f"/v1.PodResourcesLister/{name}")
 
 
 def _ids(container: messages.Container) -> dict[str, frozenset[str]]:
