@@ -56,12 +56,6 @@ class Survey(Struct, frozen=True):
     failures: dict[int, str] | None
 
 
-class _Memory(Struct, frozen=True):
-    total: int
-    reserved: int
-    used: int
-
-
 @contextmanager
 def session() -> Iterator[None]:
     load_nvml()
@@ -140,7 +134,7 @@ def _read_card(index: int) -> Reading:
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         model=fact("name", pynvml.nvmlDeviceGetName) or "unknown",
         total_mib=memory.total // MIB if memory else None,
-        reserved_mib=mib_up(memory.reserved) if memory else 0,
+        reserved_mib=mib_up(getattr(memory, "reserved", 0)),
         numa=sysfs.numa_node(device),
         max_tenants=tenants,
         mig=mig,
@@ -154,12 +148,10 @@ def _read_card(index: int) -> Reading:
     return Reading(card, used, processes, bus_id, profiles, needs_reset, rates and rates.gpu)
 
 
-def _memory(handle: Any) -> _Memory | None:
-    if info := optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
-        return _Memory(info.total, info.reserved, info.used)
-    # Older drivers count their reserved memory as used, which comes to the same bookable size.
-    info = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return _Memory(info.total, 0, info.used) if info else None
+def _memory(handle: Any) -> Any:
+    """Older drivers have no `reserved`. They count it as used, which leaves the same to book."""
+    call = pynvml.nvmlDeviceGetMemoryInfo
+    return optional(call, handle, pynvml.nvmlMemory_v2) or optional(call, handle)
 
 
 def process_bytes(handle: Any) -> dict[int, int]:

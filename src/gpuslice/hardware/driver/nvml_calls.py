@@ -1,6 +1,6 @@
 """Calling NVML so that a failure costs no more than it must."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import pynvml
@@ -18,24 +18,21 @@ _ABSENT = (
 )
 
 
-def optional(call: Callable[..., T], *arguments: Any) -> T | None:
-    """Calls NVML, giving None if the card has no such fact. Other errors put the card in doubt."""
+def optional(call: Callable[..., T], *arguments: Any, also: Container[int] = ()) -> T | None:
+    """Calls NVML, giving None if the card has no such fact, or for an error code in `also`. Other
+    errors put the card in doubt."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _ABSENT:
+        if error.value in _ABSENT or error.value in also:
             return None
         raise
 
 
 def listed(call: Callable[..., T], *arguments: Any) -> T | None:
     """Like `optional`, for a call that takes a position: None too if the card has nothing there."""
-    try:
-        return optional(call, *arguments)
-    except pynvml.NVMLError as error:
-        if error.value in (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND):
-            return None
-        raise
+    nothing_there = (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND)
+    return optional(call, *arguments, also=nothing_there)
 
 
 def dispensable(what: str, call: Callable[..., T], *arguments: Any) -> T | None:

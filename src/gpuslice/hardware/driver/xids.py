@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from gpuslice.hardware.driver.nvml_calls import dispensable
+from gpuslice.hardware.driver.nvml_calls import dispensable, optional
 
 # These are a program's own faults, and say nothing of the card.
 APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
@@ -41,12 +41,8 @@ class Xids:
         self._uuids[_address(handle)] = uuid
 
     def _next(self) -> Any:
-        try:
-            return pynvml.nvmlEventSetWait_v2(self._events, 1)
-        except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_TIMEOUT:
-                return None
-            raise
+        wait = pynvml.nvmlEventSetWait_v2
+        return optional(wait, self._events, 1, also=[pynvml.NVML_ERROR_TIMEOUT])
 
 
 def _address(handle: Any) -> int:
