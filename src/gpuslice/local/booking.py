@@ -21,18 +21,23 @@ from gpuslice.local.machine import survey
 from gpuslice.local.pinning import out_of_reach
 from gpuslice.local.state import Claim, Run, RunRecord, State
 
+_NO_ROOM = 75
 _POLL_SECONDS = 0.1
 _POLICY = policy_named(DEFAULT_POLICY)
 
 
-class NoRoom(Exception):
-    pass
+class CannotStart(Exception):
+    """Why the command was not run, with the status to exit with."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def book(
     state: State, request: Request, numa: Numa, on_wait: Callable[[str], None] | None
 ) -> tuple[Claim, Grants, list[Card]]:
-    """Books cards. With no room it waits and tells `on_wait` why, or without that raises NoRoom."""
+    """Books cards. With no room it waits and tells `on_wait` why, or without that gives up."""
     with nvml.session():
         with state.locked(patient=on_wait is not None):
             runs = state.runs()
@@ -46,7 +51,7 @@ def book(
             record = _try(record, pod, node, runs)
             reason = "" if record.grants else _why_not(record, pod, node, runs)
             if reason and on_wait is None:
-                raise NoRoom(reason)
+                raise CannotStart(f"no room: {reason}", _NO_ROOM)
             claim = state.claim()
             claim.write(record)
 
@@ -109,10 +114,12 @@ def _node_state(runs: list[Run]) -> NodeState:
 
 
 def _refuse_if_hopeless(node: NodeState, pod: PodRequest) -> None:
-    """Raises NoRoom for a command that would not fit the idle machine, and so wait for ever."""
+    """Refuses a command that would not fit the idle machine, and so wait for ever."""
     if place([node.idle()], pod, _POLICY) is None:
         reason = explain(pod.requests[0].container, pod, [node])
-        raise NoRoom(f"{reason} It would not fit even if the machine were idle.")
+        raise CannotStart(
+            f"no room: {reason} It would not fit even if the machine were idle.", _NO_ROOM
+        )
 
 
 def _near_our_cpus(pod: PodRequest, node: NodeState) -> PodRequest:

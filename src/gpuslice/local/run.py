@@ -7,16 +7,10 @@ from pathlib import Path
 
 from gpuslice.core.model.requests import Numa, Request
 from gpuslice.limiter import files, preload
-from gpuslice.local.booking import book
+from gpuslice.local.booking import CannotStart, book
 from gpuslice.local.pinning import pin
 from gpuslice.local.state import State
 from gpuslice.local.supervise import Command, supervise
-
-
-class CannotStart(Exception):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def run(

@@ -3,7 +3,7 @@
 import os
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,11 +13,6 @@ from gpuslice.cli.output import Format, say, table
 from gpuslice.core.model import units
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import MOST_CARDS, Numa, Request
-
-if TYPE_CHECKING:
-    pass
-
-NO_ROOM = 75
 
 _Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
 
@@ -53,8 +48,7 @@ def run(
 
     Exits with the command's status, or 75 if there is no room.
     """
-    from gpuslice.local.booking import NoRoom
-    from gpuslice.local.run import CannotStart
+    from gpuslice.local.booking import CannotStart
     from gpuslice.local.run import run as run_command
     from gpuslice.local.state import State
 
@@ -67,9 +61,6 @@ def run(
     on_wait = (lambda reason: say(f"waiting: {reason}")) if wait else None
     try:
         status = run_command(command, request, State(folder), on_wait, burst, numa)
-    except NoRoom as refusal:
-        say(f"no room: {refusal}")
-        raise typer.Exit(NO_ROOM) from None
     except CannotStart as failure:
         say(str(failure))
         raise typer.Exit(failure.status) from None
