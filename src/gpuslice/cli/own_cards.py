@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from gpuslice.cli.current_cluster import NoDriver, has_kubeconfig, take_snapshot
-from gpuslice.cli.largest_share import largest_share
 from gpuslice.cli.watchdog import NoAnswer, call_watched
 from gpuslice.core.ledger.ledger import CardState, Ledger, NodeState
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.requests import PodRequest, Request
-from gpuslice.core.placing.fit import node_is_open
+from gpuslice.core.model.grants import possible_grants
+from gpuslice.core.model.requests import CardFilter, PodRequest, Request
+from gpuslice.core.placing.fit import Misfit, misfit, node_is_open
 
 if TYPE_CHECKING:
     from gpuslice.offline.cluster import Cluster
 
+_ANY_CARD = CardFilter()
 _ANY_POD = PodRequest(requests=(Request(container=""),))
 # Kubernetes sets these on a node that is not ready. Others, a pod may well tolerate.
 _CONDITION_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
@@ -60,7 +61,7 @@ def cards_of(cluster: "Cluster", serves_mig: bool = True) -> OwnCards:
     for node in Ledger(cluster.nodes.values(), cluster.bookings).states():
         closed = _why_closed(cluster, node)
         for state in node.cards:
-            size, why = largest_share(state)
+            size, why = _largest_share(state)
             obstacle = closed or (why.value if why else None)
             if closed:
                 size = 0
@@ -76,6 +77,20 @@ def cards_of(cluster: "Cluster", serves_mig: bool = True) -> OwnCards:
         cause = "no gpuslice agent has published cards; `gpuslice audit` says what is not known"
         return OwnCards(cards, f"on {some(unsure)}, {cause}")
     return OwnCards(cards, None if cards else "you have no cards of your own")
+
+
+def _largest_share(state: CardState) -> tuple[int | None, Misfit | None]:
+    """The card's largest free share or MIG instance in MiB, and if there is none, why."""
+    card = state.card
+    sizes = {each.memory_mib for each in state.offered} if card.mig else {state.room_mib}
+    why = Misfit.INSTANCES_TAKEN if card.mig else Misfit.MEMORY
+    for size in sorted(sizes, reverse=True):
+        request = Request(container="", memory_mib=max(size, 1), mig=card.mig)
+        for grant in possible_grants(request, card):
+            if (found := misfit(state, [grant], _ANY_CARD)) is None:
+                return size, None
+            why = found
+    return (None if why is Misfit.UNKNOWN_SIZE else 0), why
 
 
 def _why_closed(cluster: "Cluster", node: NodeState) -> str | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from msgspec.structs import replace
 
@@ -17,17 +16,13 @@ RECOVERED = "GpuRecovered"
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    cards: list[Card]
+    cards: Sequence[Card] = ()
     # Why NVML could not read a card, by index. None if it could not even count them.
-    failures: Mapping[int, str] | None
-    xids: list[tuple[str, int]]
-    needing_reset: list[str]
+    failures: Mapping[int, str] | None = None
+    xids: Sequence[tuple[str, int]] = ()
+    needing_reset: Sequence[str] = ()
     cause: str = "NVML does not list it"  # for a missing card that has no failure of its own
     readings: Sequence[Reading] = ()
-
-    @classmethod
-    def failed(cls, cause: str) -> Self:
-        return cls(cards=[], failures=None, xids=[], needing_reset=[], cause=cause)
 
 
 class Health:

@@ -104,14 +104,14 @@ class CardInventory:
             self._checking = self.mig.in_turn(work)
         await asyncio.wait([self._checking], timeout=self.settings.patience_seconds)
         if not self._checking.done():
-            check = Check.failed("NVML does not answer")
+            check = Check(cause="NVML does not answer")
         else:
             checked, self._checking = self._checking, None
             try:
                 check = checked.result()
             except Exception as error:  # whatever it is, kubelet must go on getting its answers
                 log.exception("cannot read the cards")
-                check = Check.failed(f"the agent cannot check it ({error!r})")
+                check = Check(cause=f"the agent cannot check it ({error!r})")
         self.on_readings(check.readings)
         self._found = self.health.review(check, time.monotonic())
         while self.health.news:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
+from gpuslice.agent.checks.findings import few
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.usage.intrusion import SPARED_BYTES, intruders
 from gpuslice.agent.usage.meter import Measurement, Meter, Tenant, Usage
@@ -32,7 +33,6 @@ _REPEAT_EVENT_SECONDS = 600.0
 _RETRY_SECONDS = 10.0
 # A container decides what its source is said to be, and must not make us write at its own pace.
 _ANNOTATE_SECONDS = 10.0
-_MOST_NAMED = 3
 
 _Key = tuple[str, str, str]  # a pod's UID, a container's name and a card's UUID
 
@@ -229,11 +229,9 @@ def _over_limit(excess: _Breach) -> str:
 
 
 def _without_limiter(usage: Usage) -> str:
-    more = len(usage.unlimited) - _MOST_NAMED
-    named = ", ".join(usage.unlimited[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
     return (
         f"container {usage.container} uses card {usage.card.index} without the limiter, so its "
-        f"limits do not hold for {named}"
+        f"limits do not hold for {few(usage.unlimited)}"
     )
 
 

@@ -1,7 +1,7 @@
 """`gpuslice top`: each card and tenant, live or printed once."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,9 +15,6 @@ from gpuslice.cli.origin import (
 )
 from gpuslice.cli.output import Format
 from gpuslice.core.model.errors import InputError
-
-if TYPE_CHECKING:
-    from gpuslice.views.overview.report import Overview
 
 
 def top(
@@ -54,6 +51,7 @@ def top(
     from gpuslice.cli.render.reports import as_json
     from gpuslice.cli.render.top_report import page, text_width
     from gpuslice.views.overview.build import Viewer
+    from gpuslice.views.overview.report import Overview
     from gpuslice.views.overview.selection import Selection
     from gpuslice.views.overview.sources import open_source
 
@@ -63,11 +61,11 @@ def top(
     selection = Selection(nodes=node or (), namespace=namespace, oversized=oversized)
     live = not once and output is Format.TABLE and _has_screen()
 
-    async def watch() -> "Overview":
+    async def watch() -> Overview:
         async with open_source(origin) as source:
             viewer = Viewer(source, suggest_after)
 
-            async def view() -> "Overview":
+            async def view() -> Overview:
                 return selection.of(await viewer.view())
 
             first = await view()
