@@ -163,7 +163,8 @@ class Placer:
                 done.add(group)
             if (here := self._on_node(entry, card, pod, policy)) is not None:
                 # Spread ranks a node by its unused card, which the pod may not get after all.
-                if not (isinstance(policy, Spread) and here.by_policy[0] and table[FRESH, column]):
+                shares = isinstance(policy, Spread) and here.grants and here.by_policy[0]
+                if not (shares and table[FRESH, column]):
                     to_compare -= 1
                 best = here if best is None or here.cost < best.cost else best
                 if best.topology <= floor and to_compare <= 0:
