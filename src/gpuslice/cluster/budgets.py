@@ -20,19 +20,26 @@ class DisruptionBudgets(Budgets):
         return tuple(name for name, selector in selectors.items() if selects(selector, labels))
 
     def replace_all(self, budgets: Iterable[DisruptionBudget]) -> None:
-        self._selectors.clear()
-        self.allowed.clear()
+        gone = set(self.allowed)
         for budget in budgets:
             self.see(budget)
+            gone.discard(_named(budget)[1])
+        for name in gone:
+            self._drop(name.partition("/")[0], name)
 
     def see(self, budget: DisruptionBudget) -> None:
         namespace, name = _named(budget)
-        self._selectors.setdefault(namespace, {})[name] = budget.spec.selector
+        selectors = self._selectors.setdefault(namespace, {})
+        self.version += selectors.get(name) != budget.spec.selector
+        selectors[name] = budget.spec.selector
         self.allowed[name] = budget.status.disruptions_allowed
 
     def forget(self, budget: DisruptionBudget) -> None:
-        namespace, name = _named(budget)
+        self._drop(*_named(budget))
+
+    def _drop(self, namespace: str, name: str) -> None:
         if self.allowed.pop(name, None) is not None:
+            self.version += 1
             del self._selectors[namespace][name]
             if not self._selectors[namespace]:
                 del self._selectors[namespace]

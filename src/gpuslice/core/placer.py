@@ -166,10 +166,17 @@ class Placer:
                 shares = isinstance(policy, Spread) and here.grants and here.by_policy[0]
                 if not (shares and table[FRESH, column]):
                     to_compare -= 1
-                best = here if best is None or here.cost < best.cost else best
+                if best is None or here.cost < best.cost or self._wins_tie(here, best, policy):
+                    best = here
                 if best.topology <= floor and to_compare <= 0:
                     break
         return best
+
+    def _wins_tie(self, here: Placement, best: Placement, policy: Policy) -> bool:
+        """Ties go to the earlier node, which only spread may come to later."""
+        entries = self._index.entries
+        is_tied = isinstance(policy, Spread) and here.cost == best.cost
+        return is_tied and entries[here.node].position < entries[best.node].position
 
     def _ask(self, pod: PodRequest) -> Ask:
         if not pod.requests:

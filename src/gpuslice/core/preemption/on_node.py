@@ -71,22 +71,29 @@ def preempt_on(ledger: Ledger, node: str, pod: Preemptor, budgets: Budgets) -> P
 
     if not (candidates or leaving or promised):
         return None
+    covered = None
     if candidates and len(pod.request.requests) <= 1:
         trial = ledger.trial(node)
         trial.remove([*leaving, *promised])
         cover = Cover(candidates, budgets.allowed)
         victims = cover.cheapest(trial.state(), pod.request, trial.shortfalls(pod.others))
-        if victims is not None and (found := without(sorted(victims, key=most_important_first))):
-            return found
+        covered = None if victims is None else without(sorted(victims, key=most_important_first))
+        if covered and not covered.cost.budgets_broken:
+            return covered
 
     # For several containers, or where more than amounts is in the way, spare pods as Kubernetes
     # does. Sparing the smallest first is tried too, since that often leaves fewer victims.
     breaking = breaking_budgets(candidates, budgets.allowed)
-    candidates.sort(key=lambda each: (each.key not in breaking, most_important_first(each)))
-    if (found := without(candidates)) is None or len(found.victims) < 2:
-        return found
-    candidates.sort(key=lambda each: (each.key not in breaking, -each.priority, _size(each)))
-    return min(found, without(candidates) or found, key=lambda each: each.rank)
+
+    def by_budget(each: Victim) -> tuple[bool, bool]:
+        return all(budgets.allowed[name] > 0 for name in each.budgets), each.key not in breaking
+
+    candidates.sort(key=lambda each: (by_budget(each), most_important_first(each)))
+    ways = [covered, found := without(candidates)]
+    if found and len(found.victims) > 1:
+        candidates.sort(key=lambda each: (by_budget(each), -each.priority, _size(each)))
+        ways.append(without(candidates))
+    return min(filter(None, ways), key=lambda each: each.rank, default=None)
 
 
 def _size(victim: Victim) -> tuple[int, int]:

@@ -44,7 +44,7 @@ class VictimSearch:
         if len(nodes) <= _FEW_NODES:
             return self.on_nodes(pod, sorted(filter(admits, nodes)))
         if self._table is None:
-            self._table = VictimTable(self._ledger)
+            self._table = VictimTable(self._ledger, self._budgets)
         lowest = min(self._ledger.priorities, default=0)
         best, compared = None, 0
         for lead in self._table.leads(pod.request, pod.priority):
@@ -62,10 +62,10 @@ def _better(first: Preemption | None, second: Preemption | None) -> Preemption |
 
 
 def _is_good_enough(best: Preemption, lead: Lead, lowest: int, compared: int) -> bool:
-    """Whether to stop before `lead`. A budget is broken only once every node has been searched."""
+    """Whether to stop before `lead`. A budget is broken only if no node offers another way."""
     cost = best.cost
-    if cost.budgets_broken:
-        return False
+    if cost.budgets_broken or lead.breaks_budget:
+        return lead.breaks_budget and (not cost.budgets_broken or compared >= 2 * _COMPARED)
     if not cost.victims or cost.top_priority < lead.top_priority:
         return True
     if cost.top_priority > lead.top_priority:

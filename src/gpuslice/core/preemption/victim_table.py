@@ -17,8 +17,11 @@ from gpuslice.core.model.cards import FULL_COMPUTE, Node
 from gpuslice.core.model.grants import peaks
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.card_search import hardest_first
+from gpuslice.core.preemption.victims import Budgets
 
-LEAVING = -math.inf  # the level of the pods that are terminating already
+# Whether a budget lets none of the pods go, and their priority. The cheapest come first.
+_Level = tuple[bool, float]
+_LEAVING: _Level = False, -math.inf  # the pods that are terminating already
 
 # A table has a layer for each field, a row for each card of a node, and a column for each node.
 # Row 0 is the node itself: its host memory is under MIB, and its CPU under COMPUTE.
@@ -35,14 +38,20 @@ class Lead(NamedTuple):
     """A node, and the least that victims there could cost."""
 
     node: str
+    breaks_budget: bool
     top_priority: float
     victims: float
     seniority: float
 
 
 class VictimTable:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, budgets: Budgets) -> None:
         self._ledger = ledger
+        self._budgets, self._budgets_version = budgets, budgets.version
+        self._used_up: set[str] = set()
+        self._nodes_under: dict[
+            str, set[str]
+        ] = {}  # by budget, and perhaps some that no longer are
         self._changed = ledger.follow()
         self._kinds = CardTypes()
         self._columns: dict[str, int] = {}
@@ -50,32 +59,40 @@ class VictimTable:
         self._vacant: list[int] = []
         self._cards: dict[str, tuple[Node, dict[str, int], list[int]]] = {}
         self._free: Floats = np.zeros((_FIELDS, 2, 0))
-        self._levels: dict[float, Floats] = {}
-        self._levels_on: dict[str, list[float]] = {}
+        self._levels: dict[_Level, Floats] = {}
+        self._levels_on: dict[str, list[_Level]] = {}
 
     def catch_up(self, most: float = math.inf) -> None:
         """Takes in the ledger's changes, of at most so many nodes."""
+        if self._budgets_version != self._budgets.version:
+            self._budgets_version, self._nodes_under = self._budgets.version, {}
+            self._changed.update(dict.fromkeys(self._columns))
+        used_up = {name for name, allowed in self._budgets.allowed.items() if allowed < 1}
+        for name in used_up ^ self._used_up:
+            self._changed.update(dict.fromkeys(self._nodes_under.pop(name, ())))
+        self._used_up = used_up
         while self._changed and (most := most - 1) >= 0:
             self._update(self._changed.popitem()[0])
 
     def leads(self, pod: PodRequest, priority: int) -> Iterator[Lead]:
         """The nodes where the pod may fit without less important ones, the most promising first."""
         self.catch_up()
-        for level in self._levels.keys() - self._ledger.priorities.keys() - {LEAVING}:
-            del self._levels[level]
+        for level in self._levels.keys() - {_LEAVING}:
+            if level[1] not in self._ledger.priorities:
+                del self._levels[level]
         count = len(self._names)
         short = self._shortfalls(pod, self._free[:, :, :count])
         cards = min(pod.requests, key=hardest_first, default=None)
         wanted = 0 if cards is None else 1 if cards.mig else cards.cards
         held, done = None, np.zeros(count, bool)
-        for level in sorted(each for each in self._levels if each < priority):
+        for level in sorted(each for each in self._levels if each[1] < priority):
             table = self._levels[level][:, :, :count]
             held = table if held is None else _joined(held, table)
             serves = np.logical_and.reduce(short <= held[: len(short)])
             found = (serves[0] & (serves[1:].sum(axis=0) >= wanted) & ~done).nonzero()[0]
             done[found] = True
-            if level == LEAVING:
-                yield from (Lead(self._names[at], level, 0, -math.inf) for at in found.tolist())
+            if level == _LEAVING:
+                yield from (Lead(self._names[at], *level, 0, -math.inf) for at in found.tolist())
                 short, held = short - table[: len(short)], None
             elif len(found):
                 with np.errstate(divide="ignore", invalid="ignore"):
@@ -84,7 +101,7 @@ class VictimTable:
                     column = found.item(at)
                     seniority = -latest.item(column)
                     seniority = -math.inf if seniority == -_NOT_STARTED else seniority
-                    yield Lead(self._names[column], level, victims.item(column), seniority)
+                    yield Lead(self._names[column], *level, victims.item(column), seniority)
 
     def _shortfalls(self, pod: PodRequest, free: Floats) -> Floats:
         short = np.zeros((_TENANTS + 1, *free.shape[1:]))
@@ -124,11 +141,11 @@ class VictimTable:
             free.append((room, compute, taken.tenants, card.max_tenants, kind if usable else 0))
         self._free[: _KIND + 1, :height, column] = np.array(free).T
 
-        held: dict[float, list[list[float]]] = {}
+        held: dict[_Level, list[list[float]]] = {}
         for booking in self._ledger.bookings_on(name).values():
             standing = booking.standing
             if standing.leaves_at is not None or standing.evictable:
-                level = standing.priority if standing.leaves_at is None else LEAVING
+                level = _LEAVING if standing.leaves_at is not None else self._level_of(booking)
                 if level not in held:
                     held[level] = [[0] * _FIELDS for _ in range(height)]
                 _add(held[level], booking, rows)
@@ -137,6 +154,12 @@ class VictimTable:
                 self._levels[level] = np.zeros_like(self._free)
             self._levels[level][:, :height, column] = np.array(fields).T
         self._levels_on[name] = list(held)
+
+    def _level_of(self, booking: Booking) -> _Level:
+        covering = () if booking.standing.promised else self._budgets.covering(booking)
+        for name in covering:
+            self._nodes_under.setdefault(name, set()).add(booking.node)
+        return not self._used_up.isdisjoint(covering), booking.standing.priority
 
     def _enter(self, node: Node) -> int:
         if node.name not in self._columns:

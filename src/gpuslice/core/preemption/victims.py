@@ -25,6 +25,7 @@ class Budgets:
 
     def __init__(self) -> None:
         self.allowed: dict[str, int] = {}  # how many more pods each lets go, by its name
+        self.version = 0  # it rises when `covering` may answer otherwise
 
     def covering(self, booking: Booking) -> tuple[str, ...]:
         return ()

@@ -27,9 +27,10 @@ _FIRST_BATCH = 128
 
 def sizes_wanted(pod: PodRequest) -> Sizes:
     plain = [each for each in pod.requests if not each.mig]
+    shares = [each for each in plain if not each.exclusive]  # those fit a card of unknown size too
     return (
-        max((each.memory_mib or 0 for each in plain if not each.up_to_total), default=0),
-        max((float(each.memory_percent or 0) for each in plain), default=0),
+        max((each.memory_mib or 0 for each in shares if not each.up_to_total), default=0),
+        max((float(each.memory_percent or 0) for each in shares), default=0),
         max((each.compute for each in plain), default=0),
         max((each.cards for each in plain if each.whole or each.exclusive), default=0),
         pod.cpu_milli,
