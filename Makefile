@@ -4,7 +4,7 @@ REPORT ?= build/hardware-report.json
 FRAMEWORKS := $(basename $(notdir $(wildcard tests/frameworks/*.txt)))
 VENV := .venv
 BIN := $(VENV)/bin
-BENCH ?= packing other_mixes placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
+BENCH ?= packing other_mixes queueing placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
 ON_CARDS := tests/conformance tests/native tests/local tests/hardware
 SECOND_CLUSTER := tests/end_to_end/test_topology.py tests/end_to_end/test_soak.py
 # CPU time is the limit, so Go's programs collect less often and numpy starts no threads.

@@ -70,6 +70,24 @@ def hopeless(nodes: Iterable[Node], trace: Iterable[TracePod]) -> str | None:
     return f"the empty cluster has no place for {count} of the {times.total()} pods. {first}"
 
 
+class Capacity:
+    """The bookable memory of a cluster's cards, by which load and allocation are measured."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        sizes = [card.bookable_mib or 0 for node in nodes for card in node.cards]
+        self.mib = sum(sizes)
+        self._card_load = 100 / len(sizes)
+
+    def load_of(self, pod: PodRequest) -> float:
+        """What a pod asks for, in percent of the cluster. Parts of cards go by the average card."""
+        return sum(
+            each.cards * self._card_load * float(each.memory_percent or 100) / 100
+            if each.memory_mib is None
+            else each.cards * 100 * each.memory_mib / self.mib
+            for each in pod.requests
+        )
+
+
 class Replay:
     def __init__(
         self,
@@ -82,9 +100,8 @@ class Replay:
         self._make_chooser = make_chooser
         self._stock = stock_places_plain_pods
         self._on_progress = on_progress
-        sizes = [card.bookable_mib or 0 for node in nodes for card in node.cards]
-        self._capacity = sum(sizes)
-        self._card_load = 100 / len(sizes)
+        self._capacity = Capacity(nodes)
+        self.load_of = self._capacity.load_of
 
     def fill(self, trace: Sequence[TracePod], seed: int, load: float = 130) -> Result:
         """Places pods up to `load`, as in "Beware of Fragmentation": none leaves or is retried."""
@@ -144,19 +161,10 @@ class Replay:
             pods.append(pod)
         return pods
 
-    def load_of(self, pod: PodRequest) -> float:
-        """What a pod asks for, in percent of the cluster. Parts of cards go by the average card."""
-        return sum(
-            each.cards * self._card_load * float(each.memory_percent or 100) / 100
-            if each.memory_mib is None
-            else each.cards * 100 * each.memory_mib / self._capacity
-            for each in pod.requests
-        )
-
     def _start(self, seed: int) -> "_Run":
         ledger = Ledger(self._nodes)
         stock = StockScheduler(self._nodes, ledger, seed) if self._stock else None
-        return _Run(ledger, self._make_chooser(ledger), stock, self._capacity)
+        return _Run(ledger, self._make_chooser(ledger), stock, self._capacity.mib)
 
 
 class _Run:

@@ -1,7 +1,7 @@
-"""Where an unconfigured kube-scheduler would put a pod that wants no GPU."""
+"""Where an unconfigured kube-scheduler would put a pod. Cards have no part in its scores."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -9,7 +9,9 @@ from gpuslice.core.index.room_index import spare
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.placer import Admits, Placer
 from gpuslice.core.placing.one_node import Placement
+from gpuslice.core.placing.policies import BestFit
 
 
 class StockScheduler:
@@ -27,7 +29,8 @@ class StockScheduler:
         self._start = 0
         self._enough = max(100, len(nodes) * max(5, 50 - len(nodes) // 125) // 100)
 
-    def place(self, pod: PodRequest) -> Placement | None:
+    def place(self, pod: PodRequest, among: Collection[str] | None = None) -> Placement | None:
+        """A node for the pod's CPU and host memory."""
         for name in self._changed:
             state = self._ledger.state(name)
             free = (state.free_cpu_milli, state.free_host_memory_mib)
@@ -36,6 +39,8 @@ class StockScheduler:
 
         left = self._free - (pod.cpu_milli, pod.host_memory_mib)
         (fitting,) = (left >= 0).all(axis=1).nonzero()
+        if among is not None:
+            fitting = np.intersect1d(fitting, np.array([self._places[n] for n in among], np.intp))
         if not len(fitting):
             return None
         sample = np.roll(fitting, -np.searchsorted(fitting, self._start))[: self._enough]
@@ -44,3 +49,18 @@ class StockScheduler:
         least_allocated = (np.floor(100 * cpu) + np.floor(100 * memory)) // 2
         scores = least_allocated + np.floor(100 * (1 - abs(cpu - memory) / 2))
         return Placement(self._names[self._random.choice(sample[scores == scores.max()])], ())
+
+
+class StockPlacer(Placer):
+    """Takes kube-scheduler's choice among the nodes that have the cards."""
+
+    def __init__(self, nodes: Sequence[Node], ledger: Ledger, seed: int) -> None:
+        super().__init__(ledger, BestFit())
+        self._stock = StockScheduler(nodes, ledger, seed)
+
+    def place(
+        self, pod: PodRequest, among: Collection[str] | None = None, admits: Admits | None = None
+    ) -> Placement | None:
+        fitting = self.fitting(pod, among, admits)
+        chosen = self._stock.place(pod, fitting) if fitting else None
+        return chosen and super().place(pod, [chosen.node])

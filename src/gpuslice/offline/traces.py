@@ -29,6 +29,9 @@ _KNOWN = (
     *("num_gpu", "gpu_milli", "gpu_memory_mib", "gpu_compute", "gpu_spec", "cpu_milli"),
     *("memory_mib", "creation_time", "deletion_time", "sn", "gpu", "model"),
 )
+_PRIORITY_COLUMNS = ("priority", "qos")
+_QOS = {"ls": 1, "guaranteed": 1, "burstable": 0, "be": 0, "besteffort": 0, "": 0}
+_MOST_PRIORITY = (1 << 31) - 1
 _NUMBER = re.compile(r"([0-9]{1,15})(?:\.0{1,2})?")  # 12.000 may mean twelve thousand
 _EXPONENT = re.compile(r"[0-9](?:\.[0-9]{1,20})?[eE]\+?[0-9]{1,2}")
 
@@ -37,6 +40,7 @@ class TracePod(Struct, frozen=True):
     request: PodRequest
     created: int | None = None
     deleted: int | None = None
+    priority: int = 0
 
 
 class _Row:
@@ -49,21 +53,44 @@ class _Row:
     def number(self, column: str, most: int = 10**15) -> int | None:
         if not (text := self.text(column)):
             return None
-        if _EXPONENT.fullmatch(text) and Fraction(text).denominator == 1:
-            text = str(Fraction(text))
-        if not (match := _NUMBER.fullmatch(text)):
+        if (number := _whole(text)) is None:
             raise InputError(f"{column} is {text[:40]!r}; write a whole number, 0 or more")
-        if int(match[1]) > most:
+        if number > most:
             raise InputError(f"{column} is {text}; the most is {most}")
-        return int(match[1])
+        return number
 
     def required(self, column: str, most: int) -> int:
         if (number := self.number(column, most)) is None:
             raise InputError(f"{column} is empty")
         return number
 
+    def priority(self) -> int:
+        """From the column `priority`, or from `qos` in a trace without one."""
+        if "priority" not in self._cells:
+            if (qos := self.text("qos")).lower() not in _QOS:
+                raise InputError(
+                    f"qos is {qos[:40]!r}; write LS, Guaranteed, Burstable or BE, "
+                    "or add a column of numbers named priority"
+                )
+            return _QOS[qos.lower()]
+        text = self.text("priority")
+        size = _whole(text.removeprefix("-")) if text else 0
+        if size is None or size > _MOST_PRIORITY + text.startswith("-"):
+            raise InputError(
+                f"priority is {text[:40]!r}; write a whole number from {-_MOST_PRIORITY - 1} "
+                f"to {_MOST_PRIORITY}, higher for a more important pod"
+            )
+        return -size if text.startswith("-") else size
 
-def read_trace(path: Path) -> list[TracePod]:
+
+def _whole(text: str) -> int | None:
+    if _EXPONENT.fullmatch(text) and Fraction(text).denominator == 1:
+        text = str(Fraction(text))
+    return int(match[1]) if (match := _NUMBER.fullmatch(text)) else None
+
+
+def read_trace(path: Path, priorities: bool = False) -> list[TracePod]:
+    """Without `priorities`, their columns are ignored like any other."""
     text = read_utf8(path).decode()
     if not find_header(text, _POD_COLUMNS) and is_node_list(text):
         raise InputError(f"{path}: is a list of nodes; give it with --cluster")
@@ -74,9 +101,11 @@ def read_trace(path: Path) -> list[TracePod]:
         created, deleted = row.number("creation_time"), row.number("deletion_time")
         if created is not None and deleted is not None and deleted < created:
             raise InputError(f"deletion_time {deleted} is before creation_time {created}")
-        return TracePod(requests.setdefault(request, request), created, deleted)
+        priority = row.priority() if priorities else 0
+        return TracePod(requests.setdefault(request, request), created, deleted, priority)
 
-    return list(_read(text, path, _POD_COLUMNS, pod))
+    known = _KNOWN + _PRIORITY_COLUMNS if priorities else _KNOWN
+    return list(_read(text, path, _POD_COLUMNS, pod, known))
 
 
 def check_sizes(pods: Iterable[TracePod], nodes: Iterable[Node], path: Path) -> None:
@@ -146,12 +175,18 @@ def _request(row: _Row) -> PodRequest:
     return PodRequest(requests=(request,), filter=accepted, cpu_milli=cpu, host_memory_mib=memory)
 
 
-def _read(text: str, path: Path, needed: Sequence[str], parse: Callable[[_Row], T]) -> Iterator[T]:
+def _read(
+    text: str,
+    path: Path,
+    needed: Sequence[str],
+    parse: Callable[[_Row], T],
+    known: Sequence[str] = _KNOWN,
+) -> Iterator[T]:
     rows = 0
     try:
         if (table := CsvTable.find(text, needed)) is None:
             raise InputError(f"is not a trace: it has no CSV header with {' and '.join(needed)}")
-        _check_columns(table)
+        _check_columns(table, known)
         for rows, cells in enumerate(filterfalse(table.is_header, table.rows()), 1):
             try:
                 if cells[0].strip().lower() in ("total", "totals"):
@@ -167,10 +202,10 @@ def _read(text: str, path: Path, needed: Sequence[str], parse: Callable[[_Row], 
         raise InputError(f"{path}: {error}") from error
 
 
-def _check_columns(table: CsvTable) -> None:
+def _check_columns(table: CsvTable, known: Sequence[str]) -> None:
     header = table.columns
     if twice := sorted({name for name in header if name and header.count(name) > 1}):
         raise InputError(f"line {table.line}: the column {twice[0]} is there twice")
-    for name in set(header) - set(_KNOWN):
-        if meant := set(get_close_matches(name, _KNOWN, 1, cutoff=0.9)) - set(header):
+    for name in set(header) - set(known):
+        if meant := set(get_close_matches(name, known, 1, cutoff=0.9)) - set(header):
             raise InputError(f"line {table.line}: there is a column {name}; is it {min(meant)}?")

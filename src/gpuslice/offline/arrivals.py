@@ -1,0 +1,83 @@
+"""The pods that come to a queue: at a trace's own times, or drawn from it at random."""
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.placer import Placer
+from gpuslice.core.placing.policies import BestFit
+from gpuslice.offline.replay import Capacity
+from gpuslice.offline.traces import MOST_PODS, TracePod
+
+DAY = 86_400
+
+
+class Arrival(NamedTuple):
+    time: float
+    request: PodRequest
+    lifetime: float  # infinite for a pod that stays
+    priority: int = 0
+
+
+class Arrivals(NamedTuple):
+    """Pods in order of time. The window in which they come begins at 0."""
+
+    pods: Sequence[Arrival]
+    seconds: float
+
+
+def queueable(nodes: Iterable[Node], trace: Sequence[TracePod]) -> list[TracePod]:
+    """The pods that want a GPU, and would fit on the empty cluster."""
+    placer = Placer(Ledger(nodes), BestFit())
+    if not (asked := {pod.request for pod in trace if pod.request.requests}):
+        raise InputError("none of its pods asks for a GPU")
+    if not (fitting := {request for request in asked if placer.place(request)}):
+        raise InputError("none of its GPU pods fits on the empty cluster")
+    return [pod for pod in trace if pod.request in fitting]
+
+
+def as_traced(trace: Sequence[TracePod]) -> Arrivals:
+    _check_times(trace)
+    start = min(pod.created or 0 for pod in trace)
+    pods = [
+        Arrival((pod.created or 0) - start, pod.request, _lifetime(pod), pod.priority)
+        for pod in sorted(trace, key=lambda pod: pod.created or 0)
+    ]
+    return Arrivals(pods, max(1, pods[-1].time))
+
+
+def drawn(
+    trace: Sequence[TracePod], capacity: Capacity, load: float, days: float, seed: int
+) -> Arrivals:
+    """Poisson arrivals that would keep `load` percent busy if none waited. Lifetimes are cut at a
+    day, or a few services that run for months would be most of the load."""
+    _check_times(trace)
+    work = fmean(capacity.load_of(pod.request) * min(_lifetime(pod), DAY) for pod in trace)
+    if not work:
+        raise InputError("each of its pods is deleted as it is created, so they make no load")
+    rate, seconds = load / work, days * DAY
+    if rate * seconds > MOST_PODS:
+        raise InputError(
+            f"a load of {load:g}% would take more than {MOST_PODS} pods; "
+            "give fewer --days or a smaller cluster"
+        )
+    chance, pods, time = random.Random(seed), [], 0.0
+    while (time := time + chance.expovariate(rate)) < seconds:
+        pod = chance.choice(trace)
+        pods.append(Arrival(time, pod.request, min(_lifetime(pod), DAY), pod.priority))
+    return Arrivals(pods, seconds)
+
+
+def _lifetime(pod: TracePod) -> float:
+    return math.inf if pod.deleted is None else pod.deleted - (pod.created or 0)
+
+
+def _check_times(trace: Sequence[TracePod]) -> None:
+    if missing := sum(pod.created is None for pod in trace):
+        raise InputError(f"{missing} of its {len(trace)} GPU pods have no creation_time")

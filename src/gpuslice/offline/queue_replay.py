@@ -1,0 +1,210 @@
+"""Running arrivals through the scheduler's own cycle, on simulated time."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from msgspec.structs import replace
+
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.standing import Standing
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.placer import Placer
+from gpuslice.core.placing.policies import BEST_FIT, policy_named
+from gpuslice.core.queueing.cycle import Cycle, Placed, Rules
+from gpuslice.core.queueing.waiters import Promise, Waiter
+from gpuslice.offline.arrivals import Arrival, Arrivals
+from gpuslice.offline.replay import Capacity
+from gpuslice.offline.stock_scheduler import StockPlacer
+
+GRACE_SECONDS = 30.0  # Kubernetes' default
+_TICK_SECONDS = 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contender:
+    """A way of scheduling. With no policy it is kube-scheduler, and every pod takes whole cards."""
+
+    name: str
+    policy: str | None
+    heeds_priorities: bool = True
+    rules: Rules = field(default_factory=Rules)
+
+
+FIRST_COME = Contender(
+    name="first-come", policy=BEST_FIT, heeds_priorities=False, rules=Rules(holds=None)
+)
+STOCK = Contender(name="stock", policy=None, rules=Rules(holds=None))
+
+
+@dataclass(slots=True)
+class Fate:
+    """What became of one pod."""
+
+    pod: Arrival
+    waited: float = 0  # seconds in the queue, added up over its evictions
+    evictions: int = 0
+    lost_card_seconds: float = 0
+    is_late: bool = False  # it was in the queue when the window of arrivals closed
+    is_stuck: bool = False  # and still was once no pod would ever leave, where its wait ends
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fates: list[Fate]
+    allocated: float  # percent of card memory that running pods asked for, over the window
+
+
+def run_queue(
+    nodes: Sequence[Node],
+    arrivals: Arrivals,
+    contender: Contender,
+    seed: int = 0,
+    on_progress: Callable[[float], None] = lambda done: None,
+) -> Outcome:
+    """Goes on after the last arrival until the queue is empty, so that no wait is cut short."""
+    run, fates = _Run(nodes, contender, seed), [Fate(pod) for pod in arrivals.pods]
+    for number, fate in enumerate(fates):
+        if fate.pod.time > run.now:
+            run.go_to(fate.pod.time)
+        run.arrive(fate)
+        if number % 64 == 0:
+            on_progress(number / len(fates))
+    run.go_to(arrivals.seconds)
+    run.decide()
+    allocated = 100 * run.mib_seconds / (Capacity(nodes).mib * arrivals.seconds)
+    run.drain()
+    return Outcome(fates, allocated)
+
+
+@dataclass(slots=True)
+class _Running:
+    fate: Fate
+    mib: int
+    cards: float
+    started: float
+    ends_at: float
+    is_evicted: bool = False
+
+
+class _Run:
+    def __init__(self, nodes: Sequence[Node], contender: Contender, seed: int) -> None:
+        self.now = self.mib_seconds = 0.0
+        self._contender = contender
+        self._ledger = Ledger(nodes)
+        self._placer = (
+            StockPlacer(nodes, self._ledger, seed)
+            if contender.policy is None
+            else Placer(self._ledger, policy_named(contender.policy))
+        )
+        self._cycle = Cycle(self._ledger, self._placer, contender.rules)
+        self._sizes = {(n.name, c.index): c.bookable_mib or 1 for n in nodes for c in n.cards}
+        self._keys = map(str, count())  # an evicted pod comes back as a new one, as from a Job
+        self._waiting: dict[str, Fate] = {}
+        self._running: dict[str, _Running] = {}
+        self._ends: list[tuple[float, str]] = []  # a heap
+        self._mib = 0
+
+    def arrive(self, fate: Fate) -> None:
+        key, request = next(self._keys), fate.pod.request
+        if self._contender.policy is None:
+            request = _with_cards_to_itself(request)
+        priority = fate.pod.priority if self._contender.heeds_priorities else 0
+        booking = Booking(
+            owner=key,
+            node="",
+            cpu_milli=request.cpu_milli,
+            host_memory_mib=request.host_memory_mib,
+            standing=Standing(priority=priority),
+        )
+        self._waiting[key] = fate
+        self._placer.learn(request)
+        self._cycle.add(Waiter(key=key, request=request, booking=booking, arrival=self.now))
+
+    def decide(self) -> None:
+        for decision in self._cycle.run(self.now):
+            if isinstance(decision, Placed):
+                self._start(decision)
+            elif isinstance(decision, Promise):
+                for key in decision.victims:
+                    self._evict(key)
+
+    def go_to(self, time: float) -> None:
+        """Runs up to `time`. What comes free just then is left for the next decision."""
+        quiet_since = self.now
+        while self.now < time:
+            self.decide()
+            until = min(time, self._next_end())
+            if self._waiting and self._contender.rules.holds:
+                # Holds begin by the clock. It slows down so that a gap of years takes no longer.
+                until = min(until, self.now + max(_TICK_SECONDS, (self.now - quiet_since) / 20))
+            self.mib_seconds += self._mib * (until - self.now)
+            self.now = until
+            while self._next_end() <= self.now:
+                self._end(heapq.heappop(self._ends)[1])
+                quiet_since = self.now
+
+    def drain(self) -> None:
+        for fate in self._waiting.values():
+            fate.is_late = True
+        while self._next_end() < math.inf:
+            if (end := self._next_end()) > self.now:
+                self.go_to(end)
+            else:
+                self._end(heapq.heappop(self._ends)[1])
+            self.decide()
+        for waiter in self._cycle.queue:
+            fate = self._waiting[waiter.key]
+            fate.waited += self.now - waiter.arrival
+            fate.is_stuck = True
+
+    def _next_end(self) -> float:
+        while self._ends and self._ends[0][1] not in self._running:
+            heapq.heappop(self._ends)  # it was evicted before its time
+        return self._ends[0][0] if self._ends else math.inf
+
+    def _start(self, placed: Placed) -> None:
+        key, booking = placed.waiter.key, placed.booking
+        fate = self._waiting.pop(key)
+        fate.waited += self.now - placed.waiter.arrival
+        standing = replace(booking.standing, started=self.now)
+        self._ledger.book(key, replace(booking, standing=standing))
+        mib = sum(grant.memory_mib or 0 for grant in booking.grants)
+        cards = sum(
+            (grant.memory_mib or 0) / self._sizes[booking.node, grant.index]
+            for grant in booking.grants
+        )
+        self._mib += mib
+        self._running[key] = _Running(fate, mib, cards, self.now, self.now + fate.pod.lifetime)
+        heapq.heappush(self._ends, (self._running[key].ends_at, key))
+
+    def _evict(self, key: str) -> None:
+        booking, running = self._ledger.booking(key), self._running[key]
+        assert booking is not None
+        leaves_at = self.now + GRACE_SECONDS
+        standing = replace(booking.standing, leaves_at=leaves_at)
+        self._ledger.book(key, replace(booking, standing=standing))
+        self._cycle.note_room(booking.node)  # it may free more than its evictor needs
+        if leaves_at < running.ends_at:  # or it finishes its work within the grace period
+            running.is_evicted = True
+            heapq.heappush(self._ends, (leaves_at, key))
+
+    def _end(self, key: str) -> None:
+        booking, running = self._ledger.booking(key), self._running.pop(key)
+        assert booking is not None
+        self._ledger.release(key)
+        self._cycle.note_room(booking.node)
+        self._mib -= running.mib
+        if running.is_evicted:
+            running.fate.evictions += 1
+            running.fate.lost_card_seconds += running.cards * (self.now - running.started)
+            self.arrive(running.fate)
+
+
+def _with_cards_to_itself(pod: PodRequest) -> PodRequest:
+    """A share keeps its size, so that what it wastes of its card does not count as allocated."""
+    requests = tuple(each if each.whole else replace(each, exclusive=True) for each in pod.requests)
+    return replace(pod, requests=requests)
