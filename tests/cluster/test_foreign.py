@@ -290,7 +290,8 @@ def test_kai_422_a_guests_mig_instances_count_once_kubelet_has_said_which(tmp_pa
     agent.guard.cards = machine.cards
     old = agent.see(typed(running(written("old", two))))
     scheduler.reservations.see_pod(old)
-    assert scheduler.filter(early := pod("early", asking(two))) == []
+    early = pod("early", asking(two))
+    assert scheduler.filter(early) == []
     scheduler.delete(early)
 
     unlocated = agent.see(typed(running(written("brief", two))))
