@@ -84,8 +84,9 @@ async def connected(answer):
 
 
 @asynccontextmanager
-async def running(pods):
+async def running(pods, status=None):
     server = Server(pods)
+    server.status = status or {}
     async with connected(server.answer) as api:
         scheduler = watches.Scheduler(api, "gpuslice", BestFit(), "gpuslice")
         task = asyncio.create_task(scheduler.run())

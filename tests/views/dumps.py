@@ -13,14 +13,22 @@ from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import FirstFit
 from gpuslice.dialects.pods import pod_request
 from gpuslice.files import stored
-from gpuslice.kube.annotations import AGENT_LEASE_LABEL, USAGE, Assignment
+from gpuslice.kube.annotations import AGENT_LEASE_LABEL, KEPT_ROOM, USAGE, Assignment, KeptRoom
 from gpuslice.kube.objects import Lease, LeaseSpec, Metadata
 from gpuslice.views.overview.build import Viewer
 from gpuslice.views.overview.sources import Origin, open_source
 from tests.builders import kube_node
 from tests.scheduler.harness import bound
 
-_KINDS = {"nodes": "Node", "pods": "Pod", "leases": "Lease", "resourcequotas": "ResourceQuota"}
+_KINDS = {
+    "nodes": ("v1", "Node"),
+    "pods": ("v1", "Pod"),
+    "leases": ("coordination.k8s.io/v1", "Lease"),
+    "resourcequotas": ("v1", "ResourceQuota"),
+    "namespaces": ("v1", "Namespace"),
+    "poddisruptionbudgets": ("policy/v1", "PodDisruptionBudget"),
+    "priorityclasses": ("scheduling.k8s.io/v1", "PriorityClass"),
+}
 
 
 class Dump:
@@ -31,6 +39,7 @@ class Dump:
         for each in self.nodes.values():
             each.status.allocatable = {"gpuslice.io/gpu": "32"}
         self.pods, self.quotas = [], []
+        self.namespaces, self.budgets, self.classes = [], [], []
         self.ages = dict.fromkeys(self.nodes, 0)
         self.used = {}
 
@@ -45,6 +54,31 @@ class Dump:
         self.ledger.book(uid, holding(pod))
         for grant in found.grants if usage else ():
             self.report(grant.uuid, pod, grant.container, **usage)
+        return pod
+
+    def wait(self, pod, seconds=0):
+        pod.metadata.creation_timestamp = (self.now - timedelta(seconds=seconds)).isoformat()
+        self.pods.append(pod)
+        return pod
+
+    def terminate(self, pod):
+        pod.metadata.deletion_timestamp = (self.now + timedelta(seconds=30)).isoformat()
+        return pod
+
+    def keep(self, pod, awaited, hold=False):
+        """Notes room for a waiting pod on the first node, as the scheduler does."""
+        found = place([self.ledger.states()[0].emptied()], pod_request(pod), FirstFit())
+        uids = tuple(each.metadata.uid for each in awaited)
+        kept = KeptRoom(
+            uid=pod.metadata.uid,
+            node=found.node,
+            grants=found.grants,
+            awaited=uids,
+            victims=() if hold else uids,
+            hold=hold,
+            since=0,
+        )
+        pod.metadata.annotations[KEPT_ROOM] = stored.encode(kept)
         return pod
 
     def report(self, card, pod, container="main", **usage):
@@ -72,15 +106,14 @@ class Dump:
             "pods": self.pods,
             "leases": [self.lease(name) for name in self.ages],
             "resourcequotas": self.quotas,
+            "namespaces": self.namespaces,
+            "poddisruptionbudgets": self.budgets,
+            "priorityclasses": self.classes,
         }
 
     def save(self, folder):
         items = [
-            {
-                "apiVersion": "coordination.k8s.io/v1" if kind == "leases" else "v1",
-                "kind": _KINDS[kind],
-                **msgspec.to_builtins(item),
-            }
+            {"apiVersion": _KINDS[kind][0], "kind": _KINDS[kind][1], **msgspec.to_builtins(item)}
             for kind, items in self.lists().items()
             for item in items
         ]

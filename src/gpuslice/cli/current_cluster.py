@@ -43,9 +43,10 @@ def has_kubeconfig() -> bool:
 
 
 async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -> "Cluster":
-    from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError
-    from gpuslice.kube.objects import KubeNode, Pod, ResourceQuota
+    from gpuslice.kube.api import NODES, PODS, Api, ApiError
+    from gpuslice.kube.objects import KubeNode, Pod
     from gpuslice.offline.cluster import Cluster
+    from gpuslice.offline.settings.listed import LISTED
 
     cluster = Cluster(for_audit=for_audit)
     api = Api.connect()
@@ -55,13 +56,16 @@ async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -
             on_answer()
         nodes, _ = await api.list(NODES, KubeNode)
         pods, _ = await api.list(PODS, Pod)
-        if not for_audit:
+        for listed in () if for_audit else LISTED:
             try:
-                cluster.quotas.replace_all((await api.list(QUOTAS, ResourceQuota))[0])
+                for setting in (await api.list(listed.path, listed.shape))[0]:
+                    cluster.add_setting(setting)
             except ApiError as error:
                 if error.status != 403:
                     raise
-                say(f"quotas are not counted, since {error}")
+                if note := listed.do_without(cluster, error):
+                    say(note)
+        cluster.now = api.now().timestamp()
     except ApiError as error:
         raise InputError(f"{error}. To work from a file, give --cluster FILE") from error
     finally:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from gpuslice.cluster.eligibility import Candidates, Eligibility, choices_of
 from gpuslice.cluster.holdings import booking_for, on_host, with_host
 from gpuslice.cluster.kubelets import AGENT_SILENT
 from gpuslice.cluster.quotas import UnreadableQuota
+from gpuslice.cluster.shortfalls import Shortfalls
 from gpuslice.cluster.state import ClusterState
 from gpuslice.core.ledger.ledger import Booking, Ledger
 from gpuslice.core.model.requests import PodRequest
@@ -31,6 +33,10 @@ class Surroundings:
     ledger: Ledger
     serving: Callable[[], Set[str]]  # the nodes that can hand out cards now
     eligibility: Eligibility = field(default_factory=Eligibility)
+
+    @cached_property
+    def shortfalls(self) -> Shortfalls:
+        return Shortfalls(self.ledger)
 
 
 def sized_request(pod: Pod) -> PodRequest:
@@ -129,10 +135,11 @@ class QueuedPod(Waiter):
             leave_out(NO_INVENTORY, closed & names)
         if repels := self._repels():
             leave_out(REPELLED, set(filter(repels, names)))
-        for name in sorted(names):
-            if lacking := around.ledger.shortfalls(name, self.booking.others):
-                why = min(lacking)
-                leave_out("at its pod limit" if why == "pods" else f"short of {why}", {name})
+        short = around.shortfalls.of(self.booking.others)
+        for name in sorted(short.keys() & names):
+            leave_out(short[name], {name})
+        if len(names) == len(found.names):
+            return Candidates(found.names, +skipped)
         return Candidates(dict.fromkeys(each for each in found.names if each in names), +skipped)
 
     def _repels(self) -> Callable[[str], bool] | None:

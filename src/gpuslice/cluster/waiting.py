@@ -1,10 +1,11 @@
 """Why a queued pod waits, in words: its place in the queue, whom it waits for, and what is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
+from gpuslice.cluster.eligibility import Candidates
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.quotas import UnreadableQuota
-from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.ledger import Booking, Ledger
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.queueing.cycle import Cycle
@@ -18,33 +19,46 @@ def why_no_room(subject: str, queued: QueuedPod, cycle: Cycle, placer: Placer) -
     ledger = queued.surroundings.ledger
     if promise := cycle.promises.get(queued.key):
         return about_promise(subject, promise, ledger)
+    candidates = queued.candidates()
+    kept = about_taken((each.booking for each in cycle.promises.values()), candidates.names)
+    return f"{what_it_lacks(subject, queued, placer, candidates)} {kept}".rstrip()
+
+
+def what_it_lacks(
+    subject: str, queued: QueuedPod, placer: Placer, candidates: Candidates | None = None
+) -> str:
     try:
         request = queued.under_quotas()
     except UnreadableQuota as error:
         return f"{subject} waits because {error}"
-    names, skipped = queued.candidates()
-    sentences = [placer.explain(subject, request, names, skipped)]
-    kept = [each for each in cycle.promises.values() if each.placement.node in names]
-    if kept:
-        owners = listed([each.waiter.booking.owner for each in kept])
-        nodes = listed(list(dict.fromkeys(each.placement.node for each in kept)))
-        sentences.append(f"Room on {nodes} is kept for {owners}.")
-    return " ".join(sentences)
+    names, skipped = candidates or queued.candidates()
+    is_every_node = len(names) == len(queued.surroundings.ledger.names())
+    return placer.explain(subject, request, None if is_every_node else names, skipped)
+
+
+def about_taken(
+    bookings: Iterable[Booking], nodes: Container[str], verb: str = "is kept for"
+) -> str:
+    """A sentence on the room that other waiting pods have on these nodes, if they have any."""
+    if not (taken := [each for each in bookings if each.node in nodes]):
+        return ""
+    places = listed(list(dict.fromkeys(each.node for each in taken)))
+    return f"Room on {places} {verb} {listed([each.owner for each in taken])}."
 
 
 def about_place(queued: QueuedPod, cycle: Cycle) -> str:
     return f"It is number {cycle.queue.position(queued)} of {len(cycle.queue)} in the queue."
 
 
-def about_promise(subject: str, promise: Promise, ledger: Ledger) -> str:
-    lead = (
-        f"{subject} has room {'held' if promise.is_hold else 'kept'} on {where(promise.placement)}"
-    )
+def about_promise(subject: str, promise: Promise, ledger: Ledger, is_made: bool = True) -> str:
+    """A promise that is not made is one that the scheduler would make, on a snapshot."""
+    room = f"has room {'held' if promise.is_hold else 'kept'}" if is_made else "would get room"
+    lead, s = f"{subject} {room} on {where(promise.placement)}", "s" * is_made
     evicted = owners_of(promise.victims, ledger)
     others = owners_of([key for key in promise.awaited if key not in promise.victims], ledger)
-    steps = [f"evicts {listed(evicted)}"] if evicted else []
-    steps += [f"waits for {listed(others)} to end"] if others else []
-    return f"{lead}, and {' and '.join(steps) or 'starts once that is free'}."
+    steps = [f"evict{s} {listed(evicted)}"] if evicted else []
+    steps += [f"wait{s} for {listed(others)} to end"] if others else []
+    return f"{lead}, and {' and '.join(steps) or f'start{s} once that is free'}."
 
 
 def owners_of(keys: Sequence[str], ledger: Ledger) -> list[str]:

@@ -26,6 +26,7 @@ NODES = "/api/v1/nodes"
 QUOTAS = "/api/v1/resourcequotas"
 BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 NAMESPACES = "/api/v1/namespaces"
+PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 _PAGE_SIZE = 500
 _TIMEOUT_SECONDS = 10
 _MOST_CONNECTIONS = 32  # each costs both ends a TLS handshake

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from gpuslice.core.model.requests import Role
 from gpuslice.core.model.units import Quantity
@@ -324,6 +324,13 @@ class DisruptionBudget(_Object):
 
 class Namespace(_Object):
     metadata: Metadata
+
+
+class PriorityClass(_Object):
+    metadata: Metadata
+    value: Annotated[int, Meta(ge=-(2**31), lt=2**31)]
+    global_default: bool = False
+    preemption_policy: Literal["PreemptLowerPriority", "Never"] = "PreemptLowerPriority"
 
 
 class LeaseSpec(_Object):

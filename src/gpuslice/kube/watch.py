@@ -10,9 +10,17 @@ from dataclasses import dataclass, field
 from typing import Generic, NoReturn, TypeVar
 
 from gpuslice.kube.api import Api, ApiError, NoAnswer, pause_after
-from gpuslice.kube.objects import DisruptionBudget, KubeNode, Lease, Namespace, Pod, ResourceQuota
+from gpuslice.kube.objects import (
+    DisruptionBudget,
+    KubeNode,
+    Lease,
+    Namespace,
+    Pod,
+    PriorityClass,
+    ResourceQuota,
+)
 
-T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota, DisruptionBudget, Namespace)
+T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota, DisruptionBudget, Namespace, PriorityClass)
 
 log = logging.getLogger(__name__)
 

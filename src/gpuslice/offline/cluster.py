@@ -1,7 +1,9 @@
 """A snapshot to plan on or audit: from files, from a live cluster, or from this machine."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +15,7 @@ from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.state import ClusterState, key_of
 from gpuslice.core.least_waste.reservoir import Reservoir
 from gpuslice.core.model.cards import Node
-from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.units import capacity_mib, is_zero
 from gpuslice.files.documents import convert, parse_documents
 from gpuslice.files.reading import read_utf8
@@ -21,10 +23,22 @@ from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
 from gpuslice.hardware import mig_models
 from gpuslice.hardware.saved import smi, smi_topology
 from gpuslice.kube import resources
-from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
+from gpuslice.kube.objects import (
+    DisruptionBudget,
+    KubeNode,
+    Lease,
+    Namespace,
+    Pod,
+    PriorityClass,
+    ResourceQuota,
+    epoch_seconds,
+    moment,
+)
 from gpuslice.offline import traces
 from gpuslice.offline.cluster_file import cpu_capacity_milli, nodes_from_document, optional_field
-from gpuslice.offline.manifests import manifests
+from gpuslice.offline.manifests import SETTINGS, Setting, manifests, setting_of
+from gpuslice.offline.settings.budgets import CountedBudgets, WrittenBudget
+from gpuslice.offline.settings.priorities import PriorityClasses
 from gpuslice.offline.topology_files import TopologyFile
 
 T = TypeVar("T")
@@ -45,16 +59,22 @@ class Cluster(ClusterState):
     for_audit: bool = False
     # A replay reports only shares, so it can use cards of a nominal size.
     for_replay: bool = False
-    # A view needs what a plan does, reports what a plan must refuse, and keeps these two.
+    # A view needs what a plan does, reports what a plan must refuse, and keeps every pod.
     for_view: bool = False
     pods: list[Pod] = field(default_factory=list)
+    unbound: list[Pod] = field(default_factory=list)
     leases: list[Lease] = field(default_factory=list)
+    # In seconds since 1970. Where a file does not say, it is the latest time of any pod.
+    now: float = 0
+    budgets: CountedBudgets = field(default_factory=CountedBudgets)
+    priorities: PriorityClasses = field(default_factory=PriorityClasses)
     kube_nodes: dict[str, KubeNode] = field(default_factory=dict)
     # For an audit, the pods that ask for a GPU in no dialect that we read, with that limit.
     strangers: list[tuple[Pod, str]] = field(default_factory=list)
     namespaces_seen: set[str] = field(default_factory=set)
     # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
     running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
+    _unranked: list[Pod] = field(default_factory=list)  # they name a class, and have no priority
 
     def add_node(self, node: Node, source: str) -> None:
         self._refuse_twin(node.name, source)
@@ -77,6 +97,8 @@ class Cluster(ClusterState):
         self.namespaces_seen.add(pod.namespace)
         if self.for_view:
             self.pods.append(pod)
+        if not (self.for_audit or pod.finished):
+            self._note_standing(pod)
         if not pod.spec.node_name or pod.finished:
             return
         try:
@@ -89,6 +111,28 @@ class Cluster(ClusterState):
                 self.running_sample.offer(pod)
         elif not (is_foreign or takes_slots(pod)) and (limit := any_gpu_limit(pod)):
             self.strangers.append((pod, limit))
+
+    def add_setting(self, setting: Setting | DisruptionBudget, in_cluster: bool = True) -> None:
+        match setting:
+            case ResourceQuota():
+                self.quotas.see(setting)
+            case PriorityClass():
+                self.priorities.see(setting, in_cluster)
+            case WrittenBudget():
+                self.budgets.see_written(setting, in_cluster)
+            case DisruptionBudget():
+                self.budgets.see(setting)
+            case Namespace():
+                self.anti_affinity.see_namespace(setting)
+
+    def fill_in_priorities(self) -> None:
+        """For the pods of a dump that was not saved from an API server. Call it after all files."""
+        while self._unranked:
+            pod = self._unranked.pop()
+            with suppress(InvalidRequest):
+                pod.spec = self.priorities.applied_to(pod).spec
+            if self.see_pod(pod):
+                self.book_foreign(pod.spec.node_name)
 
     def fill(self, nodes: Iterable[KubeNode], pods: Iterable[Pod]) -> None:
         """Adds what a live cluster has listed, and finishes."""
@@ -107,7 +151,7 @@ class Cluster(ClusterState):
 
     def notes(self) -> list[str]:
         """What a plan's reader should know."""
-        notes = []
+        notes = [self.priorities.unlisted] if self.priorities.unlisted else []
         if names := self._without_agent():
             then = "none are counted there"
             if any(self.nodes[name].cards for name in names):
@@ -127,6 +171,15 @@ class Cluster(ClusterState):
 
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
+
+    def _note_standing(self, pod: Pod) -> None:
+        stamp = pod.status.start_time or pod.metadata.creation_timestamp
+        self.now = max(self.now, epoch_seconds(stamp) or 0)
+        self.priorities.learn_from(pod)
+        if pod.spec.priority is None and pod.spec.priority_class_name:
+            self._unranked.append(pod)
+        if not pod.spec.node_name:
+            self.unbound.append(pod)
 
     def _refuse_twin(self, name: str, source: str) -> None:
         if name in self.nodes:
@@ -173,7 +226,17 @@ def read_cluster(
     if not cluster.nodes:
         raise InputError(f"{source}: holds no nodes; save `kubectl get nodes,pods -A -o json`")
     cluster.finish()
+    if at := saved_at(cluster.leases):
+        cluster.now = max(cluster.now, at.timestamp())
     return cluster
+
+
+def saved_at(leases: Sequence[Lease]) -> datetime | None:
+    """When a dump was saved, by most kubelets' clocks, since any one node's may be wrong."""
+    renewals = [(e.metadata.namespace, at) for e in leases if (at := moment(e.spec.renew_time))]
+    if of_kubelets := sorted(at for namespace, at in renewals if namespace == "kube-node-lease"):
+        return of_kubelets[len(of_kubelets) // 2]
+    return max((at for _, at in renewals), default=None)
 
 
 def _from_smi(read: Callable[[str], T], data: bytes, source: str) -> T:
@@ -220,9 +283,9 @@ def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
             cluster.add_kube_node(convert(manifest.body, KubeNode, place), place)
         elif manifest.kind == "Pod":
             cluster.add_running_pod(convert(manifest.body, Pod, place), place)
-        elif manifest.kind == "ResourceQuota" and not cluster.for_audit:
-            cluster.quotas.see(convert(manifest.body, ResourceQuota, place))
-        elif manifest.kind == "coordination.k8s.io/Lease" and cluster.for_view:
+        elif manifest.kind in SETTINGS and not cluster.for_audit:
+            cluster.add_setting(setting_of(manifest))
+        elif manifest.kind == "coordination.k8s.io/Lease" and not cluster.for_audit:
             cluster.leases.append(convert(manifest.body, Lease, place))
 
 

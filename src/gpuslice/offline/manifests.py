@@ -13,7 +13,8 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.units import Count
 from gpuslice.files.documents import convert, fields_of, parse_documents
 from gpuslice.files.reading import read_utf8
-from gpuslice.kube.objects import Metadata, Pod, ResourceQuota
+from gpuslice.kube.objects import Metadata, Namespace, Owner, Pod, PriorityClass, ResourceQuota
+from gpuslice.offline.settings.budgets import WrittenBudget
 
 MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
 MOST_PODS = 500_000
@@ -25,7 +26,15 @@ _WORKLOADS = (
     "DaemonSet",
     "Job",
 )
-_READ_KINDS = (*_WORKLOADS, "CronJob", "Pod", "Node", "ResourceQuota", "List")
+# The objects that are no pods, and bear on where pods go.
+Setting = ResourceQuota | PriorityClass | WrittenBudget | Namespace
+SETTINGS: dict[str, type[Setting]] = {
+    "ResourceQuota": ResourceQuota,
+    "PriorityClass": PriorityClass,
+    "PodDisruptionBudget": WrittenBudget,
+    "Namespace": Namespace,
+}
+_READ_KINDS = (*_WORKLOADS, *SETTINGS, "CronJob", "Pod", "Node", "List")
 _BY_LETTERS = {kind.lower(): kind for kind in _READ_KINDS}
 
 
@@ -72,7 +81,7 @@ class Wanted:
     """What a file of manifests would create."""
 
     pods: list[PodTemplate] = field(default_factory=list)
-    quotas: list[ResourceQuota] = field(default_factory=list)
+    settings: list[Setting] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -95,7 +104,7 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
             + (". kubectl prints that last, so the file may be cut off" if cut_off else "")
         )
     group = str(header.api_version or "").rpartition("/")[0]
-    if "." in group:
+    if "." in group and group != "scheduling.k8s.io":
         yield Manifest(f"{group}/{kind}", document, place)
         return
     if (meant := _BY_LETTERS.get(kind.strip(" .").lower(), kind)) != kind:
@@ -121,8 +130,8 @@ def read_pods(path: Path) -> Wanted:
     wanted = Wanted()
     counted: list[tuple[PodTemplate, int | None]] = []
     for manifest in manifests(parse_documents(read_utf8(path), str(path)), str(path)):
-        if manifest.kind == "ResourceQuota":
-            wanted.quotas.append(convert(manifest.body, ResourceQuota, manifest.place))
+        if manifest.kind in SETTINGS:
+            wanted.settings.append(setting_of(manifest))
         elif found := _template(manifest):
             counted.append(found)
         elif _has_containers(fields_of(manifest.body, manifest.place)):
@@ -136,6 +145,10 @@ def read_pods(path: Path) -> Wanted:
         else:
             wanted.pods += (PodTemplate(with_suffix(template.pod, str(n))) for n in range(replicas))
     return wanted
+
+
+def setting_of(manifest: Manifest) -> Setting:
+    return convert(manifest.body, SETTINGS[manifest.kind], manifest.place)
 
 
 def _template(manifest: Manifest) -> tuple[PodTemplate, int | None] | None:
@@ -152,8 +165,12 @@ def _template(manifest: Manifest) -> tuple[PodTemplate, int | None] | None:
         return None
 
     spec, owner = workload.spec, workload.metadata
+    name = owner.name or owner.generate_name
     metadata = replace(
-        spec.template.metadata, name=owner.name or owner.generate_name, namespace=owner.namespace
+        spec.template.metadata,
+        name=name,
+        namespace=owner.namespace,
+        owner_references=[Owner("Job" if kind == "CronJob" else kind, name, controller=True)],
     )
     pod = _checked(Pod(metadata, spec.template.spec), place)
     if kind == "DaemonSet":

@@ -1,134 +1,120 @@
-"""Placing pods one after another on a snapshot, with the scheduler's own ledger and placement."""
+"""A plan: pods arrive one after another on a snapshot, and the cycle comes to rest after each."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Set
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from gpuslice.cluster.eligibility import Candidates, Eligibility
-from gpuslice.cluster.holdings import booking_for
-from gpuslice.cluster.kubelets import AGENT_SILENT
-from gpuslice.cluster.quotas import UnreadableQuota
-from gpuslice.core.ledger.ledger import Ledger, NodeState
+from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.waiting import where, why_no_room
+from gpuslice.core.ledger.ledger import NodeState
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import Grants
-from gpuslice.core.model.requests import PodRequest
-from gpuslice.core.placer import Placer
+from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.placing.policies import Policy
-from gpuslice.dialects.pods import pod_request
+from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.waiters import Promise
 from gpuslice.dialects.switches import Switches
-from gpuslice.kube import resources
+from gpuslice.kube.annotations import KEPT_ROOM
 from gpuslice.kube.objects import Pod
-from gpuslice.offline.cluster import Cluster
-from gpuslice.offline.manifests import PodTemplate, with_suffix
+from gpuslice.offline.admission import Admission, TurnedAway, other_scheduler
+from gpuslice.offline.cluster import Cluster, some
+from gpuslice.offline.forecast import Forecast
+from gpuslice.offline.manifests import PodTemplate
 
 
 class Outcome(Struct, frozen=True):
     pod: Pod
-    status: Literal["placed", "waiting", "invalid"]
+    status: Literal["placed", "waiting", "invalid", "preempted"]
     node: str | None = None
     reason: str | None = None
     grants: Grants = ()
-    lacks_room: bool = False  # it waits because placement found nothing
+    victims: list[str] = []
+
+
+class Plan(NamedTuple):
+    outcomes: list[Outcome]
+    nodes: list[NodeState]
+    kept: list[Promise]  # for pods that still wait, of the cluster or of the files
+    notes: list[str]
 
 
 def plan(
-    cluster: Cluster, templates: Iterable[PodTemplate], policy: Policy, switches: Switches
-) -> tuple[list[Outcome], list[NodeState]]:
-    planner = Planner(cluster, policy, switches)
-    outcomes = [planner.add(pod, f"planned {n}") for n, pod in enumerate(planner.pods(templates))]
-    return outcomes, planner.ledger.states()
+    cluster: Cluster,
+    templates: Iterable[PodTemplate],
+    policy: Policy,
+    switches: Switches,
+    rules: Rules,
+) -> Plan:
+    forecast = Forecast(cluster, policy, rules)
+    forecast.restore(_with_kept_room(forecast))
+    admission, cycle = Admission(forecast, switches), forecast.cycle
+    arrived: list[QueuedPod | TurnedAway] = []
+    reasons: dict[str, str] = {}
+    for pod in admission.pods(templates):
+        arrived.append(queued := admission.admit(pod, f"pod {pod.full_name}"))
+        if isinstance(queued, QueuedPod):
+            forecast.add(queued)
+            forecast.run(victims_end=True)
+            # What a pod lacked as it came says more than what the later ones have left.
+            if queued.key not in forecast.placed and queued.key not in cycle.promises:
+                reasons[queued.key] = _why_waits(forecast, queued)
+    victims = defaultdict(list)
+    for eviction in forecast.evictions.values():
+        victims[eviction.preemptor.key].append(eviction.victim.owner)
+    outcomes = [
+        Outcome(each.pod, each.status, reason=each.reason)
+        if isinstance(each, TurnedAway)
+        else _outcome(forecast, each, reasons.get(each.key), victims.get(each.key, []))
+        for each in arrived
+    ]
+    kept = list(cycle.promises.values())
+    return Plan(outcomes, forecast.ledger.states(), kept, list(_notes(forecast, arrived)))
 
 
-class Planner:
-    def __init__(
-        self, cluster: Cluster, policy: Policy, switches: Switches, silent: Set[str] = frozenset()
-    ) -> None:
-        """`silent` are the nodes whose agent is known not to answer."""
-        self._silent = silent
-        self.ledger = Ledger(cluster.nodes.values(), cluster.bookings)
-        self._cluster = cluster
-        self.placer = Placer(self.ledger, policy)
-        self._switches = switches
-        self._eligibility = Eligibility()
-        for name, node in cluster.nodes.items():
-            if name in cluster.kube_nodes:
-                self._eligibility.see_node(cluster.kube_nodes[name], cluster.kubelets.get(name))
-            else:
-                self._eligibility.see_machine(node)
-        for pod in cluster.running_sample.kept:
+def _with_kept_room(forecast: Forecast) -> Iterator[QueuedPod]:
+    for pod in forecast.cluster.unbound:
+        if KEPT_ROOM in pod.metadata.annotations and not pod.metadata.deletion_timestamp:
             with suppress(InvalidRequest):
-                self.placer.learn(_with_host_resources(pod_request(pod), pod))
-
-    def pods(self, templates: Iterable[PodTemplate]) -> Iterator[Pod]:
-        for template in templates:
-            pod = self._with_tolerations(template.pod)
-            if not template.on_every_node:
-                yield pod
-                continue
-            for name in self.candidates(template.pod)[0]:
-                yield replace(with_suffix(pod, name), spec=replace(pod.spec, node_name=name))
-
-    def _with_tolerations(self, pod: Pod) -> Pod:
-        """The pod with the tolerations that the webhook would add."""
-        with suppress(InvalidRequest):
-            if (added := self._switches.tolerations_for(pod)) and pod_request(pod).requests:
-                tolerations = [*pod.spec.tolerations, *added]
-                return replace(pod, spec=replace(pod.spec, tolerations=tolerations))
-        return pod
-
-    def add(self, pod: Pod, key: str, subject: str | None = None) -> Outcome:
-        outcome = self.judge(pod, subject or f"pod {pod.full_name}")
-        if outcome.node is not None:
-            booking = replace(
-                booking_for(pod, outcome.node, outcome.grants),
-                cpu_milli=resources.cpu_milli(pod),
-                host_memory_mib=resources.host_memory_mib(pod),
-            )
-            self.ledger.book(key, booking)
-        return outcome
-
-    def judge(self, pod: Pod, subject: str) -> Outcome:
-        """Where the pod would go, or why it would not, without booking anything."""
-        try:
-            if system := self._switches.left_to(pod):
-                reason = f"{subject} is left to another system, since it is {system}'s."
-                return Outcome(pod, "waiting", reason=reason)
-            request = self.request(pod)
-        except InvalidRequest as error:
-            return Outcome(pod, "invalid", reason=f"{subject}: {error}")
-        except UnreadableQuota as error:
-            return Outcome(pod, "waiting", reason=f"{subject} waits because {error}")
-        if pod.spec.node_name and pod.spec.node_name not in self._cluster.nodes:
-            reason = f"{subject} names the node {pod.spec.node_name}, which is not in the cluster."
-            return Outcome(pod, "waiting", reason=reason)
-        names, skipped = self.candidates(pod)
-        among = names if skipped or pod.spec.node_name else None
-        self.placer.learn(request)
-        if (placement := self.placer.place(request, among)) is None:
-            reason = self.placer.explain(subject, request, among, skipped)
-            return Outcome(pod, "waiting", reason=reason, lacks_room=True)
-        return Outcome(pod, "placed", placement.node, grants=placement.grants)
-
-    def request(self, pod: Pod) -> PodRequest:
-        request = _with_host_resources(pod_request(self._switches.stamped(pod)), pod)
-        if not request.requests:
-            return request
-        return replace(request, allowances=self._cluster.quotas.allowances(pod, self.ledger))
-
-    def candidates(self, pod: Pod, with_silent: bool = False) -> Candidates:
-        found = self._eligibility.candidates(pod)
-        if with_silent or not (silent := found.names.keys() & self._silent):
-            return found
-        names = found.names.copy()
-        for name in silent:
-            del names[name]
-        return Candidates(names, found.skipped + Counter({AGENT_SILENT: len(silent)}))
+                queued = forecast.queued(pod)
+                queued.preempts = False  # a plan shows only the evictions of its own pods
+                yield queued
 
 
-def _with_host_resources(request: PodRequest, pod: Pod) -> PodRequest:
-    cpu_milli, host_memory_mib = resources.exact_host_needs(pod)
-    return replace(request, cpu_milli=cpu_milli, host_memory_mib=host_memory_mib)
+def _why_waits(forecast: Forecast, queued: QueuedPod) -> str:
+    return why_no_room(f"pod {queued.pod.full_name}", queued, forecast.cycle, forecast.placer)
+
+
+def _outcome(
+    forecast: Forecast, queued: QueuedPod, reason: str | None, victims: list[str]
+) -> Outcome:
+    pod = queued.pod
+    if placed := forecast.placed.get(queued.key):
+        return Outcome(pod, "placed", placed.booking.node, None, placed.booking.grants, victims)
+    if eviction := forecast.evictions.get(queued.key):
+        victim, preemptor, _ = eviction
+        reason = (
+            f"pod {pod.full_name} (priority {pod.priority}) would be evicted from "
+            f"{where(Placement(victim.node, victim.grants))} for {preemptor.booking.owner} "
+            f"(priority {preemptor.priority})."
+        )
+        return Outcome(pod, "preempted", reason=reason, victims=victims)
+    if reason is None or queued.key in forecast.cycle.promises:
+        reason = _why_waits(forecast, queued)
+    return Outcome(pod, "waiting", reason=reason, victims=victims)
+
+
+def _notes(forecast: Forecast, arrived: Iterable[QueuedPod | TurnedAway]) -> Iterator[str]:
+    elsewhere, broken = defaultdict(list), defaultdict(list)
+    for each in arrived:
+        if isinstance(each, QueuedPod) and (scheduler := other_scheduler(each)):
+            elsewhere[scheduler].append(each.pod.full_name)
+    for scheduler, names in elsewhere.items():
+        yield f"the schedulerName {scheduler} would keep {some(names, 'pod')} from gpuslice"
+    for eviction in forecast.evictions.values():
+        for budget in eviction.broken_budgets:
+            broken[budget].append(eviction.victim.owner)
+    for budget, names in broken.items():
+        yield f"evicting {some(names, 'pod')} would break the disruption budget {budget}"

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gpuslice.cli import options
-from gpuslice.cli.options import ClusterFiles, Simulate
+from gpuslice.cli.options import ClusterFiles, Preemption, Simulate
 from gpuslice.cli.origin import (
     DEFAULT_SUGGEST_AFTER,
     AgentNamespace,
@@ -30,11 +30,13 @@ def dashboard(
     simulate: Simulate = None,
     agent_namespace: AgentNamespace = "gpuslice",
     suggest_after: SuggestAfter = DEFAULT_SUGGEST_AFTER,
+    preemption: Preemption = True,
 ) -> None:
     """Serve a read-only web page of cards, tenants and waiting pods.
 
     It prints the page's URL, and runs until it is interrupted.
     """
+    from gpuslice.core.queueing.cycle import Rules
     from gpuslice.kube.service import run_service
     from gpuslice.views.web.listener import Listener
     from gpuslice.views.web.server import serve
@@ -52,4 +54,4 @@ def dashboard(
         print(listener.url, flush=True)
 
     with listener.socket:
-        run_service(serve(listener, origin, suggest_after, announce))
+        run_service(serve(listener, origin, suggest_after, announce, Rules(preempts=preemption)))

@@ -12,7 +12,9 @@ from gpuslice.cli.options import (
     Dialects,
     NamespaceDialects,
     Output,
+    Preemption,
     Simulate,
+    SpreadReplicas,
     Tolerate,
 )
 from gpuslice.cli.origin import (
@@ -50,11 +52,13 @@ def explain(
     simulate: Simulate = None,
     agent_namespace: AgentNamespace = "gpuslice",
     suggest_after: SuggestAfter = DEFAULT_SUGGEST_AFTER,
-    policy: Annotated[str, typer.Option(help="For a manifest, as in plan.")] = DEFAULT_POLICY,
+    policy: Annotated[str, typer.Option(help="The scheduler's, as in plan.")] = DEFAULT_POLICY,
     dialects: Dialects = "all",
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
     tolerate: Tolerate = None,
+    preemption: Preemption = True,
+    spread_replicas: SpreadReplicas = True,
     output: Output = Format.TABLE,
 ) -> None:
     """Say why a pod waits and what would make it fit, or what it got and uses.
@@ -65,6 +69,7 @@ def explain(
 
     from gpuslice.cli.render.explain_report import as_text
     from gpuslice.cli.render.reports import as_json
+    from gpuslice.core.queueing.cycle import Rules
     from gpuslice.dialects.switches import Switches
     from gpuslice.views.overview.explanation import Status
     from gpuslice.views.overview.lookup import about_manifest, about_pod
@@ -74,10 +79,11 @@ def explain(
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
     if namespace is not None and not re.fullmatch(_NAME, namespace):
         raise InputError(f"--namespace is {namespace!r}, which is not the name of one")
+    rules = Rules(preempts=preemption, spreads_replicas=spread_replicas)
     if _is_manifest(pod):
-        asked = about_manifest(origin, Path(pod), namespace, chosen_policy, switches)
+        asked = about_manifest(origin, Path(pod), namespace, chosen_policy, switches, rules)
     else:
-        asked = about_pod(origin, *_named(pod, namespace), chosen_policy, suggest_after)
+        asked = about_pod(origin, *_named(pod, namespace), chosen_policy, suggest_after, rules)
     explanations, notes = asyncio.run(asked)
 
     if output is Format.JSON:

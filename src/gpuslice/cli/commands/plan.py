@@ -11,6 +11,8 @@ from gpuslice.cli.options import (
     Dialects,
     NamespaceDialects,
     Output,
+    Preemption,
+    SpreadReplicas,
     Tolerate,
 )
 from gpuslice.cli.output import Format, say
@@ -28,14 +30,19 @@ def plan(
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
     tolerate: Tolerate = None,
+    preemption: Preemption = True,
+    spread_replicas: SpreadReplicas = True,
     output: Output = Format.TABLE,
 ) -> None:
-    """Show where pods would go, changing nothing.
+    """Show where pods would go and whom they would evict, changing nothing.
 
-    Exits 0 if every pod is placed, and 1 if one waits or is invalid or a card is oversold.
+    Exits 0 if every pod is placed, and 1 if one waits, is invalid or is preempted, or a card is
+    oversold.
     """
     from gpuslice.cli.current_cluster import take_snapshot
     from gpuslice.cli.render import reports
+    from gpuslice.core.model.units import counted
+    from gpuslice.core.queueing.cycle import Rules
     from gpuslice.dialects.switches import Switches
     from gpuslice.offline.manifests import read_pods
     from gpuslice.offline.plan import plan as make_plan
@@ -48,24 +55,28 @@ def plan(
     for path in pods or []:
         wanted = read_pods(path)
         templates += wanted.pods
-        for quota in wanted.quotas:
-            snapshot.quotas.see(quota)
+        for setting in wanted.settings:
+            snapshot.add_setting(setting, in_cluster=False)
         notes += wanted.notes or (
-            [] if wanted.pods or wanted.quotas else [f"{path}: holds no pods"]
+            [] if wanted.pods or wanted.settings else [f"{path}: holds no pods"]
         )
-    outcomes, nodes = make_plan(snapshot, templates, chosen_policy, switches)
+    rules = Rules(preempts=preemption, spreads_replicas=spread_replicas)
+    made = make_plan(snapshot, templates, chosen_policy, switches, rules)
+    outcomes, nodes = made.outcomes, made.nodes
 
-    for note in notes:
+    for note in notes + made.notes:
         say(note)
     pod_reports = [reports.pod_report(outcome) for outcome in outcomes]
-    cards = reports.card_reports(nodes)
+    cards, kept = reports.card_reports(nodes), reports.kept_reports(made.kept)
     placed = sum(outcome.status == "placed" for outcome in outcomes)
     if output is Format.JSON:
-        print(reports.as_json({"pods": pod_reports, "cards": cards}))
+        print(reports.as_json({"pods": pod_reports, "cards": cards, "kept": kept}))
     elif outcomes:
-        print(reports.pod_table(pod_reports), reports.card_table(cards), sep="\n\n")
-        print(f"\n{placed} of {len(outcomes)} pods placed.")
+        print(reports.pod_table(pod_reports), reports.card_table(cards, kept), sep="\n\n")
+        victims = sum(len(outcome.victims) for outcome in outcomes)
+        evicted = f" {counted(victims, 'pod')} would be evicted." if victims else ""
+        print(f"\n{placed} of {len(outcomes)} pods placed.{evicted}")
     else:
-        print(reports.card_table(cards))
+        print(reports.card_table(cards, kept))
     if placed < len(outcomes) or any(state.oversold for node in nodes for state in node.cards):
         raise typer.Exit(1)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import ClusterFiles, Output, Simulate
+from gpuslice.cli.options import ClusterFiles, Output, Preemption, Simulate
 from gpuslice.cli.origin import (
     DEFAULT_SUGGEST_AFTER,
     AgentNamespace,
@@ -39,6 +39,7 @@ def top(
     local: ThisMachine = False,
     simulate: Simulate = None,
     agent_namespace: AgentNamespace = "gpuslice",
+    preemption: Preemption = True,
     output: Output = Format.TABLE,
 ) -> None:
     """Watch each card and tenant: booked, used and peak memory and compute.
@@ -50,6 +51,7 @@ def top(
 
     from gpuslice.cli.render.reports import as_json
     from gpuslice.cli.render.top_report import page, text_width
+    from gpuslice.core.queueing.cycle import Rules
     from gpuslice.views.overview.build import Viewer
     from gpuslice.views.overview.report import Overview
     from gpuslice.views.overview.selection import Selection
@@ -63,7 +65,7 @@ def top(
 
     async def watch() -> Overview:
         async with open_source(origin) as source:
-            viewer = Viewer(source, suggest_after)
+            viewer = Viewer(source, suggest_after, Rules(preempts=preemption))
 
             async def view() -> Overview:
                 return selection.of(await viewer.view())

@@ -13,9 +13,17 @@ from gpuslice.views.overview.explanation import Explanation, Status
 def as_text(explanations: Sequence[Explanation], planned: bool) -> str:
     """The explanations as text. Pods in a row that have the same explanation share it."""
     width = text_width()
-    runs = itertools.groupby(explanations, key=lambda each: replace(each, name=""))
+    runs = itertools.groupby(explanations, key=lambda each: replace(each, name="", position=None))
     blocks = ("\n".join(_lines(list(alike), planned, width)) for _, alike in runs)
     return "\n\n".join(blocks)
+
+
+def _about_place(alike: list[Explanation]) -> str:
+    first, last = alike[0], alike[-1]
+    place = (
+        f"Numbers {first.position} to {last.position}" if alike[1:] else f"Number {first.position}"
+    )
+    return f"{place} of {first.queue_length} in the queue, at priority {first.priority}."
 
 
 def _lines(alike: list[Explanation], planned: bool, width: int | None) -> Iterator[str]:
@@ -32,11 +40,17 @@ def _lines(alike: list[Explanation], planned: bool, width: int | None) -> Iterat
     if first.fits_when_idle is None:
         repeats = first.wants is not None and f"It wants {first.wants}." in first.summary
         yield from wrapped(f"{title}{'' if repeats else wants} {first.summary}", width)
+        if first.status == Status.WAITING and first.position:
+            yield from wrapped(_about_place(alike), width)
         if first.cards:
             yield ""
             yield from (line.text for line in card_lines(first.cards, width))
         return
     yield from wrapped(title + wants, width)
+    if first.position or first.queue_remarks:
+        yield "\nQueue"
+        for said in (first.position and _about_place(alike), first.queue_remarks):
+            yield from wrapped(said, width, "  ") if said else ()
     if first.obstacles:
         yield "\nWhy"
         counts = [counted(each.count, each.of) for each in first.obstacles]

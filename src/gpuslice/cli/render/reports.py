@@ -10,8 +10,10 @@ from msgspec import Struct
 from gpuslice.cli.output import plain, table
 from gpuslice.cluster.foreign.nodes import known_uuid
 from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.model.grants import by_card, peak
 
 if TYPE_CHECKING:  # it brings numpy, which show-gpus has no time for
+    from gpuslice.core.queueing.waiters import Promise
     from gpuslice.offline.plan import Outcome
 
 
@@ -30,6 +32,17 @@ class PodReport(Struct):
     node: str | None
     reason: str | None
     grants: list[GrantReport]
+    priority: int
+    victims: list[str]
+
+
+class KeptReport(Struct):
+    """A part of a card that only a waiting pod may have, once those in its way have ended."""
+
+    pod: str
+    node: str
+    card: int
+    memory_mib: int | None
 
 
 class InstanceReport(Struct):
@@ -60,7 +73,21 @@ def pod_report(outcome: "Outcome") -> PodReport:
         for g in outcome.grants
     ]
     pod = outcome.pod
-    return PodReport(pod.namespace, pod.name, outcome.status, outcome.node, outcome.reason, grants)
+    told = outcome.status, outcome.node, outcome.reason
+    return PodReport(pod.namespace, pod.name, *told, grants, pod.priority, outcome.victims)
+
+
+def kept_reports(promises: Iterable["Promise"]) -> list[KeptReport]:
+    return [
+        KeptReport(
+            each.waiter.booking.owner,
+            each.placement.node,
+            own[0].index,
+            peak(own).memory_mib or None,
+        )
+        for each in promises
+        for own in by_card(each.placement.grants).values()
+    ]
 
 
 def card_reports(nodes: Iterable[NodeState]) -> list[CardReport]:
@@ -120,25 +147,29 @@ def as_json(report: object) -> str:
 def pod_table(pods: Sequence[PodReport]) -> str:
     rows: list[list[str | int | None]] = []
     for pod in pods:
-        start: list[str | int | None] = [f"{pod.namespace}/{pod.name}", pod.status, pod.node]
-        rows += [
-            [
-                *start,
-                grant.container,
-                grant.card,
-                grant.memory_mib,
-                grant.compute or None,
-                grant.mig,
-            ]
+        parts: list[list[str | int | None]] = [
+            [grant.container, grant.card, grant.memory_mib, grant.compute or None, grant.mig]
             for grant in pod.grants
-        ] or [[*start, None, None, None, None, None]]
+        ]
+        parts = parts or [[None] * 5]
+        for at, part in enumerate(parts):
+            victims = ",".join(pod.victims) if pod.victims and not at else None
+            name = f"{pod.namespace}/{pod.name}"
+            rows.append([name, pod.status, pod.node, *part, pod.priority, victims])
     header = ["POD", "STATUS", "NODE", "CONTAINER", "CARD", "MEMORY_MIB", "COMPUTE"]
-    header += ["MIG"] if any(row[-1] for row in rows) else []
+    always = len(header)
+    header += ["MIG", "PRIORITY", "VICTIMS"]
+    shown = [at for at in range(len(header)) if at < always or any(row[at] for row in rows)]
+    laid_out = table([header[at] for at in shown], [[row[at] for at in shown] for row in rows])
     reasons = [plain(pod.reason) for pod in pods if pod.reason]
-    return "\n\n".join(filter(None, [table(header, rows), "\n".join(reasons)]))
+    return "\n\n".join(filter(None, [laid_out, "\n".join(reasons)]))
 
 
-def card_table(cards: Sequence[CardReport]) -> str:
+def card_table(cards: Sequence[CardReport], kept: Iterable[KeptReport] = ()) -> str:
     header = ("NODE", "CARD", "MODEL", "NUMA", "TOTAL_MIB", "BOOKABLE", "BOOKED", "FREE")
     rows = [msgspec.structs.astuple(card)[: len(header)] for card in cards]
-    return "\n\n".join(filter(None, [table(header, rows), card_remarks(cards)]))
+    remarks = [card_remarks(cards)]
+    for each in kept:
+        amount = f"{each.memory_mib} MiB" if each.memory_mib else "room"
+        remarks.append(plain(f"Card {each.card} of {each.node} has {amount} kept for {each.pod}."))
+    return "\n\n".join(filter(None, [table(header, rows), "\n".join(filter(None, remarks))]))

@@ -11,7 +11,14 @@ from typing import NamedTuple
 
 from gpuslice.cli.output import plain
 from gpuslice.core.model.units import counted
-from gpuslice.views.overview.report import CardView, Overview, TenantState, TenantView, WaitingView
+from gpuslice.views.overview.report import (
+    CardView,
+    Overview,
+    TenantState,
+    TenantView,
+    WaitingView,
+    in_queue_order,
+)
 
 _COLUMNS = ("BOOKABLE", "BOOKED", "USED", "PEAK", "BOOKED", "USED", "PEAK")
 _WIDTHS = (9, 7, 7, 7, 8, 5, 5)
@@ -148,6 +155,9 @@ def _card_remarks(card: CardView) -> Iterator[tuple[str, Tone]]:
             f"{card.unmanaged_mib} MiB is used beyond any booking, and is not bookable.",
             Tone.PLAIN,
         )
+    for kept in card.kept:
+        amount = f"{kept.memory_mib} MiB" if kept.memory_mib else "Room"
+        yield f"{amount} is {'held' if kept.hold else 'kept'} for {kept.owner}.", Tone.ADVICE
     for each in card.unlimited:
         who = f"{each.program or 'A process'} (pid {each.pid}, user {each.user or 'unknown'})"
         held = f"{each.used_mib} MiB" if each.used_mib else "memory"
@@ -174,15 +184,20 @@ def _tenant_remarks(tenant: TenantView) -> Iterator[tuple[str, Tone]]:
 
 
 def _waiting_lines(waiting: Iterable[WaitingView], width: int | None) -> Iterator[Line]:
-    by_reason: dict[str, list[WaitingView]] = {}
-    for each in waiting:
-        by_reason.setdefault(each.reason, []).append(each)
-    for reason, alike in by_reason.items():
-        names = ", ".join(each.owner for each in alike[:_MOST_ALIKE_NAMED])
+    groups: dict[tuple[str, int | None], list[WaitingView]] = {}
+    for each in in_queue_order(waiting):
+        groups.setdefault((each.reason, each.priority), []).append(each)
+    for (reason, priority), alike in groups.items():
+        names = ", ".join(
+            f"#{each.position} {each.owner}" if each.position else each.owner
+            for each in alike[:_MOST_ALIKE_NAMED]
+        )
         if len(alike) > _MOST_ALIKE_NAMED:
             names += f" and {len(alike) - _MOST_ALIKE_NAMED} more"
-        if (seconds := alike[0].seconds) is not None:
-            names += f", for {'up to ' * (len(alike) > 1)}{_duration(seconds)}"
+        if priority is not None:
+            names += f", at priority {priority}"
+        if waits := [each.seconds for each in alike if each.seconds is not None]:
+            names += f", for {'up to ' * (len(alike) > 1)}{_duration(max(waits))}"
         yield from _toned(names, width, Tone.PLAIN, "  ")
         yield from _toned(reason, width, Tone.ADVICE, "    ")
 

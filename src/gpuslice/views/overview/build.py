@@ -1,7 +1,9 @@
 """From a snapshot to the overview."""
 
 import asyncio
+from collections import defaultdict
 
+from gpuslice.core.queueing.cycle import Rules
 from gpuslice.offline.cluster import some
 from gpuslice.views.overview.cards import card_views
 from gpuslice.views.overview.report import Overview
@@ -13,7 +15,8 @@ from gpuslice.views.overview.waiting import waiting_views
 class Viewer:
     """Works the overview out off the event loop, and not again while the snapshot is the same."""
 
-    def __init__(self, source: Source, patience_seconds: int) -> None:
+    def __init__(self, source: Source, patience_seconds: int, rules: Rules | None = None) -> None:
+        self._rules = rules
         self._source = source
         self._patience = patience_seconds
         self._last: tuple[Snapshot, Overview] | None = None
@@ -22,18 +25,26 @@ class Viewer:
         """The current overview. Raises InputError. Make one call at a time."""
         snapshot = await self._source.look()
         if self._last is None or self._last[0] is not snapshot:
-            self._last = snapshot, await asyncio.to_thread(overview_of, snapshot, self._patience)
+            made = await asyncio.to_thread(overview_of, snapshot, self._patience, self._rules)
+            self._last = snapshot, made
         return self._last[1]
 
 
-def overview_of(snapshot: Snapshot, patience_seconds: int) -> Overview:
+def overview_of(snapshot: Snapshot, patience_seconds: int, rules: Rules | None = None) -> Overview:
+    cards = card_views(snapshot, patience_seconds)
+    waiting = waiting_views(snapshot, rules or Rules())
+    kept = defaultdict(list)
+    for part in (part for each in waiting for part in each.kept):
+        kept[part.node, part.card].append(part)
+    for card in cards if kept else ():
+        card.kept = kept[card.node, card.index]
     doubts = _doubts(snapshot)
     unmeasured = ["Pods that another system placed are booked here, but not measured."]
     return Overview(
         source=snapshot.source,
         at=snapshot.at.isoformat(timespec="seconds") if snapshot.at else None,
-        cards=card_views(snapshot, patience_seconds),
-        waiting=waiting_views(snapshot),
+        cards=cards,
+        waiting=waiting,
         out_of_date=snapshot.out_of_date,
         in_doubt=bool(doubts),
         notes=snapshot.notes + doubts + (unmeasured if snapshot.cluster.holdings else []),

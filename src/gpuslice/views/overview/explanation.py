@@ -5,25 +5,28 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gpuslice.cluster.holdings import takes_slots
+from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.cluster.state import key_of
+from gpuslice.cluster.waiting import listed, where
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.placing.policies import Policy
+from gpuslice.core.queueing.cycle import Rules
 from gpuslice.core.refusals.wording import about_closed_nodes, wish
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.objects import Pod
+from gpuslice.offline.admission import Admission, TurnedAway, other_scheduler
 from gpuslice.offline.manifests import PodTemplate
-from gpuslice.offline.plan import Outcome, Planner
 from gpuslice.views.overview.cards import card_views
-from gpuslice.views.overview.changes import Trial
-from gpuslice.views.overview.remedies import Remedies, where
-from gpuslice.views.overview.report import CardView, TenantState
+from gpuslice.views.overview.lineup import Lineup, about_scheduler_name, held_booking, not_asked
+from gpuslice.views.overview.remedies import Remedies
+from gpuslice.views.overview.report import CardView, KeptView, TenantState
 from gpuslice.views.overview.snapshot import Snapshot
-from gpuslice.views.overview.waiting import held_booking, kind_of, not_asked, why_held, why_unbound
 
 
 class Status(enum.StrEnum):
@@ -51,23 +54,33 @@ class Explanation(Struct, kw_only=True):
     changes: list[str] = []  # any one of them makes it fit
     fits_when_idle: bool | None = None
     cards: list[CardView] = []  # those that it has, with its own containers alone
+    # These are a Turn's.
+    position: int | None = None
+    priority: int | None = None
+    victims: list[str] = []
+    waits_for: list[str] = []
+    kept: list[KeptView] = []
+    queue_length: int | None = None
+    queue_remarks: str | None = None  # on the room that is kept for it, or that others get first
 
 
-def explain_pod(snapshot: Snapshot, pod: Pod, policy: Policy, patience_seconds: int) -> Explanation:
+def explain_pod(
+    snapshot: Snapshot, pod: Pod, policy: Policy, patience_seconds: int, rules: Rules
+) -> Explanation:
     """Explains a pod that is in the cluster."""
     if pod.finished:
         return _finished(pod)
-    if pod.spec.node_name and not held_booking(snapshot, pod):
+    if pod.spec.node_name and not held_booking(snapshot.cluster, pod):
         return _bound(snapshot, pod, patience_seconds)
-    planner = Planner(snapshot.cluster, policy, Switches(), snapshot.silent)
-    if booking := held_booking(snapshot, pod):
-        return _told(pod, Status.WAITING, why_held(planner, pod, booking))
-    if reason := not_asked(pod):
-        return _told(pod, Status.WAITING, reason)
-    outcome = planner.judge(pod, "It")
-    if outcome.status == "placed":
-        return _told(pod, Status.WAITING, why_unbound(pod))
-    return _refused(snapshot, planner, outcome, pod)
+    lineup = Lineup(snapshot, policy, rules)
+    lineup.run()
+    entry = lineup.entries.get(key_of(pod))
+    if entry is None:
+        reason = not_asked(pod) or "It is not among the cluster's pods any more."
+        entry = TurnedAway(pod, "waiting", reason)
+    if isinstance(entry, TurnedAway):
+        return _turned_away(entry)
+    return _with_turn(lineup, entry, _waiting(lineup, entry))
 
 
 def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
@@ -82,24 +95,71 @@ def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
 
 
 def explain_manifests(
-    snapshot: Snapshot, templates: Iterable[PodTemplate], policy: Policy, switches: Switches
+    snapshot: Snapshot,
+    templates: Iterable[PodTemplate],
+    policy: Policy,
+    switches: Switches,
+    rules: Rules,
 ) -> Iterator[Explanation]:
-    """Explains a manifest's pods. Each takes its place before the next is tried, as in a plan."""
-    planner = Planner(snapshot.cluster, policy, switches, snapshot.silent)
+    """Explains a manifest's pods, which join the cluster's queue all at once and in order."""
+    lineup = Lineup(snapshot, policy, rules)
+    admission = Admission(lineup.forecast, switches)
+    entries = [_admitted(admission, pod) for pod in admission.pods(templates)]
+    for entry in entries:
+        if isinstance(entry, QueuedPod):
+            lineup.forecast.add(entry)
+    lineup.run()
     refused: dict[Hashable, Explanation] = {}
-    for number, pod in enumerate(planner.pods(templates)):
-        if alike := refused.get(kind := kind_of(planner, pod)):
-            yield replace(alike, name=pod.name)
-            continue
-        outcome = planner.add(pod, f"planned {number}", "It")
-        if outcome.node is None:
-            yield refused.setdefault(
-                kind, _refused(snapshot, planner, outcome, switches.stamped(pod))
-            )
+    for entry in entries:
+        if isinstance(entry, TurnedAway):
+            yield _turned_away(entry)
+        elif lineup.lacks_room(entry):
+            if (kind := lineup.alike(entry)) not in refused:
+                refused[kind] = _waiting(lineup, entry)
+            yield _with_turn(lineup, entry, replace(refused[kind], name=entry.pod.name))
         else:
-            refused.clear()
-            summary = f"It would go to {where(Placement(outcome.node, outcome.grants))}."
-            yield replace(_told(switches.stamped(pod), Status.PLACED, summary), node=outcome.node)
+            yield _with_turn(lineup, entry, _with_room(lineup, entry))
+
+
+def _admitted(admission: Admission, pod: Pod) -> QueuedPod | TurnedAway:
+    entry = admission.admit(pod, "It")
+    if isinstance(entry, TurnedAway) or (named := other_scheduler(entry)) is None:
+        return entry
+    reason = about_scheduler_name(named)
+    if entry.has_quota():
+        reason += " As it is, the webhook refuses it, since its namespace has a GPU quota."
+    return TurnedAway(entry.pod, "invalid" if entry.has_quota() else "waiting", reason)
+
+
+def _with_room(lineup: Lineup, queued: QueuedPod) -> Explanation:
+    """Explains a manifest's pod that gets a place, or for which room would be made."""
+    forecast = lineup.forecast
+    if placed := forecast.placed.get(queued.key):
+        placement, evicts = Placement(placed.booking.node, placed.booking.grants), ""
+    else:
+        promise = forecast.cycle.promises[queued.key]
+        # As in a plan, victims end at once. Nobody can say when another terminating pod will.
+        if any(key not in forecast.evictions for key in promise.awaited):
+            return _waiting(lineup, queued)
+        turn, placement = lineup.turn(queued), promise.placement
+        evicts = f", and evict {listed(turn.victims)}" if turn.victims else ""
+        evicts += f", after the eviction of {listed(turn.waits_for)}" if turn.waits_for else ""
+        broken = {
+            name for key in promise.victims for name in forecast.evictions[key].broken_budgets
+        }
+        evicts += f", which breaks the disruption budget {listed(sorted(broken))}" if broken else ""
+    told = _told(queued.pod, Status.PLACED, f"It would go to {where(placement)}{evicts}.")
+    return replace(told, node=placement.node)
+
+
+def _turned_away(entry: TurnedAway) -> Explanation:
+    told = _told(entry.pod, Status(entry.status), entry.reason.removeprefix("It: "))
+    # A pod that an agent holds is on its node. A manifest's has only named one.
+    return told if entry.pod.metadata.uid else replace(told, node=None)
+
+
+def _with_turn(lineup: Lineup, queued: QueuedPod, told: Explanation) -> Explanation:
+    return replace(told, **asdict(lineup.turn(queued)), queue_length=len(lineup.positions))
 
 
 def _told(pod: Pod, status: Status, summary: str) -> Explanation:
@@ -113,6 +173,7 @@ def _told(pod: Pod, status: Status, summary: str) -> Explanation:
         node=pod.spec.node_name or None,
         wants=wants,
         summary=summary,
+        priority=pod.spec.priority,
     )
 
 
@@ -152,16 +213,24 @@ def _bound(snapshot: Snapshot, pod: Pod, patience_seconds: int) -> Explanation:
     return replace(_told(pod, Status.PLACED, summary), cards=cards)
 
 
-def _refused(snapshot: Snapshot, planner: Planner, outcome: Outcome, pod: Pod) -> Explanation:
-    reason = outcome.reason or ""
-    if outcome.status == "invalid":
-        return _told(pod, Status.INVALID, reason.removeprefix("It: "))
-    told = replace(_told(pod, Status.WAITING, reason), node=None)
-    if not outcome.lacks_room:
+def _waiting(lineup: Lineup, queued: QueuedPod) -> Explanation:
+    told = replace(_told(queued.pod, Status.WAITING, lineup.reason(queued)), node=None)
+    if not lineup.lacks_room(queued):
         return told
-    request = planner.request(pod)
-    names, skipped = planner.candidates(pod)
-    found = planner.placer.diagnose(request, names)
+    ledger, hold = lineup.forecast.ledger, lineup.forecast.cycle.promises.get(queued.key)
+    if hold:  # that room is not in its own way
+        ledger.release(hold.key)
+    with suppress(UnreadableQuota):
+        told = _with_obstacles(lineup, queued, told)
+    if hold:
+        ledger.book(hold.key, hold.booking)
+    return told
+
+
+def _with_obstacles(lineup: Lineup, queued: QueuedPod, told: Explanation) -> Explanation:
+    request = queued.under_quotas()
+    names, skipped = queued.candidates()
+    found = lineup.forecast.placer.diagnose(request, names)
     closed = found.closed
     obstacles = [Obstacle(count, "card", why.value) for why, count in found.cards.most_common()]
     on_nodes = {
@@ -172,11 +241,12 @@ def _refused(snapshot: Snapshot, planner: Planner, outcome: Outcome, pod: Pod) -
     }
     obstacles += [Obstacle(count, "node", why) for why, count in on_nodes.items() if count]
     obstacles += [Obstacle(1, "quota", "used up")] if found.over_quota else []
-    remedies = Remedies(planner, snapshot.cluster, Trial(pod, request))
+    remedies = Remedies(lineup.forecast, queued, request)
     return replace(
         told,
         obstacles=obstacles,
         nearest_miss=" ".join([*found.nearest, *about_closed_nodes(request, closed)]) or None,
         changes=remedies.find(),
         fits_when_idle=remedies.fits_when_idle(),
+        queue_remarks=lineup.remarks(queued) or None,
     )

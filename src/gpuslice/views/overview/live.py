@@ -10,13 +10,22 @@ from typing import Any, Generic, TypeVar
 from gpuslice.cluster.liveness import Liveness
 from gpuslice.core.model.errors import InputError
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
-from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError, leases_path
-from gpuslice.kube.objects import KubeNode, Lease, Pod, ResourceQuota
+from gpuslice.kube.api import NODES, PODS, Api, ApiError, leases_path
+from gpuslice.kube.objects import (
+    DisruptionBudget,
+    KubeNode,
+    Lease,
+    Namespace,
+    Pod,
+    PriorityClass,
+    ResourceQuota,
+)
 from gpuslice.kube.watch import Watch
 from gpuslice.offline.cluster import Cluster
+from gpuslice.offline.settings.listed import LISTED
 from gpuslice.views.overview.snapshot import Snapshot
 
-T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota)
+T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota, DisruptionBudget, Namespace, PriorityClass)
 
 _UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 _FORBIDDEN = 403
@@ -82,7 +91,7 @@ class _Leases(_Mirror[Lease]):
         super()._forget(item)
 
 
-def _key(item: Pod | KubeNode | Lease | ResourceQuota) -> str:
+def _key(item: T) -> str:
     return f"{item.metadata.namespace}/{item.metadata.name}"
 
 
@@ -92,14 +101,15 @@ class LiveCluster:
         self._namespace = agent_namespace
         self._nodes = _Mirror(NODES, KubeNode)
         self._pods = _Mirror(PODS, Pod, _UNFINISHED)
-        self._quotas = _Mirror(QUOTAS, ResourceQuota)
+        self._settings = {each: _Mirror(each.path, each.shape) for each in LISTED}
         self._liveness = Liveness(time.monotonic)
         self._leases = _Leases(api, agent_namespace, self._liveness)
 
     @asynccontextmanager
     async def followed(self) -> AsyncIterator[None]:
         """Watches the cluster during the block. Raises InputError unless nodes and pods list."""
-        mirrors: list[_Mirror[Any]] = [self._nodes, self._pods, self._quotas, self._leases]
+        mirrors: list[_Mirror[Any]] = [self._nodes, self._pods, self._leases]
+        mirrors += self._settings.values()
         tasks = [asyncio.create_task(mirror.watch.run(self._api)) for mirror in mirrors]
         try:
             for mirror, task in zip(mirrors, tasks, strict=True):
@@ -120,33 +130,35 @@ class LiveCluster:
 
     async def look(self) -> Snapshot:
         now = self._api.now()
-        snapshot = Snapshot(self._api.server, Cluster(for_view=True), now, notes=self._notes())
+        cluster = Cluster(for_view=True, now=now.timestamp())
+        snapshot = Snapshot(self._api.server, cluster, now, notes=self._about_leases())
+        for listed, settings in self._settings.items():
+            for setting in settings.items.values():
+                cluster.add_setting(setting)
+            if settings.failure and (note := listed.do_without(cluster, settings.failure)):
+                snapshot.notes.append(f"{note[0].upper()}{note[1:]}.")
         snapshot.namespace = self._api.namespace
         for mirror in (self._nodes, self._pods):
             if mirror.failure is not None:
                 seconds = time.monotonic() - mirror.failed_at
                 snapshot.at, snapshot.notes = now - timedelta(seconds=seconds), []
                 snapshot.out_of_date = f"nothing new for {seconds:.0f} s, since {mirror.failure}."
-        snapshot.cluster.quotas.replace_all(self._quotas.items.values())
         nodes, pods = list(self._nodes.items.values()), list(self._pods.items.values())
         leases = list(self._leases.items.values())
         for node in nodes:
             self._liveness.see_node(node)
         live = set(self._liveness.live())
-        await asyncio.to_thread(snapshot.cluster.fill, nodes, pods)
+        await asyncio.to_thread(cluster.fill, nodes, pods)
         if leases and not (self._leases.failure and self._nodes.failure):
             await asyncio.to_thread(snapshot.hear, leases, live)
         return snapshot
 
-    def _notes(self) -> list[str]:
-        notes = []
+    def _about_leases(self) -> list[str]:
         if failure := self._leases.failure:
-            notes.append(f"Usage is not known, since {failure}.")
-        elif not self._leases.items:
-            notes.append(
-                f"Usage is not known, since no agent has a Lease in the namespace "
-                f"{self._namespace}. If they run in another, give --agent-namespace."
-            )
-        if failure := self._quotas.failure:
-            notes.append(f"Quotas are not counted, since {failure}.")
-        return notes
+            return [f"Usage is not known, since {failure}."]
+        if self._leases.items:
+            return []
+        return [
+            f"Usage is not known, since no agent has a Lease in the namespace {self._namespace}. "
+            "If they run in another, give --agent-namespace."
+        ]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import Policy
+from gpuslice.core.queueing.cycle import Rules
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.objects import Pod
@@ -26,22 +27,34 @@ _NOT_FOUND = 404
 
 
 async def about_manifest(
-    origin: Origin, path: Path, namespace: str | None, policy: Policy, switches: Switches
+    origin: Origin,
+    path: Path,
+    namespace: str | None,
+    policy: Policy,
+    switches: Switches,
+    rules: Rules | None = None,
 ) -> Answer:
     wanted = read_pods(path)
     if not wanted.pods:
         raise InputError(wanted.notes[0] if wanted.notes else f"{path}: holds no pods")
     snapshot = await _look(origin)
-    for metadata in [t.pod.metadata for t in wanted.pods] + [q.metadata for q in wanted.quotas]:
+    for metadata in [t.pod.metadata for t in wanted.pods] + [s.metadata for s in wanted.settings]:
         metadata.namespace = metadata.namespace or namespace or snapshot.namespace
-    for quota in wanted.quotas:
-        snapshot.cluster.quotas.see(quota)
-    explanations = list(explain_manifests(snapshot, wanted.pods, policy, switches))
+    for setting in wanted.settings:
+        snapshot.cluster.add_setting(setting, in_cluster=False)
+    explanations = list(
+        explain_manifests(snapshot, wanted.pods, policy, switches, rules or Rules())
+    )
     return explanations, wanted.notes + snapshot.notes + snapshot.cluster.notes()
 
 
 async def about_pod(
-    origin: Origin, namespace: str | None, name: str, policy: Policy, patience_seconds: int
+    origin: Origin,
+    namespace: str | None,
+    name: str,
+    policy: Policy,
+    patience_seconds: int,
+    rules: Rules | None = None,
 ) -> Answer:
     if origin.state_folder is not None:
         raise InputError(
@@ -60,7 +73,7 @@ async def about_pod(
             return [explain_unseen(pod, why)], [str(error)]
         # The list is the later one, and is of one moment with the rest.
         pod = next((p for p in snapshot.cluster.pods if p.metadata.uid == pod.metadata.uid), pod)
-    return [explain_pod(snapshot, pod, policy, patience_seconds)], snapshot.notes
+    return [explain_pod(snapshot, pod, policy, patience_seconds, rules or Rules())], snapshot.notes
 
 
 async def _look(origin: Origin) -> Snapshot:

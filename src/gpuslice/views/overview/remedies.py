@@ -1,16 +1,17 @@
 """What would make a waiting pod fit. Each change is tried with the real placement first."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import Booking, Ledger, NodeState
-from gpuslice.core.model.grants import by_card
+from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.waiting import where
+from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.one_node import Placement, place
 from gpuslice.core.placing.policies import FirstFit
 from gpuslice.kube.selectors import CORDON
-from gpuslice.offline.cluster import Cluster
-from gpuslice.offline.plan import Planner
+from gpuslice.offline.forecast import Forecast
 from gpuslice.views.overview.changes import (
     KUBERNETES_TAINTS,
     Change,
@@ -20,17 +21,18 @@ from gpuslice.views.overview.changes import (
     rewritten,
     tolerating,
 )
-
-_NODES_TO_CLEAR = 8
-_MOST_NAMED = 3
+from gpuslice.views.overview.in_the_way import InTheWay
 
 
 class Remedies:
-    def __init__(self, planner: Planner, cluster: Cluster, trial: Trial) -> None:
-        self._planner = planner
-        self._cluster = cluster
-        self._trial = trial
-        self._states = [planner.ledger.state(name) for name in self._among(trial)]
+    """The forecast is at rest, so the room that other waiting pods get is not on offer."""
+
+    def __init__(self, forecast: Forecast, queued: QueuedPod, request: PodRequest) -> None:
+        self._forecast = forecast
+        self._cluster = forecast.cluster
+        self._queued = queued
+        self._trial = Trial(queued.pod, request)
+        self._states = [forecast.ledger.state(name) for name in self._among(self._trial)]
 
     def find(self) -> list[str]:
         """Sentences on what would make the pod fit. Any one of them is enough."""
@@ -44,12 +46,15 @@ class Remedies:
 
     def fits_when_idle(self) -> bool:
         """Whether the pod would fit a node that had no tenant, stranger, fault or cordon."""
-        trial, ledger = replace(self._trial, with_silent=True), self._planner.ledger
+        trial, ledger = self._trial, self._forecast.ledger
         keys = {t.key for node in self._cluster.kube_nodes.values() for t in node.spec.taints}
         for key in sorted({CORDON.key, *keys}):
             trial = tolerating(key, trial, 0) if key.startswith(KUBERNETES_TAINTS) else trial
         request = replace(trial.request, allowances=())
-        for node in (self._cluster.nodes[name] for name in self._among(trial)):
+        for name in self._forecast.surroundings.eligibility.candidates(trial.pod).names:
+            node, others = self._cluster.nodes[name], self._queued.booking.others
+            if node.others is not None and any(n > node.others.get(key, 0) for key, n in others):
+                continue
             idle = replace(
                 ledger.state(node.name).idle(),
                 free_cpu_milli=node.cpu_milli,
@@ -60,7 +65,9 @@ class Remedies:
         return False
 
     def _among(self, trial: Trial) -> dict[str, None]:
-        return self._planner.candidates(trial.pod, trial.with_silent)[0]
+        around = self._forecast.all_answering if trial.with_silent else self._forecast.surroundings
+        changed = dataclasses.replace(self._queued, pod=trial.pod, surroundings=around)
+        return changed.candidates().names
 
     def _changed(self, changes: Sequence[Change], values: Sequence[int]) -> Trial:
         trial = self._trial
@@ -70,7 +77,7 @@ class Remedies:
 
     def _place(self, changes: Sequence[Change], values: Sequence[int]) -> Placement | None:
         trial = self._changed(changes, values)
-        return self._planner.placer.place(trial.request, self._among(trial))
+        return self._forecast.placer.place(trial.request, self._among(trial))
 
     def _fits_at_most(self, changes: Sequence[Change]) -> Placement | None:
         return self._place(changes, [change.least for change in changes])
@@ -117,48 +124,9 @@ class Remedies:
                 yield f"Run `gpuslice uncordon {node.name} {' '.join(map(str, needed))}`."
                 return
 
-    def _wait(self) -> Iterator[str]:
-        """Advice to wait for the fewest pods that would make room on one of the emptiest nodes."""
-        request = self._trial.request
-        options: list[list[Booking]] = []
-        for node in sorted(self._states, key=lambda node: -sum(s.room_mib for s in node.cards)):
-            if len(options) == _NODES_TO_CLEAR:
-                break
-            if place([node.emptied()], request, FirstFit()):
-                options.append(self._in_the_way(node))
-        if found := min(filter(None, options), key=len, default=None):
-            owners = [booking.owner for booking in found[:_MOST_NAMED]]
-            owners += [f"{len(found) - len(owners)} more"] if len(found) > len(owners) else []
-            listed = " and ".join(filter(None, [", ".join(owners[:-1]), owners[-1]]))
-            yield f"Wait for {listed} to end ({found[0].node})."
-
-    def _in_the_way(self, state: NodeState) -> list[Booking]:
-        """The pods that must end for this one to fit. The smallest are kept while it still does."""
-        node = self._planner.ledger.node(state.name)
-        assert node is not None
-        here = self._planner.ledger.bookings_on(state.name)
-        holders = {key: each for key, each in here.items() if each.grants}
-        ledger = Ledger([node], {key: here[key] for key in here.keys() - holders.keys()})
-
-        def fits() -> bool:
-            return place([ledger.state(node.name)], self._trial.request, FirstFit()) is not None
-
-        if not fits():
-            return []
-        in_the_way = []
-        for key in sorted(holders, key=lambda key: (_size(holders[key]), key)):
-            ledger.book(key, holders[key])
-            if not fits():
-                ledger.release(key)
-                in_the_way.append(holders[key])
-        return in_the_way[::-1]
-
-
-def _size(booking: Booking) -> int:
-    return sum(grant.memory_mib or 0 for grant in booking.grants)
-
-
-def where(placement: Placement) -> str:
-    indexes = [str(grants[0].index) for grants in by_card(placement.grants).values()]
-    cards = f", card{'s' * (len(indexes) > 1)} {', '.join(indexes)}" if indexes else ""
-    return placement.node + cards
+    def _wait(self) -> list[str]:
+        if self._queued.key in self._forecast.cycle.promises:
+            return []  # its hold says whom it waits for
+        in_the_way = InTheWay(self._forecast, self._queued, self._trial.request)
+        advice = in_the_way.advice([node.name for node in self._states])
+        return [advice] if advice else []

@@ -1,6 +1,7 @@
 """What `top` and the web page show. The field names are public. Unknown is None."""
 
 import enum
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -40,6 +41,16 @@ class TenantView(Struct, kw_only=True):
         return self.limit_mib is not None and (self.used_mib or 0) > self.limit_mib
 
 
+class KeptView(Struct, kw_only=True):
+    """A part of a card that the scheduler keeps for a waiting pod. Others may still be on it."""
+
+    owner: str
+    node: str
+    card: int
+    memory_mib: int | None
+    hold: bool  # it waits for pods to finish, and evicts none
+
+
 class CardView(Struct, kw_only=True):
     node: str
     index: int
@@ -62,6 +73,17 @@ class CardView(Struct, kw_only=True):
     in_doubt: bool = False  # a pod whose cards are not known may have this one
     tenants: list[TenantView]
     unlimited: list[UnlimitedProcess] = []  # known on one machine only
+    kept: list[KeptView] = []
+
+
+class Turn(Struct, kw_only=True):
+    """How a pod stands in the scheduler's queue."""
+
+    position: int | None = None  # from 1, and None if it is not in the queue
+    priority: int | None = None
+    victims: list[str] = []  # the pods that are or would be evicted for it
+    waits_for: list[str] = []  # the others that must leave the room that it is to get
+    kept: list[KeptView] = []  # only what the scheduler has noted on the pod
 
 
 class WaitingView(Struct, kw_only=True):
@@ -69,6 +91,16 @@ class WaitingView(Struct, kw_only=True):
     namespace: str | None
     seconds: int | None
     reason: str
+    # These are a Turn's.
+    position: int | None = None
+    priority: int | None = None
+    victims: list[str] = []
+    waits_for: list[str] = []
+    kept: list[KeptView] = []
+
+
+def in_queue_order(waiting: Iterable[WaitingView]) -> list[WaitingView]:
+    return sorted(waiting, key=lambda each: (each.position is None, each.position or 0))
 
 
 class Overview(Struct, kw_only=True):

@@ -13,12 +13,11 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.hardware.driver import nvml
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import Api
-from gpuslice.kube.objects import Lease, moment
 from gpuslice.local.machine import survey
 from gpuslice.local.state import State
 from gpuslice.local.unlimited import unlimited_processes
 from gpuslice.local.usage import MachineMeter
-from gpuslice.offline.cluster import Cluster, read_cluster
+from gpuslice.offline.cluster import Cluster, read_cluster, saved_at
 from gpuslice.views.overview.live import LiveCluster
 from gpuslice.views.overview.snapshot import Snapshot
 
@@ -76,34 +75,26 @@ class _Files:
 
     def _read(self) -> Snapshot:
         cluster = read_cluster(self._paths, for_view=True)
-        saved_at = _saved_at(cluster.leases)
-        snapshot = Snapshot(", ".join(path.name for path in self._paths), cluster, saved_at)
+        at = saved_at(cluster.leases)
+        snapshot = Snapshot(", ".join(path.name for path in self._paths), cluster, at)
         agents = [
             lease
             for lease in cluster.leases
             if AGENT_LEASE_LABEL in lease.metadata.labels
             and lease.metadata.namespace == self._namespace
         ]
-        if agents and saved_at:
+        if agents and at:
             liveness = Liveness()
-            liveness.list_leases(agents, saved_at)
+            liveness.list_leases(agents, at)
             for node in cluster.kube_nodes.values():
                 liveness.see_node(node)
             snapshot.hear(agents, liveness.live())
         elif cluster.kubelets:
             snapshot.notes.append(
                 f"Usage is not known, since the file has no agent's Lease in the namespace "
-                f"{self._namespace}. Save `kubectl get nodes,pods,leases,quota -A -o json`."
+                f"{self._namespace}. Save `kubectl get nodes,pods,leases,quota,pdb,pc -A -o json`."
             )
         return snapshot
-
-
-def _saved_at(leases: Sequence[Lease]) -> datetime | None:
-    """When a dump was saved, by most kubelets' clocks, since any one node's may be wrong."""
-    renewals = [(e.metadata.namespace, at) for e in leases if (at := moment(e.spec.renew_time))]
-    if of_kubelets := sorted(at for namespace, at in renewals if namespace == "kube-node-lease"):
-        return of_kubelets[len(of_kubelets) // 2]
-    return max((at for _, at in renewals), default=None)
 
 
 def _stamp(path: Path) -> object:

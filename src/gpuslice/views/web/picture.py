@@ -11,7 +11,13 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.views.overview.report import CardView, Overview, TenantView, WaitingView
+from gpuslice.views.overview.report import (
+    CardView,
+    Overview,
+    TenantView,
+    WaitingView,
+    in_queue_order,
+)
 from gpuslice.views.web.totals import Problem, is_over_limit, problems_of, totals_of
 
 T = TypeVar("T")
@@ -52,7 +58,7 @@ class ReasonRow(Struct):
 
     reason: str
     count: int
-    first: list[WaitingView]  # those that have waited longest
+    first: list[WaitingView]  # in the order of the queue
 
 
 class Page(Struct, Generic[Row]):
@@ -76,7 +82,7 @@ class Picture:
         self._card_counts: dict[str, int] = defaultdict(int)
         for card in overview.cards:
             self._card_counts[card.node] += 1
-        self._waiting = [(each.owner.casefold(), each) for each in overview.waiting]
+        self._waiting = [(each.owner.casefold(), each) for each in in_queue_order(overview.waiting)]
         self.totals = totals_of(overview, [entry.problems for entry in self._entries])
 
     def nodes(self, words: Sequence[str], show: Show, number: int) -> Page[NodeRow]:
@@ -122,6 +128,7 @@ def _page(
 def _entry(card: CardView) -> _Entry:
     problems = problems_of(card)
     names = [card.node, card.model, card.uuid or "", "MIG" if card.mig else "", *problems]
+    names += [each.owner for each in card.kept]
     return _Entry(card, problems, " ".join([*names, *map(_names_of, card.tenants)]).casefold())
 
 

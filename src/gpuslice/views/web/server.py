@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gpuslice.core.queueing.cycle import Rules
 from gpuslice.views.overview.build import Viewer
 from gpuslice.views.overview.sources import Origin, open_source
 from gpuslice.views.web.latest import Latest
@@ -46,12 +47,16 @@ class _Query(msgspec.Struct):
 
 
 async def serve(
-    listener: Listener, origin: Origin, patience_seconds: int, announce: Callable[[], None]
+    listener: Listener,
+    origin: Origin,
+    patience_seconds: int,
+    announce: Callable[[], None],
+    rules: Rules | None = None,
 ) -> None:
     """Serves the page until cancelled. Raises InputError if there is nothing to show at first."""
     async with AsyncExitStack() as cleanup:
         source = await cleanup.enter_async_context(open_source(origin))
-        latest = Latest(Viewer(source, patience_seconds).view)
+        latest = Latest(Viewer(source, patience_seconds, rules).view)
         await latest.start()
         cleanup.push_async_callback(latest.close)
         runner = web.AppRunner(_app(listener, latest), access_log=None, shutdown_timeout=1)

@@ -1,4 +1,5 @@
-// A card's memory to scale: unmanaged memory, each tenant's booking, then free room.
+// A card's memory to scale: unmanaged memory, each tenant's booking, what is kept for waiting
+// pods, then free room.
 
 import { make } from "./dom.js";
 import { mib } from "./format.js";
@@ -9,6 +10,8 @@ const HUES = 5;
 export const hue = (at, overLimit) => `hue-${overLimit ? "over" : at % HUES}`;
 
 export const hasUnsizedTenant = (tenants) => tenants.some((row) => row.tenant.booked_mib === null);
+
+export const keptMib = (card) => card.kept.reduce((sum, each) => sum + (each.memory_mib ?? 0), 0);
 
 export function bar({ card, tenants }) {
   const drawn = make("div.bar", parts(card, tenants));
@@ -22,6 +25,8 @@ function parts(card, tenants) {
   const unmanaged = card.mig ? 0 : card.unmanaged_mib;
   const booked = tenants.reduce((sum, row) => sum + (row.tenant.booked_mib ?? 0), 0);
   const free = card.bookable_mib - booked;
+  // The rest of what is kept lies under the tenants that are to leave.
+  const kept = Math.max(0, Math.min(free, keptMib(card)));
   const scale = unmanaged + Math.max(booked, card.bookable_mib);
   if (scale === 0) return make("div.part.unknown", label("nothing bookable"));
   const sized = (amount, element) => {
@@ -33,7 +38,8 @@ function parts(card, tenants) {
     ...tenants.map(
       (row, at) => row.tenant.booked_mib > 0 && sized(row.tenant.booked_mib, tenantPart(row, at)),
     ),
-    free > 0 && sized(free, rest(card, tenants)),
+    kept > 0 && sized(kept, make("div.part.kept", label("kept"))),
+    free > kept && sized(free - kept, rest(card, tenants)),
     free < 0 && sized(-free, make("div.excess")),
   ];
 }

@@ -1,6 +1,6 @@
 // A node, and each of its cards.
 
-import { bar, hasUnsizedTenant } from "./bar.js";
+import { bar, hasUnsizedTenant, keptMib } from "./bar.js";
 import { make } from "./dom.js";
 import { count, mib, number, percent } from "./format.js";
 import { tenantTable } from "./tenants.js";
@@ -34,9 +34,15 @@ function cardRow(row) {
   return make("div.card", make("div", title, bar(row), figures, fault), tenantTable(row));
 }
 
+function keptFigure({ owner, memory_mib: amount, hold }) {
+  const lead = `${amount === null ? "room" : mib(amount)} ${hold ? "held" : "kept"} for `;
+  return make("span.kept-for", lead, make("bdi", owner));
+}
+
 function cardFigures({ card, tenants }) {
   const unsized = hasUnsizedTenant(tenants) && card.booked_mib !== null;
   const booked = `${unsized ? "≥ " : ""}${number(card.booked_mib)}`;
+  const free = card.free_mib >= 0 && mib(Math.max(0, card.free_mib - keptMib(card)));
   const compute = [
     card.booked_compute > 0 && `${percent(card.booked_compute)} booked`,
     card.used_compute !== null && `${percent(card.used_compute)} used`,
@@ -48,7 +54,8 @@ function cardFigures({ card, tenants }) {
     card.used_mib === null ? "usage unknown" : `${mib(card.used_mib)} used`,
     card.free_mib < 0 && make("strong", `oversold by ${mib(-card.free_mib)}`),
     card.in_doubt && make("strong", "more may be booked"),
-    card.free_mib !== null && card.free_mib >= 0 && !unsized && `${mib(card.free_mib)} free`,
+    card.free_mib !== null && free && !unsized && `${free} free`,
+    ...card.kept.map(keptFigure),
     card.unmanaged_mib > 0 && `${mib(card.unmanaged_mib)} unmanaged`,
     compute.length > 0 && `compute ${compute.join(", ")}`,
   ].filter(Boolean);

@@ -13,7 +13,11 @@ export function reasonRow({ reason, count, first }) {
   return make("li", pods, make("p.reason", reason));
 }
 
-function pod({ owner, seconds }) {
-  const waited = seconds !== null && make("span.quiet", ` for ${duration(seconds)}`);
-  return make("li", make("bdi", owner), waited);
+function pod({ owner, seconds, position, priority }) {
+  const place = position !== null && make("span.place", `#${number(position)} `);
+  const facts = [
+    priority !== null && `priority ${number(priority)}`,
+    seconds !== null && `for ${duration(seconds)}`,
+  ].filter(Boolean);
+  return make("li", place, make("bdi", owner), " ", make("span.quiet", facts.join(", ")));
 }

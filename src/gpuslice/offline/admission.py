@@ -1,0 +1,86 @@
+"""A manifest's pods on their way to the queue, through the API server and our webhook."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from gpuslice.cluster.ordinary import direct_name
+from gpuslice.cluster.queued import QueuedPod
+from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.dialects.pods import FOREIGN, pod_request
+from gpuslice.dialects.switches import Switches
+from gpuslice.kube.objects import Pod
+from gpuslice.offline.forecast import Forecast
+from gpuslice.offline.manifests import PodTemplate, with_suffix
+
+OUR_SCHEDULER = "gpuslice"
+OUR_SCHEDULERS = (OUR_SCHEDULER, direct_name(OUR_SCHEDULER))
+REPLACED_SCHEDULERS = ("", "default-scheduler", *(dialect.scheduler for dialect in FOREIGN))
+
+
+class TurnedAway(NamedTuple):
+    """A pod that would never be in the queue."""
+
+    pod: Pod
+    status: Literal["waiting", "invalid"]
+    reason: str
+
+
+def other_scheduler(queued: QueuedPod) -> str | None:
+    """The `schedulerName` of a new GPU pod, if the webhook would leave it to that scheduler."""
+    spec = queued.pod.spec
+    is_ours = spec.node_name or spec.scheduler_name in (*OUR_SCHEDULERS, *REPLACED_SCHEDULERS)
+    return spec.scheduler_name if queued.request.requests and not is_ours else None
+
+
+class Admission:
+    def __init__(self, forecast: Forecast, switches: Switches) -> None:
+        self._forecast = forecast
+        self._switches = switches
+        self._count = 0
+
+    def pods(self, templates: Iterable[PodTemplate]) -> Iterator[Pod]:
+        for template in templates:
+            pod = self._with_tolerations(template.pod)
+            if not template.on_every_node:
+                yield pod
+                continue
+            for name in self._forecast.surroundings.eligibility.candidates(template.pod).names:
+                yield replace(with_suffix(pod, name), spec=replace(pod.spec, node_name=name))
+
+    def admit(self, pod: Pod, subject: str) -> QueuedPod | TurnedAway:
+        """The pod as it would be queued, after every pod so far. It is not added yet."""
+        cluster = self._forecast.cluster
+        self._count += 1
+        try:
+            pod = cluster.priorities.applied_to(pod)
+            if system := self._switches.left_to(pod):
+                reason = f"{subject} is left to another system, since it is {system}'s."
+                return TurnedAway(pod, "waiting", reason)
+            pod = self._switches.stamped(pod)
+            queued = self._forecast.queued(pod, f"planned {self._count}")
+        except InvalidRequest as error:
+            return TurnedAway(pod, "invalid", f"{subject}: {error}")
+        if (node := pod.spec.node_name) and node not in cluster.nodes:
+            reason = f"{subject} names the node {node}, which is not in the cluster."
+            return TurnedAway(pod, "waiting", reason)
+        # The webhook sends a GPU pod with a nodeName to the scheduler. Others go round it.
+        if node and not queued.request.requests:
+            queued.preempts &= pod.controller is not None and pod.controller.kind == "DaemonSet"
+        # A saved pod's times are of its former life. Of equal victims, the last to start goes.
+        queued.arrival = cluster.now + 1
+        standing = replace(
+            queued.booking.standing, started=cluster.now + self._count, leaves_at=None
+        )
+        queued.booking = replace(queued.booking, standing=standing)
+        return queued
+
+    def _with_tolerations(self, pod: Pod) -> Pod:
+        """The pod with the tolerations that the webhook would add."""
+        with suppress(InvalidRequest):
+            if (added := self._switches.tolerations_for(pod)) and pod_request(pod).requests:
+                tolerations = [*pod.spec.tolerations, *added]
+                return replace(pod, spec=replace(pod.spec, tolerations=tolerations))
+        return pod

@@ -1,0 +1,163 @@
+"""The scheduler's cycle on a snapshot, with a record of what it would do."""
+
+import math
+from collections.abc import Iterable, Set
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuslice.cluster.eligibility import Eligibility
+from gpuslice.cluster.kept_room import noted_promise
+from gpuslice.cluster.queued import QueuedPod, Surroundings, sized_request
+from gpuslice.cluster.state import key_of
+from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.core.placer import Placer
+from gpuslice.core.placing.one_node import regrant
+from gpuslice.core.placing.policies import Policy
+from gpuslice.core.queueing.cycle import Cycle, Placed, Rules
+from gpuslice.core.queueing.holds import HoldRules
+from gpuslice.core.queueing.waiters import Promise, Waiter
+from gpuslice.kube.annotations import KEPT_ROOM
+from gpuslice.kube.objects import Pod
+from gpuslice.offline.cluster import Cluster
+
+# A hold depends on who has passed whom, which a snapshot does not show. Noted ones stay.
+_NO_NEW_HOLDS = HoldRules(after_seconds=math.inf, renew_seconds=math.inf)
+
+
+class Eviction(NamedTuple):
+    victim: Booking
+    preemptor: Waiter
+    broken_budgets: list[str]
+
+
+class Forecast:
+    """It spends the cluster's budgets and adds to its anti-affinity, so make one of a snapshot."""
+
+    def __init__(
+        self, cluster: Cluster, policy: Policy, rules: Rules, silent: Set[str] = frozenset()
+    ) -> None:
+        """`silent` are the nodes whose agent is known not to answer."""
+        cluster.fill_in_priorities()
+        self.cluster = cluster
+        self.ledger = ledger = Ledger(cluster.nodes.values(), cluster.bookings)
+        self.placer = Placer(ledger, policy)
+        serving = ledger.names() - silent
+        eligibility = _eligibility(cluster)
+        self.surroundings = Surroundings(cluster, ledger, lambda: serving, eligibility)
+        self.all_answering = Surroundings(cluster, ledger, ledger.names, eligibility)
+        rules = Rules(
+            preempts=rules.preempts, spreads_replicas=rules.spreads_replicas, holds=_NO_NEW_HOLDS
+        )
+        self.cycle = Cycle(ledger, self.placer, rules, cluster.budgets)
+        self.placed: dict[str, Placed] = {}
+        self.evictions: dict[str, Eviction] = {}  # by the victim's key
+        self._noted: dict[str, Promise] = {}
+        self._label_keys = len(cluster.anti_affinity.label_keys)
+        for key, booking in cluster.bookings.items():
+            if cluster.is_bound(key):
+                cluster.budgets.count(booking)
+            else:  # its pod is deleted already
+                self._mark_leaving(key, booking)
+        for pod in cluster.running_sample.kept:
+            with suppress(InvalidRequest):
+                self.placer.learn(sized_request(pod))
+
+    def queued(self, pod: Pod, key: str | None = None) -> QueuedPod:
+        """The pod as the cycle sees it. Raises InvalidRequest."""
+        return QueuedPod.of(key or key_of(pod), pod, self.surroundings, self.cluster.now, None)
+
+    def add(self, queued: QueuedPod) -> None:
+        self.placer.learn(queued.request)
+        self.cycle.add(queued)
+
+    def restore(self, waiting: Iterable[QueuedPod]) -> None:
+        """Keeps the room that the scheduler has noted on these pods, and queues those pods."""
+        noted = [each for each in waiting if KEPT_ROOM in each.pod.metadata.annotations]
+        for queued in sorted(noted, key=lambda each: (-each.priority, each.arrival)):
+            if (promise := noted_promise(queued)) is None:
+                continue
+            # A note may outlast its promise for a moment, while another pod has the room.
+            node, grants = promise.placement.node, promise.placement.grants
+            here, trial = self.ledger.bookings_on(node), self.ledger.trial(node)
+            trial.remove(key for key, each in here.items() if not each.standing.promised)
+            if regrant(trial.state(), queued.request, grants) is not None:
+                self._noted[queued.key] = self.cycle.keep(promise)
+
+    def kept_for(self, key: str) -> Promise | None:
+        """The promise that the scheduler itself has made to a pod, unless it is about to lapse."""
+        if (promise := self._noted.get(key)) is None or promise is self.cycle.promises.get(key):
+            return promise
+        placed = self.placed.get(key)
+        return promise if placed and placed.booking.grants == promise.placement.grants else None
+
+    def run(self, victims_end: bool = False) -> None:
+        """Runs the cycle to rest. Victims begin to terminate, or with `victims_end` are gone."""
+        for decision in self.cycle.run(self.cluster.now):
+            if isinstance(decision, Placed):
+                self._bind(decision)
+            elif isinstance(decision, Promise):
+                for key in decision.victims:
+                    # A waiting pod that has only been given a place goes back in line.
+                    if key in self.placed and (key in self._noted or not victims_end):
+                        self._unbind(key)
+                    else:
+                        self._evict(key, decision.waiter, victims_end)
+
+    def _bind(self, placed: Placed) -> None:
+        queued, anti_affinity = placed.waiter, self.cluster.anti_affinity
+        assert isinstance(queued, QueuedPod)
+        self.placed[queued.key] = placed
+        self.cluster.budgets.count(placed.booking)
+        anti_affinity.see_pod(queued.key, queued.pod, placed.booking.node)
+        if len(anti_affinity.label_keys) != self._label_keys:
+            # Pods that were alike may differ in a label that matters now.
+            self._label_keys = len(anti_affinity.label_keys)
+            for each in [each for each in self.cycle.queue if isinstance(each, QueuedPod)]:
+                each.offer(None)
+                self.cycle.add(each)
+
+    def _unbind(self, key: str) -> None:
+        waiter, booking = self.placed.pop(key)
+        self.cluster.budgets.count(booking, -1)
+        self._release(key, booking)
+        self.cycle.add(waiter)
+
+    def _evict(self, key: str, preemptor: Waiter, at_once: bool) -> None:
+        victim, budgets = self.ledger.booking(key), self.cluster.budgets
+        assert victim is not None
+        budgets.spend(victim)
+        broken = [name for name in budgets.covering(victim) if budgets.allowed[name] < 0]
+        self.evictions[key] = Eviction(victim, preemptor, broken)
+        if at_once:
+            self.placed.pop(key, None)
+            self._release(key, victim)
+        else:
+            self._mark_leaving(key, victim)
+
+    def _mark_leaving(self, key: str, booking: Booking) -> None:
+        standing = replace(booking.standing, leaves_at=self.cluster.now)
+        self.ledger.book(key, replace(booking, standing=standing))
+
+    def _release(self, key: str, booking: Booking) -> None:
+        anti_affinity = self.cluster.anti_affinity
+        self.ledger.release(key)
+        self.cycle.note_room(booking.node)
+        anti_affinity.forget_pod(key)
+        if anti_affinity.has_eased:
+            anti_affinity.has_eased = False
+            self.cycle.wake()
+        elif self.cluster.quotas.limits(booking.namespace):
+            self.cycle.wake(lambda waiter: waiter.booking.namespace == booking.namespace)
+
+
+def _eligibility(cluster: Cluster) -> Eligibility:
+    eligibility = Eligibility()
+    for name, node in cluster.nodes.items():
+        if name in cluster.kube_nodes:
+            eligibility.see_node(cluster.kube_nodes[name], cluster.kubelets.get(name))
+        else:
+            eligibility.see_machine(node)
+    return eligibility

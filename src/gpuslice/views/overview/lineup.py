@@ -1,0 +1,206 @@
+"""The cluster's waiting pods in the scheduler's queue, and what the cycle would do with each."""
+
+from collections.abc import Hashable
+
+from msgspec.structs import replace
+
+from gpuslice.cluster.holdings import takes_slots
+from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.state import key_of
+from gpuslice.cluster.waiting import about_promise, about_taken, owners_of, what_it_lacks
+from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.core.model.grants import NO_LOAD, by_card, peak
+from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.placing.policies import Policy
+from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.waiters import Promise
+from gpuslice.core.refusals.wording import explain
+from gpuslice.dialects import kai
+from gpuslice.dialects.pods import container_requests
+from gpuslice.kube.objects import Pod
+from gpuslice.offline.admission import OUR_SCHEDULERS, REPLACED_SCHEDULERS, TurnedAway
+from gpuslice.offline.cluster import Cluster, any_gpu_limit
+from gpuslice.offline.forecast import Forecast
+from gpuslice.scheduler.queue import REFUSED
+from gpuslice.views.overview.report import KeptView, Turn
+from gpuslice.views.overview.snapshot import Snapshot
+
+
+def waiting_pods(cluster: Cluster) -> list[Pod]:
+    """The pods that wait for a card, whoever is to give it, and all that wait for our scheduler."""
+    return [pod for pod in cluster.pods if held_booking(cluster, pod) or _is_unplaced(pod)]
+
+
+def _is_unplaced(pod: Pod) -> bool:
+    if pod.spec.node_name or pod.finished or pod.metadata.deletion_timestamp:
+        return False
+    is_ours = pod.spec.scheduler_name in OUR_SCHEDULERS
+    return is_ours or bool(any_gpu_limit(pod)) or kai.asks_for_share(pod)
+
+
+def held_booking(cluster: Cluster, pod: Pod) -> Booking | None:
+    booking = cluster.bookings.get(key_of(pod))
+    return booking if booking and booking.waiting else None
+
+
+def not_asked(pod: Pod) -> str | None:
+    """Why gpuslice has no say yet, or none at all, about a pod that is in the cluster."""
+    if pod.metadata.deletion_timestamp:
+        return "It is being deleted, and is not placed any more."
+    if pod.spec.scheduling_gates:
+        return "It has scheduling gates, and is not tried until they are removed."
+    named, wants_card = pod.spec.scheduler_name, any_gpu_limit(pod) or kai.asks_for_share(pod)
+    if takes_slots(pod) and named in ("", *OUR_SCHEDULERS):
+        return None
+    if named in OUR_SCHEDULERS:
+        missed = "The webhook has not readied it for gpuslice; check that, and create it again."
+        return missed if wants_card else None
+    said = f", which says: {pod.scheduler_message}" if pod.scheduler_message else "."
+    if named not in REPLACED_SCHEDULERS and wants_card:
+        return f"{about_scheduler_name(named)} It waits for {named}{said}"
+    named = named or "default-scheduler"
+    return f"It did not come to gpuslice: its schedulerName is {named}. It waits for {named}{said}"
+
+
+def about_scheduler_name(named: str) -> str:
+    return f"Its schedulerName is {named}, which keeps it from gpuslice; remove that field."
+
+
+class Lineup:
+    """Add any pods of a manifest to the forecast, call `run`, and then ask about each pod."""
+
+    def __init__(self, snapshot: Snapshot, policy: Policy, rules: Rules) -> None:
+        self.forecast = forecast = Forecast(snapshot.cluster, policy, rules, snapshot.silent)
+        self.positions: dict[str, int] = {}
+        self.entries = {key_of(pod): self._entry(pod) for pod in waiting_pods(snapshot.cluster)}
+        self._lacks: dict[Hashable, str] = {}
+        in_queue = [
+            each
+            for each in self.entries.values()
+            if isinstance(each, QueuedPod) and not _is_turned_down(each.pod)
+        ]
+        for queued in sorted(in_queue, key=lambda each: each.arrival):
+            forecast.add(queued)
+        forecast.restore(in_queue)
+        forecast.cycle.wake()  # their room may be free by now
+
+    def run(self) -> None:
+        self.positions = {each.key: at for at, each in enumerate(self.forecast.cycle.queue, 1)}
+        self.forecast.run()
+
+    def turn(self, queued: QueuedPod) -> Turn:
+        forecast, key = self.forecast, queued.key
+        turn = Turn(position=self.positions.get(key), priority=queued.priority)
+        if promise := forecast.cycle.promises.get(key):
+            others = [each for each in promise.awaited if each not in promise.victims]
+            turn.victims = owners_of(promise.victims, forecast.ledger)
+            turn.waits_for = owners_of(others, forecast.ledger)
+        if promise := forecast.kept_for(key):
+            turn.kept = _kept_views(promise)
+        return turn
+
+    def lacks_room(self, queued: QueuedPod) -> bool:
+        """Whether it has no place, and none is being made for it."""
+        cycle = self.forecast.cycle
+        if queued.key not in self.positions:
+            return not ((scope := queued.scope()) and cycle.free_place(queued, scope))
+        promise = cycle.promises.get(queued.key)
+        return promise.is_hold if promise else queued.key not in self.forecast.placed
+
+    def alike(self, queued: QueuedPod) -> Hashable:
+        """A value that is equal for pods that lack the same."""
+        if queued.key in self.positions:
+            return self.forecast.cycle.queue.line_of(queued.key)
+        return (
+            queued.request,
+            queued.booking.others,
+            queued.constraints,
+            queued.pod.scheduler_message,
+        )
+
+    def reason(self, queued: QueuedPod) -> str:
+        """Why it waits. Its place in the queue is left out, so that alike pods share the words."""
+        forecast, pod = self.forecast, queued.pod
+        if queued.key in forecast.placed:
+            return _why_unbound(pod)
+        if queued.key in forecast.cycle.promises:
+            return self.remarks(queued)
+        if (kind := self.alike(queued)) not in self._lacks:
+            lacks = what_it_lacks("It", queued, forecast.placer) if self.lacks_room(queued) else ""
+            self._lacks[kind] = f"{lacks} {self.remarks(queued)}".strip()
+        return self._lacks[kind]
+
+    def remarks(self, queued: QueuedPod) -> str:
+        """Sentences on the room that is kept for it, or else on the room that others get first."""
+        forecast, promises = self.forecast, self.forecast.cycle.promises
+        if queued.key not in self.positions:
+            return (
+                "kube-scheduler has turned it down, so it is not in gpuslice's queue. When last "
+                f"tried: {queued.pod.scheduler_message or 'no reason was given.'}"
+            )
+        if promise := promises.get(queued.key):
+            is_made = promise is forecast.kept_for(queued.key)
+            return about_promise("It", promise, forecast.ledger, is_made)
+        if queued.key in forecast.placed or not (promises or forecast.placed):
+            return ""
+        names = queued.candidates().names
+        kept: list[Booking] = []
+        going = [each.booking for each in forecast.placed.values()]
+        for key, promise in promises.items():
+            (kept if promise is forecast.kept_for(key) else going).append(promise.booking)
+        sentences = about_taken(kept, names), about_taken(going, names, "will go to")
+        return " ".join(filter(None, sentences))
+
+    def _entry(self, pod: Pod) -> QueuedPod | TurnedAway:
+        if booking := held_booking(self.forecast.cluster, pod):
+            return TurnedAway(pod, "waiting", self._why_held(pod, booking))
+        if reason := not_asked(pod):
+            return TurnedAway(pod, "waiting", reason)
+        try:
+            return self.forecast.queued(pod)
+        except InvalidRequest as error:
+            return TurnedAway(pod, "invalid", f"It: {error}")
+
+    def _why_held(self, pod: Pod, booking: Booking) -> str:
+        ledger = self.forecast.ledger
+        lead = f"The agent on {booking.node} holds it until its cards have room."
+        if ledger.node(booking.node) is None:
+            return lead
+        node, uuids = ledger.state(booking.node), {grant.uuid for grant in booking.grants}
+        own = (state for state in node.cards if state.card.uuid in uuids)
+        tied = tuple(replace(state, queued=NO_LOAD, awaited=()) for state in own)
+        if len(tied) < len(uuids):
+            return f"It waits for a card that is missing from {booking.node}."
+        request = PodRequest(requests=container_requests(pod))
+        return f"{lead} {explain('It', request, [replace(node, cards=tied)])}"
+
+
+def _kept_views(promise: Promise) -> list[KeptView]:
+    return [
+        KeptView(
+            owner=promise.waiter.booking.owner,
+            node=promise.placement.node,
+            card=grants[0].index,
+            memory_mib=peak(grants).memory_mib or None,
+            hold=promise.is_hold,
+        )
+        for grants in by_card(promise.placement.grants).values()
+    ]
+
+
+def _is_turned_down(pod: Pod) -> bool:
+    """Whether kube-scheduler has refused it without asking us, as for a missing volume."""
+    is_direct = pod.spec.scheduler_name == OUR_SCHEDULERS[1]
+    return (
+        pod.found_unschedulable and not is_direct and REFUSED not in (pod.scheduler_message or "")
+    )
+
+
+def _why_unbound(pod: Pod) -> str:
+    if pod.scheduler_message:
+        return f"A card has room for it now. When last tried: {pod.scheduler_message}"
+    return (
+        f"A card has room for it, and the scheduler {pod.spec.scheduler_name} has not tried it "
+        "yet. If that lasts, check that the scheduler runs."
+    )
