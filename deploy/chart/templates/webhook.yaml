@@ -42,3 +42,20 @@ webhooks:
     sideEffects: None
     admissionReviewVersions: [v1]
     timeoutSeconds: 10
+  # `kubectl apply` would undo what the first one added, and Kubernetes would refuse that.
+  - name: updates.gpuslice.io
+    clientConfig:
+      service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
+    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+    matchConditions:
+      - name: changes-a-gpu-pods-spec
+        expression: >-
+          (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([]))
+            .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({})) &&
+          object.spec != oldObject.spec
+    failurePolicy: Ignore
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    timeoutSeconds: 3

@@ -19,7 +19,7 @@ from gpuslice.scheduler.frontends.extender import Extender
 from gpuslice.scheduler.queue import REFUSED
 from gpuslice.scheduler.refusals import Reason, Refused
 from gpuslice.scheduler.replica.leadership import NOT_LEADING
-from gpuslice.scheduler.webhook.mutate import Rules, admit, admit_ephemeral
+from gpuslice.scheduler.webhook.mutate import Rules, admit, admit_ephemeral, admit_update
 
 T = TypeVar("T")
 
@@ -94,8 +94,7 @@ def _has_more_items(body: bytes, most: int) -> bool:
 
 
 def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
-    is_debugged = asked.sub_resource == "ephemeralcontainers"
-    if asked.operation != "CREATE" and not is_debugged:
+    if asked.operation not in ("CREATE", "UPDATE"):
         return {"allowed": True}
     try:
         pod = msgspec.convert(asked.object, Pod)
@@ -103,12 +102,14 @@ def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
         return _denied(f"the pod is malformed: {error}")
     pod.metadata.namespace = pod.metadata.namespace or asked.namespace
     try:
-        if is_debugged:
-            before = (asked.old_object or {}).get("spec", {})
-            admission = admit_ephemeral(pod, asked.object.get("spec", {}), before)
+        spec, before = asked.object.get("spec", {}), (asked.old_object or {}).get("spec", {})
+        if asked.sub_resource == "ephemeralcontainers":
+            admission = admit_ephemeral(pod, spec, before)
+        elif asked.operation == "UPDATE":
+            admission = admit_update(pod, spec, before, rules)
         else:
             admission = admit(pod, asked.object, rules)
-    except InvalidRequest as error:
+    except (InvalidRequest, msgspec.ValidationError) as error:
         return _denied(f"pod {pod.full_name}: {error}")
     answer: dict[str, Any] = {"allowed": True, "warnings": admission.warnings}
     if admission.patch:

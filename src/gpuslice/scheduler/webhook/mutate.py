@@ -16,7 +16,7 @@ from gpuslice.dialects import kai, native
 from gpuslice.dialects.pods import FOREIGN, pod_request
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.annotations import ASSIGNMENT, EVICT, KEPT_ROOM
-from gpuslice.kube.objects import NodeSelector, Pod, Requirement, SelectorTerm
+from gpuslice.kube.objects import Affinity, NodeSelector, Pod, Requirement, SelectorTerm
 
 _REPLACED_SCHEDULERS = ("", "default-scheduler", *(dialect.scheduler for dialect in FOREIGN))
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
@@ -74,7 +74,7 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     if rules.runtime_class and not original["spec"].get("runtimeClassName"):
         admission.patch.append(_set(rules.runtime_class, "spec", "runtimeClassName"))
     named = pod.spec.scheduler_name
-    ours = rules.scheduler_name, direct_name(rules.scheduler_name)
+    ours = _our_names(rules)
     if pod.spec.node_name or named in (*_REPLACED_SCHEDULERS, *ours):
         wanted = ours[0] if unusual_field(original["spec"]) else ours[1]
         admission.patch += [_set(wanted, "spec", "schedulerName")] if wanted != named else []
@@ -104,6 +104,58 @@ def admit_ephemeral(pod: Pod, spec: dict[str, Any], before: dict[str, Any]) -> A
     return admission
 
 
+def admit_update(pod: Pod, spec: dict[str, Any], before: dict[str, Any], rules: Rules) -> Admission:
+    """Redoes what `admit` did to the spec `before`, where an update would undo it.
+
+    `kubectl apply` sends the manifest's own values again, and Kubernetes lets none of them change.
+    """
+    redone = Admission()
+    if not takes_slots(pod):
+        return redone
+    ours = _our_names(rules)
+    named, had_name = pod.spec.scheduler_name, before.get("schedulerName")
+    is_replaced = pod.spec.node_name or named in (*_REPLACED_SCHEDULERS, *ours)
+    if had_name in ours and named != had_name and is_replaced:
+        redone.patch.append(_set(had_name, "spec", "schedulerName"))
+    if pod.spec.node_name and had_name in ours:
+        pinned = _pinned_affinity(pod, spec)
+        if before.get("affinity") == pinned:
+            redone.patch.append(_set(pinned, "spec", "affinity"))
+        if not before.get("nodeName") and _is_pinned(before, pod.spec.node_name):
+            redone.patch.append(_remove("spec", "nodeName"))
+    kept = spec.get("tolerations") or []
+    if dropped := [
+        each
+        for each in before.get("tolerations") or []
+        if each not in kept
+        and (each.get("operator"), each.get("effect")) == ("Exists", "NoSchedule")
+    ]:
+        redone.patch.append(_set(kept + dropped, "spec", "tolerations"))
+    for group in ("initContainers", "containers"):
+        had = {each.name: each.env or [] for each in _containers(before, group)}
+        for at, each in enumerate(_containers(spec, group)):
+            was, now = had.get(each.name, []), each.env or []
+            if was != now and _without_visible(was) == _without_visible(now):
+                redone.patch.append(_set(was, "spec", group, str(at), "env"))
+    return redone
+
+
+def _is_pinned(spec: dict[str, Any], node: str) -> bool:
+    required = msgspec.convert(spec.get("affinity") or {}, Affinity).node_affinity.required
+    this_node = Requirement("metadata.name", "In", [node])
+    return required is not None and all(
+        this_node in term.match_fields for term in required.node_selector_terms
+    )
+
+
+def _our_names(rules: Rules) -> tuple[str, str]:
+    return rules.scheduler_name, direct_name(rules.scheduler_name)
+
+
+def _without_visible(env: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [each for each in env if each.get("name") != _VISIBLE]
+
+
 def _hide_cards(
     admission: Admission,
     group: str,
@@ -122,8 +174,9 @@ def _hide_cards(
         wanted = [] if name in granted else [_NONE_VISIBLE]
         if own == wanted or name in fixed:
             continue
-        others = [each for each in given if each not in own]
-        admission.patch.append(_set(others + wanted, "spec", group, str(at), "env"))
+        admission.patch.append(
+            _set(_without_visible(given) + wanted, "spec", group, str(at), "env")
+        )
         if own:
             admission.warnings.append(
                 f"container {name}: {_VISIBLE} is dropped; it gets only the cards that it asks for"
@@ -172,6 +225,16 @@ def _pin_by_affinity(pod: Pod, spec: dict[str, Any]) -> Patch:
 
     With nodeName, kubelet fails a pod that it has no slot for, and a Deployment remakes it forever.
     """
+    # nodeName ignores NoSchedule taints and cordons, and so must its stand-in.
+    tolerations = [*(spec.get("tolerations") or []), {"operator": "Exists", "effect": "NoSchedule"}]
+    return [
+        _remove("spec", "nodeName"),
+        _set(_pinned_affinity(pod, spec), "spec", "affinity"),
+        _set(tolerations, "spec", "tolerations"),
+    ]
+
+
+def _pinned_affinity(pod: Pod, spec: dict[str, Any]) -> dict[str, Any]:
     this_node = Requirement("metadata.name", "In", [pod.spec.node_name])
     required = pod.spec.affinity.node_affinity.required
     terms = [
@@ -183,13 +246,7 @@ def _pin_by_affinity(pod: Pod, spec: dict[str, Any]) -> Patch:
         **(affinity.get("nodeAffinity") or {}),
         "requiredDuringSchedulingIgnoredDuringExecution": msgspec.to_builtins(NodeSelector(terms)),
     }
-    # nodeName ignores NoSchedule taints and cordons, and so must its stand-in.
-    tolerations = [*(spec.get("tolerations") or []), {"operator": "Exists", "effect": "NoSchedule"}]
-    return [
-        _remove("spec", "nodeName"),
-        _set(affinity, "spec", "affinity"),
-        _set(tolerations, "spec", "tolerations"),
-    ]
+    return affinity
 
 
 def _warnings(pod: Pod, request: PodRequest) -> list[str]:

@@ -20,6 +20,7 @@ _GROUP = "/apis/admissionregistration.k8s.io/v1"
 _WEBHOOKS = "mutatingwebhookconfigurations"
 _OURS = "gpuslice"
 _OUR_HOOK = '"pods.gpuslice.io"'
+_OPTIONAL_HOOK = "updates.gpuslice.io"
 _WITHOUT_POLICY = {
     "gpuslice-assignments": "tenants can rewrite their pods' assignments",
     "gpuslice-agents": "one node's agent can write to other nodes' objects",
@@ -54,7 +55,9 @@ async def check_webhook(api: Api, agent_namespace: str) -> AsyncIterator[Finding
             )
             return
         yield unanswered(WEBHOOK, ours, f"get {_WEBHOOKS}")
-    elif any(each.failure_policy != "Fail" for each in ours.webhooks):
+    elif any(
+        each.failure_policy != "Fail" for each in ours.webhooks if each.name != _OPTIONAL_HOOK
+    ):
         yield WEBHOOK.warning(
             "While the webhook is down, GPU pods are let past it and then never placed.",
             f"Set failurePolicy: Fail in the MutatingWebhookConfiguration {_OURS}.",
