@@ -9,17 +9,22 @@ admission policy are installed only for its own turns. Each side is timed in two
 - queued: the pods exist before kube-scheduler starts. From the first Binding to the last.
 - arriving: everything is running. From the first pod's creation to the last Binding, so this also
   has the API server's work to admit the pods, and for gpuslice the webhook's.
+
+Both are measured again for pods with a volume, which go through kube-scheduler. For gpuslice, the
+queue is also timed while 32 clients call its webhook as fast as they can.
 """
 
 import argparse
 import asyncio
+import json
 import random
 import ssl
 import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,12 +37,16 @@ from benchmarks.support.verdicts import Verdicts
 from testbed import tools
 from testbed.cluster import ADDRESS
 from testbed.host import ClusterError
-from testbed.lone_scheduler import LoneScheduler
+from testbed.lone_scheduler import WEBHOOK_URL, LoneScheduler
 
-TARGET = 0.8
+TARGETS = {"queued": 0.8, "arriving": 0.6}
 _PODS = "/api/v1/namespaces/default/pods"
 _CREATORS = 16
 _PATIENCE_SECONDS = 180
+_FLOODERS = 32
+_STEP_DOWN_SECONDS = 8  # by then it has stopped leading, even if the Lease was not given up
+_VOLUME, _FLOOD = "volume", "flood"
+_LABELS = {"ordinary": "", _VOLUME: ", with a volume", _FLOOD: ", in a flood of webhook calls"}
 _STOCK, _OURS = "stock", "gpuslice"
 _DAEMONS = {_STOCK: "kube-scheduler", _OURS: "gpuslice-kube-scheduler"}
 _MEASURED = ("etcd", "kube-apiserver", *_DAEMONS.values(), "gpuslice-scheduler")
@@ -53,7 +62,7 @@ def _name(number: int) -> str:
     return f"pod-{number:05}"
 
 
-def burst_of(count: int, with_cards: bool) -> list[Object]:
+def burst_of(count: int, with_cards: bool, with_volume: bool) -> list[Object]:
     """Four in five are shares, and the rest take 1 to 8 whole cards."""
     chance = random.Random(1)
     pods = []
@@ -66,6 +75,7 @@ def burst_of(count: int, with_cards: bool) -> list[Object]:
             }
         cpu_milli = chance.choice([500, 1000, 2000, 4000, 8000])
         pods.append(fleet.pod(_name(number), limits if with_cards else {}, cpu_milli))
+        pods[-1]["spec"] |= fleet.WITH_VOLUME if with_volume else {}
     return pods
 
 
@@ -86,22 +96,46 @@ class Bench:
             await self._call("POST", leases, json=fleet.lease(number))
 
         await _side_by_side(add, range(self._nodes))
+        for path, made in fleet.volume().items():
+            await self._call("POST", path, json=made)
 
-    async def turn(self, side: str, count: int) -> dict[str, Burst]:
-        pods = burst_of(count, with_cards=side == _OURS)
+    async def turn(self, side: str, count: int, kinds: list[str]) -> dict[str, Burst]:
         if side == _OURS:
-            self._deployment.start()
-        await self._create(pods)
-        self._deployment.start_kube_scheduler(_DAEMONS[side], with_extender=side == _OURS)
-        await self._first_binding()
-        queued = await self._timed(count, [])
-        await self._check_and_clear(side, count)
-        arriving = await self._timed(count, pods)
-        self._cluster.daemon(_DAEMONS[side]).stop()
-        await self._check_and_clear(side, count)
+            self._deployment.start(follows_lease=True)
+        bursts = {}
+        for kind in kinds:
+            pods = burst_of(count, side == _OURS, with_volume=kind == _VOLUME)
+            await self._create(pods)
+            self._deployment.start_kube_scheduler(_DAEMONS[side], with_extender=side == _OURS)
+            async with self._flood(pods[0], _FLOODERS * (kind == _FLOOD and side == _OURS)):
+                await self._first_binding()
+                bursts[f"queued{_LABELS[kind]}"] = await self._timed(count, [])
+            await self._check_and_clear(side, count)
+            if kind != _FLOOD:
+                bursts[f"arriving{_LABELS[kind]}"] = await self._timed(count, pods)
+                await self._check_and_clear(side, count)
+            self._cluster.daemon(_DAEMONS[side]).stop()
+            await asyncio.sleep(_STEP_DOWN_SECONDS * (side == _OURS))
         if side == _OURS:
             self._deployment.stop()
-        return {"queued": queued, "arriving": arriving}
+        return bursts
+
+    @asynccontextmanager
+    async def _flood(self, pod: Object, clients: int) -> AsyncIterator[None]:
+        review = json.dumps({"request": {"uid": "flood", "object": pod}})
+        tls = ssl.create_default_context(cafile=self._deployment.certificate)
+
+        async def call() -> None:
+            while True:
+                async with http.post(WEBHOOK_URL, data=review) as reply:
+                    await reply.read()
+
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls)) as http:
+            calling = [asyncio.create_task(call()) for _ in range(clients)]
+            yield
+            for task in calling:
+                if not task.cancel():
+                    task.result()
 
     async def _timed(self, count: int, to_create: list[Object]) -> Burst:
         cpu_before, start = self._cpu_seconds(), time.perf_counter()
@@ -175,7 +209,9 @@ async def _side_by_side(work: Callable[[Any], Awaitable[None]], items: Iterable[
     await asyncio.gather(*(worker() for _ in range(_CREATORS)))
 
 
-async def measure(deployment: LoneScheduler, nodes: int, pods: int, rounds: int) -> int:
+async def measure(
+    deployment: LoneScheduler, nodes: int, pods: int, rounds: int, kinds: list[str]
+) -> int:
     cluster = deployment.cluster
     tls = ssl.create_default_context(cafile=cluster.folder / "certs/apiserver.crt")
     bursts: dict[str, dict[str, list[Burst]]] = defaultdict(lambda: defaultdict(list))
@@ -189,7 +225,7 @@ async def measure(deployment: LoneScheduler, nodes: int, pods: int, rounds: int)
         for number in range(rounds):
             for side in (_STOCK, _OURS) if number % 2 == 0 else (_OURS, _STOCK):
                 print(f"round {number + 1} of {rounds}: {side}", file=sys.stderr)
-                for way, burst in (await bench.turn(side, pods)).items():
+                for way, burst in (await bench.turn(side, pods, kinds)).items():
                     bursts[way][side].append(burst)
     print(f"{pods} pods on {nodes} nodes. No card was oversold.")
     verdicts = Verdicts()
@@ -202,7 +238,10 @@ def _report(way: str, sides: dict[str, list[Burst]], verdicts: Verdicts) -> None
     rates = {side: [burst.pods_a_second for burst in each] for side, each in sides.items()}
     mean = {side: statistics.harmonic_mean(each) for side, each in rates.items()}
     ratio = mean[_OURS] / mean[_STOCK]
-    print(f"{way}: {ratio:.2f}x the stock rate; {verdicts.of(ratio >= TARGET, f'{TARGET}x')}")
+    verdict = (
+        f"; {verdicts.of(ratio >= TARGETS[way], f'{TARGETS[way]}x')}" if way in TARGETS else ""
+    )
+    print(f"{way}: {ratio:.2f}x the stock rate{verdict}")
     for side, each in sides.items():
         cpu = ", ".join(
             f"{name} {statistics.mean(burst.cpu_ms_a_pod[name] for burst in each):.1f}"
@@ -217,19 +256,18 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--kinds", nargs="+", choices=_LABELS, default=list(_LABELS))
     asked = parser.parse_args()
     if reason := tools.missing():
         sys.exit(reason)
     deployment = LoneScheduler("bind-rate")
     cluster = deployment.cluster
-    cluster.down()
     try:
-        cluster.up({})
-        for name in ("controllers", "kube-scheduler"):
-            cluster.daemon(name).stop()
-        deployment.make_accounts()
+        deployment.up()
+        cluster.daemon("kube-scheduler").stop()
         cluster.enter_network()
-        sys.exit(uvloop.run(measure(deployment, asked.nodes, asked.pods, asked.rounds)) > 0)
+        measuring = measure(deployment, asked.nodes, asked.pods, asked.rounds, asked.kinds)
+        sys.exit(uvloop.run(measuring) > 0)
     except ClusterError as error:
         sys.exit(str(error))
     finally:

@@ -89,7 +89,8 @@ def _node(number: int) -> Node:
 
 def choosing_victims(verdicts: Verdicts) -> None:
     """Each sample is a whole step: the try without victims, the search, and keeping the room."""
-    world, seconds = FullCluster(_PRIORITIES), []
+    world = FullCluster(_PRIORITIES)
+    seconds: list[float] = []
     while len(seconds) <= SAMPLES:
         pod = world.waiter(some_request(world.chance), world.chance.choice([5, 50, 500, 5000]))
         world.cycle.add(pod)

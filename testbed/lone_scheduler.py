@@ -16,6 +16,7 @@ from testbed.deployment import webhook_answers
 from testbed.host import CHART, run, wait_for
 
 _WEBHOOK = f"{ADDRESS}:8443"
+WEBHOOK_URL = f"https://{_WEBHOOK}/mutate"
 _ACCOUNTS = ("ServiceAccount", "ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding", "Lease")
 _WEBHOOKS = "MutatingWebhookConfiguration"
 _ADMISSION = (_WEBHOOKS, "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding")
@@ -25,11 +26,15 @@ class LoneScheduler:
     def __init__(self, name: str) -> None:
         self.cluster = Cluster(name)
         self.kubeconfig = self.cluster.folder / "scheduler.kubeconfig"
-        self._certificate = self.cluster.folder / "webhook.crt"
+        self.certificate = self.cluster.folder / "webhook.crt"
         self._key = self.cluster.folder / "webhook.key"
 
-    def make_accounts(self) -> None:
+    def up(self) -> None:
+        """A control plane with the chart's accounts. No controller runs, to judge the nodes."""
         cluster = self.cluster
+        cluster.down()
+        cluster.up({})
+        cluster.daemon("controllers").stop()
         cluster.kubectl("create", "namespace", "gpuslice")
         self._change("apply", _ACCOUNTS)
         token = cluster.kubectl("-n=gpuslice", "create", "token", "scheduler", "--duration=24h")
@@ -37,18 +42,19 @@ class LoneScheduler:
         run(
             *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=gpuslice"),
             *("-addext", f"subjectAltName=IP:{ADDRESS}"),
-            *("-keyout", self._key, "-out", self._certificate),
+            *("-keyout", self._key, "-out", self.certificate),
         )
 
-    def start(self) -> None:
-        """The webhook and the extender."""
-        bundle = base64.b64encode(self._certificate.read_bytes()).decode()
-        reached = {"url": f"https://{_WEBHOOK}/mutate", "caBundle": bundle}
-        self._of_kinds((_WEBHOOKS,))[0]["webhooks"][0]["clientConfig"] = reached
+    def start(self, *, follows_lease: bool = False) -> None:
+        """With `follows_lease` it places nothing until its kube-scheduler has started."""
+        bundle = base64.b64encode(self.certificate.read_bytes()).decode()
+        for webhook in self._of_kinds((_WEBHOOKS,))[0]["webhooks"]:
+            webhook["clientConfig"] = {"url": WEBHOOK_URL, "caBundle": bundle}
         self._change("apply", _ADMISSION)
         command = self.cluster.in_network(
             *(sys.executable, "-m", "gpuslice", "scheduler", "--webhook-address", _WEBHOOK),
-            *("--tls-cert", self._certificate, "--tls-key", self._key),
+            *("--tls-cert", self.certificate, "--tls-key", self._key),
+            *(["--leader-lease=gpuslice-scheduler"] if follows_lease else []),
         )
         self.cluster.start("gpuslice-scheduler", command, KUBECONFIG=str(self.kubeconfig))
         wait_for(lambda: webhook_answers(self.cluster), "the webhook")
@@ -62,8 +68,8 @@ class LoneScheduler:
         config = yaml.safe_load(self._of_kinds(("ConfigMap",))[0]["data"]["config.yaml"])
         if not with_extender:
             config = {key: config[key] for key in ("apiVersion", "kind", "clientConnection")}
+            config["leaderElection"] = {"leaderElect": False}
         config["clientConnection"]["kubeconfig"] = str(self.kubeconfig)
-        config["leaderElection"] = {"leaderElect": False}
         path = self.cluster.folder / f"{name}.json"
         path.write_text(json.dumps(config))
         self.cluster.start_program(name, "kube-scheduler", {"config": path, "secure-port": 0})

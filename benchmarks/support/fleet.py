@@ -10,6 +10,7 @@ from typing import Any
 Object = dict[str, Any]
 
 CARDS_PER_NODE = 8
+WITH_VOLUME = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}
 _CARD_KINDS = (
     ("NVIDIA L40S", 46068, 609),
     ("NVIDIA A100-SXM4-80GB", 81920, 767),
@@ -88,6 +89,22 @@ def pod(name: str, limits: dict[str, str], cpu_milli: int = 2000) -> Object:
         "kind": "Pod",
         "metadata": {"name": name, "namespace": "default"},
         "spec": {"containers": [{"name": "main", "image": "example/app", "resources": resources}]},
+    }
+
+
+def volume() -> dict[str, Object]:
+    """By the path to post each to: a volume that every node reaches, and the claim that has it."""
+    shared = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    size, claim = {"storage": "1Gi"}, {"namespace": "default", "name": "data"}
+    return {
+        "/api/v1/persistentvolumes": {
+            "metadata": {"name": "data"},
+            "spec": {**shared, "capacity": size, "claimRef": claim, "hostPath": {"path": "/tmp"}},
+        },
+        "/api/v1/namespaces/default/persistentvolumeclaims": {
+            "metadata": {**claim, "annotations": {"pv.kubernetes.io/bind-completed": "yes"}},
+            "spec": {**shared, "resources": {"requests": size}, "volumeName": "data"},
+        },
     }
 
 

@@ -242,28 +242,3 @@ def test_the_examples_run_and_plan_agrees_with_the_live_cluster(kube, tmp_path):
     assert sum(card["booked_mib"] for card in cards) == 3 * 6144 + 45459
     assert [card["bookable_mib"] for card in cards] == [T4, T4, 22565, 45459]
     assert [card["numa"] for card in cards] == [0, 1, None, None]
-
-
-def test_a_pod_that_would_get_no_card_evicts_nobody(kube):
-    path = "/apis/scheduling.k8s.io/v1/priorityclasses"
-    kube.http.post(path, json={"metadata": {"name": "urgent"}, "value": 1000}).raise_for_status()
-    # All that gpuslice's own pods leave, less a little.
-    cpu = {
-        "cpu": f"{int(kube.get('/api/v1/nodes/n1')['status']['allocatable']['cpu']) * 1000 - 500}m"
-    }
-    kube.create(
-        manifest(
-            "victim",
-            container(fields={"resources": {"limits": {**cpu, "gpuslice.io/gpu": 1}}}),
-            **ON_N1,
-        )
-    )
-    kube.report("victim")
-    hopeless = container(fields={"resources": {"limits": {**cpu, "gpuslice.io/memory": "30Gi"}}})
-    kube.create(manifest("urgent", hopeless, priorityClassName="urgent", **ON_N1))
-    kube.event("urgent", "Insufficient cpu")
-    status = wait_for(
-        lambda: (s := kube.pod("urgent")["status"]).get("conditions") and s, "a verdict"
-    )
-    assert "nominatedNodeName" not in status
-    assert "deletionTimestamp" not in kube.pod("victim")["metadata"]

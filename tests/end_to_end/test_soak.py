@@ -36,6 +36,7 @@ def assert_nothing_is_booked(kube):
     for replica in deployment.scheduler.running():
         empty = "\ngpuslice_scheduler_booked_pods 0.0\n"
         wait_for(lambda r=replica, e=empty: e in deployment.metrics_of(r), "an empty ledger", 120)
+        assert "\ngpuslice_scheduler_kept_memory_bytes{" not in deployment.metrics_of(replica)
     for node in deployment.layout:
         records = kube.cluster.folder / node / "lib/gpuslice/pods"
         wait_for(lambda folder=records: not any(folder.glob("*")), f"no records on {node}")
@@ -86,7 +87,9 @@ def test_the_promises_hold_through_every_fault(kube, audit):
     print(f"Failed at admission, by the fault and who refused: {dict(causes)}")
     print(f"Placement resumed after {sorted(round(each, 1) for each in faults.failovers)} s.")
     print(f"Footprints, {started_after - started_before} pods apart: {before} {after}")
+    print(f"{len(load.preemptions.victims)} pods were preempted.")
     assert load.violations == []
+    assert (bool(load.preemptions.victims), load.preemptions.needless()) == (True, [])
     assert list(filterfalse(faults.cause_of, load.rejections)) == []
     assert_nothing_is_booked(kube)
     assert before.keys() == after.keys()

@@ -14,9 +14,21 @@ import httpx2 as httpx
 
 from tests.builders import container, manifest
 from tests.end_to_end.api import ASSIGNMENT, PODS
+from tests.end_to_end.soak.victims import Preemptions
 
 ALIVE = 22  # they ask for more than the cards have, so some always wait
 ANCHORS = {"anchor-n1": "n1", "anchor-n2": "n2"}
+# Below the default, so that the anchors and the faults' own pods are never evicted.
+PRIORITIES = {"soak-low": -20, "soak-middle": -10}
+_THROUGH_KUBE_SCHEDULER = {
+    "topologySpreadConstraints": [
+        {
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "DoNotSchedule",
+        }
+    ]
+}
 _STUCK_SECONDS = 75  # kubelet tries again at least every minute
 _TICK_SECONDS = 0.25
 
@@ -47,6 +59,7 @@ class Load(threading.Thread):
         self.rejections = []
         self.violations = []
         self.lost_nodes = set()
+        self.preemptions = Preemptions()
         self.creating = True
         self._kube, self._audit = kube, audit
         self._chance = random.Random(seed)
@@ -54,6 +67,7 @@ class Load(threading.Thread):
         self._running = {}
         self._deleted, self._failed = set(), set()
         self._stuck_since = {}
+        self._ended = []
         self._doubts = Counter()
         self._orders = []
         self._finished = threading.Event()
@@ -74,6 +88,9 @@ class Load(threading.Thread):
         self.join()
 
     def run(self):
+        for name, value in PRIORITIES.items():
+            made = {"metadata": {"name": name}, "value": value}
+            self._kube.http.post("/apis/scheduling.k8s.io/v1/priorityclasses", json=made)
         while not self._finished.wait(_TICK_SECONDS):
             try:
                 self._step()
@@ -86,6 +103,11 @@ class Load(threading.Thread):
         pods = {
             uid: pod for uid, pod in pods.items() if "load" in pod["metadata"].get("labels", {})
         }
+        self.preemptions.see(pods)
+        self._deleted |= self.preemptions.victims
+        # Only now is it known whether a container that ended before this list was a victim's.
+        self.violations += [text for uid, text in self._ended if uid not in self._deleted]
+        self._ended.clear()
         self._look(pods)
         staying = [pod for pod in pods.values() if "deletionTimestamp" not in pod["metadata"]]
         for pod in (pod for pod in staying if pod["status"]["phase"] in ("Failed", "Succeeded")):
@@ -110,7 +132,7 @@ class Load(threading.Thread):
             for pod in seen if not self.creating else self._chance.sample(seen, 1):
                 self._remove(pod)
         for _ in range(min(2, ALIVE - len(pods)) if self.creating else 0):
-            self._create(f"p{next(self._numbers)}", self._some_containers())
+            self._create(f"p{next(self._numbers)}", self._some_containers(), **self._some_spec())
 
     def _note_failure(self, pod):
         uid, status = pod["metadata"]["uid"], pod["status"]
@@ -133,6 +155,11 @@ class Load(threading.Thread):
         for pod in stuck:
             if now - self._stuck_since[pod["metadata"]["uid"]] > _STUCK_SECONDS:
                 self.violations.append(f"pod {pod['metadata']['name']} is stuck: {pod['status']}")
+
+    def _some_spec(self):
+        rank = self._chance.choice([*["soak-low"] * 4, "soak-middle", ""])
+        way = _THROUGH_KUBE_SCHEDULER if self._chance.random() < 0.3 else {}
+        return {"priorityClassName": rank, **way}
 
     def _some_containers(self):
         chance = self._chance
@@ -175,7 +202,7 @@ class Load(threading.Thread):
         for pid in self._running.keys() - reports.keys():
             uid, name, node = self._running.pop(pid)
             if uid not in self._deleted and node not in self.lost_nodes:
-                self.violations.append(f"{time.ctime()}: container {name} of {uid} has ended")
+                self._ended.append((uid, f"{time.ctime()}: container {name} of {uid} has ended"))
         for pid in reports.keys() - self._running.keys():
             self._check(pid, reports[pid], pods)
 

@@ -1,0 +1,70 @@
+"""A real API server and kube-schedulers, with our scheduler. Nodes are objects: no pod starts."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.support import fleet
+from testbed import tools
+from testbed.lone_scheduler import LoneScheduler
+from tests.end_to_end.api import LEASES, NODES, connected
+
+NAMESPACES = {"default": {}, "red": {"team": "red"}, "blue": {"team": "blue"}}
+
+
+def at_once(work, items):
+    with ThreadPoolExecutor(6) as pool:
+        return list(pool.map(work, items))
+
+
+def post(kube, path, body):
+    reply = kube.http.post(path, json=body)
+    assert reply.status_code == 201, reply.text
+    return reply.json()
+
+
+def add_node(kube, number, labels, spec=None, offered=None):
+    node = fleet.node(number)
+    node["metadata"]["labels"] |= labels
+    node["status"]["allocatable"] |= offered or {}
+    # A new Node is tainted as not ready, until a controller that does not run here looks.
+    made = {**post(kube, NODES, node), "spec": spec or {}}
+    kube.http.put(f"{NODES}/{fleet.node_name(number)}", json=made).raise_for_status()
+    post(kube, LEASES, fleet.lease(number))
+    return fleet.node_name(number)
+
+
+@pytest.fixture(scope="package")
+def control_plane():
+    if reason := tools.missing():
+        if os.environ.get("CI"):
+            pytest.fail(f"under CI the cluster tests must run, but {reason}")
+        pytest.skip(reason)
+    scheduler = LoneScheduler("control-plane")
+    try:
+        scheduler.up()
+        scheduler.start(follows_lease=True)
+        scheduler.start_kube_scheduler("gpuslice-kube-scheduler", with_extender=True)
+        with connected(scheduler, "proxy") as kube:
+            for name, labels in list(NAMESPACES.items())[1:]:
+                post(kube, "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+                account = {"metadata": {"name": "default"}}
+                post(kube, f"/api/v1/namespaces/{name}/serviceaccounts", account)
+            for path, made in fleet.volume().items():
+                post(kube, path, made)
+            high = {"metadata": {"name": "high"}, "value": 1000, "preemptionPolicy": "Never"}
+            post(kube, "/apis/scheduling.k8s.io/v1/priorityclasses", high)
+            yield kube
+    finally:
+        scheduler.cluster.down()
+
+
+@pytest.fixture
+def kube(control_plane):
+    yield control_plane
+    cluster = control_plane.cluster
+    for resource in ("pods", "minions"):  # etcd's word for nodes
+        cluster.forget(resource)
+    control_plane.http.delete(LEASES, params={"labelSelector": "gpuslice.io/agent"})
+    assert "Traceback" not in (cluster.folder / "gpuslice-scheduler.log").read_text()
