@@ -4,11 +4,13 @@ REPORT ?= build/hardware-report.json
 FRAMEWORKS := $(basename $(notdir $(wildcard tests/frameworks/*.txt)))
 VENV := .venv
 BIN := $(VENV)/bin
-BENCH ?= packing other_mixes queueing placement_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
+PIP ?= $(BIN)/pip
+BENCH ?= packing other_mixes queueing placement_speed queue_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
 ON_CARDS := tests/conformance tests/native tests/local tests/hardware
-SECOND_CLUSTER := tests/end_to_end/test_topology.py tests/end_to_end/test_soak.py
-# CPU time is the limit, so Go's programs collect less often and numpy starts no threads.
-SIDE_BY_SIDE = GOGC=400 OPENBLAS_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs --keep-going --output-sync
+SECOND_CLUSTER := tests/control_plane tests/end_to_end/test_topology.py tests/end_to_end/test_soak.py
+# CPU time is the limit, so numpy starts no threads and Python collects less often.
+THRIFTY = OPENBLAS_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/thrifty"
+SIDE_BY_SIDE = $(THRIFTY) $(MAKE) --no-print-directory --jobs --keep-going --output-sync
 LIMITER := src/gpuslice/_native/libgpuslice.so
 
 # Or each of the tests' many commands would compile gpuslice anew.
@@ -29,11 +31,13 @@ else
 	@$(SIDE_BY_SIDE) test-on-cards test-rest test-first-cluster test-second-cluster
 endif
 
+# Collecting compiles the tests and their libraries, which each worker would otherwise do for itself.
 test-on-cards:
-	$(BIN)/pytest $(ON_CARDS) --numprocesses 6 --dist worksteal
+	@$(BIN)/pytest $(ON_CARDS) --collect-only >/dev/null || true
+	$(BIN)/pytest $(ON_CARDS) --numprocesses 7 --dist worksteal
 
 cluster-tools:
-	nice $(BIN)/python -m testbed prepare
+	$(BIN)/python -m testbed prepare
 
 test-first-cluster: test-on-cards cluster-tools
 	$(BIN)/pytest tests/end_to_end $(addprefix --ignore=,$(SECOND_CLUSTER))
@@ -42,7 +46,7 @@ test-second-cluster: test-on-cards cluster-tools
 	TEST_CLUSTER=second $(BIN)/pytest $(SECOND_CLUSTER)
 
 test-rest:
-	nice -n 19 $(BIN)/pytest $(addprefix --ignore=,tests/end_to_end $(ON_CARDS))
+	nice -n 19 $(BIN)/pytest $(addprefix --ignore=,tests/end_to_end tests/control_plane $(ON_CARDS))
 
 # Runs them all, and fails at the end if one missed its target.
 bench: $(VENV)/installed-dev $(LIMITER)
@@ -115,7 +119,7 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(PIP) install --quiet --editable '.[dev]'
 	@touch $@ $(VENV)/installed
 
 $(LIMITER): $(wildcard native/*/*.[ch] native/*/*/*.[ch]) native/build.py | $(BIN)/python

@@ -2,31 +2,53 @@
 
 import ctypes
 import hashlib
+import http.client
 import json
 import os
 import secrets
 import shlex
 import shutil
-from contextlib import suppress
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from testbed import image, node, tools
-from testbed.host import BUILD, CHECKOUT, ClusterError, Command, Daemon, children, run, wait_for
+from testbed.host import (
+    BUILD,
+    CHECKOUT,
+    ClusterError,
+    Command,
+    Daemon,
+    children,
+    run,
+    start_of,
+    wait_for,
+)
 from testbed.layouts import Layout
 
 # It is also the first address of Services, so pods reach the API server without kube-proxy.
 ADDRESS = "10.200.0.1"
 _ETCD = "http://127.0.0.1:2379"
 _CLONE_NEWNET = 0x40000000
+# Go's programs then collect less often, and have no idle threads that spin in search of work.
+_THRIFTY_GO = {"GOGC": "400", "GOMAXPROCS": "1"}
 
 
 class Cluster:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, thrifty: bool = False) -> None:
+        """A thrifty one needs less CPU time, but its speed says little about a real cluster's."""
         self.folder = BUILD / name
         self.netns = f"gpuslice-{name}-{hashlib.sha256(bytes(CHECKOUT)).hexdigest()[:6]}"
         self.kubectl_script = self.folder / "kubectl"
         self._kubeconfig = self.folder / "admin.kubeconfig"
+        self._image = BUILD / f"{name}.tar"
+        self._thrifty = thrifty
+        self._go = _THRIFTY_GO if thrifty else {}
+        self._is_ours: dict[tuple[str, int], bool] = {}
 
     def daemon(self, name: str) -> Daemon:
         return Daemon(self.folder, name)
@@ -39,6 +61,46 @@ class Cluster:
         with Path("/run/netns", self.netns).open() as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise ClusterError(f"cannot enter {self.netns}: {os.strerror(ctypes.get_errno())}")
+
+    def pids(self) -> list[int]:
+        """Of the nodes' processes, which are born in their node's cgroups and never leave them."""
+        known, now = self._is_ours, {}
+        with os.scandir("/proc") as entries:
+            # A pid that is used again has another inode.
+            keys = [(entry.name, entry.inode()) for entry in entries if entry.name.isdigit()]
+        for key in keys:
+            if key in known:
+                now[key] = known[key]
+            else:
+                with suppress(OSError):  # it has just ended
+                    now[key] = self.netns.encode() in start_of(int(key[0]), "cgroup")
+        self._is_ours = now
+        return [int(pid) for (pid, _), is_ours in now.items() if is_ours]
+
+    def ask(self, path: str, body: object = None) -> Any:
+        """The API server's JSON for a GET, or a POST of `body`. kubectl would take 0.1 s of CPU."""
+        return json.loads(self._ask(path, body))
+
+    def _ask(self, path: str, body: object = None) -> bytes:
+        headers = {
+            "Authorization": f"Bearer {self.admin_token()}",
+            "Content-Type": "application/json",
+        }
+        method, text = ("GET", None) if body is None else ("POST", json.dumps(body))
+        try:
+            trust = ssl.create_default_context(cafile=self.folder / "certs/apiserver.crt")
+            with ThreadPoolExecutor(1, initializer=self.enter_network) as inside:
+                plain = inside.submit(socket.create_connection, (ADDRESS, 443), 30).result()
+            with closing(http.client.HTTPConnection(ADDRESS, 443)) as connection:
+                connection.sock = trust.wrap_socket(plain, server_hostname=ADDRESS)
+                connection.request(method, path, text, headers)
+                reply = connection.getresponse()
+                answer = reply.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise ClusterError(f"{method} {path} failed: {error!r}") from None
+        if reply.status >= 300:
+            raise ClusterError(f"{method} {path} failed: {answer[-3000:].decode(errors='replace')}")
+        return answer
 
     def on_node(self, name: str, *command: str | Path) -> Command:
         target = str(self.daemon(name).worker())
@@ -57,16 +119,15 @@ class Cluster:
     def start(self, name: str, command: Command, **variables: str) -> None:
         """The environment is built afresh, so that no proxy setting leads a client elsewhere."""
         path = f"{tools.PATH}:{os.environ['PATH']}:/usr/sbin:/sbin"
-        environment = {"PATH": path, "KUBECONFIG": str(self._kubeconfig), **variables}
-        if "GOGC" in os.environ:
-            environment["GOGC"] = os.environ["GOGC"]
+        environment = {"PATH": path, "KUBECONFIG": str(self._kubeconfig), **self._go, **variables}
         self.daemon(name).start(command, environment)
 
     def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:
         return run(self.kubectl_script, *arguments, stdin=stdin)
 
     def helm(self, *arguments: str | Path, stdin: str = "") -> str:
-        variables = (f"KUBECONFIG={self._kubeconfig}", f"HOME={self.folder}")
+        variables = [f"KUBECONFIG={self._kubeconfig}", f"HOME={self.folder}"]
+        variables += map("=".join, self._go.items())
         command = self.in_network("env", "-i", *variables, tools.program("helm"), *arguments)
         return run(*command, stdin=stdin)
 
@@ -103,21 +164,27 @@ class Cluster:
     def up(self, layout: Layout) -> None:
         tools.install()
         self.folder.mkdir(mode=0o700, parents=True)
+        if self._thrifty:  # containerd and kubelet sync their files at every step of a pod
+            run("mount", "-t", "tmpfs", "-o", "mode=700", "tmpfs", self.folder)
         self._create_network(len(layout))
         self._write_credentials()
         self._start_etcd()
         self.start_api_server()
         if layout:
-            (self.folder / "image.tar").hardlink_to(image.archive())
+            self._image.hardlink_to(image.archive())
         self.wait_for_api_server()
         self._start_controllers()
         for number, (name, each) in enumerate(layout.items(), 1):
-            node.write_files(self.folder / name, number, each)
+            node.write_files(self.folder / name, number, each, self._thrifty)
             self.start_node(name)
         for name in layout:
-            ready = ("wait", "--for=condition=Ready", "--timeout=1s", f"node/{name}")
-            wait_for(partial(self.kubectl, *ready), f"node {name}; see {self.folder / name}")
-        wait_for(lambda: self.kubectl("get", "serviceaccount", "default"), "the controllers")
+            wait_for(partial(self._is_ready, name), f"node {name}; see {self.folder / name}")
+        account = "/api/v1/namespaces/default/serviceaccounts/default"
+        wait_for(lambda: self.ask(account), "the controllers")
+
+    def _is_ready(self, name: str) -> bool:
+        conditions = self.ask(f"/api/v1/nodes/{name}")["status"].get("conditions", ())
+        return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
 
     def down(self) -> None:
         for pid_file in self.folder.glob("*.pid"):
@@ -127,6 +194,9 @@ class Cluster:
                 wait_for(partial(node.remove_cgroup, Path(group)), f"{group} to empty")
         if Path("/run/netns", self.netns).exists():
             run("ip", "netns", "delete", self.netns)
+        self._image.unlink(missing_ok=True)
+        if self.folder.is_mount():
+            run("umount", "--lazy", self.folder)
         if self.folder.exists():
             shutil.rmtree(self.folder)
 
@@ -143,6 +213,7 @@ class Cluster:
         self.write_kubeconfig(self._kubeconfig, token)
         run("openssl", "genrsa", "-out", self.folder / "accounts.key", "2048")
         variables = [f"KUBECONFIG={self._kubeconfig}", f"KUBECACHEDIR={self.folder}/cache"]
+        variables += map("=".join, self._go.items())
         kubectl = self.in_network(
             "env", *variables, f"NO_PROXY={ADDRESS}", tools.program("kubectl")
         )
@@ -164,7 +235,7 @@ class Cluster:
         self.start_program("etcd", "etcd", etcd)
 
     def wait_for_api_server(self) -> None:
-        wait_for(lambda: self.kubectl("get", "--raw", "/readyz"), "the API server")
+        wait_for(lambda: self._ask("/readyz"), "the API server")
 
     def start_api_server(self) -> None:
         api_server: dict[str, object] = {
@@ -206,5 +277,5 @@ class Cluster:
         cgroups = [str(group) for group in node.make_cgroups(f"{self.netns}-{name}")]
         (self.folder / f"{name}.cgroups").write_text("\n".join(cgroups))
         script = CHECKOUT / "testbed/node.sh"
-        arguments = [name, self.folder / name, self.folder / "image.tar", *cgroups]
+        arguments = [name, self.folder / name, self._image, *cgroups]
         self.start(name, self.in_network("bash", script, *map(str, arguments)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from testbed.cluster import Cluster
-from testbed.host import ClusterError, all_pids, is_alive, kill, start_of, wait_for
+from testbed.host import ClusterError, is_alive, kill, start_of, wait_for
 from testbed.installed import HOLD
 
 AGENT = b"python3\0-m\0gpuslice\0agent\0"
@@ -34,7 +34,7 @@ class Process:
 
 def processes(cluster: Cluster, command: bytes) -> Iterator[Process]:
     """Those of this cluster's pods whose command line starts so."""
-    for pid in all_pids():
+    for pid in cluster.pids():
         with suppress(OSError):
             if not start_of(pid, "cmdline").startswith(command):
                 continue

@@ -36,14 +36,15 @@ _TRIAL_POD = {
 
 
 def webhook_answers(cluster: Cluster) -> bool:
-    create = ("create", "--dry-run=server", "--validate=false", "-o", "json", "-f", "-")
-    pod = json.loads(cluster.kubectl(*create, stdin=json.dumps(_TRIAL_POD)))
-    return bool(pod["spec"]["schedulerName"] == "gpuslice")
+    pod = cluster.ask("/api/v1/namespaces/default/pods?dryRun=All", _TRIAL_POD)
+    return bool(pod["spec"]["schedulerName"] == "gpuslice-direct")
 
 
 class Deployment:
-    def __init__(self, name: str, layout: Layout = SHARING, cards: Path = CARDS) -> None:
-        self.cluster = Cluster(name)
+    def __init__(
+        self, name: str, layout: Layout = SHARING, cards: Path = CARDS, *, thrifty: bool = False
+    ) -> None:
+        self.cluster = Cluster(name, thrifty=thrifty)
         self.layout = layout
         self.scheduler = Component(self.cluster)
         self._cards = cards
@@ -160,8 +161,8 @@ class Deployment:
         }
 
     def _serves(self, node: str, since: datetime) -> bool:
-        wanted = ("get", "-n", "gpuslice", f"node/{node}", f"lease/{node}", "-o", "json")
-        found, lease = json.loads(self.cluster.kubectl(*wanted))["items"]
+        found = self.cluster.ask(f"/api/v1/nodes/{node}")
+        lease = self.cluster.ask(f"/apis/coordination.k8s.io/v1/namespaces/gpuslice/leases/{node}")
         return bool(
             lease["spec"].get("holderIdentity")
             and datetime.fromisoformat(lease["spec"]["renewTime"]) > since

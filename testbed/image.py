@@ -29,7 +29,7 @@ PAUSE_IMAGE = "localhost/pause:1"
 _PYTHON_LIBRARY = f"usr/local/lib/python{sysconfig.get_python_version()}"
 _UNWANTED = re.compile(
     r"(^|/)(tests?|site-packages|idlelib|lib2to3|ensurepip|config-.*|_?tkinter.*|_test.*)(/|$)"
-    r"|\.opt-\d\.pyc$"
+    r"|\.pyc$"
 )
 
 
@@ -96,10 +96,10 @@ def _python_files(more_binaries: list[Path]) -> Iterator[tuple[str, Path]]:
     interpreter = Path(sys.executable).resolve()
     binaries = [interpreter, CHECKOUT / "src/gpuslice/_native/libgpuslice.so", *more_binaries]
     standard = Path(sysconfig.get_path("stdlib"))
-    for path in standard.rglob("*"):
+    for path in list(standard.rglob("*")):
         relative = str(path.relative_to(standard))
         if not _UNWANTED.search(relative) and path.is_file():
-            yield f"{_PYTHON_LIBRARY}/{relative}", path
+            yield from installed.with_bytecode(f"{_PYTHON_LIBRARY}/{relative}", path)
             binaries += [path] if path.suffix == ".so" else []
 
     needed = run("ldd", *binaries)

@@ -8,6 +8,7 @@ import shutil
 import sys
 import zipfile
 from collections.abc import Iterator
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -46,6 +47,13 @@ def wheel() -> Path:
     return next(folder.glob("*.whl"))
 
 
+def with_bytecode(name: str, path: Path) -> Iterator[tuple[str, Path]]:
+    """An installer may not have compiled it, and the pods cannot write to their image."""
+    yield name, path
+    if path.suffix == ".py" and compileall.compile_file(path, quiet=2):
+        yield cache_from_source(name), Path(cache_from_source(str(path)))
+
+
 def files(scratch: Path, site_packages: str) -> Iterator[tuple[str, Path]]:
     """Each one's path in the image, and where it is now."""
     unpacked = scratch / "unpacked"
@@ -58,8 +66,9 @@ def files(scratch: Path, site_packages: str) -> Iterator[tuple[str, Path]]:
     for distribution in _required_by(ours):
         for file in distribution.files or ():
             path = Path(str(file.locate()))
-            if not {"..", "tests"} & set(file.parts) and path.is_file():
-                yield f"{site_packages}/{file}", path
+            if {"..", "tests", "__pycache__"} & set(file.parts) or not path.is_file():
+                continue
+            yield from with_bytecode(f"{site_packages}/{file}", path)
     (scratch / "launcher").write_text(_LAUNCHER)
     yield "usr/local/bin/gpuslice", scratch / "launcher"
 

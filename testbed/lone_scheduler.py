@@ -23,8 +23,8 @@ _ADMISSION = (_WEBHOOKS, "ValidatingAdmissionPolicy", "ValidatingAdmissionPolicy
 
 
 class LoneScheduler:
-    def __init__(self, name: str) -> None:
-        self.cluster = Cluster(name)
+    def __init__(self, name: str, *, thrifty: bool = False) -> None:
+        self.cluster = Cluster(name, thrifty=thrifty)
         self.kubeconfig = self.cluster.folder / "scheduler.kubeconfig"
         self.certificate = self.cluster.folder / "webhook.crt"
         self._key = self.cluster.folder / "webhook.key"

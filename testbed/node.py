@@ -60,7 +60,7 @@ def remove_cgroup(group: Path) -> bool:
     return True
 
 
-def write_files(folder: Path, number: int, layout: NodeLayout) -> None:
+def write_files(folder: Path, number: int, layout: NodeLayout, thrifty: bool) -> None:
     for part in ("lib", "log", "cni", "static"):
         (folder / part).mkdir(parents=True)
     address = address_of(number)
@@ -72,7 +72,7 @@ def write_files(folder: Path, number: int, layout: NodeLayout) -> None:
     runtime = (
         tools.program("runc")
         if uses_cdi and not layout.aligns_numa
-        else _runtime(folder, "runc" if uses_cdi else "nvidia-container-runtime")
+        else _runtime(folder, "runc" if uses_cdi else "nvidia-container-runtime", thrifty)
     )
     # Without CAP_SYS_RESOURCE a sandbox dies at once unless restrict_oom_score_adj is set.
     (folder / "containerd.toml").write_text(f"""\
@@ -95,7 +95,8 @@ options = {{BinaryName = "{runtime}"}}
 """)
 
 
-def _runtime(folder: Path, name: str) -> str:
+def _runtime(folder: Path, name: str, thrifty: bool) -> str:
+    runtime = shlex.quote(tools.program("crun" if thrifty else "runc"))
     edit = shlex.join([sys.executable, "-S", str(CHECKOUT / "testbed/edit_bundle.py")])
     wrapper = folder / name
     wrapper.write_text(f"""\
@@ -108,7 +109,7 @@ for argument; do
     fi
     previous=$argument
 done
-exec {shlex.quote(tools.program("runc"))} "$@"
+exec {runtime} "$@"
 """)
     wrapper.chmod(0o755)
     return str(wrapper)

@@ -12,7 +12,7 @@ TOOLS = BUILD / "tools"
 PATH = f"{TOOLS}/env/bin:{TOOLS}/root/usr/bin:{TOOLS}/root/usr/sbin:{TOOLS}/root/bin"
 CNI_PLUGINS = TOOLS / "root/usr/lib/cni"
 
-_DONE = TOOLS / f"installed-{KUBERNETES}-helm"
+_DONE = TOOLS / f"installed-{KUBERNETES}-crun"
 _HOST_PACKAGES = {"ip": "iproute2", "openssl": "openssl", "nsenter": "util-linux"}
 _DEBIAN_KEYS = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
@@ -53,7 +53,7 @@ def install() -> None:
     downloads = TOOLS / "debs"
     downloads.mkdir(parents=True)
     parts = [f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")]
-    parts += ["etcd", "kubernetes-helm"]
+    parts += ["etcd", "kubernetes-helm", "crun"]
     # With a cache of its own, since tests may be using the shared one meanwhile.
     micromamba = ("env", f"CONDA_PKGS_DIRS={downloads}/conda", "micromamba")
     run(*micromamba, "create", "-y", "-q", "-p", TOOLS / "env", "-c", "conda-forge", *parts)

@@ -19,6 +19,16 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 GPUSLICE = [sys.executable, "-m", "gpuslice"]
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """xdist gives each worker a stretch of the list. Each `minute` test goes to the top of one."""
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
+        slow = [each for each in items if each.get_closest_marker("minute")]
+        items[:] = [each for each in items if each not in slow]
+        for number, each in enumerate(slow):
+            items.insert(number * (len(items) + len(slow)) // workers, each)
+
+
 @pytest.fixture(autouse=True)
 def private_environment(monkeypatch, tmp_path):
     """No test may touch the machine's own bookings, or a cluster of the user's."""

@@ -34,7 +34,7 @@ def measure(rig, tenants, nanoseconds):
     return shares(tenants, nanoseconds, seconds_for(tenants, nanoseconds), unit)
 
 
-@pytest.mark.parametrize("nanoseconds", [SHORT, LONG])
+@pytest.mark.parametrize("nanoseconds", [SHORT, pytest.param(LONG, marks=pytest.mark.minute)])
 @pytest.mark.parametrize("caps", [[30], [30, 70]], ids=str)
 def test_hami_core_274_and_314_busy_tenants_get_their_shares(rig, caps, nanoseconds):
     tenants = [capped(rig, cap, f"tenant{cap}") for cap in caps]

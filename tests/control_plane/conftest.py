@@ -41,7 +41,7 @@ def control_plane():
         if os.environ.get("CI"):
             pytest.fail(f"under CI the cluster tests must run, but {reason}")
         pytest.skip(reason)
-    scheduler = LoneScheduler("control-plane")
+    scheduler = LoneScheduler("control-plane", thrifty=True)
     try:
         scheduler.up()
         scheduler.start(follows_lease=True)

@@ -12,7 +12,7 @@ import yaml
 
 from gpuslice.hardware.saved.smi import made_up_uuid
 from testbed.deployment import CARDS
-from testbed.host import all_pids, start_of, wait_for
+from testbed.host import start_of, wait_for
 from testbed.layouts import SHARING, TOPOLOGY
 from tests.builders import manifest
 
@@ -168,7 +168,7 @@ class Audit(threading.Thread):
 
     def __init__(self, cluster):
         super().__init__(daemon=True)
-        self._marker = cluster.netns
+        self._cluster = cluster
         self._finished = threading.Event()
         self.oversold = []
         self.most_seen = 0
@@ -176,11 +176,9 @@ class Audit(threading.Thread):
     def running(self):
         """By pid. Each was alive both before and after the others were read, so all at once."""
         reports = {}
-        for pid in all_pids():
+        for pid in self._cluster.pids():
             try:
-                if start_of(pid, "comm") != b"probe\n":
-                    continue
-                if self._marker in Path(f"/proc/{pid}/cgroup").read_text():
+                if start_of(pid, "comm") == b"probe\n":
                     reports[pid] = json.loads(Path(f"/proc/{pid}/root/tmp/report.json").read_text())
             except (OSError, ValueError):
                 continue

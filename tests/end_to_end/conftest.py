@@ -16,7 +16,7 @@ def running_cluster(request):
             pytest.fail(f"under CI the cluster tests must run, but {reason}")
         pytest.skip(reason)
     layout = getattr(request, "param", SHARING)
-    deployment = Deployment(os.environ.get("TEST_CLUSTER", "test"), layout)
+    deployment = Deployment(os.environ.get("TEST_CLUSTER", "test"), layout, thrifty=True)
     cluster = deployment.cluster
     cluster.down()
     try:

@@ -31,6 +31,7 @@ def tenant(bench, card, cap, name="workload"):
     return process
 
 
+@pytest.mark.minute
 def test_caps_hold_for_a_minute_beside_a_busy_neighbour_under_both_idle_rules(bench):
     """All at once, each on a card of its own, whose number seeds its samples."""
     tenants = {}

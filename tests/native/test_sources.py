@@ -199,7 +199,11 @@ def test_hami_1112_an_empty_or_hostile_environment_keeps_the_limit(on, bench):
         assert process("retain() and alloc(2000 * MIB), info()[1]") == (OUT_OF_MEMORY, 1000)
 
 
-@pytest.mark.parametrize("agent", [True, False], ids=["by the agent", "by events alone"])
+@pytest.mark.parametrize(
+    "agent",
+    [pytest.param(True, marks=pytest.mark.minute), False],
+    ids=["by the agent", "by events alone"],
+)
 def test_shares_on_a_driver_whose_samples_have_host_pids(on, agent):
     machine = on(R550)
     caps = [30, 70] if agent else [30]
