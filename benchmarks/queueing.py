@@ -4,7 +4,9 @@ Run: .venv/bin/python -m benchmarks.queueing [LOAD...]
 """
 
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.support import openb
@@ -13,7 +15,7 @@ from gpuslice.core.placing.policies import DEFAULT_POLICY
 from gpuslice.core.queueing.cycle import Rules
 from gpuslice.offline.arrivals import drawn, queueable
 from gpuslice.offline.queue_figures import SEVERAL_CARDS, Figures, figures_of
-from gpuslice.offline.queue_replay import FIRST_COME, STOCK, Contender, run_queue
+from gpuslice.offline.queue_replay import FIRST_COME, STOCK, Contender, Outcome, run_queue
 from gpuslice.offline.replay import Capacity
 from gpuslice.offline.traces import nodes_from_list, read_trace
 
@@ -32,13 +34,14 @@ EQUAL = replace(OURS, name="no priorities", heeds_priorities=False)
 NO_HOLDS = replace(EQUAL, name="nor holds", rules=Rules(holds=None))
 
 
-def measure(contender: Contender, load: int, seeds: range = SEEDS) -> Figures:
+def one_run(contender: Contender, load: int, seed: int) -> Outcome:
     trace = queueable(NODES, read_trace(TRACE, priorities=True))
-    outcomes = [
-        run_queue(NODES, drawn(trace, Capacity(NODES), load, DAYS, seed), contender, seed)
-        for seed in seeds
-    ]
-    return figures_of(contender.name, outcomes)
+    return run_queue(NODES, drawn(trace, Capacity(NODES), load, DAYS, seed), contender, seed)
+
+
+def measure(contender: Contender, load: int) -> Figures:
+    with ProcessPoolExecutor() as pool:
+        return figures_of(contender.name, list(pool.map(partial(one_run, contender, load), SEEDS)))
 
 
 def described(figures: Figures) -> str:

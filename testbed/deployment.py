@@ -2,8 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ import yaml
 from testbed import components, tools
 from testbed.cluster import Cluster
 from testbed.components import Component, Process
-from testbed.host import CHART, CHECKOUT, ClusterError, Command, is_paused, paused, run, wait_for
+from testbed.host import CHART, CHECKOUT, ClusterError, Command, is_paused, run, wait_for
 from testbed.layouts import SHARING, Layout, NodeLayout
 from testbed.node import CDI_DIR
 
@@ -79,12 +78,6 @@ class Deployment:
 
     def kube_schedulers(self) -> list[Process]:
         return list(components.processes(self.cluster, components.KUBE_SCHEDULER))
-
-    @contextmanager
-    def queue_held(self) -> Iterator[None]:
-        """Pods made in here are scheduled in one burst. After 7 s the leader would step down."""
-        with paused(*(each.pid for each in self.kube_schedulers())):
-            yield
 
     def leader(self) -> Process | None:
         return next(filter(self.leads, self.scheduler.running()), None)

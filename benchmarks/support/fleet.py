@@ -92,8 +92,12 @@ def pod(name: str, limits: dict[str, str], cpu_milli: int = 2000) -> Object:
     }
 
 
-def volume() -> dict[str, Object]:
-    """By the path to post each to: a volume that every node reaches, and the claim that has it."""
+def volume(*, bound: bool = True) -> dict[str, Object]:
+    """By the path to post each to: a volume that every node reaches, and the claim that has it.
+
+    Where Kubernetes' controllers run, it is for them to mark the claim as `bound`.
+    """
+    marks = {"pv.kubernetes.io/bind-completed": "yes"} if bound else {}
     shared = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     size, claim = {"storage": "1Gi"}, {"namespace": "default", "name": "data"}
     return {
@@ -102,7 +106,7 @@ def volume() -> dict[str, Object]:
             "spec": {**shared, "capacity": size, "claimRef": claim, "hostPath": {"path": "/tmp"}},
         },
         "/api/v1/namespaces/default/persistentvolumeclaims": {
-            "metadata": {**claim, "annotations": {"pv.kubernetes.io/bind-completed": "yes"}},
+            "metadata": {**claim, "annotations": marks},
             "spec": {**shared, "resources": {"requests": size}, "volumeName": "data"},
         },
     }

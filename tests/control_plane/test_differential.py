@@ -10,13 +10,13 @@ from testbed.host import wait_for
 from tests.builders import container, manifest
 from tests.control_plane.conftest import NAMESPACES, add_node, at_once, post
 
-CASES = 160
+CASES = 240
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 NIC, HUGE = "example.com/nic", "hugepages-2Mi"
 AMOUNTS = {
     "cpu": ["300m", "1", "1500m", "2500m"],
     "memory": ["100Mi", "1Gi", "3Gi"],
-    "ephemeral-storage": ["1Gi", "6Gi"],
+    "ephemeral-storage": ["1Gi", "6Gi", "9Gi"],
     NIC: ["1", "2"],
     HUGE: ["256Mi", "1Gi"],
 }

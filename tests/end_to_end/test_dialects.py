@@ -104,7 +104,7 @@ def test_a_quota_holds_pods_until_it_is_raised_or_freed(kube):
         assert kube.limits_seen("two") == [2048, 2048]
         kube.create(kai("memory", memory=1000), tencent("compute", 60, 2))
         assert "allows 5000 MiB; 4096 MiB is granted" in kube.event("memory", "ResourceQuota")
-        assert "allows 50 percent compute" in kube.event("compute", "ResourceQuota")
+        assert "allows 50% compute" in kube.event("compute", "ResourceQuota")
         raised = {"spec": {"hard": {"limits.gpuslice.io/compute": "60"}}}
         kube.patch(f"{QUOTAS}/gpus", raised).raise_for_status()
         # Short of kube-scheduler's own retry.

@@ -8,7 +8,7 @@ import pytest
 
 from testbed.host import kill, paused, wait_for, wipe
 from tests.builders import container, deployment, manifest
-from tests.end_to_end.api import CARD_TABLE
+from tests.end_to_end.api import CARD_TABLE, NODES
 
 L40S = {"gpuslice.io/models": "L40S"}
 ON_N2 = {"nodeSelector": {"kubernetes.io/hostname": "n2"}}
@@ -45,9 +45,11 @@ def test_no_card_is_oversold_after_a_kill_in_mid_burst(kube, audit, victim):
         return sum(text.count("bound pod") for text in kube.deployment.logs().values())
 
     # Held back and then let go, so that the kill falls among the bindings.
-    with kube.deployment.queue_held():
-        kube.create(*(manifest(name, sizes[name]) for name in names[4:24]))
-        before = bindings()
+    kube.cluster.kubectl("cordon", "n1", "n2")
+    kube.create(*(manifest(name, sizes[name]) for name in names[4:24]))
+    before = bindings()
+    for node in ("n1", "n2"):
+        kube.patch(f"{NODES}/{node}", {"spec": {"unschedulable": False}}).raise_for_status()
     while bindings() < before + 2:
         time.sleep(0.002)
     strike(kube, victim)

@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
 from benchmarks.support import fleet
-from testbed.host import wait_for
+from testbed.host import kill, start_of, wait_for
 from tests.builders import asking, container, deployment, manifest
 from tests.end_to_end.api import ASSIGNMENT, NODES, PODS
 
@@ -24,8 +25,9 @@ def way(request, kube):
     for name, value in (("top", 1_000_000), ("batch", 10)):
         made = {"metadata": {"name": name}, "value": value}
         kube.http.post("/apis/scheduling.k8s.io/v1/priorityclasses", json=made)
-    for path, made in fleet.volume().items():
+    for path, made in fleet.volume(bound=False).items():
         assert kube.http.post(path, json=made).status_code in (201, 409)
+        wait_for(lambda path=path: kube.get(f"{path}/data")["status"]["phase"] != "Pending", path)
     return fleet.WITH_VOLUME if request.param == "volume" else {}
 
 
@@ -43,6 +45,11 @@ def running(kube):
 
 def until_running(kube, *names):
     wait_for(lambda: running(kube) >= set(names), f"{names} to run")
+
+
+def is_sleep(pid):
+    with suppress(OSError):
+        return start_of(pid, "cmdline") == b"sleep\x00777\x00"
 
 
 def preempted(kube):
@@ -173,7 +180,7 @@ def test_a_bare_pod_can_be_applied_twice_whatever_the_webhook_has_changed(kube, 
 
 def test_a_preemptor_keeps_its_room_through_a_failover_and_tenants_cannot_claim_any(kube, way):
     slow = {**idle("slow", "batch", way), "metadata": {"name": "slow"}}
-    slow["spec"]["containers"][0]["command"] = ["sh", "-c", "sleep 1000 & wait"]
+    slow["spec"]["containers"][0]["command"] = ["sh", "-c", "sleep 777 & wait"]
     slow["spec"]["terminationGracePeriodSeconds"] = 600
     kube.create(idle("stays", "batch", way))
     until_running(kube, "stays")
@@ -196,6 +203,8 @@ def test_a_preemptor_keeps_its_room_through_a_failover_and_tenants_cannot_claim_
     kube.deployment.ensure_running()
     awaited = 'awaited="default/slow",namespace="default",node="n1",pod="urgent"'
     wait_for(lambda: awaited in kube.deployment.metrics("scheduler"), "the room to be kept again")
-    kube.http.delete(f"{PODS}/slow", params={"gracePeriodSeconds": 1}).raise_for_status()
+    # kubelet does not shorten a grace period that has begun.
+    (sleep,) = (pid for pid in kube.cluster.pids() if is_sleep(pid))
+    kill(sleep)
     until_running(kube, "urgent")
     assert running(kube) == {"stays", "urgent"}

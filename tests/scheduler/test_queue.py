@@ -80,6 +80,16 @@ def test_a_pod_that_got_our_name_and_then_a_volume_is_not_bound():
     assert "spec.volumes.persistentVolumeClaim" in scheduler.queue.pods[late.metadata.uid].flaw
 
 
+def test_a_late_call_about_a_deleted_pod_keeps_no_room():
+    scheduler = Scheduler(node(8000))
+    (holder,) = start(scheduler, direct("holder", 8000))
+    scheduler.see(deleted := pod("deleted", 8000), direct("next", 8000))
+    scheduler.delete(deleted)
+    assert scheduler.filter(deleted) == []
+    scheduler.delete(holder)
+    assert names(scheduler.bind_direct()) == ["next"]
+
+
 def test_an_ordinary_pod_waits_behind_an_earlier_one_that_kube_scheduler_has_yet_to_bring():
     scheduler = Scheduler(node(8000))
     scheduler.see(first := pod("first", 8000), direct("second", 8000))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 import msgspec
+from cachetools import FIFOCache
 
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.kept_room import noted_promise
@@ -24,6 +25,7 @@ from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.reservations import Reservations, Stage
 
 REFUSED = "refused by gpuslice"  # in kube-scheduler's verdict, if that came from us
+_MOST_GONE = 10_000
 
 
 @dataclass(slots=True)
@@ -97,12 +99,15 @@ class PodQueue:
         self.work = Work()
         self.has_news = asyncio.Event()  # the cycle may have something to decide
         self.pods: dict[str, Unbound] = {}
+        # kube-scheduler's view lags, so it may still ask about these, which no watch will end.
+        self.gone = FIFOCache[str, None](_MOST_GONE)
         self._label_keys = 0
         reservations.on_room, reservations.on_withdrawn = self.note_room, self._on_withdrawn
 
     def see(self, pod: Pod, is_direct: bool) -> Unbound:
         """Takes in an unbound pod from the watch."""
         known, nominated = self.pods.get(pod.metadata.uid), pod.status.nominated_node_name
+        self.gone.pop(pod.metadata.uid, None)  # a list may have been older than the pod
         before = known and (known.queued, known.flaw)
         unbound = self._update(pod, is_direct)
         if not is_direct and (verdict := pod.scheduler_message) != unbound.verdict:
@@ -127,6 +132,7 @@ class PodQueue:
 
     def forget(self, uid: str) -> None:
         if (unbound := self.pods.pop(uid, None)) is not None:
+            self.gone[uid] = None
             self.pardon(unbound)
             self.cycle.remove(uid)
             self.has_news.set()

@@ -44,7 +44,14 @@ STAYING = Weights(
 # A hole beside pods that leave grows again. Keeping room together then counts for more than what
 # fits in it now.
 LEAVING = replace(
-    STAYING, waste=0, scarce_holes=2, cpu=0.2, host_memory=0.1, large_share=0.3, fuller_card=0.15
+    STAYING,
+    waste=0,
+    scarce_holes=2,
+    cpu=0.2,
+    host_memory=0.1,
+    large_share=0.3,
+    fuller_card=0.15,
+    fuller_node=0.05,
 )
 
 _CARDS_PER_LESSON = 16  # the tables are made again after one event for so many cards

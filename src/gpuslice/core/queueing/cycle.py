@@ -4,8 +4,10 @@ It books what it decides in the ledger. Its callers carry the decisions out, and
 appears.
 """
 
+import math
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from gpuslice.core.ledger.ledger import Booking, Ledger, NodeState
@@ -13,7 +15,7 @@ from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.preemption.search import VictimSearch
 from gpuslice.core.preemption.victims import Budgets, Preemption, Preemptor, is_leaving
-from gpuslice.core.queueing.holds import HoldRules, cards_held, hold_for
+from gpuslice.core.queueing.holds import HoldRules, Starving, cards_held, hold_for
 from gpuslice.core.queueing.order import Queue
 from gpuslice.core.queueing.parked import ANY_SIZE, Sizes, sizes_offered
 from gpuslice.core.queueing.spreading import place_spread
@@ -68,26 +70,28 @@ class Cycle:
         self._roomier: set[str] = set()
         self._offered_up_to: Order | None = None
         self._offers: dict[int, Sizes] = {}
-        self._last_placed: Order | None = None  # the furthest back in the queue
+        self._starving = Starving()
         self._review_at = self._hold_review_at = float("-inf")
 
     def step(self, now: float) -> Decision | None:
         """Decides about one pod. None means that nothing more can be done for now."""
-        # 1. Give up the promises that have come to nothing.
+        # 1. Give up the promises that have come to nothing, and hold room for a pod that has been
+        #    passed over for long.
         self._review(now)
+        if hold := self._hold(now):
+            return hold
 
-        # 2. Take the first pod that is new, or that new room may serve. If there is none, hold
-        #    room for a pod that has been passed over for long.
+        # 2. Take the first pod that is new, or that new room may serve.
         waiter, within = self._next()
         if waiter is None:
-            return self._hold(now)
+            return None
 
         # 3. Place it in free room, which includes what is kept for it.
         if kept := self.promises.get(waiter.key):
             self._ledger.release(kept.key)
         scope = waiter.scope(within)
         if scope and (placement := self.free_place(waiter, scope)):
-            return self._admit(waiter, placement)
+            return self._admit(waiter, placement, now)
 
         # 4. Or make room at the cost of less important pods, unless that is under way already.
         found = self._make_room(waiter, scope, now) if scope and not _preempting(kept) else None
@@ -95,7 +99,7 @@ class Cycle:
             for key in found.displaced:
                 self.lapse(promised_to(key))
             if not (awaited := found.victims + found.leaving):
-                return self._admit(waiter, found.placement)
+                return self._admit(waiter, found.placement, now)
             return self.keep(Promise(waiter, found.placement, awaited, now, found.victims))
 
         # 5. Or it waits, and so do all that ask alike.
@@ -197,13 +201,13 @@ class Cycle:
     def _outranks_any(self, priority: int) -> bool:
         return priority > min(self._ledger.priorities, default=priority)
 
-    def _admit(self, waiter: Waiter, placement: Placement) -> Placed:
+    def _admit(self, waiter: Waiter, placement: Placement, now: float) -> Placed:
         self._end_promise(waiter.key)
         self.queue.wake(waiter.key)  # the next of its line may fit too
         self.queue.remove(waiter.key)
         self._ledger.book(waiter.key, booking := waiter.booked(placement))
         self._offers.clear()
-        self._last_placed = max(waiter.order, self._last_placed or waiter.order)
+        self._starving.note_placed(waiter, self.rules.holds, now)
         return Placed(waiter, booking)
 
     def _make_room(self, waiter: Waiter, scope: Scope, now: float) -> Preemption | None:
@@ -239,6 +243,8 @@ class Cycle:
                 del self._promised_on[node]
             self._ledger.release(promise.key)
             self.note_room(node)
+            if promise.is_hold:  # the next large pod may want what has been drained so far
+                self._hold_review_at = float("-inf")
             if (namespace := promise.waiter.booking.namespace) and promise.waiter.has_quota():
                 self.wake(lambda waiter: waiter.booking.namespace == namespace)
         return promise
@@ -250,11 +256,10 @@ class Cycle:
         for key, promise in list(self.promises.items()):
             if self._has_run_out(promise, now):
                 self.lapse(key)
-                self._hold_review_at = now
 
     def _has_run_out(self, promise: Promise, now: float) -> bool:
         if promise.is_hold:
-            return now - promise.since > (self.rules.holds.renew_seconds if self.rules.holds else 0)
+            return self.rules.holds is None
         left = [each.standing for key in promise.awaited if (each := self._ledger.booking(key))]
         if any(is_leaving(standing, now) for standing in left):
             promise.idle_since = None
@@ -264,22 +269,21 @@ class Cycle:
         return now - promise.idle_since >= SETTLE_SECONDS
 
     def _hold(self, now: float) -> Promise | None:
-        rules, passed_by = self.rules.holds, self._last_placed
-        if rules is None or passed_by is None or now < self._hold_review_at:
+        rules, starving = self.rules.holds, self._starving
+        if rules is None or now < self._hold_review_at:
             return None
-        held = sum(cards_held(each) for each in self.promises.values() if each.is_hold)
-        allowed, tries = rules.most_share * self._ledger.cards, 0
-        for waiter in self.queue.parked():
-            if waiter.order > passed_by or tries == _MOST_HOLD_TRIES:
-                break
-            is_due = now - waiter.arrival >= rules.after_seconds and now >= waiter.hold_at
-            if not is_due or waiter.key in self.promises or not waiter.request.requests:
-                continue
-            if held and held + max(each.cards for each in waiter.request.requests) > allowed:
-                break
-            tries += 1
-            scope = waiter.scope()
-            if scope and (promise := hold_for(self._ledger, waiter, scope, rules, now)):
+        holds = [each for each in self.promises.values() if each.is_hold]
+        for old in holds:
+            if now - old.since >= rules.renew_seconds:
+                self._ledger.release(old.key)
+                if renewed := hold_for(self._ledger, old.waiter, rules, now):
+                    return self.keep(renewed)
+                self.lapse(old.waiter.key)
+        allowed = rules.most_share * self._ledger.cards - sum(map(cards_held, holds))
+        parked = (each for each in self.queue.parked() if each.key not in self.promises)
+        due = starving.among(parked, allowed if holds else math.inf, rules, now)
+        for waiter in list(islice(due, _MOST_HOLD_TRIES)):
+            if promise := hold_for(self._ledger, waiter, rules, now):
                 return self.keep(promise)
             waiter.hold_at = now + rules.after_seconds  # or it would use up every round's tries
         self._hold_review_at = now + _HOLD_REVIEW_SECONDS

@@ -1,62 +1,129 @@
 """Holding room for a pod that smaller ones keep passing, until those in its way have finished."""
 
-import heapq
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
-from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.ledger import Booking, Ledger, NodeState
+from gpuslice.core.model.grants import charge
+from gpuslice.core.placing.one_node import Placement, place
+from gpuslice.core.placing.policies import FirstFit
 from gpuslice.core.preemption.on_node import spare
-from gpuslice.core.queueing.waiters import Promise, Scope, Waiter
+from gpuslice.core.queueing.waiters import Order, Promise, Scope, Waiter
 
-_COMPARED = 16
+_ESTIMATED = 32
+_COMPARED = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class HoldRules:
     after_seconds: float = 300  # the wait that earns a hold
-    renew_seconds: float = 1800  # then the place is chosen again
+    renew_seconds: float = 900  # then the place is chosen again
     most_share: float = 0.1  # of all cards. One hold is always allowed.
-    fresh_seconds: float = 600  # what even a pod that has just started is expected to run on
+    fresh_seconds: float = 1800  # what even a pod that has just started is expected to run on
+    old_seconds: float = 14_400  # beyond this, age says no more about the time that is left
+
+
+class Starving:
+    """Tells the pods that are being passed over from those whose turn is merely slow to come."""
+
+    def __init__(self) -> None:
+        self._furthest: Order | None = None  # of the pods that have been placed
+        # For each kind of one-card pod: when one last got its turn after a long wait, and which.
+        self._served: dict[tuple[int, bool], tuple[float, Order]] = {}
+
+    def note_placed(self, waiter: Waiter, rules: HoldRules | None, now: float) -> None:
+        self._furthest = max(waiter.order, self._furthest or waiter.order)
+        if rules and now - waiter.arrival >= rules.after_seconds and _cards(waiter) == 1:
+            self._served[_kind(waiter)] = now, waiter.order
+
+    def among(
+        self, parked: Iterable[Waiter], most_cards: float, rules: HoldRules, now: float
+    ) -> Iterator[Waiter]:
+        for waiter in parked:
+            if self._furthest is None or waiter.order > self._furthest or most_cards < 1:
+                return
+            is_due = now - waiter.arrival >= rules.after_seconds and now >= waiter.hold_at
+            if is_due and 0 < (cards := _cards(waiter)) <= most_cards:
+                then, ahead = self._served.get(_kind(waiter), (0, waiter.order))
+                if cards > 1 or ahead >= waiter.order or now - then >= rules.after_seconds:
+                    yield waiter
+
+
+def _cards(waiter: Waiter) -> int:
+    return max((each.cards for each in waiter.request.requests), default=0)
+
+
+def _kind(waiter: Waiter) -> tuple[int, bool]:
+    return waiter.priority, waiter.request.requests[0].whole
 
 
 def cards_held(promise: Promise) -> int:
     return max(1, len({grant.uuid for grant in promise.placement.grants}))
 
 
-def hold_for(
-    ledger: Ledger, waiter: Waiter, scope: Scope, rules: HoldRules, now: float
-) -> Promise | None:
+def hold_for(ledger: Ledger, waiter: Waiter, rules: HoldRules, now: float) -> Promise | None:
     """The place whose pods should finish first. The longer one has run, the longer it will."""
+    if (scope := waiter.scope()) is None:
+        return None
 
-    def expected(key: str) -> float:
-        booking = ledger.booking(key)
-        assert booking is not None
+    def expected(booking: Booking) -> float:
         standing = booking.standing
         if standing.leaves_at is not None:
             return 0
-        return max(0, now - standing.started) + rules.fresh_seconds
+        return min(max(0, now - standing.started), rules.old_seconds) + rules.fresh_seconds
 
-    names = ledger.names() if scope.among is None else scope.among
-    emptiest = [
-        (-sum(card.room_mib for card in ledger.state(name).cards), name)
-        for name in names
-        if name in ledger.names()
-    ]
-    heapq.heapify(emptiest)
+    def estimate(name: str) -> float:
+        """For as many of the node's cards as the pod wants, whatever their size."""
+        by_card = {state.card.uuid: 0.0 for state in ledger.state(name).cards}
+        for booking in ledger.bookings_on(name).values():
+            for grant in booking.grants:
+                by_card[grant.uuid] = by_card.get(grant.uuid, 0) + expected(booking)
+        return sum(sorted(by_card.values())[: _cards(waiter)])
+
     found: list[tuple[float, Promise]] = []
-    while emptiest and len(found) < _COMPARED:
-        if not scope.admits(name := heapq.heappop(emptiest)[1]):
-            continue
+    for name in sorted(islice(_emptiest_first(ledger, scope), _ESTIMATED), key=estimate):
         # Pods without cards are not ours to keep away, so others would take their place.
-        ending = [
-            key
-            for key, each in ledger.bookings_on(name).items()
-            if each.grants and not each.standing.promised
-        ]
+        here = sorted(ledger.bookings_on(name).items(), key=lambda each: -expected(each[1]))
+        ending = [key for key, each in here if each.grants and not each.standing.promised]
         trial = ledger.trial(name)
         trial.remove(ending)
-        ending.sort(key=expected, reverse=True)
         placement = spare(trial, ending, scope.request, waiter.booking.others)
-        if placement is not None and trial.removed:
+        if placement is not None and _needs_holding(placement, trial.removed.values()):
             promise = Promise(waiter, placement, tuple(trial.removed), now, is_hold=True)
-            found.append((sum(map(expected, trial.removed)), promise))
+            found.append((sum(map(expected, trial.removed.values())), promise))
+            if len(found) == _COMPARED:
+                break
     return min(found, key=lambda each: each[0])[1] if found else None
+
+
+def _emptiest_first(ledger: Ledger, scope: Scope) -> Iterator[str]:
+    """The nodes that could take the pod if they were idle."""
+    names = ledger.names() if scope.among is None else ledger.names() & set(scope.among)
+    states = sorted(map(ledger.state, sorted(names)), key=_minus_room)
+    fits: dict[Hashable, bool] = {}  # by how a node is built
+    for state in states:
+        cards = tuple(
+            (s.card.model, s.card.bookable_mib, s.card.mig, s.card.fault, s.card.cordoned)
+            for s in state.cards
+        )
+        node = ledger.node(state.name)
+        assert node is not None
+        build = cards, node.cpu_milli, node.host_memory_mib
+        key = state.name if scope.request.filter.names_cards else build
+        if key not in fits:
+            fits[key] = place([state.emptied()], scope.request, FirstFit()) is not None
+        if fits[key] and scope.admits(state.name):
+            yield state.name
+
+
+def _minus_room(node: NodeState) -> int:
+    return -sum(state.room_mib for state in node.cards)
+
+
+def _needs_holding(placement: Placement, awaited: Collection[Booking]) -> bool:
+    """Not if it all comes free at once: the queue's order then gives it to the right pod."""
+    if len(awaited) != 1:
+        return bool(awaited)
+    (only,) = awaited
+    return charge(only.grants).memory_mib < charge(placement.grants).memory_mib

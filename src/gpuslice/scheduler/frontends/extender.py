@@ -32,6 +32,8 @@ class Extender:
         """The nodes that kube-scheduler may choose from. Raises Refused if there are none."""
         if self._reservations.cluster.is_bound(pod.metadata.uid):
             raise Refused(Reason.OUTDATED, f"pod {pod.full_name} is bound already")
+        if pod.metadata.uid in self._queue.gone:
+            raise Refused(Reason.OUTDATED, f"pod {pod.full_name} is not waiting any more")
         # kube-scheduler tries a nominated node alone first, and other nodes may need no victim.
         is_whole_offer = list(names) != [pod.status.nominated_node_name]
         queued, reservation = self._reserve(pod, frozenset(names), may_evict=is_whole_offer)
