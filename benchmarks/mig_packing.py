@@ -11,7 +11,8 @@ from functools import cache
 from statistics import fmean
 from typing import Protocol
 
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.mig import Profile, places
 from gpuslice.core.model.requests import PodRequest, Request

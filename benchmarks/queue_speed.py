@@ -13,8 +13,9 @@ from time import process_time
 from msgspec.structs import replace
 
 from benchmarks.support.verdicts import Verdicts
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.standing import Standing
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.requests import PodRequest, Request
 from gpuslice.core.placer import Placer

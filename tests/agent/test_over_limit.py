@@ -16,7 +16,7 @@ from gpuslice.agent.processes import Membership, membership
 from gpuslice.agent.usage.intrusion import intruders
 from gpuslice.agent.usage.meter import Measurement, Usage
 from gpuslice.agent.usage.over_limit import NO_LIMITER, OVER_LIMIT, Backstop, Eviction
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.grants import Grant
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.events import EVICTED

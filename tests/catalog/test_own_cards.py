@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from gpuslice.cli.app import app
 from gpuslice.cli.own_cards import cards_of
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.requests import PodRequest, Request
 from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import BestFit

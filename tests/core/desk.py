@@ -1,4 +1,5 @@
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.requests import peak_cpus
 from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import BestFit

@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.standing import Standing
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.requests import PodRequest, Request
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import place

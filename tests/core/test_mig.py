@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from benchmarks import mig_packing
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.grants import answers, charge
 from gpuslice.core.model.requests import PodRequest, Request

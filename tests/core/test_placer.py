@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from gpuslice.core import placer as placer_module
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Alignment, TopologyPolicy
 from gpuslice.core.model.grants import grant_for
 from gpuslice.core.model.quotas import Allowance, Metered

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Alignment, Node, TopologyPolicy
 from gpuslice.core.model.quotas import Allowance, Metered
 from gpuslice.core.model.requests import (

@@ -8,7 +8,8 @@ import pytest
 from defusedxml import ElementTree
 
 from benchmarks.support.fgd import Fgd
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import PodRequest

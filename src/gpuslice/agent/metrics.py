@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from prometheus_client import Metric
 
 from gpuslice.agent.grants.guard import Guard
-from gpuslice.core.ledger.ledger import Booking, CardState, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import FULL_COMPUTE, Card, Node
 from gpuslice.core.model.grants import Share, by_card, shares
 from gpuslice.core.model.requests import Role

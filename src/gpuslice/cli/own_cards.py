@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from gpuslice.cli.current_cluster import NoDriver, has_kubeconfig, take_snapshot
 from gpuslice.cli.watchdog import NoAnswer, call_watched
-from gpuslice.core.ledger.ledger import CardState, Ledger, NodeState
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import possible_grants
 from gpuslice.core.model.requests import CardFilter, PodRequest, Request

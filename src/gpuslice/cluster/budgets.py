@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.preemption.victims import Budgets
 from gpuslice.kube.objects import DisruptionBudget, LabelSelector
 from gpuslice.kube.selectors import selects

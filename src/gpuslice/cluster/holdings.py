@@ -7,8 +7,8 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from gpuslice.cluster.quotas import traits
-from gpuslice.core.ledger.ledger import Booking
 from gpuslice.core.ledger.standing import Labels, Standing
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grants, answers
 from gpuslice.core.model.requests import peak_cpus

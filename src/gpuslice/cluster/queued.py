@@ -14,7 +14,8 @@ from gpuslice.cluster.kubelets import AGENT_SILENT
 from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.cluster.shortfalls import Shortfalls
 from gpuslice.cluster.state import ClusterState
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.queueing.waiters import Scope, Waiter
 from gpuslice.dialects.pods import pod_request

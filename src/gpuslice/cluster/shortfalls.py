@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from cachetools import LRUCache
 
-from gpuslice.core.ledger.ledger import Amounts, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Amounts
 
 _MOST_KEPT = 16
 

@@ -14,7 +14,7 @@ from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
 from gpuslice.cluster.holdings import HostNeeds, holding, on_host, with_host
 from gpuslice.cluster.kubelets import Kubelet, kubelet_of
 from gpuslice.cluster.quotas import Quotas
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
 from gpuslice.kube.annotations import read_inventory

@@ -5,7 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 from gpuslice.cluster.eligibility import Candidates
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.quotas import UnreadableQuota
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.queueing.cycle import Cycle

@@ -5,7 +5,7 @@ from typing import ClassVar, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Alignment, Card
 from gpuslice.core.model.grants import Grants
 from gpuslice.core.model.mig import Instance

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
 
-from gpuslice.core.ledger.ledger import Amounts
+from gpuslice.core.ledger.states import Amounts
 from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.requests import CpuWish, Role
 from gpuslice.core.model.units import MIB, Quantity, parse_quantity

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import Ledger, NodeState
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grants, grant_for

@@ -2,7 +2,7 @@
 
 import socket
 
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
 from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.unmanaged import with_unmanaged

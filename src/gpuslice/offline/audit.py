@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from gpuslice.cluster.foreign.bookings import UNKNOWN_CARD, Holding
 from gpuslice.cluster.foreign.nodes import OURS
-from gpuslice.core.ledger.ledger import Booking, CardState, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.grants import Load, peaks
 from gpuslice.core.model.mig import overlap

@@ -11,7 +11,8 @@ from gpuslice.cluster.eligibility import Eligibility
 from gpuslice.cluster.kept_room import noted_promise
 from gpuslice.cluster.queued import QueuedPod, Surroundings, sized_request
 from gpuslice.cluster.state import key_of
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import regrant

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.waiting import where, why_no_room
-from gpuslice.core.ledger.ledger import NodeState
+from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import Grants
 from gpuslice.core.placing.one_node import Placement

@@ -8,8 +8,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.standing import Standing
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer

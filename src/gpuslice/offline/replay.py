@@ -9,7 +9,8 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import PodRequest

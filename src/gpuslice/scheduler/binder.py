@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.queued import QueuedPod
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.kube.annotations import Assignment, Steer
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod

@@ -18,7 +18,8 @@ from msgspec.structs import replace
 from gpuslice.cluster.eligibility import Eligibility
 from gpuslice.cluster.holdings import on_host
 from gpuslice.cluster.state import ClusterState
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.kube.objects import KubeNode, Pod
 from gpuslice.kube.resources import host_needs
 

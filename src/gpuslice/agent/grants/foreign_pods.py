@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from gpuslice.cluster.foreign.bookings import holdings
 from gpuslice.cluster.foreign.nodes import OURS, NodeCards
 from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Card
 from gpuslice.dialects import nvidia
 from gpuslice.dialects.pods import FOREIGN_PREFIXES

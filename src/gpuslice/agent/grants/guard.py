@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from gpuslice.agent.grants.foreign_pods import ForeignPods
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.cluster.holdings import takes_slots, usable_assignment
-from gpuslice.core.ledger.ledger import Booking, CardState, Ledger, NodeState
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking, CardState, NodeState
 from gpuslice.core.model.cards import Alignment, Card, Node
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import Grant, Grants

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.grants import Grants
 from gpuslice.files import bounded_file, stored
 from gpuslice.kube.annotations import Assignment

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuslice.cli.output import plain, table
 from gpuslice.cluster.foreign.nodes import known_uuid
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.grants import by_card, peak
 
 if TYPE_CHECKING:  # it brings numpy, which show-gpus has no time for

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.nodes import MADE_UP, OURS, NodeCards
 from gpuslice.cluster.foreign.pods import Claim, ForeignPod
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grant, grant_for, instance_grant, possible_grants
 from gpuslice.core.model.mig import Instance, named_mib

@@ -27,7 +27,8 @@ from gpuslice.core.index.table import (
     WHOLE,
     BucketTable,
 )
-from gpuslice.core.ledger.ledger import CardState, Ledger, NodeState
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE, Node
 from gpuslice.core.placing import links
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuslice.core.index.card_types import Floats, Ints
 from gpuslice.core.index.room_index import RoomIndex
 from gpuslice.core.index.table import FIRST, LAYOUT, MASK, MASK_BITS, WHICH
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.requests import Numa, PodRequest, Request
 from gpuslice.core.placing.one_node import place

@@ -27,7 +27,7 @@ from gpuslice.core.index.table import (
     Ask,
 )
 from gpuslice.core.least_waste.tables import Tables
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.grants import Grant, Grants, Load, peak, peaks
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.policies import BestFit

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import NodeState
+from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.cards import Alignment, TopologyPolicy
 from gpuslice.core.model.requests import CpuWish, Numa, PodRequest, Role, peak_cpus
 

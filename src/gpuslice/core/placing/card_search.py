@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.cards import TYPICAL_CARD_MIB
 from gpuslice.core.model.grants import (
     Grant,

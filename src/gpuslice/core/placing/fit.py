@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.grants import Grant, instances_of, peak, stages
 from gpuslice.core.model.mig import overlap, slices_of

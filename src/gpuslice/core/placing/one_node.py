@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import NodeState
+from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.cards import Alignment, TopologyPolicy
 from gpuslice.core.model.grants import (
     Grant,

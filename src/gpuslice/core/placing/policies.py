@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.cards import TYPICAL_CARD_MIB
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import Grant, Grants, charge, instances_of, peaks

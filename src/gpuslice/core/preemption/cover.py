@@ -7,7 +7,7 @@ of each. That is a covering problem, which a short branch-and-bound search solve
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, islice
 
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.grants import Grant, by_card, instances_of, peak, possible_grants
 from gpuslice.core.model.mig import overlap, slices_of

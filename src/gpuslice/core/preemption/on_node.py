@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from gpuslice.core.ledger.ledger import Amounts, Ledger, Trial
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Amounts
+from gpuslice.core.ledger.totals import Trial
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.one_node import Placement, place
 from gpuslice.core.placing.policies import BestFit

@@ -12,7 +12,8 @@ import numpy as np
 
 from gpuslice.core.index.card_types import CardTypes, Floats
 from gpuslice.core.index.room_index import spare
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import FULL_COMPUTE, Node
 from gpuslice.core.model.grants import peaks
 from gpuslice.core.model.requests import PodRequest

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpuslice.core.ledger.ledger import Amounts, Booking
 from gpuslice.core.ledger.standing import Standing
+from gpuslice.core.ledger.states import Amounts, Booking
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.one_node import Placement
 

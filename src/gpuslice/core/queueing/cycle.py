@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from gpuslice.core.ledger.ledger import Booking, Ledger, NodeState
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking, NodeState
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.preemption.search import VictimSearch

@@ -4,7 +4,8 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from gpuslice.core.ledger.ledger import Booking, Ledger, NodeState
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking, NodeState
 from gpuslice.core.model.grants import charge
 from gpuslice.core.placing.one_node import Placement, place
 from gpuslice.core.placing.policies import FirstFit

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from gpuslice.core.index.room_index import spare
-from gpuslice.core.ledger.ledger import NodeState
+from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.queueing.waiters import Order

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from gpuslice.core.index.card_types import CardTypes, Floats, Ints
 from gpuslice.core.index.room_index import mig_sort
-from gpuslice.core.ledger.ledger import CardState, Ledger, NodeState
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.grants import grant_for
 from gpuslice.core.model.requests import PodRequest, Request

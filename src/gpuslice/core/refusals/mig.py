@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.grants import Grant
 from gpuslice.core.model.mig import Instance
 from gpuslice.core.model.requests import Request

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from gpuslice.core.ledger.ledger import CardState, NodeState
+from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.grants import possible_grants
 from gpuslice.core.model.requests import CardFilter, PodRequest, Request
 from gpuslice.core.placing.fit import Misfit, lacks_cpu, lacks_host_memory, misfit, node_is_open

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import NodeState
+from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.grants import charge, grant_for
 from gpuslice.core.model.requests import Numa, PodRequest, Request, Role, peak_cpus

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from gpuslice.cluster.budgets import DisruptionBudgets
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.units import Count
 from gpuslice.kube.objects import BudgetSpec, BudgetStatus, DisruptionBudget, Metadata
 

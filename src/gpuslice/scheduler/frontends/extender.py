@@ -8,7 +8,7 @@ from collections.abc import Sequence, Set
 
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.waiting import about_place
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import regrant
 from gpuslice.kube.objects import Pod

@@ -19,7 +19,8 @@ from gpuslice.scheduler.frontends.extender import Extender
 from gpuslice.scheduler.queue import REFUSED
 from gpuslice.scheduler.refusals import Reason, Refused
 from gpuslice.scheduler.replica.leadership import NOT_LEADING
-from gpuslice.scheduler.webhook.mutate import Rules, admit, admit_ephemeral, admit_update
+from gpuslice.scheduler.webhook.mutate import Rules, admit
+from gpuslice.scheduler.webhook.updates import admit_ephemeral, admit_update
 
 T = TypeVar("T")
 

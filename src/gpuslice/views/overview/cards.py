@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from gpuslice.cluster.foreign.nodes import OURS, known_uuid
 from gpuslice.cluster.state import key_of
-from gpuslice.core.ledger.ledger import Booking, CardState, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.grants import by_card, shares
 from gpuslice.core.model.requests import Role

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import NodeState
+from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.grants import charge
 from gpuslice.core.model.quotas import Metered
 from gpuslice.core.model.requests import SMALL_SHARE_MIB, Numa, PodRequest, Request

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.waiting import listed
-from gpuslice.core.ledger.ledger import Booking, Ledger
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.model.units import counted
 from gpuslice.core.placing.one_node import Placement, place

@@ -8,7 +8,7 @@ from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.state import key_of
 from gpuslice.cluster.waiting import about_promise, about_taken, owners_of, what_it_lacks
-from gpuslice.core.ledger.ledger import Booking
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import NO_LOAD, by_card, peak
 from gpuslice.core.model.requests import PodRequest

@@ -1,0 +1,71 @@
+"""What the webhook does when a GPU pod is changed."""
+
+from typing import Any
+
+import msgspec
+
+from gpuslice.cluster.holdings import takes_slots
+from gpuslice.kube.objects import Affinity, Pod, Requirement
+from gpuslice.scheduler.webhook.mutate import REPLACED_SCHEDULERS, Rules
+from gpuslice.scheduler.webhook.patches import (
+    Admission,
+    containers_of,
+    hide_cards,
+    pinned_affinity,
+    put,
+    remove,
+    without_visible,
+)
+
+
+def admit_ephemeral(pod: Pod, spec: dict[str, Any], before: dict[str, Any]) -> Admission:
+    """Hides the cards from containers that `kubectl debug` adds, which `before` does not have."""
+    admission = Admission()
+    if takes_slots(pod):
+        fixed = {each.name for each in containers_of(before, "ephemeralContainers")}
+        hide_cards(admission, "ephemeralContainers", spec, set(), fixed)
+    return admission
+
+
+def admit_update(pod: Pod, spec: dict[str, Any], before: dict[str, Any], rules: Rules) -> Admission:
+    """Redoes what `admit` did to the spec `before`, where an update would undo it.
+
+    `kubectl apply` sends the manifest's own values again, and Kubernetes lets none of them change.
+    """
+    redone = Admission()
+    if not takes_slots(pod):
+        return redone
+    ours = rules.our_names
+    named, had_name = pod.spec.scheduler_name, before.get("schedulerName")
+    is_replaced = pod.spec.node_name or named in (*REPLACED_SCHEDULERS, *ours)
+    if had_name in ours and named != had_name and is_replaced:
+        redone.patch.append(put(had_name, "spec", "schedulerName"))
+    if pod.spec.node_name and had_name in ours:
+        pinned = pinned_affinity(pod, spec)
+        if before.get("affinity") == pinned:
+            redone.patch.append(put(pinned, "spec", "affinity"))
+        if not before.get("nodeName") and _is_pinned(before, pod.spec.node_name):
+            redone.patch.append(remove("spec", "nodeName"))
+    kept = spec.get("tolerations") or []
+    if dropped := [
+        each
+        for each in before.get("tolerations") or []
+        if each not in kept
+        and (each.get("operator"), each.get("effect")) == ("Exists", "NoSchedule")
+    ]:
+        redone.patch.append(put(kept + dropped, "spec", "tolerations"))
+    for group in ("initContainers", "containers"):
+        had = {each.name: each.env or [] for each in containers_of(before, group)}
+        for at, each in enumerate(containers_of(spec, group)):
+            was, now = had.get(each.name, []), each.env or []
+            if was != now and without_visible(was) == without_visible(now):
+                redone.patch.append(put(was, "spec", group, str(at), "env"))
+    return redone
+
+
+def _is_pinned(spec: dict[str, Any], node: str) -> bool:
+    required = msgspec.convert(spec.get("affinity") or {}, Affinity).node_affinity.required
+    this_node = Requirement("metadata.name", "In", [node])
+    return required is not None and all(
+        this_node in term.match_fields for term in required.node_selector_terms
+    )
