@@ -20,6 +20,7 @@ from gpuslice.files import stored
 from gpuslice.kube.annotations import (
     Assignment,
     Inventory,
+    KeptRoom,
     MadeInstances,
     Steer,
     Steered,
@@ -41,6 +42,7 @@ SHAPES = {
     "assignment-with-mig": Assignment,
     "inventory-with-topology": Inventory,
     "agent-mig": MadeInstances,
+    "kept-room": KeptRoom,
     "steer": Steer,
     "steered": Steered,
     "agent-record": Record,

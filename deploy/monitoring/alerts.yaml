@@ -117,7 +117,7 @@ groups:
       - alert: GpusliceSlowDecisions
         expr: |
           histogram_quantile(0.9, sum by (le) (
-            rate(gpuslice_scheduler_decision_duration_seconds_bucket{verb="filter"}[5m])
+            rate(gpuslice_scheduler_decision_duration_seconds_bucket{verb=~"filter|place"}[5m])
           )) > 0.5
         for: 10m
         keep_firing_for: 5m
@@ -125,7 +125,7 @@ groups:
         annotations:
           summary: The gpuslice scheduler is slow to choose cards.
           description: >-
-            One filter call in ten takes over {{ $value | humanizeDuration }}, and GPU pods queue
+            One decision in ten takes over {{ $value | humanizeDuration }}, and GPU pods queue
             behind it. Check whether the scheduler is short of CPU.
 
       - alert: GpusliceAgentNotScraped

@@ -12,10 +12,10 @@ import yaml
 from gpuslice.scheduler.decisions import Outcome, Verb
 from gpuslice.scheduler.refusals import Reason
 from tests.agent.test_guard import on_card_0
-from tests.builders import container
+from tests.builders import container, pod
 from tests.conftest import CHECKOUT
 from tests.monitoring.scrapes import MeteredAgent, metered_scheduler, promtool
-from tests.scheduler.test_watches import placed
+from tests.scheduler.test_watches import placed, until
 
 ALERTS = CHECKOUT / "deploy/monitoring/alerts.yaml"
 DASHBOARD = CHECKOUT / "deploy/monitoring/grafana.json"
@@ -35,10 +35,12 @@ def exported(tmp_path_factory):
     running = agent.see(on_card_0("p", container(memory=3000, compute=30)))
     agent.measure((running, 0, 1200), compute=25, refusals=3)
     too_many = [placed(name, 50000) for name in "pq"]
+    too_many.append(pod("urgent", 50000, priority=5, schedulerName="gpuslice-direct"))
 
     async def scenario():
         async with metered_scheduler(too_many) as scheduler:
             await scheduler.start()
+            await until(lambda: scheduler.parts.queue.cycle.promises)
             return await scheduler.scrape()
 
     with pytest.MonkeyPatch.context() as patch:

@@ -32,7 +32,7 @@ def test_the_json_contract():
     assert status == 0
     grant = {"container": "c", "card": 0, "memory_mib": 2000, "compute": 30, "mig": None}
     placed = {"namespace": "default", "name": "p", "status": "placed", "node": "a", "reason": None}
-    assert report["pods"] == [{**placed, "grants": [grant]}]
+    assert report["pods"] == [{**placed, "grants": [grant], "priority": 0, "victims": []}]
     assert report["cards"][0].pop("uuid").startswith("GPU-")
     assert report["cards"][0] == {
         "node": "a",

@@ -45,6 +45,9 @@ def test_a_waiting_pod_gets_reasons_the_nearest_miss_and_ways_out(tmp_path):
     assert done.stdout.splitlines() == [
         "Pod default/late waits. It wants 10000 MiB on one card.",
         "",
+        "Queue",
+        "  Number 1 of 1 in the queue, at priority 0.",
+        "",
         "Why",
         "  2 cards short of memory",
         "  1 card of another model",

@@ -41,8 +41,8 @@ def test_the_example_shows_its_totals_tenants_and_waiting_pods(page, example):
     assert "serving/reranker 3g.40gb 40,192 27,300 31,050 unknown of 42% unknown" in tenants
     assert "fixed MIG" in page.texts(".title")[4]
     assert page.texts(".pods") == [
-        "research/pretrain for 42 min",
-        "batch/upscaler-0 for 6 min batch/upscaler-1 for 6 min",
+        "#1 research/pretrain priority 0, for 42 min",
+        "#2 batch/upscaler-0 priority 0, for 6 min #3 batch/upscaler-1 priority 0, for 6 min",
     ]
     assert "The most any card has free is 17811 MiB" in page.texts(".reason")[1]
     assert page.text("#staleness") == page.text("#notes") == ""
@@ -167,7 +167,7 @@ def test_a_search_narrows_cards_and_waiting_pods_and_survives_a_reload(page, exa
     page.browser.refresh()
     page.wait_to_read("#cards-count", "showing 1 of 8 cards")
     assert page.find("#search").get_property("value") == "research"
-    assert page.texts(".pods") == ["research/pretrain for 42 min"]
+    assert page.texts(".pods") == ["#1 research/pretrain priority 0, for 42 min"]
 
     page.open(example, "?q=nothing+such&show=nonsense&page=-3&waiting=99999999999999999999999")
     assert page.text("#nodes") == "No card matches."

@@ -15,6 +15,7 @@ from gpuslice.core.placing.policies import DEFAULT_POLICY, POLICIES, policy_name
 class Mode(enum.StrEnum):
     FILL = "fill"
     TIMED = "timed"
+    QUEUE = "queue"
 
 
 class PlainPods(enum.StrEnum):
@@ -33,24 +34,34 @@ def replay(
     policy: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help=f"Some of {', '.join(POLICIES)}; may be repeated. Default: all."
+            metavar="NAME",
+            help=f"Some of {', '.join(POLICIES)}; may be repeated. "
+            f"Default: all, or {DEFAULT_POLICY} for queue.",
         ),
     ] = None,
     mode: Annotated[
         Mode,
         typer.Option(
             help="fill: shuffle the pods and place them until --load is reached; none leaves. "
-            "timed: they come and go at the trace's own times."
+            "timed: they come and go at the trace's own times. queue: they wait their turn, "
+            "and preempt by priority."
         ),
     ] = Mode.FILL,
     load: Annotated[
         int | None,
         typer.Option(
-            min=1, max=1000, help="For fill: percent of the cards asked for. Default: 130."
+            min=1,
+            max=1000,
+            help="Percent of the cards asked for. Default: 130 for fill, and the trace's own times "
+            "for queue.",
         ),
     ] = None,
     seeds: Annotated[
-        int | None, typer.Option(min=1, max=1000, help="For fill: how many shuffles. Default: 10.")
+        int | None, typer.Option(min=1, max=1000, help="How many random runs. Default: 10.")
+    ] = None,
+    days: Annotated[
+        int | None,
+        typer.Option(min=1, max=365, help="For queue: how long pods keep coming. Default: 7."),
     ] = None,
     plain_pods: Annotated[
         PlainPods,
@@ -61,11 +72,12 @@ def replay(
     ] = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Compare how well policies pack a trace, with the scheduler's own placement."""
+    """Compare how well policies pack or queue a trace, with the scheduler's own code."""
     from functools import partial
 
     from gpuslice.cli.progress import Progress
-    from gpuslice.cli.render import curves, replay_report, reports
+    from gpuslice.cli.queue_replay import compare_queues
+    from gpuslice.cli.render import curves, queue_report, replay_report, reports
     from gpuslice.core.placer import Placer
     from gpuslice.offline.cluster import read_cluster
     from gpuslice.offline.replay import Replay, hopeless, shareable
@@ -76,17 +88,33 @@ def replay(
     timed = mode is Mode.TIMED
     if timed and (load or seeds):
         raise InputError(
-            "--load and --seeds are for --mode fill; a timed trace runs once, as it is"
+            "--load and --seeds are for --mode fill or queue; a timed trace runs once, as it is"
         )
+    queues = mode is Mode.QUEUE
+    if days and not queues:
+        raise InputError("--days is for --mode queue")
+    if queues and (svg or plain_pods is PlainPods.STOCK):
+        raise InputError("--svg and --plain-pods are not for --mode queue")
+    if queues and not load and (seeds or days):
+        raise InputError("--seeds and --days need --load; without it the trace runs once, as it is")
     if svg is not None:
         curves.check_destination(svg, [trace, *cluster])
-    pods = read_trace(trace)
+    pods = read_trace(trace, priorities=queues)
     nodes, left_out = shareable(read_cluster(cluster, for_replay=True).nodes.values())
     check_sizes(pods, nodes, trace)
     if left_out:
         say(f"cards in MIG mode or of unknown size are left out: {left_out}")
     if note := hopeless(nodes, pods):
         say(note)
+
+    if queues:
+        ours = list(policies) if names else [DEFAULT_POLICY]
+        try:
+            waits = compare_queues(nodes, pods, ours, load, days or 7, seeds or 10)
+        except InputError as error:
+            raise InputError(f"{trace}: {error}") from error
+        print(reports.as_json(waits) if output is Format.JSON else queue_report.as_text(waits))
+        return
 
     runs = range(1 if timed else seeds or 10)
     results = []
