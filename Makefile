@@ -4,7 +4,6 @@ REPORT ?= build/hardware-report.json
 FRAMEWORKS := $(basename $(notdir $(wildcard tests/frameworks/*.txt)))
 VENV := .venv
 BIN := $(VENV)/bin
-PIP ?= $(BIN)/pip
 BENCH ?= packing other_mixes queueing placement_speed queue_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
 ON_CARDS := tests/conformance tests/native tests/local tests/hardware
 SECOND_CLUSTER := tests/control_plane tests/end_to_end/test_topology.py tests/end_to_end/test_soak.py
@@ -119,7 +118,7 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/python
-	$(PIP) install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ $(VENV)/installed
 
 $(LIMITER): $(wildcard native/*/*.[ch] native/*/*/*.[ch]) native/build.py | $(BIN)/python

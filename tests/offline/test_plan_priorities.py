@@ -25,12 +25,12 @@ def run(command, dump, folder, *documents, flags=()):
 def test_a_plan_names_the_fewest_victims_and_the_pods_of_its_own_that_would_go(tmp_path):
     dump = Dump(node(8000, 8000))
     for name, size in (("a", 4000), ("b", 4000), ("c", 5000)):
-        dump.run(pod(name, size))
+        dump.run(pod(name, size)).status.start_time = "2020-01-01T00:00:00Z"
     urgent = manifest("urgent", 8000, priorityClassName="high")
     status, pods = run("plan", dump, tmp_path, urgent, HIGH)
     assert (status, pods["urgent"]["victims"]) == (0, ["default/c"])
     status, pods = run(
-        "plan", dump, tmp_path, manifest("early", 3000), manifest("p", 3000, priority=5)
+        "plan", dump, tmp_path, manifest("early", 3000), manifest("p", 1000, priority=5)
     )
     assert (status, pods["early"]["status"]) == (1, "preempted")
     assert pods["p"]["victims"] == ["default/early"]
