@@ -54,6 +54,7 @@ def test_the_simulated_driver_keeps_to_the_real_ones_rules(on, bench):
     inside = bench.start(bench.bare(), machine.with_controller())
     assert inside(f"set_cgroup_limits({pod!r}, 0, 400 * MIB)") == pynvml.NVML_ERROR_INVALID_ARGUMENT
     assert inside(f"set_cgroup_limits({pod!r}, 9000 * MIB, 9000 * MIB)") == 0
+    machine.stop_setter()  # or it may reset the limit before the cgroup is gone
     machine.remove(container)
     assert machine.host("retain() and alloc(7000 * MIB), alloc(6000 * MIB) > 0") == (
         OUT_OF_MEMORY,

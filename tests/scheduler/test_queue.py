@@ -86,7 +86,7 @@ def test_a_late_call_about_a_deleted_pod_keeps_no_room():
     scheduler.see(deleted := pod("deleted", 8000), direct("next", 8000))
     scheduler.delete(deleted)
     assert scheduler.filter(deleted) == []
-    scheduler.delete(holder)
+    scheduler.finish(holder)
     assert names(scheduler.bind_direct()) == ["next"]
 
 

@@ -208,11 +208,15 @@ class ContainerNode:
             self._agent.communicate()
             self._agent = None
 
-    def close(self):
-        self.stop_agent()
+    def stop_setter(self):
         if self._setter:
             self._setter.kill()
             self._setter.communicate()
+            self._setter = None
+
+    def close(self):
+        self.stop_agent()
+        self.stop_setter()
         for container in self._containers:
             container.close()
         self.cgroup.rmdir()
