@@ -1,23 +1,35 @@
-"""GPU limits in ResourceQuotas. Kubernetes stores these keys, and does not enforce them."""
+"""GPU limits in ResourceQuotas, held against what is granted.
 
+Kubernetes only stores the `limits.` keys. It checks a `requests.` key when a pod is created, but
+sees only the pods that ask by that very name, and not what they get.
+"""
+
+import math
 from collections.abc import Iterable
 
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.model import units
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.quotas import Allowance, Metered
-from gpuslice.dialects import hami, native
+from gpuslice.core.model.quotas import ONE_CARD, ONE_PERCENT, Allowance, Charge, Metered
+from gpuslice.dialects import hami, native, nvidia
 from gpuslice.dialects.fields import Limits, number
 from gpuslice.kube.objects import Pod, QuotaSpec, ResourceQuota, ScopeRequirement
 
-_NATIVE_MEMORY = f"limits.{native.MEMORY}"
 _HAMI_MEMORY = f"limits.{hami.MEMORY}"
+_SLOTS = f"requests.{native.GPU}"
 _KEYS = {
-    _NATIVE_MEMORY: Metered.MEMORY,
+    f"limits.{native.MEMORY}": Metered.MEMORY,
     _HAMI_MEMORY: Metered.MEMORY,
     f"limits.{native.COMPUTE}": Metered.COMPUTE,
     f"limits.{hami.CORES}": Metered.COMPUTE,
+    f"requests.{nvidia.GPU}": Metered.CARDS,
+    f"requests.{native.MEMORY}": Metered.MEMORY,
+    f"requests.{native.PERCENT}": Metered.MEMORY_PERCENT,
+    f"requests.{native.COMPUTE}": Metered.COMPUTE,
+    _SLOTS: Metered.SLOTS,
 }
+# What 1 in a quota is to the ledger, where that is not 1.
+_SCALES = {Metered.CARDS: ONE_CARD, Metered.MEMORY_PERCENT: ONE_PERCENT}
 _KNOWN_SCOPES = ("Terminating", "NotTerminating", "BestEffort", "NotBestEffort", "PriorityClass")
 # 256Mi as a count of MiB would be the memory of a thousand of the largest cards.
 _LEAST_MISTAKEN_MIB = 256 * units.MIB
@@ -53,6 +65,12 @@ class Quotas:
     def limits(self, namespace: str) -> bool:
         return namespace in self._specs
 
+    def need_our_scheduler(self, namespace: str) -> bool:
+        """Whether a pod that another scheduler places could pass a limit. Not that on slots: every
+        GPU pod asks for those by name, so Kubernetes' own check is enough."""
+        specs = self._specs.get(namespace, {}).values()
+        return any(key in _KEYS and key != _SLOTS for spec in specs for key in spec.hard)
+
     def replace_all(self, quotas: Iterable[ResourceQuota]) -> None:
         self._specs = {}
         for quota in quotas:
@@ -75,11 +93,12 @@ class Quotas:
     def allowances(self, pod: Pod, ledger: Ledger) -> tuple[Allowance, ...]:
         """Each GPU limit that covers the pod, with what is granted. Raises UnreadableQuota."""
         found = []
+        by_traits = ledger.charges(pod.namespace, pod.priority)
         for name, spec in sorted(self._specs.get(pod.namespace, {}).items()):
             if not _covers(spec, traits(pod)):
                 continue
             quota = f"ResourceQuota {pod.namespace}/{name}"
-            charges = [c for of, c in ledger.charges(pod.namespace).items() if _covers(spec, of)]
+            charges = [charge for of, charge in by_traits.items() if _covers(spec, of)]
             for key in sorted(_KEYS.keys() & spec.hard.keys()):
                 granted = sum(charge.of(_KEYS[key]) for charge in charges)
                 limit = _limit(spec.hard, key, quota)
@@ -87,8 +106,23 @@ class Quotas:
         return tuple(found)
 
 
+def enough_for(allowance: Allowance, more: Charge) -> str:
+    """The least whole value of the allowance's key that would admit `more`."""
+    metered = allowance.metered
+    needed = -(-(allowance.granted + more.of(metered)) // _SCALES.get(metered, 1))
+    has_unit = metered is Metered.MEMORY and not allowance.source.startswith(_HAMI_MEMORY)
+    return f"{needed}Mi" if has_unit else str(needed)
+
+
 def _limit(hard: Limits, key: str, quota: str) -> int:
-    parse = units.capacity_mib if key == _NATIVE_MEMORY else units.whole_number
+    def parse(quantity: units.Quantity) -> int:
+        if key.endswith(native.MEMORY):
+            return units.capacity_mib(quantity)
+        if key.startswith("limits."):
+            return units.whole_number(quantity)
+        # Kubernetes takes a fraction here, and half a card is a fair limit.
+        return math.floor(units.parse_quantity(quantity) * _SCALES.get(_KEYS[key], 1))
+
     try:
         limit = number(hard, key, parse=parse) or 0
     except InputError as error:

@@ -205,7 +205,7 @@ class Placer:
                 state = node.cards[_least_missed(entry, card, pod)]
                 grants = (grant_for(pod.requests[0], state.card),)
                 if misfit(state, grants, pod.filter) is None and all(
-                    allowance.admits(charge(grants)) for allowance in pod.allowances
+                    allowance.admits(charge(grants, [state.card])) for allowance in pod.allowances
                 ):
                     return Placement(node.name, grants, (False,))
         return place([node], pod, policy) if self._has_enough_cards(entry, pod) else None

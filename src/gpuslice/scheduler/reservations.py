@@ -81,7 +81,7 @@ class Reservations:
         if kubelet is None:  # it may still take a pod that wants no card
             node = replace(node, cards=())
         if has_changed := node != self.ledger.node(name):
-            self.ledger.set_node(node)
+            self.ease(self.ledger.set_node(node))
         if self.eligibility.see_node(kube_node, kubelet) or has_changed:
             self.on_room(name)
 

@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from gpuslice.core.model.cards import FULL_COMPUTE, TYPICAL_CARD_MIB, Card
-from gpuslice.core.model.grants import grant_for
+from gpuslice.core.model.cards import TYPICAL_CARD_MIB, Card
+from gpuslice.core.model.grants import charge, grant_for, possible_grants
 from gpuslice.core.model.mig_candidates import instances_for
-from gpuslice.core.model.quotas import Allowance, Charge
+from gpuslice.core.model.quotas import Allowance
 from gpuslice.core.model.requests import CardFilter, Request
 
 Floats = NDArray[np.float64]
@@ -30,11 +30,13 @@ class Needs(Struct, frozen=True):
     least: float
     same_for_all: float | None  # that, if it is also what the request takes
     taken_mib: Floats
+    card_mib: Floats
 
 
 class CardTypes:
     def __init__(self) -> None:
         self.cards: list[Card] = []  # an idle one of each
+        self._sizes: Floats = np.zeros(1)
         self._numbers: dict[Hashable, int] = {}
 
     def number(self, card: Card) -> int:
@@ -44,6 +46,7 @@ class CardTypes:
             self._numbers[key] = len(self.cards)
             instances = tuple(replace(each, unusable=False) for each in card.instances)
             self.cards.append(replace(card, unmanaged_mib=0, instances=instances))
+            self._sizes = np.array([*(each.usable_mib or 0 for each in self.cards), 0.0])
         return self._numbers[key]
 
     def needs(
@@ -64,7 +67,9 @@ class CardTypes:
             taken = [grant_for(request, card).memory_mib or math.inf for card in self.cards]
         same = mib[0] if len({*mib, *taken}) == 1 and mib[0] < math.inf else None
         mib.append(math.inf)  # for a cluster with no card at all
-        return Needs(np.array(mib), float(min(mib)), same, np.array([*taken, math.inf]))
+        return Needs(
+            np.array(mib), float(min(mib)), same, np.array([*taken, math.inf]), self._sizes
+        )
 
 
 def _least_mib(request: Request, card: Card) -> float:
@@ -91,7 +96,10 @@ def _affordable(
 ) -> bool:
     if least_mib == math.inf:
         return False
-    compute = FULL_COMPUTE if request.whole and not request.mig else request.compute
-    unsized = card.total_mib is None and request.whole and not request.mig
-    least = Charge(int(least_mib) * request.cards, compute * request.cards, unsized)
-    return all(allowance.admits(least) for allowance in allowances)
+    for grant in possible_grants(request, card):
+        is_exact = grant.mig is not None or grant.memory_mib is None
+        least = grant if is_exact else replace(grant, memory_mib=int(least_mib))
+        cost = charge((least,), (card,)).times(request.cards)
+        if all(allowance.admits(cost) for allowance in allowances):
+            return True
+    return False

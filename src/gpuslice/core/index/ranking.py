@@ -31,7 +31,8 @@ def _spread(buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
 def _least_charge(buckets: Floats, left: Floats, ask: Ask) -> Sequence[Floats]:
     if ask.needs is None:
         return ()
-    return (np.minimum(ask.needs.taken_mib.take(buckets[KIND].astype(np.intp)), UNLIMITED),)
+    kinds = buckets[KIND].astype(np.intp)
+    return np.minimum(ask.needs.taken_mib.take(kinds), UNLIMITED), -ask.needs.card_mib.take(kinds)
 
 
 RANKINGS: dict[type, Ranking] = {

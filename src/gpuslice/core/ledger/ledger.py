@@ -7,13 +7,13 @@ not they fit. Placement does the refusing. Bookings may arrive before their node
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 
+from gpuslice.core.ledger.charges import Charges
 from gpuslice.core.ledger.standing import Replicas
 from gpuslice.core.ledger.states import Amounts, Booking, NodeState
 from gpuslice.core.ledger.totals import Totals, Trial, state_of
 from gpuslice.core.ledger.turnover import Turnover
 from gpuslice.core.model.cards import Node
-from gpuslice.core.model.grants import charge
-from gpuslice.core.model.quotas import NO_CHARGE, Charge
+from gpuslice.core.model.quotas import Charge
 
 _NOTHING = Totals()
 
@@ -32,20 +32,26 @@ class Ledger:
         self._bookings: dict[str, Booking] = {}
         self._totals: dict[str, Totals] = {}
         self._states: dict[str, NodeState] = {}
-        self._charges: dict[str, dict[frozenset[str], Charge]] = {}
+        self._charges = Charges(self._nodes)
         self._followers: list[dict[str, None]] = []
         for key, booking in (bookings or {}).items():
             self.book(key, booking)
 
-    def set_node(self, node: Node) -> None:
-        self.cards += len(node.cards) - len(self._nodes.get(node.name, Node("")).cards)
+    def set_node(self, node: Node) -> set[str]:
+        """Returns the namespaces whose charges may have changed with its cards."""
+        before = self._nodes.get(node.name, Node(""))
+        self.cards += len(node.cards) - len(before.cards)
         self._nodes[node.name] = node
         self._touch(node.name)
+        if node.name not in self._totals or _sizes(node) == _sizes(before):
+            return set()
+        return self._charges.reprice(self.bookings_on(node.name))
 
     def remove_node(self, name: str) -> None:
         if (node := self._nodes.pop(name, None)) is not None:
             self.cards -= len(node.cards)
             self._touch(name)
+            self._charges.reprice(self.bookings_on(name))
 
     def follow(self) -> dict[str, None]:
         """A feed of changed nodes' names, at first all. The caller clears it as it reads."""
@@ -99,22 +105,19 @@ class Ledger:
     def states(self) -> list[NodeState]:
         return [self.state(name) for name in self._nodes]
 
-    def charges(self, namespace: str) -> Mapping[frozenset[str], Charge]:
-        """What the namespace's bookings count against quotas, added up for each set of traits."""
-        return self._charges.get(namespace, {})
+    def charges(
+        self, namespace: str, priority: int | None = None
+    ) -> Mapping[frozenset[str], Charge]:
+        """What the namespace's bookings count against quotas, added up for each set of traits.
+
+        For a pod of this `priority`, room that is only promised to less important pods is left out.
+        """
+        return self._charges.of(namespace, priority)
 
     def _touch(self, name: str) -> None:
         self._states.pop(name, None)
         for changed in self._followers:
             changed[name] = None
-
-    def _charge(self, booking: Booking, sign: int) -> None:
-        charges = self._charges.setdefault(booking.namespace, {})
-        total = charges.pop(booking.traits, NO_CHARGE).plus(charge(booking.grants), sign)
-        if total != NO_CHARGE:
-            charges[booking.traits] = total
-        elif not charges:
-            del self._charges[booking.namespace]
 
     def _count_standing(self, key: str, booking: Booking, sign: int) -> None:
         standing = booking.standing
@@ -136,7 +139,7 @@ class Ledger:
     def _count(self, key: str, booking: Booking, sign: int) -> None:
         self.holders += sign if booking.grants else 0
         if booking.namespace and booking.grants:
-            self._charge(booking, sign)
+            self._charges.count(key, booking, sign)
         self._count_standing(key, booking, sign)
         if (totals := self._totals.get(booking.node)) is None:
             totals = self._totals[booking.node] = Totals()
@@ -145,3 +148,7 @@ class Ledger:
             del self._totals[booking.node]
         if booking.node in self._nodes:
             self._touch(booking.node)
+
+
+def _sizes(node: Node) -> list[tuple[str, int | None, int | None]]:
+    return [(card.uuid, card.total_mib, card.usable_mib) for card in node.cards]

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from gpuslice.core.model.cards import FULL_COMPUTE, Card
 from gpuslice.core.model.mig import Instance
-from gpuslice.core.model.mig_candidates import instances_for, same_profile
-from gpuslice.core.model.quotas import Charge
+from gpuslice.core.model.mig_candidates import EIGHTHS, eighths, instances_for, same_profile
+from gpuslice.core.model.quotas import ONE_CARD, ONE_PERCENT, Charge
 from gpuslice.core.model.requests import Request, Role
 from gpuslice.core.model.units import Count
 
@@ -185,14 +185,39 @@ def peaks(grants: Sequence[Grant]) -> dict[str, Load]:
     return {uuid: peak(on_card) for uuid, on_card in by_card(grants).items()}
 
 
-def charge(grants: Grants) -> Charge:
-    """What a pod counts against quotas: its peak on each card, and all a whole card's compute."""
-    loads = peaks(grants).values()
-    return Charge(
-        sum(load.memory_mib for load in loads),
-        sum(FULL_COMPUTE if load.whole else load.compute for load in loads),
-        sum(grant.memory_mib is None for grant in grants),
-    )
+def charge(grants: Grants, cards: Iterable[Card] = ()) -> Charge:
+    """What a pod counts against quotas: its peak on each card, and all a whole card's compute.
+
+    Its part of a card is the larger of its parts of the memory and of the compute. Any part of a
+    card that is not among `cards` counts as all of it.
+    """
+    known = {card.uuid: card for card in cards}
+    memory = compute = card_parts = memory_parts = 0
+    for uuid, on_card in by_card(grants).items():
+        load, card = peak(on_card), known.get(uuid)
+        cores = FULL_COMPUTE if load.whole else load.compute
+        if card is not None and (instances := instances_of(on_card)):
+            part = of_memory = sum(eighths(card, each) for each in instances) * ONE_CARD // EIGHTHS
+        else:
+            size = card and card.usable_mib
+            of_memory = min(ONE_CARD, load.memory_mib * ONE_CARD // size) if size else ONE_CARD
+            part = max(of_memory, cores * ONE_PERCENT)
+        memory, compute = memory + load.memory_mib, compute + cores
+        card_parts, memory_parts = card_parts + part, memory_parts + of_memory
+    unsized = sum(grant.memory_mib is None for grant in grants)
+    return Charge(memory, compute, unsized, card_parts, memory_parts, _slots(grants))
+
+
+def _slots(grants: Grants) -> int:
+    """The most grants in use at once, given them in start order. Kubernetes counts slots so."""
+    running = 0
+    of_init: dict[str, int] = {}
+    for grant in grants:
+        if grant.role is Role.INIT:
+            of_init[grant.container] = of_init.get(grant.container, running) + 1
+        else:
+            running += 1
+    return max([running, *of_init.values()])
 
 
 def answers(grants: Sequence[Grant], requests: Sequence[Request]) -> bool:

@@ -6,7 +6,7 @@ from gpuslice.core.model.cards import FULL_COMPUTE, Card
 from gpuslice.core.model.mig import Instance, Profile, places
 from gpuslice.core.model.requests import Request
 
-_EIGHTHS = 8
+EIGHTHS = 8
 
 
 def instances_for(request: Request, card: Card, own: Sequence[Instance] = ()) -> list[Instance]:
@@ -31,6 +31,11 @@ def same_profile(first: str, second: str) -> bool:
     return first.replace("+", ".") == second.replace("+", ".")
 
 
+def eighths(card: Card, kind: Instance | Profile) -> int:
+    """Its part of the card, by slices. No instance has quite that part of the memory."""
+    return round(EIGHTHS * kind.memory_mib / card.total_mib) if card.total_mib else kind.size
+
+
 def _serves(request: Request, card: Card, kind: Instance | Profile) -> bool:
     if request.profile is not None:
         name = kind.name if isinstance(kind, Profile) else kind.profile
@@ -41,6 +46,4 @@ def _serves(request: Request, card: Card, kind: Instance | Profile) -> bool:
     if request.memory_mib is not None:
         within_total = request.up_to_total and request.memory_mib <= (card.total_mib or 0)
         return kind.memory_mib >= request.memory_mib or (is_all and within_total)
-    # By slices. No instance has quite its part of the memory, so 25% would get half a card.
-    eighths = round(_EIGHTHS * kind.memory_mib / card.total_mib) if card.total_mib else kind.size
-    return is_all or 100 * eighths >= _EIGHTHS * (request.memory_percent or 0)
+    return is_all or 100 * eighths(card, kind) >= EIGHTHS * (request.memory_percent or 0)

@@ -68,7 +68,9 @@ class Search:
         """Whether the quotas admit these grants, whose cost can depend on the cards chosen."""
         if not self._pod.allowances:
             return True
-        cost = charge(tuple(self._in_start_order(grants)))
+        cost = charge(
+            tuple(self._in_start_order(grants)), (state.card for state in self._node.cards)
+        )
         return all(allowance.admits(cost) for allowance in self._pod.allowances)
 
     def _fit_together(self, grants: list[Grant]) -> bool:

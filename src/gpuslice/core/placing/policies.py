@@ -86,11 +86,14 @@ class LeastCharge:
     """Takes the place that costs a quota least. It serves to explain a refusal."""
 
     def card_cost(self, state: CardState, grant: Grant) -> int:
-        return 1 << 62 if grant.memory_mib is None else grant.memory_mib
+        if grant.memory_mib is None:
+            return 1 << 62
+        # The same memory is a smaller part of a larger card.
+        return (grant.memory_mib << 32) - (state.card.usable_mib or 0)
 
     def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
-        cost = charge(grants)
-        return cost.unsized_cards, cost.memory_mib
+        cost = charge(grants, (state.card for state in node.cards))
+        return cost.unsized_cards, cost.memory_mib, cost.card_parts, cost.memory_parts
 
 
 BEST_FIT = "best-fit"

@@ -103,15 +103,16 @@ def _about_quota(pod: PodRequest, survey: Survey) -> list[str]:
     """Sentences on the quota in the way, if the pod would have a place without its quotas."""
     if not (pod.allowances and (found := survey.place(replace(pod, allowances=()), LeastCharge()))):
         return []
-    cost = charge(found.grants)
+    cost = charge(found.grants, (state.card for state in survey.node(found.node).cards))
     for allowance in pod.allowances:
-        unit = allowance.metered.value
-        allows = f"{allowance.source} allows {allowance.limit}{unit}"
+        describe = allowance.metered.describe
+        allows = f"{allowance.source} allows {describe(allowance.limit)}"
         if allowance.cannot_measure(cost):
             return [f"{allows}, and the size of the cards that it could have is not known."]
         if not allowance.admits(cost):
-            more = cost.of(allowance.metered)
-            return [f"{allows}; {allowance.granted}{unit} is granted, and it needs {more}{unit}."]
+            granted, more = describe(allowance.granted), describe(cost.of(allowance.metered))
+            verb = "are" if granted.endswith("s") else "is"
+            return [f"{allows}; {granted} {verb} granted, and it needs {more}."]
     return []
 
 

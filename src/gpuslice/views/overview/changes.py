@@ -10,9 +10,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuslice.cluster.quotas import enough_for
 from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.grants import charge
-from gpuslice.core.model.quotas import Metered
 from gpuslice.core.model.requests import SMALL_SHARE_MIB, Numa, PodRequest, Request
 from gpuslice.core.model.units import counted
 from gpuslice.core.placing.one_node import Placement
@@ -52,7 +52,7 @@ def changes_to(trial: Trial, cluster: Cluster) -> Iterator[Change]:
         *_host_needs(trial.request),
         *_card_choices(trial.request),
         *_node_choices(trial.pod, cluster),
-        *_quota(trial.request),
+        *_quota(trial.request, cluster),
     ]
     return (change for change in changes if change.least <= change.most)
 
@@ -229,16 +229,12 @@ def _about_taint(key: str, _: int, placement: Placement) -> str:
     return f"tolerate the taint {key}"
 
 
-def _quota(request: PodRequest) -> Iterator[Change]:
+def _quota(request: PodRequest, cluster: Cluster) -> Iterator[Change]:
     def say(_: int, placement: Placement) -> str:
-        cost, steps = charge(placement.grants), []
+        cost, steps = charge(placement.grants, cluster.nodes[placement.node].cards), []
         for each in (each for each in request.allowances if not each.admits(cost)):
-            needed = each.granted + cost.of(each.metered)
-            unit = "Mi" if each.metered is Metered.MEMORY else ""
-            unsized = each.cannot_measure(cost)
-            steps.append(
-                f"remove {each.source}" if unsized else f"raise {each.source} to {needed}{unit}"
-            )
+            needed, unsized = enough_for(each, cost), each.cannot_measure(cost)
+            steps.append(f"remove {each.source}" if unsized else f"raise {each.source} to {needed}")
         return ", and ".join(steps) or "lift its quota"
 
     if request.allowances:
