@@ -64,9 +64,17 @@ def test_a_waiting_pod_gets_reasons_the_nearest_miss_and_ways_out(tmp_path):
     ]
 
 
-def with_quota(dump):
-    quota = {"metadata": {"name": "q"}, "spec": {"hard": {"limits.gpuslice.io/memory": "9000Mi"}}}
+def with_quota(dump, key="limits.gpuslice.io/memory", value="9000Mi"):
+    quota = {"metadata": {"name": "q"}, "spec": {"hard": {key: value}}}
     dump.quotas.append(msgspec.convert(quota, ResourceQuota))
+
+
+def with_hami_quota(dump):
+    with_quota(dump, "limits.nvidia.com/gpumem", 9000)
+
+
+def with_card_quota(dump):
+    with_quota(dump, "requests.nvidia.com/gpu", 1)
 
 
 def with_cpus(dump):
@@ -115,6 +123,9 @@ STRICT = {"gpuslice.io/numa": "strict"}
         ),
         (with_quota, manifest("p", 2000), "in ResourceQuota default/q to 10000Mi"),
         (with_quota, manifest("p", 2000), "Lower gpuslice.io/memory to 1000Mi"),
+        (with_hami_quota, manifest("p", 2000), "gpumem in ResourceQuota default/q to 10000 ("),
+        (with_card_quota, manifest("p", 7000), "nvidia.com/gpu in ResourceQuota default/q to 2 ("),
+        (with_card_quota, manifest("p", 7000), "Lower gpuslice.io/memory to 6400Mi"),
         (with_cpus, manifest("p", asking(SHARE | {"cpu": 8})), "Request 4000m of CPU"),
         (with_cpus, manifest("p", asking(SHARE | {"memory": "2Gi"})), "1024Mi of host memory"),
         (cordoned, manifest("p", 9), "Run `kubectl uncordon a`"),
