@@ -98,6 +98,13 @@ def test_a_share_goes_to_a_card_of_which_it_is_a_small_enough_part(machines):
     assert "0.2 cards are granted, and it needs 0.15 cards." in scheduler.reason
 
 
+def test_a_small_card_is_given_beside_a_large_one_where_two_small_ones_would_be_too_much():
+    machines = [node(8000, 40000, name=name) for name in "abc"]
+    pair = manifest("p", container(memory=4000, gpu=2))
+    assert limited({CARDS: "600m"}, *machines).filter(created(pair)) == ["a"]
+    assert limited({CARDS: "599m"}, *machines).filter(created(pair)) == []
+
+
 def test_a_share_counts_as_a_whole_card_until_its_card_is_known():
     old = limited({}, machine := node(8000))
     early = old.run(created(manifest("early", 2000)))

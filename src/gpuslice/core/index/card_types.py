@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Hashable
+from itertools import chain
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
 from gpuslice.core.model.cards import TYPICAL_CARD_MIB, Card
-from gpuslice.core.model.grants import charge, grant_for, possible_grants
+from gpuslice.core.model.grants import charge, grant_for, instance_grant
 from gpuslice.core.model.mig_candidates import instances_for
-from gpuslice.core.model.quotas import Allowance
+from gpuslice.core.model.quotas import Allowance, Charge
 from gpuslice.core.model.requests import CardFilter, Request
 
 Floats = NDArray[np.float64]
@@ -57,10 +58,7 @@ class CardTypes:
             for card in self.cards
         ]
         if allowances:
-            mib = [
-                least if _affordable(request, card, least, allowances) else math.inf
-                for card, least in zip(self.cards, mib, strict=True)
-            ]
+            mib = _within_quotas(request, self.cards, mib, allowances)
         if request.memory_mib and not request.up_to_total:
             taken = [float(request.memory_mib)] * len(mib)
         else:
@@ -91,15 +89,33 @@ def _least_mib(request: Request, card: Card) -> float:
     return mib
 
 
-def _affordable(
-    request: Request, card: Card, least_mib: float, allowances: tuple[Allowance, ...]
-) -> bool:
+def _within_quotas(
+    request: Request, cards: list[Card], mib: list[float], allowances: tuple[Allowance, ...]
+) -> list[float]:
+    """`mib`, made infinite for each kind that the quotas rule out, however cheap the request's
+    other cards may be: a node may have several kinds."""
+    costs = [_least_charges(request, card, least) for card, least in zip(cards, mib, strict=True)]
+    cheapest = Charge(*map(min, zip(*map(astuple, chain(*costs)), strict=True)))
+    others = cheapest.times(request.cards - 1)
+
+    def admitted(cost: Charge) -> bool:
+        total = cost.plus(others)
+        return all(allowance.admits(total) for allowance in allowances)
+
+    return [
+        least if any(map(admitted, of_kind)) else math.inf
+        for least, of_kind in zip(mib, costs, strict=True)
+    ]
+
+
+def _least_charges(request: Request, card: Card, least_mib: float) -> list[Charge]:
+    """For one card of this kind, or for each size of instance on it."""
     if least_mib == math.inf:
-        return False
-    for grant in possible_grants(request, card):
-        is_exact = grant.mig is not None or grant.memory_mib is None
-        least = grant if is_exact else replace(grant, memory_mib=int(least_mib))
-        cost = charge((least,), (card,)).times(request.cards)
-        if all(allowance.admits(cost) for allowance in allowances):
-            return True
-    return False
+        return []
+    if request.mig:
+        sizes = {each.profile: each for each in instances_for(request, card)}.values()
+        return [charge((instance_grant(request, card, each),), (card,)) for each in sizes]
+    grant = grant_for(request, card)
+    if grant.memory_mib is not None:
+        grant = replace(grant, memory_mib=int(least_mib))
+    return [charge((grant,), (card,))]

@@ -50,7 +50,7 @@ class Charge(Struct, frozen=True):
         return Charge(*map(add if sign > 0 else sub, astuple(self), astuple(other)))
 
     def times(self, count: int) -> "Charge":
-        return self if count == 1 else Charge(*(count * each for each in astuple(self)))
+        return Charge(*(count * each for each in astuple(self)))
 
     def of(self, metered: Metered) -> int:
         amount: int = getattr(self, metered.value)
