@@ -43,6 +43,7 @@ _KNOWN: _Known = {
     "containers": _CONTAINERS,
     "initContainers": _CONTAINERS,
     "resources": _RESOURCES,
+    "schedulingGroup": {"podGroupName": None},
     "tolerations": dict.fromkeys(("effect", "key", "operator", "tolerationSeconds", "value")),
     "volumes": dict.fromkeys(_VOLUME),
 }

@@ -13,6 +13,7 @@ from gpuslice.cluster.foreign.nodes import NodeCards, our_cards, recorded_cards
 from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
 from gpuslice.cluster.holdings import HostNeeds, holding, on_host, with_host
 from gpuslice.cluster.kubelets import Kubelet, kubelet_of
+from gpuslice.cluster.pod_groups import PodGroups
 from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
@@ -35,6 +36,7 @@ class ClusterState:
     on_booking: Callable[[str], None] = lambda _: None  # told the key of each that may have changed
     quotas: Quotas = field(default_factory=Quotas)
     budgets: DisruptionBudgets = field(default_factory=DisruptionBudgets)
+    groups: PodGroups = field(default_factory=PodGroups)
     anti_affinity: AntiAffinity = field(default_factory=AntiAffinity)
     records: dict[str, NodeCards] = field(default_factory=dict)  # where each node's cards are from
     holdings: dict[str, Holding] = field(default_factory=dict)  # more on foreign pods' bookings

@@ -7,7 +7,7 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request, Role
 from gpuslice.core.placing.policies import policy_named
 from gpuslice.dialects.fields import Dialect, hint, names, number
-from gpuslice.kube.annotations import ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE
+from gpuslice.kube.annotations import ASSIGNMENT, EVICT, GANG_BOUND, RETRY, USAGE_SOURCE
 from gpuslice.kube.objects import Container, Pod
 
 PREFIX = "gpuslice.io/"
@@ -25,7 +25,11 @@ ISOLATION = PREFIX + "isolation"
 POLICY = PREFIX + "policy"
 ALIYUN_UNIT = PREFIX + "aliyun-unit"
 ANNOTATIONS = (MODELS, EXCLUDE_MODELS, CARDS, EXCLUDE_CARDS, NUMA, ISOLATION, POLICY, ALIYUN_UNIT)
-_WRITTEN_BY_US = (ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE)
+GANG = PREFIX + "gang"
+GANG_SIZE = PREFIX + "gang-size"
+GANG_TIMEOUT = PREFIX + "gang-timeout"
+_KNOWN = (*ANNOTATIONS, GANG, GANG_SIZE, GANG_TIMEOUT)
+_WRITTEN_BY_US = (ASSIGNMENT, EVICT, GANG_BOUND, RETRY, USAGE_SOURCE)
 
 
 def _request(_: Pod, container: Container, role: Role) -> Request | None:
@@ -70,10 +74,8 @@ def options(annotations: Mapping[str, str]) -> PodRequest:
 
 def _check_annotations(annotations: Mapping[str, str]) -> None:
     for key in annotations:
-        if key.startswith(PREFIX) and key not in (*ANNOTATIONS, *_WRITTEN_BY_US):
-            raise InputError(
-                f"{key} is not an annotation that gpuslice knows{hint(key, ANNOTATIONS)}"
-            )
+        if key.startswith(PREFIX) and key not in (*_KNOWN, *_WRITTEN_BY_US):
+            raise InputError(f"{key} is not an annotation that gpuslice knows{hint(key, _KNOWN)}")
     wants_mig(annotations)
 
 

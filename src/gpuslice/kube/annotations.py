@@ -23,6 +23,7 @@ USAGE_SOURCE = "gpuslice.io/usage-source"
 USAGE = "gpuslice.io/usage"
 EVICT = "gpuslice.io/evict"
 RETRY = "gpuslice.io/retry"
+GANG_BOUND = "gpuslice.io/gang-bound"
 # Not under gpuslice.io/, where an agent refuses a pod for a name that it does not know.
 KEPT_ROOM = "scheduler.gpuslice.io/kept-room"
 STEER = "gpuslice.io/steer"

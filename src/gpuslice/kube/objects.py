@@ -124,6 +124,10 @@ class Volume(_Object):
     ephemeral: Any = None
 
 
+class SchedulingGroup(_Object):
+    pod_group_name: str = ""
+
+
 class PodSpec(_Object):
     containers: list[Container] = []
     init_containers: list[Container] = []
@@ -141,6 +145,7 @@ class PodSpec(_Object):
     priority: int | None = None  # the API server fills it in, from the class
     preemption_policy: str = ""
     scheduling_gates: list[Any] = []
+    scheduling_group: SchedulingGroup | None = None
     resource_claims: list[Any] = []
 
 
