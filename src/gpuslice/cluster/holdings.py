@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from gpuslice.cluster.anti_affinity import ports_of, terms_of
 from gpuslice.cluster.quotas import traits
 from gpuslice.core.ledger.standing import Labels, Standing
 from gpuslice.core.ledger.states import Booking
@@ -102,6 +103,8 @@ def _standing(pod: Pod) -> Standing:
         started=epoch_seconds(pod.status.start_time) or math.inf,
         workload=workload,
         labels=_shared(frozenset(pod.metadata.labels.items())),
+        repels=terms_of(pod),
+        ports=ports_of(pod),
         evictable=MIRROR not in pod.metadata.annotations,
         leaves_at=epoch_seconds(pod.metadata.deletion_timestamp),
     )

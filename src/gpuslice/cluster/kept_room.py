@@ -1,7 +1,10 @@
 """Promises as they are noted on pods, so that a new leader and every view know of them."""
 
+from collections.abc import Iterable
+
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.placing.one_node import Placement, regrant
+from gpuslice.core.queueing.cycle import Cycle
 from gpuslice.core.queueing.waiters import Promise
 from gpuslice.files import stored
 from gpuslice.kube.annotations import KEPT_ROOM, KeptRoom
@@ -20,7 +23,23 @@ def note_of(promise: Promise) -> str:
     return stored.encode(kept)
 
 
-def noted_promise(queued: QueuedPod) -> Promise | None:
+def keep_noted(cycle: Cycle, waiting: Iterable[QueuedPod]) -> list[Promise]:
+    """Keeps the room that is noted on these pods, and so queues them."""
+    kept = []
+    noted = [each for each in waiting if KEPT_ROOM in each.pod.metadata.annotations]
+    for queued in sorted(noted, key=lambda each: (-each.priority, each.arrival)):
+        if (promise := _noted_promise(queued)) is None:
+            continue
+        # A note may outlast its promise for a moment, while another pod has the room.
+        node, ledger = promise.placement.node, queued.surroundings.ledger
+        here, trial = ledger.bookings_on(node), ledger.trial(node)
+        trial.remove(key for key, each in here.items() if not each.standing.promised)
+        if regrant(trial.state(), queued.request, promise.placement.grants) is not None:
+            kept.append(cycle.keep(promise))
+    return kept
+
+
+def _noted_promise(queued: QueuedPod) -> Promise | None:
     """The promise on a pod, if it still makes sense. Nobody is ever evicted on its word."""
     try:
         kept = stored.decode(queued.pod.metadata.annotations.get(KEPT_ROOM, ""), KeptRoom, "")

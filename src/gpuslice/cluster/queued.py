@@ -7,7 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from gpuslice.cluster.anti_affinity import REPELLED
+from gpuslice.cluster.anti_affinity import PORT_TAKEN, REPELLED, Domains, has_port_taken, skewed_for
 from gpuslice.cluster.eligibility import Candidates, Eligibility, choices_of
 from gpuslice.cluster.holdings import booking_for, on_host, with_host
 from gpuslice.cluster.kubelets import AGENT_SILENT
@@ -17,6 +17,7 @@ from gpuslice.cluster.state import ClusterState
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.queueing.cycle import Cycle
 from gpuslice.core.queueing.waiters import Scope, Waiter
 from gpuslice.dialects.pods import pod_request
 from gpuslice.kube.objects import Pod, epoch_seconds
@@ -58,6 +59,7 @@ class QueuedPod(Waiter):
     ) -> "QueuedPod":
         """Raises InvalidRequest. A pod that has no time of creation arrives `now`."""
         request = sized_request(pod)
+        surroundings.cluster.anti_affinity.learn(pod)
         host = on_host(pod, (request.cpu_milli, request.host_memory_mib))
         owner, index = pod.controller, pod.metadata.annotations.get(_JOB_INDEX, "")
         made = cls(
@@ -78,8 +80,10 @@ class QueuedPod(Waiter):
         """Sets the nodes that kube-scheduler allows, and with that which pods are alike."""
         pod, asked_about = self.pod, self.surroundings.cluster.anti_affinity.label_keys
         labels = frozenset(each for each in pod.metadata.labels.items() if each[0] in asked_about)
-        has_affinity = bool(pod.spec.affinity.pod_affinity.required)
-        alike: Hashable = choices_of(pod), pod.spec.node_name, labels, has_affinity and self.key
+        standing, spec = self.booking.standing, pod.spec
+        is_apart = bool(spec.affinity.pod_affinity.required or spec.topology_spread_constraints)
+        own = standing.repels, standing.ports, is_apart and self.key
+        alike: Hashable = choices_of(pod), spec.node_name, labels, own
         self.offered = offered
         self.constraints = alike, pod.namespace, self.booking.traits, offered
 
@@ -103,7 +107,7 @@ class QueuedPod(Waiter):
         eligibility, repels = around.eligibility, self._repels()
         serving = around.serving() if request.requests else around.ledger.names()
         among = offered if within is None else within if offered is None else within & offered
-        is_checked = among is None
+        is_checked, ports = among is None, self.booking.standing.ports
         if among is None:
             found = eligibility.candidates(pod)
             among = found.names.keys() if found.skipped or pod.spec.node_name else None
@@ -111,11 +115,16 @@ class QueuedPod(Waiter):
         def admits(name: str) -> bool:
             if name not in serving or (repels is not None and repels(name)):
                 return False
+            if ports and has_port_taken(self, around.ledger, name):
+                return False
             return is_checked or not eligibility.why_not(pod, name)
 
         if among is not None and not among:
             return None
-        return Scope(request, among, admits, eligibility.discouraged(pod), self._needs)
+        scope = Scope(request, among, admits, eligibility.discouraged(pod), self._needs)
+        if pod.spec.topology_spread_constraints:
+            scope.spares = self._within(skewed_for(self, pod, around.ledger, eligibility.labels_of))
+        return scope
 
     def candidates(self) -> Candidates:
         """The nodes of its scope, and a count of the others by reason, to explain a refusal."""
@@ -136,6 +145,8 @@ class QueuedPod(Waiter):
             leave_out(NO_INVENTORY, closed & names)
         if repels := self._repels():
             leave_out(REPELLED, set(filter(repels, names)))
+        if self.booking.standing.ports:
+            leave_out(PORT_TAKEN, {n for n in names if has_port_taken(self, around.ledger, n)})
         short = around.shortfalls.of(self.booking.others)
         for name in sorted(short.keys() & names):
             leave_out(short[name], {name})
@@ -144,15 +155,25 @@ class QueuedPod(Waiter):
         return Candidates(dict.fromkeys(each for each in found.names if each in names), +skipped)
 
     def _repels(self) -> Callable[[str], bool] | None:
-        if self.offered is not None or self.pod.spec.node_name:
-            return None  # kube-scheduler has judged that, or nobody will
         around = self.surroundings
-        return around.cluster.anti_affinity.repels(self.pod, around.eligibility.labels_of)
+        if self.pod.spec.node_name or not (around.ledger.repelling or self.booking.standing.repels):
+            return None
+        anti_affinity, labels_of = around.cluster.anti_affinity, around.eligibility.labels_of
+        return self._within(anti_affinity.closed_to(self, around.ledger, labels_of))
+
+    def _within(self, domains: Domains) -> Callable[[str], bool] | None:
+        labels_of = self.surroundings.eligibility.labels_of
+        return (lambda name: not domains.isdisjoint(labels_of(name).items())) if domains else None
 
     def _needs(self, booking: Booking) -> bool:
         """Whether its pod affinity may rest on that pod."""
         picks, home = self.surroundings.cluster.anti_affinity.picks, self.pod.namespace
-        return any(
-            picks(term, home, booking.namespace, dict(booking.standing.labels))
-            for term in self.pod.spec.affinity.pod_affinity.required
-        )
+        terms = self.pod.spec.affinity.pod_affinity.required
+        return any(picks(term, home, booking) for term in terms)
+
+
+def sort_again(cycle: Cycle) -> None:
+    """Pods that were alike may differ in a label that some anti-affinity now asks about."""
+    for each in [each for each in cycle.queue if isinstance(each, QueuedPod)]:
+        each.offer(each.offered)
+        cycle.add(each)

@@ -90,7 +90,7 @@ class ClusterState:
         key, node = key_of(pod), pod.spec.node_name
         if pod.finished or not node:
             return pod.finished and self.forget_pod(key) is not None
-        self.anti_affinity.see_pod(key, pod, node)
+        self.anti_affinity.learn(pod)
         host = on_host(pod, needs or host_needs(pod))
         booking = holding(pod)
         if booking is None and (found := foreign_pod(pod)):
@@ -104,7 +104,6 @@ class ClusterState:
 
     def forget_pod(self, key: str) -> str | None:
         """Drops a pod. Returns its node if it was a foreign pod, so that `book_foreign` is due."""
-        self.anti_affinity.forget_pod(key)
         node = self._forget_foreign(key)
         self._set(key, None)
         return node

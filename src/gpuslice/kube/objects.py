@@ -45,6 +45,8 @@ class SecurityContext(_Object):
 
 class Port(_Object):
     host_port: int = 0
+    host_ip: str = field(default="", name="hostIP")
+    protocol: str = "TCP"
 
 
 class Container(_Object):
@@ -110,6 +112,8 @@ class Affinity(_Object):
 
 class SpreadConstraint(_Object):
     when_unsatisfiable: str = ""
+    topology_key: str = ""
+    label_selector: LabelSelector | None = None
 
 
 class Toleration(_Object):
@@ -235,6 +239,12 @@ class Pod(_Object):
             constraint.when_unsatisfiable == "ScheduleAnyway"
             for constraint in self.spec.topology_spread_constraints
         )
+
+    @property
+    def has_claims(self) -> bool:
+        """kube-scheduler may have to wait for something to be provisioned, before it binds."""
+        volumes = (each.persistent_volume_claim or each.ephemeral for each in self.spec.volumes)
+        return bool(self.spec.resource_claims) or any(volumes)
 
     @property
     def admitted(self) -> bool:

@@ -61,8 +61,14 @@ def _tolerates(toleration: Toleration, taint: Taint) -> bool:
     return (
         toleration.effect in ("", taint.effect)
         and toleration.key in ("", taint.key)
-        and (toleration.operator == "Exists" or toleration.value == taint.value)
+        and _tolerates_value(toleration, taint.value)
     )
+
+
+def _tolerates_value(toleration: Toleration, value: str) -> bool:
+    if toleration.operator in ("Gt", "Lt"):
+        return _holds(Requirement("", toleration.operator, [toleration.value]), {"": value})
+    return toleration.operator == "Exists" or toleration.value == value
 
 
 def _matches(term: SelectorTerm, name: str, labels: Mapping[str, str], only: Known | None) -> bool:

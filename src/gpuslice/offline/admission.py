@@ -69,6 +69,7 @@ class Admission:
         # The webhook sends a GPU pod with a nodeName to the scheduler. Others go round it.
         if node and not queued.request.requests:
             queued.preempts &= pod.controller is not None and pod.controller.kind == "DaemonSet"
+        queued.preempts &= other_scheduler(queued) is None
         # A saved pod's times are of its former life. Of equal victims, the last to start goes.
         queued.arrival = cluster.now + 1
         standing = replace(

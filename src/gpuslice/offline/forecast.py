@@ -8,19 +8,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuslice.cluster.eligibility import Eligibility
-from gpuslice.cluster.kept_room import noted_promise
-from gpuslice.cluster.queued import QueuedPod, Surroundings, sized_request
+from gpuslice.cluster.kept_room import keep_noted
+from gpuslice.cluster.queued import QueuedPod, Surroundings, sized_request, sort_again
 from gpuslice.cluster.state import key_of
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
-from gpuslice.core.placing.one_node import regrant
 from gpuslice.core.placing.policies import Policy
 from gpuslice.core.queueing.cycle import Cycle, Placed, Rules
 from gpuslice.core.queueing.holds import HoldRules
 from gpuslice.core.queueing.waiters import Promise, Waiter
-from gpuslice.kube.annotations import KEPT_ROOM
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.cluster import Cluster
 
@@ -35,7 +33,7 @@ class Eviction(NamedTuple):
 
 
 class Forecast:
-    """It spends the cluster's budgets and adds to its anti-affinity, so make one of a snapshot."""
+    """It spends the cluster's budgets, so make only one of a snapshot."""
 
     def __init__(
         self, cluster: Cluster, policy: Policy, rules: Rules, silent: Set[str] = frozenset()
@@ -76,16 +74,7 @@ class Forecast:
 
     def restore(self, waiting: Iterable[QueuedPod]) -> None:
         """Keeps the room that the scheduler has noted on these pods, and queues those pods."""
-        noted = [each for each in waiting if KEPT_ROOM in each.pod.metadata.annotations]
-        for queued in sorted(noted, key=lambda each: (-each.priority, each.arrival)):
-            if (promise := noted_promise(queued)) is None:
-                continue
-            # A note may outlast its promise for a moment, while another pod has the room.
-            node, grants = promise.placement.node, promise.placement.grants
-            here, trial = self.ledger.bookings_on(node), self.ledger.trial(node)
-            trial.remove(key for key, each in here.items() if not each.standing.promised)
-            if regrant(trial.state(), queued.request, grants) is not None:
-                self._noted[queued.key] = self.cycle.keep(promise)
+        self._noted |= {each.waiter.key: each for each in keep_noted(self.cycle, waiting)}
 
     def kept_for(self, key: str) -> Promise | None:
         """The promise that the scheduler itself has made to a pod, unless it is about to lapse."""
@@ -96,6 +85,9 @@ class Forecast:
 
     def run(self, victims_end: bool = False) -> None:
         """Runs the cycle to rest. Victims begin to terminate, or with `victims_end` are gone."""
+        if len(label_keys := self.cluster.anti_affinity.label_keys) != self._label_keys:
+            self._label_keys = len(label_keys)
+            sort_again(self.cycle)
         for decision in self.cycle.run(self.cluster.now):
             if isinstance(decision, Placed):
                 self._bind(decision)
@@ -108,17 +100,8 @@ class Forecast:
                         self._evict(key, decision.waiter, victims_end)
 
     def _bind(self, placed: Placed) -> None:
-        queued, anti_affinity = placed.waiter, self.cluster.anti_affinity
-        assert isinstance(queued, QueuedPod)
-        self.placed[queued.key] = placed
+        self.placed[placed.waiter.key] = placed
         self.cluster.budgets.count(placed.booking)
-        anti_affinity.see_pod(queued.key, queued.pod, placed.booking.node)
-        if len(anti_affinity.label_keys) != self._label_keys:
-            # Pods that were alike may differ in a label that matters now.
-            self._label_keys = len(anti_affinity.label_keys)
-            for each in [each for each in self.cycle.queue if isinstance(each, QueuedPod)]:
-                each.offer(None)
-                self.cycle.add(each)
 
     def _unbind(self, key: str) -> None:
         waiter, booking = self.placed.pop(key)
@@ -143,14 +126,9 @@ class Forecast:
         self.ledger.book(key, replace(booking, standing=standing))
 
     def _release(self, key: str, booking: Booking) -> None:
-        anti_affinity = self.cluster.anti_affinity
         self.ledger.release(key)
         self.cycle.note_room(booking.node)
-        anti_affinity.forget_pod(key)
-        if anti_affinity.has_eased:
-            anti_affinity.has_eased = False
-            self.cycle.wake()
-        elif self.cluster.quotas.limits(booking.namespace):
+        if self.cluster.quotas.limits(booking.namespace):
             self.cycle.wake(lambda waiter: waiter.booking.namespace == booking.namespace)
 
 

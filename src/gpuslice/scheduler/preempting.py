@@ -18,7 +18,6 @@ from gpuslice.scheduler.writer import Writer
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
-_GONE = (404, 409, 422)  # the last two are about the UID: another pod has the name now
 
 
 class Preempting:
@@ -56,7 +55,7 @@ class Preempting:
             try:
                 await self._writer.annotate(unbound.pod, KEPT_ROOM, note)
             except ApiError as error:
-                if error.status not in _GONE:
+                if not _is_gone(error):
                     raise
                 queue.forget(uid)
                 return
@@ -86,7 +85,7 @@ class Preempting:
         try:
             await self._writer.preempt(victim.owner, uid, said)
         except ApiError as error:
-            if error.status in _GONE:
+            if _is_gone(error):
                 return True
             log.warning("cannot evict pod %s: %s", victim.owner, error)
             return False
@@ -94,3 +93,8 @@ class Preempting:
         self._decisions.victims += 1
         self._writer.tell(victim.owner, uid, Event("Preempted", said, "Normal"))
         return True
+
+
+def _is_gone(error: ApiError) -> bool:
+    """Or another pod has the name now. An admission policy's refusal has the status 422 too."""
+    return error.status in (404, 409) or (error.status == 422 and "metadata.uid" in str(error))

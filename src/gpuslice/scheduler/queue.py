@@ -12,9 +12,9 @@ import msgspec
 from cachetools import FIFOCache
 
 from gpuslice.cluster.holdings import takes_slots
-from gpuslice.cluster.kept_room import noted_promise
+from gpuslice.cluster.kept_room import keep_noted
 from gpuslice.cluster.ordinary import unusual_field
-from gpuslice.cluster.queued import QueuedPod, Surroundings
+from gpuslice.cluster.queued import QueuedPod, Surroundings, sort_again
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.queueing.cycle import Cycle, Decision, Placed, Rules
@@ -128,13 +128,16 @@ class PodQueue:
         if unbound.queued is not None:
             unbound.queued.offer(_shared(frozenset(offered)))
         self._file(unbound)
+        if pod.spec.affinity.pod_anti_affinity.required or pod.spec.topology_spread_constraints:
+            # Room that was kept for a pod in its way may have been given up.
+            self.cycle.wake_one(unbound.uid)
         return unbound
 
     def forget(self, uid: str) -> None:
         if (unbound := self.pods.pop(uid, None)) is not None:
             self.gone[uid] = None
-            self.pardon(unbound)
             self.cycle.remove(uid)
+            self.pardon(unbound)
             self.has_news.set()
             for todo in self.work:
                 todo.uids.pop(uid, None)
@@ -169,10 +172,9 @@ class PodQueue:
             unbound.noted = unbound.pod.metadata.annotations.get(KEPT_ROOM)
             if unbound.noted is not None:
                 self.work.promise.add(uid)
-                if self.cycle.queue.get(uid) and unbound.queued:
-                    unbound.confirmed = noted_promise(unbound.queued)
-                    if unbound.confirmed:
-                        self.cycle.keep(unbound.confirmed)
+        queued = (each for each in self.cycle.queue if isinstance(each, QueuedPod))
+        for promise in keep_noted(self.cycle, queued):
+            self.pods[promise.waiter.key].confirmed = promise
         self.wake_all()
 
     def step(self) -> Decision | None:
@@ -187,7 +189,6 @@ class PodQueue:
             self.pardon(unbound)
             booking = decision.booking
             self.reservations.reserve(uid, booking, Stage.CHOSEN if is_direct else Stage.OFFERED)
-            self.reservations.cluster.anti_affinity.see_pod(uid, unbound.pod, booking.node)
             self.work.bind.add(uid) if is_direct else self._wake(unbound)
         elif isinstance(decision, Promise):
             # Only kube-scheduler can say whether its pod could start there, so it is asked first.
@@ -216,8 +217,12 @@ class PodQueue:
 
     def pardon(self, unbound: Unbound) -> None:
         """Spares the victims of a promise that has ended before they were evicted."""
+        reservations = self.reservations
         while unbound.to_evict:
-            self.reservations.mark_evicted(unbound.to_evict.pop(), False)
+            reservations.mark_evicted(victim := unbound.to_evict.pop(), False)
+            if booking := reservations.ledger.booking(victim):
+                reservations.cluster.budgets.spend(booking, -1)
+                self.cycle.spare(victim, booking.node)
 
     def expire(self) -> None:
         """Takes back the room of pods that kube-scheduler has not come for."""
@@ -272,7 +277,7 @@ class PodQueue:
         if queued is None or unbound.is_paused or is_held_back:
             self.cycle.remove(uid)
             self.pardon(unbound)
-            if reservation is not None and reservation.stage is Stage.OFFERED:
+            if reservation is not None and reservation.stage in (Stage.OFFERED, Stage.MOUNTING):
                 self.reservations.withdraw(uid)
         elif reservation is None and not (is_early and pod.has_soft_preferences):
             self.cycle.add(queued)
@@ -285,6 +290,7 @@ class PodQueue:
     def _on_withdrawn(self, uid: str) -> None:
         if unbound := self.pods.get(uid):
             self._file(unbound)
+            self.work.report.add(uid)
 
     def _on_lapse(self, promise: Promise) -> None:
         unbound = self.pods[promise.waiter.key]
@@ -297,12 +303,8 @@ class PodQueue:
     def _take_in_changes(self) -> None:
         anti_affinity = self.reservations.cluster.anti_affinity
         if len(anti_affinity.label_keys) != self._label_keys:
-            # Pods that were alike may differ in a label that matters now.
             self._label_keys = len(anti_affinity.label_keys)
-            for unbound in list(self.pods.values()):
-                if unbound.queued is not None and self.cycle.queue.get(unbound.uid):
-                    unbound.queued.offer(unbound.queued.offered)
-                    self.cycle.add(unbound.queued)
+            sort_again(self.cycle)
         if anti_affinity.has_eased:
             anti_affinity.has_eased = False
             self.cycle.wake()

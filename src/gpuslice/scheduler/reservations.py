@@ -32,13 +32,15 @@ class Stage(enum.Enum):
     ELSEWHERE = enum.auto()  # another scheduler has nominated the node for its pod
     OFFERED = enum.auto()  # it is the pod's turn, and kube-scheduler has yet to ask
     CHOSEN = enum.auto()
+    MOUNTING = enum.auto()  # chosen too, and kube-scheduler may first be binding its volumes
     BINDING = enum.auto()
     BOUND = enum.auto()
     UNSURE = enum.auto()  # the API server did not say whether the Binding took effect
 
 
 # An unsure Binding outlasts the API server's own one-minute timeout.
-_LIFETIME_SECONDS = {Stage.OFFERED: 15.0, Stage.CHOSEN: 30.0, Stage.UNSURE: 90.0}
+# kube-scheduler waits ten minutes for volumes.
+_LIFETIME_SECONDS = {Stage.OFFERED: 15, Stage.CHOSEN: 30, Stage.MOUNTING: 630, Stage.UNSURE: 90}
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Reservations:
             node = replace(node, cards=())
         if has_changed := node != self.ledger.node(name):
             self.ease(self.ledger.set_node(node))
+        if self.eligibility.labels_of(name) != kube_node.metadata.labels:
+            self._lift_terms(name)
         if self.eligibility.see_node(kube_node, kubelet) or has_changed:
             self.on_room(name)
 
@@ -89,6 +93,7 @@ class Reservations:
         self.cluster.forget_node(name)
         self.ledger.remove_node(name)
         self.eligibility.forget_node(name)
+        self._lift_terms(name)
 
     def see_listed(self, pods: Iterable[Pod]) -> None:
         """Takes one page of a list. Whatever could free room waits for `end_list`, since a later
@@ -135,7 +140,7 @@ class Reservations:
         booking = on_host(pod, host_needs(pod))
         standing = replace(booking.standing, promised=True)
         self.reserve(uid, replace(booking, node=node, standing=standing), Stage.ELSEWHERE)
-        self.cluster.anti_affinity.see_pod(uid, pod, node)
+        self.cluster.anti_affinity.learn(pod)
 
     def mark_evicted(self, uid: str, is_evicted: bool) -> None:
         """Counts a victim as terminating before the watch shows that, or takes that back."""
@@ -146,7 +151,7 @@ class Reservations:
         self._refresh(uid)
 
     def unsent(self) -> list[str]:
-        chosen = (self._expiring[stage] for stage in (Stage.OFFERED, Stage.CHOSEN))
+        chosen = (self._expiring[stage] for stage in (Stage.OFFERED, Stage.CHOSEN, Stage.MOUNTING))
         return [uid for uids in chosen for uid in uids]
 
     def reservation_of(self, uid: str) -> Reservation | None:
@@ -166,7 +171,6 @@ class Reservations:
 
     def withdraw(self, uid: str) -> None:
         if self._take(uid) is not None:
-            self.cluster.anti_affinity.forget_pod(uid)
             self._refresh(uid)
             self.on_withdrawn(uid)
 
@@ -180,6 +184,11 @@ class Reservations:
         while self._leaving and now - next(iter(self._leaving.values()))[1] > FORCED_DELETE_SECONDS:
             self._refresh(self._leaving.popitem(last=False)[0])
         return expired
+
+    def _lift_terms(self, node: str) -> None:
+        """The anti-affinity of its pods covers other nodes now, or none."""
+        if any(each.standing.repels for each in self.ledger.bookings_on(node).values()):
+            self.cluster.anti_affinity.has_eased = True
 
     def _take(self, uid: str) -> Reservation | None:
         reservation = self._by_pod.pop(uid, None)

@@ -5,7 +5,7 @@ not they fit. Placement does the refusing. Bookings may arrive before their node
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Mapping, Set
 
 from gpuslice.core.ledger.charges import Charges
 from gpuslice.core.ledger.standing import Replicas
@@ -26,9 +26,11 @@ class Ledger:
         self.holders = 0  # bookings with cards
         self.priorities = Counter[int]()  # of the bookings that could be evicted
         self.replicas: dict[str, Replicas] = {}  # by workload
+        self.promised: dict[str, Booking] = {}
+        self.repelling: dict[Hashable, dict[str, Booking]] = {}  # by each of their terms
+        self.lifted: set[tuple[Hashable, str]] = set()  # terms that left a node. Readers clear it.
         self._nodes = {node.name: node for node in nodes}
         self.cards = sum(len(node.cards) for node in self._nodes.values())
-        self._promised: dict[str, Booking] = {}
         self._bookings: dict[str, Booking] = {}
         self._totals: dict[str, Totals] = {}
         self._states: dict[str, NodeState] = {}
@@ -73,7 +75,7 @@ class Ledger:
 
     def promised_below(self, priority: int) -> Iterable[str]:
         """The nodes where room is kept for pods of a lower priority."""
-        kept = self._promised.values()
+        kept = self.promised.values()
         return dict.fromkeys(each.node for each in kept if each.standing.priority < priority)
 
     def shortfalls(self, node: str, wanted: Amounts) -> dict[str, int]:
@@ -122,9 +124,18 @@ class Ledger:
     def _count_standing(self, key: str, booking: Booking, sign: int) -> None:
         standing = booking.standing
         if standing.promised and sign > 0:
-            self._promised[key] = booking
+            self.promised[key] = booking
         elif standing.promised:
-            del self._promised[key]
+            del self.promised[key]
+        for term in standing.repels:
+            if sign > 0:
+                self.repelling.setdefault(term, {})[key] = booking
+                self.lifted.discard((term, booking.node))
+                continue
+            self.lifted.add((term, booking.node))
+            del self.repelling[term][key]
+            if not self.repelling[term]:
+                del self.repelling[term]
         if standing.evictable:
             self.priorities[standing.priority] += sign
             if not self.priorities[standing.priority]:

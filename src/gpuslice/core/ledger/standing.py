@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -15,6 +15,8 @@ class Standing(Struct, frozen=True, kw_only=True):
     started: float = math.inf  # one that has not started counts as the youngest
     workload: str = ""  # set if its replicas should not all be in one place
     labels: Labels = frozenset()  # by which disruption budgets pick it out
+    repels: tuple[Hashable, ...] = ()  # its terms, which may keep other pods off any node
+    ports: tuple[tuple[int, str, str], ...] = ()  # of its host: number, protocol and address
     evictable: bool = True
     leaves_at: float | None = None  # it is terminating, and its grace period ends then
     promised: bool = False  # the room is only kept for it, so taking that back ends nothing

@@ -30,10 +30,10 @@ class Budgets:
     def covering(self, booking: Booking) -> tuple[str, ...]:
         return ()
 
-    def spend(self, victim: Booking) -> None:
-        """Counts an eviction, ahead of the budget's own controller."""
+    def spend(self, victim: Booking, pods: int = 1) -> None:
+        """Counts an eviction ahead of the budget's own controller, or with -1 takes that back."""
         for name in self.covering(victim):
-            self.allowed[name] -= 1
+            self.allowed[name] -= pods
 
 
 class Victim(NamedTuple):

@@ -5,7 +5,7 @@ appears.
 """
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -83,6 +83,9 @@ class Cycle:
             return hold
 
         # 2. Take the first pod that is new, or that new room may serve.
+        if self._ledger.lifted:
+            self._ledger.lifted.clear()
+            self.wake()
         waiter, within = self._next()
         if waiter is None:
             return None
@@ -99,6 +102,10 @@ class Cycle:
         if found is not None:
             for key in found.displaced:
                 self.lapse(promised_to(key))
+            if not self._are_leaving(found.leaving, now):  # they were spared with those promises
+                if kept:
+                    self._ledger.book(kept.key, kept.booking)
+                return self.step(now)
             if not (awaited := found.victims + found.leaving):
                 return self._admit(waiter, found.placement, now)
             return self.keep(Promise(waiter, found.placement, awaited, now, found.victims))
@@ -118,6 +125,8 @@ class Cycle:
         if kept := self.promises.get(waiter.key):
             kept.waiter = waiter
         self.queue.add(waiter, alone=kept is not None)
+        if self._offered_up_to is not None and waiter.order < self._offered_up_to:
+            self._offered_up_to = None  # it may now lead a line that the offer has yet to reach
 
     def remove(self, key: str) -> None:
         self._end_promise(key)
@@ -135,6 +144,10 @@ class Cycle:
         """Tries parked pods again on every node, as when their quota has risen."""
         for waiter in list(filter(chosen, self.queue.parked())):
             self.queue.wake(waiter.key)
+
+    def wake_one(self, key: str) -> None:
+        if self.queue.get(key):
+            self.queue.wake(key)
 
     def keep(self, promise: Promise) -> Promise:
         """Keeps room for a queued pod, in the place of any that it had."""
@@ -154,6 +167,12 @@ class Cycle:
             self.queue.add(promise.waiter)
             self.queue.wake(key)
             self._on_lapse(promise)
+
+    def spare(self, victim: str, node: str) -> None:
+        """A pod that was to be evicted stays after all, so nobody may count on its room."""
+        for key, promise in list(self._promised_on.get(node, {}).items()):
+            if victim in promise.awaited and not promise.is_hold:
+                self.lapse(key)
 
     def free_place(self, waiter: Waiter, scope: Scope) -> Placement | None:
         """The best place that is free now. It books nothing."""
@@ -199,6 +218,10 @@ class Cycle:
         )
         return trial.state()
 
+    def _are_leaving(self, keys: Iterable[str], now: float) -> bool:
+        bookings = filter(None, map(self._ledger.booking, keys))
+        return all(is_leaving(each.standing, now) for each in bookings)
+
     def _outranks_any(self, priority: int) -> bool:
         return priority > min(self._ledger.priorities, default=priority)
 
@@ -226,6 +249,8 @@ class Cycle:
         among = names if scope.among is None else scope.among
 
         def admits(name: str) -> bool:
+            if scope.spares is not None and scope.spares(name):
+                return False
             return name in names and name in among and scope.admits(name)
 
         # Room that is only kept for a less important pod, or for another scheduler's, is cheapest.
@@ -259,32 +284,42 @@ class Cycle:
                 self.lapse(key)
 
     def _has_run_out(self, promise: Promise, now: float) -> bool:
-        if promise.is_hold:
-            return self.rules.holds is None
+        if promise.is_hold and self.rules.holds is None:
+            return True
         left = [each.standing for key in promise.awaited if (each := self._ledger.booking(key))]
-        if any(is_leaving(standing, now) for standing in left):
+        is_under_way = promise.is_hold or any(is_leaving(standing, now) for standing in left)
+        if is_under_way and self._is_usable(promise):
             promise.idle_since = None
             return False
         if promise.idle_since is None:
             promise.idle_since = now
         return now - promise.idle_since >= SETTLE_SECONDS
 
+    def _is_usable(self, promise: Promise) -> bool:
+        """Whether the pod could still start there, as far as its node and its quotas go."""
+        node, ledger = promise.placement.node, self._ledger
+        if node not in ledger.names() or (scope := promise.waiter.scope({node})) is None:
+            return False
+        is_within_quota = all(each.granted <= each.limit for each in scope.request.allowances)
+        return is_within_quota and scope.admits(node)
+
     def _hold(self, now: float) -> Promise | None:
         rules, starving = self.rules.holds, self._starving
         if rules is None or now < self._hold_review_at:
             return None
         holds = [each for each in self.promises.values() if each.is_hold]
+        busy = {each.placement.node for each in self.promises.values() if not each.is_hold}
         for old in holds:
             if now - old.since >= rules.renew_seconds:
                 self._ledger.release(old.key)
-                if renewed := hold_for(self._ledger, old.waiter, rules, now):
+                if renewed := hold_for(self._ledger, old.waiter, busy, rules, now):
                     return self.keep(renewed)
                 self.lapse(old.waiter.key)
         allowed = rules.most_share * self._ledger.cards - sum(map(cards_held, holds))
         parked = (each for each in self.queue.parked() if each.key not in self.promises)
         due = starving.among(parked, allowed if holds else math.inf, rules, now)
         for waiter in list(islice(due, _MOST_HOLD_TRIES)):
-            if promise := hold_for(self._ledger, waiter, rules, now):
+            if promise := hold_for(self._ledger, waiter, busy, rules, now):
                 return self.keep(promise)
             waiter.hold_at = now + rules.after_seconds  # or it would use up every round's tries
         self._hold_review_at = now + _HOLD_REVIEW_SECONDS

@@ -1,6 +1,6 @@
 """Holding room for a pod that smaller ones keep passing, until those in its way have finished."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -63,8 +63,13 @@ def cards_held(promise: Promise) -> int:
     return max(1, len({grant.uuid for grant in promise.placement.grants}))
 
 
-def hold_for(ledger: Ledger, waiter: Waiter, rules: HoldRules, now: float) -> Promise | None:
-    """The place whose pods should finish first. The longer one has run, the longer it will."""
+def hold_for(
+    ledger: Ledger, waiter: Waiter, busy: Container[str], rules: HoldRules, now: float
+) -> Promise | None:
+    """The place whose pods should finish first. The longer one has run, the longer it will.
+
+    On a `busy` node a preemptor is waiting, and might seem to have the hold's room against it.
+    """
     if (scope := waiter.scope()) is None:
         return None
 
@@ -84,6 +89,8 @@ def hold_for(ledger: Ledger, waiter: Waiter, rules: HoldRules, now: float) -> Pr
 
     found: list[tuple[float, Promise]] = []
     for name in sorted(islice(_emptiest_first(ledger, scope), _ESTIMATED), key=estimate):
+        if name in busy:
+            continue
         # Pods without cards are not ours to keep away, so others would take their place.
         here = sorted(ledger.bookings_on(name).items(), key=lambda each: -expected(each[1]))
         ending = [key for key, each in here if each.grants and not each.standing.promised]

@@ -22,6 +22,7 @@ class Scope:
     admits: Callable[[str], bool] = lambda _: True  # asked only about nodes that would win
     avoids: Callable[[str], bool] | None = None  # nodes that it takes only if no other has room
     needs: Callable[[Booking], bool] = lambda _: False  # pods without which it could not run
+    spares: Callable[[str], bool] | None = None  # nodes where nobody is evicted for it for now
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

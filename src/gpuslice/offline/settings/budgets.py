@@ -46,9 +46,9 @@ class CountedBudgets(DisruptionBudgets):
         if self._counted and booking.standing.leaves_at is None:
             self._recount(booking, self._pods, sign)
 
-    def spend(self, victim: Booking) -> None:
-        super().spend(victim)
-        self._recount(victim, self._evicted, 1)
+    def spend(self, victim: Booking, pods: int = 1) -> None:
+        super().spend(victim, pods)
+        self._recount(victim, self._evicted, pods)
 
     def _recount(self, booking: Booking, counts: Counter[str], sign: int) -> None:
         for name in self._counted.keys() & self.covering(booking):

@@ -77,7 +77,7 @@ class Extender:
             reservations.withdraw(uid)
             self._take_turn(unbound, queued, may_evict)
         queue.work.wake.uids.pop(uid, None)
-        reservations.advance(uid, Stage.CHOSEN)
+        reservations.advance(uid, Stage.MOUNTING if pod.has_claims else Stage.CHOSEN)
         if reservation := reservations.reservation_of(uid):
             return queued, reservation
         if queue.cycle.queue.get(uid) is None:
