@@ -5,7 +5,7 @@ FRAMEWORKS := $(basename $(notdir $(wildcard tests/frameworks/*.txt)))
 VENV := .venv
 BIN := $(VENV)/bin
 BENCH ?= packing other_mixes queueing placement_speed queue_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
-ON_CARDS := tests/conformance tests/native tests/local tests/hardware
+ON_CARDS := tests/conformance tests/native tests/local tests/hardware tests/agent/test_frozen_kubelet.py
 SECOND_CLUSTER := tests/control_plane tests/end_to_end/test_topology.py tests/end_to_end/test_soak.py
 # CPU time is the limit, so numpy starts no threads and Python collects less often.
 THRIFTY = OPENBLAS_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/thrifty"
@@ -21,8 +21,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
 
-# The tests that share a simulated card's time go first, since a cluster would disturb them. Then two
-# clusters run side by side. The rest takes whatever CPU time those leave.
+# The tests that share a simulated card's time or wait on real timeouts go first, since a cluster
+# would disturb them. Then two clusters run side by side. The rest takes whatever CPU time is left.
 test: $(VENV)/installed-dev $(LIMITER)
 ifdef ARGS
 	$(BIN)/pytest $(if $(filter tests/core tests/core/,$(ARGS)),--numprocesses 2) $(ARGS)

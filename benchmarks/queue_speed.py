@@ -23,7 +23,8 @@ from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import DEFAULT_POLICY, BestFit, policy_named
 from gpuslice.core.preemption.on_node import preempt_on
 from gpuslice.core.preemption.victims import Budgets, Preemptor
-from gpuslice.core.queueing.cycle import Cycle, Placed, Rules
+from gpuslice.core.queueing.cycle import Cycle, Placed
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise, Waiter
 
 NODES, WAITING, SAMPLES = 5000, 10_000, 1000
@@ -96,7 +97,7 @@ def choosing_victims(verdicts: Verdicts) -> None:
         pod = world.waiter(some_request(world.chance), world.chance.choice([5, 50, 500, 5000]))
         world.cycle.add(pod)
         start = process_time()
-        decision = world.cycle.step(0)
+        (decision,) = world.cycle.step(0)
         if isinstance(decision, Promise):
             seconds.append(process_time() - start)
             for key in decision.victims:

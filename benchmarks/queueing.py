@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.support import openb
 from benchmarks.support.verdicts import Verdicts
 from gpuslice.core.placing.policies import DEFAULT_POLICY
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.offline.arrivals import drawn, queueable
 from gpuslice.offline.queue_figures import SEVERAL_CARDS, Figures, figures_of
 from gpuslice.offline.queue_replay import FIRST_COME, STOCK, Contender, Outcome, run_queue

@@ -1,75 +1,19 @@
-"""The cycle on a bare ledger, with time and the pods' ends in the test's hands."""
+"""The queue's order, preemption and spreading."""
 
-import itertools
 import random
 from collections import Counter
 
 import pytest
 from msgspec.structs import replace
 
-from gpuslice.core.ledger.ledger import Ledger
-from gpuslice.core.ledger.standing import Standing
-from gpuslice.core.ledger.states import Booking
-from gpuslice.core.model.requests import PodRequest, Request
-from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import BestFit, Spread
 from gpuslice.core.preemption.on_node import preempt_on
 from gpuslice.core.preemption.victims import Budgets, Preemptor
-from gpuslice.core.queueing.cycle import SETTLE_SECONDS, Cycle, Placed, Rules
-from gpuslice.core.queueing.waiters import Promise, Waiter
+from gpuslice.core.queueing.promises import SETTLE_SECONDS
 from tests.builders import node
+from tests.core.cycles import GRACE, World
 from tests.core.worlds import some_node, some_pod
-
-GRACE = 30
-
-
-class World:
-    def __init__(self, *nodes, policy=None, **rules):
-        self.ledger = Ledger(nodes)
-        placer = Placer(self.ledger, policy or BestFit())
-        self.cycle = Cycle(self.ledger, placer, Rules(**{"holds": None, **rules}))
-        self.now, self.evicted, self.tries = 0, [], 0
-
-    def arrive(self, key, wants=None, priority=0, workload="", **fields):
-        """`wants` is a request, or MiB of one card, or None for all of it."""
-        if not isinstance(wants, PodRequest):
-            wants = PodRequest(requests=(Request(container="c", memory_mib=wants),))
-        booking = Booking(
-            owner=key,
-            node="",
-            cpu_milli=wants.cpu_milli,
-            host_memory_mib=wants.host_memory_mib,
-            standing=Standing(priority=priority, workload=workload, started=self.now),
-        )
-        self.cycle.add(Waiter(key=key, request=wants, booking=booking, arrival=self.now, **fields))
-
-    def run(self):
-        """The keys of the pods that are placed."""
-        placed = []
-        for decision in itertools.islice(self.cycle.run(self.now), 10_000):
-            self.tries += 1
-            if isinstance(decision, Placed):
-                placed.append(decision.waiter.key)
-            for key in decision.victims if isinstance(decision, Promise) else ():
-                victim = self.ledger.booking(key)
-                assert victim.standing.priority < decision.waiter.priority
-                leaving = replace(victim.standing, leaves_at=self.now + GRACE)
-                self.ledger.book(key, replace(victim, standing=leaving))
-                self.evicted.append(key)
-        assert self.cycle.step(self.now) is None, "the cycle does not come to rest"
-        return placed
-
-    def start(self, key, *arguments, **options):
-        self.arrive(key, *arguments, **options)
-        assert self.run() == [key]
-        booking = self.ledger.booking(key)
-        return booking.node, *(grant.index for grant in booking.grants)
-
-    def end(self, key):
-        name = self.ledger.booking(key).node
-        self.ledger.release(key)
-        self.cycle.note_room(name)
 
 
 def test_the_order_is_priority_then_arrival_with_a_jobs_pods_together():
@@ -89,7 +33,7 @@ def test_the_order_is_priority_then_arrival_with_a_jobs_pods_together():
     world.arrive("a2", job="a", index=2)
     wanted = ["urgent", "a0", "a1", "b0", "b1", "lone", "a2"]
     queue = world.cycle.queue
-    assert [(each.key, queue.position(each)) for each in queue] == list(
+    assert [(each.key, queue.position(each)[0]) for each in queue] == list(
         zip(wanted, range(1, 8), strict=True)
     )
     order = ["holder"]

@@ -5,7 +5,7 @@ import pytest
 from gpuslice.core.model.requests import PodRequest, Request
 from gpuslice.core.queueing.holds import HoldRules
 from tests.builders import node
-from tests.core.test_cycle import World
+from tests.core.cycles import World
 
 BOTH_CARDS = PodRequest(requests=(Request(container="c", cards=2),))
 

@@ -6,7 +6,7 @@ import msgspec
 
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BestFit
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.files import stored
 from gpuslice.kube.annotations import ASSIGNMENT, STEERED, Steered
 from gpuslice.kube.objects import Lease, Metadata

@@ -4,12 +4,12 @@ import msgspec
 import pytest
 
 from gpuslice.cluster.kept_room import note_of
-from gpuslice.core.queueing.cycle import SETTLE_SECONDS
+from gpuslice.core.queueing.promises import SETTLE_SECONDS
 from gpuslice.kube.annotations import KEPT_ROOM
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import DisruptionBudget, KubeNode, Taint
 from gpuslice.kube.selectors import untolerated
-from gpuslice.scheduler.preempting import _is_gone
+from gpuslice.scheduler.writer import is_gone
 from tests.builders import container, kube_node, node, pod
 from tests.scheduler.harness import Scheduler, copied
 from tests.scheduler.test_queue import REQUIRED, direct, names, start, turned_down, with_host
@@ -151,6 +151,6 @@ def test_a_toleration_may_compare_numbers(operator, value, is_let_in):
     assert (untolerated(made, machine, pinned=False) is None) == is_let_in
 
 
-def test_a_policys_refusal_does_not_mean_that_the_pod_is_gone():
-    assert not _is_gone(ApiError("ValidatingAdmissionPolicy 'keep' denied request", 422))
-    assert _is_gone(ApiError('Pod "p" is invalid: metadata.uid: field is immutable', 422))
+def test_a_policys_refusal_does_not_mean_that_the_podis_gone():
+    assert not is_gone(ApiError("ValidatingAdmissionPolicy 'keep' denied request", 422))
+    assert is_gone(ApiError('Pod "p" is invalid: metadata.uid: field is immutable', 422))

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import suppress
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grants, answers
 from gpuslice.core.model.requests import peak_cpus
 from gpuslice.core.model.units import is_zero
-from gpuslice.dialects import native
+from gpuslice.dialects import gangs, native
 from gpuslice.dialects.pods import FOREIGN_PREFIXES, container_requests
 from gpuslice.kube.annotations import Assignment, read_assignment
 from gpuslice.kube.objects import Pod, epoch_seconds
@@ -98,11 +99,17 @@ def _standing(pod: Pod) -> Standing:
     owner, workload = pod.controller, ""
     if owner is not None and owner.kind in _REPLICATING:
         workload = sys.intern(f"{pod.namespace}/{owner.kind}/{owner.name}")
+    link, size = gangs.link_of(pod), 0
+    if link is not None and link.kind is None:
+        with suppress(gangs.UnreadableGang):
+            size = gangs.stated_size(pod, link)
     return Standing(
         priority=pod.priority,
         started=epoch_seconds(pod.status.start_time) or math.inf,
         workload=workload,
         labels=_shared(frozenset(pod.metadata.labels.items())),
+        gang=sys.intern(link.name) if link else "",
+        gang_size=size,
         repels=terms_of(pod),
         ports=ports_of(pod),
         evictable=MIRROR not in pod.metadata.annotations,

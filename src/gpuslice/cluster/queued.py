@@ -1,7 +1,7 @@
 """A Kubernetes pod as the cycle sees it: its request, its place in line and where it may go."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from gpuslice.cluster.anti_affinity import PORT_TAKEN, REPELLED, Domains, has_po
 from gpuslice.cluster.eligibility import Candidates, Eligibility, choices_of
 from gpuslice.cluster.holdings import booking_for, on_host, with_host
 from gpuslice.cluster.kubelets import AGENT_SILENT
+from gpuslice.cluster.pod_groups import UnreadableGang
 from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.cluster.shortfalls import Shortfalls
 from gpuslice.cluster.state import ClusterState
@@ -36,6 +37,9 @@ class Surroundings:
     serving: Callable[[], Set[str]]  # the nodes that can hand out cards now
     eligibility: Eligibility = field(default_factory=Eligibility)
 
+    def __post_init__(self) -> None:
+        self.ledger.members.size_of = self.cluster.groups.size_of
+
     @cached_property
     def shortfalls(self) -> Shortfalls:
         return Shortfalls(self.ledger)
@@ -52,6 +56,7 @@ class QueuedPod(Waiter):
     pod: Pod
     surroundings: Surroundings
     offered: Set[str] | None = None  # the nodes that kube-scheduler last found it may use
+    gang_flaw: str = ""  # why its gang cannot be read
 
     @classmethod
     def of(
@@ -73,6 +78,10 @@ class QueuedPod(Waiter):
             pod=pod,
             surroundings=surroundings,
         )
+        try:
+            made.gang = surroundings.cluster.groups.gang_of(pod)
+        except UnreadableGang as error:
+            made.gang_flaw = str(error)
         made.offer(offered)
         return made
 
@@ -82,13 +91,20 @@ class QueuedPod(Waiter):
         labels = frozenset(each for each in pod.metadata.labels.items() if each[0] in asked_about)
         standing, spec = self.booking.standing, pod.spec
         is_apart = bool(spec.affinity.pod_affinity.required or spec.topology_spread_constraints)
-        own = standing.repels, standing.ports, is_apart and self.key
+        own = standing.repels, standing.ports, is_apart and self.key, self.gang_flaw
         alike: Hashable = choices_of(pod), spec.node_name, labels, own
         self.offered = offered
         self.constraints = alike, pod.namespace, self.booking.traits, offered
 
     def has_quota(self) -> bool:
         return self.surroundings.cluster.quotas.limits(self.pod.namespace)
+
+    def finished_members(self, since: float) -> int:
+        finished = self.surroundings.cluster.finished_members
+        return finished.count(self.booking.standing.gang, self.pod.controller, since)
+
+    def labels_of(self, node: str) -> Mapping[str, str]:
+        return self.surroundings.eligibility.labels_of(node)
 
     def under_quotas(self) -> PodRequest:
         """Raises UnreadableQuota."""
@@ -99,6 +115,8 @@ class QueuedPod(Waiter):
         return replace(self.request, allowances=allowances)
 
     def scope(self, within: Set[str] | None = None) -> Scope | None:
+        if self.gang_flaw:
+            return None
         try:
             request = self.under_quotas()
         except UnreadableQuota:

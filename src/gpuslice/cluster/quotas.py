@@ -7,6 +7,7 @@ sees only the pods that ask by that very name, and not what they get.
 import math
 from collections.abc import Iterable
 
+from gpuslice.cluster.team_terms import TeamTerms
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.model import units
 from gpuslice.core.model.errors import InputError
@@ -57,6 +58,7 @@ def traits(pod: Pod) -> frozenset[str]:
 
 class Quotas:
     def __init__(self) -> None:
+        self.teams = TeamTerms()
         self._specs: dict[str, dict[str, QuotaSpec]] = {}
 
     def namespaces(self) -> set[str]:
@@ -72,18 +74,23 @@ class Quotas:
         return any(key in _KEYS and key != _SLOTS for spec in specs for key in spec.hard)
 
     def replace_all(self, quotas: Iterable[ResourceQuota]) -> None:
-        self._specs = {}
+        self._specs, self.teams = {}, TeamTerms()
         for quota in quotas:
             self.see(quota)
 
     def see(self, quota: ResourceQuota) -> bool:
         """Notes a quota, and returns whether limits that we knew have changed."""
-        before = self.forget(quota)
+        self.teams.see(quota)
+        before = self._drop(quota)
         if any(key in quota.spec.hard for key in _KEYS):
             self._specs.setdefault(quota.namespace, {})[quota.metadata.name] = quota.spec
         return before not in (None, quota.spec)
 
     def forget(self, quota: ResourceQuota) -> QuotaSpec | None:
+        self.teams.forget(quota)
+        return self._drop(quota)
+
+    def _drop(self, quota: ResourceQuota) -> QuotaSpec | None:
         specs = self._specs.get(quota.namespace, {})
         before = specs.pop(quota.metadata.name, None)
         if before is not None and not specs:

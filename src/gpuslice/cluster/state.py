@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from gpuslice.cluster.anti_affinity import AntiAffinity
 from gpuslice.cluster.budgets import DisruptionBudgets
+from gpuslice.cluster.finished_members import FinishedMembers
 from gpuslice.cluster.foreign.bookings import Holding, holdings
 from gpuslice.cluster.foreign.nodes import NodeCards, our_cards, recorded_cards
 from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
@@ -38,6 +39,7 @@ class ClusterState:
     budgets: DisruptionBudgets = field(default_factory=DisruptionBudgets)
     groups: PodGroups = field(default_factory=PodGroups)
     anti_affinity: AntiAffinity = field(default_factory=AntiAffinity)
+    finished_members: FinishedMembers = field(default_factory=FinishedMembers)
     records: dict[str, NodeCards] = field(default_factory=dict)  # where each node's cards are from
     holdings: dict[str, Holding] = field(default_factory=dict)  # more on foreign pods' bookings
     # These two have the nodes on which our agent has published cards.
@@ -89,6 +91,7 @@ class ClusterState:
         """Notes a pod. True if its node's foreign pods changed, so that `book_foreign` is due."""
         key, node = key_of(pod), pod.spec.node_name
         if pod.finished or not node:
+            self.finished_members.see(key, pod)
             return pod.finished and self.forget_pod(key) is not None
         self.anti_affinity.learn(pod)
         host = on_host(pod, needs or host_needs(pod))

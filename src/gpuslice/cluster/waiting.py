@@ -1,5 +1,6 @@
 """Why a queued pod waits, in words: its place in the queue, whom it waits for, and what is kept."""
 
+import math
 from collections.abc import Container, Iterable, Sequence
 
 from gpuslice.cluster.eligibility import Candidates
@@ -15,19 +16,43 @@ from gpuslice.core.queueing.waiters import Promise
 _MOST_NAMED = 3
 
 
-def why_no_room(subject: str, queued: QueuedPod, cycle: Cycle, placer: Placer) -> str:
+def why_no_room(subject: str, queued: QueuedPod, cycle: Cycle, now: float) -> str:
     """Sentences on what the pod lacks, or on the room that is kept for it."""
     ledger = queued.surroundings.ledger
     if promise := cycle.promises.get(queued.key):
         return about_promise(subject, promise, ledger)
-    candidates = queued.candidates()
+    if queued.gang:
+        return about_gang(subject, queued, cycle, now)
+    candidates, placer = queued.candidates(), cycle.room.placer
     kept = about_taken((each.booking for each in cycle.promises.values()), candidates.names)
     return f"{what_it_lacks(subject, queued, placer, candidates)} {kept}".rstrip()
+
+
+def about_gang(subject: str, queued: QueuedPod, cycle: Cycle, now: float) -> str:
+    """What its gang lacks: members, or room for one of them once the others have theirs."""
+    assert queued.gang is not None
+    name, size = queued.gang.name, queued.gang.size
+    lead = f"{subject} waits for its gang {name}, which needs {size} members"
+    with cycle.seating.attempting(name, now) as attempt:
+        if (lacking := attempt.needed - len(attempt.members)) > 0:
+            return (
+                f"{lead} and has {size - lacking}. A pod counts once it exists, has no scheduling "
+                "gates, and has not been turned down by kube-scheduler."
+            )
+        member = next(iter(attempt.left_out()), None)
+        if not isinstance(member, QueuedPod):
+            return f"{lead}. They have room, and are about to be placed."
+        lacks = what_it_lacks(f"pod {member.pod.full_name}", member, cycle.room.placer)
+        if attempt.is_enough or attempt.needed == 1:
+            return f"{subject} is in gang {name}, whose member {lacks}"
+        return f"{lead}. {size - attempt.needed + len(attempt.seated)} have room, and then {lacks}"
 
 
 def what_it_lacks(
     subject: str, queued: QueuedPod, placer: Placer, candidates: Candidates | None = None
 ) -> str:
+    if queued.gang_flaw:
+        return f"{subject} waits because {queued.gang_flaw}."
     try:
         request = queued.under_quotas()
     except UnreadableQuota as error:
@@ -48,7 +73,9 @@ def about_taken(
 
 
 def about_place(queued: QueuedPod, cycle: Cycle) -> str:
-    return f"It is number {cycle.queue.position(queued)} of {len(cycle.queue)} in the queue."
+    position, length = cycle.queue.position(queued)
+    whose = "its team's" if cycle.queue.is_by_team else "the"
+    return f"It is number {position} of {length} in {whose} queue."
 
 
 def about_promise(subject: str, promise: Promise, ledger: Ledger, is_made: bool = True) -> str:
@@ -59,7 +86,10 @@ def about_promise(subject: str, promise: Promise, ledger: Ledger, is_made: bool 
     others = owners_of([key for key in promise.awaited if key not in promise.victims], ledger)
     steps = [f"evict{s} {listed(evicted)}"] if evicted else []
     steps += [f"wait{s} for {listed(others)} to end"] if others else []
-    return f"{lead}, and {' and '.join(steps) or f'start{s} once that is free'}."
+    if promise.until < math.inf:
+        steps = [f"{steps[0]}, or to have had the minimum runtime" for _ in steps]
+    ready = "its gang has room" if promise.waiter.gang else "that is free"
+    return f"{lead}, and {' and '.join(steps) or f'start{s} once {ready}'}."
 
 
 def owners_of(keys: Sequence[str], ledger: Ledger) -> list[str]:

@@ -33,6 +33,7 @@ _FEW_NODES = 2  # up to here, trying each is quicker than the index
 _SMALL_POOL = 256  # up to here, leaving other nodes out is quicker than passing them over
 # For a pod that the index can rank only roughly, so many of its best nodes are compared.
 _COMPARED = 16
+_MOST_SEATS = 110  # kubelet's default limit on pods
 
 
 class Placer:
@@ -96,6 +97,19 @@ class Placer:
                     if fits:
                         fitting.append(position)
         return [buckets.names[position] for position in sorted(fitting)]
+
+    def seats(
+        self, pod: PodRequest, among: Collection[str] | None = None, admits: Admits | None = None
+    ) -> dict[str, int]:
+        """About how many such pods each node could take, for the nodes that can take one."""
+        counts: dict[Group | None, int] = {}
+        found = {}
+        for name in self.fitting(pod, among, admits):
+            entry = self._index.entries[name]
+            if entry.group not in counts:
+                counts[entry.group] = max(1, self._seats_on(entry, pod))
+            found[name] = counts[entry.group]
+        return found
 
     def explain(
         self,
@@ -224,6 +238,30 @@ class Placer:
             if cards < (1 if request.mig else request.cards):
                 return False
         return True
+
+    def _seats_on(self, entry: Entry, pod: PodRequest) -> int:
+        assert entry.state is not None
+        assert entry.group is not None
+        host = (
+            (entry.state.free_cpu_milli, pod.cpu_milli),
+            (entry.state.free_host_memory_mib, pod.host_memory_mib),
+        )
+        counts = [free // wanted for free, wanted in host if wanted and free is not None]
+        if pod.requests:
+            request = min(pod.requests, key=hardest_first)
+            least = self._needs(len(self._index.kinds.cards), request, pod.filter, ()).mib
+            places = 0
+            for each, state in zip(entry.group.openings, entry.state.cards, strict=True):
+                if each is not None and (request.whole or request.exclusive) and not request.mig:
+                    places += each.fresh == WHOLE and each.room_mib >= least[each.kind]
+                elif each is not None:
+                    places += min(
+                        int(each.room_mib // max(1, least[each.kind])),
+                        each.compute // (request.compute or 1),
+                        state.card.max_tenants - state.taken.tenants,
+                    )
+            counts.append(places // request.cards)
+        return min(counts, default=_MOST_SEATS)
 
     def _having(self, uuids: Collection[str], among: Collection[str] | None) -> set[str]:
         return {name for name in self._index.nodes_with(uuids) if among is None or name in among}

@@ -19,6 +19,7 @@ class Owner(_Object):
     kind: str = ""
     name: str = ""
     controller: bool = False
+    uid: str = ""
 
 
 class Metadata(_Object):
@@ -157,8 +158,13 @@ class Running(_Object):
     started_at: Any = None
 
 
+class Terminated(_Object):
+    finished_at: Any = None
+
+
 class ContainerState(_Object):
     running: Running | None = None
+    terminated: Terminated | None = None
 
 
 class ContainerStatus(_Object):

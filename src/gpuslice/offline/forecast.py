@@ -1,5 +1,6 @@
 """The scheduler's cycle on a snapshot, with a record of what it would do."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Set
 from contextlib import suppress
@@ -16,8 +17,9 @@ from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import Policy
-from gpuslice.core.queueing.cycle import Cycle, Placed, Rules
+from gpuslice.core.queueing.cycle import Cycle, Placed
 from gpuslice.core.queueing.holds import HoldRules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise, Waiter
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.cluster import Cluster
@@ -47,10 +49,9 @@ class Forecast:
         eligibility = _eligibility(cluster)
         self.surroundings = Surroundings(cluster, ledger, lambda: serving, eligibility)
         self.all_answering = Surroundings(cluster, ledger, ledger.names, eligibility)
-        rules = Rules(
-            preempts=rules.preempts, spreads_replicas=rules.spreads_replicas, holds=_NO_NEW_HOLDS
-        )
+        rules = dataclasses.replace(rules, holds=_NO_NEW_HOLDS)
         self.cycle = Cycle(ledger, self.placer, rules, cluster.budgets)
+        self.cycle.set_terms(cluster.quotas.teams.terms())
         self.placed: dict[str, Placed] = {}
         self.evictions: dict[str, Eviction] = {}  # by the victim's key
         self._noted: dict[str, Promise] = {}

@@ -14,7 +14,7 @@ from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import Grants
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.placing.policies import Policy
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.annotations import KEPT_ROOM
@@ -84,7 +84,7 @@ def _with_kept_room(forecast: Forecast) -> Iterator[QueuedPod]:
 
 
 def _why_waits(forecast: Forecast, queued: QueuedPod) -> str:
-    return why_no_room(f"pod {queued.pod.full_name}", queued, forecast.cycle, forecast.placer)
+    return why_no_room(f"pod {queued.pod.full_name}", queued, forecast.cycle, forecast.cluster.now)
 
 
 def _outcome(

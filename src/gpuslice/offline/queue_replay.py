@@ -15,7 +15,8 @@ from gpuslice.core.model.cards import Node
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BEST_FIT, policy_named
-from gpuslice.core.queueing.cycle import Cycle, Placed, Rules
+from gpuslice.core.queueing.cycle import Cycle, Placed
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise, Waiter
 from gpuslice.offline.arrivals import Arrival, Arrivals
 from gpuslice.offline.replay import Capacity

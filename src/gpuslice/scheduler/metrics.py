@@ -110,8 +110,8 @@ def _about_queue(pods: PodQueue) -> Iterator[Metric]:
         f"The place in the queue of each of its first {_MOST_PODS_SHOWN} pods.",
         ("namespace", "pod"),
         {
-            tuple(waiter.booking.owner.split("/")): position
-            for position, waiter in enumerate(islice(queue, _MOST_PODS_SHOWN), 1)
+            tuple(waiter.booking.owner.split("/")): queue.position(waiter)[0]
+            for waiter in islice(queue, _MOST_PODS_SHOWN)
         }.items(),
     )
     promises = {
@@ -170,6 +170,10 @@ def _about_decisions(decisions: Decisions) -> Iterator[Metric]:
     )
     meaning = "Pods that were evicted for more important ones."
     yield counter("gpuslice_scheduler_victims_total", meaning, (), [((), decisions.victims)])
+    meaning = "Gangs that were evicted for running in part for too long."
+    yield counter(
+        "gpuslice_scheduler_gang_timeouts_total", meaning, (), [((), decisions.gangs_timed_out)]
+    )
 
 
 class _Oversold:

@@ -13,7 +13,7 @@ from gpuslice.kube.api import ApiError
 from gpuslice.kube.events import Event
 from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.queue import PodQueue, Unbound
-from gpuslice.scheduler.writer import Writer
+from gpuslice.scheduler.writer import Writer, is_gone
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Preempting:
             try:
                 await self._writer.annotate(unbound.pod, KEPT_ROOM, note)
             except ApiError as error:
-                if not _is_gone(error):
+                if not is_gone(error):
                     raise
                 queue.forget(uid)
                 return
@@ -78,14 +78,15 @@ class Preempting:
         if (victim := self._queue.reservations.ledger.booking(uid)) is None:
             return True
         preemptor = promise.waiter
+        grounds = "its team's guarantee" if promise.reclaims else f"priority {preemptor.priority}"
         said = (
-            f"Preempted by pod {preemptor.booking.owner} (priority {preemptor.priority}) on node "
+            f"Preempted by pod {preemptor.booking.owner} ({grounds}) on node "
             f"{where(promise.placement)}"
         )
         try:
             await self._writer.preempt(victim.owner, uid, said)
         except ApiError as error:
-            if _is_gone(error):
+            if is_gone(error):
                 return True
             log.warning("cannot evict pod %s: %s", victim.owner, error)
             return False
@@ -93,8 +94,3 @@ class Preempting:
         self._decisions.victims += 1
         self._writer.tell(victim.owner, uid, Event("Preempted", said, "Normal"))
         return True
-
-
-def _is_gone(error: ApiError) -> bool:
-    """Or another pod has the name now. An admission policy's refusal has the status 422 too."""
-    return error.status in (404, 409) or (error.status == 422 and "metadata.uid" in str(error))

@@ -4,7 +4,7 @@ Nothing here calls the API server. Each decision goes into one of the `Work` lis
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -17,15 +17,21 @@ from gpuslice.cluster.ordinary import unusual_field
 from gpuslice.cluster.queued import QueuedPod, Surroundings, sort_again
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
-from gpuslice.core.queueing.cycle import Cycle, Decision, Placed, Rules
+from gpuslice.core.queueing.cycle import Cycle, Decision, Placed
+from gpuslice.core.queueing.gangs import missing
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise
 from gpuslice.dialects import native
+from gpuslice.dialects.gangs import link_of
 from gpuslice.kube.annotations import KEPT_ROOM, RETRY
 from gpuslice.kube.objects import Pod
+from gpuslice.scheduler.gatherings import Gatherings
 from gpuslice.scheduler.reservations import Reservations, Stage
 
 REFUSED = "refused by gpuslice"  # in kube-scheduler's verdict, if that came from us
 _MOST_GONE = 10_000
+_MOST_TOLD_AT_ONCE = 32
+_NOT_PASSED = Stage.OFFERED, Stage.MOUNTING, Stage.GATHERING
 
 
 @dataclass(slots=True)
@@ -42,6 +48,7 @@ class Unbound:
     noted: str | None = None  # the last promise that we wrote on it
     to_evict: list[str] = field(default_factory=list)  # its victims that we have yet to delete
     failures: int = 0
+    link: str = ""  # the gang that it names
 
     @property
     def uid(self) -> str:
@@ -101,6 +108,8 @@ class PodQueue:
         self.pods: dict[str, Unbound] = {}
         # kube-scheduler's view lags, so it may still ask about these, which no watch will end.
         self.gone = FIFOCache[str, None](_MOST_GONE)
+        self.linked: dict[str, set[str]] = {}  # the pods that name each gang
+        self.gatherings = Gatherings(self._on_due)
         self._label_keys = 0
         reservations.on_room, reservations.on_withdrawn = self.note_room, self._on_withdrawn
 
@@ -125,12 +134,15 @@ class PodQueue:
         """Takes in a pod for which kube-scheduler has just found these nodes."""
         unbound = self._update(pod, is_direct=False)
         unbound.tried, unbound.is_paused = True, False
-        if unbound.queued is not None:
-            unbound.queued.offer(_shared(frozenset(offered)))
+        # Room that was kept for a pod in its way may have been given up.
+        spec = pod.spec
+        is_due = bool(spec.affinity.pod_anti_affinity.required or spec.topology_spread_constraints)
+        if (queued := unbound.queued) is not None:
+            is_due |= queued.gang is not None and offered != queued.offered
+            queued.offer(_shared(frozenset(offered)))
         self._file(unbound)
-        if pod.spec.affinity.pod_anti_affinity.required or pod.spec.topology_spread_constraints:
-            # Room that was kept for a pod in its way may have been given up.
-            self.cycle.wake_one(unbound.uid)
+        if is_due:
+            self.cycle.queue.wake(unbound.uid)
         return unbound
 
     def forget(self, uid: str) -> None:
@@ -138,6 +150,8 @@ class PodQueue:
             self.gone[uid] = None
             self.cycle.remove(uid)
             self.pardon(unbound)
+            self._leave_gathering(unbound)
+            self._link(unbound, "")
             self.has_news.set()
             for todo in self.work:
                 todo.uids.pop(uid, None)
@@ -177,28 +191,48 @@ class PodQueue:
             self.pods[promise.waiter.key].confirmed = promise
         self.wake_all()
 
-    def step(self) -> Decision | None:
-        """Has the cycle decide about one pod, and lists the work that follows."""
-        self._take_in_changes()
-        decision = self.cycle.step(self.reservations.time_of_day())
-        if decision is None:
-            return None
-        unbound = self.pods[decision.waiter.key]
-        uid, is_direct = unbound.uid, unbound.is_direct
-        if isinstance(decision, Placed):
-            self.pardon(unbound)
-            booking = decision.booking
-            self.reservations.reserve(uid, booking, Stage.CHOSEN if is_direct else Stage.OFFERED)
-            self.work.bind.add(uid) if is_direct else self._wake(unbound)
-        elif isinstance(decision, Promise):
-            # Only kube-scheduler can say whether its pod could start there, so it is asked first.
-            self.confirm(unbound) if is_direct or not decision.victims else self._wake(unbound)
-        return decision
+    def step(self) -> Sequence[Decision]:
+        """Has the cycle decide about one pod or gang, and lists the work that follows."""
+        self.take_in_changes()
+        decisions = self.cycle.step(self.reservations.time_of_day())
+        gathered = []
+        for decision in decisions:
+            unbound, gang = self.pods[decision.waiter.key], decision.waiter.gang
+            uid, is_direct = unbound.uid, unbound.is_direct
+            if isinstance(decision, Placed):
+                self.pardon(unbound)
+                stage = Stage.GATHERING if gang else Stage.CHOSEN if is_direct else Stage.OFFERED
+                self.reservations.reserve(uid, decision.booking, stage)
+                gathered += [uid] if gang else []
+                if not (gang and is_direct):
+                    self._on_due(uid)
+            elif isinstance(decision, Promise):
+                # Only kube-scheduler can say whether its pod could start there, so it is asked
+                # first. A gang's members have each been through it before they were queued.
+                is_sure = is_direct or gang or not decision.victims
+                self.confirm(unbound) if is_sure else self._wake(unbound)
+            elif gang:
+                self._report_gang(gang.name)
+        if gathered:
+            self.gatherings.begin(gathered, (u for u in gathered if not self.pods[u].is_direct))
+        return decisions
 
     def decide_up_to(self, queued: QueuedPod) -> None:
         """Runs the cycle until this pod, and each one ahead of it, has had its turn."""
-        while (decision := self.step()) and decision.waiter.order < queued.order:
-            pass
+        lane_of = self.cycle.queue.lane_of
+        while decisions := self.step():
+            waiter = decisions[0].waiter
+            if lane_of(waiter) == lane_of(queued) and waiter.order >= queued.order:
+                break
+
+    def move(self, member: QueuedPod) -> bool:
+        """Gives a gang's member other free room, which saves placing the whole gang again."""
+        with self.reservations.ledger.tentatively():
+            self.reservations.ledger.release(member.key)
+            placement = (scope := member.scope()) and self.cycle.room.free_place(member, scope)
+        if placement:
+            self.reservations.reserve(member.key, member.booked(placement), Stage.GATHERING)
+        return bool(placement)
 
     def confirm(self, unbound: Unbound) -> None:
         """Lets the pod's promise take effect: its victims count as terminating from here on."""
@@ -222,11 +256,15 @@ class PodQueue:
             reservations.mark_evicted(victim := unbound.to_evict.pop(), False)
             if booking := reservations.ledger.booking(victim):
                 reservations.cluster.budgets.spend(booking, -1)
-                self.cycle.spare(victim, booking.node)
+                self.cycle.spare(victim)
 
     def expire(self) -> None:
         """Takes back the room of pods that kube-scheduler has not come for."""
-        for uid in self.reservations.expire():
+        awaited = self.gatherings.awaited()
+        expired = self.reservations.expire()
+        # A gang's room goes with that of its first member, which may not be the one that is late.
+        late = [uid for uid in awaited if self.reservations.reservation_of(uid) is None]
+        for uid in expired + late:
             if (unbound := self.pods.get(uid)) and not unbound.is_direct:
                 self.pause(unbound, True)
 
@@ -239,15 +277,29 @@ class PodQueue:
             if unbound.queued is not None:
                 unbound.queued.pod = pod
             return unbound
-        before, unbound.pod, unbound.seen_at = unbound.queued, pod, now
+        unbound.pod, unbound.seen_at = pod, now
+        self._read(unbound)
+        return unbound
+
+    def _read(self, unbound: Unbound) -> None:
+        uid, link = unbound.uid, link_of(unbound.pod)
+        self._link(unbound, link.name if link else "")
         try:
-            unbound.queued, unbound.flaw = self._queued(unbound, before), ""
+            unbound.queued, unbound.flaw = self._queued(unbound, unbound.queued), ""
         except InvalidRequest as error:
             unbound.queued, unbound.flaw = None, str(error)
         reservation = self.reservations.reservation_of(uid)
         if reservation is not None and not reservation.sent:
             self.reservations.withdraw(uid)  # it may ask for other cards now
-        return unbound
+
+    def _link(self, unbound: Unbound, name: str) -> None:
+        if unbound.link:
+            self.linked[unbound.link].remove(unbound.uid)
+            if not self.linked[unbound.link]:
+                del self.linked[unbound.link]
+        if name:
+            self.linked.setdefault(name, set()).add(unbound.uid)
+        unbound.link = name
 
     def _queued(self, unbound: Unbound, before: QueuedPod | None) -> QueuedPod:
         pod, now = unbound.pod, self.reservations.time_of_day()
@@ -277,11 +329,34 @@ class PodQueue:
         if queued is None or unbound.is_paused or is_held_back:
             self.cycle.remove(uid)
             self.pardon(unbound)
-            if reservation is not None and reservation.stage in (Stage.OFFERED, Stage.MOUNTING):
+            if reservation is not None and reservation.stage in _NOT_PASSED:
                 self.reservations.withdraw(uid)
+        elif queued.gang and not (unbound.is_direct or unbound.tried or self._is_noted(unbound)):
+            self.cycle.remove(uid)  # the whole gang's place would rest on a guess about it
+            self._wake(unbound)
         elif reservation is None and not (is_early and pod.has_soft_preferences):
             self.cycle.add(queued)
         self.has_news.set()
+
+    def _is_noted(self, unbound: Unbound) -> bool:
+        return KEPT_ROOM in unbound.pod.metadata.annotations
+
+    def _on_due(self, uid: str) -> None:
+        unbound = self.pods[uid]
+        self.work.bind.add(uid) if unbound.is_direct else self._wake(unbound)
+
+    def _report_gang(self, name: str) -> None:
+        """What one member is told depends on the others. A large gang's are told in their turn."""
+        if len(uids := self.linked.get(name, ())) <= _MOST_TOLD_AT_ONCE:
+            for uid in uids:
+                self.work.report.add(uid)
+
+    def _leave_gathering(self, unbound: Unbound) -> None:
+        if unbound.uid in self.gatherings:
+            queued, ledger = unbound.queued, self.reservations.ledger
+            is_needed = not (queued and queued.gang) or missing(ledger, queued) > 0
+            for uid in self.gatherings.leave(unbound.uid, is_needed):
+                self.reservations.withdraw(uid)
 
     def _wake(self, unbound: Unbound) -> None:
         if unbound.tried or unbound.pod.found_unschedulable:
@@ -289,6 +364,7 @@ class PodQueue:
 
     def _on_withdrawn(self, uid: str) -> None:
         if unbound := self.pods.get(uid):
+            self._leave_gathering(unbound)
             self._file(unbound)
             self.work.report.add(uid)
 
@@ -300,8 +376,15 @@ class PodQueue:
         self.work.promise.add(unbound.uid)
         self.work.report.add(unbound.uid)
 
-    def _take_in_changes(self) -> None:
-        anti_affinity = self.reservations.cluster.anti_affinity
+    def take_in_changes(self) -> None:
+        cluster = self.reservations.cluster
+        anti_affinity = cluster.anti_affinity
+        self.cycle.set_terms(cluster.quotas.teams.terms())
+        for name in cluster.groups.take_changed():
+            for unbound in [self.pods[uid] for uid in self.linked.get(name, ())]:
+                self._read(unbound)
+                self._file(unbound)
+                self.work.report.add(unbound.uid)
         if len(anti_affinity.label_keys) != self._label_keys:
             self._label_keys = len(anti_affinity.label_keys)
             sort_again(self.cycle)

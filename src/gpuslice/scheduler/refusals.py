@@ -14,6 +14,7 @@ from gpuslice.scheduler.queue import PodQueue
 
 _SUBJECT = "\0"
 _REUSE_FROM = 32  # in a longer queue, alike pods share one explanation for a second
+_GANG_SECONDS = 15
 
 
 class Reason(enum.StrEnum):
@@ -21,6 +22,7 @@ class Reason(enum.StrEnum):
 
     NO_ROOM = enum.auto()
     QUOTA = enum.auto()
+    GANG = enum.auto()
     AGENT_SILENT = enum.auto()
     NO_NODE = enum.auto()  # none of those offered has an agent and a kubelet that would take it
     NOT_STEERED = enum.auto()
@@ -38,18 +40,25 @@ class Refused(Exception):
 class Refusals:
     def __init__(self, queue: PodQueue) -> None:
         self._queue = queue
-        self._recent = TTLCache[Hashable, tuple[Reason, str]](64, 1, queue.reservations.clock)
+        clock = queue.reservations.clock
+        self._recent = TTLCache[Hashable, tuple[Reason, str]](64, 1, clock)
+        self._of_gangs = TTLCache[Hashable, tuple[Reason, str]](64, _GANG_SECONDS, clock)
 
     def of(self, queued: QueuedPod) -> Refused:
         """Why a pod in the queue waits."""
         cycle = self._queue.cycle
-        line = cycle.queue.line_of(queued.key)
-        if len(cycle.queue) < _REUSE_FROM or (found := self._recent.get(line)) is None:
-            text = why_no_room(_SUBJECT, queued, cycle, self._queue.placer)
-            found = self._recent[line] = self._reason(queued), text
+        key, recent, alike = cycle.queue.line_of(queued.key), self._recent, len(cycle.queue)
+        if queued.gang:  # each explanation is a whole attempt
+            alike = len(cycle.queue.members(queued.gang.name))
+            key, recent = (key, alike, queued.key in cycle.promises and queued.key), self._of_gangs
+        if alike < _REUSE_FROM or (found := recent.get(key)) is None:
+            text = why_no_room(_SUBJECT, queued, cycle, self._queue.reservations.time_of_day())
+            found = recent[key] = self._reason(queued), text
         return Refused(found[0], found[1].replace(_SUBJECT, f"pod {queued.pod.full_name}"))
 
     def _reason(self, queued: QueuedPod) -> Reason:
+        if queued.gang or queued.gang_flaw:
+            return Reason.GANG
         try:
             request = queued.under_quotas()
         except UnreadableQuota:

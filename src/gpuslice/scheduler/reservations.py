@@ -33,6 +33,7 @@ class Stage(enum.Enum):
     OFFERED = enum.auto()  # it is the pod's turn, and kube-scheduler has yet to ask
     CHOSEN = enum.auto()
     MOUNTING = enum.auto()  # chosen too, and kube-scheduler may first be binding its volumes
+    GATHERING = enum.auto()  # the rest of its gang may have yet to come
     BINDING = enum.auto()
     BOUND = enum.auto()
     UNSURE = enum.auto()  # the API server did not say whether the Binding took effect
@@ -40,7 +41,13 @@ class Stage(enum.Enum):
 
 # An unsure Binding outlasts the API server's own one-minute timeout.
 # kube-scheduler waits ten minutes for volumes.
-_LIFETIME_SECONDS = {Stage.OFFERED: 15, Stage.CHOSEN: 30, Stage.MOUNTING: 630, Stage.UNSURE: 90}
+_LIFETIME_SECONDS = {
+    Stage.OFFERED: 15,
+    Stage.CHOSEN: 30,
+    Stage.MOUNTING: 630,
+    Stage.GATHERING: 60,
+    Stage.UNSURE: 90,
+}
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,7 @@ class Reservations:
         reserved = {uid for uid, each in self._by_pod.items() if each.since < asked_at}
         for uid in (reserved | self.cluster.pod_keys()) - uids:
             self._drop(uid)
+        self.cluster.finished_members.keep_only(uids)
         while self._listed_foreign_on:
             self.cluster.book_foreign(self._listed_foreign_on.pop())
 
@@ -122,6 +130,7 @@ class Reservations:
     def forget_pod(self, pod: Pod) -> None:
         self.see_pod(pod)
         self._drop(pod.metadata.uid)
+        self.cluster.finished_members.forget(pod.metadata.uid)
 
     def ease(self, namespaces: Iterable[str]) -> None:
         self._eased.update(namespaces)
@@ -151,7 +160,7 @@ class Reservations:
         self._refresh(uid)
 
     def unsent(self) -> list[str]:
-        chosen = (self._expiring[stage] for stage in (Stage.OFFERED, Stage.CHOSEN, Stage.MOUNTING))
+        chosen = (uids for stage, uids in self._expiring.items() if stage is not Stage.UNSURE)
         return [uid for uids in chosen for uid in uids]
 
     def reservation_of(self, uid: str) -> Reservation | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import Policy
-from gpuslice.core.queueing import cycle
+from gpuslice.core.queueing import rules as queue_rules
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.api import Api
 from gpuslice.kube.listening import Address, listening
@@ -34,7 +34,7 @@ class Settings:
     metrics_address: Address | None
     scheduler_name: str
     policy: Policy
-    queueing: cycle.Rules
+    queueing: queue_rules.Rules
     namespace: str
     switches: Switches
     leader_lease: str | None

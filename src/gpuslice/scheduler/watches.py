@@ -12,7 +12,7 @@ from gpuslice.cluster.liveness import Liveness
 from gpuslice.cluster.ordinary import direct_name
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import Policy
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import BUDGETS, NAMESPACES, NODES, PODS, QUOTAS, Api, leases_path
 from gpuslice.kube.objects import DisruptionBudget, KubeNode, Lease, Namespace, Pod, ResourceQuota
@@ -23,6 +23,7 @@ from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.frontends.direct import DirectBinder
 from gpuslice.scheduler.frontends.extender import Extender
 from gpuslice.scheduler.numa_handshake import Steerer
+from gpuslice.scheduler.partial_gangs import PartialGangs
 from gpuslice.scheduler.preempting import Preempting
 from gpuslice.scheduler.queue import PodQueue
 from gpuslice.scheduler.refusals import Refusals
@@ -71,6 +72,7 @@ class Scheduler:
         self.direct = DirectBinder(queue, binder, decisions, writer.tell, self.leads)
         self._preempting = Preempting(queue, writer, decisions, self.leads)
         self._reporting = Reporting(queue, writer, refusals, decisions, self.leads)
+        self._partial_gangs = PartialGangs(queue)
         budgets = reservations.cluster.budgets
         self._watches = (
             PagedWatch(
@@ -164,12 +166,15 @@ class Scheduler:
             loops = self.direct.run, self._preempting.run, reporting.run, reporting.wake
             for loop in (*loops, self._writer.post_events):
                 tasks.create_task(loop())
+            tasks.create_task(self._partial_gangs.run(self._writer, self.decisions, self.leads))
             while True:
                 await asyncio.sleep(_TICK_SECONDS)
                 self.queue.expire()
                 # So that changes do not pile up for one decision.
                 self._placer.catch_up()
-                self.queue.cycle.victim_search.prepare()
+                self.queue.cycle.room.victim_search.prepare()
+                self.queue.take_in_changes()
+                self.queue.cycle.teams.catch_up(self.reservations.time_of_day())
                 if not self.leads():
                     self._placer.study()
 
@@ -219,6 +224,7 @@ class Scheduler:
         self.reservations.end_list(uids, asked_at)
         self.queue.end_list(uids, asked_at)
         self.evictions.keep_only(uids)
+        self._partial_gangs.keep_only(uids)
 
     def _see_pod(self, pod: Pod) -> None:
         turned_away = pod.status.reason in _TURNED_AWAY and takes_slots(pod)
@@ -231,9 +237,11 @@ class Scheduler:
     def _forget_pod(self, pod: Pod) -> None:
         self.reservations.forget_pod(pod)
         self.evictions.forget(pod.metadata.uid)
+        self._partial_gangs.forget(pod.metadata.uid)
         self.queue.forget(pod.metadata.uid)
 
     def _queue_or_forget(self, pod: Pod) -> None:
+        self._partial_gangs.see(pod)
         named = pod.spec.scheduler_name
         if pod.spec.node_name or pod.finished:
             self.queue.forget(pod.metadata.uid)

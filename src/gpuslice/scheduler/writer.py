@@ -7,8 +7,17 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
+from gpuslice.dialects.gangs import link_of
 from gpuslice.files import stored
-from gpuslice.kube.annotations import ASSIGNMENT, KEPT_ROOM, RETRY, STEER, Assignment, Steer
+from gpuslice.kube.annotations import (
+    ASSIGNMENT,
+    GANG_BOUND,
+    KEPT_ROOM,
+    RETRY,
+    STEER,
+    Assignment,
+    Steer,
+)
 from gpuslice.kube.api import Api, ApiError, leases_path, pod_path
 from gpuslice.kube.events import Event, post_as_scheduler
 from gpuslice.kube.objects import Pod
@@ -30,6 +39,8 @@ class Writer:
     async def bind(self, pod: Pod, node: str, assignment: Assignment | None) -> None:
         """Binds the pod to `node` and records its assignment, in one atomic write."""
         annotations = {ASSIGNMENT: stored.encode(assignment)} if assignment else {}
+        if link := link_of(pod):
+            annotations[GANG_BOUND] = link.name
         if KEPT_ROOM in pod.metadata.annotations:
             annotations[KEPT_ROOM] = ""  # a Binding cannot remove one
         metadata = {"name": pod.name, "uid": pod.metadata.uid, "annotations": annotations}
@@ -103,6 +114,11 @@ class Writer:
                 log.warning("cannot wake pod %s: %s", pod.full_name, error)
             return error.refused and error.status != 429
         return True
+
+
+def is_gone(error: ApiError) -> bool:
+    """Or another pod has the name now. An admission policy's refusal has the status 422 too."""
+    return error.status in (404, 409) or (error.status == 422 and "metadata.uid" in str(error))
 
 
 def _condition(kind: str, status: str, reason: str, message: str) -> dict[str, str]:

@@ -36,7 +36,7 @@ def dashboard(
 
     It prints the page's URL, and runs until it is interrupted.
     """
-    from gpuslice.core.queueing.cycle import Rules
+    from gpuslice.core.queueing.rules import Rules
     from gpuslice.kube.service import run_service
     from gpuslice.views.web.listener import Listener
     from gpuslice.views.web.server import serve

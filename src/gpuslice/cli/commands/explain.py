@@ -69,7 +69,7 @@ def explain(
 
     from gpuslice.cli.render.explain_report import as_text
     from gpuslice.cli.render.reports import as_json
-    from gpuslice.core.queueing.cycle import Rules
+    from gpuslice.core.queueing.rules import Rules
     from gpuslice.dialects.switches import Switches
     from gpuslice.views.overview.explanation import Status
     from gpuslice.views.overview.lookup import about_manifest, about_pod

@@ -42,7 +42,7 @@ def plan(
     from gpuslice.cli.current_cluster import take_snapshot
     from gpuslice.cli.render import reports
     from gpuslice.core.model.units import counted
-    from gpuslice.core.queueing.cycle import Rules
+    from gpuslice.core.queueing.rules import Rules
     from gpuslice.dialects.switches import Switches
     from gpuslice.offline.manifests import read_pods
     from gpuslice.offline.plan import plan as make_plan

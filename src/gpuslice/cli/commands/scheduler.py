@@ -80,8 +80,8 @@ def scheduler(
     spread_replicas: SpreadReplicas = True,
 ) -> None:
     """Admit, queue and bind GPU pods, and serve kube-scheduler as its extender."""
-    from gpuslice.core.queueing.cycle import Rules
     from gpuslice.core.queueing.holds import HoldRules
+    from gpuslice.core.queueing.rules import Rules
     from gpuslice.dialects.switches import Switches
     from gpuslice.kube.service import run_service
     from gpuslice.scheduler.service import Settings, serve

@@ -51,7 +51,7 @@ def top(
 
     from gpuslice.cli.render.reports import as_json
     from gpuslice.cli.render.top_report import page, text_width
-    from gpuslice.core.queueing.cycle import Rules
+    from gpuslice.core.queueing.rules import Rules
     from gpuslice.views.overview.build import Viewer
     from gpuslice.views.overview.report import Overview
     from gpuslice.views.overview.selection import Selection

@@ -5,9 +5,11 @@ not they fit. Placement does the refusing. Bookings may arrive before their node
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 
 from gpuslice.core.ledger.charges import Charges
+from gpuslice.core.ledger.members import Members
 from gpuslice.core.ledger.standing import Replicas
 from gpuslice.core.ledger.states import Amounts, Booking, NodeState
 from gpuslice.core.ledger.totals import Totals, Trial, state_of
@@ -26,6 +28,7 @@ class Ledger:
         self.holders = 0  # bookings with cards
         self.priorities = Counter[int]()  # of the bookings that could be evicted
         self.replicas: dict[str, Replicas] = {}  # by workload
+        self.members = Members()
         self.promised: dict[str, Booking] = {}
         self.repelling: dict[Hashable, dict[str, Booking]] = {}  # by each of their terms
         self.lifted: set[tuple[Hashable, str]] = set()  # terms that left a node. Readers clear it.
@@ -35,6 +38,7 @@ class Ledger:
         self._totals: dict[str, Totals] = {}
         self._states: dict[str, NodeState] = {}
         self._charges = Charges(self._nodes)
+        self._undo: dict[str, Booking | None] | None = None
         self._followers: list[dict[str, None]] = []
         for key, booking in (bookings or {}).items():
             self.book(key, booking)
@@ -90,13 +94,28 @@ class Ledger:
         self.release(key)
         self._bookings[key] = booking
         self._count(key, booking, 1)
-        if booking.grants and not booking.standing.promised:
+        if booking.grants and not booking.standing.promised and self._undo is None:
             self.turnover.came(key)
 
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """Takes back, at its end, all that was booked and released within it."""
+        outer, lifted = self._undo, self.lifted
+        undo = self._undo = {}
+        self.lifted = set()
+        try:
+            yield
+        finally:
+            for key, booking in undo.items():
+                self.book(key, booking) if booking else self.release(key)
+            self._undo, self.lifted = outer, lifted
+
     def release(self, key: str) -> None:
+        if self._undo is not None:
+            self._undo.setdefault(key, self._bookings.get(key))
         if (booking := self._bookings.pop(key, None)) is not None:
             self._count(key, booking, -1)
-            if booking.grants and not booking.standing.promised:
+            if booking.grants and not booking.standing.promised and self._undo is None:
                 self.turnover.went(key)
 
     def state(self, name: str) -> NodeState:
@@ -127,6 +146,8 @@ class Ledger:
             self.promised[key] = booking
         elif standing.promised:
             del self.promised[key]
+        if standing.gang:
+            self.members.count(key, booking, sign)
         for term in standing.repels:
             if sign > 0:
                 self.repelling.setdefault(term, {})[key] = booking

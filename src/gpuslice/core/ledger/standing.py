@@ -15,6 +15,8 @@ class Standing(Struct, frozen=True, kw_only=True):
     started: float = math.inf  # one that has not started counts as the youngest
     workload: str = ""  # set if its replicas should not all be in one place
     labels: Labels = frozenset()  # by which disruption budgets pick it out
+    gang: str = ""
+    gang_size: int = 0  # if the pod itself states it
     repels: tuple[Hashable, ...] = ()  # its terms, which may keep other pods off any node
     ports: tuple[tuple[int, str, str], ...] = ()  # of its host: number, protocol and address
     evictable: bool = True

@@ -47,7 +47,7 @@ class VictimSearch:
             self._table = VictimTable(self._ledger, self._budgets)
         lowest = min(self._ledger.priorities, default=0)
         best, compared = None, 0
-        for lead in self._table.leads(pod.request, pod.priority):
+        for lead in self._table.leads(pod.request, pod.rights.below):
             if best and _is_good_enough(best, lead, lowest, compared):
                 break
             if lead.node in nodes and admits(lead.node):

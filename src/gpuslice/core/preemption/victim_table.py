@@ -20,9 +20,10 @@ from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.card_search import hardest_first
 from gpuslice.core.preemption.victims import Budgets
 
-# Whether a budget lets none of the pods go, and their priority. The cheapest come first.
-_Level = tuple[bool, float]
-_LEAVING: _Level = False, -math.inf  # the pods that are terminating already
+# Whether a budget lets none of the pods go, their priority, and roughly the size of their gangs.
+# The cheapest come first.
+_Level = tuple[bool, float, int]
+_LEAVING: _Level = False, -math.inf, 0  # the pods that are terminating already
 
 # A table has a layer for each field, a row for each card of a node, and a column for each node.
 # Row 0 is the node itself: its host memory is under MIB, and its CPU under COMPUTE.
@@ -93,7 +94,9 @@ class VictimTable:
             found = (serves[0] & (serves[1:].sum(axis=0) >= wanted) & ~done).nonzero()[0]
             done[found] = True
             if level == _LEAVING:
-                yield from (Lead(self._names[at], *level, 0, -math.inf) for at in found.tolist())
+                yield from (
+                    Lead(self._names[at], *level[:2], 0, -math.inf) for at in found.tolist()
+                )
                 short, held = short - table[: len(short)], None
             elif len(found):
                 with np.errstate(divide="ignore", invalid="ignore"):
@@ -102,7 +105,7 @@ class VictimTable:
                     column = found.item(at)
                     seniority = -latest.item(column)
                     seniority = -math.inf if seniority == -_NOT_STARTED else seniority
-                    yield Lead(self._names[column], *level, victims.item(column), seniority)
+                    yield Lead(self._names[column], *level[:2], victims.item(column), seniority)
 
     def _shortfalls(self, pod: PodRequest, free: Floats) -> Floats:
         short = np.zeros((_TENANTS + 1, *free.shape[1:]))
@@ -160,7 +163,8 @@ class VictimTable:
         covering = () if booking.standing.promised else self._budgets.covering(booking)
         for name in covering:
             self._nodes_under.setdefault(name, set()).add(booking.node)
-        return not self._used_up.isdisjoint(covering), booking.standing.priority
+        together = self._ledger.members.minimum(booking.standing).bit_length()
+        return not self._used_up.isdisjoint(covering), booking.standing.priority, together
 
     def _enter(self, node: Node) -> int:
         if node.name not in self._columns:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from gpuslice.core.ledger.standing import Standing
 from gpuslice.core.ledger.states import Amounts, Booking
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.one_node import Placement
+from gpuslice.core.preemption.rights import Rights
 
 # A terminating pod that could not be evicted is still waited for, if it ends so soon.
 SOON_SECONDS = 60.0
@@ -61,7 +63,13 @@ class Preemptor:
     priority: int
     now: float
     evicts: bool = True  # if not, it only takes room that is kept for less important pods
+    gang: str = ""
+    team_rights: Rights | None = None
     needs: Callable[[Booking], bool] = lambda _: False  # pods without which it could not run
+
+    @cached_property
+    def rights(self) -> Rights:
+        return self.team_rights or Rights(self.priority)
 
 
 class Preemption(Struct, frozen=True):
@@ -85,7 +93,7 @@ def is_leaving(standing: Standing, now: float) -> bool:
 def is_worth_waiting_for(standing: Standing, pod: Preemptor) -> bool:
     if standing.leaves_at is None or not is_leaving(standing, pod.now):
         return False
-    return standing.priority < pod.priority or standing.leaves_at < pod.now + SOON_SECONDS
+    return standing.priority < pod.rights.below or standing.leaves_at < pod.now + SOON_SECONDS
 
 
 def most_important_first(victim: Victim) -> tuple[int, float, str]:

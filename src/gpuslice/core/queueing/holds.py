@@ -1,6 +1,6 @@
 """Holding room for a pod that smaller ones keep passing, until those in its way have finished."""
 
-from collections.abc import Collection, Container, Hashable, Iterable, Iterator
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,6 +10,7 @@ from gpuslice.core.model.grants import charge
 from gpuslice.core.placing.one_node import Placement, place
 from gpuslice.core.placing.policies import FirstFit
 from gpuslice.core.preemption.on_node import spare
+from gpuslice.core.preemption.victims import Preemption
 from gpuslice.core.queueing.waiters import Order, Promise, Scope, Waiter
 
 _ESTIMATED = 32
@@ -45,7 +46,9 @@ class Starving:
             if self._furthest is None or waiter.order > self._furthest or most_cards < 1:
                 return
             is_due = now - waiter.arrival >= rules.after_seconds and now >= waiter.hold_at
-            if is_due and 0 < (cards := _cards(waiter)) <= most_cards:
+            if is_due and waiter.gang:
+                yield waiter
+            elif is_due and 0 < (cards := _cards(waiter)) <= most_cards:
                 then, ahead = self._served.get(_kind(waiter), (0, waiter.order))
                 if cards > 1 or ahead >= waiter.order or now - then >= rules.after_seconds:
                     yield waiter
@@ -59,13 +62,13 @@ def _kind(waiter: Waiter) -> tuple[int, bool]:
     return waiter.priority, waiter.request.requests[0].whole
 
 
-def cards_held(promise: Promise) -> int:
-    return max(1, len({grant.uuid for grant in promise.placement.grants}))
+def cards_held(together: Iterable[Promise]) -> int:
+    return max(1, len({grant.uuid for each in together for grant in each.placement.grants}))
 
 
 def hold_for(
     ledger: Ledger, waiter: Waiter, busy: Container[str], rules: HoldRules, now: float
-) -> Promise | None:
+) -> Preemption | None:
     """The place whose pods should finish first. The longer one has run, the longer it will.
 
     On a `busy` node a preemptor is waiting, and might seem to have the hold's room against it.
@@ -73,36 +76,76 @@ def hold_for(
     if (scope := waiter.scope()) is None:
         return None
 
-    def expected(booking: Booking) -> float:
-        standing = booking.standing
-        if standing.leaves_at is not None:
-            return 0
-        return min(max(0, now - standing.started), rules.old_seconds) + rules.fresh_seconds
+    found = []
+    for name in _soonest_first(ledger, waiter, scope, busy, rules, now, _ESTIMATED):
+        if (held := _hold_on(ledger, name, waiter, scope, rules, now)) is not None:
+            awaited = list(filter(None, map(ledger.booking, held.leaving)))
+            if _needs_holding(held.placement, awaited):
+                found.append((sum(_expected(each, rules, now) for each in awaited), held))
+                if len(found) == _COMPARED:
+                    break
+    return min(found, key=lambda each: each[0])[1] if found else None
 
+
+def holds_for(
+    ledger: Ledger, alike: Sequence[Waiter], busy: Container[str], rules: HoldRules, now: float
+) -> Iterator[tuple[Waiter, Preemption]]:
+    """Holds for a gang's members, node by node. Book each before taking the next."""
+    scope, most = alike[0].scope(), _ESTIMATED + len(alike)
+    names = _soonest_first(ledger, alike[0], scope, busy, rules, now, most) if scope else []
+    names.reverse()
+    for waiter in alike:
+        while names:
+            held, scope = None, waiter.scope({name := names[-1]})
+            if scope is not None and scope.admits(name):
+                held = _hold_on(ledger, name, waiter, scope, rules, now)
+            if held is not None:
+                yield waiter, held
+                break
+            names.pop()
+
+
+def _hold_on(
+    ledger: Ledger, name: str, waiter: Waiter, scope: Scope, rules: HoldRules, now: float
+) -> Preemption | None:
+    # Pods without cards are not ours to keep away, so others would take their place.
+    here = sorted(ledger.bookings_on(name).items(), key=lambda e: -_expected(e[1], rules, now))
+    gang = waiter.gang and waiter.gang.name
+    ending = [
+        k for k, e in here if e.grants and not (e.standing.promised or e.standing.gang == gang)
+    ]
+    trial = ledger.trial(name)
+    trial.remove(ending)
+    placement = spare(trial, ending, scope.request, waiter.booking.others)
+    return Preemption(placement, leaving=tuple(trial.removed)) if placement else None
+
+
+def _expected(booking: Booking, rules: HoldRules, now: float) -> float:
+    standing = booking.standing
+    if standing.leaves_at is not None:
+        return 0
+    return min(max(0, now - standing.started), rules.old_seconds) + rules.fresh_seconds
+
+
+def _soonest_first(
+    ledger: Ledger,
+    waiter: Waiter,
+    scope: Scope,
+    busy: Container[str],
+    rules: HoldRules,
+    now: float,
+    most: int,
+) -> list[str]:
     def estimate(name: str) -> float:
         """For as many of the node's cards as the pod wants, whatever their size."""
         by_card = {state.card.uuid: 0.0 for state in ledger.state(name).cards}
         for booking in ledger.bookings_on(name).values():
             for grant in booking.grants:
-                by_card[grant.uuid] = by_card.get(grant.uuid, 0) + expected(booking)
-        return sum(sorted(by_card.values())[: _cards(waiter)])
+                by_card[grant.uuid] = by_card.get(grant.uuid, 0) + _expected(booking, rules, now)
+        return sum(sorted(by_card.values())[: None if waiter.gang else _cards(waiter)])
 
-    found: list[tuple[float, Promise]] = []
-    for name in sorted(islice(_emptiest_first(ledger, scope), _ESTIMATED), key=estimate):
-        if name in busy:
-            continue
-        # Pods without cards are not ours to keep away, so others would take their place.
-        here = sorted(ledger.bookings_on(name).items(), key=lambda each: -expected(each[1]))
-        ending = [key for key, each in here if each.grants and not each.standing.promised]
-        trial = ledger.trial(name)
-        trial.remove(ending)
-        placement = spare(trial, ending, scope.request, waiter.booking.others)
-        if placement is not None and _needs_holding(placement, trial.removed.values()):
-            promise = Promise(waiter, placement, tuple(trial.removed), now, is_hold=True)
-            found.append((sum(map(expected, trial.removed.values())), promise))
-            if len(found) == _COMPARED:
-                break
-    return min(found, key=lambda each: each[0])[1] if found else None
+    names = (name for name in _emptiest_first(ledger, scope) if name not in busy)
+    return sorted(islice(names, most), key=estimate)
 
 
 def _emptiest_first(ledger: Ledger, scope: Scope) -> Iterator[str]:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # MiB, percent of its memory and compute on one card, then unused cards, CPU and host memory.
 Sizes = tuple[float, ...]
 ANY_SIZE: Sizes = (math.inf,) * 6
+NO_SIZE: Sizes = (0,) * 6
 _NO_ROOM: Sizes = (-1,) * 6
 _FIRST_BATCH = 128
 

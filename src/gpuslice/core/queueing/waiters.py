@@ -1,11 +1,13 @@
 """A waiting pod, where it may go, and the room that may be kept for it."""
 
-from collections.abc import Callable, Collection, Hashable, Set
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from gpuslice.core.ledger.states import Booking
+from gpuslice.core.model.gangs import Gang
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.one_node import Placement
 
@@ -34,6 +36,7 @@ class Waiter:
     job: str = ""
     index: int = 0  # within its Job
     preempts: bool = True
+    gang: Gang | None = None
     constraints: Hashable = None  # equal for pods with the same scope
     order: Order = (0, 0, 0, 0, 0)  # the queue sets it
     hold_at: float = float("-inf")  # not before then is a hold sought for it
@@ -41,6 +44,17 @@ class Waiter:
     @property
     def priority(self) -> int:
         return self.booking.standing.priority
+
+    @property
+    def team(self) -> str:
+        return self.booking.namespace
+
+    def finished_members(self, since: float) -> int:
+        """Those of its gang that have done their work, if its oldest live one came `since`."""
+        return 0
+
+    def labels_of(self, node: str) -> Mapping[str, str]:
+        return {}
 
     def scope(self, within: Set[str] | None = None) -> Scope | None:
         """Where it may go, of all nodes or of those `within`. None if nowhere."""
@@ -65,12 +79,14 @@ class Promise:
     # Those of them that are to be evicted. A hold evicts nobody: it waits for pods to finish.
     victims: tuple[str, ...] = ()
     is_hold: bool = False
+    reclaims: bool = False  # it rests on its team's guarantee, not on its priority
+    until: float = math.inf  # a hold on a borrower that is too young to be evicted ends then
     idle_since: float | None = None  # since when none of them has been on its way out
 
     @property
     def key(self) -> str:
         """The key of its booking, which is not the pod's own."""
-        return f"{self.waiter.key}{_PROMISED}"
+        return promise_key(self.waiter.key)
 
     @property
     def booking(self) -> Booking:
@@ -80,6 +96,10 @@ class Promise:
 
 
 _PROMISED = " (promised)"
+
+
+def promise_key(key: str) -> str:
+    return key + _PROMISED
 
 
 def promised_to(key: str) -> str:

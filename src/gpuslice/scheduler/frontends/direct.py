@@ -72,7 +72,7 @@ class DirectBinder:
         queue, start = self._queue, time.perf_counter()
         end = start + _SLICE_SECONDS
         while start < end and len(self._under_way) + len(queue.work.bind.uids) < _AT_ONCE:
-            if queue.step() is None:
+            if not queue.step():
                 return False
             now = time.perf_counter()
             self._decisions.took(Verb.PLACE, now - start)
@@ -91,7 +91,7 @@ class DirectBinder:
     async def _try(self, unbound: Unbound) -> bool:
         pod, uid = unbound.pod, unbound.uid
         reservation = self._queue.reservations.reservation_of(uid)
-        if reservation is None or unbound.queued is None:
+        if reservation is None or unbound.queued is None or uid in self._queue.gatherings:
             return True  # it has lost its room to a more important pod, and is back in line
         try:
             with self._decisions.binding():

@@ -38,7 +38,8 @@ class Extender:
         is_whole_offer = list(names) != [pod.status.nominated_node_name]
         queued, reservation = self._reserve(pod, frozenset(names), may_evict=is_whole_offer)
         node = reservation.booking.node
-        if reservation.sent or not pod.has_soft_preferences or not (scope := queued.scope()):
+        may_choose = pod.has_soft_preferences and not (reservation.sent or queued.gang)
+        if not may_choose or not (scope := queued.scope()):
             return [node]
         ledger, others = self._reservations.ledger, queued.booking.others
         fitting = self._queue.placer.fitting(scope.request, scope.among, scope.admits)
@@ -55,9 +56,25 @@ class Extender:
         if unbound is None or unbound.is_direct:
             raise Refused(Reason.OUTDATED, f"the pod with UID {uid} is not waiting to be bound")
         reservation, queued = self._reservations.reservation_of(uid), unbound.queued
-        if reservation is None or queued is None or reservation.booking.node != node:
+        if queued is not None and queued.gang:
+            reservation = await self._gather(queued, node)
+        elif reservation is None or queued is None or reservation.booking.node != node:
             queued, reservation = self._reserve(unbound.pod, {node}, may_evict=False)
         await self._binder.bind(queued, reservation)
+
+    async def _gather(self, member: QueuedPod, node: str) -> Reservation:
+        def reserved() -> Reservation | None:
+            reservation = self._reservations.reservation_of(member.key)
+            return reservation if reservation and reservation.booking.node == node else None
+
+        gatherings = self._queue.gatherings
+        is_complete = reserved() is not None and await gatherings.arrive(member.key)
+        # It may have been placed anew while it waited.
+        if is_complete and member.key not in gatherings and (reservation := reserved()):
+            return reservation
+        raise Refused(
+            Reason.GANG, f"pod {member.pod.full_name} waits for the rest of its gang to be ready"
+        )
 
     def _reserve(
         self, pod: Pod, offered: Set[str], may_evict: bool
@@ -73,11 +90,15 @@ class Extender:
                     Reason.OUTDATED, f"pod {pod.full_name} may be bound to {node} already"
                 )
             return queued, reservation
-        if reservation is None or not self._still_fits(queued, reservation.booking):
+        has_room = reservation is not None and (
+            self._still_fits(queued, reservation.booking) or (queued.gang and queue.move(queued))
+        )
+        if not has_room:
             reservations.withdraw(uid)
             self._take_turn(unbound, queued, may_evict)
         queue.work.wake.uids.pop(uid, None)
-        reservations.advance(uid, Stage.MOUNTING if pod.has_claims else Stage.CHOSEN)
+        stage = Stage.GATHERING if queued.gang else Stage.CHOSEN
+        reservations.advance(uid, Stage.MOUNTING if pod.has_claims else stage)
         if reservation := reservations.reservation_of(uid):
             return queued, reservation
         if queue.cycle.queue.get(uid) is None:

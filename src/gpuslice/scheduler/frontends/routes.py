@@ -175,7 +175,9 @@ def extender_app(
                 if reason := why_not():
                     raise Refused(Reason.NOT_READY, reason)
                 await extender.bind(asked.pod_uid, asked.node)
-        except (Refused, InvalidRequest, ApiError) as error:
+        except Refused as refusal:
+            return _json({"Error": f"{REFUSED}: {refusal}"})
+        except (InvalidRequest, ApiError) as error:
             return _json({"Error": str(error)})
         return _json({"Error": ""})
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.offline.cluster import some
 from gpuslice.views.overview.cards import card_views
 from gpuslice.views.overview.report import Overview

@@ -15,7 +15,7 @@ from gpuslice.cluster.waiting import listed, where
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.placing.policies import Policy
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.refusals.wording import about_closed_nodes, wish
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import Switches

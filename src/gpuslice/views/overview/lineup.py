@@ -13,7 +13,7 @@ from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import NO_LOAD, by_card, peak
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.policies import Policy
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise
 from gpuslice.core.refusals.wording import explain
 from gpuslice.dialects import kai
@@ -86,7 +86,8 @@ class Lineup:
         forecast.cycle.wake()  # their room may be free by now
 
     def run(self) -> None:
-        self.positions = {each.key: at for at, each in enumerate(self.forecast.cycle.queue, 1)}
+        queue = self.forecast.cycle.queue
+        self.positions = {each.key: queue.position(each)[0] for each in queue}
         self.forecast.run()
 
     def turn(self, queued: QueuedPod) -> Turn:
@@ -104,7 +105,7 @@ class Lineup:
         """Whether it has no place, and none is being made for it."""
         cycle = self.forecast.cycle
         if queued.key not in self.positions:
-            return not ((scope := queued.scope()) and cycle.free_place(queued, scope))
+            return not ((scope := queued.scope()) and cycle.room.free_place(queued, scope))
         promise = cycle.promises.get(queued.key)
         return promise.is_hold if promise else queued.key not in self.forecast.placed
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import Policy
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.objects import Pod

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.kube.objects import moment
 from gpuslice.local.state import Run
 from gpuslice.views.overview.lineup import Lineup, waiting_pods

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpuslice.core.queueing.cycle import Rules
+from gpuslice.core.queueing.rules import Rules
 from gpuslice.views.overview.build import Viewer
 from gpuslice.views.overview.sources import Origin, open_source
 from gpuslice.views.web.latest import Latest
