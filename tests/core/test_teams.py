@@ -123,9 +123,10 @@ def backlog(world, teams, pods):
 
 
 def test_spare_room_goes_by_weight_and_without_any_terms_by_arrival():
-    assert Counter(key[0] for key in backlog(shared(8, b=Terms(weight=3)), "ab", 8)) == dict(
-        a=2, b=6
-    )
+    assert Counter(key[0] for key in backlog(shared(8, b=Terms(weight=3)), "ab", 8)) == {
+        "a": 2,
+        "b": 6,
+    }
     assert Counter(key[0] for key in backlog(shared(8), "ab", 8)) == {"a": 8}
 
 

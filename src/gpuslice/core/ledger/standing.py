@@ -22,6 +22,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     evictable: bool = True
     leaves_at: float | None = None  # it is terminating, and its grace period ends then
     promised: bool = False  # the room is only kept for it, so taking that back ends nothing
+    held: bool = False  # and that is only until pods finish by themselves, which may take hours
 
 
 FIXED = Standing(evictable=False)

@@ -44,6 +44,7 @@ class _OnNode:
     sizes: list[int]
     used: Counter[str]
     kept: Counter[str]
+    held: Counter[str]
 
 
 class Teams:
@@ -51,8 +52,8 @@ class Teams:
         self.terms: Mapping[str, Terms] = {}
         self.capacity_mib = self.guaranteed_mib = 0  # the second as written, added up
         self.used = Counter[str]()  # by pods that are not terminating
-        self.changes = 0
         self._kept = Counter[str]()
+        self._held = Counter[str]()
         self._sizes = Counter[int]()
         self._ledger = ledger
         self._changed: dict[str, None] | None = None
@@ -80,12 +81,21 @@ class Teams:
         return mib * self.capacity_mib // self.guaranteed_mib if is_short else mib
 
     def taken(self, team: str) -> int:
-        """With the room that is kept for its pods."""
+        """With the room that is being made for its pods. A hold does not use a guarantee up."""
         return self.used[team] + self._kept[team]
 
-    def above(self, team: str, with_kept: bool = False) -> int:
+    def above(self, team: str, with_kept: bool = False, with_held: bool = False) -> int:
         """How much it borrows, or less than nothing."""
-        return (self.taken(team) if with_kept else self.used[team]) - self.guarantee(team)
+        more = with_kept * self._kept[team] + with_held * self._held[team]
+        return self.used[team] + more - self.guarantee(team)
+
+    def lent_to(self, booking: Booking) -> int:
+        """The same for a booking's team. Holds are the first to be borrowed, and pods the last."""
+        return self.above(booking.namespace, booking.standing.promised, booking.standing.held)
+
+    def figures(self) -> object:
+        """A value that is equal for as long as every team has the same claims."""
+        return self.capacity_mib, dict(self.used), dict(self._kept), dict(self._held)
 
     def covers(self, team: str, pod: PodRequest, own_mib: int = 0) -> bool:
         """Whether the pod may fit within the guarantee. `own_mib` is kept for it already."""
@@ -98,16 +108,16 @@ class Teams:
             mib = each.cards * (share or int(smallest * part // 100))
             most = max(most, running + mib)
             running += 0 if each.role is Role.INIT else mib
-        return self.above(team, with_kept=True) - own_mib + max(1, most) <= 0
+        return self.taken(team) - own_mib + max(1, most) <= self.guarantee(team)
 
     def has_lent(self, team: str) -> bool:
         """Whether another team is above its guarantee."""
-        others = (self.used.keys() | self._kept.keys()) - {team}
-        return any(self.above(each, with_kept=True) > 0 for each in others)
+        others = {*self.used, *self._kept, *self._held} - {team}
+        return any(self.above(each, with_kept=True, with_held=True) > 0 for each in others)
 
     def appetite(self, team: str) -> float:
         """What it borrows now and has lately, for its weight. The least goes first."""
-        borrowed = max(0, self.above(team, with_kept=True)) + self._recently(team)
+        borrowed = max(0, self.above(team, with_kept=True, with_held=True)) + self._recently(team)
         weight = self.terms.get(team, _NO_TERMS).weight
         return borrowed / weight if weight else math.inf
 
@@ -121,16 +131,17 @@ class Teams:
 
     def _update(self, name: str) -> None:
         node, before = self._ledger.node(name), self._nodes.pop(name, None)
-        after = _OnNode(usable_cards(node) if node else [], Counter(), Counter())
+        after = _OnNode(usable_cards(node) if node else [], Counter(), Counter(), Counter())
         for booking in self._ledger.bookings_on(name).values() if node else ():
-            if booking.grants and booking.standing.leaves_at is None:
-                counts = after.kept if booking.standing.promised else after.used
+            if booking.grants and (standing := booking.standing).leaves_at is None:
+                counts = (
+                    after.held if standing.held else after.kept if standing.promised else after.used
+                )
                 counts[booking.namespace] += card_memory(booking)
         if node is not None:
             self._nodes[name] = after
         if after == before:
             return
-        self.changes += before is None or (after.sizes, after.used) != (before.sizes, before.used)
         for team in after.used.keys() | (before.used.keys() if before else ()):
             self._settle(team)
         for on_node, sign in ((after, 1), (before, -1)) if before else ((after, 1),):
@@ -138,6 +149,7 @@ class Teams:
             _add(self._sizes, Counter(on_node.sizes), sign)
             _add(self.used, on_node.used, sign)
             _add(self._kept, on_node.kept, sign)
+            _add(self._held, on_node.held, sign)
         if len(self._recent) > 2 * len(self.used) + 1024:  # namespaces come and go
             known = [each for each in self._recent if each in self.used or self._recently(each) > 1]
             self._recent = {each: self._recent[each] for each in known}

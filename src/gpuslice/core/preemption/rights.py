@@ -40,7 +40,7 @@ class ByPriority(Rights):
         team = booking.namespace
         if team == self._team or not self._teams.guarantee(team):
             return True
-        is_free = self._teams.above(team, booking.standing.promised) >= max(1, card_memory(booking))
+        is_free = self._teams.lent_to(booking) >= max(1, card_memory(booking))
         self.has_barred |= not is_free
         return is_free
 
@@ -70,7 +70,7 @@ class Reclaiming(Rights):
         standing, team = booking.standing, booking.namespace
         if team == self._team or not super().may_take(booking):
             return False
-        if self._teams.above(team, standing.promised) <= 0 or not (booking.grants or standing.gang):
+        if self._teams.lent_to(booking) <= 0 or not (booking.grants or standing.gang):
             return False
         # One that has not started has no work to lose.
         is_young = self._now < standing.started + self._least_runtime < math.inf

@@ -65,7 +65,7 @@ class Cycle:
         self._starving = Starving()
         self._alarms: dict[str, float] = {}  # when each of these pods is to be tried again
         self._review_at = self._hold_review_at = self._team_review_at = -math.inf
-        self._reviewed_changes = 0
+        self._reviewed: object = None
         self._last_served = ""  # the team
 
     def step(self, now: float) -> Sequence[Decision]:
@@ -108,7 +108,7 @@ class Cycle:
 
     def wakes_at(self) -> float:
         """When it has more to decide even if nothing happens, apart from holds."""
-        has_review = self.teams.changes != self._reviewed_changes and self.teams.guaranteed_mib
+        has_review = self.teams.guaranteed_mib and self.teams.figures() != self._reviewed
         return min([self._team_review_at if has_review else math.inf, *self._alarms.values()])
 
     def set_terms(self, terms: Mapping[str, Terms]) -> None:
@@ -234,13 +234,12 @@ class Cycle:
                 self._alarms[key] = promise.until
             self.queue.wake(key)
         # What a team may take back depends on all teams' use, wherever that has changed.
-        if teams.changes != self._reviewed_changes and now >= self._team_review_at:
-            self._reviewed_changes, self._team_review_at = teams.changes, now + _TEAM_REVIEW_SECONDS
-            for key in self.room.barred:
-                self.queue.wake(key)
-            self.room.barred.clear()
-            if teams.guaranteed_mib:
-                self.wake(lambda e: teams.covers(e.team, e.request) and teams.has_lent(e.team))
+        is_due = teams.guaranteed_mib and now >= self._team_review_at
+        if is_due and (figures := teams.figures()) != self._reviewed:
+            self._reviewed, self._team_review_at = figures, now + _TEAM_REVIEW_SECONDS
+            while self.room.barred:
+                self.queue.wake(self.room.barred.pop())
+            self.wake(lambda e: teams.covers(e.team, e.request) and teams.has_lent(e.team))
         if self.promises and now >= self._review_at:
             self._review_at = now + _REVIEW_SECONDS
             for together in self._kept.sets():

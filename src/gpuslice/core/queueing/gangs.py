@@ -97,7 +97,8 @@ class Attempt:
         for victim in spent:
             room.budgets.spend(victim, -1)
         room.teams.catch_up(self._now)
-        borrows = room.teams.above(self.members[0].team, with_kept=True) > 0
+        team = self.members[0].team
+        borrows = room.teams.taken(team) > room.teams.guarantee(team)
         return self.is_enough and (claim is Claim.PRIORITY or not borrows)
 
     def hold_room(self, busy: Container[str], rules: HoldRules) -> None:

@@ -63,7 +63,8 @@ class Turns:
         """Between teams: guarantees first, then priority, and then the weights."""
         waiter, teams = head[0], self._room.teams
         team, kept = waiter.team, self._promises.get(waiter.key)
-        is_owed = teams.covers(team, waiter.request, card_memory(kept.booking) if kept else 0)
+        own_mib = card_memory(kept.booking) if kept and not kept.booking.standing.held else 0
+        is_owed = teams.covers(team, waiter.request, own_mib)
         filled = teams.used[team] / teams.guarantee(team) if is_owed else 1
         return filled, -waiter.priority, teams.appetite(team), waiter.order
 

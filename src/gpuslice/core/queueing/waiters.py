@@ -91,7 +91,8 @@ class Promise:
     @property
     def booking(self) -> Booking:
         booking = self.waiter.booked(self.placement)
-        standing = replace(booking.standing, promised=True, evictable=True)
+        held = self.is_hold and self.until == math.inf
+        standing = replace(booking.standing, promised=True, held=held, evictable=True)
         return replace(booking, waiting=True, standing=standing)
 
 
