@@ -64,7 +64,13 @@ def control_plane():
 def kube(control_plane):
     yield control_plane
     cluster = control_plane.cluster
+    log = (cluster.folder / "gpuslice-scheduler.log").read_text()
+    # pytest shows these if the test has failed.
+    print(*[line for line in log.splitlines() if "bound pod" not in line][-20:], sep="\n")
+    waiting = [pod for pod in control_plane.pods().values() if "nodeName" not in pod["spec"]]
+    for pod in waiting[:10]:
+        print(pod["metadata"]["name"], pod["status"].get("conditions"))
     for resource in ("pods", "minions"):  # etcd's word for nodes
         cluster.forget(resource)
     control_plane.http.delete(LEASES, params={"labelSelector": "gpuslice.io/agent"})
-    assert "Traceback" not in (cluster.folder / "gpuslice-scheduler.log").read_text()
+    assert "Traceback" not in log
