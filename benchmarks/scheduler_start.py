@@ -82,6 +82,8 @@ class StandIn:
 
     async def _get(self, request: web.Request) -> web.StreamResponse:
         kind = request.match_info["kind"]
+        if request.match_info["group"] == "apis":  # no system's PodGroups are installed
+            return web.Response(status=404)
         if "watch" not in request.query:
             return web.Response(body=self.body(kind, int(request.query.get("continue", 0))))
         self.watches[kind] += 1

@@ -33,6 +33,8 @@ scheduler:
   # The same by namespace, such as {legacy: none}.
   namespaceDialects: {}
   aliyunUnit: GiB
+  # Other schedulers whose GPU pods and gangs are taken, by schedulerName, such as [volcano].
+  takeFrom: []
   # Evict pods for more important ones, as Kubernetes does.
   preemption: true
   # Hold room for a pod that smaller ones keep passing.

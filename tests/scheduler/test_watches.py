@@ -47,6 +47,8 @@ class Server:
             self.writes.append((kind, await request.json()))
             await self.answering.wait()
             return web.json_response({}, status=self.status.get(kind, 200))
+        if kind not in self.lists:
+            return web.Response(status=404)
         if "watch" in request.query:
             self.watches += kind == "pods"
             event = await (self.events if kind == "pods" else asyncio.Queue()).get()

@@ -61,6 +61,11 @@ spec:
       message: only gpuslice may set the annotation scheduler.gpuslice.io/kept-room
       reason: Forbidden
     - expression: >-
+        variables.annotations[?'gpuslice.io/gang-bound'].orValue('') ==
+        (oldObject == null ? '' : variables.oldAnnotations[?'gpuslice.io/gang-bound'].orValue(''))
+      message: only gpuslice may set, change or remove the annotation gpuslice.io/gang-bound
+      reason: Forbidden
+    - expression: >-
         !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',
           'gpu-fraction-num-devices', 'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit',
           'gpuslice.io/isolation', 'nvidia.com/vgpu-mode'])

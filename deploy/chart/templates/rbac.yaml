@@ -16,6 +16,11 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/binding, events], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
+    resources: [podgroups]
+    verbs: [list, watch]
+  # KAI's gang size is on the Job.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   # To publish the webhook's certificate.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]

@@ -59,6 +59,9 @@ spec:
             {{- range $namespace, $dialects := $scheduler.namespaceDialects }}
             - {{ printf "--namespace-dialects=%s=%s" $namespace $dialects | quote }}
             {{- end }}
+            {{- range $scheduler.takeFrom }}
+            - {{ print "--take-from=" . | quote }}
+            {{- end }}
             {{- range .Values.gpuPods.tolerate }}
             - {{ print "--tolerate=" . | quote }}
             {{- end }}

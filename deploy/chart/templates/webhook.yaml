@@ -28,7 +28,8 @@ webhooks:
     matchConditions:
       - name: mentions-a-gpu
         expression: >-
-          object.metadata.?annotations.orValue({}).exists(key, key.startsWith('gpuslice.io/') || key in [
+          object.metadata.?annotations.orValue({}).exists(key,
+            (key.startsWith('gpuslice.io/') && !key.startsWith('gpuslice.io/gang')) || key in [
             'gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices', 'gpu-fraction-container-name',
             'nvidia.com/gpu', 'nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores',
             'tencent.com/vcuda-core', 'tencent.com/vcuda-memory', 'aliyun.com/gpu-mem',
@@ -42,7 +43,32 @@ webhooks:
     sideEffects: None
     admissionReviewVersions: [v1]
     timeoutSeconds: 10
-  # `kubectl apply` would undo what the first one added, and Kubernetes would refuse that.
+  # Gang members without GPUs. It fails open, and they count once another scheduler has bound them.
+  - name: members.gpuslice.io
+    clientConfig:
+      service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
+    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    matchConditions:
+      - name: has-no-gpu
+        expression: >-
+          !(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([]))
+            .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({}))
+      # LeaderWorkerSet's own webhook adds the link later, and we are then called again.
+      - name: may-be-in-a-gang
+        expression: >-
+          has(dyn(object.spec).schedulingGroup) ||
+          object.metadata.?annotations.orValue({}).exists(key, key.startsWith('gpuslice.io/gang') ||
+            key in ['scheduling.k8s.io/group-name', 'pod-group-name', 'kueue.x-k8s.io/pod-group-name']) ||
+          object.metadata.?labels.orValue({}).exists(key, key in ['scheduling.x-k8s.io/pod-group',
+            'kueue.x-k8s.io/pod-group-name', 'leaderworkerset.sigs.k8s.io/name'])
+    failurePolicy: Ignore
+    reinvocationPolicy: IfNeeded
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    timeoutSeconds: 3
+  # `kubectl apply` would undo what those added, and Kubernetes would refuse that.
   - name: updates.gpuslice.io
     clientConfig:
       service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
@@ -50,10 +76,11 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
     matchConditions:
-      - name: changes-a-gpu-pods-spec
+      - name: changes-the-spec-of-a-pod-of-ours
         expression: >-
-          (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([]))
-            .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({})) &&
+          (oldObject.spec.schedulerName in ['gpuslice', 'gpuslice-direct'] ||
+            (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([]))
+              .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({}))) &&
           object.spec != oldObject.spec
     failurePolicy: Ignore
     sideEffects: None

@@ -44,7 +44,9 @@ def has_kubeconfig() -> bool:
 
 async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -> "Cluster":
     from gpuslice.kube.api import NODES, PODS, Api, ApiError
+    from gpuslice.kube.group_watch import list_groups
     from gpuslice.kube.objects import KubeNode, Pod
+    from gpuslice.kube.pod_groups import KINDS
     from gpuslice.offline.cluster import Cluster
     from gpuslice.offline.settings.listed import LISTED
 
@@ -65,6 +67,9 @@ async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -
                     raise
                 if note := listed.do_without(cluster, error):
                     say(note)
+        for kind in () if for_audit else KINDS:
+            found = await list_groups(api, kind)
+            cluster.groups.replace_all(kind, found.groups, found.unread)
         cluster.now = api.now().timestamp()
     except ApiError as error:
         raise InputError(f"{error}. To work from a file, give --cluster FILE") from error

@@ -48,6 +48,13 @@ Tolerate = Annotated[
     list[str] | None,
     typer.Option(metavar="KEY", help="A taint that every GPU pod tolerates; may be repeated."),
 ]
+TakeFrom = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="SCHEDULER",
+        help="Take GPU pods and their gangs though they name this scheduler; may be repeated.",
+    ),
+]
 AliyunUnit = Annotated[Literal["GiB", "MiB"], typer.Option(help="What aliyun.com/gpu-mem counts.")]
 
 Preemption = Annotated[bool, typer.Option(help="Evict pods for more important ones.")]

@@ -74,15 +74,16 @@ class PodGroups:
         self._drop(type(group), _named(group))
 
     def replace_all(
-        self, kind: type[PodGroup], groups: Iterable[PodGroup], unread: str = ""
+        self, kind: type[PodGroup], groups: Iterable[PodGroup] | None, unread: str = ""
     ) -> None:
-        """Takes the list of one kind. `unread` says why there is none."""
-        gone = set(self._names[kind])
-        for group in groups:
-            self.see(group)
-            gone.discard(_named(group))
-        for name in gone:
-            self._drop(kind, name)
+        """Takes the list of one kind, or with None keeps the last. `unread` says what failed."""
+        if groups is not None:
+            gone = set(self._names[kind])
+            for group in groups:
+                self.see(group)
+                gone.discard(_named(group))
+            for name in gone:
+                self._drop(kind, name)
         self._unread[kind] = unread
         # The reason may have changed. This also forgets gangs whose pods are gone.
         self._changed.update(*self._blocked[kind].values())

@@ -131,6 +131,11 @@ def size_in(text: str, key: str) -> int:
     return int(text)
 
 
+def job_annotations(job: str, size: str) -> dict[str, str]:
+    """What stands on a pod for KAI's size on its Job."""
+    return {GANG: job, GANG_SIZE: str(size_in(size, f"{KAI_JOB_SIZE} on the Job {job}"))}
+
+
 def stated_timeout(pod: Pod) -> float | None:
     if (text := pod.metadata.annotations.get(GANG_TIMEOUT)) is None:
         return None

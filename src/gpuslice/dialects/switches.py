@@ -1,5 +1,6 @@
 """Which dialects are served where, so that gpuslice can run beside another system."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -13,6 +14,8 @@ from gpuslice.dialects.pods import FOREIGN, dialect_of, foreign_limits
 from gpuslice.kube.objects import Pod, Toleration
 
 _NAMES = frozenset(dialect.name for dialect in FOREIGN)
+DEFAULT_SCHEDULERS = ("", "default-scheduler")
+REPLACED_SCHEDULERS = (*DEFAULT_SCHEDULERS, *(each.scheduler for each in FOREIGN if each.scheduler))
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Switches:
     by_namespace: Mapping[str, frozenset[str]] = field(default_factory=dict)
     aliyun_unit: str = aliyun.DEFAULT_UNIT
     tolerated: tuple[str, ...] = ()  # the taints of GPU nodes, by key
+    taken_from: frozenset[str] = frozenset()  # other schedulers, by `schedulerName`
 
     @classmethod
     def from_flags(
@@ -29,6 +33,7 @@ class Switches:
         by_namespace: Iterable[str],
         aliyun_unit: str,
         tolerated: Iterable[str] = (),
+        taken_from: Iterable[str] = (),
     ) -> Self:
         exceptions = {}
         for text in by_namespace:
@@ -36,13 +41,22 @@ class Switches:
             if not (namespace.strip() and equals):
                 raise InputError(f"--namespace-dialects is {text!r}; write it like ml=hami,kai")
             exceptions[namespace.strip()] = _listed("--namespace-dialects", names)
-        return cls(
-            _listed("--dialects", dialects), exceptions, aliyun_unit, tuple(filter(None, tolerated))
-        )
+        for name in (schedulers := frozenset(filter(None, taken_from))):
+            if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", name):
+                raise InputError(f"--take-from is {name!r}; give one schedulerName, like volcano")
+        served, taints = _listed("--dialects", dialects), tuple(filter(None, tolerated))
+        return cls(served, exceptions, aliyun_unit, taints, schedulers)
+
+    def served_in(self, namespace: str) -> frozenset[str]:
+        return self.by_namespace.get(namespace, self.served)
+
+    def replaces(self, scheduler: str) -> bool:
+        """Whether a pod that we serve comes to us though it names this scheduler."""
+        return scheduler in REPLACED_SCHEDULERS or scheduler in self.taken_from
 
     def left_to(self, pod: Pod) -> str | None:
         """The other system that keeps this pod, if any. Raises InvalidRequest if it asks us too."""
-        served = self.by_namespace.get(pod.namespace, self.served)
+        served = self.served_in(pod.namespace)
         off = {name: key for name, key in _spoken(pod).items() if name not in served}
         if _has_native_limit(pod):
             # Naming a scheduler or an option is no request, and such a pod is ours.

@@ -40,6 +40,10 @@ def pod_path(namespace: str, name: str) -> str:
     return f"/api/v1/namespaces/{namespace}/pods/{name}"
 
 
+def job_path(namespace: str, name: str) -> str:
+    return f"/apis/batch/v1/namespaces/{namespace}/jobs/{name}"
+
+
 def pods_on(node: str) -> dict[str, str]:
     return {"fieldSelector": f"spec.nodeName={node}"}
 

@@ -19,6 +19,7 @@ class Owner(_Object):
     kind: str = ""
     name: str = ""
     controller: bool = False
+    uid: str = ""
 
 
 class Metadata(_Object):

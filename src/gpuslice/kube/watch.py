@@ -7,20 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Generic, NoReturn, TypeVar
+from typing import Generic, NoReturn, Protocol, TypeVar
 
 from gpuslice.kube.api import Api, ApiError, NoAnswer, pause_after
-from gpuslice.kube.objects import (
-    DisruptionBudget,
-    KubeNode,
-    Lease,
-    Namespace,
-    Pod,
-    PriorityClass,
-    ResourceQuota,
-)
+from gpuslice.kube.objects import Metadata
 
-T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota, DisruptionBudget, Namespace, PriorityClass)
+
+class Stored(Protocol):
+    metadata: Metadata
+
+
+T = TypeVar("T", bound=Stored)
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +28,7 @@ _LEAST_BACKOFF_SECONDS, _MOST_BACKOFF_SECONDS = 0.25, 1.5
 
 
 @dataclass(kw_only=True)
-class _Follower(ABC, Generic[T]):
+class Follower(ABC, Generic[T]):
     path: str
     shape: type[T]
     on_change: Callable[[T], None]
@@ -112,7 +109,7 @@ class _Follower(ABC, Generic[T]):
 
 
 @dataclass(kw_only=True)
-class Watch(_Follower[T]):
+class Watch(Follower[T]):
     # Gets everything that exists, and the monotonic time at which the list was asked for.
     on_list: Callable[[list[T], float], None]
 
@@ -124,7 +121,7 @@ class Watch(_Follower[T]):
 
 
 @dataclass(kw_only=True)
-class PagedWatch(_Follower[T]):
+class PagedWatch(Follower[T]):
     """For a collection too large to hold at once, or to go through without a pause."""
 
     key: Callable[[T], str]

@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from gpuslice.cluster.ordinary import direct_name
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.model.errors import InvalidRequest
-from gpuslice.dialects.pods import FOREIGN, pod_request
-from gpuslice.dialects.switches import Switches
+from gpuslice.dialects import gangs
+from gpuslice.dialects.pods import pod_request
+from gpuslice.dialects.switches import REPLACED_SCHEDULERS, Switches
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.forecast import Forecast
 from gpuslice.offline.manifests import PodTemplate, with_suffix
 
 OUR_SCHEDULER = "gpuslice"
 OUR_SCHEDULERS = (OUR_SCHEDULER, direct_name(OUR_SCHEDULER))
-REPLACED_SCHEDULERS = ("", "default-scheduler", *(dialect.scheduler for dialect in FOREIGN))
 
 
 class TurnedAway(NamedTuple):
@@ -60,8 +60,11 @@ class Admission:
                 reason = f"{subject} is left to another system, since it is {system}'s."
                 return TurnedAway(pod, "waiting", reason)
             pod = self._switches.stamped(pod)
+            gangs.check(pod)
+            if pod.spec.scheduler_name in self._switches.taken_from:
+                pod = replace(pod, spec=replace(pod.spec, scheduler_name=OUR_SCHEDULER))
             queued = self._forecast.queued(pod, f"planned {self._count}")
-        except InvalidRequest as error:
+        except (InvalidRequest, gangs.UnreadableGang) as error:
             return TurnedAway(pod, "invalid", f"{subject}: {error}")
         if (node := pod.spec.node_name) and node not in cluster.nodes:
             reason = f"{subject} names the node {node}, which is not in the cluster."

@@ -34,6 +34,7 @@ from gpuslice.kube.objects import (
     epoch_seconds,
     moment,
 )
+from gpuslice.kube.pod_groups import KINDS, PodGroup
 from gpuslice.offline import traces
 from gpuslice.offline.cluster_file import cpu_capacity_milli, nodes_from_document, optional_field
 from gpuslice.offline.manifests import SETTINGS, Setting, manifests, setting_of
@@ -124,6 +125,8 @@ class Cluster(ClusterState):
                 self.budgets.see(setting)
             case Namespace():
                 self.anti_affinity.see_namespace(setting)
+            case PodGroup():
+                self.groups.see(setting)
 
     def fill_in_priorities(self) -> None:
         """For the pods of a dump that was not saved from an API server. Call it after all files."""
@@ -206,6 +209,8 @@ def read_cluster(
     paths: Iterable[Path], for_audit: bool = False, for_replay: bool = False, for_view: bool = False
 ) -> Cluster:
     cluster = Cluster(for_audit=for_audit, for_replay=for_replay, for_view=for_view)
+    for kind in KINDS:
+        cluster.groups.replace_all(kind, [], "the files do not have it")
     topologies = []
     added: list[str] = []
     for path in paths:

@@ -1,62 +1,36 @@
 """Kubernetes objects in files: streams, Lists, and the pods that workloads would create."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.units import Count
 from gpuslice.files.documents import convert, fields_of, parse_documents
 from gpuslice.files.reading import read_utf8
-from gpuslice.kube.objects import Metadata, Namespace, Owner, Pod, PriorityClass, ResourceQuota
+from gpuslice.kube.objects import Namespace, Pod, PriorityClass, ResourceQuota
+from gpuslice.kube.pod_groups import KINDS, KubernetesGroup, PodGroup
 from gpuslice.offline.settings.budgets import WrittenBudget
+from gpuslice.offline.workloads import WORKLOADS, Made
 
 MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
 MOST_PODS = 500_000
-_WORKLOADS = (
-    "Deployment",
-    "ReplicaSet",
-    "ReplicationController",
-    "StatefulSet",
-    "DaemonSet",
-    "Job",
-)
 # The objects that are no pods, and bear on where pods go.
-Setting = ResourceQuota | PriorityClass | WrittenBudget | Namespace
+Setting = ResourceQuota | PriorityClass | WrittenBudget | Namespace | PodGroup
 SETTINGS: dict[str, type[Setting]] = {
     "ResourceQuota": ResourceQuota,
     "PriorityClass": PriorityClass,
     "PodDisruptionBudget": WrittenBudget,
     "Namespace": Namespace,
+    "PodGroup": KubernetesGroup,
+    **{f"{kind.API_GROUP}/PodGroup": kind for kind in KINDS if kind is not KubernetesGroup},
 }
-_READ_KINDS = (*_WORKLOADS, *SETTINGS, "CronJob", "Pod", "Node", "List")
+_READ_KINDS = (*WORKLOADS, *SETTINGS, "Pod", "Node", "List")
 _BY_LETTERS = {kind.lower(): kind for kind in _READ_KINDS}
-
-
-class _WorkloadSpec(Struct):
-    template: Pod
-    replicas: Count = 1
-    parallelism: Count = 1
-    completions: int | None = None
-
-
-class _Workload(Struct):
-    spec: _WorkloadSpec
-    metadata: Metadata = msgspec.field(default_factory=Metadata)
-
-
-class _CronJobSpec(Struct, rename="camel"):
-    job_template: _Workload
-
-
-class _CronJob(Struct):
-    spec: _CronJobSpec
-    metadata: Metadata = msgspec.field(default_factory=Metadata)
 
 
 class _Header(Struct, rename="camel"):
@@ -128,22 +102,26 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
 
 def read_pods(path: Path) -> Wanted:
     wanted = Wanted()
-    counted: list[tuple[PodTemplate, int | None]] = []
+    workloads: list[tuple[Manifest, Made]] = []
     for manifest in manifests(parse_documents(read_utf8(path), str(path)), str(path)):
         if manifest.kind in SETTINGS:
             wanted.settings.append(setting_of(manifest))
-        elif found := _template(manifest):
-            counted.append(found)
+        elif manifest.kind == "Pod" or manifest.kind in WORKLOADS:
+            workloads.append((manifest, _made_by(manifest)))
         elif _has_containers(fields_of(manifest.body, manifest.place)):
             kind = manifest.kind.rpartition("/")[2]
             wanted.notes.append(f"{manifest.place}: pods of the kind {kind} are not planned")
-    if sum(replicas or 0 for _, replicas in counted) > MOST_PODS:
+    if sum(made.size for _, made in workloads) > MOST_PODS:
         raise InputError(f"{path}: its workloads have more than {MOST_PODS} replicas together")
-    for template, replicas in counted:
-        if replicas is None:
-            wanted.pods.append(template)
-        else:
-            wanted.pods += (PodTemplate(with_suffix(template.pod, str(n))) for n in range(replicas))
+    for manifest, made in workloads:
+        with _in(manifest.place):
+            wanted.pods += (PodTemplate(pod, manifest.kind == "DaemonSet") for pod in made.pods)
+        if groups := list(made.groups):
+            wanted.settings += groups
+            system = groups[0].SYSTEM
+            wanted.notes.append(
+                f"{manifest.place}: planned as if its operator is set to make {system}'s PodGroups"
+            )
     return wanted
 
 
@@ -151,37 +129,25 @@ def setting_of(manifest: Manifest) -> Setting:
     return convert(manifest.body, SETTINGS[manifest.kind], manifest.place)
 
 
-def _template(manifest: Manifest) -> tuple[PodTemplate, int | None] | None:
-    """A manifest's pod, if it has one, with the number of its replicas, if it has such."""
-    kind, body, place = manifest.kind, manifest.body, manifest.place
-    if kind == "Pod":
-        return PodTemplate(_checked(convert(body, Pod, place), place)), None
-    if kind == "CronJob":
-        cron_job = convert(body, _CronJob, place)
-        workload = _Workload(cron_job.spec.job_template.spec, cron_job.metadata)
-    elif kind in _WORKLOADS:
-        workload = convert(body, _Workload, place)
-    else:
-        return None
+def _made_by(manifest: Manifest) -> Made:
+    body, place = manifest.body, manifest.place
+    if manifest.kind == "Pod":
+        return Made(0, [_checked(convert(body, Pod, place), place)])
+    shape, make = WORKLOADS[manifest.kind]
+    workload = convert(body, shape, place)
+    with _in(place):
+        made = make(workload)
+        if made.size > MOST_REPLICAS:
+            raise InputError(f"{made.size} replicas are more than the limit of {MOST_REPLICAS}")
+    return made
 
-    spec, owner = workload.spec, workload.metadata
-    name = owner.name or owner.generate_name
-    metadata = replace(
-        spec.template.metadata,
-        name=name,
-        namespace=owner.namespace,
-        owner_references=[Owner("Job" if kind == "CronJob" else kind, name, controller=True)],
-    )
-    pod = _checked(Pod(metadata, spec.template.spec), place)
-    if kind == "DaemonSet":
-        return PodTemplate(pod, on_every_node=True), None
-    count = spec.replicas
-    if kind in ("Job", "CronJob"):
-        count = spec.parallelism
-        count = count if spec.completions is None else min(count, spec.completions)
-    if count > MOST_REPLICAS:
-        raise InputError(f"{place}: {count} replicas are more than the limit of {MOST_REPLICAS}")
-    return PodTemplate(pod), max(0, count)
+
+@contextmanager
+def _in(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 def with_suffix(pod: Pod, suffix: str) -> Pod:

@@ -20,6 +20,7 @@ from gpuslice.scheduler.metrics import SchedulerMetrics
 from gpuslice.scheduler.replica.config_pipe import keep_starting
 from gpuslice.scheduler.watches import Scheduler
 from gpuslice.scheduler.webhook.certificate_keeper import CertificateKeeper
+from gpuslice.scheduler.webhook.job_sizes import JobSizes
 from gpuslice.scheduler.webhook.mutate import Rules
 
 # More than a page of pods has, so that a list's objects are freed before a collection visits them.
@@ -62,6 +63,8 @@ async def serve(settings: Settings) -> None:
             scheduler.reservations.cluster.quotas,
             scheduler.is_ready,
             settings.runtime_class,
+            scheduler.reservations.cluster.groups,
+            JobSizes(api),
         )
         metrics = SchedulerMetrics(scheduler, lambda: not keeper or keeper.is_ready())
         extender = extender_app(

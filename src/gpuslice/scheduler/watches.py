@@ -22,6 +22,7 @@ from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.frontends.direct import DirectBinder
 from gpuslice.scheduler.frontends.extender import Extender
+from gpuslice.scheduler.group_watches import group_watches
 from gpuslice.scheduler.numa_handshake import Steerer
 from gpuslice.scheduler.preempting import Preempting
 from gpuslice.scheduler.queue import PodQueue
@@ -120,6 +121,7 @@ class Scheduler:
                 on_change=reservations.cluster.anti_affinity.see_namespace,
                 on_delete=reservations.cluster.anti_affinity.forget_namespace,
             ),
+            *group_watches(reservations.cluster.groups),
         )
 
     def is_ready(self) -> bool:

@@ -29,6 +29,8 @@ class Server:
     async def answer(self, request):
         self.methods.add(request.method)
         kind = request.path.rpartition("/")[2]
+        if request.path.count("/") == 2:
+            return web.Response(status=404)
         if kind not in self.events:
             full_name = f"{request.path.split('/')[4]}/{kind}"
             found = [each for each in self.dump.pods if each.full_name == full_name]

@@ -15,6 +15,7 @@ from gpuslice.cli.options import (
     Preemption,
     Simulate,
     SpreadReplicas,
+    TakeFrom,
     Tolerate,
 )
 from gpuslice.cli.origin import (
@@ -57,6 +58,7 @@ def explain(
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
     tolerate: Tolerate = None,
+    take_from: TakeFrom = None,
     preemption: Preemption = True,
     spread_replicas: SpreadReplicas = True,
     output: Output = Format.TABLE,
@@ -75,7 +77,9 @@ def explain(
     from gpuslice.views.overview.lookup import about_manifest, about_pod
 
     chosen_policy = policy_named(policy)
-    switches = Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit, tolerate or [])
+    switches = Switches.from_flags(
+        dialects, namespace_dialects or [], aliyun_unit, tolerate or [], take_from or []
+    )
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
     if namespace is not None and not re.fullmatch(_NAME, namespace):
         raise InputError(f"--namespace is {namespace!r}, which is not the name of one")

@@ -13,6 +13,7 @@ from gpuslice.cli.options import (
     Output,
     Preemption,
     SpreadReplicas,
+    TakeFrom,
     Tolerate,
 )
 from gpuslice.cli.output import Format, say
@@ -30,6 +31,7 @@ def plan(
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
     tolerate: Tolerate = None,
+    take_from: TakeFrom = None,
     preemption: Preemption = True,
     spread_replicas: SpreadReplicas = True,
     output: Output = Format.TABLE,
@@ -48,7 +50,9 @@ def plan(
     from gpuslice.offline.plan import plan as make_plan
 
     chosen_policy = policy_named(policy)
-    switches = Switches.from_flags(dialects, namespace_dialects or [], aliyun_unit, tolerate or [])
+    switches = Switches.from_flags(
+        dialects, namespace_dialects or [], aliyun_unit, tolerate or [], take_from or []
+    )
     snapshot = take_snapshot(cluster or [])
     notes = snapshot.notes()
     templates = []

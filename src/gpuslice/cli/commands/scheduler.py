@@ -12,6 +12,7 @@ from gpuslice.cli.options import (
     NamespaceDialects,
     Preemption,
     SpreadReplicas,
+    TakeFrom,
     Tolerate,
     address,
 )
@@ -69,6 +70,7 @@ def scheduler(
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
     tolerate: Tolerate = None,
+    take_from: TakeFrom = None,
     runtime_class: Annotated[
         str | None, typer.Option(metavar="NAME", help="For GPU pods that name no RuntimeClass.")
     ] = None,
@@ -104,7 +106,7 @@ def scheduler(
         ),
         namespace=namespace,
         switches=Switches.from_flags(
-            dialects, namespace_dialects or [], aliyun_unit, tolerate or []
+            dialects, namespace_dialects or [], aliyun_unit, tolerate or [], take_from or []
         ),
     )
     log_as_service()

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
-from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.decisions import Decisions, Verb
@@ -45,6 +45,11 @@ class _Review(Struct):
     request: _AdmissionRequest
 
 
+class _JobUnread(Exception):
+    def __init__(self, pod: Pod) -> None:
+        self.pod = pod
+
+
 class _FilterArguments(Struct, rename="pascal"):
     pod: Pod
     node_names: list[str]
@@ -62,28 +67,35 @@ class _BindArguments(Struct, rename="pascal"):
 def webhook_app(rules: Rules, is_placing: Callable[[], bool] = lambda: False) -> web.Application:
     turn = asyncio.Lock()
 
-    async def in_turn(request: web.Request) -> web.Response:
+    async def review(request: web.Request) -> web.Response:
+        await request.read()
+        try:
+            return await in_turn(request, may_wait=True)
+        except _JobUnread as unread:
+            await rules.jobs.read(unread.pod)  # other pods have their turns meanwhile
+            return await in_turn(request, may_wait=False)
+
+    async def in_turn(request: web.Request, may_wait: bool) -> web.Response:
         """Reviews one pod in each round of the event loop, so that a flood leaves time for the
         rest. While pods wait to be placed, it rests for as long as it has worked."""
-        await request.read()
         async with turn:
             start = time.perf_counter()
             try:
-                return await mutate(request)
+                return await mutate(request, may_wait)
             finally:
                 await asyncio.sleep(time.perf_counter() - start if is_placing() else 0)
 
-    async def mutate(request: web.Request) -> web.Response:
+    async def mutate(request: web.Request, may_wait: bool) -> web.Response:
         if _has_more_items(await request.read(), _MOST_POD_ITEMS):
             text = f"gpuslice reviews no pod with over {_MOST_POD_ITEMS} fields and list items"
             return web.Response(status=web.HTTPRequestEntityTooLarge.status_code, text=text)
         asked = (await _body(request, _Review)).request
-        answer = {"uid": asked.uid, **_review(asked, rules)}
+        answer = {"uid": asked.uid, **_review(asked, rules, may_wait)}
         return _json(
             {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
         )
 
-    return _app(web.post("/mutate", in_turn))
+    return _app(web.post("/mutate", review))
 
 
 def _has_more_items(body: bytes, most: int) -> bool:
@@ -94,7 +106,7 @@ def _has_more_items(body: bytes, most: int) -> bool:
     )
 
 
-def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
+def _review(asked: _AdmissionRequest, rules: Rules, may_wait: bool) -> dict[str, Any]:
     if asked.operation not in ("CREATE", "UPDATE"):
         return {"allowed": True}
     try:
@@ -108,9 +120,11 @@ def _review(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
             admission = admit_ephemeral(pod, spec, before)
         elif asked.operation == "UPDATE":
             admission = admit_update(pod, spec, before, rules)
+        elif may_wait and rules.jobs.is_unread(pod):
+            raise _JobUnread(pod)
         else:
             admission = admit(pod, asked.object, rules)
-    except (InvalidRequest, msgspec.ValidationError) as error:
+    except (InputError, msgspec.ValidationError) as error:
         return _denied(f"pod {pod.full_name}: {error}")
     answer: dict[str, Any] = {"allowed": True, "warnings": admission.warnings}
     if admission.patch:

@@ -5,18 +5,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.hami import ALLOCATED
 from gpuslice.cluster.holdings import MIRROR
 from gpuslice.cluster.ordinary import direct_name, unusual_field
+from gpuslice.cluster.pod_groups import PodGroups
 from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.requests import PodRequest
-from gpuslice.dialects import kai, native
-from gpuslice.dialects.pods import FOREIGN, pod_request
+from gpuslice.dialects import gangs, kai, native
+from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import Switches
-from gpuslice.kube.annotations import ASSIGNMENT, EVICT, KEPT_ROOM
+from gpuslice.kube.annotations import ASSIGNMENT, EVICT, GANG_BOUND, KEPT_ROOM
 from gpuslice.kube.objects import Pod
+from gpuslice.scheduler.webhook.job_sizes import JobSizes
+from gpuslice.scheduler.webhook.members import is_taken
 from gpuslice.scheduler.webhook.patches import (
     Admission,
     Patch,
@@ -26,8 +30,6 @@ from gpuslice.scheduler.webhook.patches import (
     remove,
 )
 
-REPLACED_SCHEDULERS = ("", "default-scheduler", *(dialect.scheduler for dialect in FOREIGN))
-
 
 @dataclass(frozen=True)
 class Rules:
@@ -36,29 +38,42 @@ class Rules:
     quotas: Quotas = field(default_factory=Quotas)
     quotas_are_known: Callable[[], bool] = lambda: True
     runtime_class: str | None = None  # for GPU pods that name none
+    groups: PodGroups = field(default_factory=PodGroups)
+    jobs: JobSizes = field(default_factory=JobSizes)
 
     @property
     def our_names(self) -> tuple[str, str]:
         return self.scheduler_name, direct_name(self.scheduler_name)
 
+    def takes(self, pod: Pod) -> bool:
+        """Whether a GPU pod comes to our scheduler."""
+        named = pod.spec.scheduler_name
+        return bool(pod.spec.node_name) or named in self.our_names or self.switches.replaces(named)
+
 
 def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
-    """The patch and warnings for a new pod, whose JSON is `original`. Raises InvalidRequest."""
+    """The patch and warnings for a new pod, whose JSON is `original`. Raises InputError."""
     annotations = pod.metadata.annotations
     # Either would count as the record of a pod that has been placed.
     admission = Admission(_removals(pod, ASSIGNMENT) + _removals(pod, ALLOCATED))
-    admission.patch += _removals(pod, EVICT) + _removals(pod, KEPT_ROOM)
+    admission.patch += (
+        _removals(pod, EVICT) + _removals(pod, KEPT_ROOM) + _removals(pod, GANG_BOUND)
+    )
     # A mirror pod only reports a static pod, which kubelet runs as its file says.
     if MIRROR in annotations or rules.switches.left_to(pod):
         return admission
     stamped = rules.switches.stamped(pod)
     request = pod_request(stamped)
+    gangs.check(pod)
     if not request.requests:
+        if _is_our_member(pod, rules):
+            admission.patch += _route(pod, original["spec"], rules)
         return admission
 
+    stamped = _with_jobs_gang(stamped, rules) if rules.takes(pod) else stamped
     admission.patch += _stamps(stamped, original.get("metadata", {})) if stamped != pod else []
     admission.patch += _slots(pod, request, original["spec"])
-    admission.warnings += _warnings(pod, request)
+    admission.warnings += _warnings(pod, request, rules)
     granted = {each.container for each in request.requests}
     for group in ("initContainers", "containers"):
         hide_cards(admission, group, original["spec"], granted)
@@ -71,10 +86,8 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     if rules.runtime_class and not original["spec"].get("runtimeClassName"):
         admission.patch.append(put(rules.runtime_class, "spec", "runtimeClassName"))
     named = pod.spec.scheduler_name
-    ours = rules.our_names
-    if pod.spec.node_name or named in (*REPLACED_SCHEDULERS, *ours):
-        wanted = ours[0] if unusual_field(original["spec"]) else ours[1]
-        admission.patch += [put(wanted, "spec", "schedulerName")] if wanted != named else []
+    if rules.takes(pod):
+        admission.patch += _route(pod, original["spec"], rules)
     else:
         if not rules.quotas_are_known():
             raise InvalidRequest(
@@ -90,6 +103,29 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
             "never be placed; remove schedulerName to let gpuslice place it"
         )
     return admission
+
+
+def _route(pod: Pod, spec: dict[str, Any], rules: Rules) -> Patch:
+    profile, direct = rules.our_names
+    wanted = profile if unusual_field(spec) else direct
+    return [put(wanted, "spec", "schedulerName")] if wanted != pod.spec.scheduler_name else []
+
+
+def _is_our_member(pod: Pod, rules: Rules) -> bool:
+    if pod.spec.node_name or (link := gangs.link_of(pod)) is None:
+        return False
+    is_sent = pod.spec.scheduler_name in rules.our_names
+    return is_sent or is_taken(pod, link, rules.switches, rules.groups)
+
+
+def _with_jobs_gang(pod: Pod, rules: Rules) -> Pod:
+    # Most Jobs are no gangs, so only one that is meant for KAI is held up by a failure.
+    if pod.spec.scheduler_name == kai.DIALECT.scheduler and rules.jobs.is_unread(pod):
+        raise InvalidRequest(f"gpuslice could not read {gangs.KAI_JOB_SIZE} on its Job; try again")
+    if (size := rules.jobs.size_for(pod)) is None or pod.controller is None:
+        return pod
+    annotations = pod.metadata.annotations | gangs.job_annotations(pod.controller.name, size)
+    return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
 
 
 def _removals(pod: Pod, key: str) -> Patch:
@@ -136,11 +172,16 @@ def _pin_by_affinity(pod: Pod, spec: dict[str, Any]) -> Patch:
     ]
 
 
-def _warnings(pod: Pod, request: PodRequest) -> list[str]:
+def _warnings(pod: Pod, request: PodRequest, rules: Rules) -> list[str]:
     containers = {container.name: container for container, _ in pod.containers()}
     warnings = []
-    if pod.spec.scheduler_name == kai.DIALECT.scheduler:
-        warnings.append("gpuslice places this pod, so KAI's queues and pod groups do not apply")
+    if (named := pod.spec.scheduler_name) == kai.DIALECT.scheduler:
+        warnings.append("gpuslice places this pod, so KAI's queues and pod grouper do not apply")
+        if (link := gangs.link_of(pod)) and link.kind and named not in rules.switches.taken_from:
+            warnings.append(
+                f"members of {link.name} without GPUs stay with {named} and keep the gang "
+                "waiting; remove their schedulerName"
+            )
     for each in request.requests:
         container = containers[each.container]
         found = each.warnings()

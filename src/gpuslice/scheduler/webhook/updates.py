@@ -1,4 +1,4 @@
-"""What the webhook does when a GPU pod is changed."""
+"""What the webhook does when a pod of ours is changed."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import msgspec
 
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.kube.objects import Affinity, Pod, Requirement
-from gpuslice.scheduler.webhook.mutate import REPLACED_SCHEDULERS, Rules
+from gpuslice.scheduler.webhook.mutate import Rules
 from gpuslice.scheduler.webhook.patches import (
     Admission,
     containers_of,
@@ -33,12 +33,10 @@ def admit_update(pod: Pod, spec: dict[str, Any], before: dict[str, Any], rules: 
     `kubectl apply` sends the manifest's own values again, and Kubernetes lets none of them change.
     """
     redone = Admission()
-    if not takes_slots(pod):
+    ours, had_name = rules.our_names, before.get("schedulerName")
+    if not (takes_slots(pod) or had_name in ours):
         return redone
-    ours = rules.our_names
-    named, had_name = pod.spec.scheduler_name, before.get("schedulerName")
-    is_replaced = pod.spec.node_name or named in (*REPLACED_SCHEDULERS, *ours)
-    if had_name in ours and named != had_name and is_replaced:
+    if had_name in ours and pod.spec.scheduler_name != had_name and rules.takes(pod):
         redone.patch.append(put(had_name, "spec", "schedulerName"))
     if pod.spec.node_name and had_name in ours:
         pinned = pinned_affinity(pod, spec)

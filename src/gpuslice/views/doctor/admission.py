@@ -1,7 +1,7 @@
 """The webhook and the admission policies, and other systems' webhooks."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from msgspec import Struct, field
@@ -20,7 +20,8 @@ _GROUP = "/apis/admissionregistration.k8s.io/v1"
 _WEBHOOKS = "mutatingwebhookconfigurations"
 _OURS = "gpuslice"
 _OUR_HOOK = '"pods.gpuslice.io"'
-_OPTIONAL_HOOK = "updates.gpuslice.io"
+_MEMBERS_HOOK = "members.gpuslice.io"
+_OPTIONAL_HOOKS = ("updates.gpuslice.io", _MEMBERS_HOOK)
 _WITHOUT_POLICY = {
     "gpuslice-assignments": "tenants can rewrite their pods' assignments",
     "gpuslice-agents": "one node's agent can write to other nodes' objects",
@@ -55,17 +56,32 @@ async def check_webhook(api: Api, agent_namespace: str) -> AsyncIterator[Finding
             )
             return
         yield unanswered(WEBHOOK, ours, f"get {_WEBHOOKS}")
-    elif any(
-        each.failure_policy != "Fail" for each in ours.webhooks if each.name != _OPTIONAL_HOOK
-    ):
-        yield WEBHOOK.warning(
-            "While the webhook is down, GPU pods are let past it and then never placed.",
-            f"Set failurePolicy: Fail in the MutatingWebhookConfiguration {_OURS}.",
-        )
+    else:
+        for finding in _judge_hooks({each.name: each.failure_policy for each in ours.webhooks}):
+            yield finding
     # Webhooks are often told to leave the system's own namespaces alone.
     namespace = "default" if api.namespace in (agent_namespace, "kube-system") else api.namespace
     trial = await answer(api.dry_run(f"/api/v1/namespaces/{namespace}/pods", _trial_pod(), Pod))
     yield _judge_trial(trial, namespace, agent_namespace)
+
+
+def _judge_hooks(on_failure: dict[str, str]) -> Iterator[Finding]:
+    if any(policy != "Fail" for name, policy in on_failure.items() if name not in _OPTIONAL_HOOKS):
+        yield WEBHOOK.warning(
+            "While the webhook is down, GPU pods are let past it and then never placed.",
+            f"Set failurePolicy: Fail in the MutatingWebhookConfiguration {_OURS}.",
+        )
+    if _MEMBERS_HOOK not in on_failure:
+        yield WEBHOOK.warning(
+            f"There is no webhook {_MEMBERS_HOOK}, so gang members without GPUs start alone.",
+            REINSTALL,
+        )
+    elif on_failure[_MEMBERS_HOOK] != "Ignore":
+        yield WEBHOOK.warning(
+            "While the webhook is down, gang members without GPUs cannot be created.",
+            f"Set failurePolicy: Ignore for {_MEMBERS_HOOK} in the MutatingWebhookConfiguration "
+            f"{_OURS}.",
+        )
 
 
 def _trial_pod() -> dict[str, Any]:

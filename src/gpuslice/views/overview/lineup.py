@@ -18,8 +18,9 @@ from gpuslice.core.queueing.waiters import Promise
 from gpuslice.core.refusals.wording import explain
 from gpuslice.dialects import kai
 from gpuslice.dialects.pods import container_requests
+from gpuslice.dialects.switches import REPLACED_SCHEDULERS
 from gpuslice.kube.objects import Pod
-from gpuslice.offline.admission import OUR_SCHEDULERS, REPLACED_SCHEDULERS, TurnedAway
+from gpuslice.offline.admission import OUR_SCHEDULERS, TurnedAway
 from gpuslice.offline.cluster import Cluster, any_gpu_limit
 from gpuslice.offline.forecast import Forecast
 from gpuslice.scheduler.queue import REFUSED

@@ -11,21 +11,15 @@ from gpuslice.cluster.liveness import Liveness
 from gpuslice.core.model.errors import InputError
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import NODES, PODS, Api, ApiError, leases_path
-from gpuslice.kube.objects import (
-    DisruptionBudget,
-    KubeNode,
-    Lease,
-    Namespace,
-    Pod,
-    PriorityClass,
-    ResourceQuota,
-)
-from gpuslice.kube.watch import Watch
+from gpuslice.kube.group_watch import GroupList, GroupWatch
+from gpuslice.kube.objects import KubeNode, Lease, Pod
+from gpuslice.kube.pod_groups import KINDS, PodGroup
+from gpuslice.kube.watch import Stored, Watch
 from gpuslice.offline.cluster import Cluster
 from gpuslice.offline.settings.listed import LISTED
 from gpuslice.views.overview.snapshot import Snapshot
 
-T = TypeVar("T", Pod, KubeNode, Lease, ResourceQuota, DisruptionBudget, Namespace, PriorityClass)
+T = TypeVar("T", bound=Stored)
 
 _UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 _FORBIDDEN = 403
@@ -91,7 +85,28 @@ class _Leases(_Mirror[Lease]):
         super()._forget(item)
 
 
-def _key(item: T) -> str:
+class _Groups:
+    def __init__(self, kind: type[PodGroup]) -> None:
+        self.items: dict[str, PodGroup] = {}
+        self.unread = ""
+        self.watch = GroupWatch(
+            shape=kind,
+            on_list=self._see_all,
+            on_change=lambda group: self.items.update({_key(group): group}),
+            on_delete=self._forget,
+            on_error=lambda _: None,
+        )
+
+    def _see_all(self, found: GroupList) -> None:
+        self.unread = found.unread
+        if found.groups is not None:
+            self.items = {_key(group): group for group in found.groups}
+
+    def _forget(self, group: PodGroup) -> None:
+        self.items.pop(_key(group), None)
+
+
+def _key(item: Stored) -> str:
     return f"{item.metadata.namespace}/{item.metadata.name}"
 
 
@@ -102,6 +117,7 @@ class LiveCluster:
         self._nodes = _Mirror(NODES, KubeNode)
         self._pods = _Mirror(PODS, Pod, _UNFINISHED)
         self._settings = {each: _Mirror(each.path, each.shape) for each in LISTED}
+        self._groups = {kind: _Groups(kind) for kind in KINDS}
         self._liveness = Liveness(time.monotonic)
         self._leases = _Leases(api, agent_namespace, self._liveness)
 
@@ -111,8 +127,9 @@ class LiveCluster:
         mirrors: list[_Mirror[Any]] = [self._nodes, self._pods, self._leases]
         mirrors += self._settings.values()
         tasks = [asyncio.create_task(mirror.watch.run(self._api)) for mirror in mirrors]
+        tasks += [asyncio.create_task(each.watch.run(self._api)) for each in self._groups.values()]
         try:
-            for mirror, task in zip(mirrors, tasks, strict=True):
+            for mirror, task in zip(mirrors, tasks, strict=False):
                 await mirror.answered.wait()
                 if mirror.watch.listed.is_set() or (error := mirror.failure) is None:
                     continue
@@ -122,6 +139,8 @@ class LiveCluster:
                     raise InputError(f"{error}. To work from a file, give --cluster FILE")
                 if error.status == _FORBIDDEN:
                     task.cancel()
+            for each in self._groups.values():
+                await each.watch.listed.wait()
             yield
         finally:
             for task in tasks:
@@ -137,6 +156,8 @@ class LiveCluster:
                 cluster.add_setting(setting)
             if settings.failure and (note := listed.do_without(cluster, settings.failure)):
                 snapshot.notes.append(f"{note[0].upper()}{note[1:]}.")
+        for kind, groups in self._groups.items():
+            cluster.groups.replace_all(kind, groups.items.values(), groups.unread)
         snapshot.namespace = self._api.namespace
         for mirror in (self._nodes, self._pods):
             if mirror.failure is not None:
