@@ -15,7 +15,8 @@ from gpuslice.files.reading import read_utf8
 from gpuslice.kube.objects import Namespace, Pod, PriorityClass, ResourceQuota
 from gpuslice.kube.pod_groups import KINDS, KubernetesGroup, PodGroup
 from gpuslice.offline.settings.budgets import WrittenBudget
-from gpuslice.offline.workloads import WORKLOADS, Made
+from gpuslice.offline.workloads.kinds import WORKLOADS
+from gpuslice.offline.workloads.templates import Made
 
 MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
 MOST_PODS = 500_000

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Sequence, Set
 from datetime import UTC, datetime
+from typing import Any
 
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.liveness import Liveness
@@ -16,7 +17,7 @@ from gpuslice.core.queueing.cycle import Rules
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import BUDGETS, NAMESPACES, NODES, PODS, QUOTAS, Api, leases_path
 from gpuslice.kube.objects import DisruptionBudget, KubeNode, Lease, Namespace, Pod, ResourceQuota
-from gpuslice.kube.watch import PagedWatch, Watch
+from gpuslice.kube.watch import Follower, PagedWatch, Watch
 from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.evictions import Evictions
@@ -73,7 +74,7 @@ class Scheduler:
         self._preempting = Preempting(queue, writer, decisions, self.leads)
         self._reporting = Reporting(queue, writer, refusals, decisions, self.leads)
         budgets = reservations.cluster.budgets
-        self._watches = (
+        self._watches: tuple[Follower[Any], ...] = (
             PagedWatch(
                 path=NODES,
                 shape=KubeNode,

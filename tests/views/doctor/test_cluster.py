@@ -46,9 +46,10 @@ class Cluster:
         election = LeaseSpec("leader-1", 600, self.dump.now.isoformat())
         self.leases["scheduler"] = Lease(Metadata(name="gpuslice-scheduler"), election)
         self.version, self.refusals, self.mutates, self.renewing = "v1.34.1", {}, True, []
+        members = {"name": "members.gpuslice.io", "failurePolicy": "Ignore"}
         self.named = {
             "pods": {},
-            WEBHOOKS: {"gpuslice": {"webhooks": [{"name": "pods.gpuslice.io"}]}},
+            WEBHOOKS: {"gpuslice": {"webhooks": [{"name": "pods.gpuslice.io"}, members]}},
             "validatingadmissionpolicies": {name: {} for name in POLICIES},
             BINDINGS: {
                 name: {"spec": {"policyName": name, "validationActions": ["Deny"]}}
@@ -165,6 +166,14 @@ def test_nvidia_plugin_87_is_found_on_any_node_by_one_command(cluster, host):
 def test_a_dead_webhook_is_told_from_other_refusals(cluster, code, message, status, words):
     cluster.refusals["create"] = code, message
     expect(cluster.examine().findings, "webhook", status, message, words)
+
+
+def test_the_webhook_for_gang_members_must_be_there_and_fail_open(cluster):
+    hooks = cluster.named[WEBHOOKS]["gpuslice"]["webhooks"]
+    hooks[1]["failurePolicy"] = "Fail"
+    expect(cluster.examine().findings, "webhook", "warning", "failurePolicy: Ignore for members")
+    del hooks[1]
+    expect(cluster.examine().findings, "webhook", "warning", "members without GPUs start alone")
 
 
 def test_what_admission_lacks(cluster):
