@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from gpuslice.kube.pod_groups import CoschedulingGroup, VolcanoGroup
 from testbed.host import wait_for
 from tests.builders import asking, container, manifest
+from tests.cluster.groups import LINKS, member, ours
 from tests.end_to_end.api import ASSIGNMENT, PODS
 
 L40S = {"gpuslice.io/models": "L40S"}
@@ -51,6 +53,10 @@ def test_with_the_webhook_down_only_gpu_pods_are_refused(kube):
         assert "pods.gpuslice.io" in refused.text
     plain = asking({"nvidia.com/gpu": 0}, command=["echo", '{"cards": []}'])
     kube.create(manifest("plain", plain, restartPolicy="Never"))
+    links = [{"annotations": ours(2)}, LINKS[CoschedulingGroup], LINKS[VolcanoGroup]]
+    for link in links:
+        reply = kube.http.post(PODS, params={"dryRun": "All"}, json=member(**link))
+        assert reply.raise_for_status().json()["spec"]["schedulerName"] == "default-scheduler"
     assert kube.limits_seen("plain") == []
 
 

@@ -66,12 +66,23 @@ def test_an_explicit_choice_about_eviction_keeps_its_meaning(
     assert ("pods/eviction" in json.dumps(objects)) == scheduler_evicts
 
 
+def test_other_schedulers_pods_are_taken_only_if_the_values_say_so(running_cluster):
+    def taken(*flags):
+        arguments = containers(rendered(running_cluster, *flags))["gpuslice"]["args"]
+        scheduler = typer.main.get_command(app).commands["scheduler"]
+        return list(scheduler.make_context("scheduler", arguments).params["take_from"] or [])
+
+    assert taken() == []
+    assert taken("--set=scheduler.takeFrom={volcano,other}") == ["volcano", "other"]
+
+
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
         ("agent.handovr=env", "handovr"),
         ("agent.headroom=500", "headroom"),
         ("scheduler.dialects=hamii", "dialects"),
+        ("scheduler.takeFrom=volcano", "takeFrom"),
         ("webhook.port=9480", "port"),
         ("scheduler.kubeScheduler.moreIgnoredResources={mig-1g.5gb}", "moreIgnoredResources"),
         ("pools.a.burst=true", "nodeSelector"),
