@@ -161,6 +161,7 @@ def test_a_mistaken_gang_is_invalid_as_the_webhook_would_say(file):
     [
         ("jobset", "replicas: 2", "replicas: 100000", "200001 replicas are more than the limit"),
         ("jobset", "containers:", "container:", "pretrain has no spec.containers"),
+        ("pytorchjob", "kind: PyTorchJob", "kind: PytorchJob", "write PyTorchJob"),
         ("pytorchjob", "pytorchReplicaSpecs", "replicaSpecs", "pytorchReplicaSpecs"),
         ("raycluster", "replicas: 3", "replicas: -3", "workerGroupSpecs[0].replicas"),
         ("leaderworkerset", "size: 2", "size: 0", "leaderWorkerTemplate.size"),

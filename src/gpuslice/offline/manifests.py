@@ -79,11 +79,13 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
             + (". kubectl prints that last, so the file may be cut off" if cut_off else "")
         )
     group = str(header.api_version or "").rpartition("/")[0]
-    if "." in group and group != "scheduling.k8s.io":
-        yield Manifest(f"{group}/{kind}", document, place)
-        return
-    if (meant := _BY_LETTERS.get(kind.strip(" .").lower(), kind)) != kind:
+    prefix = f"{group}/" if "." in group and group != "scheduling.k8s.io" else ""
+    meant = _BY_LETTERS.get(prefix + kind.strip(" .").lower(), kind).removeprefix(prefix)
+    if meant != kind:
         raise InputError(f"{place}: the kind is {kind!r}; write {meant}")
+    if prefix:
+        yield Manifest(prefix + kind, document, place)
+        return
     if kind == "Status":
         said = fields_of(document, place).get("message", "it gives no reason")
         raise InputError(f"{place} is an error from the API server: {said!s:.200}")
