@@ -11,13 +11,16 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from gpuslice.cli.current_cluster import take_snapshot
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import BestFit
 from gpuslice.kube.objects import Condition
+from gpuslice.kube.pod_groups import VolcanoGroup
 from gpuslice.views.overview.build import Viewer
 from gpuslice.views.overview.lookup import about_pod
 from gpuslice.views.overview.sources import Origin, open_source
 from tests.builders import node, pod
+from tests.cluster.groups import group
 from tests.views.dumps import Dump
 
 
@@ -29,8 +32,9 @@ class Server:
     async def answer(self, request):
         self.methods.add(request.method)
         kind = request.path.rpartition("/")[2]
-        if request.path.count("/") == 2:
-            return web.Response(status=404)
+        if request.path.count("/") == 2:  # an API group's versions
+            is_served = kind == VolcanoGroup.API_GROUP and "podgroups" in self.events
+            return web.json_response({"versions": [{"version": "v1beta1"}] * is_served})
         if kind not in self.events:
             full_name = f"{request.path.split('/')[4]}/{kind}"
             found = [each for each in self.dump.pods if each.full_name == full_name]
@@ -41,7 +45,7 @@ class Server:
             return web.json_response({"message": f"no {kind}"}, status=self.status[kind])
         if "watch" in request.query:
             return web.Response(body=msgspec.json.encode(await self.events[kind].get()) + b"\n")
-        items = self.dump.lists()[kind]
+        items = [group(VolcanoGroup, 2)] if kind == "podgroups" else self.dump.lists()[kind]
         date = {"Date": format_datetime(self.dump.now, usegmt=True)}
         return web.Response(
             body=msgspec.json.encode({"metadata": {}, "items": items}), headers=date
@@ -146,5 +150,26 @@ def test_explain_uses_the_current_namespace_and_needs_no_more_than_the_pod(tmp_p
             server.status = {"nodes": 403, "pods": 403}
             (found,), _ = await about_pod(Origin(), None, "p", BestFit(), 600)
             assert found.summary.startswith("The scheduler says: refused by gpuslice.")
+
+    asyncio.run(scenario())
+
+
+def test_plan_and_the_views_read_pod_groups(tmp_path):
+    name = "default/g (Volcano)"
+
+    async def until_its_size_is(size, source):
+        async with asyncio.timeout(30):
+            while (await source.look()).cluster.groups.size_of(name) != size:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+
+    async def scenario():
+        async with serving(Dump(node(16000)), tmp_path) as server:
+            server.events["podgroups"] = asyncio.Queue()
+            assert (await asyncio.to_thread(take_snapshot, [])).groups.size_of(name) == 2
+            async with open_source(Origin()) as source:
+                assert (await source.look()).cluster.groups.size_of(name) == 2
+                for event, size in (("MODIFIED", 3), ("DELETED", None)):
+                    server.tell("podgroups", event, group(VolcanoGroup, 3))
+                    await until_its_size_is(size, source)
 
     asyncio.run(scenario())
