@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Sequence, Set
 from datetime import UTC, datetime
+from typing import Any
 
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.liveness import Liveness
@@ -16,12 +17,13 @@ from gpuslice.core.queueing.rules import Rules
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import BUDGETS, NAMESPACES, NODES, PODS, QUOTAS, Api, leases_path
 from gpuslice.kube.objects import DisruptionBudget, KubeNode, Lease, Namespace, Pod, ResourceQuota
-from gpuslice.kube.watch import PagedWatch, Watch
+from gpuslice.kube.watch import Follower, PagedWatch, Watch
 from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.frontends.direct import DirectBinder
 from gpuslice.scheduler.frontends.extender import Extender
+from gpuslice.scheduler.group_watches import group_watches
 from gpuslice.scheduler.numa_handshake import Steerer
 from gpuslice.scheduler.partial_gangs import PartialGangs
 from gpuslice.scheduler.preempting import Preempting
@@ -74,7 +76,7 @@ class Scheduler:
         self._reporting = Reporting(queue, writer, refusals, decisions, self.leads)
         self._partial_gangs = PartialGangs(queue)
         budgets = reservations.cluster.budgets
-        self._watches = (
+        self._watches: tuple[Follower[Any], ...] = (
             PagedWatch(
                 path=NODES,
                 shape=KubeNode,
@@ -122,6 +124,7 @@ class Scheduler:
                 on_change=reservations.cluster.anti_affinity.see_namespace,
                 on_delete=reservations.cluster.anti_affinity.forget_namespace,
             ),
+            *group_watches(reservations.cluster.groups),
         )
 
     def is_ready(self) -> bool:
