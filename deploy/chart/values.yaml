@@ -104,9 +104,13 @@ pools: {}
 otherSystemsNamespaces: [kube-system, hami-system]
 
 metrics:
-  # Make a PodMonitor for the Prometheus Operator, with these labels.
+  # For the Prometheus Operator: a PodMonitor, and a PrometheusRule that sums card-time by
+  # namespace. Both get these labels.
   podMonitor: false
+  recordingRules: false
   labels: {}
+  # The pods' labels that `gpuslice report` can group by.
+  podLabels: [team, project, app, app.kubernetes.io/name]
 
 # GKE lets critical pods run outside kube-system only under a quota for them.
 priorityQuota: false

@@ -122,5 +122,8 @@ def test_one_figure_inside_in_top_and_in_the_metrics(kube, viewer):
 
     kube.clear()
     for node in ("n1", "n2"):
-        wait_for(lambda n=node: 'pod="' not in kube.deployment.metrics(n), "the series to vanish")
+        wait_for(
+            lambda n=node: "gpuslice_container_" not in kube.deployment.metrics(n),
+            "the series to vanish",
+        )
     assert set(series(kube, "card_memory_booked_bytes", *_CARD).values()) == {0}

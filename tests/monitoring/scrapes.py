@@ -11,6 +11,7 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
+from gpuslice.agent.chargeback.accountant import Accountant
 from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Usage
@@ -26,13 +27,19 @@ from tests.agent.test_guard import Agent
 from tests.scheduler.test_watches import Server, connected, until
 
 
-def promtool(*arguments, stdin=""):
-    """Fails the test unless promtool is content."""
-    if shutil.which("promtool") is None:
-        reason = "promtool is missing; install Debian's prometheus package"
+def need(program):
+    path = shutil.which(program)
+    if path is None:
+        reason = f"{program} is missing; install Debian's prometheus package"
         if os.environ.get("CI"):
             pytest.fail(f"under CI the monitoring tests must run, but {reason}")
         pytest.skip(reason)
+    return path
+
+
+def promtool(*arguments, stdin=""):
+    """Fails the test unless promtool is content."""
+    need("promtool")
     done = subprocess.run(
         ["promtool", *map(str, arguments)], input=stdin, capture_output=True, text=True, check=False
     )
@@ -73,11 +80,21 @@ async def scrape(metrics):
 
 class MeteredAgent(Agent):
     def __init__(self, folder, *sizes):
-        super().__init__(folder, *sizes)
         self.now = 0
+        super().__init__(folder, *sizes)
+
+    def start(self, pods, lingering=()):
+        super().start(pods, lingering)
         self.usage = LatestUsage(self.guard, lambda: self.now)
+        self.accountant = Accountant(self.guard, self.folder, ["team", "a.io/b"], lambda: self.now)
         self.metrics = AgentMetrics()
-        self.metrics.report(self.guard, self.usage.current)
+        self.metrics.report(self.guard, self.usage.current, self.accountant)
+
+    def count(self, seconds=0):
+        """Lets time pass, and then counts and saves the card-time."""
+        self.now += seconds
+        self.accountant.count()
+        asyncio.run(self.accountant.save())
 
     def measure(self, *holdings, peak_mib=0, **sample):
         """Each holding is a pod, a card's index and MiB."""
@@ -98,6 +115,7 @@ class MeteredAgent(Agent):
                 )
             )
         self.usage.see(usages)
+        self.accountant.see(usages)
         used = {card: sum(e.used_bytes for e in usages if e.card == card) for card in cards}
         self.usage.see_cards([Reading(card, used[card], {}, busy_percent=40) for card in cards])
 

@@ -84,6 +84,9 @@ spec:
             - --headroom={{ $agent.headroom }}
             - --tenants={{ $agent.tenants }}
             - {{ print "--dynamic-mig=" $agent.dynamicMig | quote }}
+            {{- if hasKey $.Values.metrics "podLabels" }}
+            - --pod-labels={{ join "," $.Values.metrics.podLabels }}
+            {{- end }}
             {{- if $agent.burst }}
             - --burst
             {{- end }}

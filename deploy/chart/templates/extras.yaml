@@ -21,3 +21,13 @@ spec:
     matchLabels: {app.kubernetes.io/name: gpuslice}
   podMetricsEndpoints: [{port: metrics, honorLabels: true}]
 {{- end }}
+{{- if .Values.metrics.recordingRules }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: gpuslice-chargeback
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.metrics.labels }}
+spec: {{ .Files.Get "rules/chargeback.yaml" | fromYaml | toJson }}
+{{- end }}

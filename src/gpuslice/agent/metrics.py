@@ -1,7 +1,7 @@
 """The agent's metrics: each card and each container on it, with the figures that `top` shows.
 
-They are made afresh for each scrape from what the agent knows already, so a series ends with its
-pod, and a scrape asks nothing of NVML or the API server.
+They are made afresh for each scrape from what the agent knows already, so a container's series end
+with its pod, and a scrape asks nothing of NVML or the API server.
 """
 
 from collections import defaultdict
@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from prometheus_client import Metric
 
+from gpuslice.agent.chargeback.accountant import Accountant
+from gpuslice.agent.chargeback.series import account_metrics
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking, CardState
@@ -129,11 +131,11 @@ _CONTAINER_GAUGES: dict[str, tuple[str, Callable[[_ContainerRow], float | None]]
 class AgentMetrics:
     def __init__(self) -> None:
         self._ready = False
-        self._sources: tuple[Guard, Callable[[], NodeUsage]] | None = None
+        self._sources: tuple[Guard, Callable[[], NodeUsage], Accountant] | None = None
 
-    def report(self, guard: Guard, usage: Callable[[], NodeUsage]) -> None:
+    def report(self, guard: Guard, usage: Callable[[], NodeUsage], accountant: Accountant) -> None:
         """Starts reporting on cards and containers. Call once the pods and cards have been read."""
-        self._ready, self._sources = True, (guard, usage)
+        self._ready, self._sources = True, (guard, usage, accountant)
 
     def report_no_driver(self) -> None:
         """Reports ready with no cards, so that a passthrough-only node holds up no rollout."""
@@ -147,12 +149,13 @@ class AgentMetrics:
         yield gauge("gpuslice_agent_ready", meaning, (), [((), self._ready)])
         if self._sources is None:
             return
-        guard, usage = self._sources
+        guard, usage, accountant = self._sources
         bookings = guard.bookings()
         cards = _card_rows(guard, bookings, usage())
         present = guard.pods.keys() | guard.foreign_pods.by_uid.keys()
         yield from _card_metrics(cards)
         yield from _container_metrics(list(_container_rows(cards, bookings, present)))
+        yield from account_metrics(guard.node, accountant.show())
 
 
 def _card_metrics(rows: list[_CardRow]) -> Iterator[Metric]:

@@ -13,6 +13,7 @@ from gpuslice.agent import processes
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
 from gpuslice.agent.cards.inventory import SURVEY_SECONDS, CardInventory, CardSettings
 from gpuslice.agent.cards.mig_specs import MigSpecs
+from gpuslice.agent.chargeback.accountant import Accountant
 from gpuslice.agent.checks.settings import NodeSettings
 from gpuslice.agent.container.driver_limits import DriverLimits
 from gpuslice.agent.container.edits import Containers
@@ -31,7 +32,7 @@ from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.reports import Reports
 from gpuslice.agent.usage.latest import LatestUsage
-from gpuslice.agent.usage.meter import Meter
+from gpuslice.agent.usage.meter import Meter, Usage
 from gpuslice.agent.usage.over_limit import Backstop, Eviction
 from gpuslice.agent.watchdog import die_if_stalled
 from gpuslice.core.model.errors import InputError
@@ -75,6 +76,7 @@ class Settings:
     evict_by_mark: bool
     watchdog_seconds: int
     node_labels: bool
+    pod_labels: tuple[str, ...]  # the keys that the counters of card-time carry
     passthrough: dict[str, str] | None  # the names of PCI device IDs, if it is on
     metrics_address: Address | None
 
@@ -122,6 +124,7 @@ class _Agent:
         specs = MigSpecs(settings.host.cdi_dirs, settings.host.cdi_kind, prefix)
         self._mig = mig = DynamicMig(settings.state_dir, specs, _BOOT_ID.read_text().strip())
         self._usage = usage = LatestUsage(guard, time.monotonic)
+        self._accountant = Accountant(guard, settings.state_dir, settings.pod_labels, time.time)
         self._reports = Reports(usage)
         self._inventory = CardInventory(
             guard, mig, settings.cards, self._changed.set, usage.see_cards
@@ -180,12 +183,13 @@ class _Agent:
             await self._steering.step()
             log.info("node %s has %d cards", self._settings.node, len(self._guard.cards))
             # 3. Serve.
-            metrics.report(self._guard, self._usage.current)
+            metrics.report(self._guard, self._usage.current, self._accountant)
             tasks.create_task(self._keep_settled())
+            tasks.create_task(self._accountant.keep_saving())
             tasks.create_task(self._inventory.keep_surveying())
             tasks.create_task(self._inventory.keep_posting(self._api))
             tasks.create_task(self._steering.run())
-            tasks.create_task(self._backstop.keep_measuring(self._meter, self._usage.see))
+            tasks.create_task(self._backstop.keep_measuring(self._meter, self._see_usage))
             tasks.create_task(self._backstop.keep_acting())
             running = [r for r in self._guard.records.values() if not r.waiting]
             tasks.create_task(self._driver_limits.keep_resetting(running))
@@ -253,6 +257,10 @@ class _Agent:
         self._reports.lease = lease
         self._steering.see_lease(lease)
 
+    def _see_usage(self, usages: list[Usage]) -> None:
+        self._usage.see(usages)
+        self._accountant.see(usages)
+
     def _advertise(self, slots: Sequence[Device]) -> None:
         self._plugin.advertise(slots)
 
@@ -283,7 +291,10 @@ class _Agent:
     async def _settle(self) -> None:
         if gone := self._guard.departed():
             gone -= await asyncio.to_thread(processes.with_processes, self._guard.known())
-        self._guard.settle(gone)
+        try:
+            self._guard.settle(gone)
+        finally:
+            self._accountant.count()
 
     async def _keep_settled(self) -> NoReturn:
         while True:

@@ -18,6 +18,7 @@ from gpuslice.cli.commands import (
     machine,
     plan,
     replay,
+    report,
     scheduler,
     show_gpus,
     top,
@@ -41,6 +42,7 @@ app.command()(explain.explain)
 app.command()(doctor.doctor)
 app.command()(plan.plan)
 app.command()(audit.audit)
+app.command()(report.report)
 app.command()(dashboard.dashboard)
 app.command()(replay.replay)
 app.command()(cordon.cordon)

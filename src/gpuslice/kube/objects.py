@@ -148,8 +148,13 @@ class Running(_Object):
     started_at: Any = None
 
 
+class Terminated(_Object):
+    finished_at: Any = None
+
+
 class ContainerState(_Object):
     running: Running | None = None
+    terminated: Terminated | None = None
 
 
 class ContainerStatus(_Object):

@@ -21,6 +21,7 @@ class ForeignPods:
 
     def __init__(self, node: str) -> None:
         self.by_uid: dict[str, ForeignPod] = {}
+        self.labels: dict[str, dict[str, str]] = {}
         self.located: Located = {}
         self.held_resources: tuple[str, ...] = ()
         self._node = node
@@ -28,6 +29,7 @@ class ForeignPods:
     def see(self, pod: Pod) -> None:
         if found := foreign_pod(pod):
             self.by_uid = {**self.by_uid, pod.metadata.uid: found}
+            self.labels = {**self.labels, pod.metadata.uid: pod.metadata.labels}
         else:
             self._forget(pod.metadata.uid)
 
@@ -56,6 +58,7 @@ class ForeignPods:
     def _forget(self, uid: str) -> None:
         if uid in self.by_uid:
             self.by_uid = {key: each for key, each in self.by_uid.items() if key != uid}
+            self.labels = {key: each for key, each in self.labels.items() if key != uid}
             self.located = {key: each for key, each in self.located.items() if key != uid}
 
 

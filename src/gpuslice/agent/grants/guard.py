@@ -25,7 +25,7 @@ from gpuslice.core.refusals.wording import explain
 from gpuslice.dialects.pods import container_requests, pod_request
 from gpuslice.files import stored
 from gpuslice.kube.annotations import ASSIGNMENT, Assignment, Inventory, Lingering
-from gpuslice.kube.objects import Pod
+from gpuslice.kube.objects import Pod, epoch_seconds
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +44,11 @@ class Guard:
         self.node = node
         self._store = store
         self._policy = policy
-        self._ended: set[str] = set()
+        self._ended: dict[str, float | None] = {}  # with the time, if the pod tells it
 
     def list_pods(self, pods: Iterable[Pod]) -> None:
         self.pods = {}
-        self._ended = set()
+        self._ended = {}
         listed = set()
         for pod in pods:
             listed.add(pod.metadata.uid)
@@ -68,12 +68,15 @@ class Guard:
 
     def forget_pod(self, pod: Pod) -> None:
         # Remembered, because a direct read can tell us before the watch has caught up.
-        self._ended.add(pod.metadata.uid)
+        self._ended[pod.metadata.uid] = _finished_at(pod)
         self.pods.pop(pod.metadata.uid, None)
         self._see_foreign_off(pod.metadata.uid)
 
     def has_ended(self, uid: str) -> bool:
         return uid in self._ended
+
+    def finished_at(self, uid: str) -> float | None:
+        return self._ended.get(uid)
 
     def recover(self, published: Iterable[Lingering]) -> None:
         """Rebuilds what a wiped disk lost. Call once, after the first list."""
@@ -271,6 +274,12 @@ def _request(pod: Pod) -> PodRequest:
         return pod_request(pod)
     except (InvalidRequest, stored.NewerFormat) as error:
         raise Refusal(f"pod {pod.full_name}: {error}") from error
+
+
+def _finished_at(pod: Pod) -> float | None:
+    statuses = pod.status.init_container_statuses + pod.status.container_statuses
+    ends = [epoch_seconds(e.state.terminated.finished_at) for e in statuses if e.state.terminated]
+    return max(filter(None, ends), default=None) if pod.finished else None
 
 
 def _with_no_larger_cards(node: NodeState, pod: PodRequest, proposed: Grants) -> NodeState:

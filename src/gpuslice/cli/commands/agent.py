@@ -13,6 +13,7 @@ from gpuslice.core.model import units
 from gpuslice.core.model.cards import DEFAULT_TENANTS, TopologyPolicy
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
+from gpuslice.kube.card_time import DEFAULT_POD_LABELS, distinct_keys
 
 
 def agent(
@@ -130,6 +131,10 @@ def agent(
     node_labels: Annotated[
         bool, typer.Option(help="Set the nvidia.com/gpu.* labels that the node lacks.")
     ] = True,
+    pod_labels: Annotated[
+        str,
+        typer.Option(metavar="KEYS", help="The pods' labels that `gpuslice report` can group by."),
+    ] = DEFAULT_POD_LABELS,
     metrics_address: MetricsAddress = None,
     policy: Policy = DEFAULT_POLICY,
     namespace: Namespace = "gpuslice",
@@ -182,6 +187,7 @@ def agent(
         evict_by_mark=evict_by == "scheduler",
         watchdog_seconds=watchdog,
         node_labels=node_labels,
+        pod_labels=distinct_keys(pod_labels.replace(",", " ").split()),
         metrics_address=monitoring_address(metrics_address),
         policy=policy_named(policy),
         namespace=namespace,

@@ -1,0 +1,1 @@
+../chart/rules/chargeback.yaml

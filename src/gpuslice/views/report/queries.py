@@ -1,0 +1,42 @@
+"""The PromQL for a period's card-seconds.
+
+`increase` would miss all that an account has counted before its first sample, and extrapolate. An
+account starts at zero and never falls, so its part of a period is its value at the end, less that
+at the start.
+"""
+
+from collections.abc import Sequence
+
+from gpuslice.kube.card_time import SINCE, UNTIL
+from gpuslice.views.report.period import Period
+
+_AGENT = "gpuslice_agent_ready"
+_LATE_SECONDS = 86400  # how long after a period a sample may still tell of it
+
+
+def card_seconds(counter: str, by: Sequence[str], period: Period) -> str:
+    """`by` includes the model. An account is scraped under several `instance`s, and counts once."""
+    account = ", ".join(("account", *by))
+    horizon = min(period.now, period.end + _LATE_SECONDS)
+
+    def first(metric: str, edge: int) -> str:
+        return f"min by ({account}) (min_over_time({_between(metric, edge, horizon)}))"
+
+    def at(edge: int) -> str:
+        """On the line from the account's opening to its first sample after `edge`."""
+        since, until = first(SINCE, edge), first(UNTIL, edge)
+        part = f"clamp(({edge} - {since}) / clamp_min({until} - {since}, 0.001), 0, 1)"
+        return f"{first(counter, edge)} * {part}"
+
+    at_end = f"max by ({account}) (max_over_time({_between(counter, period.start, period.end)}))"
+    if period.end < horizon:
+        at_end = f"({at(period.end)} or {at_end})"
+    return f"sum by ({', '.join(by)}) (clamp_min({at_end} - {at(period.start)}, 0))"
+
+
+def agents_scraped(start: int, end: int) -> str:
+    return f"count(last_over_time({_between(_AGENT, start, end)}))"
+
+
+def _between(metric: str, start: int, end: int) -> str:
+    return f"{metric}[{end - start}s] @ {end}"
