@@ -8,6 +8,7 @@ import tarfile
 
 import pytest
 
+from gpuslice.agent.chargeback.accounts import Accounts
 from gpuslice.agent.checks.findings import NodeFindings
 from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByVariable
@@ -46,6 +47,7 @@ SHAPES = {
     "steer": Steer,
     "steered": Steered,
     "agent-record": Record,
+    "agent-accounts": Accounts,
     "run": RunRecord,
     "usage-source": UsageSources,
     "usage": NodeUsage,

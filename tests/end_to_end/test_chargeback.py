@@ -166,7 +166,7 @@ def kill_an_agent_while_pods_end(jobs):
     jobs.wait_until_running()
     time.sleep(4)
     deployment.agent("n1").stop()
-    assert not (deleted.ended or finishing.ended)
+    assert (deleted.ended, finishing.ended) == (None, None)
     jobs.start(L4)
     jobs.delete(deleted)
     jobs.start(L4, 5)

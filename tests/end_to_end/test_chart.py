@@ -11,6 +11,7 @@ import yaml
 
 from gpuslice import __version__
 from gpuslice.cli.app import app
+from gpuslice.kube.card_time import DEFAULT_POD_LABELS
 from testbed.host import CHART, ClusterError, run, wait_for
 from tests.builders import asking, container, manifest
 from tests.conftest import GPUSLICE
@@ -64,6 +65,13 @@ def test_an_explicit_choice_about_eviction_keeps_its_meaning(
     assert [each for each in found["agent"]["args"] if "evict" in each] == flags
     assert ("--evict-marked" in found["gpuslice"]["args"]) == scheduler_evicts
     assert ("pods/eviction" in json.dumps(objects)) == scheduler_evicts
+
+
+def test_the_values_for_chargeback(running_cluster):
+    objects = rendered(running_cluster, "--set=metrics.recordingRules=true")
+    (rules,) = (each["spec"] for each in objects if each["kind"] == "PrometheusRule")
+    assert rules == yaml.safe_load((CHART.parent / "monitoring/chargeback.yaml").read_text())
+    assert f"--pod-labels={DEFAULT_POD_LABELS}" in containers(objects)["agent"]["args"]
 
 
 @pytest.mark.parametrize(

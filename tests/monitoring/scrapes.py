@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import msgspec
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuslice.agent.chargeback.accountant import Accountant
@@ -54,6 +55,11 @@ class Scrape:
         self.samples = [e for f in families for e in f.samples if e.name.startswith("gpuslice_")]
         series = [(each.name, frozenset(each.labels.items())) for each in self.samples]
         assert len(series) == len(set(series)), "a series is there twice"
+
+    @classmethod
+    def of(cls, metrics):
+        """Without the cost of a server."""
+        return cls(generate_latest(metrics).decode())
 
     def names(self):
         return {each.name for each in self.samples}

@@ -18,6 +18,7 @@ from tests.monitoring.scrapes import MeteredAgent, metered_scheduler, promtool
 from tests.scheduler.test_watches import placed, until
 
 ALERTS = CHECKOUT / "deploy/monitoring/alerts.yaml"
+CHARGEBACK = CHECKOUT / "deploy/monitoring/chargeback.yaml"
 DASHBOARD = CHECKOUT / "deploy/monitoring/grafana.json"
 PAGE = CHECKOUT / "docs/metrics.md"
 CASES = Path(__file__).with_name("alert_cases.yaml")
@@ -25,7 +26,7 @@ CASES = Path(__file__).with_name("alert_cases.yaml")
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 BOARD = json.loads(DASHBOARD.read_text())
 TARGETS = [(panel, target) for panel in BOARD["panels"] for target in panel.get("targets", ())]
-METRIC = r"\bgpuslice_[a-z_]+"
+METRIC = r"(?<!:)\bgpuslice_[a-z_]+"
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,7 @@ def exported(tmp_path_factory):
     """The samples of both services, in a state that has every metric."""
     agent = MeteredAgent(tmp_path_factory.mktemp("agent"), 8000, 8000)
     running = agent.see(on_card_0("p", container(memory=3000, compute=30)))
+    agent.count()
     agent.measure((running, 0, 1200), compute=25, refusals=3)
     too_many = [placed(name, 50000) for name in "pq"]
     too_many.append(pod("urgent", 50000, priority=5, schedulerName="gpuslice-direct"))
@@ -48,7 +50,7 @@ def exported(tmp_path_factory):
         return agent.scrape().samples + asyncio.run(scenario()).samples
 
 
-@pytest.mark.parametrize("path", [ALERTS, DASHBOARD, CASES], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [ALERTS, CHARGEBACK, DASHBOARD, CASES], ids=lambda path: path.name)
 def test_every_metric_named_is_exported(path, exported):
     named = set(re.findall(METRIC, path.read_text()))
     assert named
@@ -79,13 +81,21 @@ def test_the_page_lists_every_metric_alert_and_label_value(exported):
 def test_promtool_accepts_the_pages_scrape_config_and_the_rules(tmp_path):
     (config,) = re.findall(r"```yaml\n(.*?)```", PAGE.read_text(), re.DOTALL)
     (tmp_path / "prometheus.yaml").write_text(config)
-    (tmp_path / ALERTS.name).symlink_to(ALERTS)
+    for rules in (ALERTS, CHARGEBACK):
+        (tmp_path / rules.name).symlink_to(rules)
     promtool("check", "config", tmp_path / "prometheus.yaml")
     assert f"{len(RULES)} rules found" in promtool("check", "rules", "--lint-fatal", ALERTS)
 
 
 def test_the_alerts_fire_when_they_should():
     promtool("test", "rules", CASES)
+
+
+@pytest.mark.parametrize("kind", ["booked", "used", "unmeasured"])
+def test_the_recording_rules_count_all_card_time_once(kind, tmp_path):
+    cases = CASES.with_name("chargeback_cases.yaml").read_text().replace("booked", kind)
+    (tmp_path / "cases.yaml").write_text(cases.replace("../..", str(CHECKOUT)))
+    promtool("test", "rules", tmp_path / "cases.yaml")
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])

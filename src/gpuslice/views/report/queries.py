@@ -11,22 +11,24 @@ from gpuslice.kube.card_time import SINCE, UNTIL
 from gpuslice.views.report.period import Period
 
 _AGENT = "gpuslice_agent_ready"
-_LATE_SECONDS = 86400  # how long after a period a sample may still tell of it
+_NEAR_SECONDS = 86400  # samples this far outside a period still tell of its edges
 
 
 def card_seconds(counter: str, by: Sequence[str], period: Period) -> str:
     """`by` includes the model. An account is scraped under several `instance`s, and counts once."""
     account = ", ".join(("account", *by))
-    horizon = min(period.now, period.end + _LATE_SECONDS)
+    horizon = min(period.now, period.end + _NEAR_SECONDS)
 
     def first(metric: str, edge: int) -> str:
         return f"min by ({account}) (min_over_time({_between(metric, edge, horizon)}))"
 
     def at(edge: int) -> str:
-        """On the line from the account's opening to its first sample after `edge`."""
+        """On the line from the account's opening to its first sample after `edge`, but no less
+        than its last sample before. That is exact while the rate is steady, as a booking's is."""
         since, until = first(SINCE, edge), first(UNTIL, edge)
         part = f"clamp(({edge} - {since}) / clamp_min({until} - {since}, 0.001), 0, 1)"
-        return f"{first(counter, edge)} * {part}"
+        before = f"max_over_time({_between(counter, edge - _NEAR_SECONDS, edge)})"
+        return f"max by ({account}) ({first(counter, edge)} * {part} or {before})"
 
     at_end = f"max by ({account}) (max_over_time({_between(counter, period.start, period.end)}))"
     if period.end < horizon:
