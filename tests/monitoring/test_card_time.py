@@ -79,7 +79,7 @@ def test_a_mig_instance_and_a_card_of_unknown_size(agent):
     whole = begin(agent, Scheduler(node(None)).run(pod("whole", container(gpu=1))))
     agent.measure((whole, 0, 1000))
     agent.count(10)
-    assert seconds(agent) == {"part": pytest.approx(49, abs=1), "whole": 10}
+    assert seconds(agent) == {"part": 50, "whole": 10}
     assert seconds(agent, UNMEASURED)["whole"] == 10
 
 

@@ -14,8 +14,9 @@ from typing import NoReturn
 from gpuslice.agent.chargeback.accounts import Account, AccountFile
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.usage.meter import Usage
-from gpuslice.core.model.cards import FULL_COMPUTE, Card
-from gpuslice.core.model.grants import peaks
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.grants import by_card, charge
+from gpuslice.core.model.quotas import ONE_CARD
 from gpuslice.core.model.units import MIB
 from gpuslice.files.warnings import warn_once
 from gpuslice.kube.service import woken
@@ -99,13 +100,13 @@ class Accountant:
             await woken(self._changed, _SAVE_SECONDS)
 
     def _booked_cards(self) -> dict[_Key, tuple[str, float]]:
-        """Each pod's name, and the cards that it has booked. A missing card costs nothing."""
+        """Each pod's name, and its cards as a quota counts them. A missing card costs nothing."""
         cards = {card.uuid: card for card in self._guard.cards}
         found: dict[_Key, tuple[str, float]] = {}
         for uid, booking in self._guard.bookings().items():
-            for uuid, load in peaks(booking.grants).items():
+            for uuid, grants in by_card(booking.grants).items():
                 if card := cards.get(uuid):
-                    part = 1 if load.whole else _fraction(card, load.memory_mib, load.compute)
+                    part = charge(tuple(grants), [card]).card_parts / ONE_CARD
                     _, others = found.get((uid, card.model), ("", 0))
                     found[uid, card.model] = booking.owner, others + part
         return found
@@ -132,10 +133,6 @@ class Accountant:
         return account.until + min((now - account.until) / 2, _MOST_GUESSED_SECONDS)
 
 
-def _fraction(card: Card, memory_mib: float, compute: float) -> float:
-    return max(memory_mib / card.usable_mib if card.usable_mib else 0, compute / FULL_COMPUTE)
-
-
 def _used_cards(usages: Iterable[Usage]) -> dict[_Key, float | None]:
     on_cards: dict[tuple[str, str], list[Usage]] = defaultdict(list)
     for usage in usages:
@@ -148,7 +145,7 @@ def _used_cards(usages: Iterable[Usage]) -> dict[_Key, float | None]:
         if others is None or not card.usable_mib or any(e.used_bytes is None for e in samples):
             found[uid, card.model] = None
         else:
-            memory_mib = sum(each.used_bytes or 0 for each in samples) / MIB
-            compute = sum(each.compute or 0 for each in samples)
-            found[uid, card.model] = others + _fraction(card, memory_mib, compute)
+            memory = sum(each.used_bytes or 0 for each in samples) / MIB / card.usable_mib
+            compute = sum(each.compute or 0 for each in samples) / FULL_COMPUTE
+            found[uid, card.model] = others + max(memory, compute)
     return found
