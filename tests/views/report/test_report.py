@@ -15,7 +15,7 @@ from gpuslice.views.report.prices import Prices
 from tests.conftest import assert_one_clear_error, in_process
 from tests.views.report.conftest import A100, MIDNIGHT, PODS, T4
 
-PRICES = ("--price=A100=2", "--price=t4=0.5")
+PRICES = ("--price=A100=2", "--price=H100=3, t4=0.5")
 
 
 def between(first, last):
@@ -63,6 +63,12 @@ def test_the_default_period_ends_now_and_says_that_its_start_has_no_data(report,
         "cost": None,
     }
     assert ["early pods may be missing" in note for note in found["notes"]] == [True]
+
+
+def test_an_end_without_data_is_named_unless_a_later_scrape_makes_up_for_it(report):
+    (note,) = report(*between(30, 300))["notes"]
+    assert "its last part is missing" in note
+    assert report(*between(30, 135))["notes"] == []
 
 
 @pytest.mark.parametrize(
@@ -164,6 +170,7 @@ def test_ways_to_say_since(since, seconds):
         (["--by=label=a) or (b"], "not the key of a label"),
         (["--price=2.5"], "A100=2.50"),
         (["--price=A100=2,50"], "A100=2.50"),
+        (["--price=A100=2 T4=1"], "A100=2.50,T4=0.35"),
         (["--price=A100=-1"], "A100=2.50"),
         (["--price=A100=1", "--price=a100=2"], "two prices"),
         ([*between(0, 60), "--price=A100=1", "--price=80GB=2"], f"several prices fit {A100}"),

@@ -24,7 +24,8 @@ def report(
     price: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="MODEL=AMOUNT", help="The cost of a booked card-hour; may be repeated."
+            metavar="MODEL=AMOUNT",
+            help="The cost of a booked card-hour, like A100=2.50,T4=0.35; may be repeated.",
         ),
     ] = None,
     prometheus: Annotated[

@@ -104,6 +104,9 @@ def _gaps(prometheus: Prometheus, period: Period, found_any: bool) -> Iterable[s
         )
     if not scraped(period.start - _SCRAPED_WITHIN_SECONDS, period.start):
         yield "Prometheus has no data from the start of this period, so early pods may be missing."
+    # A later scrape makes up for a gap, since the agents go on counting.
+    if not scraped(period.end - _SCRAPED_WITHIN_SECONDS, queries.horizon_of(period)):
+        yield "Prometheus has no data from the end of this period, so its last part is missing."
 
 
 def _row(name: str | None, items: Sequence[_Item], price_of: Mapping[str, float | None]) -> Row:

@@ -12,11 +12,11 @@ _AMOUNT = re.compile(r"[0-9]{1,12}(\.[0-9]*)?|\.[0-9]+")
 class Prices:
     def __init__(self, flags: Iterable[str]) -> None:
         self._by_words: dict[frozenset[str], float] = {}
-        for text in flags:
-            name, _, amount = text.rpartition("=")
+        for text, entry in ((text, entry) for text in flags for entry in text.split(",")):
+            name, _, amount = entry.partition("=")
             words = frozenset(model_words(name))
             if not (words and _AMOUNT.fullmatch(amount.strip())):
-                raise InputError(f"--price is {text[:80]!r}; write it like A100=2.50")
+                raise InputError(f"--price is {text[:80]!r}; write it like A100=2.50,T4=0.35")
             if self._by_words.setdefault(words, float(amount)) != float(amount):
                 raise InputError(f"--price gives {name[:80]} two prices")
 

@@ -14,10 +14,15 @@ _AGENT = "gpuslice_agent_ready"
 _NEAR_SECONDS = 86400  # samples this far outside a period still tell of its edges
 
 
+def horizon_of(period: Period) -> int:
+    """The time of the last samples that are read."""
+    return min(period.now, period.end + _NEAR_SECONDS)
+
+
 def card_seconds(counter: str, by: Sequence[str], period: Period) -> str:
     """`by` includes the model. An account is scraped under several `instance`s, and counts once."""
     account = ", ".join(("account", *by))
-    horizon = min(period.now, period.end + _NEAR_SECONDS)
+    horizon = horizon_of(period)
 
     def first(metric: str, edge: int) -> str:
         return f"min by ({account}) (min_over_time({_between(metric, edge, horizon)}))"
