@@ -172,6 +172,7 @@ def kill_an_agent_while_pods_end(jobs):
     jobs.start(L4, 5)
     wait_for(lambda: deleted.ended and finishing.ended, "two pods to end unseen")
     deployment.ensure_running()
+    return {f"default/{job.name}" for job in (deleted, finishing)}
 
 
 def fail_over(jobs):
@@ -203,7 +204,7 @@ def test_the_report_agrees_with_the_pods_across_restarts_and_a_failover(kube, pr
     jobs, started = Jobs(kube), time.time()
     for model, seconds in ((T4, 60), (L4, 60), (L40S, 45), (T4, 5), (T4, None), (L4, None)):
         jobs.start(model, seconds)
-    kill_an_agent_while_pods_end(jobs)
+    ended_unseen = kill_an_agent_while_pods_end(jobs)
     for model in (T4, L4, T4):
         jobs.start(model, compute=30)
     fail_over(jobs)
@@ -237,6 +238,9 @@ def test_the_report_agrees_with_the_pods_across_restarts_and_a_failover(kube, pr
                 )
                 print(f"{by} {row['name']}: {seconds:.2f} card-seconds {kind}, {error:+.2%}")
     assert max(abs(errors["namespace", "default", kind]) for kind in ("booked", "used")) < 0.02
+    for (by, name, kind), error in errors.items():
+        if kind == "booked" and name not in ended_unseen:  # whose ends the agent must estimate
+            assert abs(error) < 0.02, (by, name)
     total = reports["namespace"]["total"]
     cost = sum(PRICES[job.model] * job.card_seconds()["booked"] for job in jobs.by_name.values())
     assert total["cost"] == pytest.approx(cost / 3600, rel=0.02)
