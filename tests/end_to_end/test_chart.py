@@ -11,6 +11,7 @@ import yaml
 
 from gpuslice import __version__
 from gpuslice.cli.app import app
+from gpuslice.kube.card_time import DEFAULT_POD_LABELS
 from testbed.host import CHART, ClusterError, run, wait_for
 from tests.builders import asking, container, manifest
 from tests.conftest import GPUSLICE
@@ -74,6 +75,13 @@ def test_other_schedulers_pods_are_taken_only_if_the_values_say_so(running_clust
 
     assert taken() == []
     assert taken("--set=scheduler.takeFrom={volcano,other}") == ["volcano", "other"]
+
+
+def test_the_values_for_chargeback(running_cluster):
+    objects = rendered(running_cluster, "--set=metrics.recordingRules=true")
+    (rules,) = (each["spec"] for each in objects if each["kind"] == "PrometheusRule")
+    assert rules == yaml.safe_load((CHART.parent / "monitoring/chargeback.yaml").read_text())
+    assert f"--pod-labels={DEFAULT_POD_LABELS}" in containers(objects)["agent"]["args"]
 
 
 @pytest.mark.parametrize(
