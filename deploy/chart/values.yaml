@@ -41,6 +41,12 @@ scheduler:
   holds: true
   # Keep a node or a card to half of a workload's replicas, while others have room.
   spreadReplicas: true
+  # Node labels within which a gang's members are kept, the narrowest first, such as [rack, block].
+  gangDomains: []
+  # A gang that has run in part for so long is evicted.
+  gangTimeoutSeconds: 60
+  # How long a borrower runs before it can be evicted for another team's guarantee.
+  minRuntimeSeconds: 60
   # Which pods that stay over their limit are evicted. null: those that take room which a
   # neighbour has booked. true: all. false: none. The agents of a pool can opt out.
   evictOverLimit: null

@@ -77,6 +77,15 @@ def test_other_schedulers_pods_are_taken_only_if_the_values_say_so(running_clust
     assert taken("--set=scheduler.takeFrom={volcano,other}") == ["volcano", "other"]
 
 
+def test_the_values_for_gangs_and_teams(running_cluster):
+    values = "scheduler.gangDomains={rack,block},scheduler.minRuntimeSeconds=0"
+    arguments = containers(rendered(running_cluster, f"--set={values}"))["gpuslice"]["args"]
+    scheduler = typer.main.get_command(app).commands["scheduler"]
+    given = scheduler.make_context("scheduler", arguments).params
+    assert list(given["gang_domains"]) == ["rack", "block"]
+    assert (given["min_runtime"], given["gang_timeout"]) == (0, 60)
+
+
 def test_the_values_for_chargeback(running_cluster):
     objects = rendered(running_cluster, "--set=metrics.recordingRules=true")
     (rules,) = (each["spec"] for each in objects if each["kind"] == "PrometheusRule")

@@ -61,9 +61,10 @@ spec:
       message: only gpuslice may set the annotation scheduler.gpuslice.io/kept-room
       reason: Forbidden
     - expression: >-
-        variables.annotations[?'gpuslice.io/gang-bound'].orValue('') ==
-        (oldObject == null ? '' : variables.oldAnnotations[?'gpuslice.io/gang-bound'].orValue(''))
-      message: only gpuslice may set, change or remove the annotation gpuslice.io/gang-bound
+        variables.annotations[?'scheduler.gpuslice.io/gang-bound'].orValue('') ==
+        (oldObject == null ? '' :
+          variables.oldAnnotations[?'scheduler.gpuslice.io/gang-bound'].orValue(''))
+      message: only gpuslice may set, change or remove the annotation scheduler.gpuslice.io/gang-bound
       reason: Forbidden
     - expression: >-
         !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',

@@ -59,6 +59,14 @@ spec:
             {{- range $namespace, $dialects := $scheduler.namespaceDialects }}
             - {{ printf "--namespace-dialects=%s=%s" $namespace $dialects | quote }}
             {{- end }}
+            {{- range $scheduler.gangDomains }}
+            - {{ print "--gang-domain=" . | quote }}
+            {{- end }}
+            {{- range $value, $flag := dict "gangTimeoutSeconds" "gang-timeout" "minRuntimeSeconds" "min-runtime" }}
+            {{- if hasKey $scheduler $value }}
+            - --{{ $flag }}={{ int (get $scheduler $value) }}
+            {{- end }}
+            {{- end }}
             {{- range $scheduler.takeFrom }}
             - {{ print "--take-from=" . | quote }}
             {{- end }}

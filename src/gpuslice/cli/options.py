@@ -57,6 +57,23 @@ TakeFrom = Annotated[
 ]
 AliyunUnit = Annotated[Literal["GiB", "MiB"], typer.Option(help="What aliyun.com/gpu-mem counts.")]
 
+GangDomains = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--gang-domain",
+        metavar="LABEL",
+        help="A node label, as of racks, within which gangs stay; repeat from narrow to wide.",
+    ),
+]
+MinRuntime = Annotated[
+    int,
+    typer.Option(
+        min=0,
+        max=86_400,
+        metavar="SECONDS",
+        help="How long a borrower runs before it can be evicted for a guarantee.",
+    ),
+]
 Preemption = Annotated[bool, typer.Option(help="Evict pods for more important ones.")]
 Holds = Annotated[bool, typer.Option(help="Hold room for pods that smaller ones keep passing.")]
 SpreadReplicas = Annotated[

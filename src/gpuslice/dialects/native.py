@@ -7,7 +7,7 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request, Role
 from gpuslice.core.placing.policies import policy_named
 from gpuslice.dialects.fields import Dialect, hint, names, number
-from gpuslice.kube.annotations import ASSIGNMENT, EVICT, GANG_BOUND, RETRY, USAGE_SOURCE
+from gpuslice.kube.annotations import ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE
 from gpuslice.kube.objects import Container, Pod
 
 PREFIX = "gpuslice.io/"
@@ -29,7 +29,7 @@ GANG = PREFIX + "gang"
 GANG_SIZE = PREFIX + "gang-size"
 GANG_TIMEOUT = PREFIX + "gang-timeout"
 _KNOWN = (*ANNOTATIONS, GANG, GANG_SIZE, GANG_TIMEOUT)
-_WRITTEN_BY_US = (ASSIGNMENT, EVICT, GANG_BOUND, RETRY, USAGE_SOURCE)
+_WRITTEN_BY_US = (ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE)
 
 
 def _request(_: Pod, container: Container, role: Role) -> Request | None:

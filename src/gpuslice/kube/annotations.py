@@ -23,9 +23,9 @@ USAGE_SOURCE = "gpuslice.io/usage-source"
 USAGE = "gpuslice.io/usage"
 EVICT = "gpuslice.io/evict"
 RETRY = "gpuslice.io/retry"
-GANG_BOUND = "gpuslice.io/gang-bound"
 # Not under gpuslice.io/, where an agent refuses a pod for a name that it does not know.
 KEPT_ROOM = "scheduler.gpuslice.io/kept-room"
+GANG_BOUND = "scheduler.gpuslice.io/gang-bound"
 STEER = "gpuslice.io/steer"
 STEERED = "gpuslice.io/steered"
 # The operator writes these two on a node.

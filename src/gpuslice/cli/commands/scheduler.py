@@ -8,7 +8,9 @@ import typer
 from gpuslice.cli.options import (
     AliyunUnit,
     Dialects,
+    GangDomains,
     Holds,
+    MinRuntime,
     NamespaceDialects,
     Preemption,
     SpreadReplicas,
@@ -80,6 +82,12 @@ def scheduler(
     preemption: Preemption = True,
     holds: Holds = True,
     spread_replicas: SpreadReplicas = True,
+    gang_domains: GangDomains = None,
+    gang_timeout: Annotated[
+        int,
+        typer.Option(min=1, max=86_400, metavar="SECONDS", help="How long a gang may run in part."),
+    ] = 60,
+    min_runtime: MinRuntime = 60,
 ) -> None:
     """Admit, queue and bind GPU pods, and serve kube-scheduler as its extender."""
     from gpuslice.core.queueing.holds import HoldRules
@@ -103,6 +111,9 @@ def scheduler(
             preempts=preemption,
             spreads_replicas=spread_replicas,
             holds=HoldRules() if holds else None,
+            gang_domains=tuple(gang_domains or ()),
+            gang_timeout_seconds=gang_timeout,
+            least_runtime_seconds=min_runtime,
         ),
         namespace=namespace,
         switches=Switches.from_flags(
