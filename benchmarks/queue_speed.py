@@ -1,4 +1,4 @@
-"""The time to choose victims on 5,000 full nodes, and what 10,000 waiting pods cost a placement.
+"""On 5,000 nodes: choosing victims, placing a pod beside 10,000 waiting ones, and placing a gang.
 
 Run: .venv/bin/python -m benchmarks.queue_speed
 """
@@ -6,6 +6,7 @@ Run: .venv/bin/python -m benchmarks.queue_speed
 import gc
 import random
 import sys
+from dataclasses import dataclass
 from itertools import count
 from statistics import fmean, quantiles
 from time import process_time
@@ -17,6 +18,7 @@ from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.standing import Standing
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Card, Node
+from gpuslice.core.model.gangs import Gang
 from gpuslice.core.model.requests import PodRequest, Request
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import place
@@ -27,7 +29,7 @@ from gpuslice.core.queueing.cycle import Cycle, Placed
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise, Waiter
 
-NODES, WAITING, SAMPLES = 5000, 10_000, 1000
+NODES, WAITING, SAMPLES, GANG = 5000, 10_000, 1000, 512
 _CARD_MIB = 46068
 _PRIORITIES = (0, 0, 0, 10, 100, 1000)
 _POD = (("pods", 1),)
@@ -144,10 +146,58 @@ def placing_beside_a_queue(verdicts: Verdicts) -> None:
     )
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class Member(Waiter):
+    def labels_of(self, node: str) -> dict[str, str]:
+        number = int(node[1:])
+        return {"rack": str(number // 16), "block": str(number // 256)}
+
+
+def placing_a_gang(verdicts: Verdicts) -> None:
+    """From the first member's arrival to the last one's booking, with a step after each arrival."""
+    world = FullCluster((0,))
+    world.cycle.rules.gang_domains = "rack", "block"
+    for old in world.running:  # a third of the nodes are emptied, and the others in part
+        held = world.ledger.booking(old.key)
+        if (held and int(held.node[1:]) % 3 == 0) or world.chance.random() < 0.3:
+            world.end(old.key)
+    world.placer.catch_up()
+    card = Request(container="main")
+    shapes = {
+        "8 cards": replace(card, cards=8),
+        "1 card": card,
+        "10 GiB": replace(card, memory_mib=10240),
+    }
+    for name, shape in shapes.items():
+        request = PodRequest(requests=(shape,), cpu_milli=2000)
+        seconds = []
+        for gang in (None, Gang(name, GANG)):
+            start, placed = process_time(), []
+            for _ in range(GANG):
+                pod = world.waiter(request, 0)
+                standing = Standing(gang=name, gang_size=GANG) if gang else Standing()
+                booking = replace(pod.booking, standing=standing)
+                world.cycle.add(
+                    Member(key=pod.key, request=request, booking=booking, arrival=0, gang=gang)
+                )
+                placed += [each.booking for each in world.cycle.run(0) if isinstance(each, Placed)]
+            seconds.append(process_time() - start)
+            for each in placed:
+                world.end(each.owner)
+            world.placer.catch_up()
+        print(
+            f"a gang of {len(placed)} pods of {name} takes {seconds[1]:.2f} s "
+            f"({seconds[1] / seconds[0]:.1f}x as many lone pods), on "
+            f"{len({each.node for each in placed})} nodes; "
+            f"{verdicts.of(seconds[1] < 1 and len(placed) == GANG, 'under 1 s')}"
+        )
+
+
 def main() -> int:
     verdicts = Verdicts()
     choosing_victims(verdicts)
     placing_beside_a_queue(verdicts)
+    placing_a_gang(verdicts)
     return verdicts.missed
 
 

@@ -35,7 +35,7 @@ NO_HOLDS = replace(EQUAL, name="nor holds", rules=Rules(holds=None))
 
 
 def one_run(contender: Contender, load: int, seed: int) -> Outcome:
-    trace = queueable(NODES, read_trace(TRACE, priorities=True))
+    trace = queueable(NODES, read_trace(TRACE, for_queue=True))
     return run_queue(NODES, drawn(trace, Capacity(NODES), load, DAYS, seed), contender, seed)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpuslice.cli.progress import Progress
 from gpuslice.cli.render.queue_report import QueueReport
+from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.model.cards import Node
 from gpuslice.offline.arrivals import DAY, as_traced, drawn, queueable
 from gpuslice.offline.queue_figures import figures_of
@@ -16,6 +17,7 @@ def compare_queues(
     nodes: Sequence[Node],
     trace: Sequence[TracePod],
     policies: Sequence[str],
+    quotas: Quotas,
     load: int | None,
     days: int,
     seeds: int,
@@ -23,7 +25,8 @@ def compare_queues(
     """Without a `load`, the pods arrive once, at the trace's own times."""
     pods, capacity = queueable(nodes, trace), Capacity(nodes)
     runs = range(1 if load is None else seeds)
-    contenders = [*(Contender(name=name, policy=name) for name in policies), FIRST_COME, STOCK]
+    ours = (Contender(name=name, policy=name, quotas=quotas) for name in policies)
+    contenders = [*ours, FIRST_COME, STOCK]
     figures, seconds = [], 0.0
     with Progress(len(contenders) * len(runs)) as progress:
         for contender in contenders:

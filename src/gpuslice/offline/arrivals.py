@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.gangs import Gang
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BestFit
@@ -23,6 +24,8 @@ class Arrival(NamedTuple):
     request: PodRequest
     lifetime: float  # infinite for a pod that stays
     priority: int = 0
+    team: str = ""
+    gang: Gang | None = None
 
 
 class Arrivals(NamedTuple):
@@ -46,9 +49,11 @@ def as_traced(trace: Sequence[TracePod]) -> Arrivals:
     _check_times(trace)
     start = min(pod.created or 0 for pod in trace)
     pods = [
-        Arrival((pod.created or 0) - start, pod.request, _lifetime(pod), pod.priority)
-        for pod in sorted(trace, key=lambda pod: pod.created or 0)
+        _arrival(pod, (pod.created or 0) - start, math.inf, number, len(unit))
+        for number, unit in enumerate(_units(trace))
+        for pod in unit
     ]
+    pods.sort(key=lambda each: each.time)
     return Arrivals(pods, max(1, pods[-1].time))
 
 
@@ -58,6 +63,7 @@ def drawn(
     """Poisson arrivals that would keep `load` percent busy if none waited. Lifetimes are cut at a
     day, or a few services that run for months would be most of the load."""
     _check_times(trace)
+    units = _units(trace)
     work = fmean(capacity.load_of(pod.request) * min(_lifetime(pod), DAY) for pod in trace)
     if not work:
         raise InputError("each of its pods is deleted as it is created, so they make no load")
@@ -67,11 +73,26 @@ def drawn(
             f"a load of {load:g}% would take more than {MOST_PODS} pods; "
             "give fewer --days or a smaller cluster"
         )
-    chance, pods, time = random.Random(seed), [], 0.0
+    rate *= len(units) / len(trace)
+    chance, time = random.Random(seed), 0.0
+    pods: list[Arrival] = []
     while (time := time + chance.expovariate(rate)) < seconds:
-        pod = chance.choice(trace)
-        pods.append(Arrival(time, pod.request, min(_lifetime(pod), DAY), pod.priority))
+        unit = chance.choice(units)
+        pods += [_arrival(pod, time, DAY, len(pods), len(unit)) for pod in unit]
     return Arrivals(pods, seconds)
+
+
+def _units(trace: Sequence[TracePod]) -> list[list[TracePod]]:
+    """Each gang's pods, and each other pod by itself."""
+    units: dict[object, list[TracePod]] = {}
+    for at, pod in enumerate(trace):
+        units.setdefault((pod.team, pod.gang) if pod.gang else at, []).append(pod)
+    return list(units.values())
+
+
+def _arrival(pod: TracePod, time: float, longest: float, number: int, members: int) -> Arrival:
+    gang = Gang(str(number), members) if members > 1 else None
+    return Arrival(time, pod.request, min(_lifetime(pod), longest), pod.priority, pod.team, gang)
 
 
 def _lifetime(pod: TracePod) -> float:

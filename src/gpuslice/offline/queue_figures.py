@@ -24,6 +24,11 @@ class Waits(Struct, kw_only=True):
     never_started: float
 
 
+class TeamFigures(Struct, kw_only=True):
+    card_hours: float  # while pods were arriving
+    waits: Waits
+
+
 class Figures(Struct, kw_only=True):
     scheduler: str
     allocated_percent: float
@@ -32,6 +37,7 @@ class Figures(Struct, kw_only=True):
     waits: Waits
     waits_by_priority: dict[int, Waits]  # the highest first
     waits_by_size: dict[str, Waits]
+    teams: dict[str, TeamFigures]
 
 
 def size_of(pod: PodRequest) -> str:
@@ -44,7 +50,9 @@ def figures_of(scheduler: str, outcomes: Sequence[Outcome]) -> Figures:
     fates, runs = [fate for each in outcomes for fate in each.fates], len(outcomes)
     by_priority: dict[int, list[Fate]] = defaultdict(list)
     by_size: dict[str, list[Fate]] = defaultdict(list)
+    by_team: dict[str, list[Fate]] = defaultdict(list)
     for fate in fates:
+        by_team[fate.pod.team].append(fate)
         by_priority[fate.pod.priority].append(fate)
         by_size[size_of(fate.pod.request)].append(fate)
     return Figures(
@@ -55,7 +63,13 @@ def figures_of(scheduler: str, outcomes: Sequence[Outcome]) -> Figures:
         waits=_waits(fates, runs),
         waits_by_priority={p: _waits(by_priority[p], runs) for p in sorted(by_priority)[::-1]},
         waits_by_size={size: _waits(by_size[size], runs) for size in SIZES if size in by_size},
+        teams={team: _team(by_team[team], runs) for team in sorted(by_team) if team},
     )
+
+
+def _team(fates: Sequence[Fate], runs: int) -> TeamFigures:
+    hours = sum(fate.card_seconds for fate in fates) / runs / 3600
+    return TeamFigures(card_hours=round(hours, 3), waits=_waits(fates, runs))
 
 
 def _waits(fates: Sequence[Fate], runs: int) -> Waits:

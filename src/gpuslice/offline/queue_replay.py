@@ -2,22 +2,26 @@
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import count
 
 from msgspec.structs import replace
 
+from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.standing import Standing
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
+from gpuslice.core.model.gangs import Gang
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BEST_FIT, policy_named
 from gpuslice.core.queueing.cycle import Cycle, Placed
 from gpuslice.core.queueing.rules import Rules
-from gpuslice.core.queueing.waiters import Promise, Waiter
+from gpuslice.core.queueing.waiters import Promise, Scope, Waiter
+from gpuslice.kube.objects import Metadata, Pod, PodSpec
 from gpuslice.offline.arrivals import Arrival, Arrivals
 from gpuslice.offline.replay import Capacity
 from gpuslice.offline.stock_scheduler import StockPlacer
@@ -34,6 +38,7 @@ class Contender:
     policy: str | None
     heeds_priorities: bool = True
     rules: Rules = field(default_factory=Rules)
+    quotas: Quotas = field(default_factory=Quotas)  # with the teams' guarantees and weights
 
 
 FIRST_COME = Contender(
@@ -50,6 +55,7 @@ class Fate:
     waited: float = 0  # seconds in the queue, added up over its evictions
     evictions: int = 0
     lost_card_seconds: float = 0
+    card_seconds: float = 0  # within the window of arrivals, lost ones too
     is_late: bool = False  # it was in the queue when the window of arrivals closed
     is_stuck: bool = False  # and still was once no pod would ever leave, where its wait ends
 
@@ -66,9 +72,11 @@ def run_queue(
     contender: Contender,
     seed: int = 0,
     on_progress: Callable[[float], None] = lambda done: None,
+    drains: bool = True,
 ) -> Outcome:
-    """Goes on after the last arrival until the queue is empty, so that no wait is cut short."""
-    run, fates = _Run(nodes, contender, seed), [Fate(pod) for pod in arrivals.pods]
+    """If it `drains`, it goes on until the queue is empty, so that no wait is cut short."""
+    run = _Run(nodes, contender, seed, arrivals.seconds)
+    fates = [Fate(pod) for pod in arrivals.pods]
     for number, fate in enumerate(fates):
         if fate.pod.time > run.now:
             run.go_to(fate.pod.time)
@@ -78,7 +86,8 @@ def run_queue(
     run.go_to(arrivals.seconds)
     run.decide()
     allocated = 100 * run.mib_seconds / (Capacity(nodes).mib * arrivals.seconds)
-    run.drain()
+    if drains:
+        run.drain()
     return Outcome(fates, allocated)
 
 
@@ -92,8 +101,30 @@ class _Running:
     is_evicted: bool = False
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Waiter(Waiter):
+    quotas: Quotas
+    ledger: Ledger
+    finished: Counter[Gang | None]
+
+    def has_quota(self) -> bool:
+        return self.quotas.limits(self.team)
+
+    def scope(self, within: Set[str] | None = None) -> Scope | None:
+        if not self.has_quota():
+            return Scope(self.request, within)
+        pod = Pod(Metadata(namespace=self.team), PodSpec(priority=self.priority))
+        allowances = self.quotas.allowances(pod, self.ledger)
+        return Scope(replace(self.request, allowances=allowances), within)
+
+    def finished_members(self, since: float) -> int:
+        return self.finished[self.gang]
+
+
 class _Run:
-    def __init__(self, nodes: Sequence[Node], contender: Contender, seed: int) -> None:
+    def __init__(self, nodes: Sequence[Node], contender: Contender, seed: int, end: float) -> None:
+        self._window_end = end
+        self._finished = Counter[Gang | None]()
         self.now = self.mib_seconds = 0.0
         self._contender = contender
         self._ledger = Ledger(nodes)
@@ -103,6 +134,7 @@ class _Run:
             else Placer(self._ledger, policy_named(contender.policy))
         )
         self._cycle = Cycle(self._ledger, self._placer, contender.rules)
+        self._cycle.set_terms(contender.quotas.teams.terms())
         self._sizes = {(n.name, c.index): c.bookable_mib or 1 for n in nodes for c in n.cards}
         self._keys = map(str, count())  # an evicted pod comes back as a new one, as from a Job
         self._waiting: dict[str, Fate] = {}
@@ -115,16 +147,28 @@ class _Run:
         if self._contender.policy is None:
             request = _with_cards_to_itself(request)
         priority = fate.pod.priority if self._contender.heeds_priorities else 0
+        gang = fate.pod.gang or Gang("", 0)
         booking = Booking(
             owner=key,
             node="",
             cpu_milli=request.cpu_milli,
             host_memory_mib=request.host_memory_mib,
-            standing=Standing(priority=priority),
+            standing=Standing(priority=priority, gang=gang.name, gang_size=gang.size),
+            namespace=fate.pod.team,
         )
         self._waiting[key] = fate
         self._placer.learn(request)
-        self._cycle.add(Waiter(key=key, request=request, booking=booking, arrival=self.now))
+        waiter = _Waiter(
+            key=key,
+            request=request,
+            booking=booking,
+            arrival=self.now,
+            gang=fate.pod.gang,
+            quotas=self._contender.quotas,
+            ledger=self._ledger,
+            finished=self._finished,
+        )
+        self._cycle.add(waiter)
 
     def decide(self) -> None:
         for decision in self._cycle.run(self.now):
@@ -139,7 +183,7 @@ class _Run:
         quiet_since = self.now
         while self.now < time:
             self.decide()
-            until = min(time, self._next_end())
+            until = min(time, self._next_end(), self._cycle.wakes_at() if self._waiting else time)
             if self._waiting and self._contender.rules.holds:
                 # Holds begin by the clock. It slows down so that a gap of years takes no longer.
                 until = min(until, self.now + max(_TICK_SECONDS, (self.now - quiet_since) / 20))
@@ -180,6 +224,8 @@ class _Run:
             for grant in booking.grants
         )
         self._mib += mib
+        left = max(0, self._window_end - self.now)
+        fate.card_seconds += cards * min(left, fate.pod.lifetime)
         self._running[key] = _Running(fate, mib, cards, self.now, self.now + fate.pod.lifetime)
         heapq.heappush(self._ends, (self._running[key].ends_at, key))
 
@@ -192,6 +238,8 @@ class _Run:
         self._cycle.note_room(booking.node)  # it may free more than its evictor needs
         if leaves_at < running.ends_at:  # or it finishes its work within the grace period
             running.is_evicted = True
+            unused = min(running.ends_at, self._window_end) - leaves_at
+            running.fate.card_seconds -= running.cards * max(0, unused)
             heapq.heappush(self._ends, (leaves_at, key))
 
     def _end(self, key: str) -> None:
@@ -204,6 +252,10 @@ class _Run:
             running.fate.evictions += 1
             running.fate.lost_card_seconds += running.cards * (self.now - running.started)
             self.arrive(running.fate)
+        else:
+            self._finished[running.fate.pod.gang] += 1
+        if self._contender.quotas.limits(booking.namespace):
+            self._cycle.wake(lambda waiter: waiter.team == booking.namespace)
 
 
 def _with_cards_to_itself(pod: PodRequest) -> PodRequest:

@@ -29,7 +29,7 @@ _KNOWN = (
     *("num_gpu", "gpu_milli", "gpu_memory_mib", "gpu_compute", "gpu_spec", "cpu_milli"),
     *("memory_mib", "creation_time", "deletion_time", "sn", "gpu", "model"),
 )
-_PRIORITY_COLUMNS = ("priority", "qos")
+_QUEUE_COLUMNS = ("priority", "qos", "team", "gang")
 _QOS = {"ls": 1, "guaranteed": 1, "burstable": 0, "be": 0, "besteffort": 0, "": 0}
 _MOST_PRIORITY = (1 << 31) - 1
 _NUMBER = re.compile(r"([0-9]{1,15})(?:\.0{1,2})?")  # 12.000 may mean twelve thousand
@@ -41,6 +41,8 @@ class TracePod(Struct, frozen=True):
     created: int | None = None
     deleted: int | None = None
     priority: int = 0
+    team: str = ""
+    gang: str = ""
 
 
 class _Row:
@@ -89,8 +91,8 @@ def _whole(text: str) -> int | None:
     return int(match[1]) if (match := _NUMBER.fullmatch(text)) else None
 
 
-def read_trace(path: Path, priorities: bool = False) -> list[TracePod]:
-    """Without `priorities`, their columns are ignored like any other."""
+def read_trace(path: Path, for_queue: bool = False) -> list[TracePod]:
+    """Unless it is `for_queue`, priorities, teams and gangs are ignored like any other column."""
     text = read_utf8(path).decode()
     if not find_header(text, _POD_COLUMNS) and is_node_list(text):
         raise InputError(f"{path}: is a list of nodes; give it with --cluster")
@@ -101,10 +103,12 @@ def read_trace(path: Path, priorities: bool = False) -> list[TracePod]:
         created, deleted = row.number("creation_time"), row.number("deletion_time")
         if created is not None and deleted is not None and deleted < created:
             raise InputError(f"deletion_time {deleted} is before creation_time {created}")
-        priority = row.priority() if priorities else 0
-        return TracePod(requests.setdefault(request, request), created, deleted, priority)
+        made = requests.setdefault(request, request), created, deleted
+        if not for_queue:
+            return TracePod(*made)
+        return TracePod(*made, row.priority(), row.text("team"), row.text("gang"))
 
-    known = _KNOWN + _PRIORITY_COLUMNS if priorities else _KNOWN
+    known = _KNOWN + _QUEUE_COLUMNS if for_queue else _KNOWN
     return list(_read(text, path, _POD_COLUMNS, pod, known))
 
 

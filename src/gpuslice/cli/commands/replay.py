@@ -99,8 +99,9 @@ def replay(
         raise InputError("--seeds and --days need --load; without it the trace runs once, as it is")
     if svg is not None:
         curves.check_destination(svg, [trace, *cluster])
-    pods = read_trace(trace, priorities=queues)
-    nodes, left_out = shareable(read_cluster(cluster, for_replay=True).nodes.values())
+    pods = read_trace(trace, for_queue=queues)
+    snapshot = read_cluster(cluster, for_replay=True)
+    nodes, left_out = shareable(snapshot.nodes.values())
     check_sizes(pods, nodes, trace)
     if left_out:
         say(f"cards in MIG mode or of unknown size are left out: {left_out}")
@@ -109,8 +110,10 @@ def replay(
 
     if queues:
         ours = list(policies) if names else [DEFAULT_POLICY]
+        if mistakes := snapshot.quotas.teams.mistakes():
+            raise InputError(mistakes[0])
         try:
-            waits = compare_queues(nodes, pods, ours, load, days or 7, seeds or 10)
+            waits = compare_queues(nodes, pods, ours, snapshot.quotas, load, days or 7, seeds or 10)
         except InputError as error:
             raise InputError(f"{trace}: {error}") from error
         print(reports.as_json(waits) if output is Format.JSON else queue_report.as_text(waits))

@@ -38,6 +38,12 @@ def as_text(report: QueueReport) -> str:
         for each in report.schedulers
         for group, found in _groups(each).items()
     ]
+    teams = [
+        (each.scheduler, team, f"{found.card_hours:.1f}", *_in_minutes(found.waits))
+        for each in report.schedulers
+        for team, found in each.teams.items()
+    ]
+    headings = "SCHEDULER", "TEAM", "CARD_HOURS", "PODS", "MEAN", "P95", "LONGEST"
     return "\n\n".join(
         [
             f"{cluster}, with pods arriving {arrivals}.",
@@ -47,6 +53,7 @@ def as_text(report: QueueReport) -> str:
                 numeric_from=1,
             ),
             table(("SCHEDULER", "GROUP", "PODS", "MEAN", "P95", "LONGEST"), waits, numeric_from=2),
+            *([table(headings, teams, numeric_from=2)] if teams else []),
             "ALLOCATED is the share of card memory that running pods asked for, on average.\n"
             "MEAN, P95 and LONGEST are minutes of waiting.",
         ]
