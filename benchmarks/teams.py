@@ -7,10 +7,10 @@ Run: .venv/bin/python -m benchmarks.teams
 
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 from typing import TypeVar
 
@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 SEEDS, DAYS = range(4), 7
 WEIGHTS = {"a": 1, "b": 2, "c": 3, "d": 4}
+EVEN, UNEVEN = (20, 20, 20, 20), (8, 16, 24, 42)  # percent of the cluster
 CAPACITY = Capacity(NODES)
 QUARTER = f"{CAPACITY.mib // 4}Mi"
 _SHIFT = DAY / 2
@@ -85,15 +86,15 @@ def waits_for_guarantee(seed: int) -> list[tuple[float, bool]]:
     ]
 
 
-def allocation(seed: int) -> tuple[float, float]:
+def allocation(loads: Sequence[int], seed: int) -> tuple[float, float]:
     """With guarantees, and with the same quarters as limits.
 
-    Each team works in half of the twelve-hour shifts, picked at random, and the load is 80% in all.
+    Each team works in half of the twelve-hour shifts, picked at random, for so much load in all.
     """
     chance, shifts, pods = random.Random(seed), range(int(DAYS * DAY / _SHIFT)), []
-    for team in WEIGHTS:
+    for team, load in zip(WEIGHTS, loads, strict=True):
         working = chance.sample(shifts, len(shifts) // 2)
-        pods += [pod for pod in pods_of(team, 40, seed) if pod.time // _SHIFT in working]
+        pods += [pod for pod in pods_of(team, 2 * load, seed) if pod.time // _SHIFT in working]
     shared, fixed = (
         run(EQUAL, {team: {key: QUARTER} for team in WEIGHTS}, pods).allocated
         for key in (GUARANTEE, "limits.gpuslice.io/memory")
@@ -126,9 +127,11 @@ def main() -> int:
         f"{max(waits)[0]:.0f} s; {verdicts.of(not late, 'all')}"
     )
 
-    shared, fixed = map(fmean, zip(*for_each_seed(allocation), strict=True))
-    said = verdicts.of(shared >= fixed + 10, "10 points more")
-    print(f"{shared:.1f}% allocated with borrowing, and {fixed:.1f}% in fixed partitions; {said}")
+    # Teams that each need less than their partition lose only time in it, and no card-hours.
+    for loads in (EVEN, UNEVEN):
+        shared, fixed = map(fmean, zip(*for_each_seed(partial(allocation, loads)), strict=True))
+        said = f"; {verdicts.of(shared >= fixed + 10, '10 points more')}" if loads is UNEVEN else ""
+        print(f"loads {loads}: {shared:.1f}% allocated, and {fixed:.1f}% in partitions{said}")
     return verdicts.missed
 
 

@@ -7,7 +7,7 @@ from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Amounts, Booking
 from gpuslice.core.ledger.totals import Trial
 from gpuslice.core.model.requests import PodRequest
-from gpuslice.core.placing.one_node import Placement, place
+from gpuslice.core.placing.one_node import Placement, place, regrant
 from gpuslice.core.placing.policies import BestFit
 from gpuslice.core.preemption.cover import Cover
 from gpuslice.core.preemption.rights import Unit
@@ -33,13 +33,18 @@ def spare(
     """Restores removed bookings in this order, each if the pod still fits. Returns its place."""
     if (found := place_in(trial, request, others)) is None:
         return None
+    is_best = True
     for key in keys:
         trial.restore([key])
-        if still := place_in(trial, request, others):
-            found = still
+        # Mostly the same place still serves, which is much quicker to check than to find.
+        is_plain = not (request.cpu_wishes or trial.shortfalls(others))
+        if is_plain and regrant(trial.state(), request, found.grants) == found.grants:
+            is_best = False
+        elif still := place_in(trial, request, others):
+            found, is_best = still, True
         else:
             trial.remove([key])
-    return found
+    return found if is_best else place_in(trial, request, others) or found
 
 
 def preempt_on(ledger: Ledger, node: str, pod: Preemptor, budgets: Budgets) -> Preemption | None:

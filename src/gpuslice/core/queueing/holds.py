@@ -14,6 +14,7 @@ from gpuslice.core.preemption.victims import Preemption
 from gpuslice.core.queueing.waiters import Order, Promise, Scope, Waiter
 
 _ESTIMATED = 32
+_TRIED = 8
 _COMPARED = 2
 
 
@@ -77,7 +78,7 @@ def hold_for(
         return None
 
     found = []
-    for name in _soonest_first(ledger, waiter, scope, busy, rules, now, _ESTIMATED):
+    for name in _soonest_first(ledger, waiter, scope, busy, rules, now, _ESTIMATED)[:_TRIED]:
         if (held := _hold_on(ledger, name, waiter, scope, rules, now)) is not None:
             awaited = list(filter(None, map(ledger.booking, held.leaving)))
             if _needs_holding(held.placement, awaited):
