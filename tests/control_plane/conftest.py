@@ -24,6 +24,10 @@ def post(kube, path, body):
     return reply.json()
 
 
+def empty(kube, path):
+    kube.http.delete(path, params={"gracePeriodSeconds": 0}, timeout=120).raise_for_status()
+
+
 def add_node(kube, number, labels, spec=None, offered=None):
     node = fleet.node(number)
     node["metadata"]["labels"] |= labels
@@ -70,7 +74,8 @@ def kube(control_plane):
     waiting = [pod for pod in control_plane.pods().values() if "nodeName" not in pod["spec"]]
     for pod in waiting[:10]:
         print(pod["metadata"]["name"], pod["status"].get("conditions"))
-    for resource in ("pods", "minions"):  # etcd's word for nodes
-        cluster.forget(resource)
+    # Not in etcd, where they would all go in one revision, of which a watch may miss a part.
+    paths = [*(f"/api/v1/namespaces/{each}/pods" for each in NAMESPACES), NODES]
+    at_once(lambda path: empty(control_plane, path), paths)
     control_plane.http.delete(LEASES, params={"labelSelector": "gpuslice.io/agent"})
     assert "Traceback" not in log

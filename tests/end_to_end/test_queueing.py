@@ -1,4 +1,4 @@
-"""Priority, preemption and spreading with real kubelets. Node n1 has two cards."""
+"""Priority, preemption, gangs and spreading with real kubelets. Node n1 has two cards."""
 
 import json
 from collections import Counter
@@ -83,6 +83,34 @@ def test_a_restarted_service_gets_its_card_back_from_a_batch_job(kube, way):
         assert not kube.get(f"{JOBS}/batch")["status"].get("failed")
     finally:
         kube.http.delete(f"{JOBS}/batch", params={"propagationPolicy": "Background"})
+
+
+def test_two_jobs_that_each_need_three_of_four_cards_run_one_after_the_other(kube, way):
+    spec = {**manifest("", asking({"gpuslice.io/gpu": 1}, command=["sleep", "2"]))["spec"], **way}
+    spec |= {**QUICK, "restartPolicy": "Never", "dnsPolicy": "Default"}
+    counts = {"completionMode": "Indexed", "completions": 3, "parallelism": 3}
+    for name in "ab":
+        gang = {"gpuslice.io/gang": name, "gpuslice.io/gang-size": "3"}
+        template = {"metadata": {"annotations": gang}, "spec": spec}
+        job = {"metadata": {"name": name}, "spec": {**counts, "template": template}}
+        kube.http.post(JOBS, json=job).raise_for_status()
+
+    def have_finished():
+        pods = kube.pods()
+        holders = Counter(
+            name[0]
+            for name, pod in pods.items()
+            if "nodeName" in pod["spec"] and pod["status"]["phase"] != "Succeeded"
+        )
+        bound = Counter(name[0] for name, pod in pods.items() if "nodeName" in pod["spec"])
+        # A Job that has begun has room for all its ranks, beside what the other still holds.
+        assert sum(holders[job] + 3 - bound[job] for job in bound) <= 4, (holders, bound)
+        return Counter(pod["status"]["phase"] for pod in pods.values()) == {"Succeeded": 6}
+
+    try:
+        wait_for(have_finished, "both Jobs")
+    finally:
+        kube.http.delete(JOBS, params={"propagationPolicy": "Background"})
 
 
 def test_a_pod_preempts_for_cpu_but_only_if_it_then_gets_its_card(kube, way):
