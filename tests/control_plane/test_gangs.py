@@ -1,11 +1,12 @@
 """Gangs and guarantees on a real control plane. The tests end the pods, as kubelet would."""
 
 import random
+import signal
 import time
 from collections import Counter
 
 from benchmarks.support import fleet
-from testbed.host import kill, wait_for
+from testbed.host import wait_for
 from tests.builders import container, manifest
 from tests.control_plane.conftest import add_node, at_once, empty, post
 from tests.end_to_end.api import PODS
@@ -101,9 +102,7 @@ def test_a_new_leader_completes_or_ends_the_gangs_that_the_last_had_bound_in_par
         kube.create(*(member("saved", at, 3) for at in range(3)))
         kube.create(*(member("lost", at, 3, "8s") for at in range(3)))
         wait_for(lambda: len(bound(kube)) == 4, "two members of each")
-        daemon = kube.cluster.daemon("gpuslice-scheduler")
-        kill(daemon.worker())
-        daemon.stop()
+        kube.cluster.daemon("gpuslice-scheduler").stop(signal.SIGKILL)
         kube.http.delete(f"{BINDINGS}/saved-2").raise_for_status()
         kube.deployment.start(follows_lease=True)
         wait_for(lambda: "saved-2" in bound(kube) and len(evicted(kube)) == 2, "the new leader")
