@@ -6,6 +6,7 @@ sees only the pods that ask by that very name, and not what they get.
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 
 from gpuslice.cluster.team_terms import TeamTerms
 from gpuslice.core.ledger.ledger import Ledger
@@ -66,6 +67,16 @@ class Quotas:
 
     def limits(self, namespace: str) -> bool:
         return namespace in self._specs
+
+    def memory_limit(self, namespace: str) -> int | None:
+        """The tightest, in MiB. A quota with scopes is left out, as it covers only some pods."""
+        found = []
+        for name, spec in self._specs.get(namespace, {}).items():
+            if not (spec.scopes or spec.scope_selector.match_expressions):
+                for key in (key for key in spec.hard if _KEYS.get(key) is Metered.MEMORY):
+                    with suppress(UnreadableQuota):
+                        found.append(_limit(spec.hard, key, name))
+        return min(found, default=None)
 
     def need_our_scheduler(self, namespace: str) -> bool:
         """Whether a pod that another scheduler places could pass a limit. Not that on slots: every

@@ -14,6 +14,7 @@ from gpuslice.cluster.foreign.nodes import OURS
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.state import ClusterState, key_of
 from gpuslice.core.least_waste.reservoir import Reservoir
+from gpuslice.core.ledger.teams import usable_cards
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.units import capacity_mib, is_zero
@@ -100,6 +101,8 @@ class Cluster(ClusterState):
             self.pods.append(pod)
         if not (self.for_audit or pod.finished):
             self._note_standing(pod)
+        elif not self.for_audit:
+            self.finished_members.see(key_of(pod), pod)
         if not pod.spec.node_name or pod.finished:
             return
         try:
@@ -170,7 +173,23 @@ class Cluster(ClusterState):
             if each.cards_unknown or each.instances_unknown
         ]:
             notes.append(f"the cards of {some(owners, 'pod')} are not known, so are not shown")
-        return notes
+        return notes + self.notes_on_terms()
+
+    def notes_on_terms(self) -> list[str]:
+        """Where teams do not get what their quotas say."""
+        notes = [f"{each}, so it is left out" for each in self.quotas.teams.mistakes()]
+        return [*notes, *filter(None, [self.scaling()])]
+
+    def scaling(self) -> str | None:
+        """That the guarantees are scaled down, if they are."""
+        guaranteed = sum(each.guaranteed_mib for each in self.quotas.teams.terms().values())
+        capacity = sum(sum(usable_cards(node)) for node in self.nodes.values())
+        if guaranteed <= capacity:
+            return None
+        return (
+            f"the guarantees add up to {guaranteed} MiB and the healthy cards have {capacity} MiB, "
+            f"so each is scaled down to {100 * capacity // guaranteed}%"
+        )
 
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]

@@ -1,15 +1,16 @@
 """The scheduler's metrics: its decisions, and its view of the cluster.
 
-Cards and containers are left to the agents, so that a scrape grows only with the nodes.
+Cards and containers are left to the agents, so that a scrape grows only with the nodes and teams.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, islice
 
 from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily
 
+from gpuslice.cluster.team_figures import TeamFigures, TeamView
 from gpuslice.cluster.waiting import owners_of
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.model.grants import charge
@@ -22,6 +23,15 @@ from gpuslice.scheduler.watches import Scheduler
 
 _BOUNDS = (*(str(float(bound)) for bound in BUCKET_SECONDS), "+Inf")
 _MOST_PODS_SHOWN = 50
+_OF_A_TEAM = (
+    ("guaranteed_bytes", "guaranteed_mib", MIB, "The team's guarantee of card memory, as scaled."),
+    ("limit_bytes", "limit_mib", MIB, "The team's tightest quota of card memory."),
+    ("booked_bytes", "booked_mib", MIB, "Card memory of the team's pods that are not terminating."),
+    ("borrowed_bytes", "borrowed_mib", MIB, "What the team has booked beyond its guarantee."),
+    ("waiting_bytes", "waiting_mib", MIB, "The least that the team's queued pods would book."),
+    ("waiting_pods", "waiting_pods", 1, "The team's pods in the queue."),
+    ("weight", "weight", 1, "The team's weight for contended spare room."),
+)
 
 
 class SchedulerMetrics:
@@ -34,6 +44,7 @@ class SchedulerMetrics:
         self._scheduler = scheduler
         self._decisions = scheduler.decisions
         self._oversold = _Oversold(scheduler.reservations.ledger)
+        self._teams = TeamFigures(scheduler.queue.cycle, scheduler.reservations.cluster.quotas)
 
     def is_ready(self) -> bool:
         return self._scheduler.is_ready() and self._has_certificate()
@@ -57,6 +68,7 @@ class SchedulerMetrics:
         )
         if scheduler.leads():
             yield from _about_queue(scheduler.queue)
+            yield from _about_teams(self._teams.views(scheduler.reservations.time_of_day()))
         yield gauge(
             "gpuslice_scheduler_booked_pods",
             "Pods for which cards are booked or kept clear, bound or not.",
@@ -107,7 +119,7 @@ def _about_queue(pods: PodQueue) -> Iterator[Metric]:
     )
     yield gauge(
         "gpuslice_scheduler_queue_position",
-        f"The place in the queue of each of its first {_MOST_PODS_SHOWN} pods.",
+        f"The place of each of the first {_MOST_PODS_SHOWN} pods in the queue, or in its team's.",
         ("namespace", "pod"),
         {
             tuple(waiter.booking.owner.split("/")): queue.position(waiter)[0]
@@ -139,6 +151,13 @@ def _about_queue(pods: PodQueue) -> Iterator[Metric]:
             for owner in dict.fromkeys(owners_of(each.awaited, ledger))
         ),
     )
+
+
+def _about_teams(teams: Sequence[TeamView]) -> Iterator[Metric]:
+    for name, field, scale, meaning in _OF_A_TEAM:
+        figures = (((each.namespace,), getattr(each, field)) for each in teams)
+        known = ((labels, figure * scale) for labels, figure in figures if figure is not None)
+        yield gauge(f"gpuslice_scheduler_team_{name}", meaning, ("namespace",), known)
 
 
 def _about_decisions(decisions: Decisions) -> Iterator[Metric]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuslice.cli.output import plain
+from gpuslice.cluster.team_figures import TeamView
 from gpuslice.core.model.units import counted
 from gpuslice.views.overview.report import (
     CardView,
@@ -70,8 +71,11 @@ def page(overview: Overview, width: int | None) -> Page:
         head += _toned(note, width, Tone.ADVICE)
     body = card_lines(overview.cards, width) if overview.cards else []
     head, body = [*head, Line(""), *body[:2]], body[2:]
+    if overview.teams:
+        body += [Line("")] * bool(body) + _team_lines(overview.teams, width)
     if overview.waiting:
-        body += [Line("")] * bool(body) + [Line("Waiting", Tone.HEADING)]
+        title = "Waiting" + ", numbered within each team" * overview.queue_by_team
+        body += [Line("")] * bool(body) + [Line(title, Tone.HEADING)]
         body += _waiting_lines(overview.waiting, width)
     return Page(head, body)
 
@@ -181,6 +185,29 @@ def _tenant_remarks(tenant: TenantView) -> Iterator[tuple[str, Tone]]:
         share = -(-100 * (tenant.peak_mib or 0) // tenant.limit_mib)
         peak = f"Peak {share}% of its booking" if share else "No memory used"
         yield f"{peak} in {span}; {tenant.suggested_mib}Mi would do.", Tone.ADVICE
+
+
+def _team_lines(teams: Sequence[TeamView], width: int | None) -> list[Line]:
+    columns: dict[str, list[float | None]] = {
+        "GUARANTEE": [each.guaranteed_mib for each in teams],
+        "LIMIT": [each.limit_mib for each in teams],
+        "BOOKED": [each.booked_mib for each in teams],
+        "BORROWED": [each.borrowed_mib for each in teams],
+        "WAITING": [each.waiting_mib for each in teams],
+        "PODS": [each.waiting_pods for each in teams],
+        "WEIGHT": [each.weight for each in teams],
+    }
+    rows = [""] * (len(teams) + 1)
+    for title, figures in columns.items():
+        if any(each is not None for each in figures):
+            cells = [title, *("-" if each is None else str(each) for each in figures)]
+            size = max(map(len, cells)) + 2
+            rows = [row + cell.rjust(size) for row, cell in zip(rows, cells, strict=True)]
+    names = ["Teams (MiB)", *(plain(f"  {each.namespace}") for each in teams)]
+    room = _LONGEST_NAME if width is None else max(width - len(rows[0]), len(names[0]))
+    room = min(room, max(map(len, names)))
+    head, *rest = (_shortened(n, room).ljust(room) + r for n, r in zip(names, rows, strict=True))
+    return [Line(head, Tone.HEADING), *map(Line, rest)]
 
 
 def _waiting_lines(waiting: Iterable[WaitingView], width: int | None) -> Iterator[Line]:

@@ -101,6 +101,10 @@ class Teams:
         """Whether the pod may fit within the guarantee. `own_mib` is kept for it already."""
         if not (self.guarantee(team) and pod.requests):
             return False
+        return self.taken(team) - own_mib + max(1, self.least_mib(pod)) <= self.guarantee(team)
+
+    def least_mib(self, pod: PodRequest) -> int:
+        """What the pod would book on the smallest cards. A MIG profile counts for nothing."""
         smallest, running, most = min(self._sizes, default=0), 0, 0
         for each in pod.requests:
             part = 100 if each.whole and not each.mig else each.memory_percent or 0
@@ -108,7 +112,7 @@ class Teams:
             mib = each.cards * (share or int(smallest * part // 100))
             most = max(most, running + mib)
             running += 0 if each.role is Role.INIT else mib
-        return self.taken(team) - own_mib + max(1, most) <= self.guarantee(team)
+        return most
 
     def has_lent(self, team: str) -> bool:
         """Whether another team is above its guarantee."""

@@ -11,9 +11,9 @@ from gpuslice.agent.checks.usage import USAGE
 from gpuslice.core.model.errors import InputError
 from gpuslice.files import stored
 from gpuslice.kube.annotations import INVENTORY, Inventory
-from gpuslice.kube.api import NODES, PODS, Api, ApiError
-from gpuslice.kube.objects import KubeNode, Pod
-from gpuslice.views.doctor import admission, nodes, workloads
+from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError
+from gpuslice.kube.objects import KubeNode, Pod, ResourceQuota
+from gpuslice.views.doctor import admission, nodes, teams, workloads
 from gpuslice.views.doctor.asking import CLUSTER, answer, unanswered, version_in
 from gpuslice.views.doctor.leases import Leases, check_scheduler, read_leases
 from gpuslice.views.doctor.report import About, Report, make_report
@@ -37,10 +37,11 @@ async def examine_cluster(namespace: str, patience: float = _RENEWAL_SECONDS) ->
         whole += [each async for each in admission.check_webhook(api, namespace)]
         whole += [each async for each in admission.check_policies(api)]
         whole.append(await admission.check_other_webhooks(api))
-        leases, all_nodes, all_pods = await asyncio.gather(
+        leases, all_nodes, all_pods, quotas = await asyncio.gather(
             answer(read_leases(api, namespace, patience)),
             answer(api.list(NODES, KubeNode)),
             answer(api.list(PODS, Pod, _PLACED)),
+            answer(api.list(QUOTAS, ResourceQuota)),
         )
         whole.append(await check_scheduler(api, leases, namespace))
     finally:
@@ -60,6 +61,14 @@ async def examine_cluster(namespace: str, patience: float = _RENEWAL_SECONDS) ->
         findings += _check_pods(
             [] if isinstance(all_nodes, ApiError) else all_nodes[0], all_pods[0]
         )
+    if isinstance(quotas, ApiError):
+        right = "list resourcequotas in all namespaces"
+        findings.append((CLUSTER, unanswered(teams.TEAMS, quotas, right)))
+    elif isinstance(all_nodes, ApiError):
+        findings.append((CLUSTER, unanswered(teams.TEAMS, all_nodes, "list nodes")))
+    else:
+        ours = list(filter(nodes.is_ours, all_nodes[0]))
+        findings += [(CLUSTER, each) for each in teams.check_teams(quotas[0], ours)]
     return make_report("cluster", api.server, findings)
 
 

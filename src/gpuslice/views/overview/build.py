@@ -3,9 +3,12 @@
 import asyncio
 from collections import defaultdict
 
+from gpuslice.cluster.team_figures import TeamFigures
+from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.offline.cluster import some
 from gpuslice.views.overview.cards import card_views
+from gpuslice.views.overview.lineup import Lineup, waiting_pods
 from gpuslice.views.overview.report import Overview
 from gpuslice.views.overview.snapshot import Snapshot
 from gpuslice.views.overview.sources import Source
@@ -32,22 +35,32 @@ class Viewer:
 
 def overview_of(snapshot: Snapshot, patience_seconds: int, rules: Rules | None = None) -> Overview:
     cards = card_views(snapshot, patience_seconds)
-    waiting = waiting_views(snapshot, rules or Rules())
+    cluster, lineup, teams = snapshot.cluster, None, []
+    has_terms = bool(cluster.quotas.teams.terms())
+    if has_terms or cluster.quotas.namespaces() or waiting_pods(cluster):
+        lineup = Lineup(snapshot, policy_named(DEFAULT_POLICY), rules or Rules())
+        # Before the run, which books and evicts as the scheduler has yet to.
+        teams = TeamFigures(lineup.forecast.cycle, cluster.quotas).views(cluster.now)
+        lineup.run()
+    waiting = waiting_views(snapshot, lineup)
     kept = defaultdict(list)
     for part in (part for each in waiting for part in each.kept):
         kept[part.node, part.card].append(part)
     for card in cards if kept else ():
         card.kept = kept[card.node, card.index]
     doubts = _doubts(snapshot)
+    on_terms = [f"{note[0].upper()}{note[1:]}." for note in cluster.notes_on_terms()]
     unmeasured = ["Pods that another system placed are booked here, but not measured."]
     return Overview(
         source=snapshot.source,
         at=snapshot.at.isoformat(timespec="seconds") if snapshot.at else None,
         cards=cards,
         waiting=waiting,
+        queue_by_team=has_terms,
+        teams=teams,
         out_of_date=snapshot.out_of_date,
         in_doubt=bool(doubts),
-        notes=snapshot.notes + doubts + (unmeasured if snapshot.cluster.holdings else []),
+        notes=snapshot.notes + doubts + on_terms + (unmeasured if cluster.holdings else []),
     )
 
 

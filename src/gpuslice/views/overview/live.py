@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from gpuslice.cluster.liveness import Liveness
 from gpuslice.core.model.errors import InputError
+from gpuslice.dialects.gangs import link_of
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import NODES, PODS, Api, ApiError, leases_path
 from gpuslice.kube.group_watch import GroupList, GroupWatch
@@ -21,7 +22,6 @@ from gpuslice.views.overview.snapshot import Snapshot
 
 T = TypeVar("T", bound=Stored)
 
-_UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 _FORBIDDEN = 403
 
 
@@ -65,6 +65,23 @@ class _Mirror(Generic[T]):
             self.failed_at = time.monotonic()
         self.failure = error
         self.answered.set()
+
+
+class _Pods(_Mirror[Pod]):
+    """Of the finished pods it keeps only gangs' members, which count once they have succeeded."""
+
+    def __init__(self) -> None:
+        super().__init__(PODS, Pod, {"fieldSelector": "status.phase!=Failed"})
+
+    def _see_all(self, items: list[Pod], asked_at: float) -> None:
+        super()._see_all(list(filter(_matters, items)), asked_at)
+
+    def _see(self, item: Pod) -> None:
+        super()._see(item) if _matters(item) else self._forget(item)
+
+
+def _matters(pod: Pod) -> bool:
+    return not pod.finished or link_of(pod) is not None
 
 
 class _Leases(_Mirror[Lease]):
@@ -115,7 +132,7 @@ class LiveCluster:
         self._api = api
         self._namespace = agent_namespace
         self._nodes = _Mirror(NODES, KubeNode)
-        self._pods = _Mirror(PODS, Pod, _UNFINISHED)
+        self._pods = _Pods()
         self._settings = {each: _Mirror(each.path, each.shape) for each in LISTED}
         self._groups = {kind: _Groups(kind) for kind in KINDS}
         self._liveness = Liveness(time.monotonic)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from gpuslice.cluster.team_figures import TeamView
 from gpuslice.local.unlimited import UnlimitedProcess
 
 
@@ -81,6 +82,7 @@ class Turn(Struct, kw_only=True):
 
     position: int | None = None  # from 1, and None if it is not in the queue
     priority: int | None = None
+    gang: str | None = None
     victims: list[str] = []  # the pods that are or would be evicted for it
     waits_for: list[str] = []  # the others that must leave the room that it is to get
     kept: list[KeptView] = []  # only what the scheduler has noted on the pod
@@ -94,6 +96,7 @@ class WaitingView(Struct, kw_only=True):
     # These are a Turn's.
     position: int | None = None
     priority: int | None = None
+    gang: str | None = None
     victims: list[str] = []
     waits_for: list[str] = []
     kept: list[KeptView] = []
@@ -110,4 +113,6 @@ class Overview(Struct, kw_only=True):
     in_doubt: bool = False  # something may be booked that no card shows
     cards: list[CardView]
     waiting: list[WaitingView]  # the longest wait first
+    queue_by_team: bool = False  # a position is then within the team's own queue
+    teams: list[TeamView] = []
     notes: list[str]

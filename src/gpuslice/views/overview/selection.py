@@ -26,6 +26,7 @@ class Selection:
                 if (kept := list(filter(self._has, card.tenants)))
             ]
         waiting = [each for each in overview.waiting if self.namespace in (None, each.namespace)]
+        teams = [each for each in overview.teams if self.namespace in (None, each.namespace)]
         notes = [f"No node named {name} has cards." for name in missing]
         if overview.cards and not (cards or missing):
             where = "" if self.namespace is None else f" in the namespace {self.namespace}"
@@ -36,6 +37,7 @@ class Selection:
             overview,
             cards=cards,
             waiting=[] if self.oversized else waiting,
+            teams=[] if self.oversized else teams,
             notes=overview.notes + notes,
         )
 

@@ -5,25 +5,21 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from gpuslice.cluster.queued import QueuedPod
-from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
-from gpuslice.core.queueing.rules import Rules
 from gpuslice.kube.objects import moment
 from gpuslice.local.state import Run
-from gpuslice.views.overview.lineup import Lineup, waiting_pods
+from gpuslice.views.overview.lineup import Lineup
 from gpuslice.views.overview.report import Turn, WaitingView
 from gpuslice.views.overview.snapshot import Snapshot
 
 
-def waiting_views(snapshot: Snapshot, rules: Rules) -> list[WaitingView]:
-    views = [*_pod_views(snapshot, rules), *(_queued(snapshot, run) for run in snapshot.queue)]
+def waiting_views(snapshot: Snapshot, lineup: Lineup | None) -> list[WaitingView]:
+    """The lineup has been run."""
+    views = list(_pod_views(snapshot, lineup)) if lineup else []
+    views += [_queued(snapshot, run) for run in snapshot.queue]
     return sorted(views, key=lambda view: -(view.seconds or 0))
 
 
-def _pod_views(snapshot: Snapshot, rules: Rules) -> Iterator[WaitingView]:
-    if not waiting_pods(snapshot.cluster):
-        return
-    lineup = Lineup(snapshot, policy_named(DEFAULT_POLICY), rules)
-    lineup.run()
+def _pod_views(snapshot: Snapshot, lineup: Lineup) -> Iterator[WaitingView]:
     for entry in lineup.entries.values():
         pod = entry.pod
         if isinstance(entry, QueuedPod):

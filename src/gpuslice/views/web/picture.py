@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuslice.cluster.team_figures import TeamView
 from gpuslice.views.overview.report import (
     CardView,
     Overview,
@@ -25,6 +26,7 @@ Row = TypeVar("Row")
 
 NODES_PER_PAGE = 20
 REASONS_PER_PAGE = 5
+TEAMS_PER_PAGE = 10
 _NAMES_PER_REASON = 6
 _MOST_REASON_LETTERS = 1500  # it may quote an annotation of 256 KiB
 
@@ -65,7 +67,7 @@ class Page(Struct, Generic[Row]):
     rows: list[Row]
     number: int
     pages: int
-    matches: int  # cards or pods, on all pages
+    matches: int  # cards, pods or teams, on all pages
 
 
 class _Entry(Struct):
@@ -112,6 +114,15 @@ class Picture:
         for _, each in waiting:
             by_reason[each.reason].append(each)
         return _page(by_reason, _reason_row, number, REASONS_PER_PAGE)
+
+    def teams(self, words: Sequence[str], number: int) -> Page[TeamView]:
+        """A team is matched as the start of its pods' names is, with the slash."""
+        found = {
+            each.namespace: [each]
+            for each in self.overview.teams
+            if all(word in f"{each.namespace}/".casefold() for word in words)
+        }
+        return _page(found, lambda _, only: only[0], number, TEAMS_PER_PAGE)
 
 
 def _page(

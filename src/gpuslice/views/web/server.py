@@ -44,6 +44,7 @@ class _Query(msgspec.Struct):
     show: Show = Show.ALL
     page: int = 1
     waiting: int = 1
+    teams: int = 1
 
 
 async def serve(
@@ -115,6 +116,8 @@ def _answer(latest: Latest, query: _Query) -> bytes:
         "totals": picture.totals,
         "nodes": picture.nodes(words, query.show, query.page),
         "waiting": picture.waiting(words, query.waiting),
+        "queue_by_team": picture.overview.queue_by_team,
+        "teams": picture.teams(words, query.teams),
     }
     return msgspec.json.encode(answer)
 

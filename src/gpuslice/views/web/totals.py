@@ -33,6 +33,7 @@ class Totals(Struct, kw_only=True):
     booked: Sum
     used: Sum
     in_doubt: bool  # something may be booked that no card shows
+    teams: int
     waiting: int
     longest_wait_seconds: int | None
     troubled_cards: int
@@ -75,6 +76,7 @@ def totals_of(overview: Overview, problems: Sequence[Sequence[Problem]]) -> Tota
         booked=booked,
         used=_sum([card.used_mib for card in cards]),
         in_doubt=overview.in_doubt,
+        teams=len(overview.teams),
         waiting=len(overview.waiting),
         longest_wait_seconds=max(waits, default=None),
         troubled_cards=sum(map(bool, problems)),

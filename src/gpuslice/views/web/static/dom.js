@@ -11,6 +11,12 @@ export function make(tag, ...children) {
   return element;
 }
 
+export function header(scope, ...children) {
+  const cell = make("th", ...children);
+  cell.scope = scope;
+  return cell;
+}
+
 /** Changes only what differs, so that a refresh keeps the scroll, selection and reading place. */
 export function fill(parent, ...children) {
   patchChildren(parent, make("div", ...children));

@@ -4,6 +4,7 @@ import { nodeSection } from "./cards.js";
 import { fill, make } from "./dom.js";
 import { count, moment, number } from "./format.js";
 import { keepInUrl, queryString, readQuery } from "./query.js";
+import { teamTable } from "./teams.js";
 import { totalTiles } from "./totals.js";
 import { reasonRow } from "./waiting.js";
 
@@ -61,8 +62,9 @@ function showStaleness(cause) {
   fill(byId("staleness"), cause && make("p", make("strong", "Out of date: "), cause));
 }
 
-function render({ source, at, staleness, notes, totals, nodes, waiting }) {
-  Object.assign(query, { page: nodes.number, waiting: waiting.number });
+function render({ source, at, staleness, notes, totals, nodes, waiting, teams, queue_by_team }) {
+  const pages = { page: nodes, waiting, teams };
+  for (const [name, page] of Object.entries(pages)) query[name] = page.number;
   keepInUrl(query);
   document.title = `gpuslice: ${source}`;
   document.querySelector("main").hidden = false;
@@ -72,6 +74,11 @@ function render({ source, at, staleness, notes, totals, nodes, waiting }) {
   fill(byId("notes"), notes.map((note) => make("li", withCode(note))));
 
   const searching = query.q.trim() !== "";
+  byId("teams-section").hidden = totals.teams === 0;
+  fill(byId("teams-count"), searching && matching(teams, number(totals.teams)));
+  fill(byId("teams"), teams.rows.length > 0 && teamTable(teams.rows));
+
+  byId("by-team").hidden = !queue_by_team;
   byId("waiting-section").hidden = totals.waiting === 0;
   fill(byId("waiting-count"), searching && matching(waiting, number(totals.waiting)));
   fill(byId("waiting"), waiting.rows.map(reasonRow));
@@ -80,7 +87,7 @@ function render({ source, at, staleness, notes, totals, nodes, waiting }) {
   fill(byId("cards-count"), narrowed && matching(nodes, count(totals.cards, "card")));
   const nothing = totals.cards ? "No card matches." : "No node has a record of any card.";
   fill(byId("nodes"), nodes.rows.length ? nodes.rows.map(nodeSection) : make("p.empty", nothing));
-  for (const pager of pagers) showPager(pager, pager.dataset.turns === "page" ? nodes : waiting);
+  for (const pager of pagers) showPager(pager, pages[pager.dataset.turns]);
 }
 
 const matching = (page, all) => `showing ${number(page.matches)} of ${all}`;
@@ -105,7 +112,7 @@ function turnPage(pager, button) {
 }
 
 function narrow(milliseconds) {
-  Object.assign(query, { q: search.value, show: show.value, page: 1, waiting: 1 });
+  Object.assign(query, { q: search.value, show: show.value, page: 1, waiting: 1, teams: 1 });
   refreshIn(milliseconds);
 }
 

@@ -1,6 +1,6 @@
 // What the reader asks to see. It lives in the URL, so that it can be reloaded and passed on.
 
-const DEFAULTS = { q: "", show: "all", page: 1, waiting: 1 };
+const DEFAULTS = { q: "", show: "all", page: 1, waiting: 1, teams: 1 };
 const MOST_PAGES = 1e6;
 
 export function readQuery(shows) {
@@ -11,6 +11,7 @@ export function readQuery(shows) {
     show: shows.includes(given.get("show")) ? given.get("show") : DEFAULTS.show,
     page: page("page"),
     waiting: page("waiting"),
+    teams: page("teams"),
   };
 }
 

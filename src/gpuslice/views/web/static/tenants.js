@@ -1,7 +1,7 @@
 // Every figure of a card's tenants, as a table.
 
 import { hue } from "./bar.js";
-import { make } from "./dom.js";
+import { header, make } from "./dom.js";
 import { UNKNOWN, count, duration, mib, number, percent } from "./format.js";
 
 const COLUMNS = ["Tenant", "Booked MiB", "Used MiB", "Peak MiB", "Compute", "Peak compute"];
@@ -71,10 +71,4 @@ function remarkRow([tone, word, text]) {
   const cell = make("td", make(`span.tag.${tone}`, word), ` ${text}`);
   cell.colSpan = COLUMNS.length;
   return make("tr.remark", cell);
-}
-
-function header(scope, ...children) {
-  const cell = make("th", ...children);
-  cell.scope = scope;
-  return cell;
 }

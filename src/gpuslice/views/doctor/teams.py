@@ -1,0 +1,32 @@
+"""Whether teams get the guarantees and weights that their ResourceQuotas state."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuslice.agent.checks.findings import Check, Finding
+from gpuslice.cluster.team_terms import GUARANTEE, WEIGHT
+from gpuslice.core.model.errors import InputError
+from gpuslice.kube.objects import KubeNode, ResourceQuota
+from gpuslice.offline.cluster import Cluster
+
+TEAMS = Check("teams")
+
+
+def check_teams(quotas: Sequence[ResourceQuota], nodes: Sequence[KubeNode]) -> Iterator[Finding]:
+    """`nodes` are gpuslice's. A cluster whose quotas state no terms has no finding."""
+    cluster = Cluster(for_audit=True)
+    cluster.quotas.replace_all(quotas)
+    for mistake in cluster.quotas.teams.mistakes():
+        fix = f"It is left out. Write it like `{GUARANTEE}: 80Gi` or `{WEIGHT}: 2`."
+        yield TEAMS.warning(f"{mistake}.", fix)
+    if not cluster.quotas.teams.terms():
+        return
+    try:
+        cluster.fill(nodes, [])
+    except InputError as error:
+        yield TEAMS.unknown(f"Not checked: {error}.", "Run `gpuslice audit`.")
+        return
+    if scaling := cluster.scaling():
+        fix = f"Lower some teams' {GUARANTEE}, or add or mend cards. `gpuslice top` shows each."
+        yield TEAMS.warning(f"{scaling[0].upper()}{scaling[1:]}.", fix)
+    else:
+        yield TEAMS.ok("The healthy cards cover every guarantee.")
