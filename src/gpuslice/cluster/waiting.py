@@ -11,8 +11,10 @@ from gpuslice.core.ledger.states import Booking
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.queueing.cycle import Cycle
+from gpuslice.core.queueing.gangs import LEADER_SECONDS
 from gpuslice.core.queueing.waiters import Promise
 
+RECLAIMS = "It is within its team's guarantee, so it takes borrowed room back."
 _MOST_NAMED = 3
 
 
@@ -33,19 +35,27 @@ def about_gang(subject: str, queued: QueuedPod, cycle: Cycle, now: float) -> str
     assert queued.gang is not None
     name, size = queued.gang.name, queued.gang.size
     lead = f"{subject} waits for its gang {name}, which needs {size} members"
+    if queued.key not in cycle.promises and promises_of_gang(name, cycle):
+        return f"{subject} is beyond the size of its gang {name}, whose other members go first."
     with cycle.seating.attempting(name, now) as attempt:
         if (lacking := attempt.needed - len(attempt.members)) > 0:
+            alone = f" A leader that is alone for {LEADER_SECONDS:g} s starts by itself."
             return (
                 f"{lead} and has {size - lacking}. A pod counts once it exists, has no scheduling "
                 "gates, and has not been turned down by kube-scheduler."
-            )
+            ) + alone * (queued.gang.leader_first and len(attempt.members) == 1)
         member = next(iter(attempt.left_out()), None)
         if not isinstance(member, QueuedPod):
             return f"{lead}. They have room, and are about to be placed."
         lacks = what_it_lacks(f"pod {member.pod.full_name}", member, cycle.room.placer)
         if attempt.is_enough or attempt.needed == 1:
             return f"{subject} is in gang {name}, whose member {lacks}"
-        return f"{lead}. {size - attempt.needed + len(attempt.seated)} have room, and then {lacks}"
+        have = size - attempt.needed + len(attempt.seated)
+        return f"{lead}. {have} {'has' if have == 1 else 'have'} room, and then {lacks}"
+
+
+def promises_of_gang(name: str, cycle: Cycle) -> list[Promise]:
+    return [found for each in cycle.queue.members(name) if (found := cycle.promises.get(each.key))]
 
 
 def what_it_lacks(
@@ -89,7 +99,8 @@ def about_promise(subject: str, promise: Promise, ledger: Ledger, is_made: bool 
     if promise.until < math.inf:
         steps = [f"{steps[0]}, or to have had the minimum runtime" for _ in steps]
     ready = "its gang has room" if promise.waiter.gang else "that is free"
-    return f"{lead}, and {' and '.join(steps) or f'start{s} once {ready}'}."
+    said = f"{lead}, and {' and '.join(steps) or f'start{s} once {ready}'}."
+    return f"{said} {RECLAIMS}" if promise.reclaims else said
 
 
 def owners_of(keys: Sequence[str], ledger: Ledger) -> list[str]:

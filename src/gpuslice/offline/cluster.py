@@ -173,7 +173,7 @@ class Cluster(ClusterState):
             if each.cards_unknown or each.instances_unknown
         ]:
             notes.append(f"the cards of {some(owners, 'pod')} are not known, so are not shown")
-        return notes + self.notes_on_terms()
+        return notes
 
     def notes_on_terms(self) -> list[str]:
         """Where teams do not get what their quotas say."""

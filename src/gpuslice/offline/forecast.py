@@ -26,12 +26,14 @@ from gpuslice.offline.cluster import Cluster
 
 # A hold depends on who has passed whom, which a snapshot does not show. Noted ones stay.
 _NO_NEW_HOLDS = HoldRules(after_seconds=math.inf, renew_seconds=math.inf)
+_SETTLE_SECONDS = 30.0
 
 
 class Eviction(NamedTuple):
     victim: Booking
     preemptor: Waiter
     broken_budgets: list[str]
+    reclaims: bool  # for a guarantee, and not by priority
 
 
 class Forecast:
@@ -43,6 +45,7 @@ class Forecast:
         """`silent` are the nodes whose agent is known not to answer."""
         cluster.fill_in_priorities()
         self.cluster = cluster
+        self.now = cluster.now
         self.ledger = ledger = Ledger(cluster.nodes.values(), cluster.bookings)
         self.placer = Placer(ledger, policy)
         serving = ledger.names() - silent
@@ -79,8 +82,12 @@ class Forecast:
 
     def kept_for(self, key: str) -> Promise | None:
         """The promise that the scheduler itself has made to a pod, unless it is about to lapse."""
-        if (promise := self._noted.get(key)) is None or promise is self.cycle.promises.get(key):
+        promise, current = self._noted.get(key), self.cycle.promises.get(key)
+        if promise is None or promise is current:
             return promise
+        # A note does not say that a hold is for a guarantee, so the cycle makes that one anew.
+        if current and current.is_hold and promise.is_hold:
+            return current if current.placement == promise.placement else None
         placed = self.placed.get(key)
         return promise if placed and placed.booking.grants == promise.placement.grants else None
 
@@ -89,7 +96,7 @@ class Forecast:
         if len(label_keys := self.cluster.anti_affinity.label_keys) != self._label_keys:
             self._label_keys = len(label_keys)
             sort_again(self.cycle)
-        for decision in self.cycle.run(self.cluster.now):
+        for decision in self.cycle.run(self.now):
             if isinstance(decision, Placed):
                 self._bind(decision)
             elif isinstance(decision, Promise):
@@ -98,7 +105,13 @@ class Forecast:
                     if key in self.placed and (key in self._noted or not victims_end):
                         self._unbind(key)
                     else:
-                        self._evict(key, decision.waiter, victims_end)
+                        self._evict(key, decision, victims_end)
+
+    def settle(self) -> None:
+        """Lets a few seconds pass, for what the cycle has put off, as a large gang's next try."""
+        while (due := self.cycle.wakes_at()) <= self.cluster.now + _SETTLE_SECONDS:
+            self.now = max(self.now, due)
+            self.run(victims_end=True)
 
     def _bind(self, placed: Placed) -> None:
         self.placed[placed.waiter.key] = placed
@@ -110,12 +123,12 @@ class Forecast:
         self._release(key, booking)
         self.cycle.add(waiter)
 
-    def _evict(self, key: str, preemptor: Waiter, at_once: bool) -> None:
+    def _evict(self, key: str, promise: Promise, at_once: bool) -> None:
         victim, budgets = self.ledger.booking(key), self.cluster.budgets
         assert victim is not None
         budgets.spend(victim)
         broken = [name for name in budgets.covering(victim) if budgets.allowed[name] < 0]
-        self.evictions[key] = Eviction(victim, preemptor, broken)
+        self.evictions[key] = Eviction(victim, promise.waiter, broken, promise.reclaims)
         if at_once:
             self.placed.pop(key, None)
             self._release(key, victim)

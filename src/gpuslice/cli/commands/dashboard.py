@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gpuslice.cli import options
-from gpuslice.cli.options import ClusterFiles, Preemption, Simulate
+from gpuslice.cli.options import ClusterFiles, MinRuntime, Preemption, Simulate
 from gpuslice.cli.origin import (
     DEFAULT_SUGGEST_AFTER,
     AgentNamespace,
@@ -31,6 +31,7 @@ def dashboard(
     agent_namespace: AgentNamespace = "gpuslice",
     suggest_after: SuggestAfter = DEFAULT_SUGGEST_AFTER,
     preemption: Preemption = True,
+    min_runtime: MinRuntime = 60,
 ) -> None:
     """Serve a read-only web page of cards, tenants and waiting pods.
 
@@ -53,5 +54,6 @@ def dashboard(
             )
         print(listener.url, flush=True)
 
+    rules = Rules(preempts=preemption, least_runtime_seconds=min_runtime)
     with listener.socket:
-        run_service(serve(listener, origin, suggest_after, announce, Rules(preempts=preemption)))
+        run_service(serve(listener, origin, suggest_after, announce, rules))

@@ -10,6 +10,8 @@ from gpuslice.cli.options import (
     AliyunUnit,
     ClusterFiles,
     Dialects,
+    GangDomains,
+    MinRuntime,
     NamespaceDialects,
     Output,
     Preemption,
@@ -61,6 +63,8 @@ def explain(
     take_from: TakeFrom = None,
     preemption: Preemption = True,
     spread_replicas: SpreadReplicas = True,
+    gang_domains: GangDomains = None,
+    min_runtime: MinRuntime = 60,
     output: Output = Format.TABLE,
 ) -> None:
     """Say why a pod waits and what would make it fit, or what it got and uses.
@@ -83,7 +87,12 @@ def explain(
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
     if namespace is not None and not re.fullmatch(_NAME, namespace):
         raise InputError(f"--namespace is {namespace!r}, which is not the name of one")
-    rules = Rules(preempts=preemption, spreads_replicas=spread_replicas)
+    rules = Rules(
+        preempts=preemption,
+        spreads_replicas=spread_replicas,
+        gang_domains=tuple(gang_domains or ()),
+        least_runtime_seconds=min_runtime,
+    )
     if _is_manifest(pod):
         asked = about_manifest(origin, Path(pod), namespace, chosen_policy, switches, rules)
     else:

@@ -9,6 +9,7 @@ from gpuslice.cli.options import (
     AliyunUnit,
     ClusterFiles,
     Dialects,
+    GangDomains,
     NamespaceDialects,
     Output,
     Preemption,
@@ -34,6 +35,7 @@ def plan(
     take_from: TakeFrom = None,
     preemption: Preemption = True,
     spread_replicas: SpreadReplicas = True,
+    gang_domains: GangDomains = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Show where pods would go and whom they would evict, changing nothing.
@@ -64,11 +66,15 @@ def plan(
         notes += wanted.notes or (
             [] if wanted.pods or wanted.settings else [f"{path}: holds no pods"]
         )
-    rules = Rules(preempts=preemption, spreads_replicas=spread_replicas)
+    rules = Rules(
+        preempts=preemption,
+        spreads_replicas=spread_replicas,
+        gang_domains=tuple(gang_domains or ()),
+    )
     made = make_plan(snapshot, templates, chosen_policy, switches, rules)
     outcomes, nodes = made.outcomes, made.nodes
 
-    for note in notes + made.notes:
+    for note in notes + snapshot.notes_on_terms() + made.notes:
         say(note)
     pod_reports = [reports.pod_report(outcome) for outcome in outcomes]
     cards, kept = reports.card_reports(nodes), reports.kept_reports(made.kept)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import ClusterFiles, Output, Preemption, Simulate
+from gpuslice.cli.options import ClusterFiles, MinRuntime, Output, Preemption, Simulate
 from gpuslice.cli.origin import (
     DEFAULT_SUGGEST_AFTER,
     AgentNamespace,
@@ -40,6 +40,7 @@ def top(
     simulate: Simulate = None,
     agent_namespace: AgentNamespace = "gpuslice",
     preemption: Preemption = True,
+    min_runtime: MinRuntime = 60,
     output: Output = Format.TABLE,
 ) -> None:
     """Watch each card and tenant: booked, used and peak memory and compute.
@@ -61,11 +62,12 @@ def top(
         raise InputError(f"--interval is {interval:g}; it must be from 0.2 to 3600 seconds")
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
     selection = Selection(nodes=node or (), namespace=namespace, oversized=oversized)
+    rules = Rules(preempts=preemption, least_runtime_seconds=min_runtime)
     live = not once and output is Format.TABLE and _has_screen()
 
     async def watch() -> Overview:
         async with open_source(origin) as source:
-            viewer = Viewer(source, suggest_after, Rules(preempts=preemption))
+            viewer = Viewer(source, suggest_after, rules)
 
             async def view() -> Overview:
                 return selection.of(await viewer.view())

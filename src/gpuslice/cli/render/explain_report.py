@@ -23,7 +23,8 @@ def _about_place(alike: list[Explanation]) -> str:
     place = (
         f"Numbers {first.position} to {last.position}" if alike[1:] else f"Number {first.position}"
     )
-    return f"{place} of {first.queue_length} in the queue, at priority {first.priority}."
+    whose = "its team's" if first.queue_by_team else "the"
+    return f"{place} of {first.queue_length} in {whose} queue, at priority {first.priority}."
 
 
 def _lines(alike: list[Explanation], planned: bool, width: int | None) -> Iterator[str]:
@@ -51,6 +52,10 @@ def _lines(alike: list[Explanation], planned: bool, width: int | None) -> Iterat
         yield "\nQueue"
         for said in (first.position and _about_place(alike), first.queue_remarks):
             yield from wrapped(said, width, "  ") if said else ()
+    for heading, said in (("Team", first.team_remarks), ("Gang", first.gang_remarks)):
+        if said:
+            yield f"\n{heading}"
+            yield from wrapped(said, width, "  ")
     if first.obstacles:
         yield "\nWhy"
         counts = [counted(each.count, each.of) for each in first.obstacles]
@@ -64,4 +69,6 @@ def _lines(alike: list[Explanation], planned: bool, width: int | None) -> Iterat
         for change in first.changes:
             yield from wrapped(change, width, "  - ", "    ")
     if not first.fits_when_idle:
-        yield "\nWaiting will not help: as it is, it fits no node even when that is idle."
+        unfit = "it fits no node even when that is idle"
+        unfit = "its gang does not fit even when all nodes are idle" if first.gang else unfit
+        yield f"\nWaiting will not help: as it is, {unfit}."

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpuslice.cluster.quotas import enough_for
 from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.grants import charge
+from gpuslice.core.model.quotas import Charge
 from gpuslice.core.model.requests import SMALL_SHARE_MIB, Numa, PodRequest, Request
 from gpuslice.core.model.units import counted
 from gpuslice.core.placing.one_node import Placement
@@ -42,6 +43,7 @@ class Change:
     most: int = 0
     # The request that must be written anew in our names, since its own have other units and rules.
     rewrites: int | None = None
+    is_own: bool = True  # it changes the pod, and not one node or a quota
 
 
 def changes_to(trial: Trial, cluster: Cluster) -> Iterator[Change]:
@@ -209,10 +211,15 @@ def _node_choices(pod: Pod, cluster: Cluster) -> Iterator[Change]:
             taints = [*node.spec.taints, *[CORDON] * node.spec.unschedulable]
             keys |= {each.key: None for each in taints if each.effect != "PreferNoSchedule"}
     for key in list(keys)[:_MOST_TAINTS]:
-        yield Change(partial(tolerating, key), partial(_about_taint, key))
+        yield Change(
+            partial(tolerating, key),
+            partial(_about_taint, key),
+            is_own=not key.startswith(KUBERNETES_TAINTS),
+        )
     yield Change(
         lambda trial, _: replace(trial, with_silent=True),
         _saying("get the node's gpuslice agent to answer"),
+        is_own=False,
     )
 
 
@@ -231,14 +238,19 @@ def _about_taint(key: str, _: int, placement: Placement) -> str:
 
 def _quota(request: PodRequest, cluster: Cluster) -> Iterator[Change]:
     def say(_: int, placement: Placement) -> str:
-        cost, steps = charge(placement.grants, cluster.nodes[placement.node].cards), []
-        for each in (each for each in request.allowances if not each.admits(cost)):
-            needed, unsized = enough_for(each, cost), each.cannot_measure(cost)
-            steps.append(f"remove {each.source}" if unsized else f"raise {each.source} to {needed}")
-        return ", and ".join(steps) or "lift its quota"
+        return raising(request, charge(placement.grants, cluster.nodes[placement.node].cards))
 
     if request.allowances:
-        yield Change(lambda trial, _: _pod_asking(trial, allowances=()), say)
+        yield Change(lambda trial, _: _pod_asking(trial, allowances=()), say, is_own=False)
+
+
+def raising(request: PodRequest, cost: Charge) -> str:
+    """The changes to its quotas that would admit `cost`."""
+    steps = []
+    for each in (each for each in request.allowances if not each.admits(cost)):
+        needed, unsized = enough_for(each, cost), each.cannot_measure(cost)
+        steps.append(f"remove {each.source}" if unsized else f"raise {each.source} to {needed}")
+    return ", and ".join(steps) or "lift its quota"
 
 
 def _saying(text: str) -> Callable[[int, Placement], str]:

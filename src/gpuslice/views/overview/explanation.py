@@ -1,7 +1,7 @@
 """Why a pod waits, or what it got. The field names are public."""
 
 import enum
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from msgspec import Struct
@@ -11,20 +11,20 @@ from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.cluster.state import key_of
-from gpuslice.cluster.waiting import listed, where
+from gpuslice.cluster.waiting import RECLAIMS, listed, promises_of_gang, where
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.placing.policies import Policy
 from gpuslice.core.queueing.rules import Rules
-from gpuslice.core.refusals.wording import about_closed_nodes, wish
+from gpuslice.core.refusals.wording import wish
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.admission import Admission, TurnedAway, other_scheduler
 from gpuslice.offline.manifests import PodTemplate
 from gpuslice.views.overview.cards import card_views
+from gpuslice.views.overview.diagnoses import Diagnoses, Obstacle
 from gpuslice.views.overview.lineup import Lineup, about_scheduler_name, held_booking, not_asked
-from gpuslice.views.overview.remedies import Remedies
 from gpuslice.views.overview.report import CardView, KeptView, TenantState
 from gpuslice.views.overview.snapshot import Snapshot
 
@@ -34,12 +34,6 @@ class Status(enum.StrEnum):
     WAITING = "waiting"
     INVALID = "invalid"
     FINISHED = "finished"
-
-
-class Obstacle(Struct, frozen=True):
-    count: int
-    of: str  # "card", "node" or "quota"
-    reason: str  # completes "3 cards ..."
 
 
 class Explanation(Struct, kw_only=True):
@@ -57,11 +51,15 @@ class Explanation(Struct, kw_only=True):
     # These are a Turn's.
     position: int | None = None
     priority: int | None = None
+    gang: str | None = None
     victims: list[str] = []
     waits_for: list[str] = []
     kept: list[KeptView] = []
     queue_length: int | None = None
     queue_remarks: str | None = None  # on the room that is kept for it, or that others get first
+    queue_by_team: bool = False  # the position and the length are then of its team's own queue
+    gang_remarks: str | None = None  # what its gang lacks, if obstacles are given
+    team_remarks: str | None = None  # what guarantees do for it, or against it
 
 
 def explain_pod(
@@ -80,7 +78,7 @@ def explain_pod(
         entry = TurnedAway(pod, "waiting", reason)
     if isinstance(entry, TurnedAway):
         return _turned_away(entry)
-    return _with_turn(lineup, entry, _waiting(lineup, entry))
+    return _with_turn(lineup, entry, _waiting(lineup, Diagnoses(lineup.forecast), entry))
 
 
 def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
@@ -109,14 +107,12 @@ def explain_manifests(
         if isinstance(entry, QueuedPod):
             lineup.forecast.add(entry)
     lineup.run()
-    refused: dict[Hashable, Explanation] = {}
+    diagnoses = Diagnoses(lineup.forecast)
     for entry in entries:
         if isinstance(entry, TurnedAway):
             yield _turned_away(entry)
-        elif lineup.lacks_room(entry):
-            if (kind := lineup.alike(entry)) not in refused:
-                refused[kind] = _waiting(lineup, entry)
-            yield _with_turn(lineup, entry, replace(refused[kind], name=entry.pod.name))
+        elif lineup.lacks_room(entry) or _awaits_unknown_end(lineup, entry):
+            yield _with_turn(lineup, entry, _waiting(lineup, diagnoses, entry))
         else:
             yield _with_turn(lineup, entry, _with_room(lineup, entry))
 
@@ -131,25 +127,32 @@ def _admitted(admission: Admission, pod: Pod) -> QueuedPod | TurnedAway:
     return TurnedAway(entry.pod, "invalid" if entry.has_quota() else "waiting", reason)
 
 
+def _awaits_unknown_end(lineup: Lineup, queued: QueuedPod) -> bool:
+    """As in a plan, victims end at once. Nobody can say when another terminating pod will."""
+    forecast, cycle = lineup.forecast, lineup.forecast.cycle
+    if (promise := cycle.promises.get(queued.key)) is None:
+        return False
+    together = promises_of_gang(queued.gang.name, cycle) if queued.gang else [promise]
+    return any(key not in forecast.evictions for each in together for key in each.awaited)
+
+
 def _with_room(lineup: Lineup, queued: QueuedPod) -> Explanation:
     """Explains a manifest's pod that gets a place, or for which room would be made."""
-    forecast = lineup.forecast
+    forecast, reclaims = lineup.forecast, False
     if placed := forecast.placed.get(queued.key):
         placement, evicts = Placement(placed.booking.node, placed.booking.grants), ""
     else:
         promise = forecast.cycle.promises[queued.key]
-        # As in a plan, victims end at once. Nobody can say when another terminating pod will.
-        if any(key not in forecast.evictions for key in promise.awaited):
-            return _waiting(lineup, queued)
-        turn, placement = lineup.turn(queued), promise.placement
+        turn, placement, reclaims = lineup.turn(queued), promise.placement, promise.reclaims
         evicts = f", and evict {listed(turn.victims)}" if turn.victims else ""
         evicts += f", after the eviction of {listed(turn.waits_for)}" if turn.waits_for else ""
         broken = {
             name for key in promise.victims for name in forecast.evictions[key].broken_budgets
         }
         evicts += f", which breaks the disruption budget {listed(sorted(broken))}" if broken else ""
-    told = _told(queued.pod, Status.PLACED, f"It would go to {where(placement)}{evicts}.")
-    return replace(told, node=placement.node)
+    gang = f", with its gang {queued.gang.name}" if queued.gang else ""
+    summary = f"It would go to {where(placement)}{gang}{evicts}." + f" {RECLAIMS}" * reclaims
+    return replace(_told(queued.pod, Status.PLACED, summary), node=placement.node)
 
 
 def _turned_away(entry: TurnedAway) -> Explanation:
@@ -159,7 +162,12 @@ def _turned_away(entry: TurnedAway) -> Explanation:
 
 
 def _with_turn(lineup: Lineup, queued: QueuedPod, told: Explanation) -> Explanation:
-    return replace(told, **asdict(lineup.turn(queued)), queue_length=len(lineup.positions))
+    return replace(
+        told,
+        **asdict(lineup.turn(queued)),
+        queue_length=lineup.lengths[lineup.forecast.cycle.queue.lane_of(queued)],
+        queue_by_team=lineup.forecast.cycle.queue.is_by_team,
+    )
 
 
 def _told(pod: Pod, status: Status, summary: str) -> Explanation:
@@ -213,40 +221,19 @@ def _bound(snapshot: Snapshot, pod: Pod, patience_seconds: int) -> Explanation:
     return replace(_told(pod, Status.PLACED, summary), cards=cards)
 
 
-def _waiting(lineup: Lineup, queued: QueuedPod) -> Explanation:
-    told = replace(_told(queued.pod, Status.WAITING, lineup.reason(queued)), node=None)
-    if not lineup.lacks_room(queued):
-        return told
-    ledger, hold = lineup.forecast.ledger, lineup.forecast.cycle.promises.get(queued.key)
-    if hold:  # that room is not in its own way
-        ledger.release(hold.key)
-    with suppress(UnreadableQuota):
-        told = _with_obstacles(lineup, queued, told)
-    if hold:
-        ledger.book(hold.key, hold.booking)
-    return told
-
-
-def _with_obstacles(lineup: Lineup, queued: QueuedPod, told: Explanation) -> Explanation:
-    request = queued.under_quotas()
-    names, skipped = queued.candidates()
-    found = lineup.forecast.placer.diagnose(request, names)
-    closed = found.closed
-    obstacles = [Obstacle(count, "card", why.value) for why, count in found.cards.most_common()]
-    on_nodes = {
-        "short of CPU": closed.cpu.nodes,
-        "short of host memory": closed.host_memory.nodes,
-        "where a pod's cards are not known": closed.unsure_nodes if request.requests else 0,
-        **skipped,
-    }
-    obstacles += [Obstacle(count, "node", why) for why, count in on_nodes.items() if count]
-    obstacles += [Obstacle(1, "quota", "used up")] if found.over_quota else []
-    remedies = Remedies(lineup.forecast, queued, request)
-    return replace(
-        told,
-        obstacles=obstacles,
-        nearest_miss=" ".join([*found.nearest, *about_closed_nodes(request, closed)]) or None,
-        changes=remedies.find(),
-        fits_when_idle=remedies.fits_when_idle(),
-        queue_remarks=lineup.remarks(queued) or None,
+def _waiting(lineup: Lineup, diagnoses: Diagnoses, queued: QueuedPod) -> Explanation:
+    told = replace(
+        _told(queued.pod, Status.WAITING, lineup.reason(queued)),
+        node=None,
+        team_remarks=lineup.team_remarks(queued) or None,
     )
+    if queued.gang_flaw or not lineup.lacks_room(queued):
+        return told
+    with suppress(UnreadableQuota):
+        if found := diagnoses.of(queued):
+            remarks = lineup.remarks(queued) or None
+            gang_remarks = lineup.gang_remarks(queued) or None
+            return replace(
+                told, **found._asdict(), queue_remarks=remarks, gang_remarks=gang_remarks
+            )
+    return told

@@ -1,6 +1,8 @@
 """The pods that must end before a waiting pod has room, with those ahead of it served first."""
 
+import math
 from collections.abc import Sequence
+from itertools import groupby
 
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.waiting import listed
@@ -11,11 +13,44 @@ from gpuslice.core.model.units import counted
 from gpuslice.core.placing.one_node import Placement, place
 from gpuslice.core.placing.policies import FirstFit
 from gpuslice.core.preemption.on_node import spare
-from gpuslice.core.queueing.waiters import Scope, Waiter
+from gpuslice.core.queueing.gangs import Attempt, still_needed
+from gpuslice.core.queueing.waiters import Order, Scope, Waiter
 from gpuslice.offline.forecast import Forecast
 
 _NODES_TO_CLEAR = 8
 _MOST_ROUNDS = 8
+
+
+def those_ahead(forecast: Forecast, queued: QueuedPod) -> list[tuple[Waiter, int]]:
+    """The pods that are offered room before this one, in order, each with the number of its line.
+
+    A gang comes at the place of its first member, and not at all while it lacks members.
+    """
+    queue, teams = forecast.cycle.queue, forecast.cycle.teams
+    teams.catch_up(forecast.now)
+
+    def rank(waiter: Waiter, order: Order) -> tuple[object, ...]:
+        if not queue.is_by_team:
+            return order
+        # As the cycle's turns, though a snapshot does not show what teams have lately borrowed.
+        team = waiter.team
+        is_owed = teams.covers(team, waiter.request)
+        filled = teams.used[team] / teams.guarantee(team) if is_owed else 1
+        return filled, order[0], teams.appetite(team), order
+
+    own = queued.order if queue.get(queued.key) else (-queued.priority, math.inf, 0, 0, 0)
+    own_rank, ahead = rank(queued, own), []
+    for number, line in enumerate(queue.lines()):
+        first = line[0]
+        is_gang = first.gang is not None and first.gang != queued.gang
+        if is_gang and len(line) < still_needed(forecast.ledger, line, forecast.now):
+            continue
+        for each in line:
+            leader = first if is_gang else each
+            its_rank = rank(leader, leader.order)
+            if leader.order < own if each.team == queued.team else its_rank < own_rank:
+                ahead.append((its_rank, each, number))
+    return [(each, number) for _, each, number in sorted(ahead, key=lambda each: each[0])]
 
 
 class InTheWay:
@@ -24,17 +59,18 @@ class InTheWay:
         self._promises = forecast.cycle.promises
         self._queued = queued
         self._request = request
-        queue = forecast.cycle.queue
-        is_queued = queue.get(queued.key) is not None
         self._ahead: list[tuple[Waiter, int, Scope]] = []  # each with the number of its line
-        for number, line in enumerate(queue.lines()):
-            if is_queued:
-                ahead = [each for each in line if each.order < queued.order]
-            else:
-                ahead = [each for each in line if each.priority >= queued.priority]
-            if ahead and (scope := ahead[0].scope()):
-                self._ahead += [(each, number, scope) for each in ahead]
-        self._ahead.sort(key=lambda each: each[0].order)
+        self._gangs: dict[int, Attempt] = {}  # by line: how far each gets with the free room
+        scopes: dict[int, Scope | None] = {}
+        for waiter, line in those_ahead(forecast, queued):
+            gang = waiter.gang if waiter.gang != queued.gang else None
+            if gang and line not in self._gangs:
+                with forecast.cycle.seating.attempting(gang.name, forecast.now) as attempt:
+                    self._gangs[line] = attempt
+            if gang or line not in scopes:
+                scopes[line] = waiter.scope()
+            if scope := scopes[line]:
+                self._ahead.append((waiter, line, scope))
         self._is_far_back = False
 
     def advice(self, names: Sequence[str]) -> str | None:
@@ -78,15 +114,24 @@ class InTheWay:
 
     def _serve_those_ahead(self, ledger: Ledger, name: str, served: set[str]) -> None:
         full: set[int] = set()  # the lines of which a pod has found no room
-        for waiter, line, scope in self._ahead:
-            if line in full or waiter.key in served:
-                continue
-            may_come = (scope.among is None or name in scope.among) and scope.admits(name)
-            if may_come and (found := _place(ledger, name, scope.request, waiter)):
-                ledger.book(waiter.key, waiter.booked(found))
-                served.add(waiter.key)
-            else:
-                full.add(line)
+        for line, entries in groupby(self._ahead, key=lambda each: each[1]):
+            gang, came = self._gangs.get(line), []
+            seats = gang.seated if gang else {}
+            elsewhere = {key for key, each in seats.items() if each.placement.node != name}
+            for waiter, _, scope in entries:
+                if line in full or waiter.key in served or waiter.key in elsewhere:
+                    continue
+                may_come = (scope.among is None or name in scope.among) and scope.admits(name)
+                if may_come and (found := _place(ledger, name, scope.request, waiter)):
+                    ledger.book(waiter.key, waiter.booked(found))
+                    came.append(waiter.key)
+                elif gang is None:
+                    full.add(line)
+            if gang is None or len(came) + len(elsewhere) >= gang.needed:
+                served.update(came)
+            else:  # a gang takes nothing until all of it has room
+                for key in came:
+                    ledger.release(key)
 
 
 def _place(ledger: Ledger, name: str, request: PodRequest, waiter: Waiter) -> Placement | None:

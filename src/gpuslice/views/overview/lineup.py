@@ -1,5 +1,7 @@
 """The cluster's waiting pods in the scheduler's queue, and what the cycle would do with each."""
 
+import math
+from collections import Counter
 from collections.abc import Hashable
 
 from msgspec.structs import replace
@@ -7,7 +9,13 @@ from msgspec.structs import replace
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.state import key_of
-from gpuslice.cluster.waiting import about_promise, about_taken, owners_of, what_it_lacks
+from gpuslice.cluster.waiting import (
+    about_gang,
+    about_promise,
+    about_taken,
+    owners_of,
+    what_it_lacks,
+)
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import NO_LOAD, by_card, peak
@@ -23,6 +31,7 @@ from gpuslice.kube.objects import Pod
 from gpuslice.offline.admission import OUR_SCHEDULERS, TurnedAway
 from gpuslice.offline.cluster import Cluster, any_gpu_limit
 from gpuslice.offline.forecast import Forecast
+from gpuslice.offline.guarantees import Guarantees
 from gpuslice.scheduler.queue import REFUSED
 from gpuslice.views.overview.report import KeptView, Turn
 from gpuslice.views.overview.snapshot import Snapshot
@@ -74,8 +83,12 @@ class Lineup:
     def __init__(self, snapshot: Snapshot, policy: Policy, rules: Rules) -> None:
         self.forecast = forecast = Forecast(snapshot.cluster, policy, rules, snapshot.silent)
         self.positions: dict[str, int] = {}
+        self.lengths = Counter[str]()  # of the queue, or of each team's
+        self._guarantees = Guarantees(forecast)
+        self._of_gangs: dict[Hashable, str] = {}
         self.entries = {key_of(pod): self._entry(pod) for pod in waiting_pods(snapshot.cluster)}
         self._lacks: dict[Hashable, str] = {}
+        self._taken: dict[Hashable, str] = {}
         in_queue = [
             each
             for each in self.entries.values()
@@ -89,11 +102,13 @@ class Lineup:
     def run(self) -> None:
         queue = self.forecast.cycle.queue
         self.positions = {each.key: queue.position(each)[0] for each in queue}
+        self.lengths = Counter(map(queue.lane_of, queue))
         self.forecast.run()
 
     def turn(self, queued: QueuedPod) -> Turn:
         forecast, key = self.forecast, queued.key
-        turn = Turn(position=self.positions.get(key), priority=queued.priority)
+        gang = queued.gang.name if queued.gang else None
+        turn = Turn(position=self.positions.get(key), priority=queued.priority, gang=gang)
         if promise := forecast.cycle.promises.get(key):
             others = [each for each in promise.awaited if each not in promise.victims]
             turn.victims = owners_of(promise.victims, forecast.ledger)
@@ -125,13 +140,39 @@ class Lineup:
         """Why it waits. Its place in the queue is left out, so that alike pods share the words."""
         forecast, pod = self.forecast, queued.pod
         if queued.key in forecast.placed:
-            return _why_unbound(pod)
+            return _why_unbound(pod, queued.gang is not None)
         if queued.key in forecast.cycle.promises:
-            return self.remarks(queued)
+            return f"{self.remarks(queued)} {self.team_remarks(queued)}".strip()
         if (kind := self.alike(queued)) not in self._lacks:
-            lacks = what_it_lacks("It", queued, forecast.placer) if self.lacks_room(queued) else ""
-            self._lacks[kind] = f"{lacks} {self.remarks(queued)}".strip()
+            lacks = self.gang_remarks(queued)
+            if not lacks and self.lacks_room(queued):
+                lacks = what_it_lacks("It", queued, forecast.placer)
+            sentences = lacks, self.remarks(queued), self.team_remarks(queued)
+            self._lacks[kind] = " ".join(filter(None, sentences))
         return self._lacks[kind]
+
+    def gang_remarks(self, queued: QueuedPod) -> str:
+        """What the gang of a queued pod lacks."""
+        cycle = self.forecast.cycle
+        if queued.gang is None or cycle.queue.get(queued.key) is None:
+            return ""
+        if (kind := (queued.gang.name, queued.key in cycle.promises)) not in self._of_gangs:
+            self._of_gangs[kind] = about_gang("It", queued, cycle, self.forecast.now)
+        return self._of_gangs[kind]
+
+    def team_remarks(self, queued: QueuedPod) -> str:
+        """What guarantees do for a queued pod, or against it."""
+        cycle = self.forecast.cycle
+        if (promise := cycle.promises.get(queued.key)) is None:
+            return self._guarantees.about(queued) if cycle.queue.get(queued.key) else ""
+        if promise.until < math.inf:
+            least, left = cycle.rules.least_runtime_seconds, promise.until - self.forecast.now
+            return f"A borrower runs for at least {least:g} s, so it evicts in {math.ceil(left)} s."
+        # A note does not say on which grounds the scheduler evicts.
+        cycle.teams.catch_up(self.forecast.now)
+        is_owed = 0 < cycle.teams.taken(queued.team) <= cycle.teams.guarantee(queued.team)
+        is_said = promise.reclaims or promise.is_hold
+        return "It is within its team's guarantee." if is_owed and not is_said else ""
 
     def remarks(self, queued: QueuedPod) -> str:
         """Sentences on the room that is kept for it, or else on the room that others get first."""
@@ -146,6 +187,12 @@ class Lineup:
             return about_promise("It", promise, forecast.ledger, is_made)
         if queued.key in forecast.placed or not (promises or forecast.placed):
             return ""
+        if (kind := self.alike(queued)) not in self._taken:
+            self._taken[kind] = self._about_taken(queued)
+        return self._taken[kind]
+
+    def _about_taken(self, queued: QueuedPod) -> str:
+        forecast, promises = self.forecast, self.forecast.cycle.promises
         names = queued.candidates().names
         kept: list[Booking] = []
         going = [each.booking for each in forecast.placed.values()]
@@ -199,10 +246,11 @@ def _is_turned_down(pod: Pod) -> bool:
     )
 
 
-def _why_unbound(pod: Pod) -> str:
+def _why_unbound(pod: Pod, is_member: bool) -> str:
+    room = "There is room for it and its gang" if is_member else "A card has room for it"
     if pod.scheduler_message:
-        return f"A card has room for it now. When last tried: {pod.scheduler_message}"
+        return f"{room} now. When last tried: {pod.scheduler_message}"
     return (
-        f"A card has room for it, and the scheduler {pod.spec.scheduler_name} has not tried it "
+        f"{room}, and the scheduler {pod.spec.scheduler_name} has not tried it "
         "yet. If that lasts, check that the scheduler runs."
     )

@@ -45,7 +45,8 @@ async def about_manifest(
     explanations = list(
         explain_manifests(snapshot, wanted.pods, policy, switches, rules or Rules())
     )
-    return explanations, wanted.notes + snapshot.notes + snapshot.cluster.notes()
+    cluster = snapshot.cluster
+    return explanations, wanted.notes + snapshot.notes + cluster.notes() + cluster.notes_on_terms()
 
 
 async def about_pod(
@@ -73,7 +74,8 @@ async def about_pod(
             return [explain_unseen(pod, why)], [str(error)]
         # The list is the later one, and is of one moment with the rest.
         pod = next((p for p in snapshot.cluster.pods if p.metadata.uid == pod.metadata.uid), pod)
-    return [explain_pod(snapshot, pod, policy, patience_seconds, rules or Rules())], snapshot.notes
+    told = explain_pod(snapshot, pod, policy, patience_seconds, rules or Rules())
+    return [told], snapshot.notes + snapshot.cluster.notes_on_terms()
 
 
 async def _look(origin: Origin) -> Snapshot:

@@ -37,19 +37,19 @@ class Remedies:
     def find(self) -> list[str]:
         """Sentences on what would make the pod fit. Any one of them is enough."""
         changes = list(changes_to(self._trial, self._cluster))
+        return [*self._by_changing(changes), *self._uncordon(), *self._wait()]
+
+    def _by_changing(self, changes: list[Change]) -> list[str]:
         found = [each for change in changes if (each := self._described([change]))]
         others = (self._described([each]) for each in other_isolations(self._trial, self._states))
         found += filter(None, [next(filter(None, others), None)])
         if not found and (together := self._described(self._needed(changes))):
             found.append(together)
-        return [*found, *self._uncordon(), *self._wait()]
+        return found
 
     def fits_when_idle(self) -> bool:
         """Whether the pod would fit a node that had no tenant, stranger, fault or cordon."""
-        trial, ledger = self._trial, self._forecast.ledger
-        keys = {t.key for node in self._cluster.kube_nodes.values() for t in node.spec.taints}
-        for key in sorted({CORDON.key, *keys}):
-            trial = tolerating(key, trial, 0) if key.startswith(KUBERNETES_TAINTS) else trial
+        trial, ledger = self._on_mended_nodes(self._trial), self._forecast.ledger
         request = replace(trial.request, allowances=())
         for name in self._forecast.surroundings.eligibility.candidates(trial.pod).names:
             node, others = self._cluster.nodes[name], self._queued.booking.others
@@ -63,6 +63,12 @@ class Remedies:
             if place([idle], request, FirstFit()):
                 return True
         return False
+
+    def _on_mended_nodes(self, trial: Trial) -> Trial:
+        keys = {t.key for node in self._cluster.kube_nodes.values() for t in node.spec.taints}
+        for key in sorted({CORDON.key, *keys}):
+            trial = tolerating(key, trial, 0) if key.startswith(KUBERNETES_TAINTS) else trial
+        return trial
 
     def _among(self, trial: Trial) -> dict[str, None]:
         around = self._forecast.all_answering if trial.with_silent else self._forecast.surroundings
@@ -110,7 +116,9 @@ class Remedies:
             each.say(value, placement) if each.rewrites is None else rewritten(trial, each.rewrites)
             for each, value in zip(changes, values, strict=True)
         )
-        steps = ", and ".join(dict.fromkeys(said))
+        return self._sentence(", and ".join(dict.fromkeys(said)), placement)
+
+    def _sentence(self, steps: str, placement: Placement) -> str:
         return f"{steps[0].upper()}{steps[1:]} ({where(placement)})."
 
     def _uncordon(self) -> Iterator[str]:

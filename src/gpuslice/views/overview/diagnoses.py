@@ -1,0 +1,92 @@
+"""What stands between a waiting pod and a card, and the ways round it."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.waiting import promises_of_gang
+from gpuslice.core.queueing.gangs import still_needed
+from gpuslice.core.queueing.waiters import promise_key
+from gpuslice.core.refusals.wording import about_closed_nodes
+from gpuslice.offline.forecast import Forecast
+from gpuslice.views.overview.gang_remedies import GangRemedies
+from gpuslice.views.overview.remedies import Remedies
+
+
+class Obstacle(Struct, frozen=True):
+    count: int
+    of: str  # "card", "node" or "quota"
+    reason: str  # completes "3 cards ..."
+
+
+class Diagnosis(NamedTuple):
+    obstacles: list[Obstacle]
+    nearest_miss: str | None
+    changes: list[str]
+    fits_when_idle: bool
+
+
+class Diagnoses:
+    """Pods that ask alike share one, and so do the members of a gang that must start together."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast = forecast
+        self._found: dict[Hashable, Diagnosis | None] = {}
+
+    def of(self, queued: QueuedPod) -> Diagnosis | None:
+        """None if room is not what it lacks, but members of its gang. Raises UnreadableQuota."""
+        forecast, cycle = self._forecast, self._forecast.cycle
+        if cycle.queue.get(queued.key) is None:
+            return None if queued.gang else self._of_pod(queued)
+        kind, find = cycle.queue.line_of(queued.key), self._of_pod
+        if gang := queued.gang:
+            members = cycle.queue.members(gang.name)
+            needed = still_needed(forecast.ledger, members, forecast.now)
+            is_spare = queued.key not in cycle.promises and promises_of_gang(gang.name, cycle)
+            if len(members) < needed or is_spare:
+                return None
+            if needed > 1:
+                find = self._of_gang
+            else:  # it starts as soon as it has room itself
+                kind = kind, queued.request, queued.constraints, queued.key in cycle.promises
+        if kind not in self._found:
+            self._found[kind] = find(queued)
+        return self._found[kind]
+
+    def _of_pod(self, queued: QueuedPod) -> Diagnosis | None:
+        ledger = self._forecast.ledger
+        with ledger.tentatively():
+            ledger.release(promise_key(queued.key))  # its hold is not in its own way
+            remedies = Remedies(self._forecast, queued, queued.under_quotas())
+            return Diagnosis(*self._obstacles(queued), remedies.find(), remedies.fits_when_idle())
+
+    def _of_gang(self, queued: QueuedPod) -> Diagnosis | None:
+        """Of the first member that has no room once the others have theirs."""
+        forecast = self._forecast
+        assert queued.gang is not None
+        with forecast.cycle.seating.attempting(queued.gang.name, forecast.now) as attempt:
+            member = next(iter(attempt.left_out()), None)
+            if not isinstance(member, QueuedPod):
+                return None
+            obstacles = self._obstacles(member)
+        remedies = GangRemedies(forecast, member, member.under_quotas())
+        return Diagnosis(*obstacles, remedies.find(), remedies.fits_when_idle())
+
+    def _obstacles(self, queued: QueuedPod) -> tuple[list[Obstacle], str | None]:
+        """With the nearest miss."""
+        request = queued.under_quotas()
+        names, skipped = queued.candidates()
+        found = self._forecast.placer.diagnose(request, names)
+        closed = found.closed
+        obstacles = [Obstacle(count, "card", why.value) for why, count in found.cards.most_common()]
+        on_nodes = {
+            "short of CPU": closed.cpu.nodes,
+            "short of host memory": closed.host_memory.nodes,
+            "where a pod's cards are not known": closed.unsure_nodes if request.requests else 0,
+            **skipped,
+        }
+        obstacles += [Obstacle(count, "node", why) for why, count in on_nodes.items() if count]
+        obstacles += [Obstacle(1, "quota", "used up")] if found.over_quota else []
+        return obstacles, " ".join([*found.nearest, *about_closed_nodes(request, closed)]) or None
