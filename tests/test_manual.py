@@ -11,8 +11,8 @@ import pytest
 from tests.conftest import CHECKOUT, gpuslice
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
-# Their examples show an oversold card, or a pod that waits.
-SAY_NO = ("hami-dump.yaml", "batch/upscaler-0")
+# Their examples show an oversold card, or a pod that waits or is evicted.
+SAY_NO = ("hami-dump.yaml", "batch/upscaler-0", "examples/cluster.yaml examples/teams.yaml")
 # One serves until it is stopped, and has its own tests. The others need the reader's own files.
 NOT_HERE = ("dashboard", "app.py", "--cdi-dir")
 

@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 import pytest
 
+from gpuslice.core.model.units import MIB
 from gpuslice.kube.objects import ResourceQuota
 from gpuslice.scheduler.decisions import Verb
 from gpuslice.scheduler.refusals import Reason, Refused
@@ -144,3 +145,31 @@ def test_oversold_cards_follow_the_ledger(cure):
     assert [each.value("scheduler_oversold_cards") for each in scrapes] == [0, 1, 1, 0]
     by_node = [each.by("scheduler_node_oversold_cards", "node") for each in scrapes]
     assert by_node == [{}, {"a": 1}, {"a": 1}, {}]
+
+
+@pytest.mark.parametrize(
+    ("terms", "of_terms"),
+    [
+        ({}, {}),
+        (
+            {"guaranteed.gpuslice.io/memory": "20000Mi", "gpuslice.io/weight": "2"},
+            {"guaranteed_bytes": 20000 * MIB, "borrowed_bytes": 30000 * MIB, "weight": 2},
+        ),
+    ],
+)
+def test_a_team_has_its_figures_with_or_without_terms(terms, of_terms):
+    pods = [placed("p", 50000), pod("q", 40000, schedulerName="gpuslice-direct")]
+
+    async def scenario():
+        async with metered_scheduler(pods) as scheduler:
+            hard = {"limits.gpuslice.io/memory": "70000Mi", **terms}
+            scheduler.server.lists["resourcequotas"].append(quota(hard))
+            await scheduler.start()
+            await until(lambda: any(scheduler.parts.queue.cycle.queue.parked()))
+            return await scheduler.scrape()
+
+    found, prefix = asyncio.run(scenario()), "gpuslice_scheduler_team_"
+    figures = {e.name.removeprefix(prefix): e.value for e in found.samples if prefix in e.name}
+    sizes = {"limit_bytes": 70000 * MIB, "booked_bytes": 50000 * MIB, "waiting_bytes": 40000 * MIB}
+    assert figures == {**sizes, "waiting_pods": 1, **of_terms}
+    promtool("check", "metrics", stdin=found.text)

@@ -14,6 +14,7 @@ from gpuslice.scheduler.refusals import Reason
 from tests.agent.test_guard import on_card_0
 from tests.builders import container, pod
 from tests.conftest import CHECKOUT
+from tests.dialects.others import quota
 from tests.monitoring.scrapes import MeteredAgent, metered_scheduler, promtool
 from tests.scheduler.test_watches import placed, until
 
@@ -41,6 +42,8 @@ def exported(tmp_path_factory):
 
     async def scenario():
         async with metered_scheduler(too_many) as scheduler:
+            terms = {"guaranteed.gpuslice.io/memory": "1Gi", "limits.gpuslice.io/memory": "1Ti"}
+            scheduler.server.lists["resourcequotas"].append(quota(terms))
             await scheduler.start()
             await until(lambda: scheduler.parts.queue.cycle.promises)
             return await scheduler.scrape()
@@ -129,7 +132,7 @@ def unit_of(panel, target):
 
 def test_the_dashboards_units_are_those_of_its_metrics():
     """Grafana's "bytes" are IEC, and its "percentunit" takes a ratio."""
-    units = {"_bytes": "bytes", "_ratio": "percentunit", "_seconds_bucket": "s"}
+    units = {"_bytes": "bytes", "_ratio": "percentunit", "_seconds": "s", "_seconds_bucket": "s"}
     for panel, target in TARGETS:
         query = target["expr"]
         metric = re.search(METRIC, query)[0]

@@ -14,7 +14,7 @@ from gpuslice.core.placing.policies import FirstFit
 from gpuslice.dialects.pods import pod_request
 from gpuslice.files import stored
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL, KEPT_ROOM, USAGE, Assignment, KeptRoom
-from gpuslice.kube.objects import Lease, LeaseSpec, Metadata
+from gpuslice.kube.objects import Lease, LeaseSpec, Metadata, QuotaSpec, ResourceQuota
 from gpuslice.views.overview.build import Viewer
 from gpuslice.views.overview.sources import Origin, open_source
 from tests.builders import kube_node
@@ -29,6 +29,12 @@ _KINDS = {
     "poddisruptionbudgets": ("policy/v1", "PodDisruptionBudget"),
     "priorityclasses": ("scheduling.k8s.io/v1", "PriorityClass"),
 }
+
+
+def written(folder, manifests):
+    path = folder / "pods.json"
+    path.write_text(json.dumps(manifests))
+    return path
 
 
 class Dump:
@@ -60,6 +66,10 @@ class Dump:
         pod.metadata.creation_timestamp = (self.now - timedelta(seconds=seconds)).isoformat()
         self.pods.append(pod)
         return pod
+
+    def quota(self, namespace, hard, **spec):
+        metadata = Metadata(name=f"q{len(self.quotas)}", namespace=namespace)
+        self.quotas.append(ResourceQuota(metadata=metadata, spec=QuotaSpec(hard=hard, **spec)))
 
     def terminate(self, pod):
         pod.metadata.deletion_timestamp = (self.now + timedelta(seconds=30)).isoformat()

@@ -54,9 +54,9 @@ class Guarantees:
     def _about_own(self, waiter: Waiter, asked_mib: int) -> str:
         teams, it = self._teams, "its gang" if waiter.gang else "it"
         taken, guarantee = teams.taken(waiter.team), teams.guarantee(waiter.team)
-        lead = f"Its team has {taken} MiB and is guaranteed {guarantee} MiB"
+        lead = f"Its team has or is getting {taken} MiB and is guaranteed {guarantee} MiB"
         if taken + max(1, asked_mib) > guarantee:
-            return f"{lead}, so {it} would borrow, and takes no room back."
+            return f"{lead}. {it.capitalize()} would go beyond that, so it takes no room back."
         if not self._cycle.rules.preempts:
             return f"{lead}, but preemption is off."
         if not waiter.preempts:

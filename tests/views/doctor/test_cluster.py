@@ -92,7 +92,8 @@ class Cluster:
         if last == "leases" and self.renewing:
             self.age(*self.renewing.pop(0))
         lists = {**named, "nodes": self.nodes, "leases": self.leases}
-        items = self.dump.pods if last == "pods" else list(lists[last].values())
+        of_dump = {"pods": self.dump.pods, "resourcequotas": self.dump.quotas}
+        items = of_dump[last] if last in of_dump else list(lists[last].values())
         return {"metadata": {}, "items": items}
 
     def admitted(self, manifest):
@@ -139,6 +140,18 @@ def test_a_healthy_cluster_passes_every_check_and_alike_nodes_are_one_finding(cl
     }
     assert expect(report.findings, "agent", "ok").subjects == ["a", "b", "c"]
     assert "agent (a and 2 more): " in as_text(report)
+
+
+def test_guarantees_beyond_the_healthy_cards_and_unreadable_terms_are_named(cluster):
+    cluster.dump.quota("ml", {"guaranteed.gpuslice.io/memory": "40000Mi"})
+    expect(cluster.examine().findings, "teams", "ok")
+    cluster.publish("c", card={"fault": "it reported XID 79"})
+    expect(cluster.examine().findings, "teams", "warning", "40000 MiB", "32000 MiB", "to 80%")
+    cluster.dump.quotas.clear()
+    cluster.dump.quota("ml", {"gpuslice.io/weight": "500m"})
+    expect(cluster.examine().findings, "teams", "warning", "ResourceQuota ml/q0", "500m")
+    cluster.refusals["resourcequotas"] = 403, "no"
+    expect(cluster.examine().findings, "teams", "unknown", "right to list resourcequotas")
 
 
 def test_nvidia_plugin_87_is_found_on_any_node_by_one_command(cluster, host):

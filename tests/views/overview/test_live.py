@@ -22,6 +22,7 @@ from gpuslice.views.overview.sources import Origin, open_source
 from tests.builders import node, pod
 from tests.cluster.groups import group
 from tests.views.dumps import Dump
+from tests.views.overview.test_gangs import one_done_and_one_to_replace
 
 
 class Server:
@@ -46,6 +47,8 @@ class Server:
         if "watch" in request.query:
             return web.Response(body=msgspec.json.encode(await self.events[kind].get()) + b"\n")
         items = [group(VolcanoGroup, 2)] if kind == "podgroups" else self.dump.lists()[kind]
+        for term in request.query.get("fieldSelector", "").split(",") if kind == "pods" else ():
+            items = [each for each in items if term != f"status.phase!={each.status.phase}"]
         date = {"Date": format_datetime(self.dump.now, usegmt=True)}
         return web.Response(
             body=msgspec.json.encode({"metadata": {}, "items": items}), headers=date
@@ -150,6 +153,19 @@ def test_explain_uses_the_current_namespace_and_needs_no_more_than_the_pod(tmp_p
             server.status = {"nodes": 403, "pods": 403}
             (found,), _ = await about_pod(Origin(), None, "p", BestFit(), 600)
             assert found.summary.startswith("The scheduler says: refused by gpuslice.")
+
+    asyncio.run(scenario())
+
+
+def test_of_the_pods_that_have_succeeded_only_members_are_kept_and_they_count(tmp_path):
+    dump = one_done_and_one_to_replace()
+    dump.wait(pod("unrelated", 1000)).status.phase = "Succeeded"
+
+    async def scenario():
+        async with serving(dump, tmp_path), open_source(Origin()) as source:
+            assert [each.name for each in (await source.look()).cluster.pods] == ["done", "again"]
+            (waiting,) = (await Viewer(source, 600).view()).waiting
+            assert waiting.reason.startswith("There is room for it and its gang")
 
     asyncio.run(scenario())
 

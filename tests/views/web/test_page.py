@@ -8,6 +8,7 @@ from selenium.webdriver.support.select import Select
 from benchmarks.support import fleet
 from testbed.browser import set_screen
 from testbed.host import wait_for
+from tests.dialects.others import quota
 from tests.views.web import dumps
 from tests.views.web.dumps import card, lease, node, running, usage, waiting
 
@@ -131,10 +132,11 @@ def test_html_in_annotations_and_names_is_shown_as_text(page, serve):
         running(html("pod"), html("node"), hostile, 5000),
         lease("another-node"),
         waiting("asker", 1000, annotations={"gpuslice.io/numa": html("numa")}),
+        quota({"limits.gpuslice.io/memory": "1Gi"}, namespace=html("team")),
     )
     page.open(served)
     places = {"numa": ".reason", "model": ".model", "fault": ".fault", "uuid": ".uuid"}
-    places |= {"pod": "tbody th", "node": "h3"}
+    places |= {"pod": "tbody th", "node": "h3", "team": "#teams"}
     for place, selector in places.items():
         assert html(place) in page.text(selector)
     assert html("node") in page.text("#notes")
@@ -142,6 +144,24 @@ def test_html_in_annotations_and_names_is_shown_as_text(page, serve):
     page.wait_to_read("mark", html("pod"))
     assert page.each(".planted, body img, body script", "it.outerHTML") == []
     assert page.run("return typeof ran") == "undefined"
+
+
+def test_teams_are_shown_paged_and_searched_where_there_are_any(page, serve, example):
+    page.open(example)
+    assert page.texts("#teams-section, #by-team") == []
+    page.leave()
+    terms = {"guaranteed.gpuslice.io/memory": "2Gi", "limits.gpuslice.io/memory": "8Gi"}
+    others = [quota({"gpuslice.io/weight": "3"}, namespace=f"team-{n}") for n in range(10)]
+    pods = running("p", "a", card(0), 5120), waiting("q", 6144)
+    page.open(serve(node("a", card(0)), *pods, quota(terms, namespace="ml"), *others))
+    assert page.texts("#teams tr")[:2] == [
+        "Team Guarantee Memory limit Booked Borrowed Waiting Weight",
+        "ml 2.0 GiB 8.0 GiB 5.0 GiB 3.0 GiB 1 pod, 6.0 GiB 1",
+    ]
+    page.find("[data-turns=teams] [data-step='1']").click()
+    page.wait_to_read("#teams tbody", "team-9 none none none none none 3")
+    page.search("ML/")
+    page.wait_to_read("#teams-count", "showing 1 of 11")
 
 
 def test_the_browser_itself_refuses_to_parse_a_string_as_html(page, example):

@@ -64,11 +64,9 @@ async def examine_cluster(namespace: str, patience: float = _RENEWAL_SECONDS) ->
     if isinstance(quotas, ApiError):
         right = "list resourcequotas in all namespaces"
         findings.append((CLUSTER, unanswered(teams.TEAMS, quotas, right)))
-    elif isinstance(all_nodes, ApiError):
-        findings.append((CLUSTER, unanswered(teams.TEAMS, all_nodes, "list nodes")))
     else:
-        ours = list(filter(nodes.is_ours, all_nodes[0]))
-        findings += [(CLUSTER, each) for each in teams.check_teams(quotas[0], ours)]
+        listed = all_nodes if isinstance(all_nodes, ApiError) else all_nodes[0]
+        findings += [(CLUSTER, each) for each in teams.check_teams(quotas[0], listed)]
     return make_report("cluster", api.server, findings)
 
 

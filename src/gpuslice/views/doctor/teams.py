@@ -5,14 +5,19 @@ from collections.abc import Iterator, Sequence
 from gpuslice.agent.checks.findings import Check, Finding
 from gpuslice.cluster.team_terms import GUARANTEE, WEIGHT
 from gpuslice.core.model.errors import InputError
+from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import KubeNode, ResourceQuota
 from gpuslice.offline.cluster import Cluster
+from gpuslice.views.doctor.asking import unanswered
+from gpuslice.views.doctor.nodes import is_ours
 
 TEAMS = Check("teams")
 
 
-def check_teams(quotas: Sequence[ResourceQuota], nodes: Sequence[KubeNode]) -> Iterator[Finding]:
-    """`nodes` are gpuslice's. A cluster whose quotas state no terms has no finding."""
+def check_teams(
+    quotas: Sequence[ResourceQuota], nodes: Sequence[KubeNode] | ApiError
+) -> Iterator[Finding]:
+    """A cluster whose quotas state no terms has no finding."""
     cluster = Cluster(for_audit=True)
     cluster.quotas.replace_all(quotas)
     for mistake in cluster.quotas.teams.mistakes():
@@ -20,8 +25,11 @@ def check_teams(quotas: Sequence[ResourceQuota], nodes: Sequence[KubeNode]) -> I
         yield TEAMS.warning(f"{mistake}.", fix)
     if not cluster.quotas.teams.terms():
         return
+    if isinstance(nodes, ApiError):
+        yield unanswered(TEAMS, nodes, "list nodes")
+        return
     try:
-        cluster.fill(nodes, [])
+        cluster.fill(filter(is_ours, nodes), [])
     except InputError as error:
         yield TEAMS.unknown(f"Not checked: {error}.", "Run `gpuslice audit`.")
         return

@@ -37,36 +37,39 @@ class Diagnoses:
 
     def of(self, queued: QueuedPod) -> Diagnosis | None:
         """None if room is not what it lacks, but members of its gang. Raises UnreadableQuota."""
-        forecast, cycle = self._forecast, self._forecast.cycle
+        cycle = self._forecast.cycle
         if cycle.queue.get(queued.key) is None:
             return None if queued.gang else self._of_pod(queued)
-        kind, find = cycle.queue.line_of(queued.key), self._of_pod
-        if gang := queued.gang:
-            members = cycle.queue.members(gang.name)
-            needed = still_needed(forecast.ledger, members, forecast.now)
-            is_spare = queued.key not in cycle.promises and promises_of_gang(gang.name, cycle)
-            if len(members) < needed or is_spare:
-                return None
-            if needed > 1:
-                find = self._of_gang
-            else:  # it starts as soon as it has room itself
-                kind = kind, queued.request, queued.constraints, queued.key in cycle.promises
-        if kind not in self._found:
-            self._found[kind] = find(queued)
+        line, has_room_held = cycle.queue.line_of(queued.key), queued.key in cycle.promises
+        if (kind := (line, has_room_held, queued.request, queued.constraints)) not in self._found:
+            self._found[kind] = self._of_member(queued) if queued.gang else self._of_pod(queued)
         return self._found[kind]
 
-    def _of_pod(self, queued: QueuedPod) -> Diagnosis | None:
+    def _of_member(self, queued: QueuedPod) -> Diagnosis | None:
+        forecast, cycle = self._forecast, self._forecast.cycle
+        assert queued.gang is not None
+        members = cycle.queue.members(name := queued.gang.name)
+        needed = still_needed(forecast.ledger, members, forecast.now)
+        is_spare = queued.key not in cycle.promises and promises_of_gang(name, cycle)
+        if len(members) < needed or is_spare:
+            return None
+        if needed == 1:  # it starts as soon as it has room itself
+            return self._of_pod(queued)
+        if name not in self._found:
+            self._found[name] = self._of_gang(name)
+        return self._found[name]
+
+    def _of_pod(self, queued: QueuedPod) -> Diagnosis:
         ledger = self._forecast.ledger
         with ledger.tentatively():
             ledger.release(promise_key(queued.key))  # its hold is not in its own way
             remedies = Remedies(self._forecast, queued, queued.under_quotas())
             return Diagnosis(*self._obstacles(queued), remedies.find(), remedies.fits_when_idle())
 
-    def _of_gang(self, queued: QueuedPod) -> Diagnosis | None:
+    def _of_gang(self, name: str) -> Diagnosis | None:
         """Of the first member that has no room once the others have theirs."""
         forecast = self._forecast
-        assert queued.gang is not None
-        with forecast.cycle.seating.attempting(queued.gang.name, forecast.now) as attempt:
+        with forecast.cycle.seating.attempting(name, forecast.now) as attempt:
             member = next(iter(attempt.left_out()), None)
             if not isinstance(member, QueuedPod):
                 return None

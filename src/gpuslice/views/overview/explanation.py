@@ -11,7 +11,7 @@ from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.cluster.state import key_of
-from gpuslice.cluster.waiting import RECLAIMS, listed, promises_of_gang, where
+from gpuslice.cluster.waiting import RECLAIMS, listed, where
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.placing.policies import Policy
@@ -107,11 +107,11 @@ def explain_manifests(
         if isinstance(entry, QueuedPod):
             lineup.forecast.add(entry)
     lineup.run()
-    diagnoses = Diagnoses(lineup.forecast)
+    diagnoses, delayed = Diagnoses(lineup.forecast), _awaiting_unknown_ends(lineup)
     for entry in entries:
         if isinstance(entry, TurnedAway):
             yield _turned_away(entry)
-        elif lineup.lacks_room(entry) or _awaits_unknown_end(lineup, entry):
+        elif lineup.lacks_room(entry) or entry.key in delayed:
             yield _with_turn(lineup, entry, _waiting(lineup, diagnoses, entry))
         else:
             yield _with_turn(lineup, entry, _with_room(lineup, entry))
@@ -127,13 +127,12 @@ def _admitted(admission: Admission, pod: Pod) -> QueuedPod | TurnedAway:
     return TurnedAway(entry.pod, "invalid" if entry.has_quota() else "waiting", reason)
 
 
-def _awaits_unknown_end(lineup: Lineup, queued: QueuedPod) -> bool:
+def _awaiting_unknown_ends(lineup: Lineup) -> set[str]:
     """As in a plan, victims end at once. Nobody can say when another terminating pod will."""
-    forecast, cycle = lineup.forecast, lineup.forecast.cycle
-    if (promise := cycle.promises.get(queued.key)) is None:
-        return False
-    together = promises_of_gang(queued.gang.name, cycle) if queued.gang else [promise]
-    return any(key not in forecast.evictions for each in together for key in each.awaited)
+    promises, evictions = lineup.forecast.cycle.promises, lineup.forecast.evictions
+    late = {key for key, each in promises.items() if any(e not in evictions for e in each.awaited)}
+    gangs = {promises[key].waiter.gang for key in late} - {None}
+    return late | {key for key, each in promises.items() if each.waiter.gang in gangs}
 
 
 def _with_room(lineup: Lineup, queued: QueuedPod) -> Explanation:

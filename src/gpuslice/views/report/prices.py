@@ -12,7 +12,7 @@ _AMOUNT = re.compile(r"[0-9]{1,12}(\.[0-9]*)?|\.[0-9]+")
 class Prices:
     def __init__(self, flags: Iterable[str]) -> None:
         self._by_words: dict[frozenset[str], float] = {}
-        for text, entry in ((text, entry) for text in flags for entry in text.split(",")):
+        for text, entry in ((flag, entry) for flag in flags for entry in flag.split(",")):
             name, _, amount = entry.partition("=")
             words = frozenset(model_words(name))
             if not (words and _AMOUNT.fullmatch(amount.strip())):
