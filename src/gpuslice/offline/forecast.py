@@ -87,7 +87,7 @@ class Forecast:
             return promise
         # A note does not say that a hold is for a guarantee, so the cycle makes that one anew.
         if current and current.is_hold and promise.is_hold:
-            return current if current.placement == promise.placement else None
+            return current if current.placement.grants == promise.placement.grants else None
         placed = self.placed.get(key)
         return promise if placed and placed.booking.grants == promise.placement.grants else None
 

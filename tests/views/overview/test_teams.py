@@ -134,6 +134,20 @@ def test_a_team_that_borrows_more_is_not_taken_to_be_ahead(tmp_path):
     assert live(dump, tmp_path, "older").changes == ["Wait for b/running and a/p to end (a)."]
 
 
+def test_a_planned_pod_reclaims_once_a_later_one_has_made_a_borrower(tmp_path):
+    dump = Dump(node(8000, 2000))
+    dump.quota("a", {GUARANTEE: "7000Mi"})
+    dump.quota("b", {GUARANTEE: "3000Mi"})
+    dump.run(of("b", "old", 3000))
+    pods = [manifest("owed", 7000), manifest("more", 2000)]
+    for each, team in zip(pods, "ab", strict=True):
+        each["metadata"]["namespace"] = team
+    done = in_process(
+        "plan", "--cluster", dump.save(tmp_path), written(tmp_path, pods), "-o", "json"
+    )
+    assert json.loads(done.stdout)["pods"][0]["victims"] == ["b/old"]
+
+
 def test_a_plan_names_the_guarantee_and_not_a_priority():
     examples = CHECKOUT / "examples"
     done = in_process("plan", "--cluster", examples / "cluster.yaml", examples / "teams.yaml")
