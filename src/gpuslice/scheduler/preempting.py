@@ -12,7 +12,8 @@ from gpuslice.kube.annotations import KEPT_ROOM
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.events import Event
 from gpuslice.scheduler.decisions import Decisions
-from gpuslice.scheduler.queue import PodQueue, Unbound
+from gpuslice.scheduler.queue import PodQueue
+from gpuslice.scheduler.unbound import Unbound
 from gpuslice.scheduler.writer import Writer, is_gone
 
 log = logging.getLogger(__name__)

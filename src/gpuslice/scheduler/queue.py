@@ -4,16 +4,12 @@ Nothing here calls the API server. Each decision goes into one of the `Work` lis
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence, Set
 from functools import lru_cache
 
-import msgspec
 from cachetools import FIFOCache
 
-from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.kept_room import keep_noted
-from gpuslice.cluster.ordinary import unusual_field
 from gpuslice.cluster.queued import QueuedPod, Surroundings, sort_again
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
@@ -21,73 +17,18 @@ from gpuslice.core.queueing.cycle import Cycle, Decision, Placed
 from gpuslice.core.queueing.gangs import missing
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise
-from gpuslice.dialects import native
 from gpuslice.dialects.gangs import link_of
-from gpuslice.kube.annotations import KEPT_ROOM, RETRY
+from gpuslice.kube.annotations import KEPT_ROOM
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.gatherings import Gatherings
 from gpuslice.scheduler.reservations import Reservations, Stage
+from gpuslice.scheduler.unbound import Unbound
+from gpuslice.scheduler.work import Work
 
 REFUSED = "refused by gpuslice"  # in kube-scheduler's verdict, if that came from us
 _MOST_GONE = 10_000
 _MOST_TOLD_AT_ONCE = 32
 _NOT_PASSED = Stage.OFFERED, Stage.MOUNTING, Stage.GATHERING
-
-
-@dataclass(slots=True)
-class Unbound:
-    pod: Pod
-    seen_at: float
-    is_direct: bool  # we bind it by ourselves, and kube-scheduler never sees it
-    queued: QueuedPod | None = None
-    flaw: str = ""  # why it cannot be queued
-    is_paused: bool = False  # until kube-scheduler asks again, or a failed Binding is due again
-    tried: bool = False  # kube-scheduler has asked us about it
-    verdict: str | None = None  # the message of its PodScheduled condition
-    confirmed: Promise | None = None  # one whose victims may be evicted
-    noted: str | None = None  # the last promise that we wrote on it
-    to_evict: list[str] = field(default_factory=list)  # its victims that we have yet to delete
-    failures: int = 0
-    link: str = ""  # the gang that it names
-
-    @property
-    def uid(self) -> str:
-        return self.pod.metadata.uid
-
-
-@dataclass
-class Todo:
-    """The UIDs of pods that need one kind of work, each once and in order."""
-
-    uids: dict[str, None] = field(default_factory=dict)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def add(self, uid: str) -> None:
-        self.uids[uid] = None
-        self.news.set()
-
-    def take(self) -> str | None:
-        uid = next(iter(self.uids), None)
-        if uid is not None:
-            del self.uids[uid]
-        return uid
-
-    async def next(self) -> str:
-        while (uid := self.take()) is None:
-            self.news.clear()
-            await self.news.wait()
-        return uid
-
-
-@dataclass
-class Work:
-    bind: Todo = field(default_factory=Todo)
-    wake: Todo = field(default_factory=Todo)  # kube-scheduler should try them again
-    promise: Todo = field(default_factory=Todo)  # note the room that is kept, and evict for it
-    report: Todo = field(default_factory=Todo)  # say why they wait
-
-    def __iter__(self) -> Iterator[Todo]:
-        return iter((self.bind, self.wake, self.promise, self.report))
 
 
 class PodQueue:
@@ -272,7 +213,7 @@ class PodQueue:
         uid, now = pod.metadata.uid, self.reservations.clock()
         if (unbound := self.pods.get(uid)) is None:
             unbound = self.pods[uid] = Unbound(pod, now, is_direct)
-        elif _asks(pod) == _asks(unbound.pod):
+        elif unbound.asks_the_same(pod):
             unbound.pod, unbound.seen_at = pod, now
             if unbound.queued is not None:
                 unbound.queued.pod = pod
@@ -285,7 +226,10 @@ class PodQueue:
         uid, link = unbound.uid, link_of(unbound.pod)
         self._link(unbound, link.name if link else "")
         try:
-            unbound.queued, unbound.flaw = self._queued(unbound, unbound.queued), ""
+            queued = unbound.read(self.surroundings, self.reservations.time_of_day())
+            if unbound.queued is None and queued.request.requests:
+                self.placer.learn(queued.request)
+            unbound.queued, unbound.flaw = queued, ""
         except InvalidRequest as error:
             unbound.queued, unbound.flaw = None, str(error)
         reservation = self.reservations.reservation_of(uid)
@@ -300,24 +244,6 @@ class PodQueue:
         if name:
             self.linked.setdefault(name, set()).add(unbound.uid)
         unbound.link = name
-
-    def _queued(self, unbound: Unbound, before: QueuedPod | None) -> QueuedPod:
-        pod, now = unbound.pod, self.reservations.time_of_day()
-        offered = before.offered if before else None
-        queued = QueuedPod.of(unbound.uid, pod, self.surroundings, now, offered)
-        if queued.request.requests and not takes_slots(pod):
-            raise InvalidRequest(f"it has no {native.GPU} limit; is the webhook installed?")
-        # The webhook has checked that, but the pod may have gone round it or been changed since.
-        if unbound.is_direct and (unusual := _needs_kube_scheduler(pod)):
-            raise InvalidRequest(
-                f"it has {unusual}, which takes kube-scheduler; create it again without the "
-                f"schedulerName {pod.spec.scheduler_name}"
-            )
-        if before is not None:
-            queued.order = before.order
-        elif queued.request.requests:
-            self.placer.learn(queued.request)
-        return queued
 
     def _file(self, unbound: Unbound) -> None:
         """Puts the pod into the cycle's queue, or takes it out, as its state demands."""
@@ -393,21 +319,6 @@ class PodQueue:
             self.cycle.wake()
         if eased := self.reservations.take_eased():
             self.cycle.wake(lambda waiter: waiter.booking.namespace in eased)
-
-
-def _asks(pod: Pod) -> object:
-    """All of a pod that decides where it goes."""
-    annotations = pod.metadata.annotations
-    own = {key: text for key, text in annotations.items() if key not in (KEPT_ROOM, RETRY)}
-    return pod.spec, pod.metadata.labels, own
-
-
-def _needs_kube_scheduler(pod: Pod) -> str | None:
-    """A field that we cannot honour. Preferences may be added to a gated pod, and bind nothing."""
-    spec = msgspec.to_builtins(pod.spec)
-    for kind in spec.get("affinity", {}).values():
-        kind.pop("preferredDuringSchedulingIgnoredDuringExecution", None)
-    return unusual_field(spec)
 
 
 @lru_cache(maxsize=16)

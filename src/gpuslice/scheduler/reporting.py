@@ -11,8 +11,9 @@ from gpuslice.kube.api import ApiError
 from gpuslice.kube.events import Event
 from gpuslice.kube.service import woken
 from gpuslice.scheduler.decisions import Decisions
-from gpuslice.scheduler.queue import REFUSED, PodQueue, Unbound
+from gpuslice.scheduler.queue import REFUSED, PodQueue
 from gpuslice.scheduler.refusals import Reason, Refusals, Refused
+from gpuslice.scheduler.unbound import Unbound
 from gpuslice.scheduler.writer import Writer
 
 log = logging.getLogger(__name__)

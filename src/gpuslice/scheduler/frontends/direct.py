@@ -11,8 +11,9 @@ from gpuslice.kube.events import Event
 from gpuslice.kube.service import woken
 from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.decisions import Decisions, Verb
-from gpuslice.scheduler.queue import PodQueue, Unbound
+from gpuslice.scheduler.queue import PodQueue
 from gpuslice.scheduler.refusals import Refused
+from gpuslice.scheduler.unbound import Unbound
 
 log = logging.getLogger(__name__)
 

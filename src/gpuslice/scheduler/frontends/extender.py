@@ -13,9 +13,10 @@ from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import regrant
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.binder import Binder
-from gpuslice.scheduler.queue import PodQueue, Unbound
+from gpuslice.scheduler.queue import PodQueue
 from gpuslice.scheduler.refusals import Reason, Refusals, Refused
 from gpuslice.scheduler.reservations import Reservation, Stage
+from gpuslice.scheduler.unbound import Unbound
 
 # kube-scheduler multiplies by ten. Twenty points break ties and lose to any stated preference.
 _BEST_SCORE = 2
