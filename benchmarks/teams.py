@@ -34,7 +34,7 @@ EVEN, UNEVEN = (20, 20, 20, 20), (8, 16, 24, 42)  # percent of the cluster
 CAPACITY = Capacity(NODES)
 QUARTER = f"{CAPACITY.mib // 4}Mi"
 _SHIFT = DAY / 2
-_BURST_SECONDS = 6 * 3600
+_BURST_SECONDS, _BURST_DAYS = 3 * 3600, 2
 
 
 @cache
@@ -42,18 +42,21 @@ def trace() -> list[TracePod]:
     return queueable(NODES, read_trace(TRACE, for_queue=True))
 
 
-def pods_of(team: str, load: float, seed: int) -> list[Arrival]:
-    pods = drawn(trace(), CAPACITY, load, DAYS, seed * 1000 + ord(team)).pods
+def pods_of(team: str, load: float, seed: int, days: int = DAYS) -> list[Arrival]:
+    pods = drawn(trace(), CAPACITY, load, days, seed * 1000 + ord(team)).pods
     return [pod._replace(team=team) for pod in pods]
 
 
 def run(
-    contender: Contender, hard: Mapping[str, Mapping[str, str]], pods: Iterable[Arrival]
+    contender: Contender,
+    hard: Mapping[str, Mapping[str, str]],
+    pods: Iterable[Arrival],
+    days: int = DAYS,
 ) -> Outcome:
     quotas = Quotas()
     for team, values in hard.items():
         quotas.see(ResourceQuota(Metadata(name="gpus", namespace=team), QuotaSpec(dict(values))))
-    arrivals = Arrivals(sorted(pods, key=lambda pod: pod.time), DAYS * DAY)
+    arrivals = Arrivals(sorted(pods, key=lambda pod: pod.time), days * DAY)
     return run_queue(NODES, arrivals, replace(contender, quotas=quotas), drains=False)
 
 
@@ -67,9 +70,9 @@ def shares_by_weight(seed: int) -> dict[str, float]:
 
 
 def bursts(team: str, seed: int) -> Iterator[Arrival]:
-    """Every six hours, pods that add up to the team's guarantee at most, for an hour at most."""
+    """Every three hours, pods that add up to the team's guarantee at most, for an hour at most."""
     chance = random.Random(seed)
-    for time in range(DAY, DAYS * DAY - _BURST_SECONDS, _BURST_SECONDS):
+    for time in range(DAY, _BURST_DAYS * DAY, _BURST_SECONDS):
         load = 0.0
         while (load := load + CAPACITY.load_of((pod := chance.choice(trace())).request)) <= 25:
             yield Arrival(time, pod.request, 3600, 0, team)
@@ -77,8 +80,9 @@ def bursts(team: str, seed: int) -> Iterator[Arrival]:
 
 def waits_for_guarantee(seed: int) -> list[tuple[float, bool]]:
     """Three teams fill the cluster. Returns each wait of the fourth, and whether for many cards."""
-    pods = [pod for team in "bcd" for pod in pods_of(team, 50, seed)]
-    outcome = run(OURS, {t: {GUARANTEE: QUARTER} for t in WEIGHTS}, [*pods, *bursts("a", seed)])
+    pods = [pod for team in "bcd" for pod in pods_of(team, 50, seed, _BURST_DAYS)]
+    hard = {team: {GUARANTEE: QUARTER} for team in WEIGHTS}
+    outcome = run(OURS, hard, [*pods, *bursts("a", seed)], _BURST_DAYS)
     return [
         (fate.waited if fate.card_seconds else DAY, size_of(fate.pod.request) == SEVERAL_CARDS)
         for fate in outcome.fates

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.core.model.gangs import Gang
 from gpuslice.core.model.requests import PodRequest
@@ -198,3 +199,24 @@ def test_twenty_gangs_all_finish_and_none_runs_in_part(seed):
         assert all(count == left[name][0] for name, count in running.items())
         assert not any(card.oversold for state in world.ledger.states() for card in state.cards)
     assert not left
+
+
+def test_leaders_go_ahead_only_while_there_is_room_for_their_workers():
+    world = World(*nodes(2))
+    for name in "ab":
+        world.arrive(name, priority=10, gang=Gang(name, 2, leader_first=True))
+    world.now = LEADER_SECONDS
+    assert world.run() == ["a"]
+    world.start("worker", gang=Gang("a", 2))
+    world.arrive("c", priority=20, gang=Gang("c", 3, leader_first=True))
+    world.now += LEADER_SECONDS
+    assert (world.run(), world.evicted) == ([], [])
+
+
+def test_pods_of_a_group_that_lets_one_run_alone_preempt_each_other():
+    world = World(*nodes(1))
+    world.start("low", gang=Gang("a", 1))
+    world.arrive("high", priority=10)
+    high = world.cycle.queue.get("high")
+    high.booking = replace(high.booking, standing=replace(high.booking.standing, gang="a"))
+    assert (world.run(), world.evicted) == ([], ["low"])

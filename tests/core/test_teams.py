@@ -4,8 +4,11 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.core.ledger.teams import Terms, card_memory
+from gpuslice.core.model.gangs import Gang
+from gpuslice.core.model.requests import PodRequest, Request
 from gpuslice.core.preemption.rights import SYSTEM_CRITICAL
 from gpuslice.core.queueing.holds import HoldRules
 from tests.builders import node
@@ -102,6 +105,43 @@ def test_a_gang_reclaims_only_if_all_of_it_is_within_the_guarantee(guarantee, vi
     world.now += 60
     world.gang("g", 3, team="a")
     assert (world.run(), len(world.evicted)) == ([], victims)
+
+
+def test_a_gang_whose_first_member_has_no_card_reclaims():
+    world = shared(1, a=1)
+    fill(world, "b", 1)
+    world.now += 60
+    world.arrive("head", PodRequest(cpu_milli=1), team="a", gang=Gang("g", 2))
+    world.arrive("worker", team="a", gang=Gang("g", 2))
+    assert (world.run(), world.evicted) == ([], ["b0"])
+
+
+def test_a_gang_larger_than_the_guarantee_does_not_go_first_for_it():
+    world = shared(2, a=1)
+    world.gang("g", 2, team="a")
+    world.arrive("high", team="b", priority=10, preempts=False)
+    assert world.run() == ["high"]
+
+
+def test_a_borrowed_pod_goes_before_a_less_important_gang_that_is_mostly_guaranteed():
+    world = shared(4, a=1, b=3)
+    world.gang("g", 3, team="b")
+    world.run()
+    world.start("extra", team="b", priority=1)
+    world.now += 60
+    world.arrive("owed", team="a")
+    assert (world.run(), world.evicted) == ([], ["extra"])
+
+
+def test_a_gang_without_cards_is_not_evicted_for_a_guarantee():
+    world = World(replace(node(CARD, CARD), cpu_milli=2000))
+    world.cycle.set_terms({"a": Terms(CARD)})
+    world.gang("g", 2, PodRequest(cpu_milli=1000), team="b")
+    world.run()
+    fill(world, "b", 1)
+    world.now += 60
+    world.arrive("owed", PodRequest(requests=(Request(container="c"),), cpu_milli=1), team="a")
+    assert (world.run(), world.evicted) == ([], [])
 
 
 def test_guarantees_that_add_up_to_more_than_the_cluster_are_scaled_down():

@@ -8,7 +8,7 @@ from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BestFit
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.files import stored
-from gpuslice.kube.annotations import ASSIGNMENT, STEERED, Steered
+from gpuslice.kube.annotations import ASSIGNMENT, GANG_BOUND, STEERED, Steered
 from gpuslice.kube.objects import Lease, Metadata
 from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.frontends.extender import Extender
@@ -109,8 +109,10 @@ class Scheduler:
     def answer(self, steer):
         return Steered(ticket=steer.ticket, uid=steer.uid, numa=steer.numa)
 
-    async def _send(self, pod, node, assignment):
+    async def _send(self, pod, node, assignment, gang):
         self.sent.append(bound(pod, node, assignment))
+        if gang:
+            self.sent[-1].metadata.annotations[GANG_BOUND] = str(gang.size)
         if self.failure:
             raise self.failure
 

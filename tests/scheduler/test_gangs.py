@@ -5,14 +5,13 @@ import asyncio
 import msgspec
 import pytest
 
-from gpuslice.kube.annotations import GANG_BOUND
 from gpuslice.kube.objects import ContainerStatus, Owner
 from gpuslice.kube.pod_groups import CoschedulingGroup
 from gpuslice.scheduler.partial_gangs import PartialGangs
 from gpuslice.scheduler.refusals import Refused
-from tests.builders import node, pod
-from tests.scheduler.harness import Scheduler
-from tests.scheduler.test_queue import direct, names, start, turned_down
+from tests.builders import container, node, pod
+from tests.scheduler.harness import Scheduler, bound
+from tests.scheduler.test_queue import direct, names, start, turned_down, with_host
 
 
 def member(name, size=2, make=direct, gang="g", **options):
@@ -105,7 +104,6 @@ def running_gang():
     scheduler.see(member("m0"), member("m1"))
     watch, members = PartialGangs(scheduler.queue), scheduler.bind_direct()
     for each in members:
-        each.metadata.annotations[GANG_BOUND] = "default/g"
         each.metadata.owner_references = [Owner("Job", "job", True, "1")]
         watch.see(each)
     return scheduler, watch, members
@@ -157,3 +155,102 @@ def test_members_that_have_succeeded_count_for_their_own_job_and_not_for_its_nex
     late.metadata.owner_references = [Owner("Job", "job", True, job)]
     scheduler.see(late)
     assert bool(scheduler.bind_direct()) == starts
+
+
+def bind_watched(scheduler, watch, *pods):
+    scheduler.see(*pods)
+    members = scheduler.bind_direct()
+    for each in members:
+        watch.see(each)
+    return members
+
+
+def lose(scheduler, watch, lost):
+    scheduler.delete(lost)
+    watch.forget(lost.metadata.uid)
+
+
+def test_a_rolling_update_to_a_smaller_size_leaves_a_whole_gang():
+    scheduler = Scheduler(node(*[8000] * 5))
+    watch = PartialGangs(scheduler.queue)
+    old = bind_watched(scheduler, watch, *(member(f"old{n}", 3) for n in range(3)))
+    assert len(bind_watched(scheduler, watch, member("new0"), member("new1"))) == 2
+    for each in old:
+        lose(scheduler, watch, each)
+    assert overdue_after(600, scheduler, watch) == []
+
+
+def test_a_gang_that_has_no_room_to_grow_runs_on():
+    scheduler, watch, _ = running_gang()
+    assert bind_watched(scheduler, watch, member("more", 3)) == []
+    assert overdue_after(600, scheduler, watch) == []
+
+
+def test_a_terminating_member_is_missed_only_once_its_grace_period_is_over():
+    scheduler, watch, members = running_gang()
+    members[0].metadata.deletion_timestamp = "1970-01-01T00:02:00Z"
+    scheduler.see(members[0])
+    watch.see(members[0])
+    assert overdue_after(121, scheduler, watch) == []
+    assert overdue_after(60, scheduler, watch) == ["default/m1"]
+
+
+def test_a_gang_is_not_ended_between_two_of_its_bindings():
+    scheduler, watch, members = running_gang()
+    lose(scheduler, watch, members[0])
+    assert overdue_after(59, scheduler, watch) == []
+    scheduler.see(member("again"))
+    scheduler.decide()
+    assert overdue_after(2, scheduler, watch) == []
+
+
+def test_a_member_beyond_the_size_waits_while_the_others_gather():
+    scheduler, _ = mixed()
+    scheduler.see(member("extra", 3))
+    assert (scheduler.bind_direct(), sum(scheduler.booked())) == ([], 4 * 8000)
+
+
+def test_a_member_that_another_scheduler_binds_completes_the_gang():
+    scheduler = Scheduler(node(8000))
+    scheduler.see(member("worker"))
+    assert scheduler.bind_direct() == []
+    driver = pod("driver", container(), annotations=member("").metadata.annotations)
+    scheduler.see(bound(driver, "a"))
+    assert names(scheduler.bind_direct()) == ["worker"]
+
+
+@pytest.mark.parametrize("only", "ab")
+def test_a_member_that_may_go_anywhere_leaves_another_its_only_node(only):
+    scheduler = Scheduler()
+    for name in "ab":
+        with_host(scheduler, node(8000, name=name))
+    scheduler.see(member("anywhere"), member("pinned", nodeSelector={"host": only}))
+    assert names(scheduler.bind_direct()) == ["anywhere", "pinned"]
+
+
+def test_a_sibling_jobs_member_still_counts_once_all_that_ran_beside_it_are_replaced():
+    scheduler = Scheduler(node(8000, 8000))
+
+    def of_job(name, job, hour):
+        made = member(name)
+        made.metadata.owner_references = [Owner("Job", job, True, job)]
+        made.metadata.creation_timestamp = f"2026-01-01T0{hour}:00:00Z"
+        return made
+
+    scheduler.see(of_job("prepare", "first", 0), of_job("work", "second", 0))
+    prepare, work = scheduler.bind_direct()
+    ended = {"state": {"terminated": {"finishedAt": "2026-01-01T01:00:00Z"}}}
+    prepare.status.container_statuses = [msgspec.convert(ended, ContainerStatus)]
+    scheduler.finish(prepare)
+    scheduler.delete(work)
+    start(scheduler, of_job("again", "second", 2))
+
+
+def test_taking_a_gangs_room_over_before_its_victims_are_deleted_comes_to_an_end():
+    scheduler = Scheduler(node(8000, 8000))
+    start(scheduler, direct("low0", 8000), direct("low1", 8000))
+    scheduler.see(member("m0", priority=30), member("m1", priority=10))
+    assert scheduler.evicting() == ["low0", "low1"]
+    scheduler.see(between := direct("between", 8000, priority=20))
+    assert not all(scheduler.queue.step() for _ in range(50))
+    assert between.metadata.uid in scheduler.queue.cycle.promises

@@ -90,8 +90,8 @@ class ClusterState:
     def see_pod(self, pod: Pod, needs: HostNeeds | None = None) -> bool:
         """Notes a pod. True if its node's foreign pods changed, so that `book_foreign` is due."""
         key, node = key_of(pod), pod.spec.node_name
+        self.finished_members.see(key, pod)
         if pod.finished or not node:
-            self.finished_members.see(key, pod)
             return pod.finished and self.forget_pod(key) is not None
         self.anti_affinity.learn(pod)
         host = on_host(pod, needs or host_needs(pod))

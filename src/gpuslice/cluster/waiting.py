@@ -11,7 +11,7 @@ from gpuslice.core.ledger.states import Booking
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.queueing.cycle import Cycle
-from gpuslice.core.queueing.gangs import LEADER_SECONDS
+from gpuslice.core.queueing.gangs import LEADER_SECONDS, is_stand_in
 from gpuslice.core.queueing.waiters import Promise
 
 RECLAIMS = "It is within its team's guarantee, so it takes borrowed room back."
@@ -47,6 +47,8 @@ def about_gang(subject: str, queued: QueuedPod, cycle: Cycle, now: float) -> str
         member = next(iter(attempt.left_out()), None)
         if not isinstance(member, QueuedPod):
             return f"{lead}. They have room, and are about to be placed."
+        if is_stand_in(member):
+            return f"{lead}. A leader starts alone only if there is room for {size} pods like it."
         lacks = what_it_lacks(f"pod {member.pod.full_name}", member, cycle.room.placer)
         if attempt.is_enough or attempt.needed == 1:
             return f"{subject} is in gang {name}, whose member {lacks}"

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.ledger.states import Booking
+from gpuslice.core.model.gangs import Gang
 from gpuslice.kube.annotations import Assignment, Steer
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
@@ -15,7 +16,7 @@ from gpuslice.scheduler.reservations import Reservation, Reservations, Stage
 
 log = logging.getLogger(__name__)
 
-SendBinding = Callable[[Pod, str, Assignment | None], Awaitable[None]]
+SendBinding = Callable[[Pod, str, Assignment | None, Gang | None], Awaitable[None]]
 
 
 class Binder:
@@ -36,7 +37,7 @@ class Binder:
             self._reservations.advance(queued.key, Stage.CHOSEN)
         try:
             async with self._steerer.steered(booking.node, self._steer(queued, booking)):
-                await self._send(pod, booking, reservation.sent)
+                await self._send(queued, booking, reservation.sent)
         except NotSteered as reason:
             raise Refused(
                 Reason.NOT_STEERED, f"pod {pod.full_name} is tried again, because {reason}"
@@ -58,8 +59,8 @@ class Binder:
         state = self._reservations.ledger.state(node.name)
         return steer_for(state, queued.key, queued.request, booking.grants)
 
-    async def _send(self, pod: Pod, booking: Booking, sent_before: bool) -> None:
-        uid = pod.metadata.uid
+    async def _send(self, queued: QueuedPod, booking: Booking, sent_before: bool) -> None:
+        pod, uid = queued.pod, queued.key
         reservation = self._reservations.reservation_of(uid)
         if reservation is None or reservation.booking is not booking:
             raise Refused(
@@ -68,7 +69,7 @@ class Binder:
         self._reservations.advance(uid, Stage.BINDING)
         assignment = Assignment(uid=uid, grants=booking.grants) if takes_slots(pod) else None
         try:
-            await self._send_binding(pod, booking.node, assignment)
+            await self._send_binding(pod, booking.node, assignment, queued.gang)
         except ApiError as error:
             # A conflict may mean that an earlier Binding of ours has taken effect.
             if error.refused and not sent_before:

@@ -14,8 +14,9 @@ WAIT_SECONDS = 10.0
 
 @dataclass(eq=False)
 class Gathering:
-    members: dict[str, None]
-    awaited: set[str]
+    gang: str
+    members: dict[str, None] = field(default_factory=dict)
+    awaited: set[str] = field(default_factory=set)
     calling: set[str] = field(default_factory=set)  # those whose `bind` is waiting now
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     is_complete: bool = False
@@ -27,6 +28,7 @@ class Gatherings:
         self.wait_seconds = WAIT_SECONDS
         self._on_due = on_due
         self._of: dict[str, Gathering] = {}
+        self._open: dict[str, Gathering] = {}  # by gang
 
     def __contains__(self, uid: str) -> bool:
         return uid in self._of
@@ -34,9 +36,12 @@ class Gatherings:
     def awaited(self) -> list[str]:
         return [uid for uid, gathering in self._of.items() if uid in gathering.awaited]
 
-    def begin(self, members: Iterable[str], awaited: Iterable[str]) -> None:
-        gathering = Gathering(dict.fromkeys(members), set(awaited))
-        self._of.update(dict.fromkeys(gathering.members, gathering))
+    def join(self, gang: str, members: Iterable[str], awaited: Iterable[str]) -> None:
+        """A member that is placed while its gang is gathering waits with the others."""
+        gathering = self._open.setdefault(gang, Gathering(gang))
+        for uid in members:
+            gathering.members[uid], self._of[uid] = None, gathering
+        gathering.awaited.update(awaited)
         self._check(gathering)
 
     async def arrive(self, uid: str) -> bool:
@@ -79,4 +84,5 @@ class Gatherings:
     def _end(self, gathering: Gathering) -> None:
         for uid in gathering.members:
             del self._of[uid]
+        del self._open[gathering.gang]
         gathering.ended.set()

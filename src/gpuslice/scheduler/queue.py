@@ -155,7 +155,8 @@ class PodQueue:
             elif gang:
                 self._report_gang(gang.name)
         if gathered:
-            self.gatherings.begin(gathered, (u for u in gathered if not self.pods[u].is_direct))
+            awaited = [uid for uid in gathered if not self.pods[uid].is_direct]
+            self.gatherings.join(self.pods[gathered[0]].link, gathered, awaited)
         return decisions
 
     def decide_up_to(self, queued: QueuedPod) -> None:

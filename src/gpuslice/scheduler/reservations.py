@@ -241,6 +241,8 @@ class Reservations:
                 booking = replace(booking, standing=replace(booking.standing, leaves_at=leaves_at))
             if booking != before:
                 self.ledger.book(uid, booking)
+        if before is None and booking and booking.standing.gang and not reservation:
+            self.on_room(booking.node)  # another scheduler has bound a member, so fewer are needed
         if before is not None and _frees_room(before, booking):
             self.on_room(before.node)
             if before.grants and self.cluster.quotas.limits(before.namespace):

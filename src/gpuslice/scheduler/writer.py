@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
-from gpuslice.dialects.gangs import link_of
+from gpuslice.core.model.gangs import Gang
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
     ASSIGNMENT,
@@ -36,11 +36,13 @@ class Writer:
         self._leases = leases_path(namespace)
         self._events = asyncio.Queue[tuple[str, str, Event]](_MOST_EVENTS)
 
-    async def bind(self, pod: Pod, node: str, assignment: Assignment | None) -> None:
+    async def bind(
+        self, pod: Pod, node: str, assignment: Assignment | None, gang: Gang | None = None
+    ) -> None:
         """Binds the pod to `node` and records its assignment, in one atomic write."""
         annotations = {ASSIGNMENT: stored.encode(assignment)} if assignment else {}
-        if link := link_of(pod):
-            annotations[GANG_BOUND] = link.name
+        if gang:
+            annotations[GANG_BOUND] = str(gang.size)
         if KEPT_ROOM in pod.metadata.annotations:
             annotations[KEPT_ROOM] = ""  # a Binding cannot remove one
         metadata = {"name": pod.name, "uid": pod.metadata.uid, "annotations": annotations}

@@ -97,12 +97,6 @@ class Teams:
         """A value that is equal for as long as every team has the same claims."""
         return self.capacity_mib, dict(self.used), dict(self._kept), dict(self._held)
 
-    def covers(self, team: str, pod: PodRequest, own_mib: int = 0) -> bool:
-        """Whether the pod may fit within the guarantee. `own_mib` is kept for it already."""
-        if not (self.guarantee(team) and pod.requests):
-            return False
-        return self.taken(team) - own_mib + max(1, self.least_mib(pod)) <= self.guarantee(team)
-
     def least_mib(self, pod: PodRequest) -> int:
         """What the pod would book on the smallest cards. A MIG profile counts for nothing."""
         smallest, running, most = min(self._sizes, default=0), 0, 0

@@ -94,7 +94,9 @@ def _barred(ledger: Ledger, pod: Preemptor, keys: Sequence[str]) -> Unit | None:
         gang: list(ledger.members.of(gang).values()) for gang in _broken_gangs(ledger, victims)
     }
     for members in gangs.values():
-        if not all(_may_take(pod, each) and not pod.needs(each) for each in members):
+        if not all(
+            pod.rights.may_take(each, with_gang=True) and not pod.needs(each) for each in members
+        ):
             return members
     lone = ([each] for each in victims if each.standing.gang not in gangs)
     return pod.rights.too_many([*gangs.values(), *lone])

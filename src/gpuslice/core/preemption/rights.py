@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.ledger.teams import Teams, card_memory
@@ -18,7 +18,8 @@ class Rights:
     def __init__(self, below: int) -> None:
         self.below = below
 
-    def may_take(self, booking: Booking) -> bool:
+    def may_take(self, booking: Booking, with_gang: bool = False) -> bool:
+        """`with_gang` if it would go only because its gang does."""
         return booking.standing.evictable and booking.standing.priority < self.below
 
     def too_many(self, units: Sequence[Unit]) -> Unit | None:
@@ -34,7 +35,7 @@ class ByPriority(Rights):
         self.has_barred = False  # a guarantee has saved a pod from it
         self._team, self._teams = team, teams
 
-    def may_take(self, booking: Booking) -> bool:
+    def may_take(self, booking: Booking, with_gang: bool = False) -> bool:
         if not super().may_take(booking):
             return False
         team = booking.namespace
@@ -63,14 +64,15 @@ class Reclaiming(Rights):
     def __init__(self, team: str, teams: Teams, now: float, least_runtime: float) -> None:
         super().__init__(SYSTEM_CRITICAL)
         self.has_spared = False  # a pod was too young
+        self.is_strict = False  # no team may go below its guarantee at all
         self._team, self._teams = team, teams
         self._now, self._least_runtime = now, least_runtime
 
-    def may_take(self, booking: Booking) -> bool:
+    def may_take(self, booking: Booking, with_gang: bool = False) -> bool:
         standing, team = booking.standing, booking.namespace
         if team == self._team or not super().may_take(booking):
             return False
-        if self._teams.lent_to(booking) <= 0 or not (booking.grants or standing.gang):
+        if self._teams.lent_to(booking) <= 0 or not (booking.grants or with_gang):
             return False
         # One that has not started has no work to lose.
         is_young = self._now < standing.started + self._least_runtime < math.inf
@@ -82,9 +84,16 @@ class Reclaiming(Rights):
     def too_many(self, units: Sequence[Unit]) -> Unit | None:
         for team, taken in _by_team(units).items():
             own = sorted((each for each in units if each[0].namespace == team), key=_memory)
+            if self.is_strict and taken > self._teams.above(team):
+                return own[-1]
             if taken - _memory(own[-1]) >= self._teams.above(team):
                 return own[0]
         return None
+
+    def cuts_deep(self, victims: Iterable[Booking]) -> bool:
+        """Whether some team would be left below its guarantee."""
+        taken = _by_team([[each] for each in victims])
+        return any(mib > self._teams.above(team) for team, mib in taken.items())
 
 
 def _memory(unit: Unit) -> int:

@@ -5,7 +5,7 @@ appears.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from itertools import islice
 from typing import NamedTuple
 
@@ -61,7 +61,7 @@ class Cycle:
         self.seating = Seating(self.room, self.queue, self._kept)
         self._ledger = ledger
         self._on_lapse = on_lapse
-        self._turns = Turns(self.queue, self.room, self.promises)
+        self._turns = Turns(self.queue, self.room, self.promises, self.seating.is_owed)
         self._starving = Starving()
         self._alarms: dict[str, float] = {}  # when each of these pods is to be tried again
         self._review_at = self._hold_review_at = self._team_review_at = -math.inf
@@ -78,9 +78,9 @@ class Cycle:
 
         # 2. Take the first pod that is new, or that new room may serve, with the rest of its gang.
         waiter, within = self._turns.next()
-        if waiter is None:
-            return ()
+        return () if waiter is None else self._decide(waiter, within, now)
 
+    def _decide(self, waiter: Waiter, within: Set[str] | None, now: float) -> Sequence[Decision]:
         # 3. Find it free room, which includes what is kept for it. Or find room at the cost of
         #    borrowers or of less important pods, unless that is under way already.
         seats, claim, again_at = self.seating.find(waiter, within, now)
@@ -96,7 +96,7 @@ class Cycle:
         for key in [key for _, found in seats for key in found.displaced]:
             self.lapse(promised_to(key))
         if not self._still_leave(seats, now):  # they were spared with those promises
-            return self.step(now)
+            return self._decide(waiter, None, now)
         if any(found.victims or found.leaving for _, found in seats):
             return self._promise(seats, now, claim)
         return [self._admit(member, found.placement, now) for member, found in seats]
@@ -239,7 +239,7 @@ class Cycle:
             self._reviewed, self._team_review_at = figures, now + _TEAM_REVIEW_SECONDS
             while self.room.barred:
                 self.queue.wake(self.room.barred.pop())
-            self.wake(lambda e: teams.covers(e.team, e.request) and teams.has_lent(e.team))
+            self.wake(lambda each: self.seating.is_owed(each) and teams.has_lent(each.team))
         if self.promises and now >= self._review_at:
             self._review_at = now + _REVIEW_SECONDS
             for together in self._kept.sets():

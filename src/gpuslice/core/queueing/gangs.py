@@ -1,7 +1,8 @@
 """One attempt to seat a gang. It books its members as it goes, so make it `tentatively`."""
 
+import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from gpuslice.core.queueing.waiters import Promise, Waiter, promise_key
 LEADER_SECONDS = 10.0
 _MOST_NODES_PASSED = 8  # by one member, before it takes any place
 _UNTOUCHABLE = 1 << 31
+_STAND_IN, _MOST_STAND_INS = " (stand-in)", 1024
 
 
 def missing(ledger: Ledger, member: Waiter) -> int:
@@ -38,8 +40,35 @@ def still_needed(ledger: Ledger, waiting: Sequence[Waiter], now: float) -> int:
     return max(1, missing(ledger, first))
 
 
+def lineup(ledger: Ledger, waiting: Sequence[Waiter], now: float) -> tuple[Sequence[Waiter], int]:
+    """The members to seat, and how many of them are needed.
+
+    A leader that goes ahead gets stand-ins for its workers. Or the leaders of several groups could
+    take all the room, and none would ever be complete.
+    """
+    needed = still_needed(ledger, waiting, now)
+    if needed > 1 or len(waiting) > 1:
+        return waiting, needed
+    leader, workers = waiting[0], min(missing(ledger, waiting[0]) - 1, _MOST_STAND_INS)
+    copies = [dataclasses.replace(leader, key=f"{n}{_STAND_IN}") for n in range(workers)]
+    return [leader, *copies], 1 + len(copies)
+
+
+def is_stand_in(member: Waiter) -> bool:
+    return member.key.endswith(_STAND_IN)
+
+
 class Attempt:
-    def __init__(self, room: Room, members: Sequence[Waiter], needed: int, now: float) -> None:
+    def __init__(
+        self,
+        room: Room,
+        members: Sequence[Waiter],
+        needed: int,
+        now: float,
+        first: Iterable[Waiter] = (),
+    ) -> None:
+        """Members that ask like those in `first` are seated before the others."""
+        self._first = set(map(_kind, first))
         self.members, self.needed = members, needed
         self.seated: dict[str, Preemption] = {}  # by the member's key
         self._room, self._ledger, self._now = room, room.ledger, now
@@ -52,6 +81,12 @@ class Attempt:
 
     def left_out(self) -> list[Waiter]:
         return [each for alike in self._unseated() for each in alike]
+
+    def crowded_out(self) -> list[Waiter]:
+        """Those left out, if seating them first could make the attempt succeed."""
+        if self.is_enough or not self.seated or len(set(map(_kind, self.members))) == 1:
+            return []
+        return self.left_out()
 
     def take_free_room(self, kept: Mapping[str, Promise]) -> None:
         """The room that is kept for them comes first, since another order might not fit it."""
@@ -109,11 +144,15 @@ class Attempt:
 
     def _unseated(self) -> list[list[Waiter]]:
         """By what they ask for, the largest first."""
-        by_request = defaultdict(list)
+        groups = defaultdict(list)
         for member in self.members:
             if member.key not in self.seated:
-                by_request[member.request].append(member)
-        return sorted(by_request.values(), key=lambda alike: _size(alike[0]), reverse=True)
+                is_first = bool(self._first) and _kind(member) in self._first
+                groups[is_first, member.request].append(member)
+        ranked = sorted(
+            groups.items(), key=lambda each: (each[0][0], _size(each[1][0])), reverse=True
+        )
+        return [alike for _, alike in ranked]
 
     def _fill(self, alike: Sequence[Waiter]) -> None:
         """Seats these close to each other and to the rest."""

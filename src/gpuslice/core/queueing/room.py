@@ -48,10 +48,10 @@ class Room:
     def outranks_any(self, priority: int) -> bool:
         return priority > min(self.ledger.priorities, default=priority)
 
-    def claims(self, waiter: Waiter) -> Iterator[Claim]:
+    def claims(self, waiter: Waiter, is_owed: bool) -> Iterator[Claim]:
         """Try each before taking the next."""
         self._has_spared = False
-        if self.teams.covers(waiter.team, waiter.request) and self.teams.has_lent(waiter.team):
+        if is_owed and self.teams.has_lent(waiter.team):
             yield Claim.GUARANTEE
         if self.outranks_any(waiter.priority):
             yield Claim.PRIORITY
@@ -79,12 +79,16 @@ class Room:
             priority=priority,
             now=now,
             evicts=waiter.preempts and self.rules.preempts,
-            gang=waiter.booking.standing.gang,
+            gang=waiter.gang.name if waiter.gang else "",
             team_rights=rights,
             needs=scope.needs,
         )
         found = self._search(pod, scope)
-        self._has_spared |= isinstance(rights, Reclaiming) and rights.has_spared
+        if isinstance(rights, Reclaiming):
+            self._has_spared |= rights.has_spared
+            if found and rights.cuts_deep(filter(None, map(self.ledger.booking, found.victims))):
+                rights.is_strict = True
+                found = self._search(pod, scope) or found
         if isinstance(rights, ByPriority) and rights.has_barred:
             self.barred.add(waiter.key)
         return found

@@ -5,8 +5,16 @@ from collections.abc import Container, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from gpuslice.core.ledger.teams import card_memory
 from gpuslice.core.preemption.victims import Preemption
-from gpuslice.core.queueing.gangs import LEADER_SECONDS, Attempt, still_needed
+from gpuslice.core.queueing.gangs import (
+    LEADER_SECONDS,
+    Attempt,
+    is_stand_in,
+    lineup,
+    missing,
+    still_needed,
+)
 from gpuslice.core.queueing.holds import HoldRules, hold_for
 from gpuslice.core.queueing.order import Queue
 from gpuslice.core.queueing.promises import Promises
@@ -56,15 +64,33 @@ class Seating:
         cards = {grant.uuid for each in attempt.seated.values() for grant in each.placement.grants}
         return _seats(attempt) if 0 < len(cards) <= most_cards else ()
 
+    def is_owed(self, waiter: Waiter) -> bool:
+        """Whether the pod, or enough of its gang, may fit within its team's guarantee."""
+        teams, team = self._room.teams, waiter.team
+        if not teams.guarantee(team):
+            return False
+        members = self._queue.members(waiter.gang.name) if waiter.gang else [waiter]
+        needed = max(1, missing(self._ledger, waiter)) if waiter.gang else 1
+        asked = sum(sorted(teams.least_mib(each.request) for each in members)[:needed])
+        kept = (self._ledger.booking(promise_key(each.key)) for each in members)
+        own = sum(card_memory(each) for each in kept if each and not each.standing.held)
+        fits = teams.taken(team) - own + max(1, asked) <= teams.guarantee(team)
+        return fits and any(each.request.requests for each in members)
+
     @contextmanager
     def attempting(self, gang: str, now: float) -> Iterator[Attempt]:
         """Within this, as many of the gang's waiting members are booked as free room can take."""
-        members = self._queue.members(gang)
-        attempt = Attempt(self._room, members, still_needed(self._ledger, members, now), now)
-        with self._ledger.tentatively():
-            if len(members) >= attempt.needed:
-                attempt.take_free_room(self._kept.of_gang(gang))
-            yield attempt
+        members, needed = lineup(self._ledger, self._queue.members(gang), now)
+        first: Sequence[Waiter] = ()
+        while True:
+            attempt = Attempt(self._room, members, needed, now, first)
+            with self._ledger.tentatively():
+                if len(members) >= needed:
+                    attempt.take_free_room(self._kept.of_gang(gang))
+                # A member that could go anywhere may have taken the only place of another.
+                if first or not (first := attempt.crowded_out()):
+                    yield attempt
+                    return
 
     def _for_pod(
         self, waiter: Waiter, kept: Promise | None, within: Set[str] | None, now: float
@@ -97,7 +123,7 @@ class Seating:
                 self._ledger.release(promise.key)
             for claim in self._claims(first, kept, now):
                 with self._ledger.tentatively():
-                    attempt = Attempt(self._room, members, free.needed, now)
+                    attempt = Attempt(self._room, free.members, free.needed, now)
                     if attempt.make_room(free.seated, claim):
                         return Found(_seats(attempt), claim)
         if len(free.seated) >= _LARGE_GANG:
@@ -109,11 +135,12 @@ class Seating:
         """None for a pod that is evicting others, and none that it has room held by already."""
         if kept is None or kept.is_hold:
             self._room.teams.catch_up(now)
-            for claim in self._room.claims(waiter):
+            for claim in self._room.claims(waiter, self.is_owed(waiter)):
                 if not (claim is Claim.GUARANTEE_SOON and kept and kept.until < math.inf):
                     yield claim
 
 
 def _seats(attempt: Attempt) -> Seats:
     seated = attempt.seated if attempt.is_enough else {}
-    return [(each, seated[each.key]) for each in attempt.members if each.key in seated]
+    members = (each for each in attempt.members if not is_stand_in(each))
+    return [(each, seated[each.key]) for each in members if each.key in seated]

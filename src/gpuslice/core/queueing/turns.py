@@ -1,9 +1,8 @@
 """Whose turn it is: a pod that is new, or a parked one that new room may serve."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 
 from gpuslice.core.ledger.states import NodeState
-from gpuslice.core.ledger.teams import card_memory
 from gpuslice.core.queueing.order import Lane, Queue
 from gpuslice.core.queueing.parked import ANY_SIZE, Sizes, sizes_offered
 from gpuslice.core.queueing.room import Room
@@ -13,7 +12,14 @@ _FEW_NODES = 64  # beyond this, the placer's index finds new room faster than a 
 
 
 class Turns:
-    def __init__(self, queue: Queue, room: Room, promises: Mapping[str, Promise]) -> None:
+    def __init__(
+        self,
+        queue: Queue,
+        room: Room,
+        promises: Mapping[str, Promise],
+        is_owed: Callable[[Waiter], bool],
+    ) -> None:
+        self._is_owed = is_owed
         self._queue, self._room, self._promises = queue, room, promises
         self._ledger = room.ledger
         # Nodes with room that parked pods have not been offered, and how far that has got by lane.
@@ -62,10 +68,8 @@ class Turns:
     def _rank(self, head: tuple[Waiter, object]) -> tuple[float, int, float, Order]:
         """Between teams: guarantees first, then priority, and then the weights."""
         waiter, teams = head[0], self._room.teams
-        team, kept = waiter.team, self._promises.get(waiter.key)
-        own_mib = card_memory(kept.booking) if kept and not kept.booking.standing.held else 0
-        is_owed = teams.covers(team, waiter.request, own_mib)
-        filled = teams.used[team] / teams.guarantee(team) if is_owed else 1
+        team = waiter.team
+        filled = teams.used[team] / teams.guarantee(team) if self._is_owed(waiter) else 1
         return filled, -waiter.priority, teams.appetite(team), waiter.order
 
     def _offer(self, priority: int) -> Sizes:

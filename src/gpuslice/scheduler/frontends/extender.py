@@ -81,6 +81,7 @@ class Extender:
         self, pod: Pod, offered: Set[str], may_evict: bool
     ) -> tuple[QueuedPod, Reservation]:
         queue, reservations, uid = self._queue, self._reservations, pod.metadata.uid
+        queue.take_in_changes()
         unbound = queue.see_offer(pod, offered)
         if (queued := unbound.queued) is None:
             raise InvalidRequest(unbound.flaw)

@@ -34,7 +34,7 @@ def those_ahead(forecast: Forecast, queued: QueuedPod) -> list[tuple[Waiter, int
             return order
         # As the cycle's turns, though a snapshot does not show what teams have lately borrowed.
         team = waiter.team
-        is_owed = teams.covers(team, waiter.request)
+        is_owed = forecast.cycle.seating.is_owed(waiter)
         filled = teams.used[team] / teams.guarantee(team) if is_owed else 1
         return filled, order[0], teams.appetite(team), order
 
