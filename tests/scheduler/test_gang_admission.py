@@ -96,7 +96,7 @@ def test_a_kai_pod_is_warned_of_the_members_that_stay_with_kai():
 def test_a_mistake_is_refused_and_our_own_mark_is_removed(mib):
     with pytest.raises(UnreadableGang, match="has no size"):
         admitted(member(mib=mib, annotations=ours(None)))
-    copied = admitted(member(mib=mib, annotations=ours(2, bound="1")))[0]
+    copied = admitted(member(mib=mib, annotations=ours(2) | {GANG_BOUND: "1"}))[0]
     assert copied["metadata"]["annotations"] == ours(2)
 
 

@@ -19,7 +19,9 @@ from gpuslice.core.model.requests import PodRequest, Role
 
 K = TypeVar("K")
 
-HALF_LIFE_SECONDS = 6 * 3600.0  # of what a team has borrowed
+HALF_LIFE_SECONDS = 86_400.0  # of what a team has borrowed
+# The past counts for more than the present, or teams with large pods would stay behind.
+_RECENT_WEIGHT = 8
 
 
 class Terms(Struct, frozen=True):
@@ -115,7 +117,9 @@ class Teams:
 
     def appetite(self, team: str) -> float:
         """What it borrows now and has lately, for its weight. The least goes first."""
-        borrowed = max(0, self.above(team, with_kept=True, with_held=True)) + self._recently(team)
+        borrowed = max(
+            0, self.above(team, with_kept=True, with_held=True)
+        ) + _RECENT_WEIGHT * self._recently(team)
         weight = self.terms.get(team, _NO_TERMS).weight
         return borrowed / weight if weight else math.inf
 
