@@ -1,12 +1,14 @@
-"""When the meter measures again, on a driver whose limiters depend on it."""
+"""When the meter measures again."""
 
 import asyncio
+import os
 import time
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
+from gpuslice.agent import processes
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.agent.usage import meter as metering
 from gpuslice.agent.usage.meter import Meter, Tenant
@@ -16,6 +18,7 @@ from gpuslice.hardware.driver import activity
 from tests.builders import node
 
 (CARD,) = node(8000).cards
+NO_PID = 2**22 + 1  # above the kernel's limit
 GRANT = Grant(container="main", uuid=CARD.uuid, index=0, memory_mib=1000, compute=30)
 TENANTS = {"u": Tenant(Record(uid="u", pod="default/p", grants=(GRANT,)), {})}
 
@@ -66,6 +69,37 @@ def test_a_round_is_put_off_only_if_it_would_tell_nothing_new(
     vars(card).update(later)
     asyncio.run(meter.until_due(lambda: steps.append("unchanged")))
     assert steps == expected
+
+
+@pytest.mark.parametrize(
+    ("driver", "starts", "process_lives", "expected"),
+    [
+        (580, False, True, 2),
+        (580, True, True, 0.5),
+        (580, False, False, 0.5),
+        (550, True, True, 0.25),
+    ],
+)
+def test_a_round_comes_sooner_when_a_pod_starts_or_a_process_ends(
+    monkeypatch, tmp_path, card, driver, starts, process_lives, expected
+):
+    waits = []
+
+    async def wait(*arguments):
+        waits.append(arguments[-1])
+
+    card.bytes = {os.getpid() if process_lives else NO_PID: 100}
+    member = SimpleNamespace(pod="u", container_id=None)
+    monkeypatch.setattr(processes, "membership", lambda *_: member)
+    monkeypatch.setattr(activity, "driver_major", lambda: driver)
+    monkeypatch.setattr(metering, "_QUICK_ROUND_SECONDS", 3600)
+    monkeypatch.setattr(Wakeups, "wait", wait)
+    meter = Meter(RecordStore(tmp_path), lambda: starts)
+    meter.measure(TENANTS, [CARD])
+    if driver == 580:
+        monkeypatch.setattr(asyncio, "sleep", wait)
+    asyncio.run(meter.until_due())
+    assert sum(waits) == expected
 
 
 def test_a_look_leaves_a_burst_that_is_over_for_the_next_round(card):

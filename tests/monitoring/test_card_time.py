@@ -1,5 +1,6 @@
 """The agent's counters of card-time, on a clock of the tests' own."""
 
+import asyncio
 import shutil
 from datetime import UTC, datetime
 
@@ -19,6 +20,7 @@ from tests.conftest import assert_one_clear_error, in_process
 from tests.monitoring.scrapes import MeteredAgent, Scrape, promtool
 from tests.monitoring.test_agent_metrics import force_delete, foreign_pod
 from tests.scheduler.harness import Scheduler
+from tests.scheduler.test_watches import until
 
 BOOKED, USED, UNMEASURED = (f"pod_{e}_card_seconds_total" for e in ("booked", "used", "unmeasured"))
 
@@ -94,6 +96,38 @@ def test_use_is_the_larger_of_memory_and_compute_and_unknown_is_not_zero(agent):
     agent.count(150)  # NVML has hung
     assert seconds(agent, USED) == {"p": pytest.approx(14 + 50 * 0.9)}
     assert seconds(agent, UNMEASURED) == {"p": 100 * 0.5}
+
+
+def test_a_pod_is_measured_often_until_it_uses_its_card_or_is_a_minute_old(agent):
+    running = begin(agent, on_card_0("p", 4000))
+    agent.count(30)
+    agent.measure((running, 0, 2000))
+    assert agent.accountant.pod_starts()
+    agent.count(3)
+    assert not agent.accountant.pod_starts()
+    begin(agent, on_card_0("idle", 4000))
+    assert agent.accountant.pod_starts()
+    agent.count(60)
+    assert not agent.accountant.pod_starts()
+
+
+def test_a_pods_first_use_is_saved_at_once_and_counts_through_a_restart(agent):
+    running = begin(agent, on_card_0("p", 4000))
+    path = agent.folder / "accounts/open.json"
+
+    async def scenario():
+        saving = asyncio.create_task(agent.accountant.keep_saving())
+        await asyncio.sleep(0.05)
+        before = path.read_bytes()
+        agent.measure((running, 0, 2000))
+        async with asyncio.timeout(3):  # the next regular save is later
+            await until(lambda: path.read_bytes() != before)
+        saving.cancel()
+
+    asyncio.run(scenario())
+    agent.start([running])
+    agent.count(8)
+    assert seconds(agent, USED) == {"p": 2}
 
 
 def test_a_held_pod_costs_nothing_and_a_deleted_one_costs_until_its_processes_end(agent):

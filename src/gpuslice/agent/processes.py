@@ -95,6 +95,10 @@ def limited_as(pid: int, uid: str) -> str | None:
     return found[1] if found else None
 
 
+def exists(pid: int) -> bool:
+    return os.access(f"/proc/{pid}", os.F_OK)
+
+
 def with_processes(pods: Container[str]) -> set[str]:
     """Those of `pods` that have a process. Not for the event loop, since it reads all of /proc."""
     pids = (entry.name for entry in Path("/proc").iterdir() if entry.name.isdigit())

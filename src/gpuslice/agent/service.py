@@ -129,7 +129,7 @@ class _Agent:
         self._inventory = CardInventory(
             guard, mig, settings.cards, self._changed.set, usage.see_cards
         )
-        self._meter = Meter(store)
+        self._meter = Meter(store, self._accountant.pod_starts)
         self._driver_limits = DriverLimits(self._meter.driver)
         grace = settings.over_limit_grace_seconds
         self._backstop = Backstop(

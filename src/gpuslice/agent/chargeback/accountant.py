@@ -25,6 +25,8 @@ MOST_CLOSED = 1000
 SHOWN_SECONDS = 900  # from the first scrape after it was closed, so that every replica gets it
 _SAVE_SECONDS = 5
 _MOST_GUESSED_SECONDS = 30
+_MOST_STARTING_SECONDS = 60
+_STARTED_AFTER_SECONDS = 2  # of use, since a context comes before the allocations
 
 _Key = tuple[str, str]  # a pod's UID, and a model
 
@@ -72,7 +74,14 @@ class Accountant:
         for key, cards in _used_cards(usages).items():
             if account := self._open.get(key):
                 account.advance(now)
+                if cards != account.used_cards and _is_starting(account, now):
+                    self._changed.set()  # or a restart would go on from no use at all
                 account.used_cards, account.measured_at = cards, now
+
+    def pod_starts(self) -> bool:
+        """Whether a new pod's use is about to rise, so that it is worth measuring often."""
+        now = self._clock()
+        return any(_is_starting(each, now) for each in self._open.values())
 
     def show(self) -> list[Account]:
         """The accounts for a scrape."""
@@ -131,6 +140,14 @@ class Accountant:
         if (finished := self._guard.finished_at(account.uid)) is not None:
             return min(now, finished + 1)  # kubelet rounds down to seconds
         return account.until + min((now - account.until) / 2, _MOST_GUESSED_SECONDS)
+
+
+def _is_starting(account: Account, now: float) -> bool:
+    return (
+        account.used_cards is not None
+        and account.used <= account.used_cards * _STARTED_AFTER_SECONDS
+        and now - account.since < _MOST_STARTING_SECONDS
+    )
 
 
 def _used_cards(usages: Iterable[Usage]) -> dict[_Key, float | None]:

@@ -32,6 +32,9 @@ _LEAST_SECONDS = 0.02
 _BUSY_SECONDS = 0.25
 # A limiter whose wake-up is not heard waits up to 1.5 s for a reading.
 _CALM_SECONDS = 1.0
+# On newer drivers no limiter waits, and only a pod's start or a process's end hastens a round.
+_ROUND_SECONDS = 2.0
+_LOOKS_PER_ROUND = 4
 # A reading is good for 5 s, which leaves no time to put a slow round off.
 _QUICK_ROUND_SECONDS = 0.2
 
@@ -73,22 +76,28 @@ class Measurement(Struct, frozen=True):
 
 
 class Meter:
-    def __init__(self, store: RecordStore) -> None:
+    def __init__(self, store: RecordStore, pod_starts: Callable[[], bool] = lambda: False) -> None:
         self._store = store
+        self._pod_starts = pod_starts
         self.driver = activity.driver_major()
         self._cards: dict[str, CardActivity] = {}
         self._wakeups = Wakeups() if self.driver < _FIRST_DRIVER_WITH_ALL_INSIDE else None
         self._pause = _CALM_SECONDS
         self._took = 0.0
         self._shown: list[str] = []  # the cards of the last round
+        self._pids: set[int] = set()  # and the tenants' processes on them
 
     async def until_due(self, on_unchanged: Callable[[], None] = lambda: None) -> None:
         """Waits for the next round: briefly if a limiter asks, but we rest 3/4 of the time."""
         if self._wakeups is None:
-            await asyncio.sleep(2)
+            for _ in range(_LOOKS_PER_ROUND):
+                await asyncio.sleep(_ROUND_SECONDS / _LOOKS_PER_ROUND)
+                if self._took < _QUICK_ROUND_SECONDS / 2 and self._starts_or_ends():
+                    break
             return
         await asyncio.sleep(min(max(3 * self._took, _LEAST_SECONDS), 2))
-        if await self._wakeups.wait(self._pause) or self._pause < _CALM_SECONDS:
+        pause = _BUSY_SECONDS if self._pod_starts() else self._pause
+        if await self._wakeups.wait(pause) or pause < _CALM_SECONDS:
             return
         # A look at the cards costs far less than a round.
         if self._took < _QUICK_ROUND_SECONDS and not await asyncio.to_thread(self._has_news):
@@ -131,6 +140,7 @@ class Meter:
                 tenant = tenants.get(found.pod) if found else None
                 if found and tenant and (name := tenant.container(found.container_id, pid)):
                     pids.setdefault((found.pod, name), defaultdict(set))[uuid].add(pid)
+        self._pids = {pid for each in pids.values() for own in each.values() for pid in own}
         usages: list[Usage] = []
         for container, on_cards in pids.items():
             record = tenants[container[0]].record
@@ -142,6 +152,10 @@ class Meter:
         self._pause = _BUSY_SECONDS if busy else _CALM_SECONDS
         self._took = time.monotonic() - start
         return Measurement(usages, listed)
+
+    def _starts_or_ends(self) -> bool:
+        """Two seconds at either end would be much of a short pod's card-time."""
+        return self._pod_starts() or not all(map(processes.exists, self._pids))
 
     def _has_news(self) -> bool:
         """Whether a card's figures have changed. With no card to look at, it assumes so."""
