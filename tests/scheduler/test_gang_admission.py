@@ -11,6 +11,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from gpuslice.cluster.pod_groups import UnreadableGang
 from gpuslice.dialects.switches import Switches
+from gpuslice.kube.annotations import GANG_BOUND
 from gpuslice.kube.pod_groups import CoschedulingGroup, KaiGroup, KubernetesGroup, VolcanoGroup
 from gpuslice.scheduler.frontends.routes import webhook_app
 from gpuslice.scheduler.webhook.job_sizes import JobSizes
