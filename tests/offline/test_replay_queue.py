@@ -44,6 +44,33 @@ def test_stock_gives_a_share_a_whole_card_and_counts_only_what_it_asked_for(repl
     assert [each["waits"]["longest_seconds"] for each in found.values()] == [0, 0, 1000]
 
 
+def test_rows_of_one_gang_wait_until_all_of_them_fit(replay):
+    rows = "1,500,0,1000,a,\n1,500,10,110,a,g\n1,500,10,110,{},g\n"
+
+    def mean_waits(last_team):
+        trace = "num_gpu,gpu_milli,creation_time,deletion_time,team,gang\n" + rows.format(last_team)
+        found = by_scheduler(replay(trace, "-o", "json"))
+        return [found[name]["waits"]["mean_seconds"] for name in ("least-waste", "first-come")]
+
+    assert mean_waits("a") == [2 * 990 / 3] * 2
+    assert mean_waits("b") == [pytest.approx(100 / 3, abs=0.05)] * 2
+
+
+def test_a_team_gets_its_guarantee_back_after_the_least_runtime_and_a_grace_period(tmp_path):
+    (tmp_path / "nodes.yaml").write_text("nodes: [{name: a, cards: [{model: X, memory: 10Gi}]}]")
+    (tmp_path / "teams.yaml").write_text(
+        "{apiVersion: v1, kind: ResourceQuota, metadata: {name: gpus, namespace: owner},"
+        " spec: {hard: {guaranteed.gpuslice.io/memory: 10Gi}}}"
+    )
+    (tmp_path / "pods.csv").write_text(
+        "num_gpu,creation_time,deletion_time,priority,team\n1,0,1000,9,guest\n1,10,20,0,owner\n"
+    )
+    cluster = [f"--cluster={tmp_path / name}" for name in ("nodes.yaml", "teams.yaml")]
+    done = in_process("replay", tmp_path / "pods.csv", *cluster, "--mode=queue", "-o", "json")
+    waits = [each["waits_by_priority"]["0"]["mean_seconds"] for each in by_scheduler(done).values()]
+    assert waits == [60 + 30 - 10, 990, 990]
+
+
 def test_drawn_arrivals_make_the_load_that_is_asked_for(replay):
     done = replay(HEADER + "1,100,0,3600,BE\n", "--load", "40", "--days", "9", "--seeds", "2")
     assert done.stdout.startswith("1 card on 1 node, with pods arriving at 40% load for 9 days")
