@@ -1,5 +1,6 @@
 """Other systems' groups and the webhook for members, with the chart's own rights and rules."""
 
+from gpuslice.kube.annotations import GANG_BOUND
 from gpuslice.kube.pod_groups import CoschedulingGroup, KaiGroup, VolcanoGroup
 from testbed.host import wait_for
 from tests.cluster.groups import LINKS, VERSIONS, group, member, ours
@@ -67,7 +68,7 @@ def test_our_own_members_are_taken_checked_and_cannot_mark_themselves(kube):
     kube.create(member(annotations=ours(2), schedulerName=DEFAULT))
     again = kube.patch(f"{PODS}/p", {"spec": {"schedulerName": DEFAULT}})
     assert again.json()["spec"]["schedulerName"] == DIRECT
-    marked = kube.patch(f"{PODS}/p", {"metadata": {"annotations": ours(2, bound="1")}})
+    marked = kube.patch(f"{PODS}/p", {"metadata": {"annotations": {GANG_BOUND: "1"}}})
     assert (marked.status_code, "only gpuslice may" in marked.text) == (403, True)
 
 

@@ -63,7 +63,7 @@ def test_a_team_gets_its_guarantee_back_after_the_least_runtime_and_a_grace_peri
         " spec: {hard: {guaranteed.gpuslice.io/memory: 10Gi}}}"
     )
     (tmp_path / "pods.csv").write_text(
-        "num_gpu,creation_time,deletion_time,priority,team\n1,0,1000,9,guest\n1,10,20,0,owner\n"
+        "num_gpu,creation_time,deletion_time,priority,team\n1,0,1000,9,guest\n1,10,20,0,Owner\n"
     )
     cluster = [f"--cluster={tmp_path / name}" for name in ("nodes.yaml", "teams.yaml")]
     done = in_process("replay", tmp_path / "pods.csv", *cluster, "--mode=queue", "-o", "json")
@@ -83,6 +83,7 @@ def test_drawn_arrivals_make_the_load_that_is_asked_for(replay):
     [
         (HEADER + "1,,0,5,gold\n", (), "qos is 'gold'"),
         ("num_gpu,creation_time,priority\n1,0,high\n", (), "priority is 'high'"),
+        ("num_gpu,creation_time,team\n1,0,batch.\n", (), "line 2: team is 'batch.'"),
         ("num_gpu\n1\n", (), "no creation_time"),
         (HEADER + "0,,0,5,BE\n", (), "asks for a GPU"),
         (HEADER + "1,,0,5,BE\n", ("--seeds", "2"), "need --load"),

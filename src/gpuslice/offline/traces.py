@@ -32,6 +32,7 @@ _KNOWN = (
 _QUEUE_COLUMNS = ("priority", "qos", "team", "gang")
 _QOS = {"ls": 1, "guaranteed": 1, "burstable": 0, "be": 0, "besteffort": 0, "": 0}
 _MOST_PRIORITY = (1 << 31) - 1
+_NAMESPACE = re.compile(r"[a-z0-9-]{0,63}")
 _NUMBER = re.compile(r"([0-9]{1,15})(?:\.0{1,2})?")  # 12.000 may mean twelve thousand
 _EXPONENT = re.compile(r"[0-9](?:\.[0-9]{1,20})?[eE]\+?[0-9]{1,2}")
 
@@ -65,6 +66,14 @@ class _Row:
         if (number := self.number(column, most)) is None:
             raise InputError(f"{column} is empty")
         return number
+
+    def team(self) -> str:
+        """A name that no namespace can have would silently miss its team's quota."""
+        if not _NAMESPACE.fullmatch(team := self.text("team").lower()):
+            raise InputError(
+                f"team is {team[:70]!r}; write a namespace: up to 63 letters a-z, digits and dashes"
+            )
+        return team
 
     def priority(self) -> int:
         """From the column `priority`, or from `qos` in a trace without one."""
@@ -106,7 +115,7 @@ def read_trace(path: Path, for_queue: bool = False) -> list[TracePod]:
         made = requests.setdefault(request, request), created, deleted
         if not for_queue:
             return TracePod(*made)
-        return TracePod(*made, row.priority(), row.text("team"), row.text("gang"))
+        return TracePod(*made, row.priority(), row.team(), row.text("gang"))
 
     known = _KNOWN + _QUEUE_COLUMNS if for_queue else _KNOWN
     return list(_read(text, path, _POD_COLUMNS, pod, known))
