@@ -34,7 +34,7 @@ EVEN, UNEVEN = (20, 20, 20, 20), (8, 16, 24, 42)  # percent of the cluster
 CAPACITY = Capacity(NODES)
 QUARTER = f"{CAPACITY.mib // 4}Mi"
 _SHIFT = DAY / 2
-_BURST_SECONDS, _BURST_DAYS = 3 * 3600, 2
+_FULL_AFTER, _BURST_SECONDS, _BURST_DAYS = 18 * 3600, 2 * 3600, 1.5
 
 
 @cache
@@ -42,7 +42,7 @@ def trace() -> list[TracePod]:
     return queueable(NODES, read_trace(TRACE, for_queue=True))
 
 
-def pods_of(team: str, load: float, seed: int, days: int = DAYS) -> list[Arrival]:
+def pods_of(team: str, load: float, seed: int, days: float = DAYS) -> list[Arrival]:
     pods = drawn(trace(), CAPACITY, load, days, seed * 1000 + ord(team)).pods
     return [pod._replace(team=team) for pod in pods]
 
@@ -51,7 +51,7 @@ def run(
     contender: Contender,
     hard: Mapping[str, Mapping[str, str]],
     pods: Iterable[Arrival],
-    days: int = DAYS,
+    days: float = DAYS,
 ) -> Outcome:
     quotas = Quotas()
     for team, values in hard.items():
@@ -70,9 +70,9 @@ def shares_by_weight(seed: int) -> dict[str, float]:
 
 
 def bursts(team: str, seed: int) -> Iterator[Arrival]:
-    """Every three hours, pods that add up to the team's guarantee at most, for an hour at most."""
+    """Every two hours, pods that add up to the team's guarantee at most, for an hour at most."""
     chance = random.Random(seed)
-    for time in range(DAY, _BURST_DAYS * DAY, _BURST_SECONDS):
+    for time in range(_FULL_AFTER, int(_BURST_DAYS * DAY), _BURST_SECONDS):
         load = 0.0
         while (load := load + CAPACITY.load_of((pod := chance.choice(trace())).request)) <= 25:
             yield Arrival(time, pod.request, 3600, 0, team)

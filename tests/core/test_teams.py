@@ -78,6 +78,20 @@ def test_a_pod_that_would_take_its_team_over_the_guarantee_reclaims_nothing():
     assert (world.run(), world.evicted) == ([], [])
 
 
+@pytest.mark.parametrize(("barred", "seconds"), [(1, 5), (40, 8)])
+def test_pods_that_guarantees_keep_out_are_tried_less_often_the_more_that_costs(barred, seconds):
+    world = World(*(node(CARD, name=f"n{at}") for at in range(100)))
+    fill(world, "a", 100, wants=CARD - 1000)
+    world.start("small", 1000, team="a")
+    world.cycle.set_terms({"a": Terms(100 * CARD)})
+    for number in range(barred):
+        world.arrive(f"high{number}", 2000 + number, team="b", priority=1)
+    assert (world.run(), world.evicted) == ([], [])
+    world.end("small")
+    world.cycle.teams.catch_up(world.now)
+    assert world.cycle.wakes_at() == world.now + seconds
+
+
 def test_priority_takes_what_a_team_has_borrowed_and_no_more():
     world = shared(4, a=2)
     fill(world, "a", 4)

@@ -22,6 +22,7 @@ class VictimSearch:
         self._ledger = ledger
         self._budgets = budgets
         self._table: VictimTable | None = None  # a cluster of one priority never needs it
+        self.misses = 0  # leads that came to nothing, as where a guarantee is in the way
 
     def prepare(self) -> None:
         """Does a little of what the next search would have to."""
@@ -53,6 +54,7 @@ class VictimSearch:
             if lead.node in nodes and admits(lead.node):
                 found = preempt_on(self._ledger, lead.node, pod, self._budgets)
                 compared += found is not None
+                self.misses += found is None
                 best = _better(best, found)
         return best
 

@@ -26,6 +26,7 @@ from gpuslice.core.queueing.waiters import Promise, Waiter, promised_to
 
 _REVIEW_SECONDS = 1.0
 _TEAM_REVIEW_SECONDS = 5.0
+_REST_SECONDS_A_MISS = 0.002  # about ten times what searching a node takes
 _HOLD_REVIEW_SECONDS = 30.0
 _MOST_HOLD_TRIES = 8
 
@@ -64,7 +65,7 @@ class Cycle:
         self._turns = Turns(self.queue, self.room, self.promises, self.seating.is_owed)
         self._starving = Starving()
         self._alarms: dict[str, float] = {}  # when each of these pods is to be tried again
-        self._review_at = self._hold_review_at = self._team_review_at = -math.inf
+        self._review_at = self._hold_review_at = self._teams_reviewed_at = -math.inf
         self._reviewed: object = None
         self._last_served = ""  # the team
 
@@ -109,7 +110,7 @@ class Cycle:
     def wakes_at(self) -> float:
         """When it has more to decide even if nothing happens, apart from holds."""
         has_review = self.teams.guaranteed_mib and self.teams.figures() != self._reviewed
-        return min([self._team_review_at if has_review else math.inf, *self._alarms.values()])
+        return min([self._team_review_at() if has_review else math.inf, *self._alarms.values()])
 
     def set_terms(self, terms: Mapping[str, Terms]) -> None:
         if terms is not self.teams.terms and (terms or self.teams.terms):
@@ -220,6 +221,11 @@ class Cycle:
             if promise.waiter.has_quota():
                 self.wake(lambda waiter: waiter.team == promise.waiter.team)
 
+    def _team_review_at(self) -> float:
+        """A pod that guarantees keep out searches every node, so such tries are spaced out."""
+        rest = self.room.victim_search.misses * _REST_SECONDS_A_MISS
+        return self._teams_reviewed_at + max(_TEAM_REVIEW_SECONDS, rest)
+
     def _review(self, now: float) -> None:
         teams = self.teams
         teams.catch_up(now)
@@ -234,9 +240,10 @@ class Cycle:
                 self._alarms[key] = promise.until
             self.queue.wake(key)
         # What a team may take back depends on all teams' use, wherever that has changed.
-        is_due = teams.guaranteed_mib and now >= self._team_review_at
+        is_due = teams.guaranteed_mib and now >= self._team_review_at()
         if is_due and (figures := teams.figures()) != self._reviewed:
-            self._reviewed, self._team_review_at = figures, now + _TEAM_REVIEW_SECONDS
+            self._reviewed, self._teams_reviewed_at = figures, now
+            self.room.victim_search.misses = 0
             while self.room.barred:
                 self.queue.wake(self.room.barred.pop())
             self.wake(lambda each: self.seating.is_owed(each) and teams.has_lent(each.team))
