@@ -1,6 +1,7 @@
 """The `requests.` keys of a quota count every pod by what it is granted."""
 
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.scheduler.webhook.mutate import Rules
@@ -76,6 +77,16 @@ def test_instances_that_fill_a_card_count_as_one(layout):
         scheduler.run(created(written("p", {f"nvidia.com/mig-{profile}": 1})))
     assert scheduler.filter(created(written("more", {"nvidia.com/mig-1g.5gb": 1}))) == []
     assert "1 card is granted, and it needs 0.125 cards." in scheduler.reason
+
+
+def test_a_refusal_names_the_least_that_would_do_even_on_cards_that_are_far_apart():
+    apart = node(8000, 8000)
+    apart = replace(apart, cards=tuple(replace(each, numa=each.index) for each in apart.cards))
+    machines = apart, node(20000, 40000, name="b", numa=0)
+    scheduler = limited({MEMORY: "1Gi"}, *machines)
+    assert scheduler.filter(created(nvidia("p", 2))) == []
+    assert "it needs 16000 MiB." in scheduler.reason
+    assert limited({MEMORY: "16000Mi"}, *machines).filter(created(nvidia("p", 2))) == ["a"]
 
 
 def test_a_card_of_unknown_size_counts_as_one():

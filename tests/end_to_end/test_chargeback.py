@@ -104,6 +104,10 @@ class Jobs:
         job.held_until = time.time()
         self.kube.delete(job.name)
 
+    def ended_since(self, then, *models):
+        ended = (job for job in self.by_name.values() if job.ended and job.ended > then)
+        return {f"default/{job.name}" for job in ended if job.model in models}
+
     def wait_until_ended(self):
         self.wait_until_running()
         for job in self.by_name.values():
@@ -165,6 +169,7 @@ def kill_an_agent_while_pods_end(jobs):
     deleted, finishing = jobs.start(T4, 60), jobs.start(T4, 14)
     jobs.wait_until_running()
     time.sleep(4)
+    stopped = time.time()
     deployment.agent("n1").stop()
     assert (deleted.ended, finishing.ended) == (None, None)
     jobs.start(L4)
@@ -172,7 +177,7 @@ def kill_an_agent_while_pods_end(jobs):
     jobs.start(L4, 5)
     wait_for(lambda: deleted.ended and finishing.ended, "two pods to end unseen")
     deployment.ensure_running()
-    return {f"default/{job.name}" for job in (deleted, finishing)}
+    return jobs.ended_since(stopped, T4)
 
 
 def fail_over(jobs):
@@ -190,11 +195,12 @@ def replace_an_agents_pod(jobs, prometheus):
     """As an upgrade does. The new pod has another address, so all its series are new."""
     deployment = jobs.kube.deployment
     jobs.wait_until_running()
-    (old,) = deployment.agent("n2").running()
+    (old,), stopped = deployment.agent("n2").running(), time.time()
     jobs.kube.cluster.kubectl("-n=gpuslice", "delete", "pod", old.pod)
     deployment.ensure_running()
     assert deployment.agent("n2").running()[0].variables["POD_IP"] != old.variables["POD_IP"]
     prometheus.find_agents()
+    return jobs.ended_since(stopped, L4, L40S)
 
 
 @pytest.mark.long
@@ -210,7 +216,7 @@ def test_the_report_agrees_with_the_pods_across_restarts_and_a_failover(kube, pr
     fail_over(jobs)
     for model, seconds in ((L40S, 60), (T4, 5), (L4, 50), (T4, None)):
         jobs.start(model, seconds)
-    replace_an_agents_pod(jobs, prometheus)
+    ended_unseen |= replace_an_agents_pod(jobs, prometheus)
     for model in (T4, L4) * 3:
         jobs.start(model)
     jobs.wait_until_ended()

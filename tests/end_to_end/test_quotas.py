@@ -39,9 +39,8 @@ def test_a_quota_of_nvidia_cards_holds_our_own_requests(kube):
 def test_a_quota_of_requested_memory_holds_whole_cards(kube):
     with limited(kube, {"requests.gpuslice.io/memory": "8Gi"}):
         kube.create(nvidia("whole", 2))
-        # It names the cheapest free cards, and an earlier pod's memory may still be on a T4.
-        reason = kube.event("whole", f"0 MiB is granted, and it needs {2 * T4} MiB.")
-        assert "requests.gpuslice.io/memory in ResourceQuota default/gpus allows 8192 MiB" in reason
+        reason = kube.event("whole", "requests.gpuslice.io/memory in ResourceQuota default/gpus")
+        assert f"allows 8192 MiB; 0 MiB is granted, and it needs {2 * T4} MiB." in reason
         assert kube.assignment("whole") is None
 
         raised = {"spec": {"hard": {"requests.gpuslice.io/memory": f"{2 * T4}Mi"}}}

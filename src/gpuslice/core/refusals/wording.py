@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.grants import charge, grant_for
+from gpuslice.core.model.quotas import Allowance, Charge
 from gpuslice.core.model.requests import Numa, PodRequest, Request, Role, peak_cpus
 from gpuslice.core.model.units import counted
 from gpuslice.core.placing.alignment import pinning
@@ -101,16 +102,27 @@ def about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str]:
 
 def _about_quota(pod: PodRequest, survey: Survey) -> list[str]:
     """Sentences on the quota in the way, if the pod would have a place without its quotas."""
-    if not (pod.allowances and (found := survey.place(replace(pod, allowances=()), LeastCharge()))):
+
+    def cost_within(*allowances: Allowance) -> Charge | None:
+        if (found := survey.place(replace(pod, allowances=allowances), LeastCharge())) is None:
+            return None
+        return charge(found.grants, (state.card for state in survey.node(found.node).cards))
+
+    if not pod.allowances or (cost := cost_within()) is None:
         return []
-    cost = charge(found.grants, (state.card for state in survey.node(found.node).cards))
     for allowance in pod.allowances:
-        describe = allowance.metered.describe
+        metered = allowance.metered
+        describe = metered.describe
         allows = f"{allowance.source} allows {describe(allowance.limit)}"
         if allowance.cannot_measure(cost):
             return [f"{allows}, and the size of the cards that it could have is not known."]
         if not allowance.admits(cost):
-            granted, more = describe(allowance.granted), describe(cost.of(allowance.metered))
+            # Well-connected cards come before cheap ones, so ask for less until none will do.
+            while (
+                less := cost_within(replace(allowance, granted=0, limit=cost.of(metered) - 1))
+            ) and not allowance.admits(less):
+                cost = less
+            granted, more = describe(allowance.granted), describe(cost.of(metered))
             verb = "are" if granted.endswith("s") else "is"
             return [f"{allows}; {granted} {verb} granted, and it needs {more}."]
     return []
