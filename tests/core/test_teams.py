@@ -11,6 +11,7 @@ from gpuslice.core.model.gangs import Gang
 from gpuslice.core.model.requests import PodRequest, Request
 from gpuslice.core.preemption.rights import SYSTEM_CRITICAL
 from gpuslice.core.queueing.holds import HoldRules
+from gpuslice.core.queueing.seating import Seating
 from tests.builders import node
 from tests.core.cycles import World
 
@@ -101,6 +102,53 @@ def test_priority_takes_what_a_team_has_borrowed_and_no_more():
     world.run()
     evictors = [key for key, each in world.cycle.promises.items() if each.victims]
     assert sorted(evictors) == ["high0", "high1", "own"]
+
+
+def contest(world, key, gangs=False):
+    """Each team has a small pod within its guarantee, and a large important one beyond it."""
+    team, size = key.split("-")[:2]
+    if size == "small":
+        world.arrive(key, 5000, team=team)
+    else:
+        world.arrive(key, team=team, priority=1, gang=Gang(key, 1) if gangs else None)
+
+
+def contested_card(gangs=False):
+    world = World(node(CARD), node(CARD, name="b"))
+    world.cycle.set_terms({"a": Terms(5000), "b": Terms(5000)})
+    world.start("fixed", team="c", priority=SYSTEM_CRITICAL)
+    for key in ("a-large", "b-large", "a-small", "b-small", "a-large-too"):
+        contest(world, key, gangs)
+        world.run()
+    return world
+
+
+@pytest.mark.parametrize("gangs", [False, True])
+def test_a_team_does_not_reclaim_room_that_its_own_larger_pod_would_take_and_lose_again(gangs):
+    world = contested_card(gangs)
+    for _ in range(30):
+        world.now += 30
+        for key in filter(world.ledger.booking, world.evicted):
+            world.end(key)
+            contest(world, f"{key}-again", gangs)
+        world.run()
+    assert world.evicted == []
+    world.cycle.remove("b-large")
+    world.now = world.cycle.wakes_at()
+    assert (world.run(), world.evicted) == ([], ["a-large"])
+
+
+def test_pods_that_take_kept_room_from_each_other_in_a_circle_come_to_rest(monkeypatch):
+    monkeypatch.setattr(Seating, "_is_in_vain", lambda *_: False)
+    world = contested_card()
+    world.now += 60
+    holders = []
+    for _ in range(60):
+        world.cycle.wake()
+        world.run()
+        holders += world.cycle.promises
+    assert world.evicted == ["a-large"]
+    assert (len(set(holders[:10])) > 1, len(set(holders[-10:]))) == (True, 1)
 
 
 def test_a_team_takes_its_guarantee_back_before_it_evicts_its_own_pods():

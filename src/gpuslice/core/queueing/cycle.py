@@ -95,6 +95,8 @@ class Cycle:
 
         # 5. Place it, or keep the room for it until the pods in its way have gone.
         for key in [key for _, found in seats for key in found.displaced]:
+            for lost in self._kept.beside(promised_to(key)):
+                self.seating.note_loss(lost.waiter.key, now)
             self.lapse(promised_to(key))
         if not self._still_leave(seats, now):  # they were spared with those promises
             return self._decide(waiter, None, now)
@@ -134,6 +136,7 @@ class Cycle:
         others = [each.waiter.key for each in self._kept.beside(key) if each.waiter.key != key]
         self._end_promise(key)
         self.queue.remove(key)
+        self.seating.forget(key)
         for other in others[:1]:
             self.lapse(other)
 
@@ -206,6 +209,7 @@ class Cycle:
             self._end_promise(promise.waiter.key)
         self.queue.wake(waiter.key)  # the next of its line may fit too
         self.queue.remove(waiter.key)
+        self.seating.forget(waiter.key)
         self._ledger.book(waiter.key, booking := waiter.booked(placement))
         self._turns.note_taken()
         self._starving.note_placed(waiter, self.rules.holds, now)

@@ -1,6 +1,7 @@
 """Finding room for a pod or for a whole gang. The ledger is left as it was."""
 
 import math
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -24,6 +25,10 @@ from gpuslice.core.queueing.waiters import Promise, Waiter, promise_key
 # A large gang that nearly fits is costly to try, so it rests for a while between two tries.
 _LARGE_GANG = 32
 _REST_SECONDS_A_MEMBER = 0.005
+# Claims by priority and by guarantee can go in a circle, so a pod that keeps losing kept room
+# pauses. That alone makes sure that the cycle comes to rest.
+_MOST_LOSSES = 8
+_PAUSE_SECONDS = 30.0
 
 Seats = Sequence[tuple[Waiter, Preemption]]
 
@@ -38,15 +43,31 @@ class Seating:
     def __init__(self, room: Room, queue: Queue, kept: Promises) -> None:
         self._room, self._ledger, self._queue, self._kept = room, room.ledger, queue, kept
         self._resting: dict[str, float] = {}  # gangs, and until when
+        self._losses = Counter[str]()
+        self._paused: dict[str, float] = {}  # pods that make no claim, and until when
 
     def find(self, waiter: Waiter, within: Set[str] | None, now: float) -> Found:
         if waiter.gang:
-            return self._for_gang(waiter, waiter.gang.name, now)
-        if (kept := self._kept.by_key.get(waiter.key)) is None:
-            return self._for_pod(waiter, None, within, now)
-        with self._ledger.tentatively():
-            self._ledger.release(kept.key)
-            return self._for_pod(waiter, kept, within, now)
+            found = self._for_gang(waiter, waiter.gang.name, now)
+        elif (kept := self._kept.by_key.get(waiter.key)) is None:
+            found = self._for_pod(waiter, None, within, now)
+        else:
+            with self._ledger.tentatively():
+                self._ledger.release(kept.key)
+                found = self._for_pod(waiter, kept, within, now)
+        if not found.seats and now < (until := self._paused.get(waiter.key, now)):
+            return Found(again_at=min(until, found.again_at))
+        return found
+
+    def note_loss(self, key: str, now: float) -> None:
+        """Another pod has taken the room that was kept for this one."""
+        self._losses[key] += 1
+        if self._losses[key] % _MOST_LOSSES == 0:
+            self._paused[key] = now + _PAUSE_SECONDS
+
+    def forget(self, key: str) -> None:
+        self._losses.pop(key, None)
+        self._paused.pop(key, None)
 
     def hold(
         self, waiter: Waiter, most_cards: float, busy: Container[str], rules: HoldRules, now: float
@@ -99,10 +120,13 @@ class Seating:
             return Found()
         if placement := self._room.free_place(waiter, scope):
             return Found([(waiter, Preemption(placement))])
+        again_at = math.inf
         for claim in self._claims(waiter, kept, now):
             if found := self._room.made_for(waiter, scope, claim, now):
-                return Found([(waiter, found)], claim)
-        return Found()
+                if not self._is_in_vain([(waiter, found)], claim, now):
+                    return Found([(waiter, found)], claim)
+                again_at = now + _PAUSE_SECONDS
+        return Found(again_at=again_at)
 
     def _for_gang(self, first: Waiter, gang: str, now: float) -> Found:
         members, promises = self._queue.members(gang), self._kept.of_gang(gang).values()
@@ -118,22 +142,53 @@ class Seating:
         with self.attempting(gang, now) as free:
             if free.is_enough:
                 return Found(_seats(free))
+        again_at = math.inf
         with self._ledger.tentatively():
             for promise in promises:
                 self._ledger.release(promise.key)
             for claim in self._claims(first, kept, now):
                 with self._ledger.tentatively():
                     attempt = Attempt(self._room, free.members, free.needed, now)
-                    if attempt.make_room(free.seated, claim):
-                        return Found(_seats(attempt), claim)
+                    seats = _seats(attempt) if attempt.make_room(free.seated, claim) else None
+                if seats is not None:
+                    if not self._is_in_vain(seats, claim, now):
+                        return Found(seats, claim)
+                    again_at = now + _PAUSE_SECONDS
         if len(free.seated) >= _LARGE_GANG:
             self._resting = {name: until for name, until in self._resting.items() if until > now}
             self._resting[gang] = now + len(free.seated) * _REST_SECONDS_A_MEMBER
-        return Found()
+        return Found(again_at=again_at)
+
+    def _is_in_vain(self, seats: Seats, claim: Claim, now: float) -> bool:
+        """Whether a more important pod of the team would take reclaimed room and so borrow it.
+
+        Another team could then reclaim it in turn, without end.
+        """
+        if claim is Claim.PRIORITY or not seats:
+            return False
+        waiter, ledger = seats[0][0], self._ledger
+        lane = self._queue.lanes[self._queue.lane_of(waiter)]
+        rivals = [
+            each
+            for each in lane.parked()
+            if each.priority > waiter.priority and not self.is_owed(each)
+        ]
+        if not rivals:
+            return False
+        keys, nodes = {each.key for each, _ in seats}, {e.placement.node for _, e in seats}
+        with ledger.tentatively():
+            for member, found in seats:
+                for key in (*found.victims, *found.leaving, *found.displaced):
+                    ledger.release(key)
+                ledger.book(member.key, member.booked(found.placement))
+            taken = (seat for each in rivals for _, seat in self.find(each, nodes, now).seats)
+            is_lost = any(not keys.isdisjoint(seat.victims) for seat in taken)
+        self._room.teams.catch_up(now)
+        return is_lost
 
     def _claims(self, waiter: Waiter, kept: Promise | None, now: float) -> Iterator[Claim]:
         """None for a pod that is evicting others, and none that it has room held by already."""
-        if kept is None or kept.is_hold:
+        if (kept is None or kept.is_hold) and now >= self._paused.get(waiter.key, now):
             self._room.teams.catch_up(now)
             for claim in self._room.claims(waiter, self.is_owed(waiter)):
                 if not (claim is Claim.GUARANTEE_SOON and kept and kept.until < math.inf):
