@@ -142,13 +142,13 @@ def test_pods_that_take_kept_room_from_each_other_in_a_circle_come_to_rest(monke
     monkeypatch.setattr(Seating, "_is_in_vain", lambda *_: False)
     world = contested_card()
     world.now += 60
-    holders = []
+    kept = []
     for _ in range(60):
         world.cycle.wake()
         world.run()
-        holders += world.cycle.promises
+        kept += world.cycle.promises.values()
     assert world.evicted == ["a-large"]
-    assert (len(set(holders[:10])) > 1, len(set(holders[-10:]))) == (True, 1)
+    assert (len(set(kept[:5])), len(set(kept[-5:]))) == (5, 1)
 
 
 def test_a_team_takes_its_guarantee_back_before_it_evicts_its_own_pods():
