@@ -169,7 +169,6 @@ def kill_an_agent_while_pods_end(jobs):
     deleted, finishing = jobs.start(T4, 60), jobs.start(T4, 14)
     jobs.wait_until_running()
     time.sleep(4)
-    stopped = time.time()
     deployment.agent("n1").stop()
     assert (deleted.ended, finishing.ended) == (None, None)
     jobs.start(L4)
@@ -177,7 +176,7 @@ def kill_an_agent_while_pods_end(jobs):
     jobs.start(L4, 5)
     wait_for(lambda: deleted.ended and finishing.ended, "two pods to end unseen")
     deployment.ensure_running()
-    return jobs.ended_since(stopped, T4)
+    return {f"default/{job.name}" for job in (deleted, finishing)}
 
 
 def fail_over(jobs):
