@@ -14,8 +14,8 @@ from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grants, answers
 from gpuslice.core.model.requests import peak_cpus
-from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import gangs, native
+from gpuslice.dialects.delivery import by_claim, by_device_plugin
 from gpuslice.dialects.pods import FOREIGN_PREFIXES, container_requests
 from gpuslice.kube.annotations import Assignment, read_assignment
 from gpuslice.kube.objects import Pod, epoch_seconds
@@ -29,11 +29,8 @@ _REPLICATING = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSe
 
 
 def takes_slots(pod: Pod) -> bool:
-    """Whether kubelet asks our agent about this pod. If not, it has no card from us."""
-    return any(
-        not is_zero(container.resources.limits.get(native.GPU, 0))
-        for container, _ in pod.containers()
-    )
+    """Whether kubelet asks our agent about this pod, either way. If not, it has no card from us."""
+    return by_device_plugin(pod) or by_claim(pod)
 
 
 def usable_assignment(pod: Pod) -> Assignment | None:

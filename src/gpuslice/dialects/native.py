@@ -6,12 +6,15 @@ from gpuslice.core.model import units
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request, Role
 from gpuslice.core.placing.policies import policy_named
-from gpuslice.dialects.fields import Dialect, hint, names, number
-from gpuslice.kube.annotations import ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE
+from gpuslice.dialects.fields import Dialect, Limits, hint, names, number
+from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, EVICT, RETRY, USAGE_SOURCE
 from gpuslice.kube.objects import Container, Pod
 
 PREFIX = "gpuslice.io/"
 GPU = PREFIX + "gpu"
+# The webhook puts this in the place of GPU, beside a claim, since no device plugin serves it.
+CLAIMED_GPU = PREFIX + "claimed-gpu"
+DELIVERY_CLAIM = "gpuslice"  # the pod's name for that claim, whose requests are its containers
 MEMORY = PREFIX + "memory"
 PERCENT = PREFIX + "memory-percent"
 COMPUTE = PREFIX + "compute"
@@ -29,12 +32,17 @@ GANG = PREFIX + "gang"
 GANG_SIZE = PREFIX + "gang-size"
 GANG_TIMEOUT = PREFIX + "gang-timeout"
 _KNOWN = (*ANNOTATIONS, GANG, GANG_SIZE, GANG_TIMEOUT)
-_WRITTEN_BY_US = (ASSIGNMENT, EVICT, RETRY, USAGE_SOURCE)
+_WRITTEN_BY_US = (ASSIGNMENT, CLAIMED, EVICT, RETRY, USAGE_SOURCE)
+
+
+def count_key(limits: Limits) -> str:
+    """The limit that has a container's number of cards."""
+    return CLAIMED_GPU if CLAIMED_GPU in limits and GPU not in limits else GPU
 
 
 def _request(_: Pod, container: Container, role: Role) -> Request | None:
     limits = container.resources.limits
-    cards = number(limits, GPU, 0, MOST_CARDS)
+    cards = number(limits, count_key(limits), 0, MOST_CARDS)
     memory = number(limits, MEMORY, 1, parse=units.requested_mib)
     percent = number(limits, PERCENT, 1, 100)
     compute = number(limits, COMPUTE, 0, 100)
@@ -110,7 +118,7 @@ def _policy(annotations: Mapping[str, str]) -> str | None:
 DIALECT = Dialect(
     name="gpuslice",
     prefixes=(PREFIX,),
-    limits=(GPU, MEMORY, PERCENT, COMPUTE),
+    limits=(GPU, CLAIMED_GPU, MEMORY, PERCENT, COMPUTE),
     option_annotations=ANNOTATIONS,
     request=_request,
 )

@@ -13,13 +13,14 @@ from gpuslice.core.model.units import Quantity, is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia, tencent
 from gpuslice.dialects.fields import Dialect, hint, number
 from gpuslice.kube import resources
+from gpuslice.kube.annotations import Asked, read_claimed
 from gpuslice.kube.objects import Container, Pod
 
 # HAMi comes before NVIDIA, because its limits start with the same letters.
 FOREIGN = (hami.DIALECT, nvidia.DIALECT, kai.DIALECT, tencent.DIALECT, aliyun.DIALECT)
 _ALL = (native.DIALECT, *FOREIGN)
 _LIMITS = {key for dialect in _ALL for key in dialect.limits}
-_HONOURED = _LIMITS - {hami.PRIORITY}
+_HONOURED = _LIMITS - {hami.PRIORITY, native.CLAIMED_GPU}
 _ANNOTATIONS = {key for d in _ALL for key in (*d.asking_annotations, *d.option_annotations)}
 FOREIGN_PREFIXES = tuple(prefix for dialect in FOREIGN for prefix in dialect.prefixes)
 
@@ -56,6 +57,11 @@ def container_requests(pod: Pod) -> tuple[Request, ...]:
             _check_resources(container)
             if request := _agreed(container, _readings(pod, container, role)):
                 requests.append(_isolated(request, pod.metadata.annotations))
+        place = ""
+        if claimed := read_claimed(pod):
+            if requests:
+                raise InputError("it asks for cards with limits and with a claim; keep one way")
+            requests = [_of_claim(each) for each in claimed.requests]
     except InputError as error:
         raise InvalidRequest(f"{place}{error}") from error
     if len(requests) > _MOST_GPU_CONTAINERS:
@@ -97,6 +103,17 @@ def foreign_limits(pod: Pod) -> dict[str, Quantity]:
     return found
 
 
+def _of_claim(asked: Asked) -> Request:
+    return Request(
+        container=asked.containers[0],
+        cards=asked.cards,
+        memory_mib=asked.memory_mib,
+        compute=asked.compute,
+        mig=asked.mig,
+        profile=asked.profile,
+    )
+
+
 def _readings(pod: Pod, container: Container, role: Role) -> list[tuple[Dialect, Request]]:
     readings = [(each, request) for each in _ALL if (request := each.request(pod, container, role))]
     if any(dialect is hami.DIALECT for dialect, _ in readings):
@@ -131,7 +148,7 @@ def _agreed(container: Container, readings: list[tuple[Dialect, Request]]) -> Re
     if not theirs:
         return readings[0][1] if readings else None
     dialect, request = theirs[0]
-    slots = number(container.resources.limits, native.GPU)
+    slots = number(container.resources.limits, native.count_key(container.resources.limits))
     if slots not in (None, request.cards):
         raise InputError(
             f"{native.GPU} is {slots}, but {_field(dialect, container)} asks for "

@@ -19,6 +19,7 @@ T = TypeVar("T", bound=stored.Format)
 
 INVENTORY = "gpuslice.io/inventory"
 ASSIGNMENT = "gpuslice.io/assignment"
+CLAIMED = "gpuslice.io/claimed"
 USAGE_SOURCE = "gpuslice.io/usage-source"
 USAGE = "gpuslice.io/usage"
 EVICT = "gpuslice.io/evict"
@@ -46,6 +47,33 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uid: str
     grants: Grants
     waiting: bool = False
+
+
+class Asked(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One request of a ResourceClaim. Its grants are under the first of its containers."""
+
+    claim: str  # the pod's own name for it
+    request: str
+    containers: tuple[str, ...]
+    cards: int = 1
+    memory_mib: int | None = None
+    compute: int = 0
+    mig: bool = False
+    profile: str | None = None
+
+
+class Claimed(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a pod's claims ask for, so that the pod alone says what it holds."""
+
+    VERSION: ClassVar[int] = 1
+    uid: str
+    requests: tuple[Asked, ...] = ()
+    # The rest matters only until the pod is bound, and is never stored.
+    selectors: tuple[tuple[str, str], ...] = ()  # CEL, each after the driver that it expects
+    alike: tuple[str, ...] = ()  # attributes in which its cards must agree
+    flaw: str = ""  # why it cannot be served
+    awaits: str = ""  # why it cannot be placed yet
+    joins: str = ""  # the node on which another pod has its claim already
 
 
 class KeptRoom(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -112,6 +140,9 @@ class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     held_resources: tuple[str, ...] = ()
     alignment: Alignment | None = None
     made: MadeInstances | None = None
+    # Whether the agent hands cards over by claim too, and otherwise why not.
+    claims: bool = False
+    no_claims: str = ""
 
 
 class UsageSources(Struct, frozen=True, kw_only=True):
@@ -133,6 +164,15 @@ def read_assignment(pod: Pod) -> Assignment | None:
     if text is None:
         return None
     return stored.decode(text, Assignment, f"{ASSIGNMENT} on pod {pod.full_name}")
+
+
+def read_claimed(pod: Pod) -> Claimed | None:
+    """None too if it was copied from another pod."""
+    text = pod.metadata.annotations.get(CLAIMED)
+    if text is None:
+        return None
+    claimed = stored.decode(text, Claimed, f"{CLAIMED} on pod {pod.full_name}")
+    return claimed if claimed.uid == pod.metadata.uid else None
 
 
 def may_replace(metadata: Metadata, key: str, shape: type[stored.Format]) -> bool:

@@ -35,9 +35,15 @@ class Metadata(_Object):
     owner_references: list[Owner] = []
 
 
+class ContainerClaim(_Object):
+    name: str = ""
+    request: str = ""  # all of the claim's, if it names none
+
+
 class Resources(_Object):
     limits: dict[str, Quantity] = {}
     requests: dict[str, Quantity] = {}
+    claims: list[ContainerClaim] = []
 
 
 class SecurityContext(_Object):
@@ -133,6 +139,12 @@ class SchedulingGroup(_Object):
     pod_group_name: str = ""
 
 
+class PodClaim(_Object):
+    name: str = ""
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class PodSpec(_Object):
     containers: list[Container] = []
     init_containers: list[Container] = []
@@ -151,7 +163,7 @@ class PodSpec(_Object):
     preemption_policy: str = ""
     scheduling_gates: list[Any] = []
     scheduling_group: SchedulingGroup | None = None
-    resource_claims: list[Any] = []
+    resource_claims: list[PodClaim] = []
 
 
 class Running(_Object):
@@ -193,6 +205,7 @@ class PodStatus(_Object):
     ephemeral_container_statuses: list[ContainerStatus] = []
     conditions: list[Condition] = []
     nominated_node_name: str = ""
+    resource_claim_statuses: list[PodClaim] = []
 
 
 class Pod(_Object):
@@ -261,6 +274,14 @@ class Pod(_Object):
     def started(self) -> bool:
         statuses = self.status.init_container_statuses + self.status.container_statuses
         return any(status.container_id for status in statuses)
+
+    def claim_names(self) -> dict[str, str]:
+        """Its ResourceClaims, by its own names for them. Empty until a template's is made."""
+        made = {each.name: each.resource_claim_name for each in self.status.resource_claim_statuses}
+        return {
+            each.name: each.resource_claim_name or made.get(each.name, "")
+            for each in self.spec.resource_claims
+        }
 
     def container_names(self) -> dict[str, str]:
         """By the runtime's ID."""
