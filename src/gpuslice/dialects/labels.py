@@ -48,6 +48,10 @@ def node_labels(cards: Sequence[Card]) -> dict[str, str]:
     return {COUNT: str(len(cards)), **shared, _MIG_STRATEGY: strategy, **_mig_labels(cards)}
 
 
+def family_of(capability: tuple[int, int]) -> str | None:
+    return next((name for start, name in _FAMILIES if capability >= start), None)
+
+
 def _mig_labels(cards: Sequence[Card]) -> dict[str, str]:
     """The count and memory labels of each profile among the fixed MIG instances."""
     sizes = defaultdict(list)
@@ -64,6 +68,5 @@ def _card_labels(card: Card) -> dict[str, str]:
         MEMORY: card.total_mib,
     }
     if (capability := card.capability) is not None:
-        family = next((name for start, name in _FAMILIES if capability >= start), None)
-        facts |= {_FAMILY: family, _MAJOR: capability[0], _MINOR: capability[1]}
+        facts |= {_FAMILY: family_of(capability), _MAJOR: capability[0], _MINOR: capability[1]}
     return {key: str(value) for key, value in facts.items() if value is not None}

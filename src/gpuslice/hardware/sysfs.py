@@ -11,6 +11,7 @@ PROC_VARIABLE = "GPUSLICE_PROCFS"
 DEV_VARIABLE = "GPUSLICE_DEVFS"
 
 _BUS_ID = re.compile(r"([0-9a-f]{1,8}):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+_ROOT_COMPLEX = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 _RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
 
 
@@ -52,6 +53,12 @@ def attribute(path: Path, form: str) -> str | None:
 def numa_node(device: Path) -> int | None:
     text = attribute(device / "numa_node", r"-1|\d{1,4}")
     return None if text is None or text == "-1" else int(text)
+
+
+def pcie_root(device: Path) -> str:
+    """The root complex, such as pci0000:3a. The device's folder is a link to its place below it."""
+    parts = Path(os.path.realpath(device)).parts
+    return next((part for part in parts if _ROOT_COMPLEX.fullmatch(part)), "")
 
 
 def hosts_vgpus(device: Path) -> bool:

@@ -142,8 +142,13 @@ class DeviceClass(_Object):
     spec: ClassSpec = field(default_factory=ClassSpec)
 
 
+class RequestPolicy(_Object):
+    default: Quantity | None = None  # what a share consumes if it does not say; otherwise all
+
+
 class Capacity(_Object):
     value: Quantity = 0
+    request_policy: RequestPolicy | None = None
 
 
 class DeviceTaint(_Object):

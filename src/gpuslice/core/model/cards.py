@@ -27,6 +27,11 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mig: bool = False
     minor: Count | None = None  # the N of /dev/nvidiaN, which need not be the index
     capability: tuple[Count, Count] | None = None
+    # For claims' selectors, as NVML and sysfs spell them. Empty where not known.
+    brand: str = ""
+    driver: str = ""
+    cuda: str = ""
+    pcie_root: str = ""
     # Its row of `nvidia-smi topo -m`, such as "X NV12 SYS": a word for each card index.
     links: str = ""
     # In MIG mode: the instances that it has, other than those made for pods, and those that it may

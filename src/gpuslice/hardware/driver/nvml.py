@@ -27,6 +27,14 @@ _TENANTS_BY_MODE = {
     pynvml.NVML_COMPUTEMODE_PROHIBITED: 0,
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: 1,
 }
+# By NVML's numbers, as NVIDIA's DRA driver spells them.
+_BRANDS = dict(
+    enumerate(
+        "Quadro Tesla NVS Grid GeForce Titan NvidiaVApps NvidiaVPC NvidiaVCS NvidiaVWS "  # noqa: SIM905
+        "NvidiaCloudGaming QuadroRTX NvidiaRTX Nvidia GeForceRTX TitanRTX".split(),
+        start=pynvml.NVML_BRAND_QUADRO,
+    )
+)
 
 
 class Reading(Struct, frozen=True):
@@ -129,6 +137,7 @@ def _read_card(index: int) -> Reading:
         tenants = DEFAULT_TENANTS  # an exclusive mode holds for each instance
     capability = fact("compute capability", pynvml.nvmlDeviceGetCudaComputeCapability)
     remapped = fact("remapped rows", pynvml.nvmlDeviceGetRemappedRows)
+    cuda = dispensable("the version of CUDA", pynvml.nvmlSystemGetCudaDriverVersion)
     card = Card(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -140,6 +149,10 @@ def _read_card(index: int) -> Reading:
         mig=mig,
         minor=fact("device number", pynvml.nvmlDeviceGetMinorNumber),
         capability=tuple(capability) if capability else None,
+        brand=_BRANDS.get(fact("brand", pynvml.nvmlDeviceGetBrand), ""),
+        driver=dispensable("the driver's version", pynvml.nvmlSystemGetDriverVersion) or "",
+        cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
+        pcie_root=sysfs.pcie_root(device),
         instances=instances,
     )
     used = min(before.used, memory.used) if before and memory else 0
