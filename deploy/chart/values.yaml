@@ -19,6 +19,8 @@ gpuPods:
   tolerate: [nvidia.com/gpu]
   # Where NVIDIA's runtime is needed and is not the default.
   runtimeClassName: ""
+  # How kubelet gets their cards: auto, claim or device-plugin. docs/delivery.md compares them.
+  delivery: auto
 
 webhook:
   # A private GKE cluster's control plane reaches only this port and 443.
@@ -35,6 +37,8 @@ scheduler:
   aliyunUnit: GiB
   # Other schedulers whose GPU pods and gangs are taken, by schedulerName, such as [volcano].
   takeFrom: []
+  # Make and serve the DeviceClasses gpu.nvidia.com and mig.nvidia.com, in the place of NVIDIA's driver.
+  nvidiaClasses: false
   # Evict pods for more important ones, as Kubernetes does.
   preemption: true
   # Hold room for a pod that smaller ones keep passing.

@@ -63,7 +63,7 @@ class Scheduler:
             lambda: self.reservations.cluster.kubelets.keys() - self.silent,
             rules or Rules(),
         )
-        self.binder = Binder(self.reservations, self._send, self.steerer)
+        self.binder = Binder(self.reservations, self._send, self.steerer, self._allocate)
         self.refusals = Refusals(self.queue)
         self.extender = Extender(self.queue, self.binder, self.refusals)
         for node in nodes:
@@ -108,6 +108,9 @@ class Scheduler:
 
     def answer(self, steer):
         return Steered(ticket=steer.ticket, uid=steer.uid, numa=steer.numa)
+
+    async def _allocate(self, pod, booking):
+        """Claims are written in tests/control_plane."""
 
     async def _send(self, pod, node, assignment, gang):
         self.sent.append(bound(pod, node, assignment))

@@ -41,3 +41,13 @@ securityContext:
 {{- define "gpuslice.evicts" -}}
 {{ if ne (toString .Values.scheduler.evictOverLimit) "false" }}yes{{ end }}
 {{- end }}
+
+{{- /* CEL: whether the container c gets cards for its limits, in either way. */}}
+{{- define "gpuslice.hasSlots" -}}
+['gpuslice.io/gpu', 'gpuslice.io/claimed-gpu'].exists(key, key in c.?resources.?limits.orValue({}))
+{{- end }}
+
+{{- /* The DeviceClasses that the chart makes, as JSON. */}}
+{{- define "gpuslice.classes" -}}
+{{ toJson (concat (list "gpuslice.io") (ternary (list "gpu.nvidia.com" "mig.nvidia.com") list (eq (toString .Values.scheduler.nvidiaClasses) "true"))) }}
+{{- end }}

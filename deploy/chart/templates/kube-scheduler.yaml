@@ -19,12 +19,18 @@ data:
     percentageOfNodesToScore: 100
     podMaxBackoffSeconds: 2
     profiles:
-      - schedulerName: gpuslice
+      {{- range list "gpuslice" "gpuslice-claims" }}
+      - schedulerName: {{ . }}
         plugins:
+          {{- if eq . "gpuslice-claims" }}
+          # These pods' claims are all gpuslice's, which allocates them as it binds the pod.
+          multiPoint: {disabled: [{name: DynamicResources}]}
+          {{- end }}
           # gpuslice counts every resource, so that it can evict for CPU and cards in one search.
           filter: {disabled: [{name: NodeResourcesFit}]}
           # It would evict pods for CPU on nodes where the pod then gets no card, again and again.
           postFilter: {disabled: [{name: DefaultPreemption}]}
+      {{- end }}
     extenders:
       - urlPrefix: http://127.0.0.1:8888
         filterVerb: filter

@@ -29,7 +29,8 @@ spec:
     - name: ours
       expression: >-
         variables.updated && (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([]))
-          .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({}))
+          .exists(c, {{ include "gpuslice.hasSlots" . }}) ||
+        variables.updated && 'gpuslice.io/claimed' in oldObject.metadata.?annotations.orValue({})
     # The other systems complete their records from these namespaces.
     - name: guarded
       expression: >-
@@ -60,12 +61,13 @@ spec:
           !('scheduler.gpuslice.io/kept-room' in variables.changed))
       message: only gpuslice may set the annotation scheduler.gpuslice.io/kept-room
       reason: Forbidden
+    {{- range list "scheduler.gpuslice.io/gang-bound" "gpuslice.io/claimed" }}
     - expression: >-
-        variables.annotations[?'scheduler.gpuslice.io/gang-bound'].orValue('') ==
-        (oldObject == null ? '' :
-          variables.oldAnnotations[?'scheduler.gpuslice.io/gang-bound'].orValue(''))
-      message: only gpuslice may set, change or remove the annotation scheduler.gpuslice.io/gang-bound
+        variables.annotations[?'{{ . }}'].orValue('') ==
+        (oldObject == null ? '' : variables.oldAnnotations[?'{{ . }}'].orValue(''))
+      message: only gpuslice may set, change or remove the annotation {{ . }}
       reason: Forbidden
+    {{- end }}
     - expression: >-
         !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',
           'gpu-fraction-num-devices', 'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit',

@@ -19,6 +19,13 @@ rules:
   - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
     resources: [podgroups]
     verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaimtemplates, resourceslices]
+    verbs: [list, watch]
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, watch, create, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims/status, resourceclaims/binding], verbs: [patch]}
+  # To see whether Cluster Autoscaler runs.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cluster-autoscaler-status], verbs: [list, watch]}
   # KAI's gang size is on the Job.
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   # To publish the webhook's certificate.

@@ -76,6 +76,12 @@ spec:
             {{- with .Values.gpuPods.runtimeClassName }}
             - {{ print "--runtime-class=" . | quote }}
             {{- end }}
+            {{- with .Values.gpuPods.delivery }}
+            - --delivery={{ . }}
+            {{- end }}
+            {{- if $scheduler.nvidiaClasses }}
+            - --nvidia-classes
+            {{- end }}
             {{- if include "gpuslice.evicts" $ }}
             - --evict-marked
             {{- end }}

@@ -54,7 +54,7 @@ webhooks:
       - name: has-no-gpu
         expression: >-
           !(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([]))
-            .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({}))
+            .exists(c, {{ include "gpuslice.hasSlots" . }})
       # LeaderWorkerSet's own webhook adds the link later, and we are then called again.
       - name: may-be-in-a-gang
         expression: >-
@@ -68,6 +68,50 @@ webhooks:
     sideEffects: None
     admissionReviewVersions: [v1]
     timeoutSeconds: 3
+  # The pod does not show whether its claims are for cards, so this fails open too.
+  - name: claimants.gpuslice.io
+    clientConfig:
+      service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
+    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    matchConditions:
+      - name: has-claims-and-no-gpu-limits
+        expression: >-
+          object.spec.?resourceClaims.orValue([]).size() > 0 &&
+          !(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([]))
+            .exists(c, {{ include "gpuslice.hasSlots" . }})
+    failurePolicy: Ignore
+    reinvocationPolicy: IfNeeded
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    timeoutSeconds: 10
+  # Only here is a capacity still seen that the API server is about to drop. Claims of other
+  # classes, which may select our cards too, do not depend on the webhook being up.
+  {{- range $policy, $name := dict "Fail" "claims" "Ignore" "other-claims" }}
+  - name: {{ $name }}.gpuslice.io
+    clientConfig:
+      service: {name: gpuslice, namespace: {{ $.Release.Namespace }}, path: /mutate}
+    rules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [resourceclaims, resourceclaimtemplates]
+    matchConditions:
+      - name: may-ask-for-a-card
+        expression: >-
+          (request.resource.resource == 'resourceclaims' ? dyn(object).spec : dyn(object).spec.spec)
+            .?devices.?requests.orValue([]).exists(r,
+            {{- if eq $policy "Fail" }}
+              r.?exactly.?deviceClassName.orValue('') in {{ include "gpuslice.classes" $ }})
+            {{- else }}
+              r.?exactly.?capacity.hasValue() && !(r.exactly.deviceClassName in {{ include "gpuslice.classes" $ }}))
+            {{- end }}
+    failurePolicy: {{ $policy }}
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    timeoutSeconds: 10
+  {{- end }}
   # `kubectl apply` would undo what those added, and Kubernetes would refuse that.
   - name: updates.gpuslice.io
     clientConfig:
@@ -78,9 +122,9 @@ webhooks:
     matchConditions:
       - name: changes-the-spec-of-a-pod-of-ours
         expression: >-
-          (oldObject.spec.schedulerName in ['gpuslice', 'gpuslice-direct'] ||
+          (oldObject.spec.schedulerName in ['gpuslice', 'gpuslice-direct', 'gpuslice-claims'] ||
             (oldObject.spec.containers + oldObject.spec.?initContainers.orValue([]))
-              .exists(c, 'gpuslice.io/gpu' in c.?resources.?limits.orValue({}))) &&
+              .exists(c, {{ include "gpuslice.hasSlots" . }})) &&
           object.spec != oldObject.spec
     failurePolicy: Ignore
     sideEffects: None

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import msgspec
 from cachetools import LRUCache
 
-from gpuslice.cluster.kubelets import Kubelet, has_init_share, would_fail
+from gpuslice.cluster.kubelets import Kubelet, has_init_share, insists_on_alignment, would_fail
 from gpuslice.core.model.cards import Node
 from gpuslice.dialects import labels
+from gpuslice.dialects.delivery import by_claim
 from gpuslice.dialects.pods import foreign_limits
 from gpuslice.kube.objects import KubeNode, Metadata, Pod
 from gpuslice.kube.selectors import SOFT, is_discouraged, unselected, untolerated
@@ -117,4 +118,5 @@ def choices_of(pod: Pod) -> bytes:
     """A key that is equal for pods that may use the same nodes."""
     spec = pod.spec
     chooses = spec.node_selector, spec.affinity.node_affinity.required, spec.tolerations
-    return msgspec.json.encode((chooses, sorted(foreign_limits(pod)), has_init_share(pod)))
+    way = by_claim(pod), insists_on_alignment(pod)
+    return msgspec.json.encode((chooses, sorted(foreign_limits(pod)), has_init_share(pod), way))

@@ -1,15 +1,18 @@
-"""Pods that a node's kubelet would fail for good, though its cards have room.
+"""Pods that a node's kubelet would fail or never start, though its cards have room.
 
 The webhook leaves a pod's own limits in place. kubelet ignores those that it has never heard of.
 """
 
 from msgspec import Struct
 
+from gpuslice.core.model.requests import Numa
 from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import native
+from gpuslice.dialects.delivery import by_claim
 from gpuslice.dialects.pods import FOREIGN_PREFIXES, foreign_limits
 from gpuslice.kube.annotations import Inventory
 from gpuslice.kube.objects import KubeNode, Pod
+from gpuslice.kube.resources import cpu_wishes
 
 AGENT_SILENT = "whose gpuslice agent is not answering"
 _SHARES = (native.MEMORY, native.PERCENT, *FOREIGN_PREFIXES)
@@ -20,6 +23,8 @@ class Kubelet(Struct, frozen=True):
     knows: frozenset[str] = frozenset()
     # Before 1.31, it overlooks limits that the node does not offer only in app containers.
     checks_init_containers: bool = False
+    claims: bool = False  # it can get cards from our agent by claim
+    pins_cpus: bool = False  # on the NUMA node of the device plugin's slots
 
 
 def kubelet_of(node: KubeNode, inventory: Inventory) -> Kubelet:
@@ -27,6 +32,8 @@ def kubelet_of(node: KubeNode, inventory: Inventory) -> Kubelet:
     return Kubelet(
         frozenset((*listed, *inventory.held_resources)),
         node.status.node_info.kubelet_version.startswith("v1.30."),
+        inventory.claims,
+        bool(inventory.alignment and inventory.alignment.cpus),
     )
 
 
@@ -36,7 +43,16 @@ def would_fail(kubelet: Kubelet, pod: Pod) -> str | None:
         return f"whose kubelet still has {min(clashing)} from another device plugin"
     if kubelet.checks_init_containers and has_init_share(pod):
         return "whose kubelet 1.30 fails init containers and sidecars with a share"
+    if by_claim(pod) and not kubelet.claims:
+        return "whose agent cannot hand cards over by claim"
+    if kubelet.pins_cpus and insists_on_alignment(pod):
+        return "whose kubelet cannot align CPUs with a card that comes by claim"
     return None
+
+
+def insists_on_alignment(pod: Pod) -> bool:
+    numa = pod.metadata.annotations.get(native.NUMA, "")
+    return numa.strip().lower() == Numa.STRICT.value and by_claim(pod) and bool(cpu_wishes(pod))
 
 
 def has_init_share(pod: Pod) -> bool:

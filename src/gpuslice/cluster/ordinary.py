@@ -3,9 +3,13 @@
 A field that is not listed here may be one by which a later kube-scheduler rules nodes out.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
+from gpuslice.kube.objects import Pod
+
+OTHER_CLAIMS = "spec.resourceClaims"
+_DIRECT, _CLAIMS = "-direct", "-claims"
 _SPEC = frozenset(
     """activeDeadlineSeconds affinity automountServiceAccountToken containers dnsConfig dnsPolicy
     enableServiceLinks hostAliases hostIPC hostNetwork hostPID hostUsers hostname imagePullSecrets
@@ -34,7 +38,7 @@ _TERMS: _Known = {
 }
 _CONTAINERS: _Known = {
     **dict.fromkeys(_CONTAINER),
-    "resources": _RESOURCES,
+    "resources": {**_RESOURCES, "claims": dict.fromkeys(("name", "request"))},
     "ports": dict.fromkeys(("containerPort", "name", "protocol")),
 }
 _KNOWN: _Known = {
@@ -42,6 +46,7 @@ _KNOWN: _Known = {
     "affinity": {"nodeAffinity": {_REQUIRED: _TERMS}, "podAffinity": {}, "podAntiAffinity": {}},
     "containers": _CONTAINERS,
     "initContainers": _CONTAINERS,
+    "resourceClaims": dict.fromkeys(("name", "resourceClaimName", "resourceClaimTemplateName")),
     "resources": _RESOURCES,
     "schedulingGroup": {"podGroupName": None},
     "tolerations": dict.fromkeys(("effect", "key", "operator", "tolerationSeconds", "value")),
@@ -49,13 +54,27 @@ _KNOWN: _Known = {
 }
 
 
-def direct_name(scheduler_name: str) -> str:
-    """The `schedulerName` of ordinary pods. No kube-scheduler has it, so none looks at them."""
-    return f"{scheduler_name}-direct"
+class OurNames(NamedTuple):
+    """The values of `schedulerName` that the webhook gives."""
+
+    profile: str
+    direct: str  # for ordinary pods. No kube-scheduler has it, so none looks at them
+    claims: str  # a second profile, for other pods whose claims are all ours to allocate
 
 
-def unusual_field(spec: Mapping[str, Any]) -> str | None:
+def our_names(scheduler_name: str) -> OurNames:
+    return OurNames(scheduler_name, scheduler_name + _DIRECT, scheduler_name + _CLAIMS)
+
+
+def minds_claims(pod: Pod) -> bool:
+    """Whether a kube-scheduler looks at the claims of this pod of ours."""
+    return not pod.spec.scheduler_name.endswith((_DIRECT, _CLAIMS))
+
+
+def unusual_field(spec: Mapping[str, Any], our_claims: Container[str] = ()) -> str | None:
     """The first field of a pod's spec, as JSON, that takes kube-scheduler to judge."""
+    if any(each.get("name") not in our_claims for each in spec.get("resourceClaims") or ()):
+        return OTHER_CLAIMS
     for toleration in spec.get("tolerations") or ():
         if toleration.get("operator") not in (None, "", "Equal", "Exists"):
             return "spec.tolerations.operator"

@@ -33,6 +33,7 @@ _MOST_CONNECTIONS = 32  # each costs both ends a TLS handshake
 _MOST_TRIES = 10
 _USER_IN_URL = re.compile(r"://[^/ ]*@")  # a proxy's password must reach no log
 _JSON = "application/json"
+_MERGE = "application/merge-patch+json"
 _NO_ANSWER = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
 
 
@@ -156,7 +157,10 @@ class Api:
         await self._call("POST", path, body=body)
 
     async def patch(self, path: str, body: Mapping[str, Any]) -> None:
-        await self._call("PATCH", path, body=body, kind="application/merge-patch+json")
+        await self._call("PATCH", path, body=body, kind=_MERGE)
+
+    async def patched(self, path: str, body: Mapping[str, Any], shape: type[T]) -> T:
+        return _decode(await self._call("PATCH", path, body=body, kind=_MERGE), shape)
 
     async def patch_by_name(self, path: str, body: Mapping[str, Any]) -> None:
         """Unlike `patch`, it changes only the named items of a list."""

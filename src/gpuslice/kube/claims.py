@@ -19,6 +19,7 @@ SLICES = f"{ROOT}/resourceslices"
 
 # On the claims that only hand over what a pod has asked for with limits.
 DELIVERY_LABEL = "gpuslice.io/delivery"
+DELIVERY_PREFIX = "gpuslice-delivery-"  # of their names
 # On a claim or template that was sent with a capacity, which the API server may have dropped.
 ASKED_CAPACITY = "gpuslice.io/asked-capacity"
 

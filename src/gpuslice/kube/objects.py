@@ -161,7 +161,7 @@ class PodSpec(_Object):
     resources: Resources = field(default_factory=Resources)
     priority: int | None = None  # the API server fills it in, from the class
     preemption_policy: str = ""
-    scheduling_gates: list[Any] = []
+    scheduling_gates: list[dict[str, Any]] = []
     scheduling_group: SchedulingGroup | None = None
     resource_claims: list[PodClaim] = []
 
@@ -260,10 +260,8 @@ class Pod(_Object):
         )
 
     @property
-    def has_claims(self) -> bool:
-        """kube-scheduler may have to wait for something to be provisioned, before it binds."""
-        volumes = (each.persistent_volume_claim or each.ephemeral for each in self.spec.volumes)
-        return bool(self.spec.resource_claims) or any(volumes)
+    def has_volume_claims(self) -> bool:
+        return any(each.persistent_volume_claim or each.ephemeral for each in self.spec.volumes)
 
     @property
     def admitted(self) -> bool:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 120
 _RELIST_SECONDS = 600
 _RESUME_SECONDS = 10
+_ABSENT_SECONDS = 15
 _LEAST_BACKOFF_SECONDS, _MOST_BACKOFF_SECONDS = 0.25, 1.5
 
 
@@ -151,3 +152,30 @@ class PagedWatch(Follower[T]):
     def _saw(self, item: T) -> None:
         # After etcd is restored from a backup, a list can go back to a version that we have left.
         self._versions.pop(self.key(item), None)
+
+
+@dataclass(kw_only=True)
+class OptionalWatch(Watch[T]):
+    """For a collection that the cluster may not serve, or not to us. It then counts as empty."""
+
+    _is_absent: bool = field(default=False, init=False)
+
+    async def _list(self, api: Api) -> str:
+        was_absent, self._is_absent = self._is_absent, False
+        try:
+            return await super()._list(api)
+        except ApiError as error:
+            if error.status not in (403, 404):
+                raise
+            if error.status == 403 and not was_absent:
+                log.warning("taking %s for empty: %s", self.path, error)
+        self._is_absent = True
+        self.on_list([], time.monotonic())
+        return ""
+
+    async def _follow(self, api: Api) -> None:
+        if not self._is_absent:
+            await super()._follow(api)
+            return
+        await asyncio.sleep(_ABSENT_SECONDS)
+        self._list_at = 0

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from gpuslice.cluster.ordinary import direct_name
+from gpuslice.cluster.ordinary import our_names
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.dialects import gangs
@@ -17,7 +17,7 @@ from gpuslice.offline.forecast import Forecast
 from gpuslice.offline.manifests import PodTemplate, with_suffix
 
 OUR_SCHEDULER = "gpuslice"
-OUR_SCHEDULERS = (OUR_SCHEDULER, direct_name(OUR_SCHEDULER))
+OUR_SCHEDULERS = our_names(OUR_SCHEDULER)
 
 
 class TurnedAway(NamedTuple):

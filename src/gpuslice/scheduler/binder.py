@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Awaitable, Callable
 
-from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.gangs import Gang
+from gpuslice.dialects.delivery import by_claim
 from gpuslice.kube.annotations import Assignment, Steer
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
@@ -17,10 +17,18 @@ from gpuslice.scheduler.reservations import Reservation, Reservations, Stage
 log = logging.getLogger(__name__)
 
 SendBinding = Callable[[Pod, str, Assignment | None, Gang | None], Awaitable[None]]
+AllocateClaims = Callable[[Pod, Booking], Awaitable[None]]
 
 
 class Binder:
-    def __init__(self, reservations: Reservations, send: SendBinding, steerer: Steerer) -> None:
+    def __init__(
+        self,
+        reservations: Reservations,
+        send: SendBinding,
+        steerer: Steerer,
+        allocate: AllocateClaims,
+    ) -> None:
+        self._allocate = allocate
         self._reservations = reservations
         self._send_binding = send
         self._steerer = steerer
@@ -36,6 +44,9 @@ class Binder:
         if not reservation.sent:
             self._reservations.advance(queued.key, Stage.CHOSEN)
         try:
+            # First, since kubelet would wait for good if we died between the two.
+            if pod.spec.resource_claims and not reservation.sent:
+                await self._allocate(pod, booking)
             async with self._steerer.steered(booking.node, self._steer(queued, booking)):
                 await self._send(queued, booking, reservation.sent)
         except NotSteered as reason:
@@ -54,7 +65,7 @@ class Binder:
 
     def _steer(self, queued: QueuedPod, booking: Booking) -> Steer | None:
         node = self._reservations.ledger.node(booking.node)
-        if node is None or node.alignment is None or not booking.grants:
+        if node is None or node.alignment is None or not booking.grants or by_claim(queued.pod):
             return None
         state = self._reservations.ledger.state(node.name)
         return steer_for(state, queued.key, queued.request, booking.grants)
@@ -67,7 +78,7 @@ class Binder:
                 Reason.OUTDATED, f"pod {pod.full_name} lost its place while it waited to be bound"
             )
         self._reservations.advance(uid, Stage.BINDING)
-        assignment = Assignment(uid=uid, grants=booking.grants) if takes_slots(pod) else None
+        assignment = Assignment(uid=uid, grants=booking.grants) if booking.grants else None
         try:
             await self._send_binding(pod, booking.node, assignment, queued.gang)
         except ApiError as error:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from cachetools import FIFOCache
 
 from gpuslice.cluster.kept_room import keep_noted
+from gpuslice.cluster.ordinary import minds_claims
 from gpuslice.cluster.queued import QueuedPod, Surroundings, sort_again
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
@@ -60,6 +61,8 @@ class PodQueue:
         self.gone.pop(pod.metadata.uid, None)  # a list may have been older than the pod
         before = known and (known.queued, known.flaw)
         unbound = self._update(pod, is_direct)
+        if known is None or pod.scheduler_message != unbound.verdict:
+            self._allocate_ahead(unbound)
         if not is_direct and (verdict := pod.scheduler_message) != unbound.verdict:
             # If kube-scheduler has turned the pod down by itself, no room would help it.
             unbound.verdict = verdict
@@ -124,6 +127,7 @@ class PodQueue:
         for uid in list(self.cycle.promises):
             self.cycle.lapse(uid)
         for uid, unbound in self.pods.items():
+            self._allocate_ahead(unbound)
             unbound.noted = unbound.pod.metadata.annotations.get(KEPT_ROOM)
             if unbound.noted is not None:
                 self.work.promise.add(uid)
@@ -264,6 +268,10 @@ class PodQueue:
         elif reservation is None and not (is_early and pod.has_soft_preferences):
             self.cycle.add(queued)
         self.has_news.set()
+
+    def _allocate_ahead(self, unbound: Unbound) -> None:
+        if unbound.pod.spec.resource_claims and minds_claims(unbound.pod):
+            self.work.allocate.add(unbound.uid)
 
     def _is_noted(self, unbound: Unbound) -> bool:
         return KEPT_ROOM in unbound.pod.metadata.annotations

@@ -22,6 +22,7 @@ from gpuslice.scheduler.watches import Scheduler
 from gpuslice.scheduler.webhook.certificate_keeper import CertificateKeeper
 from gpuslice.scheduler.webhook.job_sizes import JobSizes
 from gpuslice.scheduler.webhook.mutate import Rules
+from gpuslice.scheduler.webhook.ways import Delivery
 
 # More than a page of pods has, so that a list's objects are freed before a collection visits them.
 _YOUNG_OBJECTS = 100_000
@@ -41,6 +42,8 @@ class Settings:
     leader_lease: str | None
     feed: tuple[Path, Path] | None  # kube-scheduler's settings, and its pipe
     runtime_class: str | None
+    delivery: Delivery
+    nvidia_classes: bool
     evicts: bool
 
 
@@ -53,6 +56,7 @@ async def serve(settings: Settings) -> None:
         name, namespace = settings.scheduler_name, settings.namespace
         host = socket.gethostname() if settings.leader_lease else None
         scheduler = Scheduler(api, name, settings.policy, namespace, host, settings.queueing)
+        scheduler.ways.setting = settings.delivery
         keeper = None
         if isinstance(tls, str):
             keeper = CertificateKeeper(api, namespace, tls)
@@ -65,6 +69,7 @@ async def serve(settings: Settings) -> None:
             settings.runtime_class,
             scheduler.reservations.cluster.groups,
             JobSizes(api),
+            scheduler.ways,
         )
         metrics = SchedulerMetrics(scheduler, lambda: not keeper or keeper.is_ready())
         extender = extender_app(

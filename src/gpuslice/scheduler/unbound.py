@@ -10,6 +10,7 @@ from gpuslice.cluster.queued import QueuedPod, Surroundings
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.queueing.waiters import Promise
 from gpuslice.dialects import native
+from gpuslice.dialects.delivery import delivery_claim
 from gpuslice.kube.annotations import KEPT_ROOM, RETRY
 from gpuslice.kube.objects import Pod
 
@@ -66,4 +67,4 @@ def _needs_kube_scheduler(pod: Pod) -> str | None:
     spec = msgspec.to_builtins(pod.spec)
     for kind in spec.get("affinity", {}).values():
         kind.pop("preferredDuringSchedulingIgnoredDuringExecution", None)
-    return unusual_field(spec)
+    return unusual_field(spec, [native.DELIVERY_CLAIM] if delivery_claim(pod) else [])

@@ -8,17 +8,18 @@ from collections.abc import Sequence, Set
 from datetime import UTC, datetime
 from typing import Any
 
-from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.liveness import Liveness
-from gpuslice.cluster.ordinary import direct_name
+from gpuslice.cluster.ordinary import our_names
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import Policy
 from gpuslice.core.queueing.rules import Rules
+from gpuslice.dialects.delivery import by_device_plugin
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import BUDGETS, NAMESPACES, NODES, PODS, QUOTAS, Api, leases_path
 from gpuslice.kube.objects import DisruptionBudget, KubeNode, Lease, Namespace, Pod, ResourceQuota
 from gpuslice.kube.watch import Follower, PagedWatch, Watch
 from gpuslice.scheduler.binder import Binder
+from gpuslice.scheduler.claims.allocator import Allocator
 from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.frontends.direct import DirectBinder
@@ -34,6 +35,7 @@ from gpuslice.scheduler.replica.leadership import Leadership
 from gpuslice.scheduler.replica.relearning import Sample
 from gpuslice.scheduler.reporting import Reporting
 from gpuslice.scheduler.reservations import Reservations
+from gpuslice.scheduler.webhook.ways import Delivery, Ways
 from gpuslice.scheduler.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -61,7 +63,7 @@ class Scheduler:
         self.evictions = Evictions(api, self.leads)
         self.decisions = decisions = Decisions()
         self._api = api
-        self._name, self._direct_name = name, direct_name(name)
+        self._names = our_names(name)
         self._sample: Sample | None = Sample()
         self._writer = writer = Writer(api, namespace, self.leadership)
         self.reservations = reservations = Reservations(time.monotonic, time.time)
@@ -69,7 +71,10 @@ class Scheduler:
         self._placer = Placer(reservations.ledger, policy)
         self._steerer = Steerer(writer.steer)
         self.queue = queue = PodQueue(reservations, self._placer, heartbeats.live, rules or Rules())
-        binder, refusals = Binder(reservations, writer.bind, self._steerer), Refusals(queue)
+        self._allocator = Allocator(queue, writer, self.leads)
+        binder = Binder(reservations, writer.bind, self._steerer, self._allocator.before_binding)
+        refusals = Refusals(queue)
+        self.ways = Ways(Delivery.AUTO, reservations.cluster, reservations.eligibility)
         self.extender = Extender(queue, binder, refusals)
         self.direct = DirectBinder(queue, binder, decisions, writer.tell, self.leads)
         self._preempting = Preempting(queue, writer, decisions, self.leads)
@@ -124,11 +129,15 @@ class Scheduler:
                 on_change=reservations.cluster.anti_affinity.see_namespace,
                 on_delete=reservations.cluster.anti_affinity.forget_namespace,
             ),
+            self.ways.autoscaler_watch(),
             *group_watches(reservations.cluster.groups),
         )
 
     def is_ready(self) -> bool:
         return self._ready.is_set()
+
+    async def until_ready(self) -> None:
+        await self._ready.wait()
 
     def leads(self) -> bool:
         return self.is_ready() and (self.leadership is None or self.leadership.leads())
@@ -167,7 +176,7 @@ class Scheduler:
             )
             reporting = self._reporting
             loops = self.direct.run, self._preempting.run, reporting.run, reporting.wake
-            for loop in (*loops, self._writer.post_events):
+            for loop in (*loops, self._allocator.run, self._writer.post_events):
                 tasks.create_task(loop())
             tasks.create_task(self._partial_gangs.run(self._writer, self.decisions, self.leads))
             while True:
@@ -185,6 +194,7 @@ class Scheduler:
         for node in nodes:
             self.reservations.see_node(node)
             self._liveness.see_node(node)
+            self.ways.see_node(node)
 
     def _keep_only_nodes(self, names: Set[str], _: float) -> None:
         for name in self.reservations.cluster.nodes.keys() - names:
@@ -193,6 +203,7 @@ class Scheduler:
     def _forget_node(self, name: str) -> None:
         self.reservations.forget_node(name)
         self._liveness.forget_node(name)
+        self.ways.forget_node(name)
 
     def _list_leases(self, leases: list[Lease], _: float) -> None:
         self._liveness.list_leases(leases, datetime.now(UTC))
@@ -206,12 +217,15 @@ class Scheduler:
     def _list_quotas(self, quotas: list[ResourceQuota], _: float) -> None:
         self.reservations.ease(self.reservations.cluster.quotas.namespaces())
         self.reservations.cluster.quotas.replace_all(quotas)
+        self.ways.list_quotas(quotas)
 
     def _see_quota(self, quota: ResourceQuota) -> None:
+        self.ways.see_quota(quota)
         if self.reservations.cluster.quotas.see(quota):
             self.reservations.ease([quota.namespace])
 
     def _forget_quota(self, quota: ResourceQuota) -> None:
+        self.ways.forget_quota(quota)
         if self.reservations.cluster.quotas.forget(quota):
             self.reservations.ease([quota.namespace])
 
@@ -230,7 +244,7 @@ class Scheduler:
         self._partial_gangs.keep_only(uids)
 
     def _see_pod(self, pod: Pod) -> None:
-        turned_away = pod.status.reason in _TURNED_AWAY and takes_slots(pod)
+        turned_away = pod.status.reason in _TURNED_AWAY and by_device_plugin(pod)
         if turned_away and self.reservations.cluster.is_bound(pod.metadata.uid):
             self._liveness.doubt(pod.spec.node_name)
         self.reservations.see_pod(pod)
@@ -248,8 +262,8 @@ class Scheduler:
         named = pod.spec.scheduler_name
         if pod.spec.node_name or pod.finished:
             self.queue.forget(pod.metadata.uid)
-        elif named in (self._name, self._direct_name):
-            self.queue.see(pod, is_direct=named == self._direct_name)
+        elif named in self._names:
+            self.queue.see(pod, is_direct=named == self._names.direct)
         else:
             self.reservations.see_elsewhere(pod)
 

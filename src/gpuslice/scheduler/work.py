@@ -35,6 +35,7 @@ class Work:
     wake: Todo = field(default_factory=Todo)  # kube-scheduler should try them again
     promise: Todo = field(default_factory=Todo)  # note the room that is kept, and evict for it
     report: Todo = field(default_factory=Todo)  # say why they wait
+    allocate: Todo = field(default_factory=Todo)  # kube-scheduler will look at their claims
 
     def __iter__(self) -> Iterator[Todo]:
-        return iter((self.bind, self.wake, self.promise, self.report))
+        return iter((self.bind, self.wake, self.promise, self.report, self.allocate))

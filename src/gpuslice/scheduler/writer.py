@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, NoReturn
@@ -11,14 +11,18 @@ from gpuslice.core.model.gangs import Gang
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
     ASSIGNMENT,
+    CLAIMED,
     GANG_BOUND,
     KEPT_ROOM,
     RETRY,
     STEER,
     Assignment,
+    Claimed,
     Steer,
+    read_claimed,
 )
 from gpuslice.kube.api import Api, ApiError, leases_path, pod_path
+from gpuslice.kube.claims import ResourceClaim, claims_path
 from gpuslice.kube.events import Event, post_as_scheduler
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.replica.leadership import NOT_LEADING, Leadership
@@ -41,6 +45,10 @@ class Writer:
     ) -> None:
         """Binds the pod to `node` and records its assignment, in one atomic write."""
         annotations = {ASSIGNMENT: stored.encode(assignment)} if assignment else {}
+        if assignment and (claimed := read_claimed(pod)):
+            annotations[CLAIMED] = stored.encode(
+                Claimed(uid=claimed.uid, requests=claimed.requests)
+            )
         if gang:
             annotations[GANG_BOUND] = str(gang.size)
         if KEPT_ROOM in pod.metadata.annotations:
@@ -49,6 +57,21 @@ class Writer:
         binding = {"metadata": metadata, "target": {"kind": "Node", "name": node}}
         async with self._as_leader():
             await self._api.create(f"{pod_path(pod.namespace, pod.name)}/binding", binding)
+
+    async def read_claim(self, namespace: str, name: str) -> ResourceClaim:
+        return await self._api.get(f"{claims_path(namespace)}/{name}", ResourceClaim)
+
+    async def create_claim(self, namespace: str, claim: Mapping[str, Any]) -> None:
+        async with self._as_leader():
+            await self._api.create(claims_path(namespace), claim)
+
+    async def patch_claim(
+        self, namespace: str, name: str, body: Mapping[str, Any]
+    ) -> ResourceClaim:
+        """Changes its status, or else its metadata."""
+        path = f"{claims_path(namespace)}/{name}" + "/status" * ("status" in body)
+        async with self._as_leader():
+            return await self._api.patched(path, body, ResourceClaim)
 
     async def annotate(self, pod: Pod, key: str, text: str | None) -> None:
         async with self._as_leader():

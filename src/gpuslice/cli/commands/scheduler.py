@@ -1,7 +1,7 @@
 """`gpuslice scheduler`: its flags, turned into the scheduler's settings."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -76,6 +76,13 @@ def scheduler(
     runtime_class: Annotated[
         str | None, typer.Option(metavar="NAME", help="For GPU pods that name no RuntimeClass.")
     ] = None,
+    delivery: Annotated[
+        Literal["auto", "claim", "device-plugin"],
+        typer.Option(help="How kubelet gets the cards of pods that ask with limits."),
+    ] = "auto",
+    nvidia_classes: Annotated[
+        bool, typer.Option("--nvidia-classes", help="Serve claims for NVIDIA's DeviceClasses too.")
+    ] = False,
     evict_marked: Annotated[
         bool, typer.Option("--evict-marked", help="Evict the pods that agents mark for it.")
     ] = False,
@@ -95,12 +102,15 @@ def scheduler(
     from gpuslice.dialects.switches import Switches
     from gpuslice.kube.service import run_service
     from gpuslice.scheduler.service import Settings, serve
+    from gpuslice.scheduler.webhook.ways import Delivery
 
     settings = Settings(
         tls=_tls(tls_cert, tls_key, tls_secret),
         leader_lease=leader_lease,
         feed=feed_config,
         runtime_class=runtime_class,
+        delivery=Delivery(delivery),
+        nvidia_classes=nvidia_classes,
         evicts=evict_marked,
         webhook_address=address("--webhook-address", webhook_address),
         extender_address=address("--extender-address", extender_address),

@@ -6,6 +6,7 @@ room that the cycle has reserved, or has it place the pod again among the nodes 
 
 from collections.abc import Sequence, Set
 
+from gpuslice.cluster.ordinary import minds_claims
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.waiting import about_place
 from gpuslice.core.ledger.states import Booking
@@ -100,7 +101,8 @@ class Extender:
             self._take_turn(unbound, queued, may_evict)
         queue.work.wake.uids.pop(uid, None)
         stage = Stage.GATHERING if queued.gang else Stage.CHOSEN
-        reservations.advance(uid, Stage.MOUNTING if pod.has_claims else stage)
+        may_provision = pod.has_volume_claims or (pod.spec.resource_claims and minds_claims(pod))
+        reservations.advance(uid, Stage.MOUNTING if may_provision else stage)
         if reservation := reservations.reservation_of(uid):
             return queued, reservation
         if queue.cycle.queue.get(uid) is None:

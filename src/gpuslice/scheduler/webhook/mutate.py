@@ -1,6 +1,6 @@
 """What the webhook does to a new pod: refuse it, or ready it for our scheduler and agent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.hami import ALLOCATED
 from gpuslice.cluster.holdings import MIRROR
-from gpuslice.cluster.ordinary import direct_name, unusual_field
+from gpuslice.cluster.ordinary import OTHER_CLAIMS, OurNames, our_names, unusual_field
 from gpuslice.cluster.pod_groups import PodGroups
 from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.model.errors import InvalidRequest
@@ -17,7 +17,7 @@ from gpuslice.core.model.requests import PodRequest
 from gpuslice.dialects import gangs, kai, native
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import Switches
-from gpuslice.kube.annotations import ASSIGNMENT, EVICT, GANG_BOUND, KEPT_ROOM
+from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, EVICT, GANG_BOUND, KEPT_ROOM
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.webhook.job_sizes import JobSizes
 from gpuslice.scheduler.webhook.members import is_taken
@@ -29,6 +29,11 @@ from gpuslice.scheduler.webhook.patches import (
     put,
     remove,
 )
+from gpuslice.scheduler.webhook.slots import has_own_claim_of_our_name, slots
+from gpuslice.scheduler.webhook.ways import Ways
+
+# These would count as the records of a pod that has been placed.
+_RECORDS = (ASSIGNMENT, ALLOCATED, CLAIMED, EVICT, KEPT_ROOM, GANG_BOUND)
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,11 @@ class Rules:
     runtime_class: str | None = None  # for GPU pods that name none
     groups: PodGroups = field(default_factory=PodGroups)
     jobs: JobSizes = field(default_factory=JobSizes)
+    ways: Ways = field(default_factory=Ways)
 
     @property
-    def our_names(self) -> tuple[str, str]:
-        return self.scheduler_name, direct_name(self.scheduler_name)
+    def our_names(self) -> OurNames:
+        return our_names(self.scheduler_name)
 
     def takes(self, pod: Pod) -> bool:
         """Whether a GPU pod comes to our scheduler."""
@@ -54,10 +60,8 @@ class Rules:
 def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     """The patch and warnings for a new pod, whose JSON is `original`. Raises InputError."""
     annotations = pod.metadata.annotations
-    # Either would count as the record of a pod that has been placed.
-    admission = Admission(_removals(pod, ASSIGNMENT) + _removals(pod, ALLOCATED))
-    admission.patch += (
-        _removals(pod, EVICT) + _removals(pod, KEPT_ROOM) + _removals(pod, GANG_BOUND)
+    admission = Admission(
+        [remove("metadata", "annotations", key) for key in _RECORDS if key in annotations]
     )
     # A mirror pod only reports a static pod, which kubelet runs as its file says.
     if MIRROR in annotations or rules.switches.left_to(pod):
@@ -72,7 +76,13 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
 
     stamped = _with_jobs_gang(stamped, rules) if rules.takes(pod) else stamped
     admission.patch += _stamps(stamped, original.get("metadata", {})) if stamped != pod else []
-    admission.patch += _slots(pod, request, original["spec"])
+    by_claim = (
+        rules.takes(pod)
+        and not has_own_claim_of_our_name(pod)
+        and rules.ways.by_claim(pod, request)
+    )
+    cards = {each.container: each.cards for each in request.requests}
+    admission.patch += slots(pod, original["spec"], cards, by_claim)
     admission.warnings += _warnings(pod, request, rules)
     granted = {each.container for each in request.requests}
     for group in ("initContainers", "containers"):
@@ -87,7 +97,7 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
         admission.patch.append(put(rules.runtime_class, "spec", "runtimeClassName"))
     named = pod.spec.scheduler_name
     if rules.takes(pod):
-        admission.patch += _route(pod, original["spec"], rules)
+        admission.patch += _route(pod, original["spec"], rules, [native.DELIVERY_CLAIM] * by_claim)
     else:
         if not rules.quotas_are_known():
             raise InvalidRequest(
@@ -105,9 +115,17 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     return admission
 
 
-def _route(pod: Pod, spec: dict[str, Any], rules: Rules) -> Patch:
-    profile, direct = rules.our_names
-    wanted = profile if unusual_field(spec) else direct
+def _route(pod: Pod, spec: dict[str, Any], rules: Rules, ours: Collection[str] = ()) -> Patch:
+    """`ours` are the claims that we allocate, of those that it has or gets."""
+    names = rules.our_names
+    if not has_own_claim_of_our_name(pod):  # a copy may have one that it is about to lose
+        unusual = unusual_field(spec, {*ours, native.DELIVERY_CLAIM})
+    else:
+        unusual = unusual_field(spec, ours)
+    if unusual is None:
+        wanted = names.direct
+    else:
+        wanted = names.claims if ours and unusual != OTHER_CLAIMS else names.profile
     return [put(wanted, "spec", "schedulerName")] if wanted != pod.spec.scheduler_name else []
 
 
@@ -128,34 +146,12 @@ def _with_jobs_gang(pod: Pod, rules: Rules) -> Pod:
     return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
 
 
-def _removals(pod: Pod, key: str) -> Patch:
-    return [remove("metadata", "annotations", key)] if key in pod.metadata.annotations else []
-
-
 def _stamps(stamped: Pod, metadata: dict[str, Any]) -> Patch:
     before = metadata.get("annotations") or {}
     added = {key: text for key, text in stamped.metadata.annotations.items() if key not in before}
     if not before:
         return [put(added, "metadata", "annotations")]
     return [put(text, "metadata", "annotations", key) for key, text in added.items()]
-
-
-def _slots(pod: Pod, request: PodRequest, spec: dict[str, Any]) -> Patch:
-    """Adds our slot limit to each GPU container, since kubelet calls the agent only for those."""
-    cards = {each.container: str(each.cards) for each in request.requests}
-    groups = {"initContainers": pod.spec.init_containers, "containers": pod.spec.containers}
-    patch = []
-    for group, containers in groups.items():
-        for at, container in enumerate(containers):
-            if container.name in cards and native.GPU not in container.resources.limits:
-                slots = {native.GPU: cards[container.name]}
-                resources = {
-                    **(spec[group][at].get("resources") or {}),
-                    "limits": container.resources.limits | slots,
-                    "requests": container.resources.requests | slots,
-                }
-                patch.append(put(resources, "spec", group, str(at), "resources"))
-    return patch
 
 
 def _pin_by_affinity(pod: Pod, spec: dict[str, Any]) -> Patch:

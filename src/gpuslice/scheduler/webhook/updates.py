@@ -16,6 +16,7 @@ from gpuslice.scheduler.webhook.patches import (
     remove,
     without_visible,
 )
+from gpuslice.scheduler.webhook.slots import slots_again
 
 
 def admit_ephemeral(pod: Pod, spec: dict[str, Any], before: dict[str, Any]) -> Admission:
@@ -44,6 +45,7 @@ def admit_update(pod: Pod, spec: dict[str, Any], before: dict[str, Any], rules: 
             redone.patch.append(put(pinned, "spec", "affinity"))
         if not before.get("nodeName") and _is_pinned(before, pod.spec.node_name):
             redone.patch.append(remove("spec", "nodeName"))
+    redone.patch += slots_again(pod, spec, before)
     kept = spec.get("tolerations") or []
     if dropped := [
         each

@@ -1,0 +1,1 @@
+"""The ResourceClaims of the pods that we bind: following them, and writing their allocations."""

@@ -1,0 +1,116 @@
+"""Choosing, for a new pod, whether its cards are handed over by claim or by the device plugin.
+
+A claim is better, since kubelet then waits for an agent that is down. But it cannot be taken back.
+"""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from gpuslice.cluster.eligibility import Eligibility
+from gpuslice.cluster.kubelets import Kubelet
+from gpuslice.cluster.state import ClusterState
+from gpuslice.core.model.requests import PodRequest
+from gpuslice.dialects import native
+from gpuslice.kube.objects import KubeNode, Metadata, Pod, ResourceQuota
+from gpuslice.kube.selectors import unselected
+from gpuslice.kube.watch import OptionalWatch
+
+_MOST_REQUESTS = 32  # in one claim
+_KUEUE = "kueue.x-k8s.io/"
+_KARPENTER = "karpenter.sh/nodepool"
+# Kubernetes would miss a pod with a claim under the first, and refuse our claims under the second.
+_QUOTA_KEYS = frozenset({f"requests.{native.GPU}", "count/resourceclaims.resource.k8s.io"})
+
+
+class Named(Struct):
+    metadata: Metadata
+
+
+class Delivery(enum.StrEnum):
+    AUTO = "auto"
+    CLAIM = "claim"  # also where that keeps a pod off some nodes, or hides it from other systems
+    DEVICE_PLUGIN = "device-plugin"
+
+
+@dataclass
+class Ways:
+    setting: Delivery = Delivery.DEVICE_PLUGIN
+    cluster: ClusterState = field(default_factory=ClusterState)
+    eligibility: Eligibility = field(default_factory=Eligibility)
+    has_cluster_autoscaler: bool = False
+    _karpenters_nodes: set[str] = field(default_factory=set)
+    _quotas: dict[str, set[str]] = field(default_factory=dict)  # their names, by namespace
+
+    def autoscaler_watch(self) -> OptionalWatch[Named]:
+        def note(is_there: object) -> None:
+            self.has_cluster_autoscaler = bool(is_there)
+
+        return OptionalWatch(
+            path="/api/v1/namespaces/kube-system/configmaps",
+            shape=Named,
+            selector={"fieldSelector": "metadata.name=cluster-autoscaler-status"},
+            on_list=lambda found, _: note(found),
+            on_change=lambda _: note(True),
+            on_delete=lambda _: note(False),
+        )
+
+    def see_node(self, node: KubeNode) -> None:
+        nodes = self._karpenters_nodes
+        (nodes.add if _KARPENTER in node.metadata.labels else nodes.discard)(node.metadata.name)
+
+    def forget_node(self, name: str) -> None:
+        self._karpenters_nodes.discard(name)
+
+    def list_quotas(self, quotas: Iterable[ResourceQuota]) -> None:
+        self._quotas = {}
+        for quota in quotas:
+            self.see_quota(quota)
+
+    def see_quota(self, quota: ResourceQuota) -> None:
+        if _QUOTA_KEYS.isdisjoint(quota.spec.hard):
+            self.forget_quota(quota)
+        else:
+            self._quotas.setdefault(quota.namespace, set()).add(quota.metadata.name)
+
+    def forget_quota(self, quota: ResourceQuota) -> None:
+        names = self._quotas.get(quota.namespace, set())
+        names.discard(quota.metadata.name)
+        if not names:
+            self._quotas.pop(quota.namespace, None)
+
+    def by_claim(self, pod: Pod, request: PodRequest) -> bool:
+        """For a pod that we will bind, since nobody else would make its claim."""
+        if self.setting is Delivery.DEVICE_PLUGIN or len(request.requests) > _MOST_REQUESTS:
+            return False
+        if pod.namespace in self._quotas:
+            return False
+        # kubelet's topology manager does not see claims.
+        if request.cpu_wishes and self._may_use(pod, lambda kubelet: kubelet.pins_cpus):
+            return False
+        if self.setting is Delivery.AUTO and (
+            self._is_counted_elsewhere(pod) or self._may_use(pod, lambda each: not each.claims)
+        ):
+            return False
+        # A pod that no node matches yet goes the way of all the nodes that there are.
+        kinds = {kubelet.claims for kubelet in self.cluster.nodes_by_kubelet}
+        return kinds == {True} or self._may_use(pod, lambda kubelet: kubelet.claims)
+
+    def _is_counted_elsewhere(self, pod: Pod) -> bool:
+        """Kueue and the autoscalers pass over, or give up on, a pod whose claim is not made yet."""
+        marks = [*pod.metadata.labels, *pod.metadata.annotations]
+        marks += (str(gate.get("name")) for gate in pod.spec.scheduling_gates)
+        is_kueues = any(mark.startswith(_KUEUE) for mark in marks)
+        return is_kueues or self.has_cluster_autoscaler or bool(self._karpenters_nodes)
+
+    def _may_use(self, pod: Pod, wanted: Callable[[Kubelet], bool]) -> bool:
+        """Whether it selects such a node. Taints come and go, so they are not looked at."""
+        labels_of = self.eligibility.labels_of
+        return any(not unselected(pod, name, labels_of(name)) for name in self._nodes(pod, wanted))
+
+    def _nodes(self, pod: Pod, wanted: Callable[[Kubelet], bool]) -> Iterator[str]:
+        for kubelet, names in self.cluster.nodes_by_kubelet.items():
+            if wanted(kubelet):
+                yield from names & {pod.spec.node_name} if pod.spec.node_name else names
