@@ -11,7 +11,12 @@ admission policy are installed only for its own turns. Each side is timed in two
   has the API server's work to admit the pods, and for gpuslice the webhook's.
 
 Both are measured again for pods with a volume, which go through kube-scheduler. For gpuslice, the
-queue is also timed while 32 clients call its webhook as fast as they can.
+queue is also timed while 32 clients call its webhook as fast as they can. In all of these
+gpuslice hands cards over by its device plugin.
+
+Two more kinds are set against the stock scheduler's rate for pods with claims, for which each node
+has a slice of eight devices: pods with limits whose cards come by claim, and pods that ask by
+claim. A claim that a pod names is made just before the pod, by the same client.
 """
 
 import argparse
@@ -39,14 +44,24 @@ from testbed.cluster import ADDRESS
 from testbed.host import ClusterError
 from testbed.lone_scheduler import WEBHOOK_URL, LoneScheduler
 
-TARGETS = {"queued": 0.8, "arriving": 0.6}
 _PODS = "/api/v1/namespaces/default/pods"
 _CREATORS = 16
 _PATIENCE_SECONDS = 180
 _FLOODERS = 32
-_STEP_DOWN_SECONDS = 8  # by then it has stopped leading, even if the Lease was not given up
-_VOLUME, _FLOOD = "volume", "flood"
-_LABELS = {"ordinary": "", _VOLUME: ", with a volume", _FLOOD: ", in a flood of webhook calls"}
+_DRA = "/apis/resource.k8s.io/v1"
+_STOCK_DRIVER = "device.example.com"
+_VOLUME, _FLOOD, _DELIVERY, _ASKING = "volume", "flood", "delivery", "asking"
+_WITH_CLAIMS = {_DELIVERY: ", delivered by claim", _ASKING: ", asking by claim"}
+_LABELS = {
+    "ordinary": "",
+    _VOLUME: ", with a volume",
+    _FLOOD: ", in a flood of webhook calls",
+    **_WITH_CLAIMS,
+}
+_WAYS = ("queued", "arriving")
+TARGETS = {"queued": 0.8, "arriving": 0.6} | {
+    way + label: 0.8 for way in _WAYS for label in _WITH_CLAIMS.values()
+}
 _STOCK, _OURS = "stock", "gpuslice"
 _DAEMONS = {_STOCK: "kube-scheduler", _OURS: "gpuslice-kube-scheduler"}
 _MEASURED = ("etcd", "kube-apiserver", *_DAEMONS.values(), "gpuslice-scheduler")
@@ -85,39 +100,59 @@ class Bench:
         self._cluster = deployment.cluster
         self._http = http
         self._nodes = nodes
+        # These two are of the current burst, by pod.
+        self._limits: dict[str, Object] = {}
+        self._claims: dict[str, Object] = {}
 
     async def add_nodes(self) -> None:
         async def add(number: int) -> None:
-            made = await self._call("POST", "/api/v1/nodes", json=fleet.node(number))
+            made = await self._call("POST", "/api/v1/nodes", json=fleet.node(number, claims=True))
             # A new Node is tainted as not ready, until a controller that does not run here looks.
             path = f"/api/v1/nodes/{fleet.node_name(number)}"
             await self._call("PUT", path, json={**made, "spec": {}})
             leases = "/apis/coordination.k8s.io/v1/namespaces/gpuslice/leases"
             await self._call("POST", leases, json=fleet.lease(number))
+            devices = fleet.slice_of(number, _STOCK_DRIVER)
+            await self._call("POST", f"{_DRA}/resourceslices", json=devices)
 
         await _side_by_side(add, range(self._nodes))
+        for driver in (_STOCK_DRIVER, "gpuslice.io"):
+            await self._call("POST", f"{_DRA}/deviceclasses", json=fleet.class_of(driver))
         for path, made in fleet.volume().items():
             await self._call("POST", path, json=made)
 
     async def turn(self, side: str, count: int, kinds: list[str]) -> dict[str, Burst]:
-        if side == _OURS:
-            self._deployment.start(follows_lease=True)
-        bursts = {}
+        bursts: dict[str, Burst] = {}
         for kind in kinds:
-            pods = burst_of(count, side == _OURS, with_volume=kind == _VOLUME)
+            label = _LABELS[kind]
+            if side == _STOCK and kind == _ASKING and _DELIVERY in kinds:  # the same burst
+                bursts |= {way + label: bursts[way + _LABELS[_DELIVERY]] for way in _WAYS}
+                continue
+            if side == _OURS:
+                delivery = "claim" if kind == _DELIVERY else "device-plugin"
+                self._deployment.start(f"--delivery={delivery}", follows_lease=True)
+            pods = burst_of(count, side == _OURS or kind in _WITH_CLAIMS, kind == _VOLUME)
+            self._limits = {
+                pod["metadata"]["name"]: pod["spec"]["containers"][0]["resources"]["limits"]
+                for pod in pods
+            }
+            self._claims = {}
+            if kind == _ASKING or (kind == _DELIVERY and side == _STOCK):
+                driver = "gpuslice.io" if side == _OURS else _STOCK_DRIVER
+                claims = (fleet.claim_for(pod, driver, side == _OURS) for pod in pods)
+                self._claims = {claim["metadata"]["name"]: claim for claim in claims}
             await self._create(pods)
             self._deployment.start_kube_scheduler(_DAEMONS[side], with_extender=side == _OURS)
             async with self._flood(pods[0], _FLOODERS * (kind == _FLOOD and side == _OURS)):
                 await self._first_binding()
-                bursts[f"queued{_LABELS[kind]}"] = await self._timed(count, [])
+                bursts[f"queued{label}"] = await self._timed(count, [])
             await self._check_and_clear(side, count)
             if kind != _FLOOD:
-                bursts[f"arriving{_LABELS[kind]}"] = await self._timed(count, pods)
+                bursts[f"arriving{label}"] = await self._timed(count, pods)
                 await self._check_and_clear(side, count)
             self._cluster.daemon(_DAEMONS[side]).stop()
-            await asyncio.sleep(_STEP_DOWN_SECONDS * (side == _OURS))
-        if side == _OURS:
-            self._deployment.stop()
+            if side == _OURS:
+                self._deployment.stop()
         return bursts
 
     @asynccontextmanager
@@ -160,6 +195,8 @@ class Bench:
 
     async def _create(self, pods: list[Object]) -> None:
         async def create(pod: Object) -> None:
+            if claim := self._claims.get(pod["metadata"]["name"]):
+                await self._call("POST", f"{_DRA}/namespaces/default/resourceclaims", json=claim)
             async with self._http.post(_PODS, json=pod) as reply:
                 body = await reply.read()
                 if not reply.ok:
@@ -171,10 +208,11 @@ class Bench:
         pods = (await self._call("GET", _PODS))["items"]
         if sum(bool(pod["spec"].get("nodeName")) for pod in pods) != count:
             raise ClusterError(f"{side} has not bound all {count} pods")
-        if side == _OURS and (cards := fleet.oversold(pods, self._nodes)):
+        if side == _OURS and (cards := fleet.oversold(pods, self._nodes, self._limits)):
             raise ClusterError(f"{len(cards)} cards are oversold, such as {cards[0]}")
         # Straight from etcd, which is many times as fast. The watches see it all the same.
         self._cluster.forget("pods")
+        self._cluster.forget("resourceclaims")
         while (await self._call("GET", f"{_PODS}?limit=1"))["items"]:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         await self._quiet()
@@ -231,12 +269,19 @@ async def measure(
     verdicts = Verdicts()
     for way, sides in bursts.items():
         _report(way, sides, verdicts)
+        plain = bursts.get(way.partition(",")[0], {}).get(_STOCK)
+        if plain and way.endswith(tuple(_WITH_CLAIMS.values())):
+            print(f"  {_rate(sides[_OURS]) / _rate(plain):.2f}x the stock rate for plain pods")
     return verdicts.missed
+
+
+def _rate(bursts: list[Burst]) -> float:
+    return statistics.harmonic_mean([burst.pods_a_second for burst in bursts])
 
 
 def _report(way: str, sides: dict[str, list[Burst]], verdicts: Verdicts) -> None:
     rates = {side: [burst.pods_a_second for burst in each] for side, each in sides.items()}
-    mean = {side: statistics.harmonic_mean(each) for side, each in rates.items()}
+    mean = {side: _rate(each) for side, each in sides.items()}
     ratio = mean[_OURS] / mean[_STOCK]
     verdict = (
         f"; {verdicts.of(ratio >= TARGETS[way], f'{TARGETS[way]}x')}" if way in TARGETS else ""

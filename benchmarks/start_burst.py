@@ -1,7 +1,7 @@
 """How long 50 GPU pods take to start on one node, beside 50 plain pods in the same run.
 
-Each burst is created while its kube-scheduler is stopped. It is timed from the moment that one
-goes on and binds them all, until the last container's first instruction.
+Each burst is created while the node is cordoned. It is timed from the moment that the cordon is
+lifted, until the last container's first instruction.
 
 Needs root. Run: .venv/bin/python -m benchmarks.start_burst
 """
@@ -21,9 +21,8 @@ from google.protobuf.wrappers_pb2 import StringValue
 from benchmarks.support.verdicts import Verdicts
 from testbed import tools
 from testbed.cluster import Cluster
-from testbed.components import KUBE_SCHEDULER, processes
 from testbed.deployment import Deployment
-from testbed.host import ClusterError, paused, wait_for
+from testbed.host import ClusterError, wait_for
 from testbed.image import IMAGE
 from testbed.layouts import SHARING
 
@@ -68,11 +67,11 @@ def burst(cluster: Cluster, label: str, count: int, gpu: bool) -> float:
     # No two sizes are alike, so a pod with another's grant is found out.
     sizes = {f"{label}-{number}": 512 + number if gpu else 0 for number in range(count)}
     pods = {"apiVersion": "v1", "kind": "List", "items": [manifest(*e) for e in sizes.items()]}
-    stock = cluster.daemon("kube-scheduler").worker()
-    with paused(stock, *(each.pid for each in processes(cluster, KUBE_SCHEDULER))):
-        cluster.kubectl("create", "--validate=false", "-f", "-", stdin=json.dumps(pods))
-        time.sleep(_QUIET_SECONDS)
-        began = time.time()
+    cluster.kubectl("cordon", NODE)
+    cluster.kubectl("create", "--validate=false", "-f", "-", stdin=json.dumps(pods))
+    time.sleep(_QUIET_SECONDS)
+    cluster.kubectl("uncordon", NODE)
+    began = time.time()
     said = {name: _first_line(cluster, name) for name in sizes}
     for pod in json.loads(cluster.kubectl("get", "pods", "-o", "json"))["items"]:
         name = pod["metadata"]["name"]
@@ -150,13 +149,14 @@ def main() -> int:
         default=SHARING[NODE].driver,
         help="the simulated driver's version; before 570 the agent measures for every container",
     )
+    parser.add_argument("--delivery", choices=("claim", "device-plugin"), default="claim")
     options = parser.parse_args()
     if reason := tools.missing():
         raise ClusterError(reason)
     deployment = Deployment("benchmark", {NODE: replace(SHARING[NODE], driver=options.driver)})
     deployment.cluster.down()
     try:
-        deployment.up()
+        deployment.up(f"gpuPods.delivery={options.delivery}")
         plain, shared = measure(deployment.cluster, options.rounds)
     finally:
         deployment.cluster.down()

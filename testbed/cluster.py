@@ -10,6 +10,7 @@ import shlex
 import shutil
 import socket
 import ssl
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
@@ -48,6 +49,7 @@ class Cluster:
         self._image = BUILD / f"{name}.tar"
         self._thrifty = thrifty
         self._go = _THRIFTY_GO if thrifty else {}
+        self._gates: dict[str, object] = {}
         self._is_ours: dict[tuple[str, int], bool] = {}
 
     def daemon(self, name: str) -> Daemon:
@@ -161,8 +163,10 @@ class Cluster:
         }
         path.write_text(json.dumps(config))
 
-    def up(self, layout: Layout) -> None:
+    def up(self, layout: Layout, gates: Iterable[str] = ()) -> None:
         tools.install()
+        if named := {*gates, *(gate for each in layout.values() for gate in each.gates)}:
+            self._gates = {"feature-gates": ",".join(f"{gate}=true" for gate in sorted(named))}
         self.folder.mkdir(mode=0o700, parents=True)
         if self._thrifty:  # containerd and kubelet sync their files at every step of a pod
             run("mount", "-t", "tmpfs", "-o", "mode=700", "tmpfs", self.folder)
@@ -221,6 +225,7 @@ class Cluster:
         self.kubectl_script.chmod(0o755)
 
     def start_program(self, name: str, program: str, flags: dict[str, object]) -> None:
+        flags = flags | self._gates if program.startswith("kube-") else flags
         arguments = [f"--{flag}={value}" for flag, value in flags.items()]
         self.start(name, self.in_network(tools.program(program), *arguments))
 

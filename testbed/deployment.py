@@ -49,9 +49,9 @@ class Deployment:
         self._cards = cards
         self._logs: dict[Path, str] = {}
 
-    def up(self) -> None:
+    def up(self, *settings: str) -> None:
         self.cluster.up(self.layout)
-        self.install()
+        self.install(*settings)
         self.ensure_running()
 
     def install(self, *settings: str) -> None:
@@ -155,9 +155,11 @@ class Deployment:
 
     def _serves(self, node: str, since: datetime) -> bool:
         found = self.cluster.ask(f"/api/v1/nodes/{node}")
+        inventory = json.loads(found["metadata"]["annotations"].get("gpuslice.io/inventory", "{}"))
         lease = self.cluster.ask(f"/apis/coordination.k8s.io/v1/namespaces/gpuslice/leases/{node}")
         return bool(
             lease["spec"].get("holderIdentity")
             and datetime.fromisoformat(lease["spec"]["renewTime"]) > since
             and found["status"]["allocatable"].get("gpuslice.io/gpu", "0") != "0"
+            and inventory.get("claims", False) == (self.layout[node].handover == "cdi")
         )

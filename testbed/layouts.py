@@ -1,6 +1,6 @@
 """The nodes that a test cluster can have. Their cards are in cards.yaml."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,6 +10,8 @@ class NodeLayout:
     agent_flags: tuple[str, ...] = ()
     # Two faked NUMA nodes, the static CPU manager and the policy single-numa-node.
     aligns_numa: bool = False
+    # Kubernetes' feature gates, which the control plane then has too.
+    gates: tuple[str, ...] = ()
 
 
 Layout = dict[str, NodeLayout]
@@ -22,6 +24,11 @@ SHARING: Layout = {
         driver="550.54.15",
         agent_flags=("--evict-over-limit", "--over-limit-grace=3"),
     ),
+}
+# The chart's default hand-over everywhere, so that every pod can get its cards by claim.
+CLAIMING: Layout = {
+    name: replace(each, handover="cdi", gates=("DRAConsumableCapacity",))
+    for name, each in SHARING.items()
 }
 TOPOLOGY: Layout = {
     "n3": NodeLayout(

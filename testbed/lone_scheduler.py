@@ -33,7 +33,7 @@ class LoneScheduler:
         """A control plane with the chart's accounts. No controller runs, to judge the nodes."""
         cluster = self.cluster
         cluster.down()
-        cluster.up({})
+        cluster.up({}, gates=["DRAConsumableCapacity"])
         cluster.daemon("controllers").stop()
         cluster.kubectl("create", "namespace", "gpuslice")
         self._change("apply", _ACCOUNTS)
@@ -45,7 +45,7 @@ class LoneScheduler:
             *("-keyout", self._key, "-out", self.certificate),
         )
 
-    def start(self, *, follows_lease: bool = False) -> None:
+    def start(self, *flags: str, follows_lease: bool = False) -> None:
         """With `follows_lease` it places nothing until its kube-scheduler has started."""
         bundle = base64.b64encode(self.certificate.read_bytes()).decode()
         for webhook in self._of_kinds((_WEBHOOKS,))[0]["webhooks"]:
@@ -54,6 +54,7 @@ class LoneScheduler:
         command = self.cluster.in_network(
             *(sys.executable, "-m", "gpuslice", "scheduler", "--webhook-address", _WEBHOOK),
             *("--tls-cert", self.certificate, "--tls-key", self._key),
+            *flags,
             *(["--leader-lease=gpuslice-scheduler"] if follows_lease else []),
         )
         self.cluster.start("gpuslice-scheduler", command, KUBECONFIG=str(self.kubeconfig))

@@ -66,6 +66,8 @@ def write_files(folder: Path, number: int, layout: NodeLayout, thrifty: bool) ->
     address = address_of(number)
     (folder / "address").write_text(address)
     config = _kubelet_config(folder, address) | (_fake_numa(folder) if layout.aligns_numa else {})
+    # A container that is killed again and again would otherwise wait for up to five minutes.
+    config["featureGates"] = dict.fromkeys(("KubeletCrashLoopBackOffMax", *layout.gates), True)
     (folder / "kubelet.json").write_text(json.dumps(config))
     (folder / "cni/10-testbed.conflist").write_text(json.dumps(_network_config(number)))
     uses_cdi = layout.handover == "cdi"
@@ -149,8 +151,6 @@ def _kubelet_config(folder: Path, address: str) -> dict[str, object]:
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
         "nodeStatusUpdateFrequency": "2s",
         "staticPodPath": str(folder / "static"),
-        # A container that is killed again and again would otherwise wait for up to five minutes.
-        "featureGates": {"KubeletCrashLoopBackOffMax": True},
         "crashLoopBackOff": {"maxContainerRestartPeriod": "1s"},
         "failSwapOn": False,
         "oomScoreAdj": 0,

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -48,9 +48,9 @@ def cards(number: int) -> list[Object]:
     ]
 
 
-def node(number: int) -> Object:
-    name = node_name(number)
-    inventory = json.dumps({"version": 1, "cards": cards(number)}, separators=(",", ":"))
+def node(number: int, claims: bool = False) -> Object:
+    name, ways = node_name(number), {"claims": True} if claims else {}
+    inventory = json.dumps({"version": 1, "cards": cards(number), **ways}, separators=(",", ":"))
     labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
     offered = {"cpu": "96", "memory": "768Gi", "pods": "110", "gpuslice.io/gpu": "256"}
     return {
@@ -112,15 +112,51 @@ def volume(*, bound: bool = True) -> dict[str, Object]:
     }
 
 
-def oversold(pods: Iterable[Object], nodes: int) -> list[str]:
-    """The cards that bound pods overfill, by sums that share no code with gpuslice."""
+def claim_for(asking: Object, device_class: str, with_shares: bool) -> Object:
+    """Moves a pod's limits into a claim of its name, which is returned."""
+    name, resources = asking["metadata"]["name"], asking["spec"]["containers"][0]["resources"]
+    limits = {key.partition("/")[2]: each for key, each in resources.pop("limits").items()}
+    request = {"deviceClassName": device_class, "count": int(limits.pop("gpu", 1))}
+    if with_shares and limits:
+        request["capacity"] = {"requests": {k: v for k, v in limits.items() if v != "0"}}
+    resources["claims"] = [{"name": "gpu"}]
+    asking["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
+    spec = {"devices": {"requests": [{"name": "gpu", "exactly": request}]}}
+    return {"metadata": {"name": name}, "spec": spec}
+
+
+def slice_of(number: int, driver: str, devices: int = CARDS_PER_NODE) -> Object:
+    """As another driver would publish a node's devices."""
+    name = node_name(number)
+    spec = {
+        "driver": driver,
+        "nodeName": name,
+        "pool": {"name": name, "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": f"device-{at}"} for at in range(devices)],
+    }
+    return {"metadata": {"name": f"{name}-{driver}"}, "spec": spec}
+
+
+def class_of(driver: str) -> Object:
+    selector = {"cel": {"expression": f'device.driver == "{driver}"'}}
+    return {"metadata": {"name": driver}, "spec": {"selectors": [selector]}}
+
+
+def oversold(pods: Iterable[Object], nodes: int, asked: Mapping[str, Object] = {}) -> list[str]:
+    """The cards that bound pods overfill, by sums that share no code with gpuslice.
+
+    `asked` has limits, by pod, in the place of those that a pod has moved into a claim.
+    """
     homes = {c["uuid"]: (node_name(n), c) for n in range(nodes) for c in cards(n)}
     memory, compute, tenants = Counter[str](), Counter[str](), Counter[str]()
     for each in pods:
-        limits = each["spec"]["containers"][0]["resources"]["limits"]
+        resources = each["spec"]["containers"][0]["resources"]
+        limits = asked.get(each["metadata"]["name"]) or resources["limits"]
         grants = json.loads(each["metadata"]["annotations"]["gpuslice.io/assignment"])["grants"]
         given = {grant["uuid"] for grant in grants}
-        if len(given) != int(limits["gpuslice.io/gpu"]):
+        if len(given) != int(
+            limits.get("gpuslice.io/gpu") or limits.get("gpuslice.io/claimed-gpu", 1)
+        ):
             raise ValueError(f"{each['metadata']['name']} has the wrong number of cards")
         for card_id in given:
             home, card = homes[card_id]
