@@ -92,7 +92,7 @@ native-arm64:
 
 proto: $(VENV)/installed-dev
 	cd src && ../$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
-		gpuslice/agent/device_plugin/proto/*.proto
+		gpuslice/agent/*/proto/*.proto
 
 screenshot: $(VENV)/installed-dev
 	$(BIN)/python -m testbed.screenshot

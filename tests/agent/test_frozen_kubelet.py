@@ -66,7 +66,7 @@ def identify(tmp_path, monkeypatch, api):
             server.add_insecure_port(f"unix://{folder}/{name}/kubelet.sock")
         await server.start()
         try:
-            admission = Admission(api, agent.guard, None, None, Kubelet(folder), None, None, None)
+            admission = Admission(api, agent.guard, None, Kubelet(folder), None)
             return (await admission.identify(1)).pod.name
         finally:
             await server.stop(0)

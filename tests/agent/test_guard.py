@@ -62,7 +62,7 @@ class Agent:
 
     def admission(self, api, list_pods):
         kubelet = Mock(Kubelet, list_pods=list_pods, slot_owners=lambda: self.owners)
-        return Admission(api, self.guard, None, None, kubelet, None, None, None)
+        return Admission(api, self.guard, None, kubelet, None)
 
     def identify(self, api, list_pods):
         return asyncio.run(self.admission(api, list_pods).identify(1))
@@ -148,7 +148,7 @@ def test_a_pod_is_not_failed_because_kubelet_was_paused_while_we_asked_it(agent,
 def test_a_kubelet_that_is_gone_is_not_waited_for(agent, tmp_path, monkeypatch):
     monkeypatch.setattr("gpuslice.agent.device_plugin.allocate._ALLOCATE_SECONDS", 0.05)
     monkeypatch.setattr("gpuslice.agent.device_plugin.allocate._AFTER_PAUSE_SECONDS", 0.05)
-    admission = Admission(None, agent.guard, None, None, Kubelet(tmp_path), None, None, None)
+    admission = Admission(None, agent.guard, None, Kubelet(tmp_path), None)
     with pytest.raises(Refusal, match="cannot tell"):
         asyncio.run(admission.identify(1))
 

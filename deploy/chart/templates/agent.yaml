@@ -31,6 +31,8 @@ spec:
       {{- end }}
       # To measure containers, and to see when a deleted pod's processes have ended.
       hostPID: true
+      # After an uninstall it stays until the pods with claims have ended. Otherwise it exits at once.
+      terminationGracePeriodSeconds: 31536000
       nodeSelector: {{ merge (deepCopy $agent.nodeSelector) (dict "kubernetes.io/os" "linux") | toJson }}
       tolerations: {{ toJson $agent.tolerations }}
       {{- if and $agent.gpuLabels (not (or $agent.nodeSelector $simulated)) }}
@@ -62,6 +64,7 @@ spec:
             - agent
           args:
             - --namespace={{ $.Release.Namespace }}
+            - --daemon-set=gpuslice-agent{{ with $pool }}-{{ . }}{{ end }}
             - --policy={{ $.Values.policy }}
             - --metrics-address=[$(POD_IP)]:9481
             - --handover={{ $agent.handover }}
@@ -128,7 +131,11 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: 9481}
-          {{- include "gpuslice.probes" $ | nindent 10 }}
+          {{- $probes := include "gpuslice.probes" $ | fromYaml }}
+          {{- range list $probes.startupProbe $probes.livenessProbe }}
+          {{- $_ := set . "terminationGracePeriodSeconds" 30 }}
+          {{- end }}
+          {{- toYaml $probes | nindent 10 }}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true

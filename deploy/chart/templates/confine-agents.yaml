@@ -15,6 +15,10 @@ spec:
         apiVersions: [v1]
         operations: [CREATE, UPDATE]
         resources: [leases]
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [resourceslices]
   matchConditions:
     - name: an-agent
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:agent'
@@ -23,9 +27,13 @@ spec:
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
     - name: kind
       expression: request.resource.resource
+    # Neither the driver nor the node of a slice can change.
+    - name: slice
+      expression: "dyn(request.operation == 'CREATE' ? object : oldObject)"
     - name: node
       expression: >-
         variables.kind == 'pods' ? oldObject.spec.?nodeName.orValue('') :
+        variables.kind == 'resourceslices' ? variables.slice.spec.?nodeName.orValue('') :
         variables.kind != 'events' ? object.metadata.name :
         object.involvedObject.?kind.orValue('') == 'Node' ? object.involvedObject.name :
         object.?source.?host.orValue('')
@@ -39,6 +47,11 @@ spec:
   validations:
     - expression: variables.own != '' && variables.node == variables.own
       message: a gpuslice agent may write only to its own node, that node's pods and its Lease
+      reason: Forbidden
+    - expression: >-
+        variables.kind != 'resourceslices' ||
+        (variables.slice.spec.driver == 'gpuslice.io' && variables.slice.spec.pool.name == variables.own)
+      message: a gpuslice agent may write only the ResourceSlices of gpuslice.io in its own node's pool
       reason: Forbidden
     - expression: >-
         !(variables.kind in ['pods', 'nodes']) || (

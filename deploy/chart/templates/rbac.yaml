@@ -47,6 +47,8 @@ rules:
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -67,6 +69,8 @@ kind: Role
 metadata: {name: write-heartbeats, namespace: {{ $namespace }}}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch, list, watch]}
+  # To tell an uninstall from a rollout.
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
 {{- range $role, $account := dict "read-heartbeats" "scheduler" "lead" "scheduler" "write-heartbeats" "agent" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -38,6 +38,7 @@ class Publisher:
         self.node: KubeNode | None = None
         # As we last derived them, which tells ours from others'. None leaves labels alone.
         self.labels: dict[str, str] | None = None
+        self.claims = False, ""  # whether the node serves them, and otherwise why not
         self.has_published = asyncio.Event()
         self.inventory_true_at = 0.0
         self._woken = asyncio.Event()
@@ -78,7 +79,10 @@ class Publisher:
         if (node := self.node) is None:
             return
         path = f"{NODES}/{self.guard.node}"
-        inventory = replace(self.guard.inventory(), made=self.made())
+        claims, why_not = self.claims
+        inventory = replace(
+            self.guard.inventory(), made=self.made(), claims=claims, no_claims=why_not
+        )
         await self._label(path, node.metadata, node_labels(inventory.cards))
         await self._annotate(path, node.metadata, INVENTORY, inventory)
         self.inventory_true_at = time.monotonic()

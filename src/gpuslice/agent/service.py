@@ -24,17 +24,19 @@ from gpuslice.agent.device_plugin.kubelet_view import KubeletView
 from gpuslice.agent.device_plugin.numa_hints import Steering
 from gpuslice.agent.device_plugin.passthrough import Passthrough
 from gpuslice.agent.device_plugin.server import Device, Plugin
+from gpuslice.agent.dra.plugin import DraPlugin
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.grants.records import RecordStore
 from gpuslice.agent.grants.takeover import Takeover
 from gpuslice.agent.heartbeat import Heartbeat
 from gpuslice.agent.metrics import AgentMetrics
+from gpuslice.agent.provision import Provision
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.reports import Reports
 from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Meter, Usage
 from gpuslice.agent.usage.over_limit import Backstop, Eviction
-from gpuslice.agent.watchdog import die_if_stalled
+from gpuslice.agent.watchdog import die_if_stalled, die_in
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import Policy
 from gpuslice.dialects import native
@@ -56,6 +58,7 @@ log = logging.getLogger(__name__)
 
 _LINGERING_POLL_SECONDS = 0.2
 _DRIVER_RETRY_SECONDS = 10.0
+_EXIT_SECONDS = 30
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -70,6 +73,8 @@ class Settings:
     state_dir: Path
     policy: Policy
     namespace: str
+    daemon_set: str | None
+    claims: bool | None  # None if that depends on the runtime
     burst: bool
     over_limit_grace_seconds: int
     evict_over_limit: Eviction
@@ -145,16 +150,9 @@ class _Agent:
             advertise=self._advertise,
             on_change=self._publisher.wake,
         )
-        admission = Admission(
-            api,
-            guard,
-            self._containers,
-            self._publisher,
-            kubelet,
-            mig,
-            self._driver_limits,
-            self._steering.numa_of,
-        )
+        provision = Provision(guard, self._containers, self._publisher, mig, self._driver_limits)
+        self._dra = DraPlugin(api, provision, settings.host, settings.claims)
+        admission = Admission(api, guard, provision, kubelet, self._steering.numa_of)
         self._plugin: Plugin = Plugin(
             kubelet,
             native.GPU,
@@ -168,6 +166,17 @@ class _Agent:
         )
 
     async def run(self, metrics: AgentMetrics) -> None:
+        try:
+            await self._serve(metrics)
+        except asyncio.CancelledError:
+            if daemon_set := self._settings.daemon_set:
+                await self._dra.stay_if_uninstalled(self._settings.namespace, daemon_set)
+            raise
+        finally:
+            die_in(_EXIT_SECONDS)
+            await self._dra.close()
+
+    async def _serve(self, metrics: AgentMetrics) -> None:
         pods, node, lease = self._watches()
         async with asyncio.TaskGroup() as tasks:
             # 1. Learn what is here already. kubelet hears nothing from us until then.
@@ -197,6 +206,7 @@ class _Agent:
             tasks.create_task(self._publisher.run())
             tasks.create_task(self._heartbeat.run())
             tasks.create_task(self._plugin.run())
+            tasks.create_task(self._dra.run())
             tasks.create_task(
                 self._reports.keep_checking(self._settings.host, self._guard, self._meter.driver)
             )
@@ -208,6 +218,7 @@ class _Agent:
         self._store.remove_others(self._guard.records.keys() | self._guard.pods.keys())
         self._guard.foreign_pods.recover(published.located, published.held_resources)
         self._guard.alignment = published.alignment
+        self._publisher.claims = published.claims, published.no_claims
         unadmitted = {uid for uid, pod in self._guard.pods.items() if not pod.admitted}
         self._mig.recover(
             published.made, (r for r in self._guard.records.values() if r.uid not in unadmitted)
@@ -306,3 +317,4 @@ class _Agent:
                 log.warning("cannot record a grant, so it is not given: %s", error)
             self._publisher.wake()
             self._steering.wake()
+            self._dra.wake()

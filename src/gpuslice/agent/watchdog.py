@@ -18,6 +18,12 @@ _SIGEVENT = struct.Struct("Pii48x")
 _ITIMERSPEC = struct.Struct("4l")
 
 
+def die_in(seconds: int) -> None:
+    """Bounds our exit, which a thread that hangs in NVML would put off. kubelet does not: the pod's
+    grace period is long enough to stay after an uninstall."""
+    signal.alarm(seconds)
+
+
 async def die_if_stalled(seconds: int) -> NoReturn:
     librt, timer = ctypes.CDLL("librt.so.1", use_errno=True), ctypes.c_void_p()
     event = _SIGEVENT.pack(0, signal.SIGKILL, _SIGEV_SIGNAL)

@@ -191,6 +191,7 @@ class ContainerStatus(_Object):
 
 class Condition(_Object):
     type: str = ""
+    status: str = ""
     reason: str = ""
     message: str = ""
 
@@ -267,6 +268,12 @@ class Pod(_Object):
     def admitted(self) -> bool:
         """kubelet has accepted the pod, so its containers' cards can no longer change."""
         return self.status.start_time is not None
+
+    @property
+    def has_sandbox(self) -> bool:
+        """kubelet makes it once the pod's claims are prepared."""
+        conditions = ((each.type, each.status) for each in self.status.conditions)
+        return ("PodReadyToStartContainers", "True") in conditions
 
     @property
     def started(self) -> bool:

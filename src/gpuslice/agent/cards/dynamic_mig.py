@@ -73,6 +73,10 @@ class DynamicMig:
             current = dict(records)
             await self.in_turn(lambda: self._provide(record, current, cards))
 
+    def has_spec(self, record: Record) -> bool:
+        """Whether the CDI spec of the pod's instances is there, if it needs one."""
+        return not _places([record]) or self._specs.path(record.uid).exists()
+
     def sweep(self, records: Mapping[str, Record]) -> None:
         """Destroys our instances that no granted record needs. Call through `in_turn`."""
         wanted = _places(record for record in records.values() if not record.waiting)

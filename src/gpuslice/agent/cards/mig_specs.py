@@ -23,6 +23,7 @@ from gpuslice.hardware.mig_nodes import device_nodes
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 _KIND = "gpuslice.io/mig"
 _PREFIX = "gpuslice-mig-"
+CLAIM_PREFIX = "gpuslice-claim-"
 
 Accesses = Mapping[tuple[str, Instance], list[Access]]
 
@@ -43,6 +44,9 @@ class MigSpecs:
         self._folders = folders
         self._cdi_kind = cdi_kind
 
+    def path(self, uid: str) -> Path:
+        return self._folders[-1] / f"{_PREFIX}{uid}.json"
+
     def write(self, record: Record, accesses: Accesses, cards: Sequence[Card]) -> None:
         devices = [
             {
@@ -53,7 +57,7 @@ class MigSpecs:
             if to_be_made(grants := record.grants_of(name))
         ]
         spec = {"cdiVersion": "0.5.0", **self._driver_files(), "kind": _KIND, "devices": devices}
-        path, text = self._folders[-1] / f"{_PREFIX}{record.uid}.json", json.dumps(spec).encode()
+        path, text = self.path(record.uid), json.dumps(spec).encode()
         if not path.is_file() or path.read_bytes() != text:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, text)
@@ -89,7 +93,7 @@ class MigSpecs:
         for folder in reversed(self._folders):
             for path in sorted([*folder.glob("*.json"), *folder.glob("*.yaml")]):
                 if (
-                    not path.name.startswith(_PREFIX)
+                    not path.name.startswith((_PREFIX, CLAIM_PREFIX))
                     and (spec := _read(path)).get("kind") == self._cdi_kind
                 ):
                     return {

@@ -58,9 +58,17 @@ class Containers:
         write_atomically(self._preload, f"{CONTAINER_FOLDER / LIBRARY_NAME}\n".encode())
 
     def describe(
-        self, record: Record, container: str, variables: dict[str, str], cards: Sequence[Card] = ()
+        self,
+        record: Record,
+        container: str,
+        variables: dict[str, str],
+        cards: Sequence[Card] = (),
+        by_cdi: bool = False,
     ) -> Edits:
-        """A container's devices, mounts and variables, which kubelet keeps for the pod's life."""
+        """A container's devices, mounts and variables, which kubelet keeps for the pod's life.
+
+        A mount in a CDI spec fails if its file is missing, so `by_cdi` needs no links.
+        """
         grants = record.grants_of(container)
         edits = self._injection.give(grants, cards)
         edits.env = variables | edits.env
@@ -69,7 +77,11 @@ class Containers:
             edits.cdi_devices.append(cdi_device(record.uid, container))
         if _is_limited(grants):
             edits.mounts += [
-                Mount(str(self._link(record, file)), target, read_only=target != str(_USAGE))
+                Mount(
+                    str(file if by_cdi else self._link(record, file)),
+                    target,
+                    read_only=target != str(_USAGE),
+                )
                 for target, file in self._mounted(record, container).items()
             ]
         return edits
@@ -82,9 +94,21 @@ class Containers:
         for container in record.containers():
             if _is_limited(record.grants_of(container)):
                 self._write_files(record, container)
-                for file in self._mounted(record, container).values():
-                    selinux.open_to_containers(file)
-                    _ensure_link(self._link(record, file), file)
+        for file in self._files(record):
+            selinux.open_to_containers(file)
+        if record.slots or not record.claims:
+            self._write_links(record)
+
+    def is_prepared(self, record: Record) -> bool:
+        return all(file.exists() for file in self._files(record))
+
+    def _files(self, record: Record) -> set[Path]:
+        limited = (name for name in record.containers() if _is_limited(record.grants_of(name)))
+        return {file for name in limited for file in self._mounted(record, name).values()}
+
+    def _write_links(self, record: Record) -> None:
+        for file in self._files(record):
+            _ensure_link(self._link(record, file), file)
         # kubelet has kept an earlier release's answers, which name this as a device.
         _ensure_link(self._store.folder_of(record.uid) / "witness", Path(os.devnull))
 

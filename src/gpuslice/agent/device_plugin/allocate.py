@@ -6,9 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gpuslice.agent.cards.dynamic_mig import DynamicMig
-from gpuslice.agent.container.driver_limits import DriverLimits
-from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.device_plugin import identity
 from gpuslice.agent.device_plugin.identity import Listing, Owners, Slots, Turn
 from gpuslice.agent.device_plugin.kubelet import Kubelet
@@ -19,8 +16,8 @@ from gpuslice.agent.device_plugin.proto.device_plugin_pb2 import (
     Mount,
 )
 from gpuslice.agent.grants.guard import Guard, Refusal
-from gpuslice.agent.grants.records import Record
-from gpuslice.agent.publisher import Publisher
+from gpuslice.agent.provision import Provision
+from gpuslice.dialects.delivery import by_device_plugin
 from gpuslice.dialects.pods import environment
 from gpuslice.kube.api import PODS, Api, ApiError, pods_on
 from gpuslice.kube.objects import Pod
@@ -30,8 +27,6 @@ _ALLOCATE_SECONDS, _SLACK_SECONDS = 1.8, 0.2
 _AFTER_PAUSE_SECONDS, _MOST_PAUSES = 4.0, 3
 _CONFIRM_SECONDS = 0.5
 _PRE_START_SECONDS = 20.0
-# Room that is on its way mostly comes at once. After this, kubelet shows why and tries again.
-_HOLD_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 
 
@@ -39,11 +34,8 @@ _POLL_SECONDS = 0.05
 class Admission:
     api: Api
     guard: Guard
-    containers: Containers
-    publisher: Publisher
+    provision: Provision
     kubelet: Kubelet
-    mig: DynamicMig
-    driver_limits: DriverLimits
     numa_of: Callable[[Slots], int | None]
 
     def __post_init__(self) -> None:
@@ -65,10 +57,12 @@ class Admission:
             # Before 1.34 kubelet goes on listing such a pod, which would confuse the next call.
             self._refused = {*self._refused, turn.pod.metadata.uid} & self.guard.pods.keys()
             raise
-        self.publisher.wake()
+        self.provision.publisher.wake()
         grants = record.grants_of(turn.container)
         variables = environment(turn.pod, turn.container, grants, self.guard.cards)
-        edits = self.containers.describe(record, turn.container, variables, self.guard.cards)
+        edits = self.provision.containers.describe(
+            record, turn.container, variables, self.guard.cards
+        )
         return Handover(
             env=edits.env,
             mounts=[Mount(**each._asdict()) for each in edits.mounts],
@@ -83,21 +77,14 @@ class Admission:
         try:
             async with asyncio.timeout(_PRE_START_SECONDS):
                 listing = await self.kubelet.list_pods()
-                guard, owners = self.guard, self.kubelet.slot_owners()
-                found = identity.verify(listing, owners, guard.pods.values(), guard.records, slots)
+                owners = self.kubelet.slot_owners()
+                found = identity.verify(listing, owners, self._pods(), self.guard.records, slots)
                 for record in found:
-                    await self._until_granted(record)
-                    # From the annotation, the grant can be rebuilt if our disk is lost.
-                    await self.publisher.publish_assignment(record.uid)
-                    await self.mig.provide(self._current(record), guard.records, guard.cards)
-                    self.containers.prepare(self._current(record))
-                    await self.driver_limits.apply(self._current(record))
+                    await self.provision.provide(record)
         except TimeoutError:
             raise Refusal(
                 "kubelet's pod-resources API, the API server or NVML did not answer"
             ) from None
-        except ApiError as error:
-            raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
 
     async def identify(self, slots: int) -> Turn:
         clock = asyncio.get_running_loop().time
@@ -144,8 +131,12 @@ class Admission:
                         caught_up = await self._catch_up()
         return self._turns(listing, owners, slots)
 
+    def _pods(self) -> list[Pod]:
+        """Without those that get their cards by claim, which kubelet lists with no slots too."""
+        return [pod for pod in self.guard.pods.values() if by_device_plugin(pod)]
+
     def _turns(self, listing: Listing, owners: Owners, slots: int) -> list[Turn]:
-        pods = (pod for uid, pod in self.guard.pods.items() if uid not in self._refused)
+        pods = (pod for pod in self._pods() if pod.metadata.uid not in self._refused)
         found = identity.turns(listing, owners, pods, self.guard.records, slots)
         return [turn for turn in found if turn.pod.metadata.uid not in self._shadowed] or found
 
@@ -168,15 +159,3 @@ class Admission:
                         self.guard.see_pod(pod)
                 return True
         return False
-
-    async def _until_granted(self, record: Record) -> None:
-        give_up_at = asyncio.get_running_loop().time() + _HOLD_SECONDS
-        while self._current(record).waiting:
-            if asyncio.get_running_loop().time() > give_up_at:
-                raise Refusal(self.guard.why_waiting(self._current(record)))
-            await asyncio.sleep(_POLL_SECONDS)
-
-    def _current(self, record: Record) -> Record:
-        if record.uid not in self.guard.pods or record.uid not in self.guard.records:
-            raise Refusal(f"pod {record.pod} has ended")
-        return self.guard.records[record.uid]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
+from gpuslice.agent.grants.claims import carriers
 from gpuslice.agent.grants.foreign_pods import ForeignPods
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.cluster.holdings import takes_slots, usable_assignment
@@ -22,6 +23,7 @@ from gpuslice.core.placing.alignment import must_align, pinning, within_numa
 from gpuslice.core.placing.one_node import place, regrant
 from gpuslice.core.placing.policies import Policy
 from gpuslice.core.refusals.wording import explain
+from gpuslice.dialects.delivery import by_claim
 from gpuslice.dialects.pods import container_requests, pod_request
 from gpuslice.files import stored
 from gpuslice.kube.annotations import ASSIGNMENT, Assignment, Inventory, Lingering
@@ -91,6 +93,7 @@ class Guard:
                     grants=assignment.grants,
                     waiting=not pod.started,
                     recovered=True,
+                    claims=carriers(pod, assignment.grants),
                 )
                 self._save(record)
 
@@ -111,11 +114,12 @@ class Guard:
         for record in [record for record in self.records.values() if record.waiting]:
             self._try_to_grant(record)
         for uid, pod in self.pods.items():
-            if uid not in self.records and not pod.admitted:
+            # kubelet admits a pod with a claim before it asks us.
+            if uid not in self.records and not (pod.started if by_claim(pod) else pod.admitted):
                 try:
                     self.record_for(pod)
                 except Refusal:
-                    continue  # Allocate will say why
+                    continue  # kubelet is told why when it asks
 
     def lingering(self) -> tuple[Lingering, ...]:
         return tuple(
@@ -142,9 +146,8 @@ class Guard:
     def record_for(self, pod: Pod) -> Record:
         if pod.metadata.uid not in self.records:
             grants, waiting = self._decide(pod)
-            self._save(
-                Record(uid=pod.metadata.uid, pod=pod.full_name, grants=grants, waiting=waiting)
-            )
+            record = Record(uid=pod.metadata.uid, pod=pod.full_name, grants=grants, waiting=waiting)
+            self._save(replace(record, claims=carriers(pod, grants)))
         return self.records[pod.metadata.uid]
 
     def keep_near(self, pod: Pod, numa: int) -> None:

@@ -17,6 +17,9 @@ from gpuslice.kube.annotations import Assignment
 
 log = logging.getLogger(__name__)
 
+# By a ResourceClaim's name and each of its requests: the container whose grants that hands over.
+Carriers = dict[str, dict[str, str]]
+
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     VERSION: ClassVar[int] = 1
@@ -29,6 +32,11 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     slots: dict[str, frozenset[str]] = {}
     # Rebuilt from the pod: we may have answered for containers that `slots` does not show.
     recovered: bool = False
+    claims: Carriers = {}
+
+    @property
+    def namespace(self) -> str:
+        return self.pod.partition("/")[0]
 
     def booking(self, node: str) -> Booking:
         return Booking(owner=self.pod, node=node, grants=self.grants, waiting=self.waiting)

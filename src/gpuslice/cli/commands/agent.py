@@ -38,8 +38,24 @@ def agent(
         list[Path] | None,
         typer.Option(
             metavar="DIR",
-            help="Where the runtime reads CDI specs; may be repeated. Those for dynamic MIG go in "
+            help="Where the runtime reads CDI specs; may be repeated. The agent's own go in "
             "the last. Default: /etc/cdi and /var/run/cdi.",
+        ),
+    ] = None,
+    claims: Annotated[
+        bool | None,
+        typer.Option(
+            help="Offer to hand cards over by claim even if the runtime's settings cannot be read, "
+            "or never. Default: if the runtime has CDI on.",
+            show_default=False,
+        ),
+    ] = None,
+    daemon_set: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The agent's own. Once that is deleted, the agent stays until the pods with "
+            "claims have ended, which they cannot without it.",
         ),
     ] = None,
     dynamic_mig: Annotated[
@@ -86,7 +102,7 @@ def agent(
         typer.Option(metavar="DIR", help="Files are mounted from here, so use the host's path."),
     ] = Path("/var/lib/gpuslice"),
     kubelet_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="Holds device-plugins/ and pod-resources/.")
+        Path, typer.Option(metavar="DIR", help="Holds kubelet's sockets and checkpoints.")
     ] = Path("/var/lib/kubelet"),
     host_root: HostRoot = Path("/"),
     burst: Annotated[
@@ -181,6 +197,8 @@ def agent(
         ),
         passthrough=resource_names(pci_ids, passthrough_name or []) if passthrough else None,
         state_dir=state_dir.absolute(),
+        daemon_set=daemon_set,
+        claims=claims,
         burst=burst,
         over_limit_grace_seconds=over_limit_grace,
         evict_over_limit=evictions[evict_over_limit],

@@ -1,0 +1,57 @@
+"""What must be in place before a pod's containers start, whichever way kubelet asks."""
+
+import asyncio
+from dataclasses import dataclass
+
+from gpuslice.agent.cards.dynamic_mig import DynamicMig
+from gpuslice.agent.container.driver_limits import DriverLimits
+from gpuslice.agent.container.edits import Containers
+from gpuslice.agent.grants.guard import Guard, Refusal
+from gpuslice.agent.grants.records import Record
+from gpuslice.agent.publisher import Publisher
+from gpuslice.kube.api import ApiError
+
+# Room that is on its way mostly comes at once. After this, kubelet shows why and tries again.
+_HOLD_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+
+
+@dataclass
+class Provision:
+    guard: Guard
+    containers: Containers
+    publisher: Publisher
+    mig: DynamicMig
+    driver_limits: DriverLimits
+
+    async def provide(self, record: Record) -> Record:
+        """Returns the record as it was granted."""
+        await self._until_granted(record)
+        try:
+            # From the annotation, the grant can be rebuilt if our disk is lost.
+            await self.publisher.publish_assignment(record.uid)
+        except ApiError as error:
+            raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
+        await self.put_in_place(record)
+        await self.driver_limits.apply(self.current(record))
+        return self.current(record)
+
+    async def put_in_place(self, record: Record) -> None:
+        """Makes a granted record's MIG instances and limiter files, where they are missing."""
+        await self.mig.provide(self.current(record), self.guard.records, self.guard.cards)
+        self.containers.prepare(self.current(record))
+
+    def is_in_place(self, record: Record) -> bool:
+        return self.mig.has_spec(record) and self.containers.is_prepared(record)
+
+    def current(self, record: Record) -> Record:
+        if record.uid not in self.guard.pods or record.uid not in self.guard.records:
+            raise Refusal(f"pod {record.pod} has ended")
+        return self.guard.records[record.uid]
+
+    async def _until_granted(self, record: Record) -> None:
+        give_up_at = asyncio.get_running_loop().time() + _HOLD_SECONDS
+        while self.current(record).waiting:
+            if asyncio.get_running_loop().time() > give_up_at:
+                raise Refusal(self.guard.why_waiting(self.current(record)))
+            await asyncio.sleep(_POLL_SECONDS)
