@@ -7,17 +7,20 @@ import random
 import struct
 import subprocess
 import sys
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
 
+from gpuslice.agent.grants.guard import Guard
+from gpuslice.agent.grants.records import Record
 from gpuslice.agent.processes import Membership, membership
 from gpuslice.agent.usage.intrusion import intruders
 from gpuslice.agent.usage.meter import Measurement, Usage
 from gpuslice.agent.usage.over_limit import NO_LIMITER, OVER_LIMIT, Backstop, Eviction
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.grants import Grant
+from gpuslice.core.placing.policies import BestFit
 from gpuslice.kube.api import ApiError
 from gpuslice.kube.events import EVICTED
 from gpuslice.limiter import readings
@@ -33,9 +36,10 @@ class Node:
         self.pod, self.calls, self.refused = pod("p", 1000), [], set()
         self.booked = {self.pod.metadata.uid: 1000}
         self.others = {}  # the MiB that NVML lists
-        guard = SimpleNamespace(
-            node="a", pods={self.pod.metadata.uid: self.pod}, departed=set, bookings=self._bookings
-        )
+        uid = self.pod.metadata.uid
+        guard = Guard("a", Mock(load=lambda: [Record(uid=uid, pod="p", grants=GRANTS)]), BestFit())
+        guard.see_pod(self.pod)
+        guard.bookings = self._bookings
         self.backstop = Backstop(self, guard, 30, evict, by_mark)
 
     def _bookings(self):

@@ -152,7 +152,8 @@ class AgentMetrics:
         guard, usage, accountant = self._sources
         bookings = guard.bookings()
         cards = _card_rows(guard, bookings, usage())
-        present = guard.pods.keys() | guard.foreign_pods.by_uid.keys()
+        present = {uid for uid, record in guard.records.items() if guard.tenants.pods_of(record)}
+        present |= guard.foreign_pods.by_uid.keys()
         yield from _card_metrics(cards)
         yield from _container_metrics(list(_container_rows(cards, bookings, present)))
         yield from account_metrics(guard.node, accountant.show())

@@ -33,7 +33,8 @@ class Provision:
         except ApiError as error:
             raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
         await self.put_in_place(record)
-        await self.driver_limits.apply(self.current(record))
+        if record.uid in self.guard.pods:  # the driver limits one pod, and cannot a shared claim
+            await self.driver_limits.apply(self.current(record))
         return self.current(record)
 
     async def put_in_place(self, record: Record) -> None:
@@ -45,9 +46,10 @@ class Provision:
         return self.mig.has_spec(record) and self.containers.is_prepared(record)
 
     def current(self, record: Record) -> Record:
-        if record.uid not in self.guard.pods or record.uid not in self.guard.records:
+        now = self.guard.records.get(record.uid)
+        if now is None or not self.guard.tenants.pods_of(now):
             raise Refusal(f"pod {record.pod} has ended")
-        return self.guard.records[record.uid]
+        return now
 
     async def _until_granted(self, record: Record) -> None:
         give_up_at = asyncio.get_running_loop().time() + _HOLD_SECONDS

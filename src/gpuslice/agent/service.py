@@ -187,6 +187,8 @@ class _Agent:
             self._recover(self._published_inventory())
             # 2. Read the cards. Only now can our tenants' memory be told from strangers'.
             await self._inventory.survey(sweep=False)  # no rebuilt record is granted yet
+            if await self._dra.recover():
+                await self._inventory.survey(sweep=False)
             self._containers.install_limiter()
             await self._settle()
             await self._steering.step()
@@ -200,7 +202,8 @@ class _Agent:
             tasks.create_task(self._steering.run())
             tasks.create_task(self._backstop.keep_measuring(self._meter, self._see_usage))
             tasks.create_task(self._backstop.keep_acting())
-            running = [r for r in self._guard.records.values() if not r.waiting]
+            records, own = self._guard.records.values(), self._guard.pods
+            running = [r for r in records if not r.waiting and (r.uid in own or not r.claims)]
             tasks.create_task(self._driver_limits.keep_resetting(running))
             tasks.create_task(self._takeover.run(self._changed.set))
             tasks.create_task(self._publisher.run())
@@ -301,7 +304,8 @@ class _Agent:
 
     async def _settle(self) -> None:
         if gone := self._guard.departed():
-            gone -= await asyncio.to_thread(processes.with_processes, self._guard.known())
+            alive = await asyncio.to_thread(processes.with_processes, self._guard.known())
+            gone -= self._guard.tenants.kept_by(alive)
         try:
             self._guard.settle(gone)
         finally:

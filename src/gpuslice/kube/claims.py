@@ -98,6 +98,7 @@ class Result(_Object):
 
 class Results(_Object):
     results: list[Result] = []
+    config: list[Config] = []  # the claim's and its classes'
 
 
 class Allocation(_Object):

@@ -15,7 +15,9 @@ from gpuslice.agent.cards.dynamic_mig import DynamicMig
 from gpuslice.agent.cards.health import Check, Health
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.grants.records import Record
+from gpuslice.agent.grants.tenants import records_by_pod
 from gpuslice.core.model.cards import DEFAULT_TENANTS, Card
+from gpuslice.core.model.grants import by_card
 from gpuslice.core.model.mig import Profile
 from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.driver.xids import Xids
@@ -57,10 +59,13 @@ def without_tenants(
     # On the bare cards, or a whole card's booking would shrink by its own tenant's memory.
     foreign_pods = guard.foreign_pods.bookings(tuple(reading.card for reading in readings))
     grants |= {uid: booking.grants for uid, booking in foreign_pods.items()}
-    return [
-        with_unmanaged(reading, grants, lambda pid: processes.card_user(pid).pod(grants))
-        for reading in readings
-    ]
+    tenants = {uid: [uid] for uid in foreign_pods} | records_by_pod(records)
+
+    def tenant_on(card: Card, pid: int) -> str | None:
+        own = tenants.get(processes.card_user(pid).pod(tenants) or "", [])
+        return max(own, key=lambda uid: card.uuid in by_card(grants[uid]), default=None)
+
+    return [with_unmanaged(each, grants, partial(tenant_on, each.card)) for each in readings]
 
 
 @dataclass

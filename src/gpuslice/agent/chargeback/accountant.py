@@ -122,7 +122,7 @@ class Accountant:
 
     def _opened(self, key: _Key, owner: str, now: float) -> Account:
         uid, model = key
-        pod = self._guard.pods.get(uid)
+        pod = self._guard.tenants.answering_for(uid)
         labels = pod.metadata.labels if pod else self._guard.foreign_pods.labels.get(uid, {})
         return Account(
             uid=uid,

@@ -24,11 +24,15 @@ _NEW_POD_SECONDS = 10.0
 _LEAST_PAUSE_SECONDS = 2.0
 _MOST_PAUSE_SECONDS = 60.0  # after that, kubelet's own tries are as good
 
+_Claim = tuple[str, str]  # namespace and name
+
 
 @dataclass
 class _Plan:
     due: float
     pause: float = _LEAST_PAUSE_SECONDS
+    # kubelet may have failed it unknown to us, so it is nudged even if its claim is prepared.
+    owed: bool = False
 
 
 @dataclass
@@ -40,81 +44,81 @@ class Nudges:
     def __post_init__(self) -> None:
         self._registered = False
         self._plans: dict[str, _Plan] = {}
-        self._from_before: set[str] = set()  # the pods that were here at the last registration
         self._terminating: set[str] = set()
         self._held: set[str] = set()
-        self._prepared: set[str] = set()
-        self._under_way: Counter[str] = Counter()
+        self._answers: dict[_Claim, bool] = {}  # whether the last call prepared it
+        self._under_way: Counter[_Claim] = Counter()
 
     def see_registration(self, registered: bool) -> None:
         """Before it, a nudge would only make kubelet fail again and wait anew."""
-        pods = self._pods()
-        self._registered = registered
-        self._plans, self._prepared = {}, set()
-        self._from_before = set(pods)
+        pods = self.guard.claim_pods.by_uid
+        self._registered, self._answers = registered, {}
+        self._plans = {uid: _Plan(self.clock(), owed=True) for uid in pods}
         self._terminating = {uid for uid, pod in pods.items() if pod.metadata.deletion_timestamp}
 
     @contextmanager
-    def preparing(self, claim: str) -> Iterator[None]:
+    def preparing(self, claim: _Claim) -> Iterator[None]:
         self._under_way[claim] += 1
+        self._answers[claim] = False
         try:
             yield
-            self._prepared.add(claim)
+            self._answers[claim] = True
         except BaseException:  # also when kubelet cancels the call
-            for uid, pod in self._pods().items():
-                if claim in _claims(pod) and (plan := self._plans.get(uid)) and plan.due < math.inf:
-                    plan.due = min(plan.due, self.clock() + plan.pause)
-                elif claim in _claims(pod):
-                    self._plans.setdefault(uid, _Plan(self.clock() + _LEAST_PAUSE_SECONDS))
+            for pod in self.guard.claim_pods.naming(*claim):
+                plan = self._plans.setdefault(pod.metadata.uid, _Plan(math.inf))
+                if plan.pause < _MOST_PAUSE_SECONDS:
+                    plan.due = self.clock() + plan.pause
+                plan.owed = True
             raise
         finally:
             self._under_way -= Counter([claim])
 
-    def see_unprepared(self, claim: str) -> None:
-        self._prepared.discard(claim)
+    def see_unprepared(self, claim: _Claim) -> None:
+        self._answers.pop(claim, None)
 
-    async def step(self) -> bool:
-        """Nudges the pods that are due. Returns whether any may become so."""
+    async def step(self) -> float:
+        """Nudges the pods that are due. Returns the seconds until the next is."""
         if not self._registered:
-            return False
-        now, pods = self.clock(), self._pods()
-        self._terminating &= pods.keys()
-        held = {uid for uid, record in self.guard.records.items() if record.waiting}
-        plans = {}
-        for uid, pod in pods.items():
-            if uid in self._terminating or self._waits(pod):
-                first = now if uid in self._from_before else now + _NEW_POD_SECONDS
-                plans[uid] = self._plans.get(uid) or _Plan(first)
-                if uid in self._held - held:
-                    plans[uid] = _Plan(now)
-        self._plans, self._held = plans, held
-        due = [
-            self._nudge(pods[uid], plan)
-            for uid, plan in plans.items()
-            if plan.due <= now and uid not in held - self._from_before
-            if self._under_way.keys().isdisjoint(_claims(pods[uid]))
-        ]
-        await asyncio.gather(*due)
-        return any(plan.due < math.inf for plan in plans.values())
-
-    def _pods(self) -> dict[str, Pod]:
-        return {uid: pod for uid, pod in self.guard.pods.items() if pod.spec.resource_claims}
+            return math.inf
+        now, pods = self.clock(), self.guard.claim_pods.by_uid
+        self._plans = {uid: plan for uid, plan in self._plans.items() if uid in pods}
+        for uid in pods.keys() - self._plans.keys():
+            self._plans[uid] = _Plan(now + _NEW_POD_SECONDS if uid in self.guard.pods else math.inf)
+        # Trying is of no use to a pod that waits for room, until it has that.
+        held = {
+            pod.metadata.uid
+            for record in self.guard.records.values()
+            if record.waiting
+            for name in record.claims
+            for pod in self.guard.claim_pods.naming(record.namespace, name)
+        }
+        for uid in (self._held - held) & pods.keys():
+            self._plans[uid] = _Plan(now, owed=self._plans[uid].owed)
+        self._held = held
+        waiting = [(pod, self._plans[uid]) for uid, pod in pods.items() if self._waits(pod)]
+        await asyncio.gather(*(self._nudge(pod, plan) for pod, plan in waiting if plan.due <= now))
+        return min((plan.due for _, plan in waiting), default=math.inf) - self.clock()
 
     def _waits(self, pod: Pod) -> bool:
-        is_prepared = not self._prepared.isdisjoint(_claims(pod))
-        return not (pod.has_sandbox or is_prepared or pod.metadata.deletion_timestamp)
+        uid = pod.metadata.uid
+        if pod.metadata.deletion_timestamp:
+            return uid in self._terminating
+        claims = [(pod.namespace, name) for name in pod.claim_names().values()]
+        if pod.has_sandbox or uid in self._held or any(each in self._under_way for each in claims):
+            return False
+        answers = [self._answers[each] for each in claims if each in self._answers]
+        return self._plans[uid].owed or not (answers and all(answers))
 
     async def _nudge(self, pod: Pod, plan: _Plan) -> None:
         uid, stamp = pod.metadata.uid, datetime.now(UTC).isoformat()
+        # Beforehand, since kubelet may call, and fail again, before the API server has answered.
+        plan.due = self.clock() + plan.pause if plan.pause < _MOST_PAUSE_SECONDS else math.inf
+        plan.pause *= 2
+        was_owed, plan.owed = plan.owed, False
         try:
             await self.api.annotate(pod_path(pod.namespace, pod.name), uid, {RETRY: stamp})
         except ApiError as error:
+            plan.owed |= was_owed
             log.warning("cannot have kubelet try pod %s again: %s", pod.full_name, error)
         else:
             self._terminating.discard(uid)  # our Unprepare cannot fail
-        plan.due = self.clock() + plan.pause if plan.pause < _MOST_PAUSE_SECONDS else math.inf
-        plan.pause *= 2
-
-
-def _claims(pod: Pod) -> list[str]:
-    return [f"{pod.namespace}/{name}" for name in pod.claim_names().values()]

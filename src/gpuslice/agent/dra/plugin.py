@@ -14,16 +14,17 @@ from gpuslice.agent.dra.nudges import Nudges
 from gpuslice.agent.dra.prepare import Preparation
 from gpuslice.agent.dra.proto.dra_pb2 import Claim, Device
 from gpuslice.agent.dra.server import Server
+from gpuslice.agent.dra.slices import Slices
 from gpuslice.agent.dra.support import MET, Verdict
 from gpuslice.agent.grants.guard import Refusal
 from gpuslice.agent.provision import Provision
+from gpuslice.core.model.cards import Card
 from gpuslice.kube.api import Api
 from gpuslice.kube.service import woken
 
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 2.0
-_BUSY_LOOK_SECONDS = 0.25
 _CHECK_SECONDS = 120.0
 _UNREGISTERED = Verdict(None, "kubelet has not registered the agent's DRA plugin")
 
@@ -38,10 +39,11 @@ class DraPlugin:
     def __post_init__(self) -> None:
         self._guard = guard = self.provision.guard
         self._publisher = self.provision.publisher
-        holders = Holders(self.api, guard, self._publisher.wake)
+        self._holders = holders = Holders(self.api, guard, self._publisher.wake)
         specs = ClaimSpecs(self.host.cdi_dirs[-1])
         self._preparation = Preparation(guard, holders, self.provision, specs)
         self._nudges = Nudges(self.api, guard, time.monotonic)
+        self._slices = Slices(self.api, guard.node, lambda: self._publisher.node, self._offered)
         self._server = Server(
             self.host.kubelet_dir / "plugins_registry",
             self._prepare,
@@ -52,9 +54,14 @@ class DraPlugin:
         self._stopping = False
         self._changed = asyncio.Event()
         self._check_again = asyncio.Event()
+        self._was_registered = asyncio.Event()
 
     def wake(self) -> None:
         self._changed.set()
+        self._slices.wake()
+
+    async def recover(self) -> bool:
+        return await self._holders.recover()
 
     async def run(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -62,9 +69,9 @@ class DraPlugin:
             await self._check()
             tasks.create_task(self._keep_checking())
             tasks.create_task(self._keep_listening())
+            tasks.create_task(self._publish_slices())
             while True:
-                is_busy = await self._nudges.step()
-                await woken(self._changed, _BUSY_LOOK_SECONDS if is_busy else _CHECK_SECONDS)
+                await woken(self._changed, min(await self._nudges.step(), _CHECK_SECONDS))
 
     async def stay_if_uninstalled(self, namespace: str, daemon_set: str) -> None:
         """Call once `run` is cancelled. The socket outlives that, until `close`."""
@@ -75,6 +82,13 @@ class DraPlugin:
 
     async def close(self) -> None:
         await self._server.stop()
+
+    async def _publish_slices(self) -> NoReturn:
+        await self._was_registered.wait()  # an older API server has no slices to watch
+        await self._slices.run()
+
+    def _offered(self) -> tuple[Card, ...]:
+        return self._guard.cards if self._publisher.claims[0] else ()
 
     async def _keep_restoring(self) -> NoReturn:
         await self._preparation.restore(all_of_them=True)
@@ -111,6 +125,7 @@ class DraPlugin:
     def _see_registration(self, error: str) -> None:
         if not error:
             log.info("registered the DRA plugin with kubelet")
+            self._was_registered.set()
             if not self._runtime.met:
                 self._check_again.set()  # the runtime may have been restarted with kubelet
         self._see(Verdict(False, f"kubelet refuses the DRA plugin: {error}") if error else MET)
@@ -118,8 +133,8 @@ class DraPlugin:
     def _see(self, kubelet: Verdict) -> None:
         self._kubelet = kubelet
         self._nudges.see_registration(bool(kubelet.met))
+        self._slices.see_registration(bool(kubelet.met))
         self._publish()
-        self.wake()
 
     def _publish(self) -> None:
         verdicts = [self._api, self._runtime, self._kubelet]
@@ -127,12 +142,13 @@ class DraPlugin:
             verdicts.insert(0, Verdict(False, "the agent runs with --no-claims"))
         self._publisher.claims = support.combined(verdicts, self._publisher.claims[0])
         self._publisher.wake()
+        self.wake()
 
     async def _prepare(self, claim: Claim) -> list[Device]:
         if self._stopping:
             raise Refusal("the agent is stopping, or gpuslice has been uninstalled")
         try:
-            with self._nudges.preparing(f"{claim.namespace}/{claim.name}"):
+            with self._nudges.preparing((claim.namespace, claim.name)):
                 if self._runtime.met is False:
                     self._check_again.set()
                     raise Refusal(self._runtime.why_not)
@@ -141,4 +157,9 @@ class DraPlugin:
             self.wake()
 
     def _unprepare(self, claim: Claim) -> None:
-        self._nudges.see_unprepared(f"{claim.namespace}/{claim.name}")
+        """The guard frees the room, once the pod has ended and its processes have."""
+        self._nudges.see_unprepared((claim.namespace, claim.name))
+        try:
+            self._guard.unprepare(claim.namespace, claim.name)
+        except OSError as error:  # a full disk must keep no pod from ending
+            log.warning("cannot record that claim %s has ended: %s", claim.name, error)

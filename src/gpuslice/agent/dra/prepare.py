@@ -16,6 +16,7 @@ from gpuslice.agent.grants.guard import Guard, Refusal
 from gpuslice.agent.grants.records import Record
 from gpuslice.agent.provision import Provision
 from gpuslice.core.model.errors import InputError
+from gpuslice.dialects.dra.devices import device_name
 from gpuslice.dialects.pods import environment
 from gpuslice.files.warnings import warn_once
 
@@ -31,6 +32,7 @@ class Preparation:
 
     def __post_init__(self) -> None:
         self._kept: set[str] | None = None
+        self._prepared: set[str] = set()
 
     async def prepare(self, claim: Claim) -> list[Device]:
         try:
@@ -40,11 +42,12 @@ class Preparation:
             raise Refusal("the API server or NVML did not answer") from None
         if claim.name not in record.claims:
             raise Refusal(f"the claim no longer carries the cards of pod {record.pod}")
+        self._prepared.add(record.uid)
         return [
             Device(
                 request_names=[request],
                 pool_name=self.guard.node,
-                device_name=f"gpu-{record.grants_of(record.claims[claim.name][request])[0].index}",
+                device_name=device_name(record.grants_of(record.claims[claim.name][request])[0]),
                 cdi_device_ids=cdi_devices(f"{claim.namespace}/{claim.name}", request, edits),
             )
             for request, edits in self._write_spec(record, claim.name).items()
@@ -63,13 +66,17 @@ class Preparation:
                     warn_once(f"the files of pod {record.pod} cannot be restored: {error}")
         granted = (record for record in self.guard.records.values() if not record.waiting)
         kept = {f"{record.namespace}/{name}" for record in granted for name in record.claims}
+        self._prepared &= self.guard.records.keys()
         if kept != self._kept:
             self.specs.keep_only(kept)
             self._kept = kept
 
     def _may_be_prepared(self, record: Record) -> bool:
-        pod = self.guard.pods.get(record.uid)
-        return bool(record.claims) and not record.waiting and pod is not None and pod.admitted
+        """Not a pod that merely names another's claim, whose spec it would replace."""
+        if record.waiting or not record.claims:
+            return False
+        pods = self.guard.tenants.pods_of(record)
+        return any(p.has_sandbox or p.started or record.uid in self._prepared for p in pods)
 
     def _lacks(self, record: Record) -> bool:
         specs = (self.specs.path(f"{record.namespace}/{name}") for name in record.claims)
@@ -84,5 +91,6 @@ class Preparation:
             by_request[request] = self.provision.containers.describe(
                 record, container, variables, cards, by_cdi=True
             )
+        self._kept = None
         self.specs.write(f"{record.namespace}/{name}", by_request)
         return by_request

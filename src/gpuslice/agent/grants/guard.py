@@ -9,21 +9,23 @@ from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
-from gpuslice.agent.grants.claims import carriers
+from gpuslice.agent.grants.claims import ClaimPods, carriers
 from gpuslice.agent.grants.foreign_pods import ForeignPods
 from gpuslice.agent.grants.records import Record, RecordStore
+from gpuslice.agent.grants.room import elsewhere, no_room, with_no_larger_cards
+from gpuslice.agent.grants.tenants import Tenants
 from gpuslice.cluster.holdings import takes_slots, usable_assignment
 from gpuslice.core.ledger.ledger import Ledger
-from gpuslice.core.ledger.states import Booking, CardState, NodeState
+from gpuslice.core.ledger.states import Booking, NodeState
 from gpuslice.core.model.cards import Alignment, Card, Node
 from gpuslice.core.model.errors import InvalidRequest
-from gpuslice.core.model.grants import Grant, Grants
+from gpuslice.core.model.grants import Grants
 from gpuslice.core.model.requests import Numa, PodRequest
 from gpuslice.core.placing.alignment import must_align, pinning, within_numa
-from gpuslice.core.placing.one_node import place, regrant
+from gpuslice.core.placing.one_node import regrant
 from gpuslice.core.placing.policies import Policy
 from gpuslice.core.refusals.wording import explain
-from gpuslice.dialects.delivery import by_claim
+from gpuslice.dialects.delivery import by_claim, delivery_claim
 from gpuslice.dialects.pods import container_requests, pod_request
 from gpuslice.files import stored
 from gpuslice.kube.annotations import ASSIGNMENT, Assignment, Inventory, Lingering
@@ -43,13 +45,15 @@ class Guard:
         self.records = {record.uid: record for record in store.load()}
         self.pods: dict[str, Pod] = {}  # those that take slots and have not finished
         self.foreign_pods = ForeignPods(node)
+        self.claim_pods = ClaimPods()
+        self.tenants = Tenants(self.records, self.pods, self.claim_pods)
         self.node = node
         self._store = store
         self._policy = policy
         self._ended: dict[str, float | None] = {}  # with the time, if the pod tells it
 
     def list_pods(self, pods: Iterable[Pod]) -> None:
-        self.pods = {}
+        self.pods.clear()
         self._ended = {}
         listed = set()
         for pod in pods:
@@ -57,21 +61,24 @@ class Guard:
             self.see_pod(pod)
         for uid in self.foreign_pods.by_uid.keys() - listed:
             self._see_foreign_off(uid)
+        for uid in self.claim_pods.by_uid.keys() - listed:
+            self.claim_pods.forget(uid)
 
     def see_pod(self, pod: Pod) -> None:
         if pod.finished:
             self.forget_pod(pod)
-        elif pod.metadata.uid in self._ended:
-            return
-        elif takes_slots(pod):
-            self.pods[pod.metadata.uid] = pod
-        else:
-            self.foreign_pods.see(pod)
+        elif pod.metadata.uid not in self._ended:
+            self.claim_pods.see(pod)
+            if takes_slots(pod):
+                self.pods[pod.metadata.uid] = pod
+            else:
+                self.foreign_pods.see(pod)
 
     def forget_pod(self, pod: Pod) -> None:
         # Remembered, because a direct read can tell us before the watch has caught up.
         self._ended[pod.metadata.uid] = _finished_at(pod)
         self.pods.pop(pod.metadata.uid, None)
+        self.claim_pods.forget(pod.metadata.uid)
         self._see_foreign_off(pod.metadata.uid)
 
     def has_ended(self, uid: str) -> bool:
@@ -98,19 +105,22 @@ class Guard:
                 self._save(record)
 
     def departed(self) -> set[str]:
-        """The pods that have left, and keep their room until their processes have ended."""
-        return self.records.keys() - self.pods.keys()
+        """The records that a pod has left. They keep its room until its processes have ended."""
+        return self.tenants.departed()
 
     def known(self) -> set[str]:
-        return self.records.keys() | self.foreign_pods.by_uid.keys()
+        """The UIDs of the pods whose processes may be on the cards."""
+        return {*self.tenants.by_pod(), *self.foreign_pods.by_uid}
 
     def settle(self, gone: Collection[str] = ()) -> None:
         """Frees the room of departed pods whose processes are `gone`, and gives it to those that
         wait or are new."""
-        for uid in self.departed():
-            if self.records[uid].waiting or uid in gone:
+        for uid, record in list(self.records.items()):
+            if (settled := self.tenants.settled(record, uid in gone)) is None:
                 log.info("released the cards of pod %s", self.records.pop(uid).pod)
                 self._store.remove(uid)
+            elif settled != record:
+                self._save(settled)
         for record in [record for record in self.records.values() if record.waiting]:
             self._try_to_grant(record)
         for uid, pod in self.pods.items():
@@ -122,11 +132,7 @@ class Guard:
                     continue  # kubelet is told why when it asks
 
     def lingering(self) -> tuple[Lingering, ...]:
-        return tuple(
-            Lingering(uid=uid, pod=record.pod, grants=record.grants)
-            for uid, record in sorted(self.records.items())
-            if uid not in self.pods and not record.waiting
-        )
+        return self.tenants.lingering()
 
     def bookings(self) -> dict[str, Booking]:
         """The bookings by UID: of foreign pods, and of our pods unless they are held."""
@@ -149,6 +155,16 @@ class Guard:
             record = Record(uid=pod.metadata.uid, pod=pod.full_name, grants=grants, waiting=waiting)
             self._save(replace(record, claims=carriers(pod, grants)))
         return self.records[pod.metadata.uid]
+
+    def adopt(self, record: Record) -> None:
+        """Grants what a claim's allocation names, if there is room or its pods are running."""
+        if not record.recovered and (why := no_room(self._granted(), record.grants)):
+            raise Refusal(f"the claim waits for what it is allocated, since {why}")
+        self._save(self.tenants.settled(record, False) or record)
+
+    def unprepare(self, namespace: str, claim: str) -> None:
+        if (record := self.tenants.carrying(namespace, claim)) and record.uid not in self.pods:
+            self._save(self.tenants.without(record, claim))
 
     def keep_near(self, pod: Pod, numa: int) -> None:
         """Moves the pod's cards, if they may move, to the NUMA node of its CPUs."""
@@ -216,16 +232,16 @@ class Guard:
         if grants := regrant(state(lambda other: not other.waiting), request, proposed):
             return grants, False
         # The scheduler often hears of a pod's end before its last process has gone.
-        staying = state(lambda other: not other.waiting and other.uid in self.pods)
+        staying = state(lambda other: not other.waiting and bool(self.tenants.pods_of(other)))
         if grants := regrant(staying, request, proposed):
             return grants, True
-        node = _with_no_larger_cards(state(lambda _: True), request, proposed)
-        if placement := place([node], request, self._policy):
-            return placement.grants, False
-        any_policy = replace(request, policy=None, card_policy=None)
-        for later in (node.emptied(), node.idle()):
-            if placement := place([later], any_policy, _Emptiest(node)):
-                return placement.grants, True
+        if carriers(pod) and not delivery_claim(pod):
+            if not proposed:
+                raise Refusal(f"pod {pod.full_name} has no usable {ASSIGNMENT}; create it again")
+            return proposed, True  # its claim's allocation names these cards
+        node = with_no_larger_cards(state(lambda _: True), request, proposed)
+        if found := elsewhere(node, request, self._policy):
+            return found
         if not {grant.uuid for grant in proposed} <= {card.uuid for card in self.cards}:
             return proposed, True  # NVML may have failed just once
         raise Refusal(
@@ -283,26 +299,3 @@ def _finished_at(pod: Pod) -> float | None:
     statuses = pod.status.init_container_statuses + pod.status.container_statuses
     ends = [epoch_seconds(e.state.terminated.finished_at) for e in statuses if e.state.terminated]
     return max(filter(None, ends), default=None) if pod.finished else None
-
-
-def _with_no_larger_cards(node: NodeState, pod: PodRequest, proposed: Grants) -> NodeState:
-    """Leaves out cards larger than those proposed, where a percentage would outgrow its quota."""
-    sizes = {state.card.uuid: state.card.total_mib or 0 for state in node.cards}
-    known = proposed and all(grant.uuid in sizes for grant in proposed)
-    if not known or all(request.memory_mib is not None for request in pod.requests):
-        return node
-    most = max(sizes[grant.uuid] for grant in proposed)
-    return replace(node, cards=tuple(s for s in node.cards if sizes[s.card.uuid] <= most))
-
-
-class _Emptiest:
-    """Picks the cards to wait for: those that are closest to having room."""
-
-    def __init__(self, node: NodeState) -> None:
-        self._room = {state.card.uuid: state.room_mib for state in node.cards}
-
-    def card_cost(self, state: CardState, grant: Grant) -> int:
-        return -self._room[state.card.uuid]
-
-    def node_cost(self, node: NodeState, grants: Grants) -> tuple[int, ...]:
-        return ()

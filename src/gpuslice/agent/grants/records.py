@@ -33,6 +33,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Rebuilt from the pod: we may have answered for containers that `slots` does not show.
     recovered: bool = False
     claims: Carriers = {}
+    # The UIDs of the pods that share those claims, until their processes have ended.
+    sharers: tuple[str, ...] = ()
 
     @property
     def namespace(self) -> str:

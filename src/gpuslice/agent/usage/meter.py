@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from gpuslice.agent import processes
 from gpuslice.agent.grants.records import Record, RecordStore
+from gpuslice.agent.grants.tenants import records_by_pod
 from gpuslice.agent.usage.wakeups import Wakeups
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.errors import InputError
@@ -52,6 +53,10 @@ class Tenant(Struct, frozen=True):
         granted = self.record.containers()
         name = granted[0] if len(granted) == 1 else processes.limited_as(pid, self.record.uid)
         return name if name in granted else None
+
+    def serves(self, process: processes.Membership) -> bool:
+        """Whether its container has grants here, since a pod with several claims is in several."""
+        return self.names.get(process.container_id or "") in self.record.containers()
 
     def has_started(self, container: str) -> bool:
         return any(known and name == container for known, name in self.names.items())
@@ -132,14 +137,18 @@ class Meter:
         self._shown = list(shown)
         pids: dict[_Container, dict[str, set[int]]] = {each: defaultdict(set) for each in granted}
         listed: dict[str, Counter[str | None]] = {uuid: Counter() for uuid in shown}
-        known = tenants.keys() | foreign_pods
+        by_pod = records_by_pod({uid: each.record for uid, each in tenants.items()})
+        known = by_pod.keys() | foreign_pods
         for uuid in shown:
             for pid, size in self._cards[uuid].bytes.items():
                 found = processes.membership(processes.card_user(pid).cgroups, known)
-                listed[uuid][found.pod if found else None] += size
-                tenant = tenants.get(found.pod) if found else None
-                if found and tenant and (name := tenant.container(found.container_id, pid)):
-                    pids.setdefault((found.pod, name), defaultdict(set))[uuid].add(pid)
+                if found is None or found.pod not in by_pod:
+                    listed[uuid][found.pod if found else None] += size
+                    continue
+                uid = max(by_pod[found.pod], key=lambda uid: tenants[uid].serves(found))
+                listed[uuid][uid] += size
+                if name := tenants[uid].container(found.container_id, pid):
+                    pids.setdefault((uid, name), defaultdict(set))[uuid].add(pid)
         self._pids = {pid for each in pids.values() for own in each.values() for pid in own}
         usages: list[Usage] = []
         for container, on_cards in pids.items():

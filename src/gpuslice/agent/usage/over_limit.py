@@ -11,6 +11,7 @@ from functools import partial
 from typing import NoReturn
 
 from gpuslice.agent.checks.findings import few
+from gpuslice.agent.grants.claims import granted_as
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.usage.intrusion import SPARED_BYTES, intruders
 from gpuslice.agent.usage.meter import Measurement, Meter, Tenant, Usage
@@ -111,15 +112,18 @@ class Backstop:
         self._measured.set()
 
     async def act(self, now: float) -> None:
+        tenants = self.guard.tenants
         for breach in list(self._unlimited.values()):
-            if (pod := self.guard.pods.get(breach.usage.pod)) is not None:
+            if (pod := tenants.answering_for(breach.usage.pod)) is not None:
                 await self._warn(pod, breach, Event(NO_LIMITER, _without_limiter(breach.usage)))
         for excess in list(self._excesses.values()):
-            if (pod := self.guard.pods.get(excess.usage.pod)) is not None:
+            if (pod := tenants.answering_for(excess.usage.pod)) is not None:
                 await self._answer(pod, excess)
         evictable = {e.usage.pod for e in self._excesses.values() if e.evict_at != math.inf}
-        for uid, pod in list(self.guard.pods.items()):
-            is_spared = not (uid in evictable or pod.metadata.deletion_timestamp)
+        by_pod = tenants.by_pod()
+        for uid, pod in (self.guard.claim_pods.by_uid | self.guard.pods).items():
+            is_due = not evictable.isdisjoint(by_pod.get(uid, ()))
+            is_spared = not (is_due or pod.metadata.deletion_timestamp)
             if is_spared and EVICT in pod.metadata.annotations:
                 await self._mark(pod, None)
         self._annotate_at = {uid: at for uid, at in self._annotate_at.items() if at > now}
@@ -128,12 +132,14 @@ class Backstop:
                 await self._show_sources(pod, sources, now)
 
     def _tenants(self) -> dict[str, Tenant]:
-        pods = self.guard.pods
-        return {
-            uid: Tenant(record, pods[uid].container_names() if uid in pods else {})
-            for uid, record in self.guard.records.items()
-            if not record.waiting
-        }
+        found = {}
+        for uid, record in self.guard.records.items():
+            if not record.waiting:
+                names: dict[str, str] = {}
+                for pod in self.guard.tenants.pods_of(record):
+                    names |= granted_as(record, pod) if record.claims else pod.container_names()
+                found[uid] = Tenant(record, names)
+        return found
 
     def _continued(
         self, before: Mapping[_Key, _Breach], usages: list[Usage], now: float
@@ -154,13 +160,17 @@ class Backstop:
             return {}
         guard = self.guard
         found: dict[_Key, int] = {}
-        deleted = {uid for uid, pod in guard.pods.items() if pod.metadata.deletion_timestamp}
+        leaving = {
+            uid
+            for uid, record in guard.records.items()
+            if all(pod.metadata.deletion_timestamp for pod in guard.tenants.pods_of(record))
+        }
         loads = {uid: peaks(booking.grants) for uid, booking in guard.bookings().items()}
         for uuid, card in {usage.card.uuid: usage.card for usage in suspects}.items():
             here = [usage for usage in suspects if usage.card.uuid == uuid]
             booked = {uid: on[uuid].memory_mib * MIB for uid, on in loads.items() if uuid in on}
             pods = {usage.pod for usage in here}
-            taken = intruders(card, booked, listed[uuid], pods, deleted | guard.departed())
+            taken = intruders(card, booked, listed[uuid], pods, leaving)
             found |= {_key(usage): taken[usage.pod] for usage in here if usage.pod in taken}
         return found
 

@@ -1,0 +1,171 @@
+"""Claims of a pod's own: with the scheduler's stamp, shared, or allocated by another scheduler."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from gpuslice.agent import processes
+from gpuslice.agent.cards import inventory
+from gpuslice.agent.usage import meter
+from gpuslice.agent.usage.over_limit import Backstop, Eviction
+from gpuslice.kube.annotations import ASSIGNMENT
+from tests.agent.dra.harness import CARDS, container_id, delivered, founder, running, until, using
+
+
+async def test_each_claim_of_a_pod_carries_its_own_request(node):
+    await node.start()
+    node.see(founder("p", ("a", "b", "c"), one=1000, two=2000))
+    one, two = await node.prepare("one"), await node.prepare("two")
+    assert (node.inside(one, "gpu"), node.inside(two, "gpu")) == ((0, 1000), (0, 2000))
+    assert node.booked() == [3000, 0]
+
+
+async def test_a_pod_waits_for_the_card_that_its_allocation_names(node):
+    await node.start()
+    other = node.see(delivered("other", 5000), founder("p", c=5000), using("joiner", "c"))
+    assert "tied to card 0" in (await node.prepare("c")).error
+    assert node.booked() == [5000, 0]
+    node.end(other)
+    await until(lambda: {"p", "joiner"} <= set(node.server.nudged))
+    assert node.inside(await node.prepare("c"), "gpu") == (0, 5000)
+    lost = founder("lost", d=1000)
+    del lost.metadata.annotations[ASSIGNMENT]
+    node.see(lost)
+    assert "no usable gpuslice.io/assignment" in (await node.prepare("d")).error
+
+
+async def test_a_shared_claim_lives_until_its_last_pods_processes_have_ended(node):
+    await node.start()
+    first = running(node.see(founder("p", ("a", "b"), shared=5000, own=1000)))
+    joiner = node.see(running(using("joiner", "shared")))
+    prepared = await node.prepare("shared")
+    node.alive = {first.metadata.uid, joiner.metadata.uid}
+    node.end(first)
+    (lingering,) = node.guard.lingering()
+    assert ([g.memory_mib for g in lingering.grants], node.booked()) == ([1000], [6000, 0])
+    node.alive.remove(first.metadata.uid)
+    node.settle()
+    assert (node.guard.lingering(), node.booked()) == ((), [5000, 0])
+
+    await node.stop()
+    shutil.rmtree(node.cdi)  # a reboot
+    await node.start()
+    assert await node.prepare("shared") == prepared
+    assert (node.inside(prepared, "gpu"), node.booked()) == ((0, 5000), [5000, 0])
+
+    await node.unprepare("shared")
+    node.end(joiner)
+    assert (len(node.guard.lingering()), node.booked()) == (1, [5000, 0])
+    node.alive.clear()
+    node.settle()
+    assert node.booked() == [0, 0]
+    await until(lambda: not list(node.cdi.iterdir()))
+
+
+async def test_after_a_wipe_a_joiners_card_is_booked_again_before_any_other_pods(node):
+    await node.start()
+    first = node.see(founder("p", c=5000))
+    joiners = [node.see(running(using(name, "c"))) for name in ("j1", "j2")]
+    node.server.allocate("c", joiners, "gpu-0", mib=5000)
+    node.server.allocate("nic", [node.see(running(using("n", "nic")))], "eth", driver="other.io")
+    prepared = await node.prepare("c")
+    node.end(first)
+    await node.stop()
+    node.store.remove_others(())
+    shutil.rmtree(node.cdi)
+    node.server.pods["new"] = delivered("new", 4000)
+    await node.start()
+    assert "starts when there is room" in (await node.prepare("new")).error
+    assert node.booked() == [5000, 0]
+    assert await until(lambda: node.inside(prepared, "gpu")) == (0, 5000)
+
+
+async def test_a_claim_that_comes_back_gets_its_new_allocation(node):
+    await node.start()
+    first = node.see(founder("p", c=1000))
+    await node.prepare("c")
+    node.alive.add(first.metadata.uid)
+    second = node.see(using("q", "c"))
+    node.end(first)
+    await node.unprepare("c")
+    node.server.allocate("c", [second], "gpu-1", mib=2000)
+    assert node.inside(await node.prepare("c"), "gpu") == (1, 2000)
+    node.alive = {second.metadata.uid}
+    node.settle()
+    assert node.booked() == [0, 2000]
+
+
+async def test_another_schedulers_allocation_is_checked_and_never_oversells(node):
+    await node.start()
+    ours = node.see(delivered("ours", 5000))
+    theirs = node.see(using("theirs", "share", "whole", containers=("a", "b")))
+    node.server.allocate("share", [theirs], "gpu-0", mib=4000)
+    node.server.allocate("whole", [theirs], "gpu-1")
+    assert "card 0 is short of memory" in (await node.prepare("share")).error
+    assert node.inside(await node.prepare("whole"), "gpu") == (1, 8000)
+    node.end(ours)
+    assert node.inside(await node.prepare("share"), "gpu") == (0, 4000)
+    assert (node.booked(), node.guard.lingering()) == ([4000, 8000], ())
+    node.end(theirs)
+    assert node.booked() == [0, 0]
+
+
+OPAQUE = {"devices": {"config": [{"opaque": {"driver": "gpuslice.io", "parameters": {}}}]}}
+
+
+@pytest.mark.parametrize(
+    ("devices", "fields", "words"),
+    [
+        (["gpu-7"], {}, "a has no device a/gpu-7"),
+        (["gpu-0"], {"pool": "b"}, "a has no device b/gpu-0"),
+        (["gpu-0"], {"adminAccess": True}, "adminAccess"),
+        (["gpu-0"], {"spec": OPAQUE}, "opaque config"),
+        (["gpu-0", "gpu-0"], {"mib": 1000}, "same device twice"),
+        (["gpu-0"], {"consumedCapacity": {"memory": "much"}}, "much"),
+    ],
+)
+async def test_what_cannot_be_honoured_is_refused_by_name(node, devices, fields, words):
+    await node.start()
+    node.server.allocate("c", [node.see(using("p", "c"))], *devices, **fields)
+    assert words in (await node.prepare("c")).error
+    assert node.booked() == [0, 0]
+
+
+async def test_a_container_cannot_have_two_requests(node):
+    await node.start()
+    node.server.allocate("c", [node.see(using("p", "c"))], "gpu-0", "gpu-1")
+    node.server.claims["c"]["status"]["allocation"]["devices"]["results"][1]["request"] = "more"
+    assert "container main uses two GPU requests" in (await node.prepare("c")).error
+
+
+async def test_the_processes_of_all_who_share_a_claim_are_one_tenants(node, monkeypatch):
+    await node.start()
+    first = running(node.see(founder("p", ("a", "b"), c=1000)))
+    joiner = node.see(running(using("joiner", "c", containers=("worker",))))
+    await node.prepare("c")
+    places = {1: (first, "a"), 2: (first, "b"), 3: (joiner, "worker")}
+    cgroups = {
+        pid: f"0::/kubepods/pod{pod.metadata.uid}/{container_id(pod, name)}\n"
+        for pid, (pod, name) in places.items()
+    }
+    monkeypatch.setattr(processes, "card_user", lambda pid: processes.CardUser(cgroups[pid], pid))
+    card = SimpleNamespace(
+        bytes=dict.fromkeys(places, 400 << 20),
+        busy_nanoseconds=dict.fromkeys(places, 0),
+        all_busy_nanoseconds=0,
+        refresh=lambda: None,
+        **dict.fromkeys(("percent_of", "percent_besides", "rivals_of"), lambda _: 0),
+    )
+    monkeypatch.setattr(meter.activity, "driver_major", lambda: 580)
+    monkeypatch.setattr(meter, "CardActivity", lambda _: card)
+    backstop = Backstop(node.api, node.guard, 0, Eviction.NONE)
+    found = meter.Meter(node.store).measure(backstop._tenants(), CARDS[:1], node.guard.known())
+    uid = first.metadata.uid
+    assert [(e.pod, e.container, e.used_bytes >> 20) for e in found.usages] == [(uid, "a", 1200)]
+    assert found.listed == {CARDS[0].uuid: {uid: 1200 << 20}}
+
+    node.end(first)
+    monkeypatch.setattr(inventory, "with_unmanaged", lambda _, __, owner_of: owner_of(3))
+    assert inventory.without_tenants([SimpleNamespace(card=CARDS[0])], node.guard, {}) == [uid]
+    assert node.guard.tenants.answering_for(uid) == joiner
