@@ -22,6 +22,7 @@ from gpuslice.scheduler.webhook.mutate import Rules, admit
 from gpuslice.views.doctor.cluster import examine_cluster
 from gpuslice.views.doctor.nodes import check_versions
 from testbed.host import CHART
+from tests.agent.dra.harness import delivered
 from tests.builders import kube_node, node, pod
 from tests.conftest import gpuslice
 from tests.views.doctor.hosts import ACCEPT, CONFIG, expect, with_nvidia
@@ -29,7 +30,7 @@ from tests.views.dumps import Dump
 
 WEBHOOKS = "mutatingwebhookconfigurations"
 BINDINGS = "validatingadmissionpolicybindings"
-POLICIES = ("gpuslice-assignments", "gpuslice-agents")
+POLICIES = ("gpuslice-assignments", "gpuslice-agents", "gpuslice-claims")
 
 
 class Cluster:
@@ -43,12 +44,14 @@ class Cluster:
         for name, each in self.nodes.items():
             each.status.node_info = NodeInfo("v1.34.1", "containerd://1.7.27")
             self.report(name, stored.encode(findings))
+            self.publish(name, claims=True)
         election = LeaseSpec("leader-1", 600, self.dump.now.isoformat())
         self.leases["scheduler"] = Lease(Metadata(name="gpuslice-scheduler"), election)
         self.version, self.refusals, self.mutates, self.renewing = "v1.34.1", {}, True, []
         members = {"name": "members.gpuslice.io", "failurePolicy": "Ignore"}
         self.named = {
             "pods": {},
+            "deviceclasses": {"gpuslice.io": {}},
             WEBHOOKS: {"gpuslice": {"webhooks": [{"name": "pods.gpuslice.io"}, members]}},
             "validatingadmissionpolicies": {name: {} for name in POLICIES},
             BINDINGS: {
@@ -136,7 +139,7 @@ def test_a_healthy_cluster_passes_every_check_and_alike_nodes_are_one_finding(cl
     assert {each.check for each in report.findings} == {
         *("kubernetes", "webhook", "admission-policy", "other-webhooks", "scheduler", "agent"),
         *("node-versions", "cards", "bookings", "device-plugins", "usage-source", "runtime"),
-        *("handover", "cdi-spec", "kubelet-policy", "card-isolation"),
+        *("handover", "cdi-spec", "kubelet-policy", "card-isolation", "delivery", "device-classes"),
     }
     assert expect(report.findings, "agent", "ok").subjects == ["a", "b", "c"]
     assert "agent (a and 2 more): " in as_text(report)
@@ -187,6 +190,42 @@ def test_the_webhook_for_gang_members_must_be_there_and_fail_open(cluster):
     expect(cluster.examine().findings, "webhook", "warning", "failurePolicy: Ignore for members")
     del hooks[1]
     expect(cluster.examine().findings, "webhook", "warning", "members without GPUs start alone")
+
+
+def test_each_node_says_which_ways_it_serves_and_why(cluster):
+    cluster.publish("b", no_claims="CDI is off in containerd")
+    findings = cluster.examine().findings
+    assert expect(findings, "delivery", "ok", "by claim and by device").subjects == ["a", "c"]
+    assert expect(findings, "delivery", "warning", "since CDI is off").subjects == ["b"]
+    cluster.publish("b")
+    expect(cluster.examine().findings, "delivery", "warning", "earlier release")
+
+
+def test_a_cluster_without_dra_is_healthy(cluster):
+    cluster.refusals["deviceclasses"] = 404, "not found"
+    del cluster.named[BINDINGS]["gpuslice-claims"]
+    for name in "abc":
+        cluster.publish(name)
+    findings = cluster.examine().findings
+    assert {each.status for each in findings} == {"ok"}
+    expect(findings, "delivery", "ok", "device plugin only", "resource.k8s.io/v1")
+
+
+@pytest.mark.parametrize("limit", ["nvidia.com/gpu", "gpuslice.io/gpu"])
+def test_a_device_class_that_has_claimed_a_gpu_limit(cluster, limit):
+    cluster.named["deviceclasses"] = {
+        "gpu.nvidia.com": {"spec": {"extendedResourceName": limit}},
+        "nic": {"spec": {"extendedResourceName": "example.com/nic"}},
+    }
+    findings = cluster.examine().findings
+    expect(findings, "device-classes", "problem", f"gpu.nvidia.com has claimed {limit}")
+    expect(findings, "device-classes", "warning", "no DeviceClass gpuslice.io")
+
+
+def test_a_dry_run_that_is_given_a_claim_passes(cluster):
+    given = delivered("trial", 512, schedulerName="gpuslice-claims")
+    cluster.admitted = lambda _: given
+    expect(cluster.examine().findings, "webhook", "ok", "gpuslice-claims, for delivery by claim")
 
 
 def test_what_admission_lacks(cluster):
@@ -305,7 +344,8 @@ def test_other_plugins_count_only_on_our_nodes(cluster):
     [
         ("leases", {"scheduler", "agent", "node-checks"}),
         ("pods", {"bookings", "device-plugins", "usage-source"}),
-        ("nodes", {"agent", "node-versions", "cards", "bookings", "device-plugins"}),
+        ("nodes", {"agent", "node-versions", "cards", "bookings", "device-plugins", "delivery"}),
+        ("deviceclasses", {"device-classes"}),
         (WEBHOOKS, {"webhook", "other-webhooks"}),
         (BINDINGS, {"admission-policy"}),
     ],

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from gpuslice.agent.checks.findings import Check, Finding, few
 from gpuslice.dialects import native
+from gpuslice.dialects.delivery import by_claim, by_device_plugin
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.views.doctor.asking import NOT_FOUND, REINSTALL, answer, unanswered
@@ -26,6 +27,7 @@ _WITHOUT_POLICY = {
     "gpuslice-assignments": "tenants can rewrite their pods' assignments",
     "gpuslice-agents": "one node's agent can write to other nodes' objects",
 }
+_WITH_CLAIMS = {"gpuslice-claims": "tenants can make and change the claims that deliver cards"}
 _RIVALS = re.compile(r"\b(hami|kai|gpusharing|gpushare|vgpu)\b")
 
 
@@ -109,9 +111,11 @@ def _trial_pod() -> dict[str, Any]:
 def _judge_trial(trial: Pod | ApiError, namespace: str, agent_namespace: str) -> Finding:
     if isinstance(trial, Pod):
         name = trial.spec.scheduler_name
-        has_slot = any(native.GPU in each.resources.limits for each in trial.spec.containers)
-        if has_slot and name not in ("", "default-scheduler"):
-            return WEBHOOK.ok(f"A dry run of a GPU pod is sent to the scheduler {name}.")
+        way = "claim" if by_claim(trial) else "device plugin"
+        if (by_claim(trial) or by_device_plugin(trial)) and name not in ("", "default-scheduler"):
+            return WEBHOOK.ok(
+                f"A dry run of a GPU pod is sent to the scheduler {name}, for delivery by {way}."
+            )
         return WEBHOOK.problem(
             f"A dry run of a GPU pod in the namespace {namespace} is not changed by the webhook.",
             f"Check the selectors, rules and failurePolicy in `kubectl get {_WEBHOOKS} {_OURS} "
@@ -136,8 +140,8 @@ def _judge_trial(trial: Pod | ApiError, namespace: str, agent_namespace: str) ->
     )
 
 
-async def check_policies(api: Api) -> AsyncIterator[Finding]:
-    for name, harm in _WITHOUT_POLICY.items():
+async def check_policies(api: Api, with_claims: bool) -> AsyncIterator[Finding]:
+    for name, harm in (_WITHOUT_POLICY | (_WITH_CLAIMS if with_claims else {})).items():
         yield await _check_policy(api, name, harm)
 
 

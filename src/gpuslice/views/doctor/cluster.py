@@ -12,8 +12,9 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.files import stored
 from gpuslice.kube.annotations import INVENTORY, Inventory
 from gpuslice.kube.api import NODES, PODS, QUOTAS, Api, ApiError
+from gpuslice.kube.claims import CLASSES, DeviceClass
 from gpuslice.kube.objects import KubeNode, Pod, ResourceQuota
-from gpuslice.views.doctor import admission, nodes, teams, workloads
+from gpuslice.views.doctor import admission, claims, nodes, teams, workloads
 from gpuslice.views.doctor.asking import CLUSTER, answer, unanswered, version_in
 from gpuslice.views.doctor.leases import Leases, check_scheduler, read_leases
 from gpuslice.views.doctor.report import About, Report, make_report
@@ -35,7 +36,11 @@ async def examine_cluster(namespace: str, patience: float = _RENEWAL_SECONDS) ->
     try:
         whole = [await _check_version(api)]
         whole += [each async for each in admission.check_webhook(api, namespace)]
-        whole += [each async for each in admission.check_policies(api)]
+        listing = await answer(api.list(CLASSES, DeviceClass))
+        classes = listing if isinstance(listing, ApiError) else listing[0]
+        whole += claims.check_classes(classes)
+        with_claims = not isinstance(classes, ApiError)
+        whole += [each async for each in admission.check_policies(api, with_claims)]
         whole.append(await admission.check_other_webhooks(api))
         leases, all_nodes, all_pods, quotas = await asyncio.gather(
             answer(read_leases(api, namespace, patience)),
@@ -49,10 +54,17 @@ async def examine_cluster(namespace: str, patience: float = _RENEWAL_SECONDS) ->
     findings = [(CLUSTER, each) for each in whole]
     reports = _agents_reports(leases, namespace, findings)
     if isinstance(all_nodes, ApiError):
-        lost = (nodes.AGENT, nodes.VERSIONS, workloads.HEALTH, workloads.BOOKINGS, PLUGINS)
+        lost = (
+            nodes.AGENT,
+            nodes.VERSIONS,
+            workloads.HEALTH,
+            workloads.BOOKINGS,
+            PLUGINS,
+            claims.DELIVERY,
+        )
         findings += [(CLUSTER, unanswered(check, all_nodes, "list nodes")) for check in lost]
     else:
-        findings += _check_nodes(all_nodes[0], leases, reports, namespace)
+        findings += _check_nodes(all_nodes[0], leases, reports, classes, namespace)
     if isinstance(all_pods, ApiError):
         right = "list pods in all namespaces"
         for check in (workloads.BOOKINGS, PLUGINS, USAGE):
@@ -107,6 +119,7 @@ def _check_nodes(
     all_nodes: list[KubeNode],
     leases: Leases | ApiError,
     reports: dict[str, NodeFindings],
+    classes: claims.Classes,
     namespace: str,
 ) -> Iterator[About]:
     if not any(map(nodes.is_ours, all_nodes)):
@@ -117,22 +130,25 @@ def _check_nodes(
         if nodes.is_ours(node):
             if isinstance(leases, Leases):
                 yield name, nodes.check_agent(node, name in leases.live, namespace)
-            yield from ((name, each) for each in _check_node(node, reports.get(name)))
+            yield from ((name, each) for each in _check_node(node, reports.get(name), classes))
         elif nodes.has_cards(node):
             yield name, nodes.without_agent(node)
 
 
-def _check_node(node: KubeNode, report: NodeFindings | None) -> Iterator[Finding]:
+def _check_node(
+    node: KubeNode, report: NodeFindings | None, classes: claims.Classes
+) -> Iterator[Finding]:
     yield nodes.check_versions(node, report.handover if report else None)
     yield nodes.check_resources(node)
     try:
         text = node.metadata.annotations[INVENTORY]
         inventory = stored.decode(text, Inventory, f"The annotation {INVENTORY}")
     except stored.UnreadableRecord as error:
-        for check in (workloads.HEALTH, workloads.BOOKINGS):
+        for check in (workloads.HEALTH, workloads.BOOKINGS, claims.DELIVERY):
             yield check.unknown(f"{error}.", "Use the agent's version of gpuslice.")
         return
     yield from workloads.check_health(inventory)
+    yield claims.check_delivery(inventory, classes)
 
 
 def _check_pods(all_nodes: list[KubeNode], pods: list[Pod]) -> Iterator[About]:
