@@ -16,7 +16,8 @@ gpuslice hands cards over by its device plugin.
 
 Two more kinds are set against the stock scheduler's rate for pods with claims, for which each node
 has a slice of eight devices: pods with limits whose cards come by claim, and pods that ask by
-claim. A claim that a pod names is made just before the pod, by the same client.
+claim. A claim that a pod names is made just before the pod, by the same client. The stock side's
+claims are for one device each, since it spreads them until no node has room for a larger one.
 """
 
 import argparse

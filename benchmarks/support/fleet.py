@@ -112,12 +112,13 @@ def volume(*, bound: bool = True) -> dict[str, Object]:
     }
 
 
-def claim_for(asking: Object, device_class: str, with_shares: bool) -> Object:
-    """Moves a pod's limits into a claim of its name, which is returned."""
+def claim_for(asking: Object, device_class: str, is_sized: bool) -> Object:
+    """Moves a pod's limits into a claim of its name, or else asks for just one device there."""
     name, resources = asking["metadata"]["name"], asking["spec"]["containers"][0]["resources"]
     limits = {key.partition("/")[2]: each for key, each in resources.pop("limits").items()}
-    request = {"deviceClassName": device_class, "count": int(limits.pop("gpu", 1))}
-    if with_shares and limits:
+    count = int(limits.pop("gpu", 1)) if is_sized else 1
+    request = {"deviceClassName": device_class, "count": count}
+    if is_sized and limits:
         request["capacity"] = {"requests": {k: v for k, v in limits.items() if v != "0"}}
     resources["claims"] = [{"name": "gpu"}]
     asking["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
