@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -12,6 +13,8 @@ from gpuslice.core.model.cards import Node
 from gpuslice.dialects import labels
 from gpuslice.dialects.delivery import by_claim
 from gpuslice.dialects.pods import foreign_limits
+from gpuslice.files import stored
+from gpuslice.kube.annotations import CLAIMED, Claimed
 from gpuslice.kube.objects import KubeNode, Metadata, Pod
 from gpuslice.kube.selectors import SOFT, is_discouraged, unselected, untolerated
 
@@ -30,6 +33,8 @@ class _Target(NamedTuple):
 
     def why_not(self, pod: Pod) -> str | None:
         name, found = self.node.metadata.name, self.node.metadata.labels
+        if joined_node(pod) not in ("", name):
+            return "without the cards of the claim that it shares"
         return (
             unselected(pod, name, found, only=None if self.has_all_labels else labels.is_ours)
             or untolerated(pod, self.node, pinned=bool(pod.spec.node_name))
@@ -114,9 +119,21 @@ def _count(found: Candidates, pod: Pod, name: str, target: _Target | None, sign:
         del found.names[name]
 
 
+def joined_node(pod: Pod) -> str:
+    """The node on which another pod has this pending pod's claim already, if any."""
+    if pod.spec.node_name or not pod.spec.resource_claims:
+        return ""
+    return _joins(pod.metadata.annotations.get(CLAIMED, ""))
+
+
+@lru_cache(maxsize=_MOST_KEPT)  # it is asked once for each node
+def _joins(claimed: str) -> str:
+    return stored.decode(claimed, Claimed, CLAIMED).joins if '"joins"' in claimed else ""
+
+
 def choices_of(pod: Pod) -> bytes:
     """A key that is equal for pods that may use the same nodes."""
     spec = pod.spec
     chooses = spec.node_selector, spec.affinity.node_affinity.required, spec.tolerations
-    way = by_claim(pod), insists_on_alignment(pod)
+    way = by_claim(pod), insists_on_alignment(pod), joined_node(pod)
     return msgspec.json.encode((chooses, sorted(foreign_limits(pod)), has_init_share(pod), way))

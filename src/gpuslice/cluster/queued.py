@@ -21,6 +21,7 @@ from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.queueing.cycle import Cycle
 from gpuslice.core.queueing.waiters import Scope, Waiter
 from gpuslice.dialects.pods import pod_request
+from gpuslice.kube.annotations import read_claimed
 from gpuslice.kube.objects import Pod, epoch_seconds
 from gpuslice.kube.resources import exact_host_needs
 
@@ -57,6 +58,7 @@ class QueuedPod(Waiter):
     surroundings: Surroundings
     offered: Set[str] | None = None  # the nodes that kube-scheduler last found it may use
     gang_flaw: str = ""  # why its gang cannot be read
+    awaits: str = ""  # why its claims cannot be placed yet
 
     @classmethod
     def of(
@@ -76,6 +78,7 @@ class QueuedPod(Waiter):
             index=int(index) if index.isascii() and index.isdigit() and len(index) < 10 else 0,
             preempts=pod.spec.preemption_policy != "Never",
             pod=pod,
+            awaits=claimed.awaits if (claimed := read_claimed(pod)) else "",
             surroundings=surroundings,
         )
         try:
@@ -85,13 +88,18 @@ class QueuedPod(Waiter):
         made.offer(offered)
         return made
 
+    @property
+    def obstacle(self) -> str:
+        """What it waits for, whatever room there is, in words that follow "because"."""
+        return self.gang_flaw or self.awaits
+
     def offer(self, offered: Set[str] | None) -> None:
         """Sets the nodes that kube-scheduler allows, and with that which pods are alike."""
         pod, asked_about = self.pod, self.surroundings.cluster.anti_affinity.label_keys
         labels = frozenset(each for each in pod.metadata.labels.items() if each[0] in asked_about)
         standing, spec = self.booking.standing, pod.spec
         is_apart = bool(spec.affinity.pod_affinity.required or spec.topology_spread_constraints)
-        own = standing.repels, standing.ports, is_apart and self.key, self.gang_flaw
+        own = standing.repels, standing.ports, is_apart and self.key, self.obstacle
         alike: Hashable = choices_of(pod), spec.node_name, labels, own
         self.offered = offered
         self.constraints = alike, pod.namespace, self.booking.traits, offered
@@ -115,7 +123,7 @@ class QueuedPod(Waiter):
         return replace(self.request, allowances=allowances)
 
     def scope(self, within: Set[str] | None = None) -> Scope | None:
-        if self.gang_flaw:
+        if self.obstacle:
             return None
         try:
             request = self.under_quotas()

@@ -23,6 +23,8 @@ def why_no_room(subject: str, queued: QueuedPod, cycle: Cycle, now: float) -> st
     ledger = queued.surroundings.ledger
     if promise := cycle.promises.get(queued.key):
         return about_promise(subject, promise, ledger)
+    if queued.awaits:
+        return what_it_lacks(subject, queued, cycle.room.placer)
     if queued.gang:
         return about_gang(subject, queued, cycle, now)
     candidates, placer = queued.candidates(), cycle.room.placer
@@ -63,8 +65,8 @@ def promises_of_gang(name: str, cycle: Cycle) -> list[Promise]:
 def what_it_lacks(
     subject: str, queued: QueuedPod, placer: Placer, candidates: Candidates | None = None
 ) -> str:
-    if queued.gang_flaw:
-        return f"{subject} waits because {queued.gang_flaw}."
+    if queued.obstacle:
+        return f"{subject} waits because {queued.obstacle}."
     try:
         request = queued.under_quotas()
     except UnreadableQuota as error:

@@ -8,9 +8,10 @@ from gpuslice.core.model import units
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.grants import Grants
-from gpuslice.core.model.requests import PodRequest, Request, Role
+from gpuslice.core.model.requests import ANY_SIZE_MIB, PodRequest, Request, Role
 from gpuslice.core.model.units import Quantity, is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia, tencent
+from gpuslice.dialects.dra.selectors import with_selectors
 from gpuslice.dialects.fields import Dialect, hint, number
 from gpuslice.kube import resources
 from gpuslice.kube.annotations import Asked, read_claimed
@@ -39,6 +40,8 @@ def pod_request(pod: Pod) -> PodRequest:
         request = replace(native.options(annotations), requests=container_requests(pod))
         if not request.requests:
             return request
+        if claimed := read_claimed(pod):
+            request = replace(request, filter=with_selectors(request.filter, claimed))
         with_cards = [each.container for each in request.requests]
         request = replace(request, cpu_wishes=resources.cpu_wishes(pod, with_cards))
         return hami.with_options(request, annotations)
@@ -59,6 +62,8 @@ def container_requests(pod: Pod) -> tuple[Request, ...]:
                 requests.append(_isolated(request, pod.metadata.annotations))
         place = ""
         if claimed := read_claimed(pod):
+            if claimed.flaw:
+                raise InputError(claimed.flaw)
             if requests:
                 raise InputError("it asks for cards with limits and with a claim; keep one way")
             requests = [_of_claim(each) for each in claimed.requests]
@@ -71,6 +76,11 @@ def container_requests(pod: Pod) -> tuple[Request, ...]:
     if len({request.container for request in requests}) < len(requests):
         raise InvalidRequest("two containers have the same name")
     return tuple(requests)
+
+
+def asks_with_limits(pod: Pod) -> bool:
+    """Or with a dialect's annotations, which are no claims either. Raises InputError."""
+    return any(_readings(pod, container, role) for container, role in pod.containers())
 
 
 def environment(pod: Pod, name: str, grants: Grants, cards: Sequence[Card]) -> dict[str, str]:
@@ -104,13 +114,15 @@ def foreign_limits(pod: Pod) -> dict[str, Quantity]:
 
 
 def _of_claim(asked: Asked) -> Request:
+    any_profile = asked.mig and asked.profile is None
     return Request(
         container=asked.containers[0],
         cards=asked.cards,
-        memory_mib=asked.memory_mib,
+        memory_mib=asked.memory_mib or (ANY_SIZE_MIB if any_profile else None),
         compute=asked.compute,
         mig=asked.mig,
         profile=asked.profile,
+        any_profile=any_profile,
     )
 
 

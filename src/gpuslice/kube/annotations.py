@@ -69,8 +69,10 @@ class Claimed(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uid: str
     requests: tuple[Asked, ...] = ()
     # The rest matters only until the pod is bound, and is never stored.
-    selectors: tuple[tuple[str, str], ...] = ()  # CEL, each after the driver that it expects
-    alike: tuple[str, ...] = ()  # attributes in which its cards must agree
+    # CEL, each after a request's first container and the driver that the expression expects.
+    selectors: tuple[tuple[str, str, str], ...] = ()
+    # Attributes, each with the containers whose cards must agree in it.
+    alike: tuple[tuple[str, tuple[str, ...]], ...] = ()
     flaw: str = ""  # why it cannot be served
     awaits: str = ""  # why it cannot be placed yet
     joins: str = ""  # the node on which another pod has its claim already

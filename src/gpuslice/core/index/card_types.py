@@ -42,7 +42,9 @@ class CardTypes:
 
     def number(self, card: Card) -> int:
         fixed = frozenset((each.profile, each.memory_mib, each.compute) for each in card.instances)
-        key = (card.model, card.total_mib, card.usable_mib, card.mig, card.profiles, fixed)
+        selectable = card.capability, card.brand, card.driver, card.cuda
+        sizes = card.total_mib, card.usable_mib
+        key = (card.model, sizes, selectable, card.mig, card.profiles, fixed)
         if key not in self._numbers:
             self._numbers[key] = len(self.cards)
             instances = tuple(replace(each, unusable=False) for each in card.instances)
@@ -54,7 +56,7 @@ class CardTypes:
         self, request: Request, accepted: CardFilter, allowances: tuple[Allowance, ...]
     ) -> Needs:
         mib = [
-            _least_mib(request, card) if accepted.accepts_model(card) else math.inf
+            _least_mib(request, card, accepted) if accepted.accepts_model(card) else math.inf
             for card in self.cards
         ]
         if allowances:
@@ -70,11 +72,15 @@ class CardTypes:
         )
 
 
-def _least_mib(request: Request, card: Card) -> float:
+def _least_mib(request: Request, card: Card, accepted: CardFilter) -> float:
     if request.mig != card.mig:
         return math.inf
     if request.mig:
-        return min((each.memory_mib for each in instances_for(request, card)), default=math.inf)
+        instances = instances_for(request, card)
+        selected = (e for e in instances if accepted.may_select(request.container, card, e))
+        return min((each.memory_mib for each in selected), default=math.inf)
+    if not accepted.may_select(request.container, card):
+        return math.inf
     if request.memory_mib and card.total_mib is not None and not request.up_to_total:
         return request.memory_mib
     if card.usable_mib is None:

@@ -58,11 +58,15 @@ class Mix:
         """Remembers a pod's requests, except for MIG, which is placed without regard to the mix."""
         accepted, parts = pod.filter, len(pod.requests)
         if accepted.names_cards:
-            accepted = replace(accepted, uuids=(), exclude_uuids=())
+            accepted = replace(accepted, uuids=(), exclude_uuids=(), alike=())
         for request in pod.requests:
             if request.mig:
                 continue
             whole = request.whole or request.exclusive
+            if pod.filter.selectors:
+                own = pod.filter.selector_for(request.container)
+                by_kind = (("", own),) if own is not None and not own.names_cards else ()
+                accepted = replace(accepted, selectors=by_kind)
             wish = _Wish(
                 request.cards,
                 0 if whole else request.memory_mib or 0,
@@ -88,7 +92,10 @@ class Mix:
             return None
         numbers = np.array([(*wish[:-1], times) for wish, times in self._times.items()], float)
         accepts = {
-            accepted: [not card.mig and accepted.accepts_model(card) for card in kinds]
+            accepted: [
+                not card.mig and accepted.accepts_model(card) and accepted.may_select("", card)
+                for card in kinds
+            ]
             for accepted in {wish.accepted for wish in self._times}
         }
         sizes = np.array([size_of(card) for card in kinds], float)

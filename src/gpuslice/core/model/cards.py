@@ -47,6 +47,21 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.index if self.minor is None else self.minor
 
     @property
+    def traits(self) -> "Card":
+        """An idle card with only what it has in common with others of its model and driver."""
+        return Card(
+            index=0,
+            uuid="",
+            model=self.model,
+            total_mib=self.total_mib,
+            reserved_mib=self.reserved_mib + self.headroom_mib,
+            capability=self.capability,
+            brand=self.brand,
+            driver=self.driver,
+            cuda=self.cuda,
+        )
+
+    @property
     def mig_kind(self) -> str | None:
         return "dynamic" if self.profiles else "fixed" if self.mig else None
 

@@ -21,7 +21,9 @@ def instances_for(request: Request, card: Card, own: Sequence[Instance] = ()) ->
         for profile in card.profiles
         if (request.profile or profile.is_plain) and _serves(request, card, profile)
     ]
-    if enough:
+    if request.any_profile:
+        found += (place for profile in enough for place in places(profile))
+    elif enough:
         found += places(min(enough, key=lambda profile: (profile.memory_mib, profile.compute)))
     return list(dict.fromkeys(found)) if own else found
 

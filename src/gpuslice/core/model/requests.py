@@ -9,11 +9,14 @@ from functools import lru_cache
 from msgspec import Struct
 
 from gpuslice.core.model.cards import Card
+from gpuslice.core.model.mig import Instance
 from gpuslice.core.model.quotas import Allowance
+from gpuslice.core.model.selectors import Agreement, Selector
 from gpuslice.core.model.units import counted
 
 MOST_CARDS = 16
 SMALL_SHARE_MIB = 512
+ANY_SIZE_MIB = 1  # for a MIG instance whose size is left to selectors
 
 
 class Role(enum.Enum):
@@ -48,6 +51,8 @@ class Request(Struct, frozen=True, kw_only=True):
     # It takes MIG instances in the place of cards, and several of them may be on one card.
     mig: bool = False
     profile: str | None = None
+    # Selectors may rule out the smallest profile that is large enough, so any of them may be made.
+    any_profile: bool = False
 
     @property
     def whole(self) -> bool:
@@ -56,6 +61,8 @@ class Request(Struct, frozen=True, kw_only=True):
     def describe(self) -> str:
         if self.profile is not None:
             return f"{counted(self.cards, 'MIG instance')} of the profile {self.profile}"
+        if self.any_profile and self.memory_mib == ANY_SIZE_MIB and not self.compute:
+            return counted(self.cards, "MIG instance")
         if self.whole and self.mig:
             return f"{counted(self.cards, 'MIG instance')} the size of a whole card"
         if self.whole:
@@ -89,6 +96,9 @@ class CardFilter(Struct, frozen=True, kw_only=True, cache_hash=True):
     model_parts: tuple[str, ...] = ()
     exclude_model_parts: tuple[str, ...] = ()
     only_unused: bool = False
+    # From claims. Each selector is after the container whose request it is for.
+    selectors: tuple[tuple[str, Selector], ...] = ()
+    alike: tuple[Agreement, ...] = ()
 
     def accepts_model(self, card: Card) -> bool:
         if self.model_parts and not _has_part(card.model, self.model_parts):
@@ -102,10 +112,37 @@ class CardFilter(Struct, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def names_cards(self) -> bool:
-        return bool(self.uuids or self.exclude_uuids)
+        """Whether it may tell apart two cards of one kind."""
+        if self.selectors and any(each.names_cards for _, each in self.selectors):
+            return True
+        return bool(self.uuids or self.exclude_uuids or self.alike)
+
+    def selector_for(self, container: str) -> Selector | None:
+        return next((each for name, each in self.selectors if name == container), None)
+
+    def selects(self, container: str, card: Card, instance: Instance | None) -> bool:
+        if any(container in each.containers and each.value(card) is None for each in self.alike):
+            return False
+        selector = self.selector_for(container)
+        return selector is None or selector.accepts(card, instance)
+
+    def may_select(self, container: str, kind: Card, instance: Instance | None = None) -> bool:
+        """Whether `selects` could hold for some card of this kind."""
+        selector = self.selector_for(container)
+        return selector is None or selector.names_cards or selector.accepts(kind, instance)
+
+    def agree(self, given: Iterable[tuple[str, Card]]) -> bool:
+        """Whether these containers' cards are as alike as they must be."""
+        values = {
+            (each, each.value(card))
+            for container, card in given
+            for each in self.alike
+            if container in each.containers
+        }
+        return len(values) == len({each for each, _ in values})
 
     def accepts_uuid(self, card: Card) -> bool:
-        if not self.names_cards:
+        if not (self.uuids or self.exclude_uuids):
             return True
         uuid = card.uuid.lower()
         if self.uuids and uuid not in map(str.lower, self.uuids):

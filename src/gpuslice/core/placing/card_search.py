@@ -1,7 +1,7 @@
 """Choosing among the cards of one node."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 from heapq import merge
@@ -83,6 +83,27 @@ class Search:
 
     def _sets(self, request: Request, chosen: list[Grant]) -> Iterator[Grants]:
         candidates = self._candidates(request, chosen)
+        parts = self._alike(request, chosen, candidates) if self._pod.filter.alike else [candidates]
+        for part in parts:
+            yield from self._sets_among(part, request, chosen)
+
+    def _alike(
+        self, request: Request, chosen: list[Grant], candidates: list[_Candidate]
+    ) -> list[list[_Candidate]]:
+        """Parts the candidates, so that those of a part agree with each other and the chosen."""
+        accepted = self._pod.filter
+        cards = {state.card.uuid: state.card for state in self._node.cards}
+        given = [(grant.container, cards[grant.uuid]) for grant in chosen]
+        own = [each for each in accepted.alike if request.container in each.containers]
+        parts: dict[Hashable, list[_Candidate]] = defaultdict(list)
+        for at, grant in candidates:
+            if accepted.agree([*given, (request.container, card := cards[grant.uuid])]):
+                parts[tuple(each.value(card) for each in own)].append((at, grant))
+        return list(parts.values())
+
+    def _sets_among(
+        self, candidates: list[_Candidate], request: Request, chosen: list[Grant]
+    ) -> Iterator[Grants]:
         if request.cards == 1:
             yield from ((grant,) for _, grant in candidates)
             return
@@ -159,7 +180,7 @@ class Search:
         before = prospects(card.profiles, blocked)
         with_siblings = replace(state, booked=state.booked + peak(siblings)) if own else state
         ranked: list[_Ranked] = []
-        can_make = False
+        can_make: set[str] = set()
         for instance in instances_for(request, card, own):
             is_new = instance not in own
             to_make = is_new and instance.to_be_made
@@ -167,10 +188,11 @@ class Search:
                 continue
             grant = instance_grant(request, card, instance)
             # What holds for one open place of a profile holds for the others.
-            if not (to_make and can_make):
+            if not (to_make and instance.profile in can_make):
                 if misfit(state, self._in_start_order([*siblings, grant]), self._pod.filter):
                     continue
-                can_make |= to_make
+                if to_make:
+                    can_make.add(instance.profile)
             lost = before - prospects(card.profiles, blocked | instance.slices)
             cost = self._policy.card_cost(with_siblings, grant)
             ranked.append(((is_new, instance.memory_mib, instance.compute, cost, lost), at, grant))

@@ -15,6 +15,7 @@ class Misfit(enum.Enum):
 
     MODEL = "of another model"
     EXCLUDED = "ruled out by UUID"
+    UNSELECTED = "ruled out by its claim's selectors"
     MIG = "in MIG mode"
     NO_MIG = "not in MIG mode"
     NO_SUCH_INSTANCE = "with no such instance"
@@ -45,6 +46,10 @@ def misfit(state: CardState, grants: Sequence[Grant], accepted: CardFilter) -> M
         return Misfit.NO_SUCH_INSTANCE if card.mig else Misfit.NO_MIG
     if card.mig and any(grant.mig is None for grant in grants):
         return Misfit.MIG
+    if (accepted.selectors or accepted.alike) and not all(
+        accepted.selects(grant.container, card, grant.mig) for grant in grants
+    ):
+        return Misfit.UNSELECTED
     if card.fault is not None:
         return Misfit.FAULT
     if card.cordoned:

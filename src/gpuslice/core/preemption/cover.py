@@ -103,6 +103,7 @@ class Cover:
             chosen
             for chosen in islice(combinations(options, request.cards), _MOST_COMBINATIONS)
             if pod.numa is not Numa.STRICT or len({each[0].card.numa for each in chosen}) == 1
+            if pod.filter.agree((request.container, each[0].card) for each in chosen)
             if not any(
                 overlap(instances_of(grants))
                 for grants in by_card(each[1] for each in chosen).values()

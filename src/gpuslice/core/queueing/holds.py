@@ -154,9 +154,16 @@ def _emptiest_first(ledger: Ledger, scope: Scope) -> Iterator[str]:
     names = ledger.names() if scope.among is None else ledger.names() & set(scope.among)
     states = sorted(map(ledger.state, sorted(names)), key=_minus_room)
     fits: dict[Hashable, bool] = {}  # by how a node is built
+    by_traits = bool(scope.request.filter.selectors)
     for state in states:
         cards = tuple(
-            (s.card.model, s.card.bookable_mib, s.card.mig, s.card.fault, s.card.cordoned)
+            (
+                s.card.traits if by_traits else s.card.model,
+                s.card.bookable_mib,
+                s.card.mig,
+                s.card.fault,
+                s.card.cordoned,
+            )
             for s in state.cards
         )
         node = ledger.node(state.name)

@@ -50,7 +50,9 @@ class IndexedScan:
             chosen = np.ones(len(self.states), bool)
         else:
             chosen = np.fromiter(map(among.__contains__, self.places), bool, len(self.places))
-        if np.count_nonzero(chosen) <= _FEW_NODES:
+        # Claims can tell cards apart in more ways than the cases below have room for.
+        by_card = (pod.filter.selectors or pod.filter.alike) and pod.filter.names_cards
+        if by_card or np.count_nonzero(chosen) <= _FEW_NODES:
             return Scan(pod, [self.states[at] for at in chosen.nonzero()[0]])
         return _View(self, pod, chosen, lambda pod, policy, only: place(pod, policy, among, only))
 

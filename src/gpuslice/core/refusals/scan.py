@@ -61,7 +61,8 @@ def verdict(request: Request, state: CardState, accepted: CardFilter) -> Misfit 
     grants = possible_grants(request, state.card)
     whys = [misfit(state, [grant], accepted) for grant in grants] or [misfit(state, [], accepted)]
     if whys[0] is not None and None not in whys:
-        return whys[0]
+        # An instance that the selectors accept, but that is taken, says more than the others.
+        return next((why for why in whys if why and why is not Misfit.UNSELECTED), whys[0])
     return at_once(state, [grant for grant, why in zip(grants, whys, strict=True) if not why])
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.cards import FULL_COMPUTE
-from gpuslice.core.model.grants import charge, grant_for
+from gpuslice.core.model.grants import charge, grant_for, possible_grants
 from gpuslice.core.model.quotas import Allowance, Charge
 from gpuslice.core.model.requests import Numa, PodRequest, Request, Role, peak_cpus
 from gpuslice.core.model.units import counted
@@ -20,7 +20,7 @@ from gpuslice.core.refusals.scan import Cards, Closed, Scan, Survey
 
 _OUT_OF_USE = (Misfit.FAULT, Misfit.CORDONED)
 _NEVER = (
-    *(Misfit.MODEL, Misfit.EXCLUDED, Misfit.UNKNOWN_SIZE),
+    *(Misfit.MODEL, Misfit.EXCLUDED, Misfit.UNSELECTED, Misfit.UNKNOWN_SIZE),
     *(Misfit.MIG, Misfit.NO_MIG, Misfit.NO_SUCH_INSTANCE),
 )
 
@@ -169,8 +169,9 @@ def _about_cards(
     roomiest = survey.roomiest()
     free = ", ".join(str(state.room_mib) for state in roomiest.cards)
     place_for_all = "card" if all(request.together for request in pod.requests) else "node"
+    alike = "".join(f", with the same {each.attribute}" for each in pod.filter.alike)
     return [
-        f"Each container fits alone, but no {place_for_all} has room for them together.",
+        f"Each container fits alone, but no {place_for_all} has room for them together{alike}.",
         f"The cards of the emptiest node ({roomiest.name}) have {free} MiB free.",
     ], Counter()
 
@@ -185,15 +186,30 @@ def _about_request(request: Request, pod: PodRequest, cards: Cards) -> list[str]
         sentences.append(_nearest_miss(request, near))
     elif request.mig and (about := about_instances(request, misses)):
         sentences += about
-    elif not near and any(why is Misfit.MODEL for _, _, why in misses):
+    elif not near and any(why in (Misfit.MODEL, Misfit.UNSELECTED) for _, _, why in misses):
         models = sorted({state.card.model for _, state, _ in misses})
         sentences.append(f"The models here are {', '.join(models[:8])}.")
     elif not near and any(why is Misfit.MIG for _, _, why in misses):
         sentences.append("A card in MIG mode serves only pods that ask for MIG instances.")
+    sentences += _about_selectors(request, pod, misses)
     if sick := [miss for miss in misses if miss[2] is Misfit.FAULT]:
         node, state, _ = max(sick, key=lambda miss: miss[1].room_mib)
         card = state.card
         sentences.append(f"Card {card.index} of {node.name} is unhealthy: {card.fault}.")
+    return sentences
+
+
+def _about_selectors(request: Request, pod: PodRequest, misses: list[Miss]) -> list[str]:
+    """Sentences on a card that the claim could not judge, and on what its cards must share."""
+    alike = [each for each in pod.filter.alike if request.container in each.containers]
+    sentences = [f"Its cards must have the same {each.attribute}." for each in alike]
+    if (selector := pod.filter.selector_for(request.container)) is None:
+        return sentences
+    for node, state, why in misses:
+        for grant in possible_grants(request, state.card) if why is Misfit.UNSELECTED else ():
+            if error := selector.error(state.card, grant.mig):
+                where = f"card {state.card.index} of {node.name}"
+                return [*sentences, f"A selector of its claim fails on {where}: {error}."]
     return sentences
 
 

@@ -1,0 +1,313 @@
+"""The cluster's ResourceClaims, their templates and classes, and the pods that use them.
+
+`resolved` writes what a pending pod's claims ask for on a copy of the pod. From there on it is
+read like a pod with limits.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from gpuslice.cluster.claims.sharers import Sharer, Turn, sharer_of, turn_of
+from gpuslice.core.model.errors import InputError
+from gpuslice.dialects import gangs, native
+from gpuslice.dialects.delivery import delivery_claim
+from gpuslice.dialects.dra import specs
+from gpuslice.dialects.dra.uses import claimed_by
+from gpuslice.dialects.pods import asks_with_limits
+from gpuslice.files import stored
+from gpuslice.kube.annotations import CLAIMED, Claimed
+from gpuslice.kube.claims import ClaimSpec, DeviceClass, ResourceClaim, ResourceClaimTemplate
+from gpuslice.kube.objects import Metadata, Pod, PodClaim
+
+_Name = tuple[str, str]  # with its namespace
+_Named = TypeVar("_Named", ResourceClaim, ResourceClaimTemplate)
+
+
+class _Use(NamedTuple):
+    """One of a pod's claims. The spec is the template's until the claim is made."""
+
+    name: str  # the pod's own
+    source: str  # such as "ResourceClaim small"
+    claim: ResourceClaim | None
+    spec: ClaimSpec | None
+    sent: tuple[Metadata, ...]
+
+
+class _User(NamedTuple):
+    sharer: Sharer
+    claims: frozenset[_Name]
+    templates: frozenset[_Name]
+
+
+class Claims:
+    def __init__(self, serves_nvidia: bool = False) -> None:
+        self.serves_nvidia = serves_nvidia
+        self.gang_size: Callable[[str], int | None] = lambda _: None  # of a PodGroup, if known
+        self._claims: dict[_Name, ResourceClaim] = {}
+        self._templates: dict[_Name, ResourceClaimTemplate] = {}
+        self._classes: dict[str, DeviceClass] = {}
+        self._users: dict[str, _User] = {}
+        self._pending: dict[str, Pod] = {}
+        self._of_claim: dict[_Name, set[str]] = {}
+        self._of_template: dict[_Name, set[str]] = {}
+        self._changed: set[str] = set()
+
+    def claim(self, namespace: str, name: str) -> ResourceClaim | None:
+        return self._claims.get((namespace, name))
+
+    def see_claim(self, claim: ResourceClaim) -> None:
+        self._put(self._claims, self._of_claim, _name(claim.metadata), claim)
+
+    def forget_claim(self, claim: ResourceClaim) -> None:
+        self._put(self._claims, self._of_claim, _name(claim.metadata), None)
+
+    def replace_claims(self, claims: Iterable[ResourceClaim]) -> None:
+        self._replace(self._claims, self._of_claim, claims)
+
+    def see_template(self, template: ResourceClaimTemplate) -> None:
+        self._put(self._templates, self._of_template, _name(template.metadata), template)
+
+    def forget_template(self, template: ResourceClaimTemplate) -> None:
+        self._put(self._templates, self._of_template, _name(template.metadata), None)
+
+    def replace_templates(self, templates: Iterable[ResourceClaimTemplate]) -> None:
+        self._replace(self._templates, self._of_template, templates)
+
+    def see_class(self, found: DeviceClass) -> None:
+        self.replace_classes([*self._classes.values(), found])
+
+    def forget_class(self, found: DeviceClass) -> None:
+        name = found.metadata.name
+        self.replace_classes([each for key, each in self._classes.items() if key != name])
+
+    def replace_classes(self, classes: Iterable[DeviceClass]) -> None:
+        before, self._classes = self._classes, {each.metadata.name: each for each in classes}
+        if before != self._classes:
+            self._changed.update(self._pending)
+
+    def see_pod(self, pod: Pod) -> None:
+        """Give it every pod, bound or not and whoever schedules it."""
+        if not pod.spec.resource_claims:
+            return
+        key, own = _key(pod), list(_own_claims(pod))
+        if pod.finished or not own:
+            self.forget_pod(key)
+            return
+        if pod.spec.node_name:
+            self._pending.pop(key, None)
+        else:
+            self._pending[key] = pod
+        claims = frozenset((pod.namespace, name) for _, name in own if name)
+        templates = frozenset((pod.namespace, each.resource_claim_template_name) for each, _ in own)
+        self._set_user(key, _User(sharer_of(key, pod), claims, templates))
+
+    def forget_pod(self, key: str) -> None:
+        self._pending.pop(key, None)
+        self._set_user(key, None)
+
+    def replace_pods(self, pods: Iterable[Pod]) -> None:
+        gone = set(self._users)
+        for pod in pods:
+            gone.discard(_key(pod))
+            self.see_pod(pod)
+        for key in gone:
+            self.forget_pod(key)
+
+    def users(self, namespace: str, name: str) -> set[str]:
+        """The keys of the unfinished pods that use a claim."""
+        return set(self._of_claim.get((namespace, name), ()))
+
+    def take_changed(self) -> list[Pod]:
+        """The pending pods, as last seen, for which `resolved` may now say something else."""
+        changed, self._changed = self._changed, set()
+        return [self._pending[key] for key in sorted(changed) if key in self._pending]
+
+    def ours(self, pod: Pod) -> dict[str, ResourceClaim | None]:
+        """Its claims for cards, by its own names. None stands for one that is not made yet."""
+        return {use.name: use.claim for use in self._uses(pod) if self.is_ours(use.spec)}
+
+    def has_other_claims(self, pod: Pod) -> bool:
+        """Whether kube-scheduler has a claim to allocate, or may have: not all need be known."""
+        return not all(self.is_ours(use.spec) for use in self._uses(pod))
+
+    def is_ours(self, spec: ClaimSpec | None) -> bool:
+        return spec is not None and bool(self._served(spec))
+
+    def flaw_of(self, spec: ClaimSpec) -> str:
+        """Why a spec for cards cannot be served. Empty if it can, or is another driver's."""
+        try:
+            if served := self._served(spec):
+                specs.read_spec(spec, served)
+        except InputError as error:
+            return str(error)
+        return ""
+
+    def resolved(self, pod: Pod) -> Pod:
+        """A pending pod that asks by claim, with `Claimed` on it. Any other pod is left alone."""
+        annotations = pod.metadata.annotations
+        if pod.spec.node_name or not (pod.spec.resource_claims or CLAIMED in annotations):
+            return pod
+        try:
+            claimed = self._claimed(pod)
+        except InputError as error:
+            claimed = Claimed(uid=pod.metadata.uid, flaw=str(error))
+        if claimed is None and CLAIMED not in annotations:
+            return pod
+        annotations = {key: value for key, value in annotations.items() if key != CLAIMED}
+        if claimed is not None:
+            annotations[CLAIMED] = stored.encode(claimed)
+        return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
+
+    def _claimed(self, pod: Pod) -> Claimed | None:
+        uses, uid = list(self._uses(pod)), pod.metadata.uid
+        ours = [use for use in uses if self.is_ours(use.spec)]
+        unknown = next(filter(None, (self._unknown(use) for use in uses if use not in ours)), "")
+        if not (ours or unknown):
+            return None
+        if asks_with_limits(pod):
+            if not ours:  # so the rest should be other drivers', which kube-scheduler waits for
+                return None
+            raise InputError("it asks for cards with limits and with a claim; keep one way")
+        claimed = claimed_by(pod, {use.name: self._read(use) for use in ours})
+        if unknown:
+            return Claimed(uid=uid, awaits=unknown)
+        turns = self._turns(pod, ours)
+        if awaits := next((turn.awaits for turn in turns.values() if turn.awaits), ""):
+            return Claimed(uid=uid, awaits=awaits)
+        nodes = {turn.joins: source for source, turn in turns.items()}
+        if len(nodes) > 1:
+            node = max(nodes)
+            raise InputError(
+                f"it shares the {nodes.pop(node)}, which another pod has on {node}, so it cannot "
+                f"have the {min(nodes.values())} too; give all pods of a claim the same claims"
+            )
+        (joins,) = nodes
+        return Claimed(uid=uid, joins=joins) if joins else claimed
+
+    def _turns(self, pod: Pod, ours: list[_Use]) -> dict[str, Turn]:
+        own, turns = sharer_of(_key(pod), pod), {}
+        for use in ours:
+            if use.claim is None:
+                turns[use.source] = Turn()
+                continue
+            if use.source in turns:
+                raise InputError(f"it lists the {use.source} twice; list it once")
+            keys = self._of_claim.get(_name(use.claim.metadata), ())
+            others = [self._users[key].sharer for key in keys if key != own.key]
+            turn = turns[use.source] = turn_of(own, others, use.claim)
+            fellows = [each.name for each in others if own.gang and each.gang == own.gang]
+            if fellows and not turn.joins and self._needs_fellows(pod):
+                raise InputError(
+                    f"it shares the {use.source} with pod {min(fellows)} of its gang, and the "
+                    "pods of one claim cannot be placed at once; give each a claim from a template"
+                )
+        return turns
+
+    def _needs_fellows(self, pod: Pod) -> bool:
+        """Volcano and KAI put every pod in a group, mostly of size 1."""
+        link = gangs.link_of(pod)
+        assert link is not None
+        size = self.gang_size(link.name) if link.kind else gangs.stated_size(pod, link)
+        return (size or 0) > 1
+
+    def _read(self, use: _Use) -> specs.Reading:
+        assert use.spec is not None
+        try:
+            specs.check_capacity_kept(use.spec, *use.sent)
+            return specs.read_spec(use.spec, self._served(use.spec))
+        except InputError as error:
+            raise InputError(f"{use.source}: {error}") from error
+
+    def _served(self, spec: ClaimSpec) -> dict[str, specs.Class]:
+        return {
+            name: served
+            for name in specs.class_names(spec)
+            if (served := specs.served_class(name, self._classes.get(name), self.serves_nvidia))
+        }
+
+    def _unknown(self, use: _Use) -> str:
+        """What must appear before we can tell whether the claim is for cards."""
+        if use.spec is None:
+            return f"its {use.source} does not exist"
+        # With no class at all, we are reading files that leave the classes out.
+        missing = [name for name in specs.class_names(use.spec) if name not in self._classes]
+        if missing and self._classes:
+            return f"the DeviceClass {missing[0]} of its {use.source} does not exist"
+        return ""
+
+    def _uses(self, pod: Pod) -> Iterator[_Use]:
+        for each, name in _own_claims(pod):
+            claim = self._claims.get((pod.namespace, name))
+            template_name = each.resource_claim_template_name
+            template = self._templates.get((pod.namespace, template_name))
+            sent = (template.metadata, template.spec.metadata) if template else ()
+            if claim is not None:
+                source = f"ResourceClaim {name}"
+                yield _Use(each.name, source, claim, claim.spec, (claim.metadata, *sent))
+            elif template_name:
+                source = f"ResourceClaimTemplate {template_name}"
+                yield _Use(each.name, source, None, template.spec.spec if template else None, sent)
+            else:
+                yield _Use(each.name, f"ResourceClaim {name}", None, None, ())
+
+    def _put(
+        self,
+        known: dict[_Name, _Named],
+        users: dict[_Name, set[str]],
+        name: _Name,
+        found: _Named | None,
+    ) -> None:
+        if known.pop(name, None) != found:
+            self._note(users.get(name, ()))
+        if found is not None:
+            known[name] = found
+
+    def _replace(
+        self, known: dict[_Name, _Named], users: dict[_Name, set[str]], listed: Iterable[_Named]
+    ) -> None:
+        by_name = {_name(each.metadata): each for each in listed}
+        for name in known.keys() | by_name.keys():
+            self._put(known, users, name, by_name.get(name))
+
+    def _set_user(self, key: str, user: _User | None) -> None:
+        if (before := self._users.get(key)) == user:
+            return
+        if before is not None:
+            del self._users[key]
+            for users, name in self._entries(before):
+                users[name].remove(key)
+                if not users[name]:
+                    del users[name]
+        for name in (name for each in (before, user) if each for name in each.claims):
+            self._note(self._of_claim.get(name, ()))
+        if user is None:
+            self._changed.discard(key)
+            return
+        self._users[key] = user
+        for users, name in self._entries(user):
+            users.setdefault(name, set()).add(key)
+
+    def _entries(self, user: _User) -> Iterator[tuple[dict[_Name, set[str]], _Name]]:
+        yield from ((self._of_claim, name) for name in user.claims)
+        yield from ((self._of_template, name) for name in user.templates if name[1])
+
+    def _note(self, keys: Iterable[str]) -> None:
+        self._changed.update(key for key in keys if key in self._pending)
+
+
+def _own_claims(pod: Pod) -> Iterator[tuple[PodClaim, str]]:
+    """All but the one that the webhook adds, each with its ResourceClaim's name if it has one."""
+    names = pod.claim_names()
+    for each in pod.spec.resource_claims:
+        if each.name != native.DELIVERY_CLAIM or delivery_claim(pod) is None:
+            yield each, names[each.name]
+
+
+def _key(pod: Pod) -> str:
+    return pod.metadata.uid or pod.full_name
+
+
+def _name(metadata: Metadata) -> _Name:
+    return metadata.namespace or "default", metadata.name
