@@ -3,15 +3,20 @@
 The scheduler keeps one up to date from its watches. Commands fill one from a list or a file.
 """
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from gpuslice.cluster.anti_affinity import AntiAffinity
 from gpuslice.cluster.budgets import DisruptionBudgets
+from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.finished_members import FinishedMembers
 from gpuslice.cluster.foreign.bookings import Holding, holdings
-from gpuslice.cluster.foreign.nodes import NodeCards, our_cards, recorded_cards
+from gpuslice.cluster.foreign.claim_users import ClaimUsers, user_of
+from gpuslice.cluster.foreign.nodes import OURS, NodeCards, our_cards, recorded_cards
 from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
+from gpuslice.cluster.foreign.slices import Slices
 from gpuslice.cluster.holdings import HostNeeds, holding, on_host, with_host
 from gpuslice.cluster.kubelets import Kubelet, kubelet_of
 from gpuslice.cluster.pod_groups import PodGroups
@@ -20,6 +25,7 @@ from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
 from gpuslice.kube.annotations import read_inventory
+from gpuslice.kube.claims import ResourceClaim, ResourceSlice
 from gpuslice.kube.objects import KubeNode, Pod
 from gpuslice.kube.resources import host_needs, host_offer, other_offer
 
@@ -27,6 +33,10 @@ from gpuslice.kube.resources import host_needs, host_offer, other_offer
 def key_of(pod: Pod) -> str:
     """The key of a pod's booking: its UID, or its name if a file gives it none."""
     return pod.metadata.uid or pod.full_name
+
+
+def _id_of(claim: ResourceClaim) -> tuple[str, str]:
+    return claim.metadata.namespace or "default", claim.metadata.name
 
 
 @dataclass
@@ -45,6 +55,11 @@ class ClusterState:
     # These two have the nodes on which our agent has published cards.
     kubelets: dict[str, Kubelet] = field(default_factory=dict)
     nodes_by_kubelet: dict[Kubelet, set[str]] = field(default_factory=dict)
+    # Change its claims, and the slices, only through the methods here, which book again.
+    claims: Claims = field(default_factory=Claims)
+    slices: Slices = field(default_factory=Slices)
+    _without_slices: dict[str, NodeCards] = field(default_factory=dict)  # where `records` has more
+    _users: ClaimUsers = field(default_factory=ClaimUsers)
     _lingering: dict[str, Booking] = field(default_factory=dict)
     _lingering_on: dict[str, set[str]] = field(default_factory=dict)
     _foreign: dict[str, Booking] = field(default_factory=dict)  # what they hold apart from cards
@@ -69,6 +84,7 @@ class ClusterState:
             cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)
         except InputError as unreadable:
             inventory, cards, error = None, NodeCards(doubt=str(unreadable)), unreadable
+        cards = self._with_slices(name, cards)
         alignment = inventory.alignment if inventory else None
         self.nodes[name] = Node(
             name, cards.cards, *host_offer(kube_node), alignment, other_offer(kube_node)
@@ -84,6 +100,7 @@ class ClusterState:
     def forget_node(self, name: str) -> None:
         self.nodes.pop(name, None)
         self.records.pop(name, None)
+        self._without_slices.pop(name, None)
         self._set_kubelet(name, None)
         self._set_lingering(name, {})
 
@@ -96,33 +113,100 @@ class ClusterState:
         self.anti_affinity.learn(pod)
         host = on_host(pod, needs or host_needs(pod))
         booking = holding(pod)
-        if booking is None and (found := foreign_pod(pod)):
-            here = self._foreign_on.setdefault(node, {})
-            before = here.get(key), self._foreign.get(key)
-            here[key], self._foreign[key] = found, host
-            return before != (found, host) or key not in self.holdings
-        changed = self._forget_foreign(key) is not None
-        self._set(key, with_host(booking, host) if booking else host)
-        return changed
+        foreign = None if booking else foreign_pod(pod)
+        may_use_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status
+        if not may_use_claims:
+            return self._hold(key, host, booking, foreign)
+        user = user_of(pod, host, booking, foreign)
+        sharers = self._users.put(key, user)
+        is_due = self._hold_claims(key) if user else self._hold(key, host, booking, foreign)
+        return any([is_due, *map(self._hold_claims, sharers)])
 
     def forget_pod(self, key: str) -> str | None:
         """Drops a pod. Returns its node if it was a foreign pod, so that `book_foreign` is due."""
+        # The next carrier of its claims comes first, so that their cards are never seen free.
+        sharers = self._users.put(key, None)
         node = self._forget_foreign(key)
+        self._book_users(sharers)
         self._set(key, None)
         return node
+
+    def see_claim(self, claim: ResourceClaim) -> None:
+        self.claims.see_claim(claim)
+        self._book_users(self._users.of(_id_of(claim)))
+
+    def forget_claim(self, claim: ResourceClaim) -> None:
+        self.claims.forget_claim(claim)
+        self._book_users(self._users.of(_id_of(claim)))
+
+    def replace_claims(self, claims: Iterable[ResourceClaim]) -> None:
+        self.claims.replace_claims(claims)
+        self._book_users(self._users.keys())
+
+    def see_slice(self, found: ResourceSlice) -> None:
+        self._read_slices(self.slices.see(found))
+
+    def forget_slice(self, found: ResourceSlice) -> None:
+        self._read_slices(self.slices.forget(found))
+
+    def replace_slices(self, slices: Iterable[ResourceSlice]) -> None:
+        self._read_slices(self.slices.replace_all(slices))
 
     def book_foreign(self, node: str) -> None:
         """Books a node's foreign pods, all together, since one may tell which card another has."""
         if pods := self._foreign_on.get(node):
-            for key, held in holdings(node, self.cards_of(node), pods).items():
+            found = holdings(node, self.cards_of(node), pods)
+            # A pod that hands a claim over lets go of it last.
+            for key, held in sorted(found.items(), key=lambda each: each[1].carried_by is not None):
                 self.holdings[key] = held
                 self._set(key, with_host(held.booking, self._foreign[key]))
 
+    def _hold(
+        self, key: str, host: Booking, ours: Booking | None, foreign: ForeignPod | None
+    ) -> bool:
+        """Books a pod, or notes it as foreign. True if `book_foreign` is due."""
+        if foreign is not None:
+            here = self._foreign_on.setdefault(host.node, {})
+            before = here.get(key), self._foreign.get(key)
+            here[key], self._foreign[key] = foreign, host
+            return before != (foreign, host) or key not in self.holdings
+        changed = self._forget_foreign(key) is not None
+        self._set(key, with_host(ours, host) if ours else host)
+        return changed
+
+    def _hold_claims(self, key: str) -> bool:
+        held = self._users.held(key, self.claims.claim)
+        is_due = self._hold(key, held.host, held.ours, held.foreign)
+        if held.doubt:
+            self.holdings[key] = Holding(self.bookings[key], OURS, held.doubt)
+        return is_due
+
+    def _book_users(self, keys: Iterable[str]) -> None:
+        for node in {self._users.node_of(key) for key in keys if self._hold_claims(key)}:
+            self.book_foreign(node)
+
+    def _with_slices(self, name: str, recorded: NodeCards) -> NodeCards:
+        cards = self.slices.beside(name, recorded)
+        if cards is recorded:
+            self._without_slices.pop(name, None)
+        else:
+            self._without_slices[name] = recorded
+        return cards
+
+    def _read_slices(self, names: set[str]) -> None:
+        for name in names & self.records.keys():
+            before = self.records[name]
+            cards = self._with_slices(name, self._without_slices.get(name, before))
+            if cards != before:
+                self.records[name] = cards
+                self.nodes[name] = replace(self.nodes[name], cards=cards.cards)
+                self.book_foreign(name)
+
     def _forget_foreign(self, key: str) -> str | None:
+        self.holdings.pop(key, None)
         if key not in self._foreign:
             return None
         node = self._foreign.pop(key).node
-        self.holdings.pop(key, None)
         del self._foreign_on[node][key]
         if not self._foreign_on[node]:
             del self._foreign_on[node]

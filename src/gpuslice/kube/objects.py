@@ -196,6 +196,18 @@ class Condition(_Object):
     message: str = ""
 
 
+class RequestMapping(_Object):
+    container_name: str = ""
+    request_name: str = ""
+
+
+class ExtendedClaim(_Object):
+    """The claim that kube-scheduler makes for limits that a DeviceClass serves."""
+
+    resource_claim_name: str = ""
+    request_mappings: list[RequestMapping] = []
+
+
 class PodStatus(_Object):
     phase: str = ""
     reason: str = ""
@@ -207,6 +219,7 @@ class PodStatus(_Object):
     conditions: list[Condition] = []
     nominated_node_name: str = ""
     resource_claim_statuses: list[PodClaim] = []
+    extended_resource_claim_status: ExtendedClaim | None = None
 
 
 class Pod(_Object):

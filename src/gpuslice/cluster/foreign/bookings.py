@@ -7,13 +7,15 @@ from itertools import cycle
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.cluster.foreign.nodes import MADE_UP, OURS, NodeCards
+from gpuslice.cluster.foreign.nodes import MADE_UP, OURS, DeviceId, NodeCards
 from gpuslice.cluster.foreign.pods import Claim, ForeignPod
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grant, grant_for, instance_grant, possible_grants
 from gpuslice.core.model.mig import Instance, named_mib
 from gpuslice.core.model.requests import Request
+from gpuslice.dialects.dra.devices import COMPUTE, MEMORY, grant_of, memory_quantity
+from gpuslice.kube.claims import DRIVER
 
 # Starts the stand-in for a card that is not known. The pods of one KAI group share theirs.
 UNKNOWN_CARD = f"{MADE_UP}unknown-"
@@ -36,6 +38,7 @@ class Holding(Struct, frozen=True):
     doubt: str | None = None
     # Percentages of cards whose size is unknown, by UUID.
     percents: dict[str, int | Fraction] = {}
+    carried_by: str | None = None
 
 
 class _Unknown(Exception):
@@ -49,7 +52,7 @@ class _UnknownInstance(_Unknown):
 def holdings(
     node: str, cards: NodeCards, foreign_pods: Mapping[str, ForeignPod]
 ) -> dict[str, Holding]:
-    finder = _Finder(cards, foreign_pods)
+    finder = _Finder(node, cards, foreign_pods)
     return {key: _holding(node, key, each, finder) for key, each in foreign_pods.items()}
 
 
@@ -81,7 +84,7 @@ def _holding(node: str, key: str, foreign: ForeignPod, finder: "_Finder") -> Hol
         namespace=foreign.namespace,
         traits=foreign.traits,
     )
-    return Holding(booking, foreign.system, unknown, percents)
+    return Holding(booking, foreign.system, unknown, percents, foreign.carried_by)
 
 
 def _as_share(request: Request) -> Request:
@@ -89,9 +92,9 @@ def _as_share(request: Request) -> Request:
 
 
 class _Finder:
-    def __init__(self, node: NodeCards, foreign_pods: Mapping[str, ForeignPod]) -> None:
+    def __init__(self, name: str, node: NodeCards, foreign_pods: Mapping[str, ForeignPod]) -> None:
         self.largest = max(node.cards, key=lambda card: card.total_mib or 0, default=_NO_CARD)
-        self._node = node
+        self._name, self._node = name, node
         self._by_name: dict[str | int, Card] = {card.uuid: card for card in node.cards}
         self._by_name |= {card.device_number: card for card in node.cards}
         # If more cards are held than there are, some card is held twice.
@@ -120,13 +123,17 @@ class _Finder:
         done = set()
         for claim in foreign.claims:
             container = claim.request.container
-            if container not in located:
+            if claim.device or container not in located:
                 yield claim
             elif container not in done:
                 done.add(container)
                 yield from (Claim(claim.request, uuid) for uuid in located[container])
 
     def grant_of(self, claim: Claim, foreign: ForeignPod) -> tuple[Grant, Card]:
+        if claim.device is not None:
+            if claim.device[0] == DRIVER:
+                return self._ours(claim.request, *claim.device[1:])
+            claim = self._published(claim.request, claim.device)
         request = claim.request
         if isinstance(claim.card, str) and claim.card in self._devices:
             card, instance = self._devices[claim.card]
@@ -146,6 +153,29 @@ class _Finder:
         if card.mig:
             raise _UnknownInstance(_ON_MIG)
         return grant_for(request, card), card
+
+    def _published(self, request: Request, device: DeviceId) -> Claim:
+        """Another driver's names for the cards are its own, so only its slice can give the UUID."""
+        found = self._node.published.get(device)
+        if found is None:
+            raise _Unknown(
+                f"no ResourceSlice of {device[0]} on its node has its device {device[2]}"
+            )
+        if (instance := found.instance) is not None and instance.to_be_made:
+            request = replace(request, memory_mib=instance.memory_mib, compute=instance.compute)
+        elif instance is not None:
+            request = replace(request, mig=True, profile=instance.profile)
+        return Claim(request, found.uuid)
+
+    def _ours(self, request: Request, pool: str, device: str) -> tuple[Grant, Card]:
+        cards = self._node.cards if (self._node.source, pool) == (OURS, self._name) else ()
+        consumed = {MEMORY: memory_quantity(request.memory_mib or 0), COMPUTE: str(request.compute)}
+        if (grant := grant_of(device, cards, consumed, request.container)) is None:
+            raise _Unknown(f"its device {pool}/{device} is not in its node's gpuslice inventory")
+        card = self._by_name[grant.uuid]
+        if card.mig and grant.mig is None:
+            raise _UnknownInstance(_ON_MIG)
+        return grant, card
 
     def _any_instance(self, request: Request) -> Grant:
         """Guesses a fixed instance for the request, but not where our agent finds the real one."""

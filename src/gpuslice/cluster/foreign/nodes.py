@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpuslice.cluster.foreign import hami
 from gpuslice.core.model.cards import FULL_COMPUTE, Card
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.mig import named_mib
+from gpuslice.core.model.mig import Instance, named_mib
 from gpuslice.core.model.units import MIB, Quantity
 from gpuslice.dialects import aliyun, labels, nvidia, tencent
 from gpuslice.dialects.fields import number
@@ -18,12 +18,23 @@ from gpuslice.kube.annotations import Inventory, Located
 from gpuslice.kube.objects import KubeNode
 
 OURS = "gpuslice"
+DRA = "dra"
 MADE_UP = "?"  # starts the stand-in for a UUID that no record gives
 
 _ALIYUN_COUNT = "aliyun.com/gpu-count"
 _REPLICAS = ("nvidia.com/gpu.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu")
 _MOST_CARDS = 128
 _MOST_INSTANCES = 1024
+
+
+DeviceId = tuple[str, str, str]  # a DRA driver, a pool and a device's name
+
+
+class Published(Struct, frozen=True):
+    """A device in a ResourceSlice."""
+
+    uuid: str  # for a MIG device that is made on demand, its card's
+    instance: Instance | None = None
 
 
 class NodeCards(Struct, frozen=True):
@@ -35,6 +46,7 @@ class NodeCards(Struct, frozen=True):
     time_sliced: bool = False
     # Completes "on 3 nodes, ...".
     doubt: str | None = None
+    published: dict[DeviceId, Published] = {}
 
 
 def known_uuid(card: Card) -> str | None:

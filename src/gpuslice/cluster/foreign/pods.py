@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.hami import ALLOCATED, ALLOCATED_AT_FIRST, Allocated, allocated_cards
-from gpuslice.cluster.foreign.nodes import aliyun_unit
+from gpuslice.cluster.foreign.nodes import DeviceId, aliyun_unit
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.quotas import traits
 from gpuslice.core.model.cards import FULL_COMPUTE
@@ -34,6 +34,7 @@ class Claim(Struct, frozen=True):
     request: Request
     card: str | int | None = None  # a card's or MIG device's UUID, or the N of /dev/nvidiaN
     group: str | None = None  # KAI's name for a card
+    device: DeviceId | None = None  # from a ResourceClaim's allocation
 
 
 class ForeignPod(Struct, frozen=True, kw_only=True):
@@ -46,6 +47,7 @@ class ForeignPod(Struct, frozen=True, kw_only=True):
     # KAI's reservation pod claims nothing, and says which card a group is.
     reserves: tuple[str, str] | None = None
     unreadable: str | None = None
+    carried_by: str | None = None  # the pod on which a ResourceClaim that it shares is booked
 
 
 def foreign_pod(pod: Pod) -> ForeignPod | None:

@@ -1,0 +1,264 @@
+"""The bound pods that have ResourceClaims of their own, and which of them carries each claim.
+
+Pods may share a claim. Its devices are booked once, on its carrier: the pod whose stamp names it,
+or else the oldest that is not terminating. Carrying passes on when that pod ends.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuslice.cluster.foreign.nodes import DRA
+from gpuslice.cluster.foreign.pods import Claim, ForeignPod
+from gpuslice.cluster.foreign.slices import OTHER_DRIVERS
+from gpuslice.cluster.quotas import traits
+from gpuslice.core.ledger.states import Booking
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.requests import Request
+from gpuslice.core.model.units import MIB, parse_quantity
+from gpuslice.dialects import native
+from gpuslice.dialects.delivery import delivery_claim
+from gpuslice.kube.annotations import read_claimed
+from gpuslice.kube.claims import DRIVER, ResourceClaim, Result
+from gpuslice.kube.objects import Pod, epoch_seconds
+
+ClaimId = tuple[str, str]  # namespace and name
+
+_GPU_DRIVERS = (DRIVER, *OTHER_DRIVERS)
+
+
+class Use(Struct, frozen=True):
+    claim: ClaimId  # its name is empty until the pod's status gives it
+    is_stamped: bool = False
+    # The first container of each request. That of "" uses them all.
+    containers: dict[str, str] = {}
+    # Kubernetes has made it for a limit such as nvidia.com/gpu, which the claim then stands for.
+    is_for_limits: bool = False
+
+
+class User(Struct, frozen=True, kw_only=True):
+    uses: tuple[Use, ...]
+    created: float
+    traits: frozenset[str]
+    host: Booking
+    # What it holds apart from these claims: from us, or from another system.
+    ours: Booking | None
+    foreign: ForeignPod | None
+
+
+class Held(Struct, frozen=True):
+    """What a user is booked as. At most one of the first two is set."""
+
+    host: Booking
+    ours: Booking | None = None
+    foreign: ForeignPod | None = None
+    doubt: str | None = None  # about `ours`
+
+
+def user_of(
+    pod: Pod, host: Booking, ours: Booking | None, foreign: ForeignPod | None
+) -> User | None:
+    """None if it has no claim but the one that only delivers its cards."""
+    names, extended = pod.claim_names(), pod.status.extended_resource_claim_status
+    if delivery_claim(pod) is not None:
+        del names[native.DELIVERY_CLAIM]
+    for each in pod.status.resource_claim_statuses:
+        if not each.resource_claim_name:  # Kubernetes has found that it needs none
+            names.pop(each.name, None)
+    uses = []
+    if names:
+        stamped = _stamped(pod, names) if ours else ()
+        uses = [
+            Use((pod.namespace, name), own in stamped, _containers(pod, own))
+            for own, name in names.items()
+        ]
+    if extended is not None:
+        containers = {each.request_name: each.container_name for each in extended.request_mappings}
+        uses.append(Use((pod.namespace, extended.resource_claim_name), False, containers, True))
+    if not uses:
+        return None
+    created = epoch_seconds(pod.metadata.creation_timestamp) or math.inf
+    return User(
+        uses=tuple(uses), created=created, traits=traits(pod), host=host, ours=ours, foreign=foreign
+    )
+
+
+def _stamped(pod: Pod, names: Iterable[str]) -> set[str]:
+    """A pod with an unreadable stamp closes its node, and so may as well hold all its claims."""
+    with suppress(InputError):
+        claimed = read_claimed(pod)
+        return {each.claim for each in claimed.requests} if claimed else set()
+    return set(names)
+
+
+def _containers(pod: Pod, own_name: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for container, _ in pod.containers():
+        for each in container.resources.claims:
+            if each.name == own_name:
+                found.setdefault(each.request, container.name)
+    return found
+
+
+class ClaimUsers:
+    def __init__(self) -> None:
+        self._users: dict[str, User] = {}  # by the pod's key
+        self._of: dict[ClaimId, dict[str, User]] = {}
+
+    def keys(self) -> list[str]:
+        return list(self._users)
+
+    def node_of(self, key: str) -> str:
+        return self._users[key].host.node
+
+    def of(self, claim: ClaimId) -> list[str]:
+        return list(self._of.get(claim, ()))
+
+    def put(self, key: str, user: User | None) -> list[str]:
+        """Notes or drops a pod. Returns the others on its node whose claims that bears on."""
+        before = self._users.get(key)
+        if before == user:
+            return []
+        sharers = self._sharers(key, before)
+        for claim in {use.claim for use in before.uses} if before else ():
+            del self._of[claim][key]
+            if not self._of[claim]:
+                del self._of[claim]
+        self._users.pop(key, None)
+        if user is not None:
+            self._users[key] = user
+            for use in user.uses:
+                self._of.setdefault(use.claim, {})[key] = user
+        return list(sharers | self._sharers(key, user))
+
+    def held(self, key: str, find: Callable[[str, str], ResourceClaim | None]) -> Held:
+        user = self._users[key]
+        host, foreign = user.host, user.foreign
+        claims: list[Claim] = []
+        doubt = carried_by = None
+        for use in _distinct(user.uses):
+            others = self._beside(key, use.claim, host.node)
+            carrier = min([(key, user), *others.items()], key=partial(_rank, use.claim))[1]
+            if not use.is_stamped:
+                if not _is_stamped(carrier, use.claim):
+                    try:
+                        found = list(_allocated(use, find(*use.claim)))
+                    except _Unread as why:
+                        # What we have given a pod is in its assignment. Its other claims are NICs.
+                        doubt = doubt or (None if user.ours else str(why))
+                        continue
+                    if not found:
+                        continue
+                    if use.is_for_limits and foreign is not None:
+                        foreign = None
+                    claims += found if carrier is user else ()
+                if carrier is not user:
+                    carried_by = carrier.host.owner
+                    continue
+            host = _carrying(host, others.values())
+        if user.ours is not None:
+            if claims:
+                doubt = "it has a card by a claim that gpuslice did not allocate, beside its own"
+            return Held(
+                host, replace(user.ours, cards_unknown=True) if doubt else user.ours, None, doubt
+            )
+        if not (claims or doubt or carried_by):
+            return Held(host, foreign=foreign)
+        foreign = foreign or ForeignPod(
+            owner=host.owner,
+            namespace=host.namespace,
+            traits=user.traits,
+            system=DRA,
+            resources=frozenset(),
+        )
+        foreign = replace(
+            foreign,
+            claims=(*foreign.claims, *claims),
+            unreadable=foreign.unreadable or doubt,
+            carried_by=carried_by,
+        )
+        return Held(host, foreign=foreign)
+
+    def _sharers(self, key: str, user: User | None) -> dict[str, User]:
+        found: dict[str, User] = {}
+        if user is not None:
+            for use in user.uses:
+                found |= self._beside(key, use.claim, user.host.node)
+        return found
+
+    def _beside(self, key: str, claim: ClaimId, node: str) -> dict[str, User]:
+        users = self._of[claim] if claim[1] else {}
+        return {
+            other: each for other, each in users.items() if other != key and each.host.node == node
+        }
+
+
+class _Unread(Exception):
+    pass
+
+
+def _distinct(uses: Iterable[Use]) -> Iterable[Use]:
+    """A pod may have one claim under two names."""
+    return {use.claim: use for use in sorted(uses, key=lambda use: use.is_stamped)}.values()
+
+
+def _is_stamped(user: User, claim: ClaimId) -> bool:
+    return any(use.is_stamped and use.claim == claim for use in user.uses)
+
+
+def _rank(claim: ClaimId, pod: tuple[str, User]) -> tuple[bool, bool, float, str]:
+    key, user = pod
+    return not _is_stamped(user, claim), _is_leaving(user), user.created, key
+
+
+def _is_leaving(user: User) -> bool:
+    return user.host.standing.leaves_at is not None
+
+
+def _carrying(host: Booking, others: Iterable[User]) -> Booking:
+    """The end of a carrier frees no card while another pod has its claim."""
+    if not (leaving := [_is_leaving(each) for each in others]):
+        return host
+    leaves_at = host.standing.leaves_at if all(leaving) else None
+    return replace(host, standing=replace(host.standing, evictable=False, leaves_at=leaves_at))
+
+
+def _allocated(use: Use, claim: ResourceClaim | None) -> Iterator[Claim]:
+    name = use.claim[1]
+    if not name:
+        raise _Unread("its status does not name the ResourceClaim that was made for it")
+    if claim is None:
+        raise _Unread(f"its ResourceClaim {name} was not found")
+    if claim.status.allocation is None:
+        raise _Unread(f"its ResourceClaim {name} has no allocation")
+    for result in claim.status.allocation.devices.results:
+        if result.driver in _GPU_DRIVERS and not result.admin_access:
+            # A result of `firstAvailable` is named request/subrequest.
+            container = use.containers.get(result.request.partition("/")[0])
+            try:
+                request = _share(result, container or use.containers.get("", ""))
+            except InputError as error:
+                raise _Unread(
+                    f"its ResourceClaim {name} has an unreadable consumedCapacity: {error}"
+                ) from error
+            yield Claim(request, device=(result.driver, result.pool, result.device))
+
+
+def _share(result: Result, container: str) -> Request:
+    """A claim lasts as long as its pod, even if only an init container uses it."""
+    own = f"{result.driver}/"
+    consumed = {key.removeprefix(own): value for key, value in result.consumed_capacity.items()}
+    if not (memory := math.ceil(parse_quantity(consumed.get("memory", 0)) / MIB)):
+        return Request(container=container)
+    compute = math.ceil(parse_quantity(consumed.get("compute", consumed.get("cores", 0))))
+    return Request(
+        container=container,
+        memory_mib=memory,
+        compute=min(compute, FULL_COMPUTE),
+        up_to_total=True,
+    )
