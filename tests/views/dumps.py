@@ -28,6 +28,15 @@ _KINDS = {
     "namespaces": ("v1", "Namespace"),
     "poddisruptionbudgets": ("policy/v1", "PodDisruptionBudget"),
     "priorityclasses": ("scheduling.k8s.io/v1", "PriorityClass"),
+    **{
+        plural: ("resource.k8s.io/v1", kind)
+        for plural, kind in (
+            ("resourceclaims", "ResourceClaim"),
+            ("resourceclaimtemplates", "ResourceClaimTemplate"),
+            ("deviceclasses", "DeviceClass"),
+            ("resourceslices", "ResourceSlice"),
+        )
+    },
 }
 
 
@@ -48,6 +57,7 @@ class Dump:
         self.namespaces, self.budgets, self.classes = [], [], []
         self.ages = dict.fromkeys(self.nodes, 0)
         self.used = {}
+        self.dra = []  # as JSON
 
     def run(self, pod, waiting=False, **usage):
         """Places it, if it fits. `usage` is what the agent reports of each of its containers."""
@@ -119,6 +129,11 @@ class Dump:
             "namespaces": self.namespaces,
             "poddisruptionbudgets": self.budgets,
             "priorityclasses": self.classes,
+            **{
+                plural: [each for each in self.dra if each["kind"] == kind]
+                for plural, (version, kind) in _KINDS.items()
+                if version == "resource.k8s.io/v1"
+            },
         }
 
     def save(self, folder):

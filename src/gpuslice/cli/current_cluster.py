@@ -47,6 +47,7 @@ async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -
     from gpuslice.kube.group_watch import list_groups
     from gpuslice.kube.objects import KubeNode, Pod
     from gpuslice.kube.pod_groups import KINDS
+    from gpuslice.offline.claims.gaps import COLLECTIONS, is_refusal
     from gpuslice.offline.cluster import Cluster
     from gpuslice.offline.settings.listed import LISTED
 
@@ -58,6 +59,15 @@ async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -
             on_answer()
         nodes, _ = await api.list(NODES, KubeNode)
         pods, _ = await api.list(PODS, Pod)
+        # After the pods, so that the claims of each are there.
+        dra = []
+        for each in (each for each in COLLECTIONS if each.is_audited or not for_audit):
+            try:
+                dra += (await api.list(each.path, each.shape, each.selector))[0]
+            except ApiError as error:
+                if not is_refusal(error):
+                    raise
+                cluster.gaps.fail(each, error)
         for listed in () if for_audit else LISTED:
             try:
                 for setting in (await api.list(listed.path, listed.shape))[0]:
@@ -75,7 +85,7 @@ async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -
         raise InputError(f"{error}. To work from a file, give --cluster FILE") from error
     finally:
         await api.close()
-    cluster.fill(nodes, pods)
+    cluster.fill(nodes, pods, dra)
     return cluster
 
 

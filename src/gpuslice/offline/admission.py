@@ -1,5 +1,6 @@
 """A manifest's pods on their way to the queue, through the API server and our webhook."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -13,6 +14,9 @@ from gpuslice.dialects import gangs
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import REPLACED_SCHEDULERS, Switches
 from gpuslice.kube.objects import Pod
+from gpuslice.offline.claims.gaps import has_own_claims
+from gpuslice.offline.claims.sharing import unpinned
+from gpuslice.offline.cluster import some
 from gpuslice.offline.forecast import Forecast
 from gpuslice.offline.manifests import PodTemplate, with_suffix
 
@@ -35,11 +39,16 @@ def other_scheduler(queued: QueuedPod) -> str | None:
     return spec.scheduler_name if queued.request.requests and not is_ours else None
 
 
+def about_other_driver(subject: str, driver: str) -> str:
+    return f"{subject} is left to another system, since its claim is for the driver {driver}."
+
+
 class Admission:
     def __init__(self, forecast: Forecast, switches: Switches) -> None:
         self._forecast = forecast
         self._switches = switches
         self._count = 0
+        self._remarks: dict[str, dict[str, None]] = defaultdict(dict)  # each with its pods
 
     def pods(self, templates: Iterable[PodTemplate]) -> Iterator[Pod]:
         for template in templates:
@@ -54,6 +63,14 @@ class Admission:
         """The pod as it would be queued, after every pod so far. It is not added yet."""
         cluster = self._forecast.cluster
         self._count += 1
+        key = f"planned {self._count}"
+        if has_own_claims(pod):
+            # It is a new pod, whatever claims were made for a saved one.
+            pod = Pod(replace(pod.metadata, uid=key), pod.spec)
+            if driver := cluster.classes.left_to(pod, cluster):
+                return TurnedAway(pod, "waiting", about_other_driver(subject, driver))
+            for remark in cluster.classes.remarks(pod):
+                self._remarks[remark][pod.full_name] = None
         try:
             pod = cluster.priorities.applied_to(pod)
             if system := self._switches.left_to(pod):
@@ -63,7 +80,9 @@ class Admission:
             gangs.check(pod)
             if pod.spec.scheduler_name in self._switches.taken_from:
                 pod = replace(pod, spec=replace(pod.spec, scheduler_name=OUR_SCHEDULER))
-            queued = self._forecast.queued(pod, f"planned {self._count}")
+            if any(each.resource_claim_name for each in pod.spec.resource_claims):
+                cluster.claims.see_pod(unpinned(pod))
+            queued = self._forecast.queued(pod, key)
         except (InvalidRequest, gangs.UnreadableGang) as error:
             return TurnedAway(pod, "invalid", f"{subject}: {error}")
         if (node := pod.spec.node_name) and node not in cluster.nodes:
@@ -81,10 +100,17 @@ class Admission:
         queued.booking = replace(queued.booking, standing=standing)
         return queued
 
+    def notes(self) -> list[str]:
+        """What has been assumed of the claims of the pods so far."""
+        return [
+            remark.replace("{}", some(list(pods), "pod")) for remark, pods in self._remarks.items()
+        ]
+
     def _with_tolerations(self, pod: Pod) -> Pod:
         """The pod with the tolerations that the webhook would add."""
         with suppress(InvalidRequest):
-            if (added := self._switches.tolerations_for(pod)) and pod_request(pod).requests:
+            added, claims = self._switches.tolerations_for(pod), self._forecast.cluster.claims
+            if added and (claims.ours(pod) or pod_request(pod).requests):
                 tolerations = [*pod.spec.tolerations, *added]
                 return replace(pod, spec=replace(pod.spec, tolerations=tolerations))
         return pod

@@ -182,6 +182,7 @@ def _notes(cluster: Cluster, has_cards: bool) -> Iterator[str]:
         nodes_by_doubt[BARE_MIG].append(name)
     for doubt, names in nodes_by_doubt.items():
         yield f"On {some(names)}, {doubt}."
+    yield from (f"{note[0].upper()}{note[1:]}." for note in cluster.notes_on_claims())
     if not has_cards:
         yield "No node has a record of any card."
     if cluster.kube_nodes and len(cluster.namespaces_seen) < 2:

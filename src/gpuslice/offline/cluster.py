@@ -10,6 +10,7 @@ from typing import TypeVar
 from msgspec import Raw
 from msgspec.structs import replace
 
+from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.foreign.nodes import OURS
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.state import ClusterState, key_of
@@ -24,6 +25,13 @@ from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
 from gpuslice.hardware import mig_models
 from gpuslice.hardware.saved import smi, smi_topology
 from gpuslice.kube import resources
+from gpuslice.kube.claims import (
+    ClaimStatus,
+    DeviceClass,
+    ResourceClaim,
+    ResourceClaimTemplate,
+    ResourceSlice,
+)
 from gpuslice.kube.objects import (
     DisruptionBudget,
     KubeNode,
@@ -37,8 +45,11 @@ from gpuslice.kube.objects import (
 )
 from gpuslice.kube.pod_groups import KINDS, PodGroup
 from gpuslice.offline import traces
+from gpuslice.offline.claims.documents import SHAPES, DraObject
+from gpuslice.offline.claims.gaps import Gaps, has_own_claims
+from gpuslice.offline.claims.other_classes import WrittenClasses
 from gpuslice.offline.cluster_file import cpu_capacity_milli, nodes_from_document, optional_field
-from gpuslice.offline.manifests import SETTINGS, Setting, manifests, setting_of
+from gpuslice.offline.manifests import SETTINGS, Setting, dra_of, manifests, setting_of
 from gpuslice.offline.settings.budgets import CountedBudgets, WrittenBudget
 from gpuslice.offline.settings.priorities import PriorityClasses
 from gpuslice.offline.topology_files import TopologyFile
@@ -76,6 +87,9 @@ class Cluster(ClusterState):
     namespaces_seen: set[str] = field(default_factory=set)
     # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
     running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
+    claims: Claims = field(default_factory=lambda: Claims(serves_nvidia=True))
+    classes: WrittenClasses = field(default_factory=WrittenClasses)
+    gaps: Gaps = field(default_factory=Gaps)
     _unranked: list[Pod] = field(default_factory=list)  # they name a class, and have no priority
 
     def add_node(self, node: Node, source: str) -> None:
@@ -99,8 +113,11 @@ class Cluster(ClusterState):
         self.namespaces_seen.add(pod.namespace)
         if self.for_view:
             self.pods.append(pod)
+        if not pod.finished:
+            self.gaps.see_pod(pod)
         if not (self.for_audit or pod.finished):
             self._note_standing(pod)
+            self.claims.see_pod(pod)
         elif not self.for_audit:
             self.finished_members.see(key_of(pod), pod)
         if not pod.spec.node_name or pod.finished:
@@ -111,7 +128,7 @@ class Cluster(ClusterState):
             raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
         is_foreign, booking = self.see_pod(pod, needs), self.bookings.get(key_of(pod))
         if not self.for_audit:
-            if is_foreign or (booking and booking.grants):
+            if (is_foreign and not has_own_claims(pod)) or (booking and booking.grants):
                 self.running_sample.offer(pod)
         elif not (is_foreign or takes_slots(pod)) and (limit := any_gpu_limit(pod)):
             self.strangers.append((pod, limit))
@@ -131,6 +148,24 @@ class Cluster(ClusterState):
             case PodGroup():
                 self.groups.see(setting)
 
+    def add_dra(self, found: DraObject, in_cluster: bool = True) -> None:
+        """Of a manifest's claim only the spec counts, and only if the cluster lacks that claim."""
+        if in_cluster:
+            self.gaps.see(found)
+        match found:
+            case ResourceClaim(metadata=named) if not in_cluster:
+                if self.claims.claim(named.namespace or "default", named.name) is None:
+                    self.claims.see_claim(self.classes.claim(replace(found, status=ClaimStatus())))
+            case ResourceClaim():
+                self.see_claim(self.classes.claim(found))
+            case ResourceClaimTemplate():
+                self.claims.see_template(self.classes.template(found))
+            case DeviceClass():
+                self.claims.see_class(found)
+                self.classes.see_class(found)
+            case ResourceSlice() if in_cluster:
+                self.see_slice(found)
+
     def fill_in_priorities(self) -> None:
         """For the pods of a dump that was not saved from an API server. Call it after all files."""
         while self._unranked:
@@ -140,8 +175,13 @@ class Cluster(ClusterState):
             if self.see_pod(pod):
                 self.book_foreign(pod.spec.node_name)
 
-    def fill(self, nodes: Iterable[KubeNode], pods: Iterable[Pod]) -> None:
+    def fill(
+        self, nodes: Iterable[KubeNode], pods: Iterable[Pod], dra: Iterable[DraObject] = ()
+    ) -> None:
         """Adds what a live cluster has listed, and finishes."""
+        self.gaps.is_live = True
+        for found in dra:
+            self.add_dra(found)
         for node in nodes:
             self.add_kube_node(node, "the cluster")
         for pod in pods:
@@ -173,7 +213,10 @@ class Cluster(ClusterState):
             if each.cards_unknown or each.instances_unknown
         ]:
             notes.append(f"the cards of {some(owners, 'pod')} are not known, so are not shown")
-        return notes
+        return notes + self.notes_on_claims()
+
+    def notes_on_claims(self) -> list[str]:
+        return list(self.gaps.notes(any(node.cards for node in self.nodes.values())))
 
     def notes_on_terms(self) -> list[str]:
         """Where teams do not get what their quotas say."""
@@ -307,6 +350,8 @@ def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
             cluster.add_kube_node(convert(manifest.body, KubeNode, place), place)
         elif manifest.kind == "Pod":
             cluster.add_running_pod(convert(manifest.body, Pod, place), place)
+        elif manifest.kind in SHAPES:
+            cluster.add_dra(dra_of(manifest))
         elif manifest.kind in SETTINGS and not cluster.for_audit:
             cluster.add_setting(setting_of(manifest))
         elif manifest.kind == "coordination.k8s.io/Lease" and not cluster.for_audit:

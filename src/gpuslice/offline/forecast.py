@@ -22,6 +22,7 @@ from gpuslice.core.queueing.holds import HoldRules
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise, Waiter
 from gpuslice.kube.objects import Pod
+from gpuslice.offline.claims.sharing import Sharing
 from gpuslice.offline.cluster import Cluster
 
 # A hold depends on who has passed whom, which a snapshot does not show. Noted ones stay.
@@ -55,6 +56,8 @@ class Forecast:
         rules = dataclasses.replace(rules, holds=_NO_NEW_HOLDS)
         self.cycle = Cycle(ledger, self.placer, rules, cluster.budgets)
         self.cycle.set_terms(cluster.quotas.teams.terms())
+        cluster.claims.gang_size = cluster.groups.size_of
+        self.sharing = Sharing(cluster.claims, ledger, self.cycle)
         self.placed: dict[str, Placed] = {}
         self.evictions: dict[str, Eviction] = {}  # by the victim's key
         self._noted: dict[str, Promise] = {}
@@ -70,6 +73,7 @@ class Forecast:
 
     def queued(self, pod: Pod, key: str | None = None) -> QueuedPod:
         """The pod as the cycle sees it. Raises InvalidRequest."""
+        pod = self.sharing.resolved(pod)
         return QueuedPod.of(key or key_of(pod), pod, self.surroundings, self.cluster.now, None)
 
     def add(self, queued: QueuedPod) -> None:
@@ -96,6 +100,12 @@ class Forecast:
         if len(label_keys := self.cluster.anti_affinity.label_keys) != self._label_keys:
             self._label_keys = len(label_keys)
             sort_again(self.cycle)
+        self.sharing.catch_up(self.now)
+        self._run(victims_end)
+        while self.sharing.catch_up(self.now):
+            self._run(victims_end)
+
+    def _run(self, victims_end: bool) -> None:
         for decision in self.cycle.run(self.now):
             if isinstance(decision, Placed):
                 self._bind(decision)
@@ -116,11 +126,13 @@ class Forecast:
     def _bind(self, placed: Placed) -> None:
         self.placed[placed.waiter.key] = placed
         self.cluster.budgets.count(placed.booking)
+        self.sharing.note_placed(*placed)
 
     def _unbind(self, key: str) -> None:
         waiter, booking = self.placed.pop(key)
         self.cluster.budgets.count(booking, -1)
         self._release(key, booking)
+        self.sharing.note_waiting(waiter)
         self.cycle.add(waiter)
 
     def _evict(self, key: str, promise: Promise, at_once: bool) -> None:
@@ -131,6 +143,7 @@ class Forecast:
         self.evictions[key] = Eviction(victim, promise.waiter, broken, promise.reclaims)
         if at_once:
             self.placed.pop(key, None)
+            self.sharing.note_gone(key)
             self._release(key, victim)
         else:
             self._mark_leaving(key, victim)

@@ -14,6 +14,7 @@ from gpuslice.files.documents import convert, fields_of, parse_documents
 from gpuslice.files.reading import read_utf8
 from gpuslice.kube.objects import Namespace, Pod, PriorityClass, ResourceQuota
 from gpuslice.kube.pod_groups import KINDS, KubernetesGroup, PodGroup
+from gpuslice.offline.claims.documents import GROUP, SHAPES, DraObject, dra_object
 from gpuslice.offline.settings.budgets import WrittenBudget
 from gpuslice.offline.workloads.kinds import WORKLOADS
 from gpuslice.offline.workloads.templates import Made
@@ -30,7 +31,7 @@ SETTINGS: dict[str, type[Setting]] = {
     "PodGroup": KubernetesGroup,
     **{f"{kind.API_GROUP}/PodGroup": kind for kind in KINDS if kind is not KubernetesGroup},
 }
-_READ_KINDS = (*WORKLOADS, *SETTINGS, "Pod", "Node", "List")
+_READ_KINDS = (*WORKLOADS, *SETTINGS, *SHAPES, "Pod", "Node", "List")
 _BY_LETTERS = {kind.lower(): kind for kind in _READ_KINDS}
 
 
@@ -44,6 +45,7 @@ class Manifest(Struct, frozen=True):
     kind: str
     body: dict[str, Any] | Raw
     place: str
+    version: str = ""  # given only with a group
 
 
 class PodTemplate(Struct, frozen=True):
@@ -57,6 +59,7 @@ class Wanted:
 
     pods: list[PodTemplate] = field(default_factory=list)
     settings: list[Setting] = field(default_factory=list)
+    dra: list[DraObject] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -65,7 +68,9 @@ def manifests(documents: Sequence[Any], source: str) -> Iterator[Manifest]:
         yield from _flatten(document, f"{source}: document {number}", "")
 
 
-def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]:
+def _flatten(
+    document: Any, place: str, implied_kind: str, implied_version: str = ""
+) -> Iterator[Manifest]:
     if isinstance(document, Raw) and memoryview(document)[0] != ord("{"):
         document = fields_of(document, place)
     if isinstance(document, list):
@@ -78,19 +83,22 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
             f"{place} is not a Kubernetes object: it has no `kind`"
             + (". kubectl prints that last, so the file may be cut off" if cut_off else "")
         )
-    group = str(header.api_version or "").rpartition("/")[0]
+    api_version = str(header.api_version or implied_version)
+    group, _, version = api_version.rpartition("/")
     prefix = f"{group}/" if "." in group and group != "scheduling.k8s.io" else ""
     meant = _BY_LETTERS.get(prefix + kind.strip(" .").lower(), kind).removeprefix(prefix)
     if meant != kind:
         raise InputError(f"{place}: the kind is {kind!r}; write {meant}")
-    if prefix:
+    if prefix and prefix + kind.removesuffix("List") not in SHAPES:
         yield Manifest(prefix + kind, document, place)
         return
+    if not prefix and f"{GROUP}/{kind}" in SHAPES:
+        raise InputError(f"{place}: the apiVersion of a {kind} is {GROUP}/v1")
     if kind == "Status":
         said = fields_of(document, place).get("message", "it gives no reason")
         raise InputError(f"{place} is an error from the API server: {said!s:.200}")
     if not kind.endswith("List"):
-        yield Manifest(kind, document, place)
+        yield Manifest(prefix + kind, document, place, version if prefix else "")
         return
     fields = fields_of(document, place)
     if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("continue"):
@@ -100,7 +108,9 @@ def _flatten(document: Any, place: str, implied_kind: str) -> Iterator[Manifest]
         raise InputError(f"{place}: `items` is not a list")
     for at, item in enumerate(items):
         # The API leaves the kind off the items of a PodList.
-        yield from _flatten(item, f"{place}, items[{at}]", kind.removesuffix("List"))
+        yield from _flatten(
+            item, f"{place}, items[{at}]", kind.removesuffix("List"), api_version if prefix else ""
+        )
 
 
 def read_pods(path: Path) -> Wanted:
@@ -109,6 +119,8 @@ def read_pods(path: Path) -> Wanted:
     for manifest in manifests(parse_documents(read_utf8(path), str(path)), str(path)):
         if manifest.kind in SETTINGS:
             wanted.settings.append(setting_of(manifest))
+        elif manifest.kind in SHAPES:
+            wanted.dra.append(dra_of(manifest, is_written=True))
         elif manifest.kind == "Pod" or manifest.kind in WORKLOADS:
             workloads.append((manifest, _made_by(manifest)))
         elif _has_containers(fields_of(manifest.body, manifest.place)):
@@ -130,6 +142,10 @@ def read_pods(path: Path) -> Wanted:
 
 def setting_of(manifest: Manifest) -> Setting:
     return convert(manifest.body, SETTINGS[manifest.kind], manifest.place)
+
+
+def dra_of(manifest: Manifest, is_written: bool = False) -> DraObject:
+    return dra_object(manifest.kind, manifest.version, manifest.body, manifest.place, is_written)
 
 
 def _made_by(manifest: Manifest) -> Made:

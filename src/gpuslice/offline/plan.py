@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from gpuslice.cluster.eligibility import joined_node
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.waiting import where, why_no_room
 from gpuslice.core.ledger.states import NodeState
@@ -87,7 +88,8 @@ def plan(
         for each in arrived
     ]
     kept = list(cycle.promises.values())
-    return Plan(outcomes, forecast.ledger.states(), kept, list(_notes(forecast, arrived)))
+    notes = [*admission.notes(), *_notes(forecast, arrived)]
+    return Plan(outcomes, forecast.ledger.states(), kept, notes)
 
 
 class _Reasons:
@@ -111,7 +113,7 @@ class _Reasons:
             f"pod {queued.pod.full_name}",
             queued.gang.name if queued.gang else queued.key,
         )
-        if queued.key in cycle.promises:
+        if queued.key in cycle.promises or queued.awaits:
             return why_no_room(subject, queued, cycle, now)
         if key not in self._said:
             lacks = why_no_room(_SUBJECT, queued, cycle, now)
@@ -169,6 +171,8 @@ def _outcome(
         return Outcome(pod, "placed", placed.booking.node, None, placed.booking.grants, victims)
     if eviction := forecast.evictions.get(queued.key):
         return Outcome(pod, "preempted", reason=_why_evicted(queued, eviction), victims=victims)
+    if flaw := forecast.sharing.flaws.get(queued.key):
+        return Outcome(pod, "invalid", reason=f"pod {pod.full_name}: {flaw}")
     return Outcome(pod, "waiting", reason=reasons.of(queued), victims=victims)
 
 
@@ -197,6 +201,11 @@ def _notes(forecast: Forecast, arrived: Iterable[QueuedPod | TurnedAway]) -> Ite
             elsewhere[scheduler].append(each.pod.full_name)
     for scheduler, names in elsewhere.items():
         yield f"the schedulerName {scheduler} would keep {some(names, 'pod')} from gpuslice"
+    placed = (each.waiter for each in forecast.placed.values())
+    if names := [
+        e.pod.full_name for e in placed if isinstance(e, QueuedPod) and joined_node(e.pod)
+    ]:
+        yield f"the cards of {some(names, 'pod')} are shown on the first pod of the same claim"
     for eviction in forecast.evictions.values():
         for budget in eviction.broken_budgets:
             broken[budget].append(eviction.victim.owner)

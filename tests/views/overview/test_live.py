@@ -49,6 +49,8 @@ class Server:
         items = [group(VolcanoGroup, 2)] if kind == "podgroups" else self.dump.lists()[kind]
         for term in request.query.get("fieldSelector", "").split(",") if kind == "pods" else ():
             items = [each for each in items if term != f"status.phase!={each.status.phase}"]
+        if (selector := request.query.get("labelSelector", "")).startswith("!"):
+            items = [e for e in items if selector[1:] not in e["metadata"].get("labels", {})]
         date = {"Date": format_datetime(self.dump.now, usegmt=True)}
         return web.Response(
             body=msgspec.json.encode({"metadata": {}, "items": items}), headers=date

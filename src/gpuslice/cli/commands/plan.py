@@ -63,8 +63,10 @@ def plan(
         templates += wanted.pods
         for setting in wanted.settings:
             snapshot.add_setting(setting, in_cluster=False)
+        for found in wanted.dra:
+            snapshot.add_dra(found, in_cluster=False)
         notes += wanted.notes or (
-            [] if wanted.pods or wanted.settings else [f"{path}: holds no pods"]
+            [] if wanted.pods or wanted.settings or wanted.dra else [f"{path}: holds no pods"]
         )
     rules = Rules(
         preempts=preemption,

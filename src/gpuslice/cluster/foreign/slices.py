@@ -56,6 +56,9 @@ class Slices:
         self._on, self._nodes, self._read = {}, {}, {}
         return before.union(*map(self.see, slices))
 
+    def has(self, driver: str) -> bool:
+        return any(each.driver == driver for specs in self._on.values() for each in specs.values())
+
     def beside(self, node: str, recorded: NodeCards) -> NodeCards:
         """The node's record with its slices' devices, and with their cards if it has no better."""
         if node not in self._on:

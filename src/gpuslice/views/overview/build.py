@@ -3,10 +3,11 @@
 import asyncio
 from collections import defaultdict
 
+from gpuslice.cluster.foreign.nodes import OURS
 from gpuslice.cluster.team_figures import TeamFigures
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 from gpuslice.core.queueing.rules import Rules
-from gpuslice.offline.cluster import some
+from gpuslice.offline.cluster import Cluster, some
 from gpuslice.views.overview.cards import card_views
 from gpuslice.views.overview.lineup import Lineup, waiting_pods
 from gpuslice.views.overview.report import Overview
@@ -49,7 +50,10 @@ def overview_of(snapshot: Snapshot, patience_seconds: int, rules: Rules | None =
     for card in cards if kept else ():
         card.kept = kept[card.node, card.index]
     doubts = _doubts(snapshot)
-    on_terms = [f"{note[0].upper()}{note[1:]}." for note in cluster.notes_on_terms()]
+    on_terms = [
+        f"{note[0].upper()}{note[1:]}."
+        for note in cluster.notes_on_terms() + cluster.notes_on_claims()
+    ]
     unmeasured = ["Pods that another system placed are booked here, but not measured."]
     return Overview(
         source=snapshot.source,
@@ -60,8 +64,13 @@ def overview_of(snapshot: Snapshot, patience_seconds: int, rules: Rules | None =
         teams=teams,
         out_of_date=snapshot.out_of_date,
         in_doubt=bool(doubts),
-        notes=snapshot.notes + doubts + on_terms + (unmeasured if cluster.holdings else []),
+        notes=snapshot.notes + doubts + on_terms + (unmeasured if _has_unmeasured(cluster) else []),
     )
+
+
+def _has_unmeasured(cluster: Cluster) -> bool:
+    """A pod that has joined the claim of one of ours holds nothing itself."""
+    return any(each.system != OURS and not each.carried_by for each in cluster.holdings.values())
 
 
 def _doubts(snapshot: Snapshot) -> list[str]:

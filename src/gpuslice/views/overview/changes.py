@@ -21,6 +21,7 @@ from gpuslice.dialects import kai, native
 from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.kube.objects import Affinity, Pod, Toleration
 from gpuslice.kube.selectors import CORDON
+from gpuslice.offline.claims.wording import request_in_claim
 from gpuslice.offline.cluster import Cluster
 
 _MOST_TAINTS = 8
@@ -62,14 +63,16 @@ def changes_to(trial: Trial, cluster: Cluster) -> Iterator[Change]:
 def other_isolations(trial: Trial, nodes: Sequence[NodeState]) -> Iterator[Change]:
     """Changes of MIG profile, or between MIG and the limiter: alternatives, the best first."""
     requests = trial.request.requests
+    in_claim = request_in_claim(trial.pod, requests[0].container) if requests else None
     if len(requests) == 1 and requests[0].profile is not None:
         free = {e.profile: _gb(e.profile) for n in nodes for s in n.cards for e in s.offered}
         asked = _gb(requests[0].profile)
         for profile in sorted(free, key=lambda name: (free[name] < asked, abs(free[name] - asked))):
-            yield Change(
-                partial(_with_profile, profile), _saying(f"ask for the MIG profile {profile}")
-            )
-    elif requests and not any(each.profile or each.together or each.whole for each in requests):
+            text = f"ask for the MIG profile {profile}"
+            if in_claim:
+                text = f"select by the MIG profile {profile} alone in {in_claim}"
+            yield Change(partial(_with_profile, profile), _saying(text))
+    elif requests and not (in_claim or any(e.profile or e.together or e.whole for e in requests)):
         to_mig = not requests[0].mig
         changed = tuple(replace(each, mig=to_mig) for each in requests)
         yield Change(
@@ -85,13 +88,17 @@ def _gb(profile: str) -> int:
 
 
 def _with_profile(profile: str, trial: Trial, _: int) -> Trial:
-    return _asking(trial, 0, profile=profile)
+    unselected = replace(trial.request.filter, selectors=())
+    return _asking(_pod_asking(trial, filter=unselected), 0, profile=profile)
 
 
 def _sizes(trial: Trial, at: int, largest_mib: int) -> Iterator[Change]:
     request: Request = trial.request.requests[at]
     whose = f" for {request.container}" if len(trial.request.requests) > 1 else ""
     foreign = _their_fields(trial.pod, request.container)
+    memory, compute = native.MEMORY, native.COMPUTE
+    if in_claim := request_in_claim(trial.pod, request.container):
+        memory, compute, whose = "the capacity memory", "the capacity compute", f" in {in_claim}"
 
     def resize(
         changed: Callable[[int], dict[str, Any]], text: str, least: int, most: int
@@ -104,17 +111,15 @@ def _sizes(trial: Trial, at: int, largest_mib: int) -> Iterator[Change]:
         )
 
     if (mib := request.memory_mib) is not None:
-        text = f"lower {native.MEMORY} to {{}}Mi"
+        text = f"lower {memory} to {{}}Mi"
         yield resize(lambda n: {"memory_mib": n}, text, SMALL_SHARE_MIB, mib - 1)
     elif (percent := request.memory_percent) is not None:
         text = f"lower {native.PERCENT} to {{}}"
         yield resize(lambda n: {"memory_percent": n}, text, 1, math.ceil(percent) - 1)
     elif request.profile is None:
-        text = f"ask for a share, with {native.MEMORY}: {{}}Mi"
+        text = f"ask for a share, with {memory}: {{}}Mi"
         yield resize(lambda n: {"memory_mib": n}, text, SMALL_SHARE_MIB, largest_mib)
-    yield resize(
-        lambda n: {"compute": n}, f"lower {native.COMPUTE} to {{}}", 0, request.compute - 1
-    )
+    yield resize(lambda n: {"compute": n}, f"lower {compute} to {{}}", 0, request.compute - 1)
     noun = "MIG instance" if request.mig else "card"
     yield Change(
         lambda trial, value: _asking(trial, at, cards=value),
@@ -192,6 +197,8 @@ def _card_choices(request: PodRequest) -> Iterator[Change]:
     models = ("models", "exclude_models", "model_parts", "exclude_model_parts")
     yield from accepting("accept any model", **dict.fromkeys(models, ()))
     yield from accepting("remove its list of card UUIDs", uuids=(), exclude_uuids=())
+    yield from accepting("loosen the selectors of its claim, to accept any card", selectors=())
+    yield from accepting("remove the constraints of its claim", alike=())
     yield from accepting("accept a card that is in use", only_unused=False)
 
 

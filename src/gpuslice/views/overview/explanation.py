@@ -7,6 +7,8 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from gpuslice.cluster.eligibility import joined_node
+from gpuslice.cluster.foreign.nodes import DRA, OURS
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.quotas import UnreadableQuota
@@ -21,6 +23,7 @@ from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.admission import Admission, TurnedAway, other_scheduler
+from gpuslice.offline.claims.gaps import has_own_claims
 from gpuslice.offline.manifests import PodTemplate
 from gpuslice.views.overview.cards import card_views
 from gpuslice.views.overview.diagnoses import Diagnoses, Obstacle
@@ -98,8 +101,8 @@ def explain_manifests(
     policy: Policy,
     switches: Switches,
     rules: Rules,
-) -> Iterator[Explanation]:
-    """Explains a manifest's pods, which join the cluster's queue all at once and in order."""
+) -> tuple[list[Explanation], list[str]]:
+    """Explains a manifest's pods, which join the queue all at once and in order. With notes."""
     lineup = Lineup(snapshot, policy, rules)
     admission = Admission(lineup.forecast, switches)
     entries = [_admitted(admission, pod) for pod in admission.pods(templates)]
@@ -107,10 +110,16 @@ def explain_manifests(
         if isinstance(entry, QueuedPod):
             lineup.forecast.add(entry)
     lineup.run()
+    return list(_of_entries(lineup, entries)), admission.notes()
+
+
+def _of_entries(lineup: Lineup, entries: list[QueuedPod | TurnedAway]) -> Iterator[Explanation]:
     diagnoses, delayed = Diagnoses(lineup.forecast), _awaiting_unknown_ends(lineup)
     for entry in entries:
         if isinstance(entry, TurnedAway):
-            yield _turned_away(entry)
+            yield replace(_turned_away(entry), node=None)  # it has only named one
+        elif flaw := lineup.forecast.sharing.flaws.get(entry.key):
+            yield replace(_told(entry.pod, Status.INVALID, flaw), node=None)
         elif lineup.lacks_room(entry) or entry.key in delayed:
             yield _with_turn(lineup, entry, _waiting(lineup, diagnoses, entry))
         else:
@@ -150,14 +159,13 @@ def _with_room(lineup: Lineup, queued: QueuedPod) -> Explanation:
         }
         evicts += f", which breaks the disruption budget {listed(sorted(broken))}" if broken else ""
     gang = f", with its gang {queued.gang.name}" if queued.gang else ""
+    gang += ", where the cards of the claim that it shares are" * bool(joined_node(queued.pod))
     summary = f"It would go to {where(placement)}{gang}{evicts}." + f" {RECLAIMS}" * reclaims
     return replace(_told(queued.pod, Status.PLACED, summary), node=placement.node)
 
 
 def _turned_away(entry: TurnedAway) -> Explanation:
-    told = _told(entry.pod, Status(entry.status), entry.reason.removeprefix("It: "))
-    # A pod that an agent holds is on its node. A manifest's has only named one.
-    return told if entry.pod.metadata.uid else replace(told, node=None)
+    return _told(entry.pod, Status(entry.status), entry.reason.removeprefix("It: "))
 
 
 def _with_turn(lineup: Lineup, queued: QueuedPod, told: Explanation) -> Explanation:
@@ -172,7 +180,9 @@ def _with_turn(lineup: Lineup, queued: QueuedPod, told: Explanation) -> Explanat
 def _told(pod: Pod, status: Status, summary: str) -> Explanation:
     wants = None
     with suppress(InvalidRequest):
-        wants = wish(pod_request(pod))
+        request = pod_request(pod)
+        # The pod alone does not say what a claim wants, unless it has been read onto it.
+        wants = wish(request) if request.requests or not has_own_claims(pod) else None
     return Explanation(
         namespace=pod.namespace,
         name=pod.name,
@@ -209,7 +219,11 @@ def _bound(snapshot: Snapshot, pod: Pod, patience_seconds: int) -> Explanation:
     summary = f"It is on {node}" + (
         ", and has not started." if pod.status.phase == "Pending" and not pod.started else "."
     )
-    if held is not None:
+    if held is not None and held.carried_by:
+        summary += f" It shares a ResourceClaim, whose cards are booked on pod {held.carried_by}."
+    elif held is not None and held.system == DRA:
+        summary += " Its cards are booked from its ResourceClaim."
+    elif held is not None and held.system != OURS:
         summary += f" {held.system} placed it, so it is not measured."
     if held is not None and held.doubt:
         summary += f" Not all its cards are known: {held.doubt}."
@@ -226,7 +240,7 @@ def _waiting(lineup: Lineup, diagnoses: Diagnoses, queued: QueuedPod) -> Explana
         node=None,
         team_remarks=lineup.team_remarks(queued) or None,
     )
-    if queued.gang_flaw or not lineup.lacks_room(queued):
+    if queued.obstacle or not lineup.lacks_room(queued):
         return told
     with suppress(UnreadableQuota):
         if found := diagnoses.of(queued):

@@ -28,7 +28,7 @@ from gpuslice.dialects import kai
 from gpuslice.dialects.pods import container_requests
 from gpuslice.dialects.switches import REPLACED_SCHEDULERS
 from gpuslice.kube.objects import Pod
-from gpuslice.offline.admission import OUR_SCHEDULERS, TurnedAway
+from gpuslice.offline.admission import OUR_SCHEDULERS, TurnedAway, about_other_driver
 from gpuslice.offline.cluster import Cluster, any_gpu_limit
 from gpuslice.offline.forecast import Forecast
 from gpuslice.offline.guarantees import Guarantees
@@ -39,14 +39,16 @@ from gpuslice.views.overview.snapshot import Snapshot
 
 def waiting_pods(cluster: Cluster) -> list[Pod]:
     """The pods that wait for a card, whoever is to give it, and all that wait for our scheduler."""
-    return [pod for pod in cluster.pods if held_booking(cluster, pod) or _is_unplaced(pod)]
+    return [pod for pod in cluster.pods if held_booking(cluster, pod) or _is_unplaced(cluster, pod)]
 
 
-def _is_unplaced(pod: Pod) -> bool:
+def _is_unplaced(cluster: Cluster, pod: Pod) -> bool:
     if pod.spec.node_name or pod.finished or pod.metadata.deletion_timestamp:
         return False
     is_ours = pod.spec.scheduler_name in OUR_SCHEDULERS
-    return is_ours or bool(any_gpu_limit(pod)) or kai.asks_for_share(pod)
+    return is_ours or bool(
+        any_gpu_limit(pod) or kai.asks_for_share(pod) or cluster.claims.ours(pod)
+    )
 
 
 def held_booking(cluster: Cluster, pod: Pod) -> Booking | None:
@@ -54,20 +56,20 @@ def held_booking(cluster: Cluster, pod: Pod) -> Booking | None:
     return booking if booking and booking.waiting else None
 
 
-def not_asked(pod: Pod) -> str | None:
+def not_asked(pod: Pod, by_claim: bool = False) -> str | None:
     """Why gpuslice has no say yet, or none at all, about a pod that is in the cluster."""
     if pod.metadata.deletion_timestamp:
         return "It is being deleted, and is not placed any more."
     if pod.spec.scheduling_gates:
         return "It has scheduling gates, and is not tried until they are removed."
     named, wants_card = pod.spec.scheduler_name, any_gpu_limit(pod) or kai.asks_for_share(pod)
-    if takes_slots(pod) and named in ("", *OUR_SCHEDULERS):
+    if (by_claim or takes_slots(pod)) and named in ("", *OUR_SCHEDULERS):
         return None
     if named in OUR_SCHEDULERS:
         missed = "The webhook has not readied it for gpuslice; check that, and create it again."
         return missed if wants_card else None
     said = f", which says: {pod.scheduler_message}" if pod.scheduler_message else "."
-    if named not in REPLACED_SCHEDULERS and wants_card:
+    if named not in REPLACED_SCHEDULERS and (wants_card or by_claim):
         return f"{about_scheduler_name(named)} It waits for {named}{said}"
     named = named or "default-scheduler"
     return f"It did not come to gpuslice: its schedulerName is {named}. It waits for {named}{said}"
@@ -144,7 +146,7 @@ class Lineup:
         if queued.key in forecast.cycle.promises:
             return f"{self.remarks(queued)} {self.team_remarks(queued)}".strip()
         if (kind := self.alike(queued)) not in self._lacks:
-            lacks = self.gang_remarks(queued)
+            lacks = "" if queued.awaits else self.gang_remarks(queued)
             if not lacks and self.lacks_room(queued):
                 lacks = what_it_lacks("It", queued, forecast.placer)
             sentences = lacks, self.remarks(queued), self.team_remarks(queued)
@@ -202,9 +204,12 @@ class Lineup:
         return " ".join(filter(None, sentences))
 
     def _entry(self, pod: Pod) -> QueuedPod | TurnedAway:
-        if booking := held_booking(self.forecast.cluster, pod):
+        cluster = self.forecast.cluster
+        if booking := held_booking(cluster, pod):
             return TurnedAway(pod, "waiting", self._why_held(pod, booking))
-        if reason := not_asked(pod):
+        if driver := cluster.classes.left_to(pod, cluster):
+            return TurnedAway(pod, "waiting", about_other_driver("It", driver))
+        if reason := not_asked(pod, by_claim=bool(cluster.claims.ours(pod))):
             return TurnedAway(pod, "waiting", reason)
         try:
             return self.forecast.queued(pod)
@@ -240,7 +245,7 @@ def _kept_views(promise: Promise) -> list[KeptView]:
 
 def _is_turned_down(pod: Pod) -> bool:
     """Whether kube-scheduler has refused it without asking us, as for a missing volume."""
-    is_direct = pod.spec.scheduler_name == OUR_SCHEDULERS[1]
+    is_direct = pod.spec.scheduler_name == OUR_SCHEDULERS.direct
     return (
         pod.found_unschedulable and not is_direct and REFUSED not in (pod.scheduler_message or "")
     )

@@ -16,6 +16,7 @@ from gpuslice.kube.group_watch import GroupList, GroupWatch
 from gpuslice.kube.objects import KubeNode, Lease, Pod
 from gpuslice.kube.pod_groups import KINDS, PodGroup
 from gpuslice.kube.watch import Stored, Watch
+from gpuslice.offline.claims.gaps import COLLECTIONS, is_refusal
 from gpuslice.offline.cluster import Cluster
 from gpuslice.offline.settings.listed import LISTED
 from gpuslice.views.overview.snapshot import Snapshot
@@ -134,6 +135,7 @@ class LiveCluster:
         self._nodes = _Mirror(NODES, KubeNode)
         self._pods = _Pods()
         self._settings = {each: _Mirror(each.path, each.shape) for each in LISTED}
+        self._dra = {each: _Mirror(each.path, each.shape, each.selector) for each in COLLECTIONS}
         self._groups = {kind: _Groups(kind) for kind in KINDS}
         self._liveness = Liveness(time.monotonic)
         self._leases = _Leases(api, agent_namespace, self._liveness)
@@ -142,7 +144,7 @@ class LiveCluster:
     async def followed(self) -> AsyncIterator[None]:
         """Watches the cluster during the block. Raises InputError unless nodes and pods list."""
         mirrors: list[_Mirror[Any]] = [self._nodes, self._pods, self._leases]
-        mirrors += self._settings.values()
+        mirrors += [*self._settings.values(), *self._dra.values()]
         tasks = [asyncio.create_task(mirror.watch.run(self._api)) for mirror in mirrors]
         tasks += [asyncio.create_task(each.watch.run(self._api)) for each in self._groups.values()]
         try:
@@ -154,7 +156,7 @@ class LiveCluster:
                     if error.status == _FORBIDDEN:
                         raise Forbidden(f"{error}. Ask for the role gpuslice-viewer")
                     raise InputError(f"{error}. To work from a file, give --cluster FILE")
-                if error.status == _FORBIDDEN:
+                if is_refusal(error):
                     task.cancel()
             for each in self._groups.values():
                 await each.watch.listed.wait()
@@ -175,6 +177,10 @@ class LiveCluster:
                 snapshot.notes.append(f"{note[0].upper()}{note[1:]}.")
         for kind, groups in self._groups.items():
             cluster.groups.replace_all(kind, groups.items.values(), groups.unread)
+        for collection, found in self._dra.items():
+            if found.failure:
+                cluster.gaps.fail(collection, found.failure)
+        dra = [item for found in self._dra.values() for item in found.items.values()]
         snapshot.namespace = self._api.namespace
         for mirror in (self._nodes, self._pods):
             if mirror.failure is not None:
@@ -186,7 +192,7 @@ class LiveCluster:
         for node in nodes:
             self._liveness.see_node(node)
         live = set(self._liveness.live())
-        await asyncio.to_thread(cluster.fill, nodes, pods)
+        await asyncio.to_thread(cluster.fill, nodes, pods, dra)
         if leases and not (self._leases.failure and self._nodes.failure):
             await asyncio.to_thread(snapshot.hear, leases, live)
         return snapshot

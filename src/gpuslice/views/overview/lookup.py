@@ -38,15 +38,19 @@ async def about_manifest(
     if not wanted.pods:
         raise InputError(wanted.notes[0] if wanted.notes else f"{path}: holds no pods")
     snapshot = await _look(origin)
-    for metadata in [t.pod.metadata for t in wanted.pods] + [s.metadata for s in wanted.settings]:
+    others = [each.metadata for each in wanted.settings] + [each.metadata for each in wanted.dra]
+    for metadata in [each.pod.metadata for each in wanted.pods] + others:
         metadata.namespace = metadata.namespace or namespace or snapshot.namespace
     for setting in wanted.settings:
         snapshot.cluster.add_setting(setting, in_cluster=False)
-    explanations = list(
-        explain_manifests(snapshot, wanted.pods, policy, switches, rules or Rules())
-    )
+    for found in wanted.dra:
+        snapshot.cluster.add_dra(found, in_cluster=False)
+    told, assumed = explain_manifests(snapshot, wanted.pods, policy, switches, rules or Rules())
     cluster = snapshot.cluster
-    return explanations, wanted.notes + snapshot.notes + cluster.notes() + cluster.notes_on_terms()
+    return (
+        told,
+        wanted.notes + snapshot.notes + cluster.notes() + cluster.notes_on_terms() + assumed,
+    )
 
 
 async def about_pod(
@@ -75,7 +79,8 @@ async def about_pod(
         # The list is the later one, and is of one moment with the rest.
         pod = next((p for p in snapshot.cluster.pods if p.metadata.uid == pod.metadata.uid), pod)
     told = explain_pod(snapshot, pod, policy, patience_seconds, rules or Rules())
-    return [told], snapshot.notes + snapshot.cluster.notes_on_terms()
+    cluster = snapshot.cluster
+    return [told], snapshot.notes + cluster.notes_on_terms() + cluster.notes_on_claims()
 
 
 async def _look(origin: Origin) -> Snapshot:

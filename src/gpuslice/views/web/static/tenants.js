@@ -47,7 +47,8 @@ function tags(tenant) {
     tenant.whole && "whole card",
     ...tenant.mig,
     tenant.role !== "app" && tenant.role,
-    tenant.system !== "gpuslice" && `placed by ${tenant.system}`,
+    tenant.system !== "gpuslice" &&
+      (tenant.system === "dra" ? "booked from its claim" : `placed by ${tenant.system}`),
   ].filter(Boolean);
 }
 

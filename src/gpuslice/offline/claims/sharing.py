@@ -1,0 +1,89 @@
+"""Pods that share a claim in a forecast: one is placed, and then the others follow it."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpuslice.cluster.claims.index import Claims
+from gpuslice.cluster.queued import QueuedPod
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.states import Booking
+from gpuslice.core.model.errors import InvalidRequest
+from gpuslice.core.queueing.cycle import Cycle
+from gpuslice.core.queueing.waiters import Waiter
+from gpuslice.kube.annotations import CLAIMED, read_claimed
+from gpuslice.kube.objects import Pod
+
+
+def unpinned(pod: Pod) -> Pod:
+    """To the index a `nodeName` means bound. A manifest's only says where the pod may go."""
+    return replace(pod, spec=replace(pod.spec, node_name="")) if pod.spec.node_name else pod
+
+
+class Sharing:
+    """Tells the index of claims what the forecast does, as the watch of pods would."""
+
+    def __init__(self, claims: Claims, ledger: Ledger, cycle: Cycle) -> None:
+        self._claims, self._ledger, self._cycle = claims, ledger, cycle
+        self.flaws: dict[str, str] = {}  # of the pods that a later one has made invalid, by key
+
+    def resolved(self, pod: Pod) -> Pod:
+        """Raises InvalidRequest."""
+        if not (pod.spec.resource_claims or CLAIMED in pod.metadata.annotations):
+            return pod
+        found = replace(self._claims.resolved(unpinned(pod)), spec=pod.spec)
+        named, claimed = pod.spec.node_name, pod.spec.node_name and read_claimed(found)
+        if claimed and claimed.joins not in ("", named):
+            raise InvalidRequest(
+                f"it names the node {named}, but shares a claim whose cards are on {claimed.joins}"
+            )
+        return found
+
+    def note_waiting(self, waiter: Waiter) -> None:
+        if isinstance(waiter, QueuedPod) and _has_named_claim(waiter.pod):
+            self._claims.see_pod(unpinned(waiter.pod))
+
+    def note_placed(self, waiter: Waiter, booking: Booking) -> None:
+        if not (isinstance(waiter, QueuedPod) and _has_named_claim(pod := waiter.pod)):
+            return
+        self._claims.see_pod(replace(pod, spec=replace(pod.spec, node_name=booking.node)))
+        for key in () if booking.grants else self._fellows(pod):
+            if (carrier := self._ledger.booking(key)) and carrier.grants:
+                standing = replace(carrier.standing, evictable=False)
+                self._ledger.book(key, replace(carrier, standing=standing))
+
+    def note_gone(self, key: str) -> None:
+        self._claims.forget_pod(key)
+
+    def catch_up(self, now: float) -> bool:
+        """Queues anew the pods whose turn has changed, and returns whether there were any."""
+        has_changed = False
+        for pod in self._claims.take_changed():
+            queued = self._cycle.queue.get(pod.metadata.uid or pod.full_name)
+            if isinstance(queued, QueuedPod) and self._update(queued, now):
+                queued.offer(queued.offered)
+                self._cycle.remove(queued.key)
+                self._cycle.add(queued)
+                has_changed = True
+        return has_changed
+
+    def _update(self, queued: QueuedPod, now: float) -> bool:
+        try:
+            if (pod := self.resolved(queued.pod)) == queued.pod and queued.key not in self.flaws:
+                return False
+            fresh = QueuedPod.of(queued.key, pod, queued.surroundings, now, None)
+        except InvalidRequest as error:
+            self.flaws[queued.key] = queued.awaits = str(error)
+        else:
+            self.flaws.pop(queued.key, None)
+            queued.pod, queued.request, queued.awaits = pod, fresh.request, fresh.awaits
+        return True
+
+    def _fellows(self, pod: Pod) -> Iterator[str]:
+        for claim in filter(None, self._claims.ours(pod).values()):
+            yield from self._claims.users(pod.namespace, claim.metadata.name)
+
+
+def _has_named_claim(pod: Pod) -> bool:
+    """A claim that is yet to be made from a template is shared with nobody."""
+    return bool(pod.spec.resource_claims) and any(pod.claim_names().values())
