@@ -205,8 +205,9 @@ def _about_selectors(request: Request, pod: PodRequest, misses: list[Miss]) -> l
     sentences = [f"Its cards must have the same {each.attribute}." for each in alike]
     if (selector := pod.filter.selector_for(request.container)) is None:
         return sentences
-    for node, state, why in misses:
-        for grant in possible_grants(request, state.card) if why is Misfit.UNSELECTED else ():
+    ruled_out = (miss for miss in misses if miss[2] is Misfit.UNSELECTED)
+    for node, state, _ in sorted(ruled_out, key=lambda miss: -miss[1].room_mib):
+        for grant in possible_grants(request, state.card):
             if error := selector.error(state.card, grant.mig):
                 where = f"card {state.card.index} of {node.name}"
                 return [*sentences, f"A selector of its claim fails on {where}: {error}."]
