@@ -25,6 +25,12 @@ typedef enum {
     NVML_COMPUTEMODE_EXCLUSIVE_PROCESS = 3,
 } nvmlComputeMode_t;
 
+typedef enum {
+    NVML_BRAND_TESLA = 2,
+    NVML_BRAND_GEFORCE = 5,
+    NVML_BRAND_NVIDIA = 14,
+} nvmlBrandType_t;
+
 typedef struct nvmlDevice_st *nvmlDevice_t;
 
 typedef struct {

@@ -61,6 +61,17 @@ def test_kubevirt_plugin_86_no_numa_node_is_neither_node_0_nor_a_reason_to_drop_
     assert "1f:00.0/numa_node cannot be read" in unreadable
 
 
+def test_a_card_has_the_facts_that_selectors_ask_about(tmp_path):
+    host = Host(tmp_path, node(8000, 8000, model="NVIDIA GeForce RTX 4090"))
+    listed = host.numa_file(0).parent
+    real = host.folder / "sys/devices/pci0000:17/0000:17:01.0" / listed.name
+    real.parent.mkdir(parents=True)
+    listed.symlink_to(listed.rename(real))
+    first, second = host.cards()
+    assert (first["brand"], first["driver"], first["cuda"]) == ("GeForce", "580.65.06", "13.0")
+    assert (first["pcie_root"], second.get("pcie_root")) == ("pci0000:17", None)
+
+
 @pytest.mark.parametrize(
     "rows",
     [
@@ -79,6 +90,7 @@ def test_links_read_through_nvml_are_those_of_the_machine(tmp_path, rows):
     [
         ("nvmlDeviceGetName", {"model": "unknown"}),
         ("nvmlDeviceGetPciInfo_v3", {"numa": None}),
+        ("nvmlDeviceGetBrand", {"brand": None}),
         ("nvmlDeviceGetMinorNumber", {"minor": None}),
         ("nvmlDeviceGetCudaComputeCapability", {"capability": None}),
         ("nvmlDeviceGetTopologyCommonAncestor", {"links": "X NV1 -"}),

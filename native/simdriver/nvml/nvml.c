@@ -164,6 +164,15 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned size) {
     return copy_text(name, size, card_of(device)->model);
 }
 
+nvmlReturn_t nvmlDeviceGetBrand(nvmlDevice_t device, nvmlBrandType_t *brand) {
+    TRY(check_device(device, brand));
+    const char *model = card_of(device)->model;
+    *brand = strstr(model, "GeForce") ? NVML_BRAND_GEFORCE
+             : strstr(model, "Tesla") ? NVML_BRAND_TESLA
+                                      : NVML_BRAND_NVIDIA;
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned size) {
     TRY(check_device(device, uuid));
     return copy_text(uuid, size, card_of(device)->uuid);
