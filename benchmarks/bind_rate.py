@@ -49,6 +49,7 @@ _PODS = "/api/v1/namespaces/default/pods"
 _CREATORS = 16
 _PATIENCE_SECONDS = 180
 _FLOODERS = 32
+_LEASE_SECONDS = 10  # or the next scheduler would lead before its kube-scheduler starts
 _DRA = "/apis/resource.k8s.io/v1"
 _STOCK_DRIVER = "device.example.com"
 _VOLUME, _FLOOD, _DELIVERY, _ASKING = "volume", "flood", "delivery", "asking"
@@ -154,6 +155,7 @@ class Bench:
             self._cluster.daemon(_DAEMONS[side]).stop()
             if side == _OURS:
                 self._deployment.stop()
+                await asyncio.sleep(_LEASE_SECONDS)
         return bursts
 
     @asynccontextmanager

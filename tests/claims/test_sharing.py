@@ -79,7 +79,7 @@ def test_nobody_joins_or_replaces_a_claim_until_its_last_pod_has_let_go(fate):
     elif fate == "finished":
         claims.see_pod(replace(last, status=replace(last.status, phase="Succeeded")))
     else:
-        claims.replace_pods([waiting])
+        claims.keep_only_pods({waiting.metadata.uid})
     assert "is still reserved for" in stamp(claims, waiting).awaits
     claims.forget_pod(last.metadata.uid)
     claims.see_claim(claim())

@@ -171,7 +171,7 @@ def test_another_scheduler_is_no_way_round():
     with pytest.raises(InvalidRequest, match=r"volcano, .* GPU quota"):
         admitted(nvidia("p", schedulerName="volcano"), rules)
     with pytest.raises(InvalidRequest, match="has not read the GPU quotas"):
-        admitted(nvidia("p", schedulerName="volcano"), Rules("gpuslice", quotas_are_known=bool))
+        admitted(nvidia("p", schedulerName="volcano"), Rules("gpuslice", is_ready=bool))
 
 
 def test_the_agent_does_not_move_a_percentage_to_a_larger_card(tmp_path):

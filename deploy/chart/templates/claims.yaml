@@ -31,7 +31,7 @@ spec:
     # The webhook has marked what was sent with a capacity.
     - expression: >-
         request.operation != 'CREATE' ||
-        !('gpuslice.io/asked-capacity' in object.metadata.?annotations.orValue({})) ||
+        object.metadata.?annotations[?'gpuslice.io/asked-capacity'].orValue('') != 'true' ||
         (request.resource.resource == 'resourceclaims' ? dyn(object).spec : dyn(object).spec.spec)
           .?devices.?requests.orValue([]).exists(r, r.?exactly.?capacity.hasValue())
       message: >-

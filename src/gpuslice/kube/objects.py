@@ -33,6 +33,7 @@ class Metadata(_Object):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: list[Owner] = []
+    finalizers: list[str] = []
 
 
 class ContainerClaim(_Object):

@@ -216,6 +216,7 @@ class PodQueue:
 
     def _update(self, pod: Pod, is_direct: bool) -> Unbound:
         uid, now = pod.metadata.uid, self.reservations.clock()
+        pod = self.reservations.cluster.claims.resolved(pod)
         if (unbound := self.pods.get(uid)) is None:
             unbound = self.pods[uid] = Unbound(pod, now, is_direct)
         elif unbound.asks_the_same(pod):
@@ -232,7 +233,7 @@ class PodQueue:
         self._link(unbound, link.name if link else "")
         try:
             queued = unbound.read(self.surroundings, self.reservations.time_of_day())
-            if unbound.queued is None and queued.request.requests:
+            if queued.request.requests and not (unbound.queued and unbound.queued.request.requests):
                 self.placer.learn(queued.request)
             unbound.queued, unbound.flaw = queued, ""
         except InvalidRequest as error:
@@ -257,6 +258,10 @@ class PodQueue:
         # Room for a pod with preferences would be kept on a node that it may not prefer.
         is_early = not (unbound.is_direct or unbound.tried or pod.found_unschedulable)
         is_held_back = pod.spec.scheduling_gates or pod.metadata.deletion_timestamp
+        if pod.spec.resource_claims:  # until the controller has made those from templates
+            is_held_back = (
+                is_held_back or None in self.reservations.cluster.claims.ours(pod).values()
+            )
         if queued is None or unbound.is_paused or is_held_back:
             self.cycle.remove(uid)
             self.pardon(unbound)
@@ -320,6 +325,13 @@ class PodQueue:
                 self._read(unbound)
                 self._file(unbound)
                 self.work.report.add(unbound.uid)
+        for pod in cluster.claims.take_changed():
+            if known := self.pods.get(pod.metadata.uid):
+                before = known.queued, known.flaw
+                self._file(self._update(known.pod, known.is_direct))
+                self._allocate_ahead(known)
+                if (known.queued, known.flaw) != before:
+                    self.work.report.add(known.uid)
         if len(anti_affinity.label_keys) != self._label_keys:
             self._label_keys = len(anti_affinity.label_keys)
             sort_again(self.cycle)

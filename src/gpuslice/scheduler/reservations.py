@@ -66,6 +66,7 @@ class Reservations:
     def __init__(self, clock: Callable[[], float], time_of_day: Callable[[], float]) -> None:
         self.ledger = Ledger()
         self.cluster = ClusterState(on_booking=self._refresh)
+        self.cluster.claims.gang_size = self.cluster.groups.size_of
         self.eligibility = Eligibility()
         self.clock = clock
         self.time_of_day = time_of_day
@@ -120,6 +121,7 @@ class Reservations:
         for uid in (reserved | self.cluster.pod_keys()) - uids:
             self._drop(uid)
         self.cluster.finished_members.keep_only(uids)
+        self.cluster.claims.keep_only_pods(uids)
         while self._listed_foreign_on:
             self.cluster.book_foreign(self._listed_foreign_on.pop())
 
@@ -208,11 +210,13 @@ class Reservations:
     def _note_pod(self, pod: Pod) -> bool:
         if pod.spec.node_name or pod.finished:
             self._take(pod.metadata.uid)
+        self.cluster.claims.see_pod(pod)
         return self.cluster.see_pod(pod)
 
     def _drop(self, uid: str) -> None:
         """Forgets a deleted pod. If it still held cards it was forced, and keeps them a moment."""
         reservation = self._take(uid)
+        self.cluster.claims.forget_pod(uid)
         booking = self.cluster.bookings[uid] if self.cluster.is_bound(uid) else None
         if booking is None and reservation is not None and reservation.sent:
             booking = reservation.booking

@@ -57,6 +57,7 @@ async def serve(settings: Settings) -> None:
         host = socket.gethostname() if settings.leader_lease else None
         scheduler = Scheduler(api, name, settings.policy, namespace, host, settings.queueing)
         scheduler.ways.setting = settings.delivery
+        scheduler.reservations.cluster.claims.serves_nvidia = settings.nvidia_classes
         keeper = None
         if isinstance(tls, str):
             keeper = CertificateKeeper(api, namespace, tls)

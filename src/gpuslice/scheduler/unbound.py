@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from gpuslice.cluster.holdings import takes_slots
-from gpuslice.cluster.ordinary import unusual_field
+from gpuslice.cluster.ordinary import OTHER_CLAIMS, minds_claims, unusual_field
 from gpuslice.cluster.queued import QueuedPod, Surroundings
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.queueing.waiters import Promise
@@ -45,7 +45,9 @@ class Unbound:
         if queued.request.requests and not takes_slots(pod):
             raise InvalidRequest(f"it has no {native.GPU} limit; is the webhook installed?")
         # The webhook has checked that, but the pod may have gone round it or been changed since.
-        if self.is_direct and (unusual := _needs_kube_scheduler(pod)):
+        ours = {*surroundings.cluster.claims.ours(pod)} if pod.spec.resource_claims else set()
+        unusual = None if minds_claims(pod) or queued.awaits else _needs_kube_scheduler(pod, ours)
+        if unusual and (self.is_direct or unusual == OTHER_CLAIMS):
             raise InvalidRequest(
                 f"it has {unusual}, which takes kube-scheduler; create it again without the "
                 f"schedulerName {pod.spec.scheduler_name}"
@@ -62,9 +64,11 @@ def _asks(pod: Pod) -> object:
     return pod.spec, pod.metadata.labels, own
 
 
-def _needs_kube_scheduler(pod: Pod) -> str | None:
+def _needs_kube_scheduler(pod: Pod, our_claims: set[str]) -> str | None:
     """A field that we cannot honour. Preferences may be added to a gated pod, and bind nothing."""
     spec = msgspec.to_builtins(pod.spec)
     for kind in spec.get("affinity", {}).values():
         kind.pop("preferredDuringSchedulingIgnoredDuringExecution", None)
-    return unusual_field(spec, [native.DELIVERY_CLAIM] if delivery_claim(pod) else [])
+    return unusual_field(
+        spec, our_claims | {native.DELIVERY_CLAIM} if delivery_claim(pod) else our_claims
+    )

@@ -20,6 +20,7 @@ from gpuslice.kube.objects import DisruptionBudget, KubeNode, Lease, Namespace, 
 from gpuslice.kube.watch import Follower, PagedWatch, Watch
 from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.claims.allocator import Allocator
+from gpuslice.scheduler.claims.watches import claim_watches
 from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.frontends.direct import DirectBinder
@@ -130,14 +131,12 @@ class Scheduler:
                 on_delete=reservations.cluster.anti_affinity.forget_namespace,
             ),
             self.ways.autoscaler_watch(),
+            *claim_watches(reservations.cluster, queue.has_news.set),
             *group_watches(reservations.cluster.groups),
         )
 
     def is_ready(self) -> bool:
         return self._ready.is_set()
-
-    async def until_ready(self) -> None:
-        await self._ready.wait()
 
     def leads(self) -> bool:
         return self.is_ready() and (self.leadership is None or self.leadership.leads())

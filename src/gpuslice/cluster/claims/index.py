@@ -4,7 +4,7 @@
 read like a pod with limits.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -107,12 +107,8 @@ class Claims:
         self._pending.pop(key, None)
         self._set_user(key, None)
 
-    def replace_pods(self, pods: Iterable[Pod]) -> None:
-        gone = set(self._users)
-        for pod in pods:
-            gone.discard(_key(pod))
-            self.see_pod(pod)
-        for key in gone:
+    def keep_only_pods(self, keys: Set[str]) -> None:
+        for key in self._users.keys() - keys:
             self.forget_pod(key)
 
     def users(self, namespace: str, name: str) -> set[str]:
@@ -131,6 +127,15 @@ class Claims:
     def has_other_claims(self, pod: Pod) -> bool:
         """Whether kube-scheduler has a claim to allocate, or may have: not all need be known."""
         return not all(self.is_ours(use.spec) for use in self._uses(pod))
+
+    def has_unknown(self, pod: Pod) -> bool:
+        """Whether it has a claim of which we cannot tell yet whether it is for cards."""
+        return any(self._unknown(use) for use in self._uses(pod) if not self.is_ours(use.spec))
+
+    def missing_class(self, spec: ClaimSpec) -> str | None:
+        # With no class at all, we are reading files that leave the classes out.
+        missing = (name for name in specs.class_names(spec) if name not in self._classes)
+        return next(missing, None) if self._classes else None
 
     def is_ours(self, spec: ClaimSpec | None) -> bool:
         return spec is not None and bool(self._served(spec))
@@ -231,10 +236,8 @@ class Claims:
         """What must appear before we can tell whether the claim is for cards."""
         if use.spec is None:
             return f"its {use.source} does not exist"
-        # With no class at all, we are reading files that leave the classes out.
-        missing = [name for name in specs.class_names(use.spec) if name not in self._classes]
-        if missing and self._classes:
-            return f"the DeviceClass {missing[0]} of its {use.source} does not exist"
+        if missing := self.missing_class(use.spec):
+            return f"the DeviceClass {missing} of its {use.source} does not exist"
         return ""
 
     def _uses(self, pod: Pod) -> Iterator[_Use]:

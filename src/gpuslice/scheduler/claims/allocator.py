@@ -8,14 +8,20 @@ import asyncio
 import logging
 from collections.abc import Callable
 from typing import NoReturn
+from weakref import WeakValueDictionary
 
 from gpuslice.core.ledger.states import Booking
 from gpuslice.dialects.delivery import delivery_claim
+from gpuslice.dialects.dra.allocation import allocation_for
+from gpuslice.kube.annotations import read_claimed
 from gpuslice.kube.api import ApiError
+from gpuslice.kube.claims import ResourceClaim
 from gpuslice.kube.objects import Pod
-from gpuslice.scheduler.claims.delivery import deliver
+from gpuslice.scheduler.claims.asking import ClaimStatuses, nodes_of
+from gpuslice.scheduler.claims.delivery import deliver, made_up_allocation
 from gpuslice.scheduler.queue import PodQueue
-from gpuslice.scheduler.refusals import Refused
+from gpuslice.scheduler.refusals import Reason, Refused
+from gpuslice.scheduler.reservations import Stage
 from gpuslice.scheduler.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -28,11 +34,27 @@ class Allocator:
         self._queue = queue
         self._writer = writer
         self._leads = leads
+        self._claims = queue.reservations.cluster.claims
+        self._statuses = ClaimStatuses(writer, self._is_unbound)
+        # By pod, so that a write ahead cannot undo the one that comes with its Binding.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def before_binding(self, pod: Pod, booking: Booking) -> None:
         """Raises ApiError or Refused."""
         if name := delivery_claim(pod):
             await deliver(self._writer, pod, name)
+        elif claimed := read_claimed(pod):
+            async with self._turns.setdefault(pod.metadata.uid, asyncio.Lock()):
+                for name, known in self._claims.ours(pod).items():
+                    if known is None:
+                        raise Refused(Reason.OUTDATED, f"its claim {name} has been deleted")
+                    claim = await self._latest(pod, known)
+                    if claimed.joins:
+                        await self._statuses.join(pod, claim, booking.node)
+                    else:
+                        asked = [each for each in claimed.requests if each.claim == name]
+                        allocation = allocation_for(claim, asked, booking.node, booking.grants)
+                        await self._statuses.allocate(pod, claim, allocation)
 
     async def run(self) -> NoReturn:
         todo = self._queue.work.allocate
@@ -49,3 +71,28 @@ class Allocator:
     async def _ahead(self, pod: Pod) -> None:
         if name := delivery_claim(pod):
             await deliver(self._writer, pod, name)
+            return
+        if not ((claimed := read_claimed(pod)) and claimed.requests):
+            return
+        async with self._turns.setdefault(pod.metadata.uid, asyncio.Lock()):
+            for claim in filter(None, self._claims.ours(pod).values()):
+                is_wanting = claim.status.allocation is None or nodes_of(claim)
+                if is_wanting and self._is_before_filter(pod.metadata.uid):
+                    requests = (each.name for each in claim.spec.devices.requests)
+                    await self._statuses.allocate(pod, claim, made_up_allocation(requests))
+
+    async def _latest(self, pod: Pod, claim: ResourceClaim) -> ResourceClaim:
+        """A claim that looks right already would not be written, so nothing would show that the
+        watch is behind."""
+        if all(each.uid != pod.metadata.uid for each in claim.status.reserved_for):
+            return claim
+        return await self._writer.read_claim(pod.namespace, claim.metadata.name)
+
+    def _is_before_filter(self, uid: str) -> bool:
+        reservation = self._queue.reservations.reservation_of(uid)
+        is_early = reservation is None or reservation.stage in (Stage.OFFERED, Stage.GATHERING)
+        return uid in self._queue.pods and is_early
+
+    def _is_unbound(self, uid: str) -> bool:
+        reservation = self._queue.reservations.reservation_of(uid)
+        return uid in self._queue.pods and not (reservation and reservation.sent)

@@ -19,7 +19,10 @@ from gpuslice.scheduler.frontends.extender import Extender
 from gpuslice.scheduler.queue import REFUSED
 from gpuslice.scheduler.refusals import Reason, Refused
 from gpuslice.scheduler.replica.leadership import NOT_LEADING
+from gpuslice.scheduler.webhook import new_claims
+from gpuslice.scheduler.webhook.lag import catch_up, is_behind
 from gpuslice.scheduler.webhook.mutate import Rules, admit
+from gpuslice.scheduler.webhook.patches import Admission
 from gpuslice.scheduler.webhook.updates import admit_ephemeral, admit_update
 
 T = TypeVar("T")
@@ -32,9 +35,14 @@ _NOT_READY = "gpuslice has not read the whole cluster yet"
 _Name = Annotated[str, Meta(min_length=1)]
 
 
+class _Kind(Struct):
+    kind: str = "Pod"
+
+
 class _AdmissionRequest(Struct, rename="camel"):
     uid: _Name
     object: dict[str, Any]
+    kind: _Kind = msgspec.field(default_factory=_Kind)
     namespace: str = ""
     operation: str = "CREATE"
     sub_resource: str = ""
@@ -45,8 +53,10 @@ class _Review(Struct):
     request: _AdmissionRequest
 
 
-class _JobUnread(Exception):
-    def __init__(self, pod: Pod) -> None:
+class _Behind(Exception):
+    """The review needs something that we are about to know."""
+
+    def __init__(self, pod: Pod | None) -> None:
         self.pod = pod
 
 
@@ -71,8 +81,8 @@ def webhook_app(rules: Rules, is_placing: Callable[[], bool] = lambda: False) ->
         await request.read()
         try:
             return await in_turn(request, may_wait=True)
-        except _JobUnread as unread:
-            await rules.jobs.read(unread.pod)  # other pods have their turns meanwhile
+        except _Behind as behind:
+            await catch_up(behind.pod, rules)  # other pods have their turns meanwhile
             return await in_turn(request, may_wait=False)
 
     async def in_turn(request: web.Request, may_wait: bool) -> web.Response:
@@ -109,6 +119,13 @@ def _has_more_items(body: bytes, most: int) -> bool:
 def _review(asked: _AdmissionRequest, rules: Rules, may_wait: bool) -> dict[str, Any]:
     if asked.operation not in ("CREATE", "UPDATE"):
         return {"allowed": True}
+    if (kind := asked.kind.kind) in new_claims.KINDS:
+        if may_wait and not rules.is_ready():
+            raise _Behind(None)
+        try:
+            return _allowed(new_claims.admit_claim(kind, asked.object, rules.claims))
+        except (InputError, msgspec.ValidationError) as error:
+            return _denied(f"the {kind} cannot be served: {error}")
     try:
         pod = msgspec.convert(asked.object, Pod)
     except msgspec.ValidationError as error:
@@ -120,12 +137,16 @@ def _review(asked: _AdmissionRequest, rules: Rules, may_wait: bool) -> dict[str,
             admission = admit_ephemeral(pod, spec, before)
         elif asked.operation == "UPDATE":
             admission = admit_update(pod, spec, before, rules)
-        elif may_wait and rules.jobs.is_unread(pod):
-            raise _JobUnread(pod)
+        elif may_wait and is_behind(pod, rules):
+            raise _Behind(pod)
         else:
             admission = admit(pod, asked.object, rules)
     except (InputError, msgspec.ValidationError) as error:
         return _denied(f"pod {pod.full_name}: {error}")
+    return _allowed(admission)
+
+
+def _allowed(admission: Admission) -> dict[str, Any]:
     answer: dict[str, Any] = {"allowed": True, "warnings": admission.warnings}
     if admission.patch:
         # Bytes are encoded as base64, which is what the API server expects here.

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.foreign.hami import ALLOCATED
 from gpuslice.cluster.holdings import MIRROR
 from gpuslice.cluster.ordinary import OTHER_CLAIMS, OurNames, our_names, unusual_field
@@ -41,11 +42,15 @@ class Rules:
     scheduler_name: str
     switches: Switches = field(default_factory=Switches)
     quotas: Quotas = field(default_factory=Quotas)
-    quotas_are_known: Callable[[], bool] = lambda: True
+    is_ready: Callable[[], bool] = lambda: True  # it has read the whole cluster
     runtime_class: str | None = None  # for GPU pods that name none
     groups: PodGroups = field(default_factory=PodGroups)
     jobs: JobSizes = field(default_factory=JobSizes)
     ways: Ways = field(default_factory=Ways)
+
+    @property
+    def claims(self) -> Claims:
+        return self.ways.cluster.claims
 
     @property
     def our_names(self) -> OurNames:
@@ -67,24 +72,34 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     if MIRROR in annotations or rules.switches.left_to(pod):
         return admission
     stamped = rules.switches.stamped(pod)
-    request = pod_request(stamped)
+    # As the queue will see it, which has no pod with a node.
+    request = pod_request(
+        rules.claims.resolved(replace(stamped, spec=replace(pod.spec, node_name="")))
+    )
     gangs.check(pod)
-    if not request.requests:
-        if _is_our_member(pod, rules):
+    asking = rules.claims.ours(pod).keys()
+    if not (request.requests or asking):
+        if _is_our_member(pod, rules) or _may_ask_by_claim(pod, rules):
             admission.patch += _route(pod, original["spec"], rules)
         return admission
 
     stamped = _with_jobs_gang(stamped, rules) if rules.takes(pod) else stamped
     admission.patch += _stamps(stamped, original.get("metadata", {})) if stamped != pod else []
-    by_claim = (
-        rules.takes(pod)
-        and not has_own_claim_of_our_name(pod)
-        and rules.ways.by_claim(pod, request)
-    )
-    cards = {each.container: each.cards for each in request.requests}
-    admission.patch += slots(pod, original["spec"], cards, by_claim)
+    if asking:
+        our_claims = list(asking)
+        granted = {
+            container.name
+            for container, _ in pod.containers()
+            if any(each.name in asking for each in container.resources.claims)
+        }
+    else:
+        may_claim = rules.takes(pod) and not has_own_claim_of_our_name(pod)
+        by_claim = may_claim and rules.ways.by_claim(pod, request)
+        our_claims = [native.DELIVERY_CLAIM] if by_claim else []
+        granted = {each.container for each in request.requests}
+        cards = {each.container: each.cards for each in request.requests}
+        admission.patch += slots(pod, original["spec"], cards, by_claim)
     admission.warnings += _warnings(pod, request, rules)
-    granted = {each.container for each in request.requests}
     for group in ("initContainers", "containers"):
         hide_cards(admission, group, original["spec"], granted)
     if pod.spec.node_name:
@@ -97,9 +112,9 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
         admission.patch.append(put(rules.runtime_class, "spec", "runtimeClassName"))
     named = pod.spec.scheduler_name
     if rules.takes(pod):
-        admission.patch += _route(pod, original["spec"], rules, [native.DELIVERY_CLAIM] * by_claim)
+        admission.patch += _route(pod, original["spec"], rules, our_claims)
     else:
-        if not rules.quotas_are_known():
+        if not rules.is_ready():
             raise InvalidRequest(
                 f"schedulerName is {named}, and gpuslice has not read the GPU quotas yet; try again"
             )
@@ -127,6 +142,13 @@ def _route(pod: Pod, spec: dict[str, Any], rules: Rules, ours: Collection[str] =
     else:
         wanted = names.claims if ours and unusual != OTHER_CLAIMS else names.profile
     return [put(wanted, "spec", "schedulerName")] if wanted != pod.spec.scheduler_name else []
+
+
+def _may_ask_by_claim(pod: Pod, rules: Rules) -> bool:
+    """Helm, for one, makes a template after its pods. Our profile can place any pod."""
+    if not pod.spec.resource_claims or pod.spec.node_name or not rules.takes(pod):
+        return False
+    return pod.spec.scheduler_name in rules.our_names or rules.claims.has_unknown(pod)
 
 
 def _is_our_member(pod: Pod, rules: Rules) -> bool:
