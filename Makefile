@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BENCH ?= packing other_mixes claim_packing queueing teams placement_speed queue_speed plan_speed listing_speed scheduler_start bind_rate start_burst idle_agent
 ON_CARDS := tests/conformance tests/native tests/local tests/hardware tests/agent/test_frozen_kubelet.py
-SECOND_CLUSTER := tests/control_plane tests/end_to_end/test_topology.py tests/end_to_end/test_soak.py
+SECOND_CLUSTER := tests/control_plane tests/end_to_end/test_topology.py tests/end_to_end/test_claims.py tests/end_to_end/test_soak.py
 # CPU time is the limit, so numpy starts no threads and Python collects less often.
 THRIFTY = OPENBLAS_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/thrifty"
 SIDE_BY_SIDE = $(THRIFTY) $(MAKE) --no-print-directory --jobs --keep-going --output-sync
@@ -57,6 +57,7 @@ SEED ?= 1
 soak: $(VENV)/installed-dev $(LIMITER)
 	$(BIN)/pytest -m long
 	SOAK_SEED=$(SEED) SOAK_FAULTS=201 SOAK_PODS=2001 $(BIN)/pytest -s tests/end_to_end/test_soak.py
+	SOAK_SEED=$(SEED) SOAK_DELIVERY=device-plugin $(BIN)/pytest -s tests/end_to_end/test_soak.py
 
 # With the machine's own Python, which has PyTorch, and installing nothing.
 test-gpu:

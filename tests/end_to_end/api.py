@@ -15,6 +15,7 @@ from testbed.deployment import CARDS
 from testbed.host import start_of, wait_for
 from testbed.layouts import SHARING, TOPOLOGY
 from tests.builders import manifest
+from tests.end_to_end.claims import CLAIMS, TEMPLATES
 
 ASSIGNMENT = "gpuslice.io/assignment"
 NODES = "/api/v1/nodes"
@@ -159,6 +160,9 @@ class Kube:
             )
 
         wait_for(empty, "the pods to go", 180)
+        for path in (CLAIMS, TEMPLATES):
+            self.http.delete(path).raise_for_status()
+        wait_for(lambda: not self.get(CLAIMS)["items"], "the claims to go")
         for node in self.deployment.layout:
             wait_for(lambda node=node: "lingering" not in self.inventory(node), "processes to end")
 

@@ -7,8 +7,10 @@ import pytest
 from gpuslice.kube.pod_groups import CoschedulingGroup, VolcanoGroup
 from testbed.host import wait_for
 from tests.builders import asking, container, manifest
+from tests.claims.builders import request
 from tests.cluster.groups import LINKS, member, ours
 from tests.end_to_end.api import ASSIGNMENT, PODS
+from tests.end_to_end.claims import CLAIMS, TEMPLATES, claimant, make_claim, try_claim
 
 L40S = {"gpuslice.io/models": "L40S"}
 
@@ -108,3 +110,27 @@ def test_an_edit_gains_nothing_even_without_the_admission_policy(kube):
         assert kube.phases()["intruder"] == "Pending"
     finally:
         kube.deployment.install()
+
+
+def test_without_consumable_capacity_a_claim_for_a_share_is_refused_and_a_whole_card_served(kube):
+    for path in (CLAIMS, TEMPLATES):
+        reply = try_claim(kube, "share", request(memory="4Gi"), path=path)
+        assert reply.is_error
+        assert "DRAConsumableCapacity is off" in reply.text
+    make_claim(kube, "whole")
+    kube.create(claimant("whole", "whole"))
+    assert kube.limits_seen("whole") == [14912]
+
+
+def test_a_pod_gets_a_claim_only_if_all_its_nodes_serve_claims_and_nobody_else_can_use_it(kube):
+    on_n1 = {"nodeSelector": {"kubernetes.io/hostname": "n1"}}
+    kube.create(manifest("anywhere", 1000), manifest("on-n1", 2000, **on_n1))
+    assert (kube.limits_seen("anywhere"), kube.limits_seen("on-n1")) == ([1000], [2000])
+    assert "resourceClaims" not in kube.pod("anywhere")["spec"]
+    (claim,) = kube.pod("on-n1")["spec"]["resourceClaims"]
+    kube.create(claimant("borrower", claim["resourceClaimName"], schedulerName="other"))
+    other = {"resource": "pods", "name": "borrower", "uid": kube.pod("borrower")["metadata"]["uid"]}
+    path = f"{CLAIMS}/{claim['resourceClaimName']}/status"
+    assert kube.patch(path, {"status": {"reservedFor": [other]}}).status_code == 403
+    stamp = {"metadata": {"annotations": {"gpuslice.io/claimed": "{}"}}}
+    assert kube.patch(f"{PODS}/borrower", stamp).status_code == 403

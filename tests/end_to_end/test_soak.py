@@ -9,6 +9,7 @@ from itertools import filterfalse
 import pytest
 
 from testbed.host import wait_for
+from testbed.layouts import CLAIMING
 from tests.builders import container, manifest
 from tests.end_to_end.api import CARD_TABLE
 from tests.end_to_end.soak.faults import GENTLE, RESTARTING, Faults
@@ -18,8 +19,11 @@ from tests.end_to_end.soak.load import Load
 SEED = int(os.environ.get("SOAK_SEED", "1"))
 FAULTS = int(os.environ.get("SOAK_FAULTS", "0"))
 PODS = int(os.environ.get("SOAK_PODS", "0"))
-FAILOVER_TARGET_SECONDS = 20
+DELIVERY = os.environ.get("SOAK_DELIVERY", "auto")
+FAILOVER_TARGET_SECONDS, COMEBACK_TARGET_SECONDS = 20, 10
 MOST_GROWTH, MOST_MORE_DESCRIPTORS, MOST_POOLED = 1.1, 8, 32
+
+pytestmark = pytest.mark.parametrize("running_cluster", [CLAIMING], ids=["claims"], indirect=True)
 
 
 def schedule():
@@ -47,8 +51,12 @@ def assert_nothing_is_booked(kube):
 
 @pytest.mark.timeout(900 + 30 * FAULTS + 2 * PODS)
 def test_the_promises_hold_through_every_fault(kube, audit):
-    load = Load(kube, audit, SEED)
-    faults, (first, second) = Faults(kube, load, SEED), schedule()
+    if DELIVERY != "auto":
+        kube.deployment.install(f"gpuPods.delivery={DELIVERY}")
+        kube.deployment.wait_for_rollout()
+    load, (first, second) = Load(kube, audit, SEED), schedule()
+    lateness = (0, 30, 100) if FAULTS else (0,)
+    faults = Faults(kube, load, SEED, DELIVERY != "device-plugin", lateness)
 
     def wait_for_pods(count):
         wait_for(
@@ -86,6 +94,7 @@ def test_the_promises_hold_through_every_fault(kube, audit):
     causes = Counter((faults.cause_of(each), each.by) for each in load.rejections)
     print(f"Failed at admission, by the fault and who refused: {dict(causes)}")
     print(f"Placement resumed after {sorted(round(each, 1) for each in faults.failovers)} s.")
+    print(f"A bare pod ran {[round(each, 1) for each in faults.comebacks]} s after its agent.")
     print(f"Footprints, {started_after - started_before} pods apart: {before} {after}")
     print(f"{len(load.preemptions.victims)} pods were preempted.")
     assert load.violations == []
@@ -99,3 +108,4 @@ def test_the_promises_hold_through_every_fault(kube, audit):
         assert after[process].pooled <= MOST_POOLED
     if FAULTS:  # the long run is the benchmark of this; the short one must not depend on speed
         assert max(faults.failovers) < FAILOVER_TARGET_SECONDS
+        assert max(faults.comebacks, default=0) < COMEBACK_TARGET_SECONDS

@@ -192,9 +192,9 @@ class ContainerStatus(_Object):
 
 class Condition(_Object):
     type: str = ""
-    status: str = ""
     reason: str = ""
     message: str = ""
+    status: str = ""
 
 
 class RequestMapping(_Object):

@@ -1,5 +1,6 @@
 """The faults. Each strikes, checks what it must, and leaves the cluster to recover."""
 
+import itertools
 import json
 import random
 import signal
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from testbed.components import processes
+from testbed.components import processes, release
 from testbed.host import CHART, is_alive, kill, paused, wait_for, wipe
 from tests.builders import container, manifest
 from tests.conftest import CHECKOUT
@@ -37,7 +38,7 @@ GENTLE = {
     "force_delete": 4,
     "recreate": 4,
 }
-# When a pod may fail at admission: kubelet has no agent to ask, or the agent does not know the pod.
+# When a pod may fail by the device plugin: kubelet has no agent, or the agent does not know the pod.
 _CUTTING_OFF = {
     "kill_agent",
     "pause_agent",
@@ -60,8 +61,10 @@ print(connection.getresponse().read())
 
 
 class Faults:
-    def __init__(self, kube, load, seed):
-        self.failovers = []
+    def __init__(self, kube, load, seed, by_claim, lateness):
+        """After a reboot, the agent is late by each of `lateness` in turn, in seconds."""
+        self.failovers, self.comebacks = [], []
+        self._by_claim, self._lateness = by_claim, itertools.cycle(lateness)
         self._kube, self._load = kube, load
         self._deployment, self._cluster = kube.deployment, kube.cluster
         self._chance = random.Random(seed)
@@ -76,7 +79,9 @@ class Faults:
         self._struck.append((name, node, began, time.time() + _RECOVERY_SECONDS))
 
     def cause_of(self, rejection):
-        """The fault that excuses it, or None."""
+        """The fault that excuses it, or None. Nothing excuses the loss of a pod with a claim."""
+        if self._by_claim:
+            return None
         for name, node, began, recovered in reversed(self._struck):
             if rejection.by == "the agent":
                 excuses = name in _WITHOUT_API
@@ -189,7 +194,24 @@ class Faults:
         wipe(self._cluster.folder / node / "lib/gpuslice")
 
     def reboot_node(self, node):
-        self._while_off(node, lambda: None)
+        if not self._by_claim:
+            self._while_off(node, lambda: None)
+            return
+        anchor = wait_for(lambda: self._load.anchor_on(node), "the node's bare pod")
+        agent = self._deployment.agent(node)
+        self._load.forget_node(node)
+        self._cluster.stop_node(node)
+        wait_for(lambda: not self._load.anchor_on(node), "the load to notice")
+        self._cluster.start_node(node)
+        wait_for(agent.running, "the agent")
+        if seconds := next(self._lateness):
+            agent.stop()
+            time.sleep(seconds)
+            wait_for(lambda: release(self._cluster) or agent.running(), "the late agent")
+        returned = time.monotonic()
+        wait_for(lambda: self._load.anchor_on(node) == anchor, "the bare pod to run again")
+        self.comebacks.append(time.monotonic() - returned)
+        self._load.lost_nodes.discard(node)
 
     def remove_node(self, node):
         """Then it joins again."""

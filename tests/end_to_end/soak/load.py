@@ -13,7 +13,9 @@ from typing import NamedTuple
 import httpx2 as httpx
 
 from tests.builders import container, manifest
+from tests.claims.builders import request
 from tests.end_to_end.api import ASSIGNMENT, PODS
+from tests.end_to_end.claims import TEMPLATES, make_claim
 from tests.end_to_end.soak.victims import Preemptions
 
 ALIVE = 22  # they ask for more than the cards have, so some always wait
@@ -29,6 +31,7 @@ _THROUGH_KUBE_SCHEDULER = {
         }
     ]
 }
+_CLAIMED_MIB = (900, 3100, 6500, 12500)  # a template for each
 _STUCK_SECONDS = 75  # kubelet tries again at least every minute
 _TICK_SECONDS = 0.25
 
@@ -64,7 +67,7 @@ class Load(threading.Thread):
         self._kube, self._audit = kube, audit
         self._chance = random.Random(seed)
         self._numbers = iter(range(10**9))
-        self._running = {}
+        self._running, self._anchors = {}, {}
         self._deleted, self._failed = set(), set()
         self._stuck_since = {}
         self._ended = []
@@ -91,6 +94,8 @@ class Load(threading.Thread):
         for name, value in PRIORITIES.items():
             made = {"metadata": {"name": name}, "value": value}
             self._kube.http.post("/apis/scheduling.k8s.io/v1/priorityclasses", json=made)
+        for mib in _CLAIMED_MIB:
+            make_claim(self._kube, f"mib-{mib}", request(memory=f"{mib}Mi"), path=TEMPLATES)
         while not self._finished.wait(_TICK_SECONDS):
             try:
                 self._step()
@@ -114,8 +119,9 @@ class Load(threading.Thread):
             self._note_failure(pod)
             self._remove(pod, excused=False)
         self._note_stuck(staying)
-        names = {pod["metadata"]["name"] for pod in pods.values()}
-        for name in ANCHORS.keys() - names if self.creating else ():
+        names = {pod["metadata"]["name"]: uid for uid, pod in pods.items()}
+        self._anchors = {node: names.get(name) for name, node in ANCHORS.items()}
+        for name in ANCHORS.keys() - names.keys() if self.creating else ():
             pinned = {"nodeSelector": {"kubernetes.io/hostname": ANCHORS[name]}}
             self._create(name, [_container("main", 700)], **pinned)
         movers = [pod for pod in staying if pod["metadata"]["name"] not in ANCHORS]
@@ -132,7 +138,22 @@ class Load(threading.Thread):
             for pod in seen if not self.creating else self._chance.sample(seen, 1):
                 self._remove(pod)
         for _ in range(min(2, ALIVE - len(pods)) if self.creating else 0):
-            self._create(f"p{next(self._numbers)}", self._some_containers(), **self._some_spec())
+            name, spec = f"p{next(self._numbers)}", self._some_spec()
+            if self._chance.randrange(6):
+                self._create(name, self._some_containers(), **spec)
+            else:
+                self._create_claimant(name, self._chance.choice(_CLAIMED_MIB), spec)
+
+    def _create_claimant(self, name, mib, spec):
+        """It names our scheduler, or it would go to the stock one while the webhook is down."""
+        main = _container("main", mib) | {"resources": {"claims": [{"name": "gpu"}]}}
+        claims = [{"name": "gpu", "resourceClaimTemplateName": f"mib-{mib}"}]
+        self._create(name, [main], resourceClaims=claims, schedulerName="gpuslice", **spec)
+
+    def anchor_on(self, node):
+        """The UID of the bare pod that stays on the node, if its container runs."""
+        uid = self._anchors.get(node)
+        return uid if any(each[0] == uid for each in list(self._running.values())) else None
 
     def _note_failure(self, pod):
         uid, status = pod["metadata"]["uid"], pod["status"]
