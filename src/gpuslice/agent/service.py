@@ -5,19 +5,17 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from gpuslice.agent import processes
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
-from gpuslice.agent.cards.inventory import SURVEY_SECONDS, CardInventory, CardSettings
+from gpuslice.agent.cards.inventory import SURVEY_SECONDS, CardInventory
 from gpuslice.agent.cards.mig_specs import MigSpecs
 from gpuslice.agent.chargeback.accountant import Accountant
-from gpuslice.agent.checks.settings import NodeSettings
 from gpuslice.agent.container.driver_limits import DriverLimits
 from gpuslice.agent.container.edits import Containers
-from gpuslice.agent.container.injection import ByVariable, Injection
+from gpuslice.agent.container.injection import ByVariable
 from gpuslice.agent.device_plugin.allocate import Admission
 from gpuslice.agent.device_plugin.kubelet import Kubelet
 from gpuslice.agent.device_plugin.kubelet_view import KubeletView
@@ -33,12 +31,12 @@ from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.agent.provision import Provision
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.reports import Reports
+from gpuslice.agent.settings import Settings
 from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Meter, Usage
-from gpuslice.agent.usage.over_limit import Backstop, Eviction
+from gpuslice.agent.usage.over_limit import Backstop
 from gpuslice.agent.watchdog import die_if_stalled, die_in
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.placing.policies import Policy
 from gpuslice.dialects import native
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
@@ -46,7 +44,6 @@ from gpuslice.files.warnings import warn_once
 from gpuslice.hardware.driver import nvml
 from gpuslice.kube.annotations import Inventory, read_inventory
 from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
-from gpuslice.kube.listening import Address
 from gpuslice.kube.monitoring import monitoring
 from gpuslice.kube.objects import KubeNode, Lease, Pod
 from gpuslice.kube.service import woken
@@ -60,30 +57,6 @@ _LINGERING_POLL_SECONDS = 0.2
 _DRIVER_RETRY_SECONDS = 10.0
 _EXIT_SECONDS = 30
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """How `gpuslice agent` was started."""
-
-    node: str
-    injection: Injection
-    host: NodeSettings
-    cards: CardSettings
-    state_dir: Path
-    policy: Policy
-    namespace: str
-    daemon_set: str | None
-    claims: bool | None  # None if that depends on the runtime
-    burst: bool
-    over_limit_grace_seconds: int
-    evict_over_limit: Eviction
-    evict_by_mark: bool
-    watchdog_seconds: int
-    node_labels: bool
-    pod_labels: tuple[str, ...]  # the keys that the counters of card-time carry
-    passthrough: dict[str, str] | None  # the names of PCI device IDs, if it is on
-    metrics_address: Address | None
 
 
 async def serve(settings: Settings) -> None:

@@ -9,8 +9,10 @@ from gpuslice.agent import processes
 from gpuslice.agent.cards import inventory
 from gpuslice.agent.usage import meter
 from gpuslice.agent.usage.over_limit import Backstop, Eviction
+from gpuslice.hardware.driver import nvml_mig
 from gpuslice.kube.annotations import ASSIGNMENT
 from tests.agent.dra.harness import CARDS, container_id, delivered, founder, running, until, using
+from tests.builders import mig_node
 
 
 async def test_each_claim_of_a_pod_carries_its_own_request(node):
@@ -96,7 +98,8 @@ async def test_a_claim_that_comes_back_gets_its_new_allocation(node):
     assert node.booked() == [0, 2000]
 
 
-async def test_another_schedulers_allocation_is_checked_and_never_oversells(node):
+async def test_another_schedulers_allocation_is_checked_and_never_oversells(node, monkeypatch):
+    monkeypatch.setattr("gpuslice.agent.dra.nudges._MOST_PAUSE_SECONDS", 0)  # no backoff
     await node.start()
     ours = node.see(delivered("ours", 5000))
     theirs = node.see(using("theirs", "share", "whole", containers=("a", "b")))
@@ -105,10 +108,32 @@ async def test_another_schedulers_allocation_is_checked_and_never_oversells(node
     assert "card 0 is short of memory" in (await node.prepare("share")).error
     assert node.inside(await node.prepare("whole"), "gpu") == (1, 8000)
     node.end(ours)
+    await until(lambda: "theirs" in node.server.nudged)
     assert node.inside(await node.prepare("share"), "gpu") == (0, 4000)
     assert (node.booked(), node.guard.lingering()) == ([4000, 8000], ())
     node.end(theirs)
     assert node.booked() == [0, 0]
+
+
+async def test_an_instance_is_made_for_a_claim_and_its_spec_restored(node, monkeypatch):
+    node.cards, made = mig_node("dynamic").cards, []
+    monkeypatch.setattr(nvml_mig, "exists", lambda _, instance: instance in made)
+    monkeypatch.setattr(
+        nvml_mig, "ensure", lambda _, new: made.append(new) or [SimpleNamespace(uuid="MIG-new")]
+    )
+    await node.start()
+    for name, place in (("p", "2g-10gb-0"), ("q", "1g-5gb-1")):
+        node.server.allocate(name, [node.see(using(name, name))], f"gpu-0-mig-{place}")
+    prepared = await node.prepare("p")
+    assert "no such instance free" in (await node.prepare("q")).error
+    assert [(each.profile, each.start) for each in made] == [("2g.10gb", 0)]
+    edits = node.edits(prepared, "gpu")
+    (spec,) = node.cdi.glob("gpuslice-mig-*")
+    text = spec.read_text()
+    assert (edits["mounts"], edits["others"][0].partition("=")[2] in text) == ([], True)
+    assert "MIG-new" in text
+    spec.unlink()
+    await until(spec.exists)
 
 
 OPAQUE = {"devices": {"config": [{"opaque": {"driver": "gpuslice.io", "parameters": {}}}]}}

@@ -46,6 +46,7 @@ class Nudges:
         self._plans: dict[str, _Plan] = {}
         self._terminating: set[str] = set()
         self._held: set[str] = set()
+        self._recorded: set[str] = set()
         self._answers: dict[_Claim, bool] = {}  # whether the last call prepared it
         self._under_way: Counter[_Claim] = Counter()
 
@@ -94,7 +95,12 @@ class Nudges:
         }
         for uid in (self._held - held) & pods.keys():
             self._plans[uid] = _Plan(now, owed=self._plans[uid].owed)
-        self._held = held
+        if not self._recorded <= self.guard.records.keys():
+            # A claim that has no record yet may have failed for want of the room that is free now.
+            for claim in (each for each, is_prepared in self._answers.items() if not is_prepared):
+                for pod in self.guard.claim_pods.naming(*claim):
+                    self._plans[pod.metadata.uid] = _Plan(now)
+        self._held, self._recorded = held, set(self.guard.records)
         waiting = [(pod, self._plans[uid]) for uid, pod in pods.items() if self._waits(pod)]
         await asyncio.gather(*(self._nudge(pod, plan) for pod, plan in waiting if plan.due <= now))
         return min((plan.due for _, plan in waiting), default=math.inf) - self.clock()

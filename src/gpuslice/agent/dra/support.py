@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from gpuslice.agent.checks import running
-from gpuslice.agent.checks.host import Garbled, Host, Unreadable
+from gpuslice.agent.checks.host import Host
 from gpuslice.agent.checks.settings import NodeSettings
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.claims import API_VERSION, ROOT
@@ -44,7 +44,7 @@ def of_runtime(settings: NodeSettings) -> Verdict:
     try:
         runtime = running.find_runtime(host, running.find_kubelet(host, settings.kubelet_dir))
         is_read = host.locate(ours) in (host.locate(PurePath(each)) for each in runtime.cdi_dirs)
-    except (Unreadable, Garbled, OSError) as error:
+    except Exception as error:  # nothing in the host's files may stop the agent
         return Verdict(None, f"it is not known whether the runtime has CDI: {error}")
     if runtime.cdi is None:
         return Verdict(None, f"it is not known whether CDI is on; set {runtime.cdi_setting}")

@@ -160,7 +160,8 @@ def agent(
     from gpuslice.agent.checks.settings import NodeSettings
     from gpuslice.agent.container import injection
     from gpuslice.agent.device_plugin.passthrough import resource_names
-    from gpuslice.agent.service import Settings, serve
+    from gpuslice.agent.service import serve
+    from gpuslice.agent.settings import Settings
     from gpuslice.agent.usage.over_limit import Eviction
     from gpuslice.kube.service import run_service
 
