@@ -38,7 +38,7 @@ GENTLE = {
     "force_delete": 4,
     "recreate": 4,
 }
-# When a pod may fail by the device plugin: kubelet has no agent, or the agent does not know the pod.
+# When the device plugin may lose a pod: kubelet has no agent, or the agent does not know the pod.
 _CUTTING_OFF = {
     "kill_agent",
     "pause_agent",
