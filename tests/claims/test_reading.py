@@ -61,6 +61,7 @@ def refusal(claims, made=None):
         (request("gpu", MIG, count=2), "2 MIG instances"),
         (request("gpu", "@.type != 'gpu'"), "1 MIG instance"),
         (request("gpu", "has(@.uuid) && " + MIG), "1 MIG instance"),
+        (request("gpu", MIG, compute="30"), "1 MIG instance with 30% compute"),
         (request("gpu", MIG, memory="6Gi"), "1 MIG instance with 6144 MiB"),
         (request("gpu", "@.profile == '1g.5gb'"), "1 MIG instance of the profile 1g.5gb"),
         (

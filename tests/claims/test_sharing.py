@@ -9,8 +9,10 @@ from gpuslice.cluster.waiting import what_it_lacks
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BestFit
+from gpuslice.kube.pod_groups import VolcanoGroup
 from tests.builders import kube_node, node
 from tests.claims.builders import bound, claim, claiming, index, stamp, using
+from tests.cluster.groups import typed_group
 
 WHEN = "2026-01-01T00:00:{:02}Z".format
 
@@ -107,9 +109,11 @@ def test_a_gang_cannot_share_a_claim_but_a_group_of_one_can():
 
     members = [sharer(name, annotations={"scheduling.k8s.io/group-name": "g"}) for name in "ab"]
     claims = index(claim(), *members)
-    claims.gang_size = lambda _: 1
+    cluster = ClusterState(claims=claims)
+    Surroundings(cluster, Ledger([]), set)
+    cluster.groups.see(typed_group(VolcanoGroup, 1))
     assert founders(claims, members) == ["a"]
-    claims.gang_size = lambda _: 2
+    cluster.groups.see(typed_group(VolcanoGroup, 2))
     assert "of its gang" in stamp(claims, members[0]).flaw
 
 

@@ -40,6 +40,7 @@ class Surroundings:
 
     def __post_init__(self) -> None:
         self.ledger.members.size_of = self.cluster.groups.size_of
+        self.cluster.claims.gang_size = self.cluster.groups.size_of
 
     @cached_property
     def shortfalls(self) -> Shortfalls:

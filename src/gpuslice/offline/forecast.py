@@ -56,7 +56,6 @@ class Forecast:
         rules = dataclasses.replace(rules, holds=_NO_NEW_HOLDS)
         self.cycle = Cycle(ledger, self.placer, rules, cluster.budgets)
         self.cycle.set_terms(cluster.quotas.teams.terms())
-        cluster.claims.gang_size = cluster.groups.size_of
         self.sharing = Sharing(cluster.claims, ledger, self.cycle)
         self.placed: dict[str, Placed] = {}
         self.evictions: dict[str, Eviction] = {}  # by the victim's key

@@ -61,8 +61,9 @@ class Request(Struct, frozen=True, kw_only=True):
     def describe(self) -> str:
         if self.profile is not None:
             return f"{counted(self.cards, 'MIG instance')} of the profile {self.profile}"
-        if self.any_profile and self.memory_mib == ANY_SIZE_MIB and not self.compute:
-            return counted(self.cards, "MIG instance")
+        if self.any_profile and self.memory_mib == ANY_SIZE_MIB:
+            compute = f" with {self.compute}% compute" if self.compute else ""
+            return counted(self.cards, "MIG instance") + compute
         if self.whole and self.mig:
             return f"{counted(self.cards, 'MIG instance')} the size of a whole card"
         if self.whole:
