@@ -9,19 +9,18 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from gpuslice.cluster.claims.sharers import Sharer, Turn, sharer_of, turn_of
+from gpuslice.cluster.claims.sharers import Turn, sharer_of, turn_of
+from gpuslice.cluster.claims.users import ByName, Name, Users, own_claims, pod_key
 from gpuslice.core.model.errors import InputError
-from gpuslice.dialects import gangs, native
-from gpuslice.dialects.delivery import delivery_claim
+from gpuslice.dialects import gangs
 from gpuslice.dialects.dra import specs
 from gpuslice.dialects.dra.uses import claimed_by
 from gpuslice.dialects.pods import asks_with_limits
 from gpuslice.files import stored
 from gpuslice.kube.annotations import CLAIMED, Claimed
 from gpuslice.kube.claims import ClaimSpec, DeviceClass, ResourceClaim, ResourceClaimTemplate
-from gpuslice.kube.objects import Metadata, Pod, PodClaim
+from gpuslice.kube.objects import Metadata, Pod
 
-_Name = tuple[str, str]  # with its namespace
 _Named = TypeVar("_Named", ResourceClaim, ResourceClaimTemplate)
 
 
@@ -35,45 +34,35 @@ class _Use(NamedTuple):
     sent: tuple[Metadata, ...]
 
 
-class _User(NamedTuple):
-    sharer: Sharer
-    claims: frozenset[_Name]
-    templates: frozenset[_Name]
-
-
 class Claims:
     def __init__(self, serves_nvidia: bool = False) -> None:
         self.serves_nvidia = serves_nvidia
         self.gang_size: Callable[[str], int | None] = lambda _: None  # of a PodGroup, if known
-        self._claims: dict[_Name, ResourceClaim] = {}
-        self._templates: dict[_Name, ResourceClaimTemplate] = {}
+        self._claims: dict[Name, ResourceClaim] = {}
+        self._templates: dict[Name, ResourceClaimTemplate] = {}
         self._classes: dict[str, DeviceClass] = {}
-        self._users: dict[str, _User] = {}
-        self._pending: dict[str, Pod] = {}
-        self._of_claim: dict[_Name, set[str]] = {}
-        self._of_template: dict[_Name, set[str]] = {}
-        self._changed: set[str] = set()
+        self._users = Users()
 
     def claim(self, namespace: str, name: str) -> ResourceClaim | None:
         return self._claims.get((namespace, name))
 
     def see_claim(self, claim: ResourceClaim) -> None:
-        self._put(self._claims, self._of_claim, _name(claim.metadata), claim)
+        self._put(self._claims, self._users.of_claim, _name(claim.metadata), claim)
 
     def forget_claim(self, claim: ResourceClaim) -> None:
-        self._put(self._claims, self._of_claim, _name(claim.metadata), None)
+        self._put(self._claims, self._users.of_claim, _name(claim.metadata), None)
 
     def replace_claims(self, claims: Iterable[ResourceClaim]) -> None:
-        self._replace(self._claims, self._of_claim, claims)
+        self._replace(self._claims, self._users.of_claim, claims)
 
     def see_template(self, template: ResourceClaimTemplate) -> None:
-        self._put(self._templates, self._of_template, _name(template.metadata), template)
+        self._put(self._templates, self._users.of_template, _name(template.metadata), template)
 
     def forget_template(self, template: ResourceClaimTemplate) -> None:
-        self._put(self._templates, self._of_template, _name(template.metadata), None)
+        self._put(self._templates, self._users.of_template, _name(template.metadata), None)
 
     def replace_templates(self, templates: Iterable[ResourceClaimTemplate]) -> None:
-        self._replace(self._templates, self._of_template, templates)
+        self._replace(self._templates, self._users.of_template, templates)
 
     def see_class(self, found: DeviceClass) -> None:
         self.replace_classes([*self._classes.values(), found])
@@ -85,40 +74,26 @@ class Claims:
     def replace_classes(self, classes: Iterable[DeviceClass]) -> None:
         before, self._classes = self._classes, {each.metadata.name: each for each in classes}
         if before != self._classes:
-            self._changed.update(self._pending)
+            self._users.note_all()
 
     def see_pod(self, pod: Pod) -> None:
         """Give it every pod, bound or not and whoever schedules it."""
-        if not pod.spec.resource_claims:
-            return
-        key, own = _key(pod), list(_own_claims(pod))
-        if pod.finished or not own:
-            self.forget_pod(key)
-            return
-        if pod.spec.node_name:
-            self._pending.pop(key, None)
-        else:
-            self._pending[key] = pod
-        claims = frozenset((pod.namespace, name) for _, name in own if name)
-        templates = frozenset((pod.namespace, each.resource_claim_template_name) for each, _ in own)
-        self._set_user(key, _User(sharer_of(key, pod), claims, templates))
+        if pod.spec.resource_claims:
+            self._users.see(pod)
 
     def forget_pod(self, key: str) -> None:
-        self._pending.pop(key, None)
-        self._set_user(key, None)
+        self._users.forget(key)
 
     def keep_only_pods(self, keys: Set[str]) -> None:
-        for key in self._users.keys() - keys:
-            self.forget_pod(key)
+        self._users.keep_only(keys)
 
     def users(self, namespace: str, name: str) -> set[str]:
         """The keys of the unfinished pods that use a claim."""
-        return set(self._of_claim.get((namespace, name), ()))
+        return set(self._users.of_claim.get((namespace, name), ()))
 
     def take_changed(self) -> list[Pod]:
         """The pending pods, as last seen, for which `resolved` may now say something else."""
-        changed, self._changed = self._changed, set()
-        return [self._pending[key] for key in sorted(changed) if key in self._pending]
+        return self._users.take_changed()
 
     def ours(self, pod: Pod) -> dict[str, ResourceClaim | None]:
         """Its claims for cards, by its own names. None stands for one that is not made yet."""
@@ -192,15 +167,15 @@ class Claims:
         return Claimed(uid=uid, joins=joins) if joins else claimed
 
     def _turns(self, pod: Pod, ours: list[_Use]) -> dict[str, Turn]:
-        own, turns = sharer_of(_key(pod), pod), {}
+        own, turns = sharer_of(pod_key(pod), pod), {}
         for use in ours:
             if use.claim is None:
                 turns[use.source] = Turn()
                 continue
             if use.source in turns:
                 raise InputError(f"it lists the {use.source} twice; list it once")
-            keys = self._of_claim.get(_name(use.claim.metadata), ())
-            others = [self._users[key].sharer for key in keys if key != own.key]
+            sharers = self._users.sharers(_name(use.claim.metadata))
+            others = [each for each in sharers if each.key != own.key]
             turn = turns[use.source] = turn_of(own, others, use.claim)
             fellows = [each.name for each in others if own.gang and each.gang == own.gang]
             if fellows and not turn.joins and self._needs_fellows(pod):
@@ -241,7 +216,7 @@ class Claims:
         return ""
 
     def _uses(self, pod: Pod) -> Iterator[_Use]:
-        for each, name in _own_claims(pod):
+        for each, name in own_claims(pod):
             claim = self._claims.get((pod.namespace, name))
             template_name = each.resource_claim_template_name
             template = self._templates.get((pod.namespace, template_name))
@@ -256,61 +231,18 @@ class Claims:
                 yield _Use(each.name, f"ResourceClaim {name}", None, None, ())
 
     def _put(
-        self,
-        known: dict[_Name, _Named],
-        users: dict[_Name, set[str]],
-        name: _Name,
-        found: _Named | None,
+        self, known: dict[Name, _Named], users: ByName, name: Name, found: _Named | None
     ) -> None:
         if known.pop(name, None) != found:
-            self._note(users.get(name, ()))
+            self._users.note(users.get(name, ()))
         if found is not None:
             known[name] = found
 
-    def _replace(
-        self, known: dict[_Name, _Named], users: dict[_Name, set[str]], listed: Iterable[_Named]
-    ) -> None:
+    def _replace(self, known: dict[Name, _Named], users: ByName, listed: Iterable[_Named]) -> None:
         by_name = {_name(each.metadata): each for each in listed}
         for name in known.keys() | by_name.keys():
             self._put(known, users, name, by_name.get(name))
 
-    def _set_user(self, key: str, user: _User | None) -> None:
-        if (before := self._users.get(key)) == user:
-            return
-        if before is not None:
-            del self._users[key]
-            for users, name in self._entries(before):
-                users[name].remove(key)
-                if not users[name]:
-                    del users[name]
-        for name in (name for each in (before, user) if each for name in each.claims):
-            self._note(self._of_claim.get(name, ()))
-        if user is None:
-            self._changed.discard(key)
-            return
-        self._users[key] = user
-        for users, name in self._entries(user):
-            users.setdefault(name, set()).add(key)
 
-    def _entries(self, user: _User) -> Iterator[tuple[dict[_Name, set[str]], _Name]]:
-        yield from ((self._of_claim, name) for name in user.claims)
-        yield from ((self._of_template, name) for name in user.templates if name[1])
-
-    def _note(self, keys: Iterable[str]) -> None:
-        self._changed.update(key for key in keys if key in self._pending)
-
-
-def _own_claims(pod: Pod) -> Iterator[tuple[PodClaim, str]]:
-    """All but the one that the webhook adds, each with its ResourceClaim's name if it has one."""
-    names = pod.claim_names()
-    for each in pod.spec.resource_claims:
-        if each.name != native.DELIVERY_CLAIM or delivery_claim(pod) is None:
-            yield each, names[each.name]
-
-
-def _key(pod: Pod) -> str:
-    return pod.metadata.uid or pod.full_name
-
-
-def _name(metadata: Metadata) -> _Name:
+def _name(metadata: Metadata) -> Name:
     return metadata.namespace or "default", metadata.name
