@@ -20,6 +20,7 @@ from gpuslice.core.placing.policies import BestFit
 from gpuslice.files import stored
 from gpuslice.kube.annotations import (
     Assignment,
+    Claimed,
     Inventory,
     KeptRoom,
     MadeInstances,
@@ -38,7 +39,9 @@ from tests.conftest import CHECKOUT
 SAMPLES = CHECKOUT / "tests/samples/v1"
 SHAPES = {
     "assignment": Assignment,
+    "claimed": Claimed,
     "inventory": Inventory,
+    "inventory-with-claims": Inventory,
     "inventory-with-guests": Inventory,
     "assignment-with-mig": Assignment,
     "inventory-with-topology": Inventory,
@@ -47,6 +50,7 @@ SHAPES = {
     "steer": Steer,
     "steered": Steered,
     "agent-record": Record,
+    "agent-record-with-claims": Record,
     "agent-accounts": Accounts,
     "run": RunRecord,
     "usage-source": UsageSources,

@@ -28,8 +28,8 @@ def empty(kube, path):
     kube.http.delete(path, params={"gracePeriodSeconds": 0}, timeout=120).raise_for_status()
 
 
-def add_node(kube, number, labels, spec=None, offered=None):
-    node = fleet.node(number)
+def add_node(kube, number, labels, spec=None, offered=None, claims=False):
+    node = fleet.node(number, claims)
     node["metadata"]["labels"] |= labels
     node["status"]["allocatable"] |= offered or {}
     # A new Node is tainted as not ready, until a controller that does not run here looks.

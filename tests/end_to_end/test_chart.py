@@ -255,10 +255,15 @@ def test_with_every_pod_of_ours_down_and_then_uninstalled_the_cluster_goes_on(ku
     kube.deployment.ensure_running()
     assert certificates() == issued
 
+    kube.create(manifest("by-claim", 3000, nodeSelector={"kubernetes.io/hostname": "n1"}))
+    assert kube.limits_seen("by-claim") == [3000]
     kube.cluster.helm("uninstall", "gpuslice", "--namespace=gpuslice")
     kinds = "mutatingwebhookconfigurations,validatingadmissionpolicies,clusterroles"
     assert "gpuslice" not in kube.cluster.kubectl("get", f"{kinds},clusterrolebindings", "-o=name")
     assert runs_plain_pod("uninstalled")
+    wait_for(lambda: [each["spec"]["nodeName"] for each in ours()] == ["n1"], "one agent to stay")
+    kube.delete("by-claim")
+    wait_for(lambda: "by-claim" not in kube.pods(), "the pod with a claim to end", 45)
     wait_for(lambda: not ours(), "our pods to go")
     kube.deployment.install()
     kube.deployment.ensure_running()

@@ -112,6 +112,22 @@ webhooks:
     admissionReviewVersions: [v1]
     timeoutSeconds: 10
   {{- end }}
+  # Another scheduler may give out our cards from the slices, but not past a quota.
+  - name: allocations.gpuslice.io
+    clientConfig:
+      service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [resourceclaims/status]}
+    matchConditions:
+      - name: another-scheduler-allocates-a-card
+        expression: >-
+          request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:scheduler' &&
+          !oldObject.?status.?allocation.hasValue() &&
+          object.?status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpuslice.io')
+    failurePolicy: Fail
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    timeoutSeconds: 10
   # `kubectl apply` would undo what those added, and Kubernetes would refuse that.
   - name: updates.gpuslice.io
     clientConfig:

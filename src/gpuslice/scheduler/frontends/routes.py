@@ -19,7 +19,7 @@ from gpuslice.scheduler.frontends.extender import Extender
 from gpuslice.scheduler.queue import REFUSED
 from gpuslice.scheduler.refusals import Reason, Refused
 from gpuslice.scheduler.replica.leadership import NOT_LEADING
-from gpuslice.scheduler.webhook import new_claims
+from gpuslice.scheduler.webhook import claims
 from gpuslice.scheduler.webhook.lag import catch_up, is_behind
 from gpuslice.scheduler.webhook.mutate import Rules, admit
 from gpuslice.scheduler.webhook.patches import Admission
@@ -119,11 +119,13 @@ def _has_more_items(body: bytes, most: int) -> bool:
 def _review(asked: _AdmissionRequest, rules: Rules, may_wait: bool) -> dict[str, Any]:
     if asked.operation not in ("CREATE", "UPDATE"):
         return {"allowed": True}
-    if (kind := asked.kind.kind) in new_claims.KINDS:
+    if (kind := asked.kind.kind) in claims.KINDS:
         if may_wait and not rules.is_ready():
             raise _Behind(None)
         try:
-            return _allowed(new_claims.admit_claim(kind, asked.object, rules.claims))
+            if asked.sub_resource == "status":
+                return _allowed(claims.admit_allocation(asked.namespace, rules))
+            return _allowed(claims.admit_claim(kind, asked.object, rules.claims))
         except (InputError, msgspec.ValidationError) as error:
             return _denied(f"the {kind} cannot be served: {error}")
     try:

@@ -1,4 +1,4 @@
-"""What the webhook does to a new ResourceClaim or template: refuse it, or mark its capacity.
+"""What the webhook does to ResourceClaims and their templates.
 
 With consumable capacity off, the API server drops a capacity after this and without a word. The
 chart's admission policy comes later still, and refuses a claim with the mark and no capacity.
@@ -12,6 +12,7 @@ from gpuslice.cluster.claims.index import Claims
 from gpuslice.core.model.errors import InputError
 from gpuslice.dialects.dra.specs import asks_capacity
 from gpuslice.kube.claims import ASKED_CAPACITY, ResourceClaim, ResourceClaimTemplate
+from gpuslice.scheduler.webhook.mutate import Rules
 from gpuslice.scheduler.webhook.patches import Admission, put
 
 KINDS = ("ResourceClaim", "ResourceClaimTemplate")
@@ -33,3 +34,15 @@ def admit_claim(kind: str, original: dict[str, Any], claims: Claims) -> Admissio
     # The policy lets this pass. Should the class turn out to be ours, the claim's pods are refused.
     annotations = metadata.annotations | {ASKED_CAPACITY: "true" if is_ours else "unknown-class"}
     return Admission([put(annotations, "metadata", "annotations")])
+
+
+def admit_allocation(namespace: str, rules: Rules) -> Admission:
+    """For cards that another scheduler gives to a claim. Raises InputError."""
+    if not rules.is_ready():
+        raise InputError("gpuslice has not read the GPU quotas yet")
+    if rules.quotas.limits(namespace):
+        raise InputError(
+            f"only gpuslice can keep to the GPU quota of namespace {namespace}; create the pod "
+            f"again with the schedulerName {rules.scheduler_name}"
+        )
+    return Admission()
