@@ -168,7 +168,8 @@ def test_while_the_agent_is_down_containers_restart_and_pods_wait(kube, audit):
     kube.deployment.ensure_running()
     # By itself, kubelet would try again only after more than a minute.
     wait_for(lambda: "ends" not in kube.pods(), "the deleted pod to go", 45)
-    assert audit.running()[restarted(pid)]["cards"][0]["total_mib"] == 1000
+    pid = restarted(pid)
+    assert audit.running()[pid]["cards"][0]["total_mib"] == 1000
 
 
 def test_slices_come_back_after_kubelet_has_deleted_them(kube):
@@ -218,12 +219,12 @@ def test_a_nic_works_beside_our_claims_and_kube_schedulers_own_choice_is_replace
             kube.cluster.kubectl("apply", "-f", "-", stdin=json.dumps(full))
         assert seen(kube, "full") == [(FIRST_T4, 13000)]
 
-        make_claim(kube, "card", request(memory="5000Mi"))
+        make_claim(kube, "card")
         wait_for(lambda: our_devices(kube, "n1"), "the slices")
         version = kube.get(CLAIMS)["metadata"]["resourceVersion"]
         with refusing_allocations_ahead(kube):
             kube.create(claimant("chosen", "nic2", "card"))
-            assert seen(kube, "chosen") == [(SECOND_T4, 5000)]
+            assert seen(kube, "chosen") == [(SECOND_T4, 14912)]
         query = {"watch": "1", "resourceVersion": version, "timeoutSeconds": 1}
         events = kube.http.get(CLAIMS, params={**query, "fieldSelector": "metadata.name=card"}).text
         assert events.index('"device":"gpu-0"') < events.index('"device":"gpu-1"')
