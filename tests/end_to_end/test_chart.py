@@ -159,6 +159,25 @@ def test_an_agent_can_write_only_to_its_own_node_and_its_pods(kube, as_agent):
         assert reply.status_code == 403, reply.text
 
 
+def test_an_agent_can_write_only_its_own_nodes_slices(kube, as_agent):
+    slices = "/apis/resource.k8s.io/v1/resourceslices"
+    for driver, node, pool, allowed in (
+        ("gpuslice.io", "n1", "n1", True),
+        ("gpuslice.io", "n2", "n1", False),
+        ("gpuslice.io", "n1", "n2", False),
+        ("nic.example.com", "n1", "n1", False),
+    ):
+        spec = {"driver": driver, "nodeName": node, "pool": {"name": pool, "resourceSliceCount": 1}}
+        body = {"metadata": {"name": "trial"}, "spec": spec}
+        replies = [as_agent.http.post(f"{slices}?dryRun=All", json=body)]
+        if not allowed:  # the agent itself would remove a stray slice of its own
+            kube.http.post(slices, json=body).raise_for_status()
+            replies.append(as_agent.patch(f"{slices}/trial?dryRun=All", body))
+            replies.append(as_agent.http.delete(f"{slices}/trial?dryRun=All"))
+            kube.http.delete(f"{slices}/trial")
+        assert {each.status_code for each in replies} == {201 if allowed else 403}, spec
+
+
 KNOCK = """
 import json, socket, sys
 def opens(port):
