@@ -1,14 +1,18 @@
 """Pods that ask by claim, and their claims, at the webhook."""
 
+import asyncio
+
 import msgspec
 import pytest
 
 from gpuslice.core.model.errors import InputError
+from gpuslice.kube.annotations import EVICT
 from gpuslice.kube.claims import ASKED_CAPACITY
+from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.webhook.claims import admit_claim
 from gpuslice.scheduler.webhook.mutate import Rules
 from tests.builders import container, manifest
-from tests.claims.builders import claim, device_class, request, using
+from tests.claims.builders import bound, claim, claiming, device_class, request, using
 from tests.dialects.others import admitted
 
 VOLUME = {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "v"}}]}
@@ -68,3 +72,21 @@ def test_a_container_without_the_claim_sees_no_card_and_a_stamp_of_the_tenants_i
 def test_a_capacity_is_marked_unless_it_is_another_drivers(asked, mark):
     patch = admit_claim("ResourceClaim", msgspec.to_builtins(claim(asked)), rules().claims).patch
     assert [each["value"][ASKED_CAPACITY] for each in patch] == [mark] * bool(mark)
+
+
+def test_an_agent_can_have_a_pod_evicted_that_only_shares_a_claim_for_cards():
+    evicted = []
+
+    class Api:
+        async def evict(self, pod):
+            evicted.append(pod.name)
+
+        async def create(self, *_):
+            """The event."""
+
+    evictions = Evictions(Api(), lambda: True, rules().claims)
+    for name in ("card", "nic"):
+        marked = claiming(name, using("main", name), claims=[name], annotations={EVICT: "over"})
+        evictions.see(bound(marked))
+    asyncio.run(evictions.act())
+    assert evicted == ["card"]

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Callable, Set
 from typing import NoReturn
 
+from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.kube.annotations import EVICT
 from gpuslice.kube.api import Api
@@ -18,7 +19,8 @@ _RETRY_SECONDS = 10.0
 
 
 class Evictions:
-    def __init__(self, api: Api, leads: Callable[[], bool]) -> None:
+    def __init__(self, api: Api, leads: Callable[[], bool], claims: Claims) -> None:
+        self._claims = claims
         self._api = api
         self._leads = leads
         self._marked: dict[str, Pod] = {}
@@ -26,13 +28,17 @@ class Evictions:
 
     def see(self, pod: Pod) -> None:
         uid = pod.metadata.uid
-        is_marked = EVICT in pod.metadata.annotations and takes_slots(pod)
+        is_marked = EVICT in pod.metadata.annotations and self._may_have_cards(pod)
         if not is_marked or pod.metadata.deletion_timestamp or pod.finished:
             self.forget(uid)
             return
         if uid not in self._marked:
             self._has_news.set()
         self._marked[uid] = pod
+
+    def _may_have_cards(self, pod: Pod) -> bool:
+        """A pod that has joined a claim has no mark of ours, and may be listed before the claim."""
+        return takes_slots(pod) or bool(self._claims.ours(pod)) or self._claims.has_unknown(pod)
 
     def forget(self, uid: str) -> None:
         self._marked.pop(uid, None)

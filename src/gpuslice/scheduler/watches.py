@@ -61,13 +61,13 @@ class Scheduler:
         """Given its kube-scheduler's `host` name, it is a replica, and leads when that one does."""
         self._ready = asyncio.Event()
         self.leadership = None if host is None else Leadership(host, self._catch_up)
-        self.evictions = Evictions(api, self.leads)
         self.decisions = decisions = Decisions()
         self._api = api
         self._names = our_names(name)
         self._sample: Sample | None = Sample()
         self._writer = writer = Writer(api, namespace, self.leadership)
         self.reservations = reservations = Reservations(time.monotonic, time.time)
+        self.evictions = Evictions(api, self.leads, reservations.cluster.claims)
         self._liveness = heartbeats = Liveness(time.monotonic, self._note_room)
         self._placer = Placer(reservations.ledger, policy)
         self._steerer = Steerer(writer.steer)

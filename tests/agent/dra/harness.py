@@ -159,6 +159,8 @@ class ApiServer:
             if RETRY in (await request.json())["metadata"]["annotations"]:
                 self.nudged.append(name)
             status, body = 200, {}
+        elif name == "nodes":
+            status, body = 200, {"metadata": {}, "items": [{"metadata": {"name": "a"}}]}
         elif kind == "daemonsets":
             status, body = self.daemon_set
         else:

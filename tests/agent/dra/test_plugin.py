@@ -187,6 +187,19 @@ async def test_after_an_uninstall_the_agent_stays_until_its_pods_have_ended(node
     await staying
 
 
+async def test_an_agent_stays_on_a_node_that_its_daemon_set_has_left_until_that_is_back(node):
+    await node.start()
+    checkpoint(node, "gpuslice.io")
+    elsewhere = {"template": {"spec": {"nodeSelector": {"pool": "other"}}}}
+    node.server.daemon_set = 200, {"metadata": {}, "spec": elsewhere}
+    await node.cancel()
+    staying = asyncio.create_task(node.plugin.stay_if_uninstalled("gpuslice", "gpuslice-agent"))
+    await until(lambda: node.server.calls.count(("GET", "daemonsets")) > 1)
+    assert not staying.done()
+    node.server.daemon_set = 200, {"metadata": {}}
+    await staying
+
+
 async def test_an_agent_that_stays_gives_way_to_a_new_one(node):
     await node.start()
     checkpoint(node, "gpuslice.io")

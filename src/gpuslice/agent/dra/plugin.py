@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 from gpuslice.agent.checks.settings import NodeSettings
@@ -76,9 +77,9 @@ class DraPlugin:
     async def stay_if_uninstalled(self, namespace: str, daemon_set: str) -> None:
         """Call once `run` is cancelled. The socket outlives that, until `close`."""
         self._stopping, folder = True, self.host.kubelet_dir
-        is_needed = self._server.listens and uninstall.kubelet_needs_us(folder)
-        if is_needed and await uninstall.is_uninstalled(self.api, namespace, daemon_set):
-            await uninstall.see_pods_off(self._server, folder)
+        if self._server.listens and uninstall.kubelet_needs_us(folder):
+            ask = partial(uninstall.successor, self.api, namespace, daemon_set, self._guard.node)
+            await uninstall.see_pods_off(self._server, folder, ask)
 
     async def close(self) -> None:
         await self._server.stop()
