@@ -61,12 +61,18 @@ def test_other_workloads_ask_by_template_too(kind):
 
 def test_the_pods_of_a_claim_wait_together_and_cannot_name_two_nodes():
     report = plan(claim("c", request(50000)), user("z", "c"), user("y", "c"))
-    assert "shares the ResourceClaim c with pod default/y" in reason(report, 0)
-    assert "50000 MiB" in reason(report, 1)
+    assert "shares the ResourceClaim c with pod default/z" in reason(report, 1)
+    assert "50000 MiB" in reason(report, 0)
     pinned = [user(name, "c", nodeName=name) for name in "ab"]
     report = plan(claim("c", request(1000)), *pinned)
     assert outcomes(report) == [("a", "a"), ("b", "invalid")]
     assert "whose cards are on a" in reason(report, 1)
+
+
+def test_a_claim_takes_no_more_pods_than_kubernetes_allows():
+    report = plan(claim("c", request(1000)), deployment("w", 257, user("", "c")))
+    assert [each["status"] for each in report["pods"]] == ["placed"] * 256 + ["waiting"]
+    assert "has 256 pods" in reason(report, 256)
 
 
 def test_claims_and_limits_preempt_each_other_but_a_shared_claim_is_kept():

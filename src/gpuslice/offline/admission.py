@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -15,7 +16,6 @@ from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import REPLACED_SCHEDULERS, Switches
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.claims.gaps import has_own_claims
-from gpuslice.offline.claims.sharing import unpinned
 from gpuslice.offline.cluster import some
 from gpuslice.offline.forecast import Forecast
 from gpuslice.offline.manifests import PodTemplate, with_suffix
@@ -66,7 +66,8 @@ class Admission:
         key = f"planned {self._count}"
         if has_own_claims(pod):
             # It is a new pod, whatever claims were made for a saved one.
-            pod = Pod(replace(pod.metadata, uid=key), pod.spec)
+            created = datetime.fromtimestamp(cluster.now + self._count, UTC).isoformat()
+            pod = Pod(replace(pod.metadata, uid=key, creation_timestamp=created), pod.spec)
             if driver := cluster.classes.left_to(pod, cluster):
                 return TurnedAway(pod, "waiting", about_other_driver(subject, driver))
             for remark in cluster.classes.remarks(pod):
@@ -80,10 +81,10 @@ class Admission:
             gangs.check(pod)
             if pod.spec.scheduler_name in self._switches.taken_from:
                 pod = replace(pod, spec=replace(pod.spec, scheduler_name=OUR_SCHEDULER))
-            if any(each.resource_claim_name for each in pod.spec.resource_claims):
-                cluster.claims.see_pod(unpinned(pod))
             queued = self._forecast.queued(pod, key)
         except (InvalidRequest, gangs.UnreadableGang) as error:
+            if gangs.link_of(pod):  # it may make the members before it invalid too
+                self._forecast.sharing.note_new(pod)
             return TurnedAway(pod, "invalid", f"{subject}: {error}")
         if (node := pod.spec.node_name) and node not in cluster.nodes:
             reason = f"{subject} names the node {node}, which is not in the cluster."
@@ -98,6 +99,7 @@ class Admission:
             queued.booking.standing, started=cluster.now + self._count, leaves_at=None
         )
         queued.booking = replace(queued.booking, standing=standing)
+        self._forecast.sharing.note_new(queued.pod, bool(queued.awaits))
         return queued
 
     def notes(self) -> list[str]:

@@ -99,7 +99,8 @@ class Forecast:
         if len(label_keys := self.cluster.anti_affinity.label_keys) != self._label_keys:
             self._label_keys = len(label_keys)
             sort_again(self.cycle)
-        self.sharing.catch_up(self.now)
+        while self.sharing.catch_up(self.now):
+            pass
         self._run(victims_end)
         while self.sharing.catch_up(self.now):
             self._run(victims_end)

@@ -1,6 +1,7 @@
 """`top` and `explain` for pods that ask by claim, or get their cards by one."""
 
 import asyncio
+import json
 
 import msgspec
 import pytest
@@ -11,7 +12,7 @@ from gpuslice.kube.claims import DELIVERY_LABEL, DRIVER, NVIDIA_DRIVER
 from gpuslice.kube.objects import PodClaim
 from gpuslice.views.overview.build import Viewer
 from gpuslice.views.overview.sources import Origin, open_source
-from tests.builders import kube_node, mig_node, node, pod
+from tests.builders import deployment, kube_node, mig_node, node, pod
 from tests.cluster.dra import (
     NIC_DRIVER,
     allocated,
@@ -23,7 +24,8 @@ from tests.cluster.dra import (
     typed,
     user,
 )
-from tests.views.dumps import Dump
+from tests.conftest import in_process
+from tests.views.dumps import Dump, written
 from tests.views.overview.test_explain import explained, live
 from tests.views.overview.test_live import serving, until
 
@@ -91,6 +93,16 @@ def test_another_mig_profile_is_suggested_as_a_selector(tmp_path):
     wanted = claim("c", request(selectors=selecting("profile == '3g.20gb'")))
     told = explained(serving_claims(mig_node(["2g.10gb"])), tmp_path, [wanted, user("p", "c")])
     assert told.changes[0].startswith("Select by the MIG profile 2g.10gb alone in the request gpu")
+
+
+def test_a_manifests_pods_follow_the_first_of_their_claim(tmp_path):
+    wanted = written(tmp_path, [claim("c", request(9000)), deployment("w", 3, user("", "c"))])
+    cluster = serving_claims(node(4000), node(16000, name="b")).save(tmp_path)
+    done = in_process("explain", wanted, "--cluster", cluster, "-o", "json")
+    assert [each["summary"] for each in json.loads(done.stdout)["pods"]] == [
+        "It would go to b, card 0.",
+        *["It would go to b, where the cards of the claim that it shares are."] * 2,
+    ]
 
 
 def test_top_lists_who_waits_for_a_card_by_claim_and_why(tmp_path):

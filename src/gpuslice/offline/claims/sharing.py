@@ -1,17 +1,20 @@
 """Pods that share a claim in a forecast: one is placed, and then the others follow it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.state import key_of
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.queueing.cycle import Cycle
 from gpuslice.core.queueing.waiters import Waiter
 from gpuslice.kube.annotations import CLAIMED, read_claimed
+from gpuslice.kube.claims import Consumer
 from gpuslice.kube.objects import Pod
 
 
@@ -25,6 +28,9 @@ class Sharing:
 
     def __init__(self, claims: Claims, ledger: Ledger, cycle: Cycle) -> None:
         self._claims, self._ledger, self._cycle = claims, ledger, cycle
+        self._placed: dict[str, Pod] = {}
+        self._followers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)  # by claim
+        self._due: dict[str, None] = {}
         self.flaws: dict[str, str] = {}  # of the pods that a later one has made invalid, by key
 
     def resolved(self, pod: Pod) -> Pod:
@@ -39,14 +45,27 @@ class Sharing:
             )
         return found
 
+    def note_new(self, pod: Pod, awaits: bool = False) -> None:
+        """One that only awaits its turn is kept from the index, or each would wake all the rest."""
+        if not _has_named_claim(pod):
+            return
+        if not awaits:
+            self._claims.see_pod(unpinned(pod))
+            return
+        for name in pod.claim_names().values():
+            self._followers[pod.namespace, name][key_of(pod)] = None
+
     def note_waiting(self, waiter: Waiter) -> None:
         if isinstance(waiter, QueuedPod) and _has_named_claim(waiter.pod):
-            self._claims.see_pod(unpinned(waiter.pod))
+            self.note_gone(waiter.key)
+            self.note_new(waiter.pod)
 
     def note_placed(self, waiter: Waiter, booking: Booking) -> None:
         if not (isinstance(waiter, QueuedPod) and _has_named_claim(pod := waiter.pod)):
             return
+        self._placed[waiter.key] = pod
         self._claims.see_pod(replace(pod, spec=replace(pod.spec, node_name=booking.node)))
+        self._reserve(waiter.key, pod, [Consumer("pods", pod.name, waiter.key)])
         for key in () if booking.grants else self._fellows(pod):
             if (carrier := self._ledger.booking(key)) and carrier.grants:
                 standing = replace(carrier.standing, evictable=False)
@@ -54,18 +73,23 @@ class Sharing:
 
     def note_gone(self, key: str) -> None:
         self._claims.forget_pod(key)
+        if pod := self._placed.pop(key, None):
+            self._reserve(key, pod, [])
 
     def catch_up(self, now: float) -> bool:
-        """Queues anew the pods whose turn has changed, and returns whether there were any."""
-        has_changed = False
-        for pod in self._claims.take_changed():
-            queued = self._cycle.queue.get(pod.metadata.uid or pod.full_name)
+        """Queues anew the pods whose turn has changed. True if the cycle has to run again."""
+        self._due |= dict.fromkeys(map(key_of, self._claims.take_changed()))
+        for key in list(self._due):
+            del self._due[key]
+            queued = self._cycle.queue.get(key)
             if isinstance(queued, QueuedPod) and self._update(queued, now):
                 queued.offer(queued.offered)
-                self._cycle.remove(queued.key)
+                self._cycle.remove(key)
                 self._cycle.add(queued)
-                has_changed = True
-        return has_changed
+                if not queued.awaits:  # one at a time, since it may take the claim's last place
+                    self.note_new(queued.pod)
+                    return True
+        return False
 
     def _update(self, queued: QueuedPod, now: float) -> bool:
         try:
@@ -78,6 +102,14 @@ class Sharing:
             self.flaws.pop(queued.key, None)
             queued.pod, queued.request, queued.awaits = pod, fresh.request, fresh.awaits
         return True
+
+    def _reserve(self, key: str, pod: Pod, own: list[Consumer]) -> None:
+        """Sets the pod's entry in its claims' `reservedFor`, which has room for only so many."""
+        for claim in filter(None, self._claims.ours(pod).values()):
+            others = [each for each in claim.status.reserved_for if each.uid != key]
+            status = replace(claim.status, reserved_for=others + own)
+            self._claims.see_claim(replace(claim, status=status))
+            self._due |= self._followers[pod.namespace, claim.metadata.name]
 
     def _fellows(self, pod: Pod) -> Iterator[str]:
         for claim in filter(None, self._claims.ours(pod).values()):
