@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.scheduler.webhook.mutate import Rules
 from tests.builders import container, kube_node, manifest, mig_node, node
+from tests.cluster import dra
 from tests.cluster.test_quotas import limited
 from tests.dialects.others import (
     admitted,
@@ -170,3 +171,10 @@ def test_another_scheduler_is_refused_unless_kubernetes_sees_all_that_the_quota_
         admitted(raw, rules({CARDS: 1, SLOTS: 4}))
     kept, _ = admitted(raw, rules({SLOTS: 4, "requests.cpu": 8}))
     assert kept["spec"]["schedulerName"] == "volcano"
+
+
+def test_kubernetes_does_not_count_a_claim_as_a_slot_so_another_scheduler_is_refused():
+    rules = Rules("gpuslice", quotas=limited({SLOTS: 4}).reservations.cluster.quotas)
+    rules.claims.see_claim(dra.typed(dra.claim("c", dra.request())))
+    with pytest.raises(InvalidRequest, match=r"volcano, .* GPU quota"):
+        admitted(dra.user("p", "c", schedulerName="volcano"), rules)

@@ -78,11 +78,12 @@ class Quotas:
                         found.append(_limit(spec.hard, key, name))
         return min(found, default=None)
 
-    def need_our_scheduler(self, namespace: str) -> bool:
-        """Whether a pod that another scheduler places could pass a limit. Not that on slots: every
-        GPU pod asks for those by name, so Kubernetes' own check is enough."""
+    def need_our_scheduler(self, namespace: str, by_claim: bool = False) -> bool:
+        """Whether a pod that another scheduler places could pass a limit. That on slots only by
+        claim: any other GPU pod asks for those by name, so Kubernetes' own check is enough."""
         specs = self._specs.get(namespace, {}).values()
-        return any(key in _KEYS and key != _SLOTS for spec in specs for key in spec.hard)
+        keys = (key for spec in specs for key in spec.hard if key in _KEYS)
+        return any(by_claim or key != _SLOTS for key in keys)
 
     def replace_all(self, quotas: Iterable[ResourceQuota]) -> None:
         self._specs, self.teams = {}, TeamTerms()

@@ -61,7 +61,9 @@ class Gaps:
             self._needs_slices |= any(e.driver in OTHER_DRIVERS for e in allocation.devices.results)
 
     def see_pod(self, pod: Pod) -> None:
-        if has_own_claims(pod) or pod.status.extended_resource_claim_status:
+        if (
+            pod.spec.resource_claims and has_own_claims(pod)
+        ) or pod.status.extended_resource_claim_status:
             self._user = self._user or pod.full_name
 
     def fail(self, collection: Collection, error: ApiError) -> None:

@@ -118,7 +118,7 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
             raise InvalidRequest(
                 f"schedulerName is {named}, and gpuslice has not read the GPU quotas yet; try again"
             )
-        if rules.quotas.need_our_scheduler(pod.namespace):
+        if rules.quotas.need_our_scheduler(pod.namespace, by_claim=bool(asking)):
             raise InvalidRequest(
                 f"schedulerName is {named}, which would not keep to the GPU quota of namespace "
                 f"{pod.namespace}; remove schedulerName to let gpuslice place it"
