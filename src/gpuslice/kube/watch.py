@@ -158,20 +158,23 @@ class PagedWatch(Follower[T]):
 class OptionalWatch(Watch[T]):
     """For a collection that the cluster may not serve, or not to us. It then counts as empty."""
 
+    on_absent: Callable[[bool], None] = lambda _: None  # told before each list is taken in
     _is_absent: bool = field(default=False, init=False)
 
     async def _list(self, api: Api) -> str:
-        was_absent, self._is_absent = self._is_absent, False
+        asked_at, was_absent = time.monotonic(), self._is_absent
         try:
-            return await super()._list(api)
+            items, version = await api.list(self.path, self.shape, self.selector)
+            self._is_absent = False
         except ApiError as error:
             if error.status not in (403, 404):
                 raise
             if error.status == 403 and not was_absent:
                 log.warning("taking %s for empty: %s", self.path, error)
-        self._is_absent = True
-        self.on_list([], time.monotonic())
-        return ""
+            items, version, self._is_absent = [], "", True
+        self.on_absent(self._is_absent)
+        self.on_list(items, asked_at)
+        return version
 
     async def _follow(self, api: Api) -> None:
         if not self._is_absent:

@@ -69,9 +69,10 @@ async def see_pods_off(
 ) -> None:
     """Returns when the last pod with a claim has ended, or another agent can take our place."""
     # With no answer we go: staying would hold up a rollout, and leave the node unserved.
-    if (answer := await ask()) in (None, Successor.COMING):
+    if (first := await ask()) in (None, Successor.COMING):
         return
     log.info("no agent will replace this one; staying until the pods with claims have ended")
+    answer: Successor | None = first
     for turn in itertools.count(1):
         if not (server.listens and kubelet_needs_us(kubelet_dir)) or answer is Successor.COMING:
             return

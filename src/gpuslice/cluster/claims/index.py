@@ -37,6 +37,8 @@ class _Use(NamedTuple):
 class Claims:
     def __init__(self, serves_nvidia: bool = False) -> None:
         self.serves_nvidia = serves_nvidia
+        # False where the cluster has no `resource.k8s.io/v1`, so that no claim is or will be known.
+        self.is_served = True
         self.gang_size: Callable[[str], int | None] = lambda _: None  # of a PodGroup, if known
         self._claims: dict[Name, ResourceClaim] = {}
         self._templates: dict[Name, ResourceClaimTemplate] = {}
@@ -209,6 +211,8 @@ class Claims:
 
     def _unknown(self, use: _Use) -> str:
         """What must appear before we can tell whether the claim is for cards."""
+        if not self.is_served:
+            return ""
         if use.spec is None:
             return f"its {use.source} does not exist"
         if missing := self.missing_class(use.spec):

@@ -38,7 +38,7 @@ def claim_watches(
         )
 
     known = cluster.claims
-    yield watch(
+    of_claims = watch(
         claims.CLAIMS,
         claims.ResourceClaim,
         cluster.replace_claims,
@@ -46,6 +46,8 @@ def claim_watches(
         cluster.forget_claim,
         labelSelector=f"!{claims.DELIVERY_LABEL}",
     )
+    of_claims.on_absent = lambda is_absent: setattr(known, "is_served", not is_absent)
+    yield of_claims
     yield watch(
         claims.TEMPLATES,
         claims.ResourceClaimTemplate,
