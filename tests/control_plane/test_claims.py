@@ -7,7 +7,7 @@ from testbed.host import wait_for
 from tests.builders import manifest
 from tests.claims.builders import request
 from tests.control_plane.conftest import add_node, at_once, post
-from tests.end_to_end.claims import CLAIMS, claimant, make_claim, results
+from tests.end_to_end.claims import CLAIMS, DRA, claimant, make_claim, results
 
 WHOLE_NODE = request(count=fleet.CARDS_PER_NODE)
 
@@ -77,5 +77,13 @@ def test_a_gang_of_claims_and_limits_is_bound_whole_and_keeps_to_one_quota(kube)
         why(kube, "late", "ResourceQuota default/cards")
         refusal = allocate(kube, "late", "as-another-scheduler-would")
         assert "only gpuslice can keep to the GPU quota" in refusal.text
+        # Nor may our own kube-scheduler, for a class that we do not know to be for cards.
+        anything = {"metadata": {"name": "anything"}, "spec": {}}
+        post(kube, f"{DRA}/deviceclasses", anything)
+        post(kube, f"{DRA}/resourceslices", fleet.slice_of(0, "gpuslice.io"))
+        make_claim(kube, "vague", request(of="anything"))
+        kube.create(claimant("vague", "vague", schedulerName="gpuslice"))
+        why(kube, "vague", "only gpuslice can keep to the GPU quota")
     finally:
-        kube.http.delete(quotas)
+        for path in (quotas, f"{DRA}/deviceclasses", f"{DRA}/resourceslices"):
+            kube.http.delete(path)

@@ -193,3 +193,10 @@ def test_no_binding_goes_out_before_the_claim_is_there_and_a_failure_frees_the_r
     with pytest.raises(ApiError):
         asyncio.run(scheduler.extender.bind(pod.metadata.uid, chosen))
     assert (scheduler.sent, scheduler.booked()) == ([], [0, 0])
+
+
+def test_a_pod_that_has_kubelet_expand_one_of_our_variables_keeps_the_device_plugin():
+    for argument, wanted in (("$(GPU_PORTION)", "device plugin"), ("$GPU_PORTION", "claim")):
+        raw = kai("p", fraction=0.5)
+        raw["spec"]["containers"][0]["args"] = [f"--share={argument}"]
+        assert way(raw, cluster()[1]) == wanted

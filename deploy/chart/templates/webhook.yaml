@@ -112,7 +112,7 @@ webhooks:
     admissionReviewVersions: [v1]
     timeoutSeconds: 10
   {{- end }}
-  # Another scheduler may give out our cards from the slices, but not past a quota.
+  # A kube-scheduler, even ours, may give out our cards from the slices, but not past a quota.
   - name: allocations.gpuslice.io
     clientConfig:
       service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
@@ -121,7 +121,8 @@ webhooks:
     matchConditions:
       - name: another-scheduler-allocates-a-card
         expression: >-
-          request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:scheduler' &&
+          !(request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:scheduler' &&
+            request.options.?fieldManager.orValue('') == 'gpuslice') &&
           !oldObject.?status.?allocation.hasValue() &&
           object.?status.?allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpuslice.io')
     failurePolicy: Fail

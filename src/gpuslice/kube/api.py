@@ -160,7 +160,9 @@ class Api:
         await self._call("PATCH", path, body=body, kind=_MERGE)
 
     async def patched(self, path: str, body: Mapping[str, Any], shape: type[T]) -> T:
-        return _decode(await self._call("PATCH", path, body=body, kind=_MERGE), shape)
+        """Its field manager lets admission tell us from a kube-scheduler with our account."""
+        named = {"fieldManager": "gpuslice"}
+        return _decode(await self._call("PATCH", path, named, body, _MERGE), shape)
 
     async def patch_by_name(self, path: str, body: Mapping[str, Any]) -> None:
         """Unlike `patch`, it changes only the named items of a list."""

@@ -7,6 +7,7 @@ delivery claim to exist, and choose a card by itself for any other.
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
@@ -35,26 +36,33 @@ class Allocator:
         self._writer = writer
         self._leads = leads
         self._claims = queue.reservations.cluster.claims
-        self._statuses = ClaimStatuses(writer, self._is_unbound)
-        # By pod, so that a write ahead cannot undo the one that comes with its Binding.
+        # By claim, so that no write that is under way can land after a later one.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def before_binding(self, pod: Pod, booking: Booking) -> None:
         """Raises ApiError or Refused."""
         if name := delivery_claim(pod):
             await deliver(self._writer, pod, name)
-        elif claimed := read_claimed(pod):
-            async with self._turns.setdefault(pod.metadata.uid, asyncio.Lock()):
-                for name, known in self._claims.ours(pod).items():
-                    if known is None:
-                        raise Refused(Reason.OUTDATED, f"its claim {name} has been deleted")
-                    claim = await self._latest(pod, known)
-                    if claimed.joins:
-                        await self._statuses.join(pod, claim, booking.node)
-                    else:
-                        asked = [each for each in claimed.requests if each.claim == name]
-                        allocation = allocation_for(claim, asked, booking.node, booking.grants)
-                        await self._statuses.allocate(pod, claim, allocation)
+            return
+        if (claimed := read_claimed(pod)) is None:
+            return
+
+        def has_its_place() -> bool:
+            reservation = self._queue.reservations.reservation_of(pod.metadata.uid)
+            return reservation is not None and reservation.booking is booking
+
+        statuses = ClaimStatuses(self._writer, self._is_unbound, has_its_place)
+        for name, known in self._claims.ours(pod).items():
+            if known is None:
+                raise Refused(Reason.OUTDATED, f"its claim {name} has been deleted")
+            async with self._turns.setdefault(known.metadata.uid, asyncio.Lock()):
+                claim = await self._latest(pod, known)
+                if claimed.joins:
+                    await statuses.join(pod, claim, booking.node)
+                else:
+                    asked = [each for each in claimed.requests if each.claim == name]
+                    allocation = allocation_for(claim, asked, booking.node, booking.grants)
+                    await statuses.allocate(pod, claim, allocation)
 
     async def run(self) -> NoReturn:
         todo = self._queue.work.allocate
@@ -72,14 +80,13 @@ class Allocator:
         if name := delivery_claim(pod):
             await deliver(self._writer, pod, name)
             return
-        if not ((claimed := read_claimed(pod)) and claimed.requests):
-            return
-        async with self._turns.setdefault(pod.metadata.uid, asyncio.Lock()):
-            for claim in filter(None, self._claims.ours(pod).values()):
-                is_wanting = claim.status.allocation is None or nodes_of(claim)
-                if is_wanting and self._is_before_filter(pod.metadata.uid):
-                    requests = (each.name for each in claim.spec.devices.requests)
-                    await self._statuses.allocate(pod, claim, made_up_allocation(requests))
+        is_due = partial(self._is_founder_before_filter, pod.metadata.uid)
+        statuses = ClaimStatuses(self._writer, self._is_unbound, is_due)
+        for claim in filter(None, self._claims.ours(pod).values()):
+            if is_due() and (claim.status.allocation is None or nodes_of(claim)):
+                requests = (each.name for each in claim.spec.devices.requests)
+                async with self._turns.setdefault(claim.metadata.uid, asyncio.Lock()):
+                    await statuses.allocate(pod, claim, made_up_allocation(requests))
 
     async def _latest(self, pod: Pod, claim: ResourceClaim) -> ResourceClaim:
         """A claim that looks right already would not be written, so nothing would show that the
@@ -88,10 +95,13 @@ class Allocator:
             return claim
         return await self._writer.read_claim(pod.namespace, claim.metadata.name)
 
-    def _is_before_filter(self, uid: str) -> bool:
-        reservation = self._queue.reservations.reservation_of(uid)
+    def _is_founder_before_filter(self, uid: str) -> bool:
+        unbound, reservation = (
+            self._queue.pods.get(uid),
+            self._queue.reservations.reservation_of(uid),
+        )
         is_early = reservation is None or reservation.stage in (Stage.OFFERED, Stage.GATHERING)
-        return uid in self._queue.pods and is_early
+        return is_early and bool(unbound and unbound.queued and unbound.queued.request.requests)
 
     def _is_unbound(self, uid: str) -> bool:
         reservation = self._queue.reservations.reservation_of(uid)

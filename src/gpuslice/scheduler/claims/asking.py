@@ -17,7 +17,7 @@ from gpuslice.scheduler.refusals import Reason, Refused
 from gpuslice.scheduler.writer import Writer
 
 _CONFLICT = 409
-_MOST_TRIES = 8  # the pods of one claim are bound side by side
+_MOST_TRIES = 8  # the watch may be behind, and Kubernetes writes on claims too
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class ClaimStatuses:
     writer: Writer
     # By UID: whether that pod is ours to bind and no Binding has gone out for it.
     is_unbound: Callable[[str], bool]
+    is_due: Callable[[], bool]  # another pod of the claim may take this one's turn at any await
 
     async def allocate(self, pod: Pod, claim: ResourceClaim, allocation: dict[str, Any]) -> None:
         """In the place of any other that is not in use, such as kube-scheduler's own choice."""
@@ -80,6 +81,8 @@ class ClaimStatuses:
     async def _patch(
         self, claim: ResourceClaim, metadata: dict[str, Any] | None = None, **status: Any
     ) -> ResourceClaim:
+        if not self.is_due():
+            raise _outdated(claim, "is not this pod's to write any more")
         known = claim.metadata
         body = {"metadata": {"resourceVersion": known.resource_version, **(metadata or {})}}
         return await self.writer.patch_claim(known.namespace, known.name, body | status)

@@ -11,7 +11,7 @@ import msgspec
 from gpuslice.cluster.claims.index import Claims
 from gpuslice.core.model.errors import InputError
 from gpuslice.dialects.dra.specs import asks_capacity
-from gpuslice.kube.claims import ASKED_CAPACITY, ResourceClaim, ResourceClaimTemplate
+from gpuslice.kube.claims import ASKED_CAPACITY, DRIVER, ResourceClaim, ResourceClaimTemplate
 from gpuslice.scheduler.webhook.mutate import Rules
 from gpuslice.scheduler.webhook.patches import Admission, put
 
@@ -42,7 +42,7 @@ def admit_allocation(namespace: str, rules: Rules) -> Admission:
         raise InputError("gpuslice has not read the GPU quotas yet")
     if rules.quotas.limits(namespace):
         raise InputError(
-            f"only gpuslice can keep to the GPU quota of namespace {namespace}; create the pod "
-            f"again with the schedulerName {rules.scheduler_name}"
+            f"only gpuslice can keep to the GPU quota of namespace {namespace}; give the pod "
+            f"the schedulerName {rules.scheduler_name}, and the claim the class {DRIVER}"
         )
     return Admission()

@@ -1,6 +1,6 @@
 """What the webhook does to a new pod: refuse it, or ready it for our scheduler and agent."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ from gpuslice.scheduler.webhook.patches import (
     put,
     remove,
 )
-from gpuslice.scheduler.webhook.slots import has_own_claim_of_our_name, slots
+from gpuslice.scheduler.webhook.slots import can_have_claim, has_own_claim_of_our_name, slots
 from gpuslice.scheduler.webhook.ways import Ways
 
 # These would count as the records of a pod that has been placed.
@@ -79,7 +79,12 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     gangs.check(pod)
     asking = rules.claims.ours(pod).keys()
     if not (request.requests or asking):
-        if _is_our_member(pod, rules) or _may_ask_by_claim(pod, rules):
+        may_ask = _may_ask_by_claim(pod, rules)
+        if may_ask and rules.claims.has_unknown(pod):
+            # As for a GPU pod, but for the RuntimeClass, which other nodes may lack.
+            claimants = {each.name for each, _ in pod.containers() if each.resources.claims}
+            _fit_for_gpu_nodes(admission, pod, original["spec"], claimants, rules)
+        if may_ask or _is_our_member(pod, rules):
             admission.patch += _route(pod, original["spec"], rules)
         return admission
 
@@ -93,21 +98,14 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
             if any(each.name in asking for each in container.resources.claims)
         }
     else:
-        may_claim = rules.takes(pod) and not has_own_claim_of_our_name(pod)
+        may_claim = rules.takes(pod) and can_have_claim(pod, original["spec"])
         by_claim = may_claim and rules.ways.by_claim(pod, request)
         our_claims = [native.DELIVERY_CLAIM] if by_claim else []
         granted = {each.container for each in request.requests}
         cards = {each.container: each.cards for each in request.requests}
         admission.patch += slots(pod, original["spec"], cards, by_claim)
     admission.warnings += _warnings(pod, request, rules)
-    for group in ("initContainers", "containers"):
-        hide_cards(admission, group, original["spec"], granted)
-    if pod.spec.node_name:
-        admission.patch += _pin_by_affinity(pod, original["spec"])
-        admission.warnings.append("nodeName became a node affinity, so that the pod can wait")
-    elif added := rules.switches.tolerations_for(pod):
-        tolerations = [*(original["spec"].get("tolerations") or []), *msgspec.to_builtins(added)]
-        admission.patch.append(put(tolerations, "spec", "tolerations"))
+    _fit_for_gpu_nodes(admission, pod, original["spec"], granted, rules)
     if rules.runtime_class and not original["spec"].get("runtimeClassName"):
         admission.patch.append(put(rules.runtime_class, "spec", "runtimeClassName"))
     named = pod.spec.scheduler_name
@@ -128,6 +126,19 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
             "never be placed; remove schedulerName to let gpuslice place it"
         )
     return admission
+
+
+def _fit_for_gpu_nodes(
+    admission: Admission, pod: Pod, spec: dict[str, Any], granted: Set[str], rules: Rules
+) -> None:
+    for group in ("initContainers", "containers"):
+        hide_cards(admission, group, spec, granted)
+    if pod.spec.node_name:
+        admission.patch += _pin_by_affinity(pod, spec)
+        admission.warnings.append("nodeName became a node affinity, so that the pod can wait")
+    elif added := rules.switches.tolerations_for(pod):
+        tolerations = [*(spec.get("tolerations") or []), *msgspec.to_builtins(added)]
+        admission.patch.append(put(tolerations, "spec", "tolerations"))
 
 
 def _route(pod: Pod, spec: dict[str, Any], rules: Rules, ours: Collection[str] = ()) -> Patch:

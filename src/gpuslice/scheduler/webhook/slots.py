@@ -1,8 +1,11 @@
 """What makes kubelet call the agent for a container: a limit, or a claim and another limit."""
 
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import msgspec
 
 from gpuslice.dialects import native
 from gpuslice.kube.claims import DELIVERY_PREFIX
@@ -10,6 +13,14 @@ from gpuslice.kube.objects import Container, Pod
 from gpuslice.scheduler.webhook.patches import Patch, put, remove
 
 _COUNTS = (native.GPU, native.CLAIMED_GPU)
+# kubelet expands the variables in a device plugin's answer, and never sees those of a claim.
+_EXPANDED = re.compile(rb"\$\((CUDA_DEVICE_|GPU_PORTION|ALIYUN_COM_GPU_|NVIDIA_VISIBLE_DEVICES)")
+
+
+def can_have_claim(pod: Pod, spec: dict[str, Any]) -> bool:
+    containers = (spec[group][at] for group, at, _ in _places(pod))
+    expanded = [each.get(key) for each in containers for key in ("command", "args", "env")]
+    return not (has_own_claim_of_our_name(pod) or _EXPANDED.search(msgspec.json.encode(expanded)))
 
 
 def has_own_claim_of_our_name(pod: Pod) -> bool:
