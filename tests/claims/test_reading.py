@@ -228,3 +228,23 @@ assert pod_request(claims.resolved(claiming())).requests
 assert "cel_expr_python" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("key", "limiter"),
+    [("gpuslice.io/isolation", "limiter"), ("nvidia.com/vgpu-mode", "hami-core")],
+)
+def test_an_isolation_annotation_must_agree_with_the_claim(key, limiter):
+    share, instance = (claim(request("gpu", *each, memory="4Gi")) for each in ((), [MIG]))
+    for wanted, agrees, differs in ((share, limiter, "mig"), (instance, "mig", limiter)):
+        first, joiner = claiming("first"), claiming("joiner")
+        first.metadata.annotations[key] = agrees
+        first = bound(index(wanted).resolved(first))
+        (asked,) = pod_request(first).requests
+        assert asked.mig == (wanted is instance)
+        joiner.metadata.annotations[key] = first.metadata.annotations[key] = differs
+        for claims in (index(wanted), index(wanted, first)):
+            said = refusal(claims, joiner)
+            assert said.startswith(f"{key} asks for")
+            assert "type == 'mig'" in said
+        assert pod_request(index(wanted).resolved(first)).requests == (asked,)

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from gpuslice.core.model.errors import InputError
+from gpuslice.dialects import hami, native
 from gpuslice.dialects.dra.specs import Reading
-from gpuslice.kube.annotations import Claimed
+from gpuslice.kube.annotations import Asked, Claimed
+from gpuslice.kube.claims import DRIVER
 from gpuslice.kube.objects import Pod
 
 
@@ -20,6 +22,8 @@ def claimed_by(pod: Pod, readings: Mapping[str, Reading]) -> Claimed:
                 "under a container's resources.claims"
             )
     wanted = [(key[0], readings[key[0]].requests[key[1]], tuple(by)) for key, by in users.items()]
+    for claim, each, _ in wanted:
+        _check_isolation(pod.metadata.annotations, claim, each.asked)
     return Claimed(
         uid=pod.metadata.uid,
         requests=tuple(replace(w.asked, claim=claim, containers=by) for claim, w, by in wanted),
@@ -30,6 +34,26 @@ def claimed_by(pod: Pod, readings: Mapping[str, Reading]) -> Claimed:
             for attribute, names in reading.alike
         ),
     )
+
+
+def _check_isolation(annotations: Mapping[str, str], claim: str, asked: Asked) -> None:
+    """Checked here, where only pending pods come, so that a bound pod keeps its booking."""
+    wishes = {
+        native.ISOLATION: native.wants_mig(annotations),
+        hami.MODE: hami.wants_mig(annotations),
+    }
+    subject = f"the request {asked.request} of its claim {claim}"
+    for key, wants_mig in wishes.items():
+        if wants_mig and not asked.mig:
+            raise InputError(
+                f"{key} asks for MIG, but {subject} does not; give the request the selector "
+                f"device.attributes['{DRIVER}'].type == 'mig', or remove the annotation"
+            )
+        if wants_mig is False and asked.mig:
+            raise InputError(
+                f"{key} asks for the limiter, but {subject} selects MIG instances; remove the "
+                "annotation, or select type == 'gpu' in the place of type == 'mig'"
+            )
 
 
 def _users(pod: Pod, readings: Mapping[str, Reading]) -> dict[tuple[str, str], list[str]]:
