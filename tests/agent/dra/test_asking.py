@@ -194,3 +194,18 @@ async def test_the_processes_of_all_who_share_a_claim_are_one_tenants(node, monk
     monkeypatch.setattr(inventory, "with_unmanaged", lambda _, __, owner_of: owner_of(3))
     assert inventory.without_tenants([SimpleNamespace(card=CARDS[0])], node.guard, {}) == [uid]
     assert node.guard.tenants.answering_for(uid) == joiner
+
+
+@pytest.mark.parametrize(("prepared_again", "booked"), [(False, 0), (True, 5000)])
+async def test_an_unprepare_that_comes_before_the_pods_end_counts(node, prepared_again, booked):
+    await node.start()
+    first = node.see(founder("p", c=5000), using("q", "c"))
+    await node.prepare("c")
+    await node.unprepare("c")
+    await node.stop()
+    await node.start()
+    assert node.booked() == [5000, 0]
+    if prepared_again:
+        assert not (await node.prepare("c")).error
+    node.end(first)
+    assert node.booked() == [booked, 0]

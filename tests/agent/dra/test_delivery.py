@@ -158,3 +158,16 @@ async def test_a_pod_with_a_claim_is_never_taken_for_the_one_that_kubelet_admits
         await admission.pre_start(frozenset({"slot"}))
     handover = await admission.allocate(frozenset({"slot"}))
     assert all(Path(each.host_path).is_relative_to(node.kubelet) for each in handover.mounts)
+
+
+@pytest.mark.parametrize("disk_is_wiped", [False, True])
+async def test_a_pod_that_names_anothers_claim_does_not_keep_its_card(node, disk_is_wiped):
+    await node.start()
+    owner = running(node.see(delivered("p", 5000), using("stranger", "p")))
+    await node.stop()
+    if disk_is_wiped:
+        node.store.remove_others(())
+    await node.start()
+    assert node.booked() == [5000, 0]
+    node.end(owner)
+    assert (node.booked(), node.guard.records) == ([0, 0], {})

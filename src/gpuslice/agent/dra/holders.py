@@ -37,6 +37,7 @@ class Holders:
                 break
             await asyncio.sleep(_POLL_SECONDS)
         record = self._known(claim, self._naming(claim)) or await self._as_the_claim_says(claim)
+        self.guard.prepare_again(record, claim.name)
         self.on_record()
         return record
 

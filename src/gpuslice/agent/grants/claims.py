@@ -31,6 +31,11 @@ def carriers(pod: Pod, grants: Grants = ()) -> Carriers:
     return found
 
 
+def with_carriers(record: Record, pod: Pod) -> Record:
+    delivery = delivery_claim(pod) is not None
+    return replace(record, claims=carriers(pod, record.grants), delivery=delivery)
+
+
 def uses(pod: Pod) -> list[tuple[str, str, str]]:
     """Each use of a claim: the container, the claim's name, and the request or "" for all."""
     names = pod.claim_names()
@@ -91,6 +96,8 @@ class ClaimPods:
 
     def sharing(self, record: Record) -> dict[str, list[Pod]]:
         """For each of the record's claims, the pods that have it with no grants of their own."""
+        if record.delivery:
+            return {}
         found = {
             name: [
                 pod

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
-from gpuslice.agent.grants.claims import ClaimPods, carriers
+from gpuslice.agent.grants.claims import ClaimPods, carriers, with_carriers
 from gpuslice.agent.grants.foreign_pods import ForeignPods
 from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.agent.grants.room import elsewhere, no_room, with_no_larger_cards
@@ -100,9 +100,8 @@ class Guard:
                     grants=assignment.grants,
                     waiting=not pod.started,
                     recovered=True,
-                    claims=carriers(pod, assignment.grants),
                 )
-                self._save(record)
+                self._save(with_carriers(record, pod))
 
     def departed(self) -> set[str]:
         """The records that a pod has left. They keep its room until its processes have ended."""
@@ -153,7 +152,7 @@ class Guard:
         if pod.metadata.uid not in self.records:
             grants, waiting = self._decide(pod)
             record = Record(uid=pod.metadata.uid, pod=pod.full_name, grants=grants, waiting=waiting)
-            self._save(replace(record, claims=carriers(pod, grants)))
+            self._save(with_carriers(record, pod))
         return self.records[pod.metadata.uid]
 
     def adopt(self, record: Record) -> None:
@@ -163,8 +162,14 @@ class Guard:
         self._save(self.tenants.settled(record, False) or record)
 
     def unprepare(self, namespace: str, claim: str) -> None:
-        if (record := self.tenants.carrying(namespace, claim)) and record.uid not in self.pods:
-            self._save(self.tenants.without(record, claim))
+        # kubelet may tell us of a pod's end before the watch does.
+        if (record := self.tenants.carrying(namespace, claim)) and not record.delivery:
+            record = replace(record, unprepared=record.unprepared | {claim})
+            self._save(self.tenants.settled(record, False) or record)
+
+    def prepare_again(self, record: Record, claim: str) -> None:
+        if claim in record.unprepared:
+            self._save(replace(record, unprepared=record.unprepared - {claim}))
 
     def keep_near(self, pod: Pod, numa: int) -> None:
         """Moves the pod's cards, if they may move, to the NUMA node of its CPUs."""

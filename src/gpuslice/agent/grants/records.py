@@ -35,6 +35,10 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     claims: Carriers = {}
     # The UIDs of the pods that share those claims, until their processes have ended.
     sharers: tuple[str, ...] = ()
+    # Its claim is the webhook's, which no other pod shares.
+    delivery: bool = False
+    # The claims that kubelet has unprepared. They end with the record's own pod.
+    unprepared: frozenset[str] = frozenset()
 
     @property
     def namespace(self) -> str:

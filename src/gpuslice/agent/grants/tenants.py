@@ -40,7 +40,7 @@ class Tenants:
         own = [self.pods[record.uid]] if record.uid in self.pods else []
         if not record.claims:
             return own
-        sharing = (pod for pods in self.claim_pods.sharing(record).values() for pod in pods)
+        sharing = (pod for pods in self._sharing(record).values() for pod in pods)
         return own + list({pod.metadata.uid: pod for pod in sharing}.values())
 
     def answering_for(self, uid: str) -> Pod | None:
@@ -50,7 +50,8 @@ class Tenants:
 
     def carrying(self, namespace: str, claim: str) -> Record | None:
         ours = (each for each in self.records.values() if claim in each.claims)
-        return next((each for each in ours if each.namespace == namespace), None)
+        live = (each for each in ours if claim not in self._ended_claims(each))
+        return next((each for each in live if each.namespace == namespace), None)
 
     def departed(self) -> set[str]:
         return {
@@ -73,7 +74,12 @@ class Tenants:
 
     def settled(self, record: Record, is_gone: bool) -> Record | None:
         """The record from now on, if any. `is_gone` is whether its ended pods' processes are."""
-        sharing = self.claim_pods.sharing(record)
+        sharing = self._sharing(record)
+        if self._ended_claims(record):
+            # A pod that names such a claim starts afresh.
+            fresh = {uid for uid, pod in self.claim_pods.by_uid.items() if not pod.started}
+            others = tuple(uid for uid in record.sharers if uid not in fresh)
+            record = replace(record, sharers=others, unprepared=frozenset())
         if record.uid not in self.pods:
             if record.waiting or (is_gone and not sharing):
                 return None
@@ -85,12 +91,13 @@ class Tenants:
         sharers.update(() if is_gone else record.sharers)
         return replace(record, sharers=tuple(sorted(sharers)))
 
-    def without(self, record: Record, claim: str) -> Record:
-        """Once kubelet has unprepared the claim. A pod that names it then starts afresh."""
-        record = with_claims(record, record.claims.keys() - {claim})
-        fresh = {uid for uid, pod in self.claim_pods.by_uid.items() if not pod.started}
-        sharers = tuple(uid for uid in record.sharers if uid not in fresh)
-        return self.settled(replace(record, sharers=sharers), False) or record
+    def _sharing(self, record: Record) -> dict[str, list[Pod]]:
+        ended = self._ended_claims(record)
+        return {k: pods for k, pods in self.claim_pods.sharing(record).items() if k not in ended}
+
+    def _ended_claims(self, record: Record) -> frozenset[str]:
+        """Those that kubelet has unprepared, once the record's own pod has ended too."""
+        return frozenset() if record.uid in self.pods else record.unprepared
 
     def _left(self, record: Record) -> set[str]:
         return {record.uid, *record.sharers} - {pod.metadata.uid for pod in self.pods_of(record)}
@@ -98,5 +105,5 @@ class Tenants:
     def _left_behind(self, record: Record) -> Grants:
         if record.uid in self.pods:
             return ()
-        kept = carried(with_claims(record, self.claim_pods.sharing(record)))
+        kept = carried(with_claims(record, self._sharing(record)))
         return tuple(grant for grant in record.grants if grant not in kept)
