@@ -13,7 +13,17 @@ from gpuslice.core.model.requests import CardFilter, PodRequest, Request
 from gpuslice.kube.claims import DRIVER, HAMI_DRIVER, NVIDIA_DRIVER
 from gpuslice.offline.traces import NOMINAL_MIB
 from tests.builders import cards, container, deployment, manifest, node
-from tests.cluster.dra import NIC_DRIVER, claim, dra, gpu, gpu_slice, request, template, user
+from tests.cluster.dra import (
+    NIC_DRIVER,
+    bare_node,
+    claim,
+    dra,
+    gpu,
+    gpu_slice,
+    request,
+    template,
+    user,
+)
 from tests.conftest import CHECKOUT, assert_one_clear_error, in_process
 from tests.offline.test_plan import EXAMPLE, outcomes
 from tests.views.dumps import Dump
@@ -243,3 +253,46 @@ def test_a_load_is_packed_as_claims_just_as_with_limits(file):
     limits, claims = (plan(*way(pods), cluster=cluster) for way in (with_limits, with_claims))
     assert {each["status"] for each in limits["pods"]} == {"placed", "waiting"}
     assert (outcomes(claims), booked(claims)) == (outcomes(limits), booked(limits))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "values", "test"),
+    [
+        ("brand", "string", ("GeForce", "Tesla"), " == 'Tesla'"),
+        ("driverVersion", "version", ("535.104.5", "570.1.0"), ".major() == 570"),
+        ("cudaDriverVersion", "version", ("12.2.0", "12.8.0"), ".minor() == 8"),
+        ("resource.kubernetes.io/pcieRoot", "string", ("pci0:1", "pci0:2"), " == 'pci0:2'"),
+    ],
+)
+def test_selectors_see_the_attributes_in_nvidias_slices(tmp_path, name, kind, values, test):
+    devices = [gpu(0), gpu(1)]
+    for each, value in zip(devices, values, strict=True):
+        each["attributes"][name] = {kind: value}
+    cluster = tmp_path / "dump.json"
+    cluster.write_text(json.dumps([bare_node(), gpu_slice(*devices)]))
+    domain, _, short = name.rpartition("/")
+    selector = {"cel": {"expression": f"device.attributes['{domain or DRIVER}'].{short}{test}"}}
+    report = plan(claim("c", request(1000, selectors=[selector])), user("p", "c"), cluster=cluster)
+    assert booked(report) == [0, 1000]
+
+
+OWN = {"name": "own", "resourceClaimTemplateName": "t"}
+
+
+@pytest.mark.parametrize(
+    ("listed", "words"),
+    [
+        ([], "container main uses the claim own, which is not in spec.resourceClaims"),
+        ([OWN | {"name": "owns"}], "not in spec.resourceClaims; that has owns"),
+        ([{"name": "own", "source": OWN}], "own has neither resourceClaimName nor"),
+        ([OWN | {"resourceClaimName": "c"}], "own has both resourceClaimName and"),
+        ([OWN, OWN], "has the name own twice"),
+        ([OWN, OWN | {"name": ""}], "has an entry with no name"),
+    ],
+)
+def test_a_pod_whose_claims_the_api_server_would_refuse_is_invalid(listed, words):
+    made = user("p", template="t")
+    made["spec"]["resourceClaims"] = listed
+    report = plan(template("t", request(1000)), claim("c", request(1000)), made)
+    assert (outcomes(report), sum(booked(report))) == ([("p", "invalid")], 0)
+    assert words in reason(report)

@@ -16,6 +16,7 @@ from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.switches import REPLACED_SCHEDULERS, Switches
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.claims.gaps import has_own_claims
+from gpuslice.offline.claims.validation import flaw_in_claims
 from gpuslice.offline.cluster import some
 from gpuslice.offline.forecast import Forecast
 from gpuslice.offline.manifests import PodTemplate, with_suffix
@@ -64,7 +65,8 @@ class Admission:
         cluster = self._forecast.cluster
         self._count += 1
         key = f"planned {self._count}"
-        if has_own_claims(pod):
+        flaw = flaw_in_claims(pod)
+        if has_own_claims(pod) and not flaw:
             # It is a new pod, whatever claims were made for a saved one.
             created = datetime.fromtimestamp(cluster.now + self._count, UTC).isoformat()
             pod = Pod(replace(pod.metadata, uid=key, creation_timestamp=created), pod.spec)
@@ -73,6 +75,8 @@ class Admission:
             for remark in cluster.classes.remarks(pod):
                 self._remarks[remark][pod.full_name] = None
         try:
+            if flaw:
+                raise InvalidRequest(flaw)
             pod = cluster.priorities.applied_to(pod)
             if system := self._switches.left_to(pod):
                 reason = f"{subject} is left to another system, since it is {system}'s."

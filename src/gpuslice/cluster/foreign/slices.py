@@ -11,6 +11,7 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.mig import Instance, named_mib
 from gpuslice.core.model.mig_candidates import same_profile
 from gpuslice.core.model.units import capacity_mib
+from gpuslice.dialects.dra.devices import PCIE_ROOT
 from gpuslice.hardware.mig_models import MODELS, profiles_of
 from gpuslice.hardware.models import capability_of
 from gpuslice.kube.claims import HAMI_DRIVER, NVIDIA_DRIVER, Device, ResourceSlice, SliceSpec
@@ -131,6 +132,10 @@ def _card(index: int, uuid: str, devices: list[Device]) -> Card:
         total_mib=next(sizes, None) or (_size_of(model) if fixed or not wholes else None),
         mig=bool(fixed),
         capability=(int(version[1]), int(version[2])) if version else capability_of(model),
+        brand=_text(first, "brand"),
+        driver=_text(first, "driverVersion"),
+        cuda=_text(first, "cudaDriverVersion"),
+        pcie_root=_text(first, PCIE_ROOT),
         instances=tuple(_instance(each, at) for at, each in enumerate(fixed)),
         fault=taint and f"tainted {taint}",
     )
