@@ -115,12 +115,56 @@ async def test_another_schedulers_allocation_is_checked_and_never_oversells(node
     assert node.booked() == [0, 0]
 
 
-async def test_an_instance_is_made_for_a_claim_and_its_spec_restored(node, monkeypatch):
-    node.cards, made = mig_node("dynamic").cards, []
+@pytest.fixture
+def made(monkeypatch):
+    """The instances that the agent makes."""
+    made = []
     monkeypatch.setattr(nvml_mig, "exists", lambda _, instance: instance in made)
     monkeypatch.setattr(
         nvml_mig, "ensure", lambda _, new: made.append(new) or [SimpleNamespace(uuid="MIG-new")]
     )
+    monkeypatch.setattr(nvml_mig, "destroy", lambda _, old: made.remove(old))
+    return made
+
+
+def definitions(node, device):
+    name = device.partition("=")[2]
+    return [path for path in node.cdi.glob("gpuslice-mig-*.json") if name in path.read_text()]
+
+
+async def test_a_shared_instance_keeps_its_name_when_the_disk_is_wiped(node, made):
+    node.cards = mig_node("dynamic").cards
+    await node.start()
+    first, joiner = (running(using(name, "c")) for name in "pq")
+    node.server.allocate("c", [node.see(first), joiner], "gpu-0-mig-2g-10gb-0")
+    prepared = await node.prepare("c")
+    (kept,) = node.edits(prepared, "gpu")["others"]
+    node.see(joiner)
+    node.end(first)
+    await node.stop()
+    node.store.remove_others(())
+    shutil.rmtree(node.cdi)
+    made.clear()
+    await node.start()
+    await until(lambda: definitions(node, kept))
+    assert await node.prepare("c") == prepared
+
+
+async def test_an_instance_of_a_claim_that_comes_back_is_defined_once(node, made):
+    node.cards = mig_node("dynamic").cards
+    await node.start()
+    for name, start in (("p", 0), ("q", 2)):
+        user = node.see(using(name, "c"))
+        node.server.allocate("c", [user], f"gpu-0-mig-2g-10gb-{start}")
+        (device,) = node.edits(await node.prepare("c"), "gpu")["others"]
+        assert len(definitions(node, device)) == 1
+        node.alive.add(user.metadata.uid)
+        node.end(user)
+    assert len(made) == 2
+
+
+async def test_an_instance_is_made_for_a_claim_and_its_spec_restored(node, made):
+    node.cards = mig_node("dynamic").cards
     await node.start()
     for name, place in (("p", "2g-10gb-0"), ("q", "1g-5gb-1")):
         node.server.allocate(name, [node.see(using(name, name))], f"gpu-0-mig-{place}")

@@ -75,7 +75,7 @@ class DynamicMig:
 
     def has_spec(self, record: Record) -> bool:
         """Whether the CDI spec of the pod's instances is there, if it needs one."""
-        return not _places([record]) or self._specs.path(record.uid).exists()
+        return not _places([record]) or self._specs.are_written(record)
 
     def sweep(self, records: Mapping[str, Record]) -> None:
         """Destroys our instances that no granted record needs. Call through `in_turn`."""
@@ -90,7 +90,7 @@ class DynamicMig:
                 self._stuck.add((card, instance))
             else:
                 log.info("destroyed %s at slice %d of %s", instance.profile, instance.start, card)
-        self._specs.keep_only(records.keys())
+        self._specs.keep_only(records.values())
 
     def marked(self, card: Card) -> Card:
         """The card, with no devices on our instances so that none passes for a fixed one. Call

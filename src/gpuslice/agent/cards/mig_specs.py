@@ -1,10 +1,12 @@
 """Handing over an instance that did not exist yet when kubelet asked what the container gets.
 
 kubelet is given the name of a CDI device, and we define that just before the container starts.
+What a claim hands over is named after the claim, which may outlive its record and its first pod.
 """
 
+import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,20 @@ def cdi_device(uid: str, container: str) -> str:
     return f"{_KIND}={_name(uid, container)}"
 
 
+def claims_cdi_device(claim: str, request: str) -> str:
+    return f"{_KIND}={name_in_claim(claim, request)}"
+
+
+def name_in_claim(claim: str, request: str) -> str:
+    """`claim` is namespace/name."""
+    return f"claim-{digest(claim)}-{request}"
+
+
+def digest(claim: str) -> str:
+    """A claim's name may be too long for a file's."""
+    return hashlib.sha256(claim.encode()).hexdigest()[:32]
+
+
 def to_be_made(grants: Grants) -> bool:
     return any(grant.mig and grant.mig.to_be_made for grant in grants)
 
@@ -44,29 +60,43 @@ class MigSpecs:
         self._folders = folders
         self._cdi_kind = cdi_kind
 
-    def path(self, uid: str) -> Path:
-        return self._folders[-1] / f"{_PREFIX}{uid}.json"
+    def are_written(self, record: Record) -> bool:
+        return all(path.exists() for path in self._specs(record))
 
     def write(self, record: Record, accesses: Accesses, cards: Sequence[Card]) -> None:
-        devices = [
-            {
-                "name": _name(record.uid, name),
-                "containerEdits": self._edits(grants, accesses, cards),
-            }
-            for name in record.containers()
-            if to_be_made(grants := record.grants_of(name))
-        ]
-        spec = {"cdiVersion": "0.5.0", **self._driver_files(), "kind": _KIND, "devices": devices}
-        path, text = self.path(record.uid), json.dumps(spec).encode()
-        if not path.is_file() or path.read_bytes() != text:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, text)
+        for path, by_name in self._specs(record).items():
+            devices = [
+                {"name": name, "containerEdits": self._edits(grants, accesses, cards)}
+                for name, grants in by_name.items()
+            ]
+            spec = {"cdiVersion": "0.5.0", **self._driver_files(), "kind": _KIND}
+            text = json.dumps(spec | {"devices": devices}).encode()
+            if not path.is_file() or path.read_bytes() != text:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, text)
 
-    def keep_only(self, uids: Collection[str]) -> None:
+    def keep_only(self, records: Iterable[Record]) -> None:
         with suppress(OSError):
-            for path in self._folders[-1].glob(f"{_PREFIX}*.json"):
-                if path.stem.removeprefix(_PREFIX) not in uids:
+            if written := set(self._folders[-1].glob(f"{_PREFIX}*.json")):
+                for path in written.difference(*map(self._specs, records)):
                     path.unlink()
+
+    def _specs(self, record: Record) -> dict[Path, dict[str, Grants]]:
+        """Each file's devices. A claim has one file, as a name that two define is unusable."""
+        found: dict[str, dict[str, str]] = {}
+        for name, holders in record.claims.items():
+            claim = f"{record.namespace}/{name}"
+            named = {name_in_claim(claim, request): each for request, each in holders.items()}
+            found[f"claim-{digest(claim)}"] = named
+        if record.slots or not record.claims:
+            found[record.uid] = {_name(record.uid, each): each for each in record.containers()}
+        specs: dict[Path, dict[str, Grants]] = {}
+        for stem, containers in found.items():
+            for device, container in containers.items():
+                if to_be_made(grants := record.grants_of(container)):
+                    path = self._folders[-1] / f"{_PREFIX}{stem}.json"
+                    specs.setdefault(path, {})[device] = grants
+        return specs
 
     def _edits(self, grants: Grants, accesses: Accesses, cards: Sequence[Card]) -> dict[str, Any]:
         minors = {card.uuid: card.minor for card in cards}

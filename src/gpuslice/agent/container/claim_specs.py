@@ -4,14 +4,13 @@ kubelet keeps our answer for the claim's life. So the names depend on nothing bu
 and an agent that has lost its disk defines the same ones again.
 """
 
-import hashlib
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpuslice.agent.cards.mig_specs import CLAIM_PREFIX
+from gpuslice.agent.cards.mig_specs import CLAIM_PREFIX, digest, name_in_claim
 from gpuslice.agent.container.injection import Edits
 from gpuslice.files.stored import write_atomically
 
@@ -20,7 +19,7 @@ _KIND = "gpuslice.io/claim"
 
 def cdi_devices(claim: str, request: str, edits: Edits) -> list[str]:
     """Ours comes first, since the spec of a MIG instance may have to replace a variable."""
-    return [f"{_KIND}={_name(claim, request)}", *edits.cdi_devices]
+    return [f"{_KIND}={name_in_claim(claim, request)}", *edits.cdi_devices]
 
 
 class ClaimSpecs:
@@ -30,11 +29,11 @@ class ClaimSpecs:
         self._folder = folder
 
     def path(self, claim: str) -> Path:
-        return self._folder / f"{CLAIM_PREFIX}{_digest(claim)}.json"
+        return self._folder / f"{CLAIM_PREFIX}{digest(claim)}.json"
 
     def write(self, claim: str, by_request: Mapping[str, Edits]) -> None:
         devices = [
-            {"name": _name(claim, request), "containerEdits": _described(edits)}
+            {"name": name_in_claim(claim, request), "containerEdits": _described(edits)}
             for request, edits in by_request.items()
         ]
         text = json.dumps({"cdiVersion": "0.5.0", "kind": _KIND, "devices": devices}).encode()
@@ -66,12 +65,3 @@ def _described(edits: Edits) -> dict[str, Any]:
         ],
         "deviceNodes": [{"path": path, "permissions": "rwm"} for path in edits.devices],
     }
-
-
-def _name(claim: str, request: str) -> str:
-    return f"claim-{_digest(claim)}-{request}"
-
-
-def _digest(claim: str) -> str:
-    """A claim's name may be too long for a file's."""
-    return hashlib.sha256(claim.encode()).hexdigest()[:32]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuslice.agent.cards.mig_specs import cdi_device, to_be_made
+from gpuslice.agent.cards.mig_specs import cdi_device, claims_cdi_device, to_be_made
 from gpuslice.agent.container import selinux
 from gpuslice.agent.container.injection import NONE_VISIBLE, Edits, Injection, Mount
 from gpuslice.agent.grants.records import Record, RecordStore
@@ -63,22 +63,25 @@ class Containers:
         container: str,
         variables: dict[str, str],
         cards: Sequence[Card] = (),
-        by_cdi: bool = False,
+        claim: tuple[str, str] | None = None,
     ) -> Edits:
         """A container's devices, mounts and variables, which kubelet keeps for the pod's life.
 
-        A mount in a CDI spec fails if its file is missing, so `by_cdi` needs no links.
+        `claim` is the namespace/name and the request of one that hands them over. A mount in its
+        CDI spec fails if the file is missing, and so needs no link.
         """
         grants = record.grants_of(container)
         edits = self._injection.give(grants, cards)
         edits.env = variables | edits.env
         if to_be_made(grants):
             edits.env |= NONE_VISIBLE
-            edits.cdi_devices.append(cdi_device(record.uid, container))
+            edits.cdi_devices.append(
+                claims_cdi_device(*claim) if claim else cdi_device(record.uid, container)
+            )
         if _is_limited(grants):
             edits.mounts += [
                 Mount(
-                    str(file if by_cdi else self._link(record, file)),
+                    str(file if claim else self._link(record, file)),
                     target,
                     read_only=target != str(_USAGE),
                 )

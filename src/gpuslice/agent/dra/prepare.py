@@ -84,13 +84,13 @@ class Preparation:
 
     def _write_spec(self, record: Record, name: str) -> dict[str, Edits]:
         pod, cards = self.guard.pods.get(record.uid), self.guard.cards
-        by_request = {}
+        claim, by_request = f"{record.namespace}/{name}", {}
         for request, container in record.claims[name].items():
             grants = record.grants_of(container)
             variables = environment(pod, container, grants, cards) if pod else {}
             by_request[request] = self.provision.containers.describe(
-                record, container, variables, cards, by_cdi=True
+                record, container, variables, cards, (claim, request)
             )
         self._kept = None
-        self.specs.write(f"{record.namespace}/{name}", by_request)
+        self.specs.write(claim, by_request)
         return by_request
