@@ -1,10 +1,11 @@
 """What must be in place before a pod's containers start, whichever way kubelet asks."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
-from gpuslice.agent.container.driver_limits import DriverLimits
+from gpuslice.agent.container.driver_limits import Allowance, DriverLimits
 from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.grants.guard import Guard, Refusal
 from gpuslice.agent.grants.records import Record
@@ -33,9 +34,15 @@ class Provision:
         except ApiError as error:
             raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
         await self.put_in_place(record)
-        if record.uid in self.guard.pods:  # the driver limits one pod, and cannot a shared claim
-            await self.driver_limits.apply(self.current(record))
+        for allowance in self._allowances(self.current(record)):
+            await self.driver_limits.apply(allowance)
         return self.current(record)
+
+    def granted_allowances(self) -> Iterator[Allowance]:
+        """Each is read only when its turn comes, so that none undoes a later `provide`."""
+        for uid in list(self.guard.records):
+            if (record := self.guard.records.get(uid)) and not record.waiting:
+                yield from self._allowances(record)
 
     async def put_in_place(self, record: Record) -> None:
         """Makes a granted record's MIG instances and limiter files, where they are missing."""
@@ -50,6 +57,13 @@ class Provision:
         if now is None or not self.guard.tenants.pods_of(now):
             raise Refusal(f"pod {record.pod} has ended")
         return now
+
+    def _allowances(self, record: Record) -> Iterator[Allowance]:
+        """The driver limits each pod by itself, so all who share a claim get the whole of it."""
+        tenants = self.guard.tenants
+        sharing = [pod.metadata.uid for pod in tenants.pods_of(record)]
+        for uid in sharing if record.claims else [record.uid]:
+            yield Allowance(uid, tenants.holdings(uid), may_lack_cgroup=len(sharing) > 1)
 
     async def _until_granted(self, record: Record) -> None:
         give_up_at = asyncio.get_running_loop().time() + _HOLD_SECONDS

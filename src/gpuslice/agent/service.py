@@ -123,7 +123,9 @@ class _Agent:
             advertise=self._advertise,
             on_change=self._publisher.wake,
         )
-        provision = Provision(guard, self._containers, self._publisher, mig, self._driver_limits)
+        self._provision = provision = Provision(
+            guard, self._containers, self._publisher, mig, self._driver_limits
+        )
         self._dra = DraPlugin(api, provision, settings.host, settings.claims)
         admission = Admission(api, guard, provision, kubelet, self._steering.numa_of)
         self._plugin: Plugin = Plugin(
@@ -175,8 +177,7 @@ class _Agent:
             tasks.create_task(self._steering.run())
             tasks.create_task(self._backstop.keep_measuring(self._meter, self._see_usage))
             tasks.create_task(self._backstop.keep_acting())
-            records, own = self._guard.records.values(), self._guard.pods
-            running = [r for r in records if not r.waiting and (r.uid in own or not r.claims)]
+            running = self._provision.granted_allowances()
             tasks.create_task(self._driver_limits.keep_resetting(running))
             tasks.create_task(self._takeover.run(self._changed.set))
             tasks.create_task(self._publisher.run())

@@ -7,9 +7,10 @@ import pytest
 
 from gpuslice.agent import processes
 from gpuslice.agent.cards import inventory
+from gpuslice.agent.container.driver_limits import DriverLimits
 from gpuslice.agent.usage import meter
 from gpuslice.agent.usage.over_limit import Backstop, Eviction
-from gpuslice.hardware.driver import nvml_mig
+from gpuslice.hardware.driver import cgroups, nvml_mig
 from gpuslice.kube.annotations import ASSIGNMENT
 from tests.agent.dra.harness import CARDS, container_id, delivered, founder, running, until, using
 from tests.builders import mig_node
@@ -253,3 +254,32 @@ async def test_an_unprepare_that_comes_before_the_pods_end_counts(node, prepared
         assert not (await node.prepare("c")).error
     node.end(first)
     assert node.booked() == [booked, 0]
+
+
+async def test_the_driver_holds_each_pod_to_the_sum_of_its_claims(node, tmp_path, monkeypatch):
+    first = founder("p", ("a", "b"), shared=1000, own=2000)
+    pods = [first, using("joiner", "shared"), using("stock", "x", "y", containers=("a", "b"))]
+    names, limits = {f"pod{each.metadata.uid}": each.name for each in pods}, {}
+    for name in names:
+        (tmp_path / "cgroup" / name).mkdir(parents=True)
+        (tmp_path / "cgroup" / name / "cgroup.events").touch()
+    monkeypatch.setattr(cgroups, "root", lambda: tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "enable_controllers", lambda *_: None)
+    monkeypatch.setattr(
+        cgroups, "set_limit", lambda _, at, size: limits.update({names[at.name]: size >> 20})
+    )
+    await node.start()
+    node.provision.driver_limits = driver = DriverLimits(615)
+    driver._changes = SimpleNamespace(register=lambda *_: None)  # a plain file cannot be polled
+    node.see(*pods)
+    for name, mib in (("x", 500), ("y", 700)):
+        node.server.allocate(name, pods[2:], "gpu-0", mib=mib)
+    for name in ("shared", "x", "y"):
+        assert not (await node.prepare(name)).error
+    assert limits == {"p": 3000, "joiner": 1000, "stock": 1200}
+
+    limits.clear()
+    node.end(first)
+    for allowance in node.provision.granted_allowances():  # as a restarted agent does
+        await driver.apply(allowance)
+    assert limits == {"joiner": 1000, "stock": 1200}

@@ -15,7 +15,7 @@ import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpuslice.agent.container.driver_limits import DriverLimits
+from gpuslice.agent.container.driver_limits import Allowance, DriverLimits
 from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByVariable
 from gpuslice.agent.grants.records import Record, RecordStore
@@ -232,7 +232,8 @@ async def _set_limits(store):
         async with asyncio.TaskGroup() as tasks:
             resetting = tasks.create_task(limits.keep_resetting([]))
             while uid := (await asyncio.to_thread(sys.stdin.readline)).strip():
-                await limits.apply(next(each for each in store.load() if each.uid == uid))
+                own = [each.grants for each in store.load() if each.uid == uid]
+                await limits.apply(Allowance(uid, own))
                 print(flush=True)
             resetting.cancel()
 

@@ -8,20 +8,30 @@ import asyncio
 import os
 import select
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from gpuslice.agent.grants.records import Record
 from gpuslice.agent.processes import POD_CGROUP
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.grants import peaks
+from gpuslice.core.model.grants import Grants, peaks
 from gpuslice.core.model.units import MIB
 from gpuslice.files.warnings import warn_once
 from gpuslice.hardware.driver import cgroups
 from gpuslice.limiter.usage import FIRST_DRIVER_WITH_CGROUP_LIMITS
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """All that one pod may use."""
+
+    uid: str
+    holdings: list[Grants]  # of each record, since those add up
+    # kubelet may be asking for another pod of its claim, and not have made this one's cgroup.
+    may_lack_cgroup: bool = False
 
 
 @dataclass
@@ -38,18 +48,20 @@ class DriverLimits:
         self._pods: dict[str, _Pod] = {}
         self._changes = select.epoll()
         self._lock = threading.Lock()
+        self._turns = asyncio.Lock()  # a pod's second claim raises its limit, so order matters
 
-    async def apply(self, record: Record) -> None:
+    async def apply(self, allowance: Allowance) -> None:
         """Sets the pod's limits in the driver. A failure only warns, as the limiter still holds."""
         if self._root is not None:
-            await asyncio.to_thread(self._apply, self._root, record)
+            async with self._turns:
+                await asyncio.to_thread(self._apply, self._root, allowance)
 
-    async def keep_resetting(self, running: Iterable[Record]) -> NoReturn:
+    async def keep_resetting(self, running: Iterable[Allowance]) -> NoReturn:
         """Limits the `running` pods, and from then on resets each pod's limits as its cgroup
         empties. The driver keeps a removed cgroup's limits, and kubelet removes it before we
         hear."""
-        for record in running:
-            await self.apply(record)
+        for allowance in running:
+            await self.apply(allowance)
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
         while True:
             loop.add_reader(self._changes.fileno(), changed.set)
@@ -60,21 +72,20 @@ class DriverLimits:
             changed.clear()
             await asyncio.to_thread(self._follow)
 
-    def _apply(self, root: Path, record: Record) -> None:
-        # A MIG instance holds its tenant by itself.
-        loads = peaks([grant for grant in record.grants if grant.memory_mib and not grant.mig])
-        limits = {uuid: load.memory_mib * MIB for uuid, load in loads.items()}
-        if not limits:
+    def _apply(self, root: Path, allowance: Allowance) -> None:
+        if not (limits := _limits(allowance)):
             return
         with self._lock:
             try:
-                cgroup = _find_pod(root, record.uid)
+                cgroup = _find_pod(root, allowance.uid)
+                if cgroup is None and allowance.may_lack_cgroup:
+                    return
                 if cgroup is None:
                     raise InputError(f"no cgroup of its pod is below {root}")
                 cgroups.enable_controllers(root, cgroup)
                 events = os.open(cgroup / "cgroup.events", os.O_RDONLY | os.O_CLOEXEC)
-                self._forget(record.uid)
-                pod = self._pods[record.uid] = _Pod(cgroup, limits, events)
+                self._forget(allowance.uid)
+                pod = self._pods[allowance.uid] = _Pod(cgroup, limits, events)
                 self._changes.register(events, select.EPOLLPRI)
                 pod.has_processes = _has_processes(pod)
             except (InputError, OSError) as error:
@@ -101,6 +112,15 @@ class DriverLimits:
     def _forget(self, uid: str) -> None:
         if pod := self._pods.pop(uid, None):
             os.close(pod.events)
+
+
+def _limits(allowance: Allowance) -> dict[str, int]:
+    limits: Counter[str] = Counter()
+    for grants in allowance.holdings:
+        # A MIG instance holds its tenant by itself.
+        loads = peaks([grant for grant in grants if grant.memory_mib and not grant.mig])
+        limits.update({uuid: load.memory_mib * MIB for uuid, load in loads.items()})
+    return limits
 
 
 def _set(pod: _Pod) -> None:

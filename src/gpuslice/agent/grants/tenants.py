@@ -43,6 +43,18 @@ class Tenants:
         sharing = (pod for pods in self._sharing(record).values() for pod in pods)
         return own + list({pod.metadata.uid: pod for pod in sharing}.values())
 
+    def holdings(self, uid: str) -> list[Grants]:
+        """What a pod may use of each record: all of its own, and of another its claims' part."""
+        pod, found = self.claim_pods.by_uid.get(uid), []
+        names = set(pod.claim_names().values()) if pod else set()
+        for record in self.records.values():
+            if record.uid == uid and (uid in self.pods or not record.claims):
+                found.append(record.grants)
+            elif not names.isdisjoint(record.claims):
+                shared = [name for name, pods in self._sharing(record).items() if pod in pods]
+                found += [carried(with_claims(record, shared))] if shared else []
+        return found
+
     def answering_for(self, uid: str) -> Pod | None:
         """The pod that gets the record's events, and is the next to be evicted for it."""
         pods = self.pods_of(self.records[uid]) if uid in self.records else []
