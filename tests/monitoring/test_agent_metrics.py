@@ -10,8 +10,10 @@ from gpuslice.core.model.cards import Node
 from gpuslice.offline.cluster import Cluster
 from gpuslice.views.overview.cards import card_views
 from gpuslice.views.overview.snapshot import Snapshot
+from tests.agent.dra.harness import founder, using
 from tests.agent.test_guard import on_card_0
 from tests.builders import asking, cards, container, kube_node, mig_node, pod
+from tests.cluster import dra
 from tests.dialects.others import by_hami, hami, typed
 from tests.monitoring.scrapes import MeteredAgent, promtool, scrape
 from tests.scheduler.harness import Scheduler, bound
@@ -206,3 +208,24 @@ def test_the_figures_are_those_of_top(agent):
             f"container_memory_{figure}_bytes", "card", "namespace", "pod", "container"
         )
         assert exported == {key: mib for key, mib in shown.items() if mib is not None}
+
+
+def test_a_shared_claims_usage_passes_to_a_pod_that_still_runs(agent):
+    first, joiner = founder("p", c=5000), using("joiner", "c", containers=("worker",))
+    agent.see(first)
+    agent.see(joiner)
+    agent.measure((first, 0, 1200))
+    assert agent.scrape().by(USED, "pod", "container") == {"p/main": 1200}
+    agent.guard.forget_pod(first)
+    agent.settle()
+    found = agent.scrape()
+    assert found.by(USED, "pod", "container") == {"joiner/worker": 1200}
+    assert "p" not in {each.labels.get("pod") for each in found.samples}
+
+    cluster = Cluster(for_view=True)
+    claim = dra.typed(dra.allocated("c", "gpuslice.io", "gpu-0", consumed={"memory": "5000Mi"}))
+    cluster.fill([kube_node(Node("a", agent.guard.cards))], [joiner], [claim])
+    (tenant,) = card_views(Snapshot("test", cluster, None, {"a": agent.usage.current()}), 600)[
+        0
+    ].tenants
+    assert (tenant.owner, tenant.container, tenant.used_mib) == ("default/joiner", "worker", 1200)

@@ -5,8 +5,8 @@ with its pod, and a scrape asks nothing of NVML or the API server.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from prometheus_client import Metric
 
@@ -21,6 +21,7 @@ from gpuslice.core.model.requests import Role
 from gpuslice.core.model.units import MIB
 from gpuslice.core.model.usage import CardUsage, NodeUsage, TenantUsage
 from gpuslice.kube.monitoring import counter, gauge
+from gpuslice.kube.objects import Pod
 
 _CARD_LABELS = ("node", "card", "uuid")
 _CONTAINER_LABELS = (*_CARD_LABELS, "namespace", "pod", "container")
@@ -155,7 +156,9 @@ class AgentMetrics:
         present = {uid for uid, record in guard.records.items() if guard.tenants.pods_of(record)}
         present |= guard.foreign_pods.by_uid.keys()
         yield from _card_metrics(cards)
-        yield from _container_metrics(list(_container_rows(cards, bookings, present)))
+        yield from _container_metrics(
+            _under_living_pods(_container_rows(cards, bookings, present), guard)
+        )
         yield from account_metrics(guard.node, accountant.show())
 
 
@@ -214,6 +217,28 @@ def _container_rows(
         for (uid, container), share in tenants.items():
             usage = measured.get((uid, container)) or TenantUsage(uid=uid, container=container)
             yield _ContainerRow((*row.labels, *names[uid], container), share, usage)
+
+
+def _under_living_pods(rows: Iterable[_ContainerRow], guard: Guard) -> list[_ContainerRow]:
+    """Once a shared claim's first pod has ended, its series pass to the oldest that has it."""
+    found, pods = list(rows), guard.claim_pods.by_uid
+    taken = {row.labels for row in found}
+    for at, row in enumerate(found):
+        record = guard.records.get(row.usage.uid)
+        if record is None or record.uid in pods:
+            continue
+        if sharers := guard.tenants.sharers_of(record, row.usage.container):
+            uid, container = min(sharers, key=lambda each: _seniority(pods[each[0]]))
+            labels = (*row.labels[:-2], pods[uid].name, container)
+            if labels not in taken:  # a series that came twice would spoil the scrape
+                taken.add(labels)
+                found[at] = replace(row, labels=labels)
+    return found
+
+
+def _seniority(pod: Pod) -> tuple[bool, str, str]:
+    named = pod.metadata
+    return bool(named.deletion_timestamp), named.creation_timestamp or "", named.uid
 
 
 def _pod_labels(

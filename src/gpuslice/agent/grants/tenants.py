@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from gpuslice.agent.grants.claims import ClaimPods, carried, with_claims
+from gpuslice.agent.grants.claims import ClaimPods, carried, uses, with_claims
 from gpuslice.agent.grants.records import Record
 from gpuslice.core.model.grants import Grants
 from gpuslice.kube.annotations import Lingering
@@ -54,6 +54,19 @@ class Tenants:
                 shared = [name for name, pods in self._sharing(record).items() if pod in pods]
                 found += [carried(with_claims(record, shared))] if shared else []
         return found
+
+    def sharers_of(self, record: Record, holder: str) -> tuple[tuple[str, str], ...]:
+        """The other containers that have the grants of `holder`, each after its pod's UID."""
+        found = (
+            (pod.metadata.uid, container)
+            for name, pods in self._sharing(record).items()
+            for request, each in record.claims[name].items()
+            if each == holder
+            for pod in pods
+            for container, claim, used in uses(pod)
+            if claim == name and used in ("", request)
+        )
+        return tuple(each for each in dict.fromkeys(found) if each != (record.uid, holder))
 
     def answering_for(self, uid: str) -> Pod | None:
         """The pod that gets the record's events, and is the next to be evicted for it."""

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.usage.meter import Usage
 from gpuslice.core.model.usage import CardUsage, History, NodeUsage, TenantUsage
@@ -50,9 +52,14 @@ class LatestUsage:
         cards = []
         for card in self._guard.cards:
             on_card = self._tenants.get(card.uuid, ())
-            tenants = tuple(each for each in on_card if each.uid in self._guard.records)
+            tenants = tuple(self._shared(e) for e in on_card if e.uid in self._guard.records)
             reading = readings.get(card.uuid)
             cards.append(
                 reading.usage(tenants) if reading else CardUsage(uuid=card.uuid, tenants=tenants)
             )
         return NodeUsage(cards=tuple(cards))
+
+    def _shared(self, used: TenantUsage) -> TenantUsage:
+        """With the pods to which the cluster's booking may have passed."""
+        sharers = self._guard.tenants.sharers_of(self._guard.records[used.uid], used.container)
+        return replace(used, sharers=sharers) if sharers else used

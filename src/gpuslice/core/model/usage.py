@@ -27,6 +27,8 @@ class TenantUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     peak_compute: Count | None = None
     refused: Count | None = None
     seconds: Count = 0  # for how long it has been measured
+    # The other pods' containers that have it by a shared claim, each after its pod's UID.
+    sharers: tuple[tuple[str, str], ...] = ()
 
 
 class CardUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -10,7 +10,7 @@ from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.grants import by_card, shares
 from gpuslice.core.model.requests import Role
-from gpuslice.core.model.usage import CardUsage, TenantUsage
+from gpuslice.core.model.usage import CardUsage
 from gpuslice.kube.objects import moment
 from gpuslice.views.overview.report import CardView, TenantState, TenantView
 from gpuslice.views.overview.sizing import suggest_size
@@ -112,20 +112,26 @@ def _add_usage(
     tenants: dict[_Holder, TenantView], usage: CardUsage, bookings: Mapping[str, Booking]
 ) -> None:
     for used in usage.tenants:
-        holder = used.uid, used.container
-        if holder not in tenants and used.used_mib and used.uid in bookings:
-            tenants[holder] = _trespasser(bookings[used.uid], used)
+        # A shared claim is booked on one of its pods, which need not be the agent's choice.
+        users = [
+            each for each in ((used.uid, used.container), *used.sharers) if each[0] in bookings
+        ]
+        if not users:
+            continue
+        holder = next((each for each in users if each in tenants), users[0])
+        if holder not in tenants and used.used_mib:
+            tenants[holder] = _trespasser(bookings[holder[0]], holder[1])
         if view := tenants.get(holder):
             view.used_mib, view.peak_mib = used.used_mib, used.peak_mib
             view.used_compute, view.peak_compute = used.compute, used.peak_compute
             view.refused_allocations, view.measured_seconds = used.refused, used.seconds
 
 
-def _trespasser(booking: Booking, used: TenantUsage) -> TenantView:
+def _trespasser(booking: Booking, container: str) -> TenantView:
     return TenantView(
         owner=booking.owner,
         namespace=booking.namespace or None,
-        container=used.container,
+        container=container,
         role=Role.APP.value,
         system=OURS,
         state=TenantState.TRESPASSING,
