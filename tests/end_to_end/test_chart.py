@@ -213,6 +213,7 @@ def test_nvidia_plugin_87_doctor_finds_the_node_where_an_image_takes_every_card(
     found = wait_for(
         lambda: ("card-isolation", "n2") in (f := not_ok(doctor())) and f, "n2's checks"
     )
+    assert ("webhook",) not in found
     finding = found["card-isolation", "n2"]
     assert finding["status"] == "problem"
     assert "accept-nvidia-visible-devices-envvar-when-unprivileged" in finding["fix"]

@@ -22,7 +22,13 @@ _WEBHOOKS = "mutatingwebhookconfigurations"
 _OURS = "gpuslice"
 _OUR_HOOK = '"pods.gpuslice.io"'
 _MEMBERS_HOOK = "members.gpuslice.io"
-_OPTIONAL_HOOKS = ("updates.gpuslice.io", _MEMBERS_HOOK)
+# These see objects without GPUs too, and so fail open.
+_OPTIONAL_HOOKS = (
+    "updates.gpuslice.io",
+    "claimants.gpuslice.io",
+    "other-claims.gpuslice.io",
+    _MEMBERS_HOOK,
+)
 _WITHOUT_POLICY = {
     "gpuslice-assignments": "tenants can rewrite their pods' assignments",
     "gpuslice-agents": "one node's agent can write to other nodes' objects",
