@@ -32,7 +32,7 @@ from gpuslice.limiter import readings
 from gpuslice.limiter.files import CONTAINER_FOLDER, limits_text
 from gpuslice.limiter.usage import Source, Told, read_usage
 from gpuslice.local.state import RunRecord
-from gpuslice.offline.cluster import read_cluster
+from gpuslice.offline.saved.reading import read_cluster
 from gpuslice.scheduler.webhook.certificates import Pairs
 from tests.conftest import CHECKOUT
 

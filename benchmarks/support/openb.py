@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from gpuslice.core.model.cards import Node
-from gpuslice.offline.cluster import read_cluster
+from gpuslice.offline.saved.reading import read_cluster
 from gpuslice.offline.traces import TracePod, read_trace
 
 FOLDER = Path(os.environ.get("TRACES") or Path(__file__).parents[3] / "shared/data/openb")

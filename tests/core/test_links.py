@@ -9,7 +9,7 @@ from gpuslice.core.model.cards import Node
 from gpuslice.core.model.requests import CardFilter, Numa, PodRequest, Request
 from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import BestFit
-from gpuslice.offline.cluster import read_cluster
+from gpuslice.offline.saved.reading import read_cluster
 from tests.builders import container, linked_node
 from tests.conftest import CHECKOUT
 from tests.core.desk import Desk

@@ -7,7 +7,7 @@ import yaml
 from benchmarks.support import dumps
 from gpuslice.cli.render.audit_report import card_report
 from gpuslice.offline.audit import audit
-from gpuslice.offline.cluster import read_cluster
+from gpuslice.offline.saved.reading import read_cluster
 from tests.builders import asking, container, kube_node, manifest, node, pod
 from tests.conftest import CHECKOUT, in_process
 from tests.dialects.others import (

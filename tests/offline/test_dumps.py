@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuslice.offline.cluster import read_cluster
+from gpuslice.offline.saved.reading import read_cluster
 from tests.builders import deployment, manifest
 from tests.conftest import CHECKOUT, GPUSLICE, assert_one_clear_error, gpuslice
 

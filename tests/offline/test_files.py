@@ -11,8 +11,8 @@ from benchmarks.support import dumps
 from gpuslice.core.model.errors import InputError
 from gpuslice.files import reading, trees
 from gpuslice.kube.kubeconfig import current_context
-from gpuslice.offline.cluster import read_cluster
 from gpuslice.offline.manifests import read_pods
+from gpuslice.offline.saved.reading import read_cluster
 from tests.builders import deployment, manifest
 from tests.conftest import CHECKOUT, GPUSLICE, assert_one_clear_error
 from tests.offline.test_plan import CSV, XML

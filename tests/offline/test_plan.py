@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from gpuslice.core.model.errors import InputError
-from gpuslice.offline.cluster import read_cluster
 from gpuslice.offline.manifests import read_pods
+from gpuslice.offline.saved.reading import read_cluster
 from tests.builders import container, deployment, kube_node, manifest, node, pod
 from tests.conftest import CHECKOUT, assert_one_clear_error, gpuslice, in_process
 from tests.scheduler.harness import Scheduler

@@ -9,7 +9,7 @@ import yaml
 from gpuslice.core.model.errors import InputError
 from gpuslice.hardware.saved.smi_topology import rows_from_topology
 from gpuslice.offline.audit import audit
-from gpuslice.offline.cluster import read_cluster
+from gpuslice.offline.saved.reading import read_cluster
 from tests.builders import container, manifest
 from tests.conftest import CHECKOUT, in_process
 from tests.dialects.others import running, their_node, written

@@ -10,8 +10,8 @@ from gpuslice.cluster.pod_groups import UnreadableGang
 from gpuslice.core.model.gangs import Gang
 from gpuslice.dialects.pods import pod_request
 from gpuslice.kube.pod_groups import KINDS, VolcanoGroup
-from gpuslice.offline.cluster import read_cluster
 from gpuslice.offline.manifests import read_pods
+from gpuslice.offline.saved.reading import read_cluster
 from tests.builders import kube_node, node
 from tests.cluster.groups import LINKS, group, member, ours, typed_member
 from tests.conftest import CHECKOUT, assert_one_clear_error, in_process

@@ -24,7 +24,7 @@ def take_snapshot(
 ) -> "Cluster":
     """Reads the cluster. A live one calls `on_answer` once it has answered, before it is listed."""
     if paths:
-        from gpuslice.offline.cluster import read_cluster
+        from gpuslice.offline.saved.reading import read_cluster
 
         return read_cluster(paths, for_audit)
     if has_kubeconfig():

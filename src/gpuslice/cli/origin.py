@@ -57,7 +57,7 @@ def simulated_machine(
     file: Path, name: str | None, driver: str | None = None
 ) -> "SimulatedMachine":
     from gpuslice.local.state import state_folder
-    from gpuslice.offline.cluster import read_cluster
+    from gpuslice.offline.saved.reading import read_cluster
     from gpuslice.simulator.machine import DRIVER, SimulatedMachine
 
     nodes = read_cluster([file]).nodes

@@ -79,8 +79,8 @@ def replay(
     from gpuslice.cli.queue_replay import compare_queues
     from gpuslice.cli.render import curves, queue_report, replay_report, reports
     from gpuslice.core.placer import Placer
-    from gpuslice.offline.cluster import read_cluster
     from gpuslice.offline.replay import Replay, hopeless, shareable
+    from gpuslice.offline.saved.reading import read_cluster
     from gpuslice.offline.traces import check_sizes, read_trace
 
     names = [name.strip() for listed in policy or () for name in listed.split(",")]

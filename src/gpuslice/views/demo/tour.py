@@ -12,7 +12,7 @@ import msgspec
 from gpuslice.core.model.units import MIB
 from gpuslice.hardware.driver import nvml
 from gpuslice.local.state import STATE_VARIABLE
-from gpuslice.offline.cluster import read_cluster
+from gpuslice.offline.saved.reading import read_cluster
 from gpuslice.simulator.machine import SimulatedMachine
 
 _CLUSTER = """\

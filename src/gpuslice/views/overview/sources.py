@@ -17,7 +17,8 @@ from gpuslice.local.machine import survey
 from gpuslice.local.state import State
 from gpuslice.local.unlimited import unlimited_processes
 from gpuslice.local.usage import MachineMeter
-from gpuslice.offline.cluster import Cluster, read_cluster, saved_at
+from gpuslice.offline.cluster import Cluster
+from gpuslice.offline.saved.reading import read_cluster, saved_at
 from gpuslice.views.overview.live import LiveCluster
 from gpuslice.views.overview.snapshot import Snapshot
 

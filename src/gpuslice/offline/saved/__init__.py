@@ -1,0 +1,1 @@
+"""Reading a snapshot from the files that a user has saved."""

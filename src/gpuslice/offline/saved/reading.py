@@ -1,0 +1,140 @@
+"""Tells what each file holds, and adds that to a snapshot."""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Raw
+
+from gpuslice.core.model.cards import Node
+from gpuslice.core.model.errors import InputError
+from gpuslice.files.documents import convert, parse_documents
+from gpuslice.files.reading import read_utf8
+from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
+from gpuslice.hardware.saved import smi, smi_topology
+from gpuslice.kube.objects import (
+    KubeNode,
+    Lease,
+    Pod,
+    moment,
+)
+from gpuslice.kube.pod_groups import KINDS
+from gpuslice.offline import traces
+from gpuslice.offline.claims.documents import SHAPES
+from gpuslice.offline.cluster import Cluster
+from gpuslice.offline.cluster_file import nodes_from_document
+from gpuslice.offline.manifests import SETTINGS, dra_of, manifests, setting_of
+from gpuslice.offline.saved.topology_files import TopologyFile
+
+T = TypeVar("T")
+
+_HEAD_BYTES = 16_384
+
+
+def read_cluster(
+    paths: Iterable[Path], for_audit: bool = False, for_replay: bool = False, for_view: bool = False
+) -> Cluster:
+    cluster = Cluster(for_audit=for_audit, for_replay=for_replay, for_view=for_view)
+    for kind in KINDS:
+        cluster.groups.replace_all(kind, [], "the files do not have it")
+    topologies = []
+    added: list[str] = []
+    for path in paths:
+        data, source, before = read_utf8(path), str(path), len(cluster.nodes)
+        if smi_topology.is_topology(data[:_HEAD_BYTES].decode(errors="replace")):
+            rows = _from_smi(smi_topology.rows_from_topology, data, source)
+            topologies.append(TopologyFile(path, rows, added[0] if len(added) == 1 else None))
+        else:
+            _read_into(cluster, data, path)
+        added = list(cluster.nodes)[before:]
+    described, linked = dict(cluster.nodes), set()
+    for topology in topologies:
+        node = topology.node_among(described)
+        if node.name in linked:
+            raise InputError(f"{topology.path}: node {node.name} has a topology file already")
+        linked.add(node.name)
+        cluster.nodes[node.name] = node
+    if not cluster.nodes:
+        raise InputError(f"{source}: holds no nodes; save `kubectl get nodes,pods -A -o json`")
+    cluster.finish()
+    if at := saved_at(cluster.leases):
+        cluster.now = max(cluster.now, at.timestamp())
+    return cluster
+
+
+def saved_at(leases: Sequence[Lease]) -> datetime | None:
+    """When a dump was saved, by most kubelets' clocks, since any one node's may be wrong."""
+    renewals = [(e.metadata.namespace, at) for e in leases if (at := moment(e.spec.renew_time))]
+    if of_kubelets := sorted(at for namespace, at in renewals if namespace == "kube-node-lease"):
+        return of_kubelets[len(of_kubelets) // 2]
+    return max((at for _, at in renewals), default=None)
+
+
+def _from_smi(read: Callable[[str], T], data: bytes, source: str) -> T:
+    if len(data) > MOST_DOCUMENT_BYTES:
+        raise InputError(f"{source}: {TOO_LARGE}")
+    try:
+        return read(data.decode())
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
+    source = str(path)
+    head = data[:_HEAD_BYTES].decode(errors="replace")
+    if failure := smi.reported_failure(head):
+        raise InputError(f"{source}: holds no cards: nvidia-smi said {failure!r}")
+    if traces.is_node_list(head):
+        if not cluster.for_replay:
+            raise InputError(f"{source}: a trace's list of nodes serves only `gpuslice replay`")
+        for node in traces.nodes_from_list(data.decode(), path):
+            cluster.add_node(node, source)
+        return
+    if smi.is_xml(head) or smi.is_csv(head):
+        read_cards = smi.cards_from_xml if smi.is_xml(head) else smi.cards_from_csv
+        cards = _from_smi(lambda text: read_cards(text, path.stem), data, source)
+        cluster.add_node(Node(path.stem, cards), source)
+        return
+    if mistake := smi.wrong_output(head) or _wrong_kubectl_output(head):
+        raise InputError(f"{source}: {mistake}")
+
+    documents = parse_documents(data, source)
+    if not documents or not all(map(_is_recognised, documents)):
+        raise InputError(
+            f"{source}: not a cluster file. Expected `nodes:` in YAML or JSON, or the output of "
+            "`nvidia-smi -q -x`, `nvidia-smi --query-gpu=name,memory.total --format=csv` or "
+            "`kubectl get nodes,pods -A -o json`"
+        )
+    for document in filter(_is_ours, documents):
+        for node in nodes_from_document(document, source):
+            cluster.add_node(node, source)
+    for manifest in manifests([each for each in documents if not _is_ours(each)], source):
+        place = manifest.place
+        if manifest.kind == "Node":
+            cluster.add_kube_node(convert(manifest.body, KubeNode, place), place)
+        elif manifest.kind == "Pod":
+            cluster.add_running_pod(convert(manifest.body, Pod, place), place)
+        elif manifest.kind in SHAPES:
+            cluster.add_dra(dra_of(manifest))
+        elif manifest.kind in SETTINGS and not cluster.for_audit:
+            cluster.add_setting(setting_of(manifest))
+        elif manifest.kind == "coordination.k8s.io/Lease" and not cluster.for_audit:
+            cluster.leases.append(convert(manifest.body, Lease, place))
+
+
+def _wrong_kubectl_output(head: str) -> str | None:
+    if any(line.startswith(("NAME  ", "NAMESPACE  ")) for line in head.splitlines()[:10]):
+        return "this is a table from kubectl; save `kubectl get nodes,pods -A -o json`"
+    return None
+
+
+def _is_ours(document: object) -> bool:
+    return isinstance(document, dict) and "nodes" in document and "kind" not in document
+
+
+def _is_recognised(document: object) -> bool:
+    if isinstance(document, dict):
+        return bool({"nodes", "kind", "items"} & document.keys())
+    # `jq .items` gives a bare list.
+    return isinstance(document, list) and all(isinstance(item, Raw) for item in document)
