@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from gpuslice.cluster.claims import users
+from gpuslice.cluster.claims.sharers import company_of
 from gpuslice.cluster.queued import QueuedPod, Surroundings
 from gpuslice.cluster.state import ClusterState
 from gpuslice.cluster.waiting import what_it_lacks
@@ -141,3 +143,33 @@ def test_in_the_queue_a_follower_waits_with_the_reason_and_then_has_one_node():
         scope = joiner.scope(within)
         found = placer.place(scope.request, scope.among, scope.admits)
         assert (found.node, found.grants) == ("n1", ())
+
+
+def test_a_reservation_on_any_of_its_claims_makes_a_pod_the_founder_of_all():
+    def of_both(name):
+        return claiming(name, using("x", "c"), using("y", "d"), claims=("c", "d"))
+
+    pods = late, early, single = (
+        of_both("z"),
+        of_both("b"),
+        claiming("a", using("y", "d"), claims="d"),
+    )
+    claims = index(claim(), claim(name="d"), *pods)
+    assert founders(claims, pods) == ["a"]
+    claims.take_changed()
+    claims.see_claim(reserved_for(late))
+    assert single in claims.take_changed()
+    assert founders(claims, pods) == ["z"]
+    claims.forget_pod(single.metadata.uid)
+    claims.see_claim(claim())
+    assert founders(claims, [late, early]) == ["b"]
+
+
+def test_a_newcomer_costs_one_pass_over_its_claims_pods_and_wakes_none(monkeypatch):
+    pods = [sharer(f"p{n}", n) for n in range(50)]
+    claims, passes = index(claim(), *pods[:-1]), []
+    claims.take_changed()
+    monkeypatch.setattr(users, "company_of", lambda *of: passes.append(of) or company_of(*of))
+    claims.see_pod(pods[-1])
+    assert claims.take_changed() == []
+    assert (founders(claims, pods), len(passes)) == (["p0"], 1)

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from gpuslice.cluster.claims.sharers import Turn, sharer_of, turn_of
-from gpuslice.cluster.claims.users import ByName, Name, Users, own_claims, pod_key
+from gpuslice.cluster.claims.sharers import Turn, turn_of
+from gpuslice.cluster.claims.users import ByName, Name, Users, own_claims
 from gpuslice.core.model.errors import InputError
 from gpuslice.dialects import gangs
 from gpuslice.dialects.dra import specs
@@ -88,6 +88,10 @@ class Claims:
 
     def keep_only_pods(self, keys: Set[str]) -> None:
         self._users.keep_only(keys)
+
+    def mark_evicted(self, key: str, is_evicted: bool = True) -> None:
+        """Counts a pod as terminating before the watch shows that, so that nobody joins it."""
+        self._users.mark_evicted(key, is_evicted)
 
     def users(self, namespace: str, name: str) -> set[str]:
         """The keys of the unfinished pods that use a claim."""
@@ -169,20 +173,18 @@ class Claims:
         return Claimed(uid=uid, joins=joins) if joins else claimed
 
     def _turns(self, pod: Pod, ours: list[_Use]) -> dict[str, Turn]:
-        own, turns = sharer_of(pod_key(pod), pod), {}
+        own, turns = self._users.sharer(pod), {}
         for use in ours:
             if use.claim is None:
                 turns[use.source] = Turn()
                 continue
             if use.source in turns:
                 raise InputError(f"it lists the {use.source} twice; list it once")
-            sharers = self._users.sharers(_name(use.claim.metadata))
-            others = [each for each in sharers if each.key != own.key]
-            turn = turns[use.source] = turn_of(own, others, use.claim)
-            fellows = [each.name for each in others if own.gang and each.gang == own.gang]
-            if fellows and not turn.joins and self._needs_fellows(pod):
+            company = self._users.company(_name(use.claim.metadata), own.key)
+            turns[use.source] = turn_of(own, company, use.claim)
+            if (fellow := company.fellow_of(own)) and self._needs_fellows(pod):
                 raise InputError(
-                    f"it shares the {use.source} with pod {min(fellows)} of its gang, and the "
+                    f"it shares the {use.source} with pod {fellow} of its gang, and the "
                     "pods of one claim cannot be placed at once; give each a claim from a template"
                 )
         return turns
@@ -241,6 +243,9 @@ class Claims:
             self._users.note(users.get(name, ()))
         if found is not None:
             known[name] = found
+        if users is self._users.of_claim:
+            reserved = found.status.reserved_for if isinstance(found, ResourceClaim) else ()
+            self._users.see_reserved(name, reserved)
 
     def _replace(self, known: dict[Name, _Named], users: ByName, listed: Iterable[_Named]) -> None:
         by_name = {_name(each.metadata): each for each in listed}

@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
-from gpuslice.cluster.claims.sharers import Sharer, sharer_of
+from msgspec.structs import replace
+
+from gpuslice.cluster.claims.sharers import Company, Sharer, company_of, sharer_of
 from gpuslice.dialects import native
 from gpuslice.dialects.delivery import delivery_claim
+from gpuslice.kube.claims import Consumer
 from gpuslice.kube.objects import Pod, PodClaim
 
 Name = tuple[str, str]  # after its namespace
@@ -25,6 +28,10 @@ class Users:
         self._users: dict[str, _User] = {}
         self._pending: dict[str, Pod] = {}
         self._changed: set[str] = set()
+        self._evicted: set[str] = set()
+        self._reserved: dict[Name, dict[str, str]] = {}  # the pods' names, by UID
+        self._companies: dict[Name, Company] = {}
+        self._stale: set[Name] = set()
 
     def see(self, pod: Pod) -> None:
         key, own = pod_key(pod), list(own_claims(pod))
@@ -42,14 +49,40 @@ class Users:
     def forget(self, key: str) -> None:
         self._pending.pop(key, None)
         self._changed.discard(key)
+        self._evicted.discard(key)
         self._set(key, None)
 
     def keep_only(self, keys: Set[str]) -> None:
         for key in self._users.keys() - keys:
             self.forget(key)
 
-    def sharers(self, claim: Name) -> list[Sharer]:
-        return [self._users[key].sharer for key in self.of_claim.get(claim, ())]
+    def see_reserved(self, claim: Name, consumers: Iterable[Consumer]) -> None:
+        before, now = self._reserved.pop(claim, {}), {each.uid: each.name for each in consumers}
+        if now:
+            self._reserved[claim] = now
+        if now != before:
+            self._outdate([claim])
+        for key in before.keys() ^ now.keys():
+            self._outdate(self._users[key].claims if key in self._users else ())
+
+    def mark_evicted(self, key: str, is_evicted: bool) -> None:
+        if user := self._users.get(key):
+            self._evicted.add(key) if is_evicted else self._evicted.discard(key)
+            self._outdate(user.claims)
+
+    def sharer(self, pod: Pod) -> Sharer:
+        claims = ((pod.namespace, name) for _, name in own_claims(pod))
+        return self._as_it_stands(sharer_of(pod_key(pod), pod), claims)
+
+    def company(self, claim: Name, asking: str) -> Company:
+        """Of a pending pod, which the watch may not have shown yet, or shown as bound already."""
+        keys = self.of_claim.get(claim, set())
+        if not keys or (asking in keys and asking not in self._pending):
+            return self._company_of(claim, keys - {asking})
+        if claim in self._stale:
+            self._stale.remove(claim)
+            self._renew(claim)
+        return self._companies[claim]
 
     def note(self, keys: Iterable[str]) -> None:
         self._changed.update(key for key in keys if key in self._pending)
@@ -58,6 +91,8 @@ class Users:
         self._changed.update(self._pending)
 
     def take_changed(self) -> list[Pod]:
+        while self._stale:
+            self._renew(self._stale.pop())
         changed, self._changed = self._changed, set()
         return [self._pending[key] for key in sorted(changed) if key in self._pending]
 
@@ -70,12 +105,39 @@ class Users:
                 users[name].remove(key)
                 if not users[name]:
                     del users[name]
-        for name in (name for each in (before, user) if each for name in each.claims):
-            self.note(self.of_claim.get(name, ()))
         if user is not None:
             self._users[key] = user
             for users, name in self._entries(user):
                 users.setdefault(name, set()).add(key)
+        self._outdate(name for each in (before, user) if each for name in each.claims)
+
+    def _outdate(self, claims: Iterable[Name]) -> None:
+        for claim in claims:
+            if claim in self.of_claim:
+                self._stale.add(claim)
+            else:
+                self._stale.discard(claim)
+                self._companies.pop(claim, None)
+
+    def _renew(self, claim: Name) -> None:
+        """Most pods come and go without changing any other's turn."""
+        before, keys = self._companies.get(claim), self.of_claim[claim]
+        self._companies[claim] = company = self._company_of(claim, keys)
+        if company != before and (before is not None or len(keys) > 1):
+            self.note(keys)
+
+    def _company_of(self, claim: Name, keys: Iterable[str]) -> Company:
+        users = (self._users[key] for key in keys)
+        sharers = [self._as_it_stands(each.sharer, each.claims) for each in users]
+        return company_of(sharers, self._reserved.get(claim, {}))
+
+    def _as_it_stands(self, sharer: Sharer, claims: Iterable[Name]) -> Sharer:
+        if sharer.key in self._evicted:
+            sharer = replace(sharer, is_leaving=True)
+        for claim in claims:
+            if sharer.key in self._reserved.get(claim, ()):
+                return replace(sharer, is_reserved=True)
+        return sharer
 
     def _entries(self, user: _User) -> Iterator[tuple[ByName, Name]]:
         yield from ((self.of_claim, name) for name in user.claims)
