@@ -11,9 +11,18 @@ from gpuslice.core.model.grants import grant_for
 from gpuslice.core.model.requests import Request
 from gpuslice.files import stored
 from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, Asked, Assignment, Claimed
-from gpuslice.kube.claims import DRIVER, HAMI_DRIVER, NVIDIA_DRIVER, ResourceClaim, ResourceSlice
+from gpuslice.kube.claims import (
+    DELIVERY_LABEL,
+    DELIVERY_PREFIX,
+    DRIVER,
+    HAMI_DRIVER,
+    NVIDIA_DRIVER,
+    ResourceClaim,
+    ResourceSlice,
+)
 from gpuslice.kube.objects import KubeNode, Pod, PodClaim
 from tests.builders import kube_node, mig_node, node
+from tests.claims.builders import device_class
 from tests.cluster.dra import (
     NIC_DRIVER,
     allocated,
@@ -178,6 +187,38 @@ def test_a_claim_that_cannot_be_read_or_matched_closes_the_node(found, doubt):
     state = in_any_order(kube_node(OURS), found, user("p", "c", node="a"))
     assert view(state).unknown_owners == ("default/p",)
     assert doubt in state.holdings["p"].doubt
+
+
+@pytest.mark.parametrize(
+    ("found", "phase", "is_served", "closes"),
+    [
+        (claim("other", request()), "Pending", True, False),
+        (claim("other", request()), "Running", False, False),
+        (claim("c", request()), "Pending", True, False),
+        (claim("c", request(of=NIC_DRIVER)), "Running", True, False),
+        (claim("c", request(of="mig.nvidia.com")), "Running", True, True),
+        (claim("c", request(of="big")), "Running", True, True),
+    ],
+)
+def test_only_a_started_pod_that_may_have_a_card_closes_its_node(found, phase, is_served, closes):
+    state = state_of(kube_node(OURS))
+    state.claims.is_served = is_served
+    state.claims.see_class(device_class("big", f"device.driver == '{NVIDIA_DRIVER}'"))
+    see(state, found)
+    see(state, user("p", "c", node="a") | {"status": {"phase": phase}})
+    assert bool(view(state).unknown_owners) == bool(state.holdings) == closes
+
+
+def test_naming_another_pods_delivery_claim_holds_nothing():
+    name = f"{DELIVERY_PREFIX}0123456789abcdef"
+    state = state_of(kube_node(OURS), user("p", name, node="a"))
+    assert booked(state) == [0, 0]
+    delivery = typed(allocated(name, DRIVER, "made-up", node="any"))
+    delivery.metadata.labels = {DELIVERY_LABEL: "true"}
+    see(state, delivery)
+    assert booked(state) == [0, 0]
+    see(state, allocated(name, DRIVER, "gpu-0"))  # a user's own may have any name
+    assert booked(state) == [16000, 0]
 
 
 def test_a_nics_claim_holds_no_card_and_protects_no_pod():

@@ -175,7 +175,7 @@ class ClusterState:
         return changed
 
     def _hold_claims(self, key: str) -> bool:
-        held = self._users.held(key, self.claims.claim)
+        held = self._users.held(key, self.claims)
         is_due = self._hold(key, held.host, held.ours, held.foreign)
         if held.doubt:
             self.holdings[key] = Holding(self.bookings[key], OURS, held.doubt)

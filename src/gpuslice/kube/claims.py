@@ -10,6 +10,7 @@ from gpuslice.kube.objects import Metadata, NodeSelector, Toleration
 DRIVER = "gpuslice.io"  # the name of our DeviceClass too
 NVIDIA_DRIVER = "gpu.nvidia.com"
 HAMI_DRIVER = "hami-core-gpu.project-hami.io"
+GPU_DRIVERS = (DRIVER, NVIDIA_DRIVER, HAMI_DRIVER)
 
 API_VERSION = "resource.k8s.io/v1"
 ROOT = f"/apis/{API_VERSION}"

@@ -18,9 +18,16 @@ from gpuslice.dialects.dra.uses import claimed_by
 from gpuslice.dialects.pods import asks_with_limits
 from gpuslice.files import stored
 from gpuslice.kube.annotations import CLAIMED, Claimed
-from gpuslice.kube.claims import ClaimSpec, DeviceClass, ResourceClaim, ResourceClaimTemplate
+from gpuslice.kube.claims import (
+    GPU_DRIVERS,
+    ClaimSpec,
+    DeviceClass,
+    ResourceClaim,
+    ResourceClaimTemplate,
+)
 from gpuslice.kube.objects import Metadata, Pod
 
+_GPU_CLASSES = frozenset((*GPU_DRIVERS, *specs.NVIDIA_CLASSES))
 _Named = TypeVar("_Named", ResourceClaim, ResourceClaimTemplate)
 
 
@@ -120,6 +127,15 @@ class Claims:
 
     def is_ours(self, spec: ClaimSpec | None) -> bool:
         return spec is not None and bool(self._served(spec))
+
+    def is_for_cards(self, spec: ClaimSpec) -> bool:
+        """Whether it is for a class of any GPU driver, ours or another's."""
+        return any(
+            name in _GPU_CLASSES
+            or any(driver in each.cel.expression for each in selectors for driver in GPU_DRIVERS)
+            for name in specs.class_names(spec)
+            for selectors in [self._classes[name].spec.selectors if name in self._classes else ()]
+        )
 
     def flaw_of(self, spec: ClaimSpec) -> str:
         """Why a spec for cards cannot be served. Empty if it can, or is another driver's."""

@@ -5,45 +5,30 @@ or else the oldest that is not terminating. Carrying passes on when that pod end
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuslice.cluster.claims.index import Claims
+from gpuslice.cluster.foreign.allocations import ClaimId, Unread, Use, allocated
 from gpuslice.cluster.foreign.nodes import DRA
 from gpuslice.cluster.foreign.pods import Claim, ForeignPod
-from gpuslice.cluster.foreign.slices import OTHER_DRIVERS
 from gpuslice.cluster.quotas import traits
 from gpuslice.core.ledger.states import Booking
-from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.requests import Request
-from gpuslice.core.model.units import MIB, parse_quantity
 from gpuslice.dialects import native
 from gpuslice.dialects.delivery import delivery_claim
 from gpuslice.kube.annotations import read_claimed
-from gpuslice.kube.claims import DRIVER, ResourceClaim, Result
 from gpuslice.kube.objects import Pod, epoch_seconds
-
-ClaimId = tuple[str, str]  # namespace and name
-
-_GPU_DRIVERS = (DRIVER, *OTHER_DRIVERS)
-
-
-class Use(Struct, frozen=True):
-    claim: ClaimId  # its name is empty until the pod's status gives it
-    is_stamped: bool = False
-    # The first container of each request. That of "" uses them all.
-    containers: dict[str, str] = {}
-    # Kubernetes has made it for a limit such as nvidia.com/gpu, which the claim then stands for.
-    is_for_limits: bool = False
 
 
 class User(Struct, frozen=True, kw_only=True):
     uses: tuple[Use, ...]
     created: float
+    has_started: bool
     traits: frozenset[str]
     host: Booking
     # What it holds apart from these claims: from us, or from another system.
@@ -84,7 +69,13 @@ def user_of(
         return None
     created = epoch_seconds(pod.metadata.creation_timestamp) or math.inf
     return User(
-        uses=tuple(uses), created=created, traits=traits(pod), host=host, ours=ours, foreign=foreign
+        uses=tuple(uses),
+        created=created,
+        has_started=pod.started or pod.status.phase != "Pending",  # a file may give no phase
+        traits=traits(pod),
+        host=host,
+        ours=ours,
+        foreign=foreign,
     )
 
 
@@ -136,7 +127,7 @@ class ClaimUsers:
                 self._of.setdefault(use.claim, {})[key] = user
         return list(sharers | self._sharers(key, user))
 
-    def held(self, key: str, find: Callable[[str, str], ResourceClaim | None]) -> Held:
+    def held(self, key: str, known: Claims) -> Held:
         user = self._users[key]
         host, foreign = user.host, user.foreign
         claims: list[Claim] = []
@@ -147,8 +138,8 @@ class ClaimUsers:
             if not use.is_stamped:
                 if not _is_stamped(carrier, use.claim):
                     try:
-                        found = list(_allocated(use, find(*use.claim)))
-                    except _Unread as why:
+                        found = list(allocated(use, known, user.has_started))
+                    except Unread as why:
                         # What we have given a pod is in its assignment. Its other claims are NICs.
                         doubt = doubt or (None if user.ours else str(why))
                         continue
@@ -198,10 +189,6 @@ class ClaimUsers:
         }
 
 
-class _Unread(Exception):
-    pass
-
-
 def _distinct(uses: Iterable[Use]) -> Iterable[Use]:
     """A pod may have one claim under two names."""
     return {use.claim: use for use in sorted(uses, key=lambda use: use.is_stamped)}.values()
@@ -226,39 +213,3 @@ def _carrying(host: Booking, others: Iterable[User]) -> Booking:
         return host
     leaves_at = host.standing.leaves_at if all(leaving) else None
     return replace(host, standing=replace(host.standing, evictable=False, leaves_at=leaves_at))
-
-
-def _allocated(use: Use, claim: ResourceClaim | None) -> Iterator[Claim]:
-    name = use.claim[1]
-    if not name:
-        raise _Unread("its status does not name the ResourceClaim that was made for it")
-    if claim is None:
-        raise _Unread(f"its ResourceClaim {name} was not found")
-    if claim.status.allocation is None:
-        raise _Unread(f"its ResourceClaim {name} has no allocation")
-    for result in claim.status.allocation.devices.results:
-        if result.driver in _GPU_DRIVERS and not result.admin_access:
-            # A result of `firstAvailable` is named request/subrequest.
-            container = use.containers.get(result.request.partition("/")[0])
-            try:
-                request = _share(result, container or use.containers.get("", ""))
-            except InputError as error:
-                raise _Unread(
-                    f"its ResourceClaim {name} has an unreadable consumedCapacity: {error}"
-                ) from error
-            yield Claim(request, device=(result.driver, result.pool, result.device))
-
-
-def _share(result: Result, container: str) -> Request:
-    """A claim lasts as long as its pod, even if only an init container uses it."""
-    own = f"{result.driver}/"
-    consumed = {key.removeprefix(own): value for key, value in result.consumed_capacity.items()}
-    if not (memory := math.ceil(parse_quantity(consumed.get("memory", 0)) / MIB)):
-        return Request(container=container)
-    compute = math.ceil(parse_quantity(consumed.get("compute", consumed.get("cores", 0))))
-    return Request(
-        container=container,
-        memory_mib=memory,
-        compute=min(compute, FULL_COMPUTE),
-        up_to_total=True,
-    )
