@@ -94,7 +94,7 @@ def stamped(name="founder", claim="c"):
     return made
 
 
-def test_a_shared_claim_of_nvidias_driver_is_booked_once_on_a_pod_that_cannot_be_evicted():
+def test_a_shared_claim_of_nvidias_driver_is_booked_once():
     state = in_any_order(
         bare_node(**{"nvidia.com/gpu.count": "2"}),
         gpu_slice(gpu(0), gpu(3)),
@@ -106,13 +106,11 @@ def test_a_shared_claim_of_nvidias_driver_is_booked_once_on_a_pod_that_cannot_be
     assert booked(state) == [0, 16000]
     old, new = state.bookings["old"], state.bookings["new"]
     assert (old.grants[0].whole, old.grants[0].container, new.grants) == (True, "main", ())
-    assert (old.standing.evictable, new.standing.evictable) == (False, True)
+    assert old.standing.shares == new.standing.shares == ("default/c",)
     assert (state.holdings["old"].system, state.holdings["new"].carried_by) == (
         "dra",
         "default/old",
     )
-    drop(state, "new")
-    assert state.bookings["old"].standing.evictable
 
 
 def test_hamis_shares_add_up_and_admin_access_holds_nothing():
@@ -134,7 +132,7 @@ def test_the_next_sharer_carries_a_claim_before_its_founder_lets_go(finishes):
     founder, share = stamped(), allocated("c", DRIVER, "gpu-1", consumed=SHARE)
     state = in_any_order(kube_node(OURS), share, founder, *joiners)
     assert booked(state) == [0, 4000]
-    assert not state.bookings["founder"].standing.evictable
+    assert {each.standing.shares for each in state.bookings.values()} == {("default/c",)}
     seen = []
     state.on_booking = lambda _: seen.append(booked(state)[1])
     for pod, heir in ((founder, "second"), (typed(joiners[0]), "third")):
@@ -142,7 +140,7 @@ def test_the_next_sharer_carries_a_claim_before_its_founder_lets_go(finishes):
         see(state, pod) if finishes else drop(state, pod.metadata.uid)
         assert booked(state) == [0, 4000]
         assert state.bookings[heir].grants
-        assert state.bookings[heir].standing.evictable == (heir == "third")
+        assert state.bookings[heir].standing.shares == ("default/c",)
     assert min(seen) == 4000
     drop(state, "third")
     assert booked(state) == [0, 0]
@@ -225,7 +223,9 @@ def test_a_nics_claim_holds_no_card_and_protects_no_pod():
     nic = allocated("c", NIC_DRIVER, "eth1")
     state = in_any_order(kube_node(OURS), nic, user("p", "c", node="a"), user("q", "c", node="a"))
     assert (booked(state), state.holdings) == ([0, 0], {})
-    assert all(each.standing.evictable for each in state.bookings.values())
+    assert all(
+        each.standing.evictable and not each.standing.shares for each in state.bookings.values()
+    )
     state.forget_claim(typed(nic))
     assert len(view(state).unknown_owners) == 2
 

@@ -85,7 +85,7 @@ def test_a_claim_takes_no_more_pods_than_kubernetes_allows():
     assert "has 256 pods" in reason(report, 256)
 
 
-def test_claims_and_limits_preempt_each_other_but_a_shared_claim_is_kept():
+def test_claims_and_limits_preempt_each_other_and_a_shared_claim_goes_whole():
     def ranked(made, priority):
         made["spec"] |= {"priority": priority, "nodeSelector": {"nvidia.com/gpu.count": "1"}}
         return made
@@ -96,6 +96,9 @@ def test_claims_and_limits_preempt_each_other_but_a_shared_claim_is_kept():
     report = plan(share, ranked(user("p", "c"), 0), ranked(limited, 5))
     assert outcomes(report) == [("p", "preempted"), ("limited", "b")]
     report = plan(share, *(ranked(user(name, "c"), 0) for name in "pq"), ranked(limited, 5))
+    assert outcomes(report) == [("p", "preempted"), ("q", "preempted"), ("limited", "b")]
+    assert (report["pods"][2]["victims"], booked(report)[2]) == (["default/p", "default/q"], 9000)
+    report = plan(share, ranked(user("p", "c"), 0), ranked(user("q", "c"), 5), ranked(limited, 5))
     assert outcomes(report) == [("p", "b"), ("q", "b"), ("limited", "waiting")]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 
@@ -90,6 +91,12 @@ def with_host(cards: Booking, host: Booking) -> Booking:
         others=host.others,
         standing=host.standing if is_known else replace(host.standing, evictable=False),
     )
+
+
+def sharing(booking: Booking, claims: Iterable[str]) -> Booking:
+    """The booking of a pod that has cards by the ResourceClaims of these names."""
+    shares = tuple(sorted({f"{booking.namespace}/{name}" for name in claims}))
+    return replace(booking, standing=replace(booking.standing, shares=shares))
 
 
 def _standing(pod: Pod) -> Standing:

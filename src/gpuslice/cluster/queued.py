@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.anti_affinity import PORT_TAKEN, REPELLED, Domains, has_port_taken, skewed_for
 from gpuslice.cluster.eligibility import Candidates, Eligibility, choices_of
-from gpuslice.cluster.holdings import booking_for, on_host, with_host
+from gpuslice.cluster.holdings import booking_for, on_host, sharing, with_host
 from gpuslice.cluster.kubelets import AGENT_SILENT
 from gpuslice.cluster.pod_groups import UnreadableGang
 from gpuslice.cluster.quotas import UnreadableQuota
@@ -69,6 +69,9 @@ class QueuedPod(Waiter):
         request = sized_request(pod)
         surroundings.cluster.anti_affinity.learn(pod)
         host = on_host(pod, (request.cpu_milli, request.host_memory_mib))
+        if claimed := read_claimed(pod):
+            claims = filter(None, surroundings.cluster.claims.ours(pod).values())
+            host = sharing(host, (each.metadata.name for each in claims))
         owner, index = pod.controller, pod.metadata.annotations.get(_JOB_INDEX, "")
         made = cls(
             key=key,
@@ -79,7 +82,7 @@ class QueuedPod(Waiter):
             index=int(index) if index.isascii() and index.isdigit() and len(index) < 10 else 0,
             preempts=pod.spec.preemption_policy != "Never",
             pod=pod,
-            awaits=claimed.awaits if (claimed := read_claimed(pod)) else "",
+            awaits=claimed.awaits if claimed else "",
             surroundings=surroundings,
         )
         try:

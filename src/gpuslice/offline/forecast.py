@@ -56,7 +56,7 @@ class Forecast:
         rules = dataclasses.replace(rules, holds=_NO_NEW_HOLDS)
         self.cycle = Cycle(ledger, self.placer, rules, cluster.budgets)
         self.cycle.set_terms(cluster.quotas.teams.terms())
-        self.sharing = Sharing(cluster.claims, ledger, self.cycle)
+        self.sharing = Sharing(cluster.claims, self.cycle)
         self.placed: dict[str, Placed] = {}
         self.evictions: dict[str, Eviction] = {}  # by the victim's key
         self._noted: dict[str, Promise] = {}
@@ -116,6 +116,8 @@ class Forecast:
                         self._unbind(key)
                     else:
                         self._evict(key, decision, victims_end)
+                while self.sharing.catch_up(self.now):  # nobody may join the victims' claims
+                    pass
 
     def settle(self) -> None:
         """Lets a few seconds pass, for what the cycle has put off, as a large gang's next try."""
@@ -146,6 +148,7 @@ class Forecast:
             self.sharing.note_gone(key)
             self._release(key, victim)
         else:
+            self.cluster.claims.mark_evicted(key)
             self._mark_leaving(key, victim)
 
     def _mark_leaving(self, key: str, booking: Booking) -> None:

@@ -5,6 +5,9 @@ A pod's booking comes from the first of these that exists:
 1. the cluster's state, in which it is bound, or deleted while its processes live;
 2. our reservation, made before its Binding and kept until the watch shows that;
 3. its last booking, for a moment after a forced delete, until its agent can publish (1).
+
+The last bound pod of a claim keeps its booking after its end, for as long as a pod that joins
+the claim has only a reservation, which has no cards.
 """
 
 import enum
@@ -78,6 +81,7 @@ class Reservations:
         # These two are in the order in which their entries run out.
         self._expiring = {stage: OrderedDict[str, float]() for stage in _LIFETIME_SECONDS}
         self._leaving: OrderedDict[str, tuple[Booking, float]] = OrderedDict()
+        self._handing_over: dict[str, Booking] = {}
         self._evicting: set[str] = set()
         self._listed_foreign_on: set[str] = set()
         self._listed_finished: dict[str, Pod] = {}
@@ -159,6 +163,7 @@ class Reservations:
             self._evicting.add(uid)
         else:
             self._evicting.discard(uid)
+        self.cluster.claims.mark_evicted(uid, uid in self._evicting)
         self._refresh(uid)
 
     def unsent(self) -> list[str]:
@@ -235,6 +240,11 @@ class Reservations:
         elif uid in self._leaving:
             booking = self._leaving[uid][0]
         before = self.ledger.booking(uid)
+        if before is not None and before.standing.shares:
+            if not reservation and self._is_being_joined(uid, before):
+                booking = self._handing_over[uid] = before
+            else:
+                self._handing_over.pop(uid, None)
         if booking is None:
             self._evicting.discard(uid)
             self.ledger.release(uid)
@@ -251,6 +261,22 @@ class Reservations:
             self.on_room(before.node)
             if before.grants and self.cluster.quotas.limits(before.namespace):
                 self._eased.add(before.namespace)
+        if self._handing_over and (either := booking or before):
+            for key, each in list(self._handing_over.items()):
+                if each.node == either.node and not self._is_being_joined(key, each):
+                    self._handing_over.pop(key, None)
+                    self._refresh(key)
+
+    def _is_being_joined(self, uid: str, booking: Booking) -> bool:
+        """Whether the pod has ended, and only reservations stand for one of its claims."""
+        if not booking.grants or self.cluster.is_bound(uid):
+            return False
+        for claim in booking.standing.shares:
+            pods = self.ledger.members.sharing(booking.node, claim)
+            is_joined = any(key in self._by_pod and not each.grants for key, each in pods.items())
+            if is_joined and not any(map(self.cluster.is_bound, pods)):
+                return True
+        return False
 
 
 def _frees_room(before: Booking, after: Booking | None) -> bool:

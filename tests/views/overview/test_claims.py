@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from gpuslice.cli.current_cluster import take_snapshot
+from gpuslice.cluster.team_terms import GUARANTEE
 from gpuslice.dialects import native
 from gpuslice.kube.claims import DELIVERY_LABEL, DRIVER, NVIDIA_DRIVER
 from gpuslice.kube.objects import PodClaim
@@ -132,6 +133,24 @@ def test_explain_says_on_whom_a_shared_claim_is_booked(tmp_path):
     first, second = (live(dump, tmp_path, name) for name in "pq")
     assert (first.cards[0].tenants[0].booked_mib, first.wants) == (2048, None)
     assert second.summary.endswith("whose cards are booked on pod default/p.")
+
+
+@pytest.mark.parametrize("grounds", ["priority", "guarantee"])
+def test_all_pods_of_a_claim_are_named_as_victims_and_none_joins_them(tmp_path, grounds):
+    dump = serving_claims(node(16000))
+    dump.dra = [allocated("c", DRIVER, "gpu-0")]
+    reserved = [{"resource": "pods", "name": name, "uid": name} for name in "pq"]
+    dump.dra[0]["status"]["reservedFor"] = reserved
+    dump.pods += [typed(user(name, "c", node="a")) for name in "pq"]
+    urgent = pod("urgent", 9000, priority=int(grounds == "priority"))
+    urgent.metadata.namespace = "team"
+    if grounds == "guarantee":
+        dump.quota("team", {GUARANTEE: "16000Mi"})
+    dump.wait(urgent)
+    dump.wait(pending("late", "c"))
+    waiting = {each.owner: each for each in dump.view(tmp_path).waiting}
+    assert waiting["team/urgent"].victims == ["default/p", "default/q"]
+    assert "is still reserved for default/p" in waiting["default/late"].reason
 
 
 def beside_nvidias_driver():

@@ -16,6 +16,7 @@ from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.foreign.allocations import ClaimId, Unread, Use, allocated
 from gpuslice.cluster.foreign.nodes import DRA
 from gpuslice.cluster.foreign.pods import Claim, ForeignPod
+from gpuslice.cluster.holdings import sharing
 from gpuslice.cluster.quotas import traits
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InputError
@@ -96,10 +97,18 @@ def _containers(pod: Pod, own_name: str) -> dict[str, str]:
     return found
 
 
+class _Company(Struct, frozen=True):
+    """The pods of one claim on one node."""
+
+    carrier: User
+    is_in_use: bool  # one of them is not terminating
+
+
 class ClaimUsers:
     def __init__(self) -> None:
         self._users: dict[str, User] = {}  # by the pod's key
         self._of: dict[ClaimId, dict[str, User]] = {}
+        self._companies: dict[tuple[ClaimId, str], _Company] = {}
 
     def keys(self) -> list[str]:
         return list(self._users)
@@ -116,6 +125,9 @@ class ClaimUsers:
         if before == user:
             return []
         sharers = self._sharers(key, before)
+        for each in filter(None, (before, user)):
+            for use in each.uses:
+                self._companies.pop((use.claim, each.host.node), None)
         for claim in {use.claim for use in before.uses} if before else ():
             del self._of[claim][key]
             if not self._of[claim]:
@@ -131,10 +143,11 @@ class ClaimUsers:
         user = self._users[key]
         host, foreign = user.host, user.foreign
         claims: list[Claim] = []
+        shared: list[str] = []
         doubt = carried_by = None
         for use in _distinct(user.uses):
-            others = self._beside(key, use.claim, host.node)
-            carrier = min([(key, user), *others.items()], key=partial(_rank, use.claim))[1]
+            company = self._company(key, use.claim)
+            carrier = company.carrier
             if not use.is_stamped:
                 if not _is_stamped(carrier, use.claim):
                     try:
@@ -150,8 +163,11 @@ class ClaimUsers:
                     claims += found if carrier is user else ()
                 if carrier is not user:
                     carried_by = carrier.host.owner
-                    continue
-            host = _carrying(host, others.values())
+            shared.append(use.claim[1])
+            if (use.is_stamped or carrier is user) and company.is_in_use and _is_leaving(user):
+                # Its end frees no card while another pod has its claim.
+                host = replace(host, standing=replace(host.standing, leaves_at=None))
+        host = sharing(host, filter(None, shared))
         if user.ours is not None:
             if claims:
                 doubt = "it has a card by a claim that gpuslice did not allocate, beside its own"
@@ -174,6 +190,17 @@ class ClaimUsers:
             carried_by=carried_by,
         )
         return Held(host, foreign=foreign)
+
+    def _company(self, key: str, claim: ClaimId) -> _Company:
+        user = self._users[key]
+        place = claim, user.host.node
+        if (company := self._companies.get(place)) is None:
+            users = {key: user} | self._beside(key, *place)
+            carrier = min(users.items(), key=partial(_rank, claim))[1]
+            company = _Company(carrier, not all(map(_is_leaving, users.values())))
+            if claim[1]:
+                self._companies[place] = company
+        return company
 
     def _sharers(self, key: str, user: User | None) -> dict[str, User]:
         found: dict[str, User] = {}
@@ -205,11 +232,3 @@ def _rank(claim: ClaimId, pod: tuple[str, User]) -> tuple[bool, bool, float, str
 
 def _is_leaving(user: User) -> bool:
     return user.host.standing.leaves_at is not None
-
-
-def _carrying(host: Booking, others: Iterable[User]) -> Booking:
-    """The end of a carrier frees no card while another pod has its claim."""
-    if not (leaving := [_is_leaving(each) for each in others]):
-        return host
-    leaves_at = host.standing.leaves_at if all(leaving) else None
-    return replace(host, standing=replace(host.standing, evictable=False, leaves_at=leaves_at))

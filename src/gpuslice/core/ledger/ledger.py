@@ -148,6 +148,8 @@ class Ledger:
             del self.promised[key]
         if standing.gang:
             self.members.count(key, booking, sign)
+        if standing.shares:
+            self.members.count_sharer(key, booking, sign)
         for term in standing.repels:
             if sign > 0:
                 self.repelling.setdefault(term, {})[key] = booking

@@ -1,4 +1,4 @@
-"""The members of each gang that have room."""
+"""The members of each gang that have room, and the pods of each claim."""
 
 from collections.abc import Callable, Mapping
 
@@ -11,6 +11,7 @@ class Members:
         # For gangs whose size is not on their pods. It may change while they run.
         self.size_of: Callable[[str], int | None] = lambda _: None
         self._by_gang: dict[str, dict[str, Booking]] = {}
+        self._by_claim: dict[tuple[str, str], dict[str, Booking]] = {}  # after its node
 
     def of(self, gang: str) -> Mapping[str, Booking]:
         """Not those that are terminating, nor those for which room is only kept."""
@@ -19,6 +20,18 @@ class Members:
     def minimum(self, standing: Standing) -> int:
         """The fewest members with which the pod's gang can run."""
         return (standing.gang and (standing.gang_size or self.size_of(standing.gang))) or 1
+
+    def sharing(self, node: str, claim: str) -> Mapping[str, Booking]:
+        """Those that are terminating too, since they keep its cards until they have ended."""
+        return self._by_claim.get((node, claim), {})
+
+    def count_sharer(self, key: str, booking: Booking, sign: int) -> None:
+        for claim in () if booking.standing.promised else booking.standing.shares:
+            sharers = self._by_claim.setdefault((booking.node, claim), {})
+            if sign > 0:
+                sharers[key] = booking
+            elif sharers.pop(key) and not sharers:
+                del self._by_claim[booking.node, claim]
 
     def count(self, key: str, booking: Booking, sign: int) -> None:
         standing = booking.standing

@@ -17,6 +17,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     labels: Labels = frozenset()  # by which disruption budgets pick it out
     gang: str = ""
     gang_size: int = 0  # if the pod itself states it
+    shares: tuple[str, ...] = ()  # its claims for cards, which other pods may have too
     repels: tuple[Hashable, ...] = ()  # its terms, which may keep other pods off any node
     ports: tuple[tuple[int, str, str], ...] = ()  # of its host: number, protocol and address
     evictable: bool = True

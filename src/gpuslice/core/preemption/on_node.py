@@ -1,6 +1,5 @@
 """Preemption on one node. The real placement, on a trial copy, has the last word."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from gpuslice.core.ledger.ledger import Ledger
@@ -11,6 +10,7 @@ from gpuslice.core.placing.one_node import Placement, place, regrant
 from gpuslice.core.placing.policies import BestFit
 from gpuslice.core.preemption.cover import Cover
 from gpuslice.core.preemption.rights import Unit
+from gpuslice.core.preemption.together import sharers, units
 from gpuslice.core.preemption.victims import (
     Budgets,
     Preemption,
@@ -56,19 +56,29 @@ def preempt_on(ledger: Ledger, node: str, pod: Preemptor, budgets: Budgets) -> P
             promised += [key] if _may_take(pod, booking) else []
         elif not pod.evicts or pod.needs(booking):
             continue
+        elif standing.shares and (others := sharers(ledger.members, booking).values()):
+            if all(is_worth_waiting_for(each.standing, pod) for each in others):
+                leaving.append(key)
+            elif _may_take(pod, booking) and all(_may_go(pod, each) for each in others):
+                candidates.append(_victim(key, booking, budgets))
         elif is_worth_waiting_for(standing, pod):
             leaving.append(key)
         elif standing.leaves_at is None and _may_take(pod, booking):
             candidates.append(_victim(key, booking, budgets))
     while found := _cheapest(ledger, node, pod, budgets, candidates, leaving, promised):
-        if not (barred := _barred(ledger, pod, found.victims)):
+        if not (barred := _barred(ledger, pod, found, candidates)):
             break
         candidates = [each for each in candidates if each.booking not in barred]
     return found
 
 
-def _may_take(pod: Preemptor, booking: Booking) -> bool:
-    return not (pod.gang and pod.gang == booking.standing.gang) and pod.rights.may_take(booking)
+def _may_take(pod: Preemptor, booking: Booking, with_others: bool = False) -> bool:
+    standing = booking.standing
+    if pod.gang and pod.gang == standing.gang:
+        return False
+    if pod.shares and not set(pod.shares).isdisjoint(standing.shares):
+        return False  # it would end the claim that it is about to join
+    return pod.rights.may_take(booking, with_others)
 
 
 def _victim(key: str, booking: Booking, budgets: Budgets) -> Victim:
@@ -76,30 +86,26 @@ def _victim(key: str, booking: Booking, budgets: Budgets) -> Victim:
     return Victim(key, booking, standing.priority, standing.started, budgets.covering(booking))
 
 
-def _broken_gangs(ledger: Ledger, victims: Iterable[Booking]) -> list[str]:
-    """Those that would be left with fewer members than they need."""
-    lost = Counter(each.standing.gang for each in victims if each.standing.gang)
-    return [
-        gang
-        for gang, count in lost.items()
-        for members in [ledger.members.of(gang)]
-        if len(members) - count < ledger.members.minimum(next(iter(members.values())).standing)
-    ]
+def _may_go(pod: Preemptor, booking: Booking) -> bool:
+    """Whether a pod that has to go with a victim may."""
+    if booking.standing.leaves_at is not None:
+        return is_worth_waiting_for(booking.standing, pod)
+    return not pod.needs(booking) and _may_take(pod, booking, with_others=True)
 
 
-def _barred(ledger: Ledger, pod: Preemptor, keys: Sequence[str]) -> Unit | None:
-    """Victims that must stay: a gang with a member out of reach, or more than a team can lose."""
-    victims = [each for key in keys if (each := ledger.booking(key))]
-    gangs = {
-        gang: list(ledger.members.of(gang).values()) for gang in _broken_gangs(ledger, victims)
-    }
-    for members in gangs.values():
-        if not all(
-            pod.rights.may_take(each, with_gang=True) and not pod.needs(each) for each in members
-        ):
-            return members
-    lone = ([each] for each in victims if each.standing.gang not in gangs)
-    return pod.rights.too_many([*gangs.values(), *lone])
+def _barred(
+    ledger: Ledger, pod: Preemptor, found: Preemption, candidates: Iterable[Victim]
+) -> Unit | None:
+    """Victims that must stay: a unit with a pod out of reach, or more than a team can lose."""
+    victims = {key: each for key in found.victims if (each := ledger.booking(key))}
+    if found.leaving:  # one of those may have the cards of a claim that others still use
+        victims |= {each.key: each.booking for each in candidates if each.key in found.leaving}
+    together = units(ledger.members, victims)
+    for unit in together:
+        if not all(_may_go(pod, each) for each in unit.values()):
+            return list(unit.values())
+    lone = ([each] for key, each in victims.items() if not any(key in unit for unit in together))
+    return pod.rights.too_many([*(list(unit.values()) for unit in together), *lone])
 
 
 def _cheapest(
@@ -111,6 +117,8 @@ def _cheapest(
     leaving: Sequence[str],
     promised: Sequence[str],
 ) -> Preemption | None:
+    here = ledger.bookings_on(node)
+
     def without(victims: Sequence[Victim]) -> Preemption | None:
         trial = ledger.trial(node)
         keys = [*(victim.key for victim in victims), *leaving, *promised]
@@ -118,28 +126,35 @@ def _cheapest(
         if (placement := spare(trial, keys, pod.request, pod.others)) is None:
             return None
         evicted = [victim for victim in victims if victim.key in trial.removed]
-        if gangs := _broken_gangs(ledger, (victim.booking for victim in evicted)):
-            # The rest of those gangs go too, which may make room enough to spare others.
-            doomed = {key: e for gang in gangs for key, e in ledger.members.of(gang).items()}
+        awaited: dict[str, Booking] = {}
+        if together := units(ledger.members, {victim.key: victim.booking for victim in evicted}):
+            # The rest of those go too, which may make room enough to spare others.
+            doomed = {key: each for unit in together for key, each in unit.items()}
             trial.remove(
                 [k for k, e in doomed.items() if e.node == node and k not in trial.removed]
             )
             keys = [key for key in keys if key in trial.removed and key not in doomed]
             placement = spare(trial, keys, pod.request, pod.others) or placement
+            awaited = {k: e for k, e in doomed.items() if e.standing.leaves_at is not None}
             evicted = [e for e in evicted if e.key in trial.removed and e.key not in doomed]
-            evicted += [_victim(key, booking, budgets) for key, booking in doomed.items()]
+            evicted += [_victim(k, e, budgets) for k, e in doomed.items() if k not in awaited]
+        for key in leaving:
+            if key in trial.removed:  # its cards pass to the next pod of its claim as it ends
+                awaited |= {key: here[key], **sharers(ledger.members, here[key])}
         return Preemption(
             placement,
             tuple(victim.key for victim in evicted),
-            tuple(key for key in leaving if key in trial.removed),
+            tuple(awaited),
             tuple(key for key in promised if key in trial.removed),
             cost_of(evicted, budgets.allowed),
         )
 
-    def gang_size(each: Victim) -> int:
-        return ledger.members.minimum(each.booking.standing)
+    def unit_size(each: Victim) -> int:
+        standing = each.booking.standing
+        size = ledger.members.minimum(standing)
+        return max(size, len(sharers(ledger.members, each.booking))) if standing.shares else size
 
-    has_gangs = any(gang_size(each) > 1 for each in candidates)
+    has_units = any(unit_size(each) > 1 for each in candidates)
     if not (candidates or leaving or promised):
         return None
     covered = None
@@ -149,7 +164,7 @@ def _cheapest(
         cover = Cover(candidates, budgets.allowed)
         victims = cover.cheapest(trial.state(), pod.request, trial.shortfalls(pod.others))
         covered = None if victims is None else without(sorted(victims, key=most_important_first))
-        if covered and not (covered.cost.budgets_broken or has_gangs):
+        if covered and not (covered.cost.budgets_broken or has_units):
             return covered
 
     # For several containers, or where more than amounts is in the way, spare pods as Kubernetes
@@ -164,9 +179,9 @@ def _cheapest(
     if found and len(found.victims) > 1:
         candidates.sort(key=lambda each: (by_budget(each), -each.priority, _size(each)))
         ways.append(without(candidates))
-    if found and has_gangs:  # either the largest gangs are spared, or they go and spare the rest
-        ways.append(without(sorted(candidates, key=lambda each: -gang_size(each))))
-        ways.append(without(sorted(candidates, key=gang_size)))
+    if found and has_units:  # either the largest units are spared, or they go and spare the rest
+        ways.append(without(sorted(candidates, key=lambda each: -unit_size(each))))
+        ways.append(without(sorted(candidates, key=unit_size)))
     return min(filter(None, ways), key=lambda each: each.rank, default=None)
 
 

@@ -9,7 +9,7 @@ from gpuslice.core.ledger.teams import Teams, card_memory
 
 SYSTEM_CRITICAL = 2_000_000_000  # the lowest priority of Kubernetes' own two classes
 
-Unit = Sequence[Booking]  # pods that go together: one, or a gang
+Unit = Sequence[Booking]  # pods that go together: one, a gang, or those of a claim
 
 
 class Rights:
@@ -18,8 +18,8 @@ class Rights:
     def __init__(self, below: int) -> None:
         self.below = below
 
-    def may_take(self, booking: Booking, with_gang: bool = False) -> bool:
-        """`with_gang` if it would go only because its gang does."""
+    def may_take(self, booking: Booking, with_others: bool = False) -> bool:
+        """`with_others` if it would go only because its gang or its claim's pods do."""
         return booking.standing.evictable and booking.standing.priority < self.below
 
     def too_many(self, units: Sequence[Unit]) -> Unit | None:
@@ -35,7 +35,7 @@ class ByPriority(Rights):
         self.has_barred = False  # a guarantee has saved a pod from it
         self._team, self._teams = team, teams
 
-    def may_take(self, booking: Booking, with_gang: bool = False) -> bool:
+    def may_take(self, booking: Booking, with_others: bool = False) -> bool:
         if not super().may_take(booking):
             return False
         team = booking.namespace
@@ -68,11 +68,11 @@ class Reclaiming(Rights):
         self._team, self._teams = team, teams
         self._now, self._least_runtime = now, least_runtime
 
-    def may_take(self, booking: Booking, with_gang: bool = False) -> bool:
+    def may_take(self, booking: Booking, with_others: bool = False) -> bool:
         standing, team = booking.standing, booking.namespace
         if team == self._team or not super().may_take(booking):
             return False
-        if self._teams.lent_to(booking) <= 0 or not (booking.grants or with_gang):
+        if self._teams.lent_to(booking) <= 0 or not (booking.grants or with_others):
             return False
         # One that has not started has no work to lose.
         is_young = self._now < standing.started + self._least_runtime < math.inf

@@ -64,6 +64,7 @@ class Preemptor:
     now: float
     evicts: bool = True  # if not, it only takes room that is kept for less important pods
     gang: str = ""
+    shares: tuple[str, ...] = ()
     team_rights: Rights | None = None
     needs: Callable[[Booking], bool] = lambda _: False  # pods without which it could not run
 

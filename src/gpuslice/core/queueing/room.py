@@ -80,6 +80,7 @@ class Room:
             now=now,
             evicts=waiter.preempts and self.rules.preempts,
             gang=waiter.gang.name if waiter.gang else "",
+            shares=waiter.booking.standing.shares,
             team_rights=rights,
             needs=scope.needs,
         )

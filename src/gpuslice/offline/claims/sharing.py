@@ -1,14 +1,12 @@
 """Pods that share a claim in a forecast: one is placed, and then the others follow it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.state import key_of
-from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.queueing.cycle import Cycle
@@ -26,8 +24,8 @@ def unpinned(pod: Pod) -> Pod:
 class Sharing:
     """Tells the index of claims what the forecast does, as the watch of pods would."""
 
-    def __init__(self, claims: Claims, ledger: Ledger, cycle: Cycle) -> None:
-        self._claims, self._ledger, self._cycle = claims, ledger, cycle
+    def __init__(self, claims: Claims, cycle: Cycle) -> None:
+        self._claims, self._cycle = claims, cycle
         self._placed: dict[str, Pod] = {}
         self._followers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)  # by claim
         self._due: dict[str, None] = {}
@@ -66,10 +64,6 @@ class Sharing:
         self._placed[waiter.key] = pod
         self._claims.see_pod(replace(pod, spec=replace(pod.spec, node_name=booking.node)))
         self._reserve(waiter.key, pod, [Consumer("pods", pod.name, waiter.key)])
-        for key in () if booking.grants else self._fellows(pod):
-            if (carrier := self._ledger.booking(key)) and carrier.grants:
-                standing = replace(carrier.standing, evictable=False)
-                self._ledger.book(key, replace(carrier, standing=standing))
 
     def note_gone(self, key: str) -> None:
         self._claims.forget_pod(key)
@@ -110,10 +104,6 @@ class Sharing:
             status = replace(claim.status, reserved_for=others + own)
             self._claims.see_claim(replace(claim, status=status))
             self._due |= self._followers[pod.namespace, claim.metadata.name]
-
-    def _fellows(self, pod: Pod) -> Iterator[str]:
-        for claim in filter(None, self._claims.ours(pod).values()):
-            yield from self._claims.users(pod.namespace, claim.metadata.name)
 
 
 def _has_named_claim(pod: Pod) -> bool:
