@@ -161,7 +161,7 @@ def test_pods_that_do_not_ask_by_claim_are_left_alone():
     for each in pod("plain", 100), claiming(), delivered, not_known_yet:
         assert claims.resolved(each) is each
         assert claims.ours(each) == {}
-    assert [claims.has_other_claims(each) for each in (delivered, not_known_yet)] == [False, True]
+    assert [claims.has_unknown(each) for each in (delivered, not_known_yet)] == [False, True]
     running = bound(claiming("r", using("main", "gpu"), claims=["gpu"]))
     assert claims.resolved(running) is running
 
@@ -179,8 +179,7 @@ def test_another_drivers_claim_may_stand_beside_ours():
     claims = index(ours := claim(), claim(NIC, name="nic"))
     made = claiming("p", using("main", "c", "nic"), claims=["c", "nic"])
     assert [each.claim for each in stamp(claims, made).requests] == ["c"]
-    assert (claims.ours(made), claims.has_other_claims(made)) == ({"c": ours}, True)
-    assert not claims.has_other_claims(claiming())
+    assert claims.ours(made) == {"c": ours}
 
 
 def test_nvidias_classes_are_ours_only_when_the_operator_says_so():

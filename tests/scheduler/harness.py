@@ -8,7 +8,7 @@ from gpuslice.core.placer import Placer
 from gpuslice.core.placing.policies import BestFit
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.files import stored
-from gpuslice.kube.annotations import ASSIGNMENT, GANG_BOUND, STEERED, Steered
+from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, GANG_BOUND, STEERED, Steered
 from gpuslice.kube.objects import Lease, Metadata
 from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.frontends.extender import Extender
@@ -28,6 +28,8 @@ def bound(pod, node, assignment=None):
     pod.spec.node_name = node
     if assignment is not None:
         pod.metadata.annotations[ASSIGNMENT] = stored.encode(assignment)
+    else:  # the Binding stores what claims asked for only with an assignment
+        pod.metadata.annotations.pop(CLAIMED, None)
     return pod
 
 

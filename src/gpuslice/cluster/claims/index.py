@@ -112,10 +112,6 @@ class Claims:
         """Its claims for cards, by its own names. None stands for one that is not made yet."""
         return {use.name: use.claim for use in self._uses(pod) if self.is_ours(use.spec)}
 
-    def has_other_claims(self, pod: Pod) -> bool:
-        """Whether kube-scheduler has a claim to allocate, or may have: not all need be known."""
-        return not all(self.is_ours(use.spec) for use in self._uses(pod))
-
     def has_unknown(self, pod: Pod) -> bool:
         """Whether it has a claim of which we cannot tell yet whether it is for cards."""
         return any(self._unknown(use) for use in self._uses(pod) if not self.is_ours(use.spec))
