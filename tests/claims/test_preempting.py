@@ -5,7 +5,6 @@ import asyncio
 import msgspec
 import pytest
 
-from gpuslice.kube.annotations import CLAIMED
 from gpuslice.kube.objects import DisruptionBudget
 from tests.builders import container, kube_node, node, pod
 from tests.claims.builders import claim, claiming, using
@@ -31,8 +30,6 @@ def send_binding(scheduler, made):
     uid = scheduler.queue.work.bind.take()
     reservation = scheduler.reservations.reservation_of(uid)
     asyncio.run(scheduler.binder.bind(scheduler.queue.pods[uid].queued, reservation))
-    if not reservation.booking.grants:
-        del scheduler.sent[-1].metadata.annotations[CLAIMED]
     return scheduler.sent[-1]
 
 
