@@ -64,7 +64,8 @@ def test_refusals_never_go_back():
 class Agent:
     def __init__(self):
         self.now = 0
-        self.guard = SimpleNamespace(cards=(CARD,), records={"u": None})
+        alone = SimpleNamespace(sharers_of=lambda *_: ())
+        self.guard = SimpleNamespace(cards=(CARD,), records={"u": None}, tenants=alone)
         self.log = LatestUsage(self.guard, lambda: self.now)
 
     def measure(self, mib, **fields):
