@@ -185,7 +185,11 @@ class Bench:
             or (await self._call("GET", f"{_PODS}?fieldSelector=spec.nodeName=&limit=1"))["items"]
         ):
             if time.perf_counter() - start > _PATIENCE_SECONDS:
-                raise ClusterError(f"some pods are not bound after {_PATIENCE_SECONDS} s")
+                left = (await self._call("GET", f"{_PODS}?fieldSelector=spec.nodeName="))["items"]
+                raise ClusterError(
+                    f"{len(left)} pods are not bound after {_PATIENCE_SECONDS} s, such as "
+                    f"{left[0]['metadata']['name']}: {left[0]['status']}"
+                )
             await asyncio.sleep(0.1)
         seconds = time.perf_counter() - start
         used = {name: cpu - cpu_before[name] for name, cpu in self._cpu_seconds().items()}
