@@ -24,6 +24,7 @@ import argparse
 import asyncio
 import json
 import random
+import secrets
 import ssl
 import statistics
 import sys
@@ -201,8 +202,13 @@ class Bench:
             await reply.content.readany()
 
     async def _create(self, pods: list[Object]) -> None:
+        # A watch may miss part of a delete in etcd, and pods would then join the old pods' claims.
+        burst = secrets.token_hex(4)
+
         async def create(pod: Object) -> None:
             if claim := self._claims.get(pod["metadata"]["name"]):
+                name = claim["metadata"]["name"] = f"{pod['metadata']['name']}-{burst}"
+                pod["spec"]["resourceClaims"][0]["resourceClaimName"] = name
                 await self._call("POST", f"{_DRA}/namespaces/default/resourceclaims", json=claim)
             async with self._http.post(_PODS, json=pod) as reply:
                 body = await reply.read()
