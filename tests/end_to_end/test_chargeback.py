@@ -220,6 +220,7 @@ def test_the_report_agrees_with_the_pods_across_restarts_and_a_failover(kube, pr
         jobs.start(model)
     jobs.wait_until_ended()
     prometheus.wait_for_scrapes(time.time() + 2)
+    time.sleep(1)  # a report ends at the last whole second, which may be before those scrapes
 
     groups = {
         "namespace": lambda job: "default",
