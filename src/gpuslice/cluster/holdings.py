@@ -29,6 +29,11 @@ _CARD_RESOURCES = (native.PREFIX, *FOREIGN_PREFIXES)
 _REPLICATING = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
 
 
+def key_of(pod: Pod) -> str:
+    """The key of a pod's booking: its UID, or its name if a file gives it none."""
+    return pod.metadata.uid or pod.full_name
+
+
 def takes_slots(pod: Pod) -> bool:
     """Whether kubelet asks our agent about this pod, either way. If not, it has no card from us."""
     return by_device_plugin(pod) or by_claim(pod)

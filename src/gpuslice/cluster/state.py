@@ -17,7 +17,7 @@ from gpuslice.cluster.foreign.claim_users import ClaimUsers, user_of
 from gpuslice.cluster.foreign.nodes import OURS, NodeCards, our_cards, recorded_cards
 from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
 from gpuslice.cluster.foreign.slices import Slices
-from gpuslice.cluster.holdings import HostNeeds, holding, on_host, with_host
+from gpuslice.cluster.holdings import HostNeeds, holding, key_of, on_host, with_host
 from gpuslice.cluster.kubelets import Kubelet, kubelet_of
 from gpuslice.cluster.pod_groups import PodGroups
 from gpuslice.cluster.quotas import Quotas
@@ -28,11 +28,6 @@ from gpuslice.kube.annotations import read_inventory
 from gpuslice.kube.claims import ResourceClaim, ResourceSlice
 from gpuslice.kube.objects import KubeNode, Pod
 from gpuslice.kube.resources import host_needs, host_offer, other_offer
-
-
-def key_of(pod: Pod) -> str:
-    """The key of a pod's booking: its UID, or its name if a file gives it none."""
-    return pod.metadata.uid or pod.full_name
 
 
 def _id_of(claim: ResourceClaim) -> tuple[str, str]:

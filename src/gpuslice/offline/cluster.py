@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.foreign.nodes import OURS
-from gpuslice.cluster.holdings import takes_slots
-from gpuslice.cluster.state import ClusterState, key_of
+from gpuslice.cluster.holdings import key_of, takes_slots
+from gpuslice.cluster.state import ClusterState
 from gpuslice.core.least_waste.reservoir import Reservoir
 from gpuslice.core.ledger.teams import usable_cards
 from gpuslice.core.model.cards import Node

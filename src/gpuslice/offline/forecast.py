@@ -9,9 +9,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuslice.cluster.eligibility import Eligibility
+from gpuslice.cluster.holdings import key_of
 from gpuslice.cluster.kept_room import keep_noted
 from gpuslice.cluster.queued import QueuedPod, Surroundings, sized_request, sort_again
-from gpuslice.cluster.state import key_of
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuslice.cluster.claims.sharers import Company, Sharer, company_of, sharer_of
+from gpuslice.cluster.holdings import key_of
 from gpuslice.dialects import native
 from gpuslice.dialects.delivery import delivery_claim
 from gpuslice.kube.claims import Consumer
@@ -34,7 +35,7 @@ class Users:
         self._stale: set[Name] = set()
 
     def see(self, pod: Pod) -> None:
-        key, own = pod_key(pod), list(own_claims(pod))
+        key, own = key_of(pod), list(own_claims(pod))
         if pod.finished or not own:
             self.forget(key)
             return
@@ -72,7 +73,7 @@ class Users:
 
     def sharer(self, pod: Pod) -> Sharer:
         claims = ((pod.namespace, name) for _, name in own_claims(pod))
-        return self._as_it_stands(sharer_of(pod_key(pod), pod), claims)
+        return self._as_it_stands(sharer_of(key_of(pod), pod), claims)
 
     def company(self, claim: Name, asking: str) -> Company:
         """Of a pending pod, which the watch may not have shown yet, or shown as bound already."""
@@ -150,7 +151,3 @@ def own_claims(pod: Pod) -> Iterator[tuple[PodClaim, str]]:
     for each in pod.spec.resource_claims:
         if each.name != native.DELIVERY_CLAIM or delivery_claim(pod) is None:
             yield each, names[each.name]
-
-
-def pod_key(pod: Pod) -> str:
-    return pod.metadata.uid or pod.full_name

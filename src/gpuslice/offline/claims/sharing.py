@@ -5,8 +5,8 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from gpuslice.cluster.claims.index import Claims
+from gpuslice.cluster.holdings import key_of
 from gpuslice.cluster.queued import QueuedPod
-from gpuslice.cluster.state import key_of
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.queueing.cycle import Cycle

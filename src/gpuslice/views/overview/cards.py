@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from gpuslice.cluster.foreign.nodes import OURS, known_uuid
-from gpuslice.cluster.state import key_of
+from gpuslice.cluster.holdings import key_of
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import Card, Node

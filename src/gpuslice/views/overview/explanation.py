@@ -9,10 +9,9 @@ from msgspec.structs import asdict, replace
 
 from gpuslice.cluster.eligibility import joined_node
 from gpuslice.cluster.foreign.nodes import DRA, OURS
-from gpuslice.cluster.holdings import takes_slots
+from gpuslice.cluster.holdings import key_of, takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.quotas import UnreadableQuota
-from gpuslice.cluster.state import key_of
 from gpuslice.cluster.waiting import RECLAIMS, listed, where
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement

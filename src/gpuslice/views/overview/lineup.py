@@ -6,9 +6,8 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
-from gpuslice.cluster.holdings import takes_slots
+from gpuslice.cluster.holdings import key_of, takes_slots
 from gpuslice.cluster.queued import QueuedPod
-from gpuslice.cluster.state import key_of
 from gpuslice.cluster.waiting import (
     about_gang,
     about_promise,
