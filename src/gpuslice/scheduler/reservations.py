@@ -69,7 +69,6 @@ class Reservations:
     def __init__(self, clock: Callable[[], float], time_of_day: Callable[[], float]) -> None:
         self.ledger = Ledger()
         self.cluster = ClusterState(on_booking=self._refresh)
-        self.cluster.claims.gang_size = self.cluster.groups.size_of
         self.eligibility = Eligibility()
         self.clock = clock
         self.time_of_day = time_of_day
