@@ -3,6 +3,8 @@
 The webhook writes any unit but GiB on the pod, so a later change of the setting cannot resize it.
 """
 
+import re
+
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import Request, Role
 from gpuslice.dialects.fields import MOST_MIB, Dialect, Given, number, plain_size_mib
@@ -54,6 +56,7 @@ DIALECT = Dialect(
     name="aliyun",
     prefixes=("aliyun.com/gpu-",),
     limits=(MEMORY,),
+    records=re.compile(VARIABLE_PREFIX + "(IDX|POD|DEV|CONTAINER|ASSIGNED|ASSUME_TIME)"),
     request=_request,
     environment=_environment,
 )

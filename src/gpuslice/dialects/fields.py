@@ -1,6 +1,7 @@
 """The `Dialect` type, and helpers that read a pod's fields and name any mistake in them."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,8 @@ class Dialect:
     limits: tuple[str, ...] = ()
     asking_annotations: tuple[str, ...] = ()
     option_annotations: tuple[str, ...] = ()
+    # What its system writes on pods, and other annotations of it that ask for nothing.
+    records: re.Pattern[str] | None = None
     scheduler: str | None = None
     request: Callable[[Pod, Container, Role], Request | None]
     # The variables that its programs read, given the container's cards in order.

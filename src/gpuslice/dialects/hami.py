@@ -1,5 +1,6 @@
 """HAMi: `nvidia.com/gpumem` and its kin, and the annotations that steer them."""
 
+import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -149,6 +150,7 @@ DIALECT = Dialect(
         *(_TYPES, _EXCLUDE_TYPES, _UUIDS, _EXCLUDE_UUIDS),
         *(_NUMA_BIND, MODE, _NODE_POLICY, _CARD_POLICY),
     ),
+    records=re.compile(r"hami\.io/(vgpu-(devices-.+|ids-new|node|time|mig-.+)|bind-(time|phase))"),
     scheduler="hami-scheduler",
     request=_request,
     environment=_environment,

@@ -104,6 +104,7 @@ def _environment(pod: Pod, _: Container, given: Given) -> dict[str, str]:
 DIALECT = Dialect(
     name="kai",
     asking_annotations=(FRACTION, MEMORY, DEVICES, CONTAINER),
+    records=re.compile(r"runai/shared-gpu-configmap|run\.ai/reserve_for_gpu_index"),
     scheduler="kai-scheduler",
     request=_request,
     environment=_environment,

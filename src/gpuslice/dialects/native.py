@@ -1,5 +1,6 @@
 """The `gpuslice.io/*` limits and annotations."""
 
+import re
 from collections.abc import Mapping
 
 from gpuslice.core.model import units
@@ -120,5 +121,6 @@ DIALECT = Dialect(
     prefixes=(PREFIX,),
     limits=(GPU, CLAIMED_GPU, MEMORY, PERCENT, COMPUTE),
     option_annotations=ANNOTATIONS,
+    records=re.compile("|".join(map(re.escape, (GANG, GANG_SIZE, GANG_TIMEOUT, *_WRITTEN_BY_US)))),
     request=_request,
 )

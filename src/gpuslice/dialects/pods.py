@@ -98,6 +98,16 @@ def environment(pod: Pod, name: str, grants: Grants, cards: Sequence[Card]) -> d
     return variables
 
 
+def is_known(key: str) -> bool:
+    """Whether some dialect reads this limit or annotation, or knows that it asks for nothing."""
+    return (
+        key in _LIMITS
+        or key in _ANNOTATIONS
+        or nvidia.profile_in(key) is not None
+        or any(each.records and each.records.fullmatch(key) for each in _ALL)
+    )
+
+
 def dialect_of(limit: str) -> Dialect | None:
     return next((dialect for dialect in _ALL if limit.startswith(dialect.prefixes)), None)
 

@@ -1,5 +1,7 @@
 """Tencent's gpu-manager: hundredths of a card, and memory in blocks."""
 
+import re
+
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import MOST_CARDS, Request, Role
@@ -35,5 +37,9 @@ def _request(_: Pod, container: Container, role: Role) -> Request | None:
 
 
 DIALECT = Dialect(
-    name="tencent", prefixes=("tencent.com/vcuda-",), limits=(CORE, MEMORY), request=_request
+    name="tencent",
+    prefixes=("tencent.com/vcuda-",),
+    limits=(CORE, MEMORY),
+    records=re.compile(r"tencent\.com/(predicate-(gpu-idx-[0-9]+|node|time)|gpu-assigned)"),
+    request=_request,
 )
