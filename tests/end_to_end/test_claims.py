@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuslice.agent.cards.mig_specs import CLAIM_PREFIX
 from testbed.host import kill, wait_for
 from testbed.layouts import CLAIMING
 from testbed.node import CDI_DIR
@@ -153,6 +154,11 @@ def test_while_the_agent_is_down_containers_restart_and_pods_wait(kube, audit):
     def running(name):
         return [pid for pid, report in audit.running().items() if report["pod"] == name]
 
+    def specs():
+        folder = Path(f"/proc/{kube.cluster.daemon('n1').worker()}/root{CDI_DIR}")
+        return list(folder.glob(f"{CLAIM_PREFIX}*.json"))
+
+    wait_for(lambda: not specs(), "the agent to remove the specs of earlier pods")
     kube.create(manifest("stays", 1000, **ON_N1), manifest("ends", 2000, **ON_N1))
     (pid,) = wait_for(lambda: running("ends") and running("stays"), "both to start")
     kube.deployment.agent("n1").stop()
@@ -160,8 +166,7 @@ def test_while_the_agent_is_down_containers_restart_and_pods_wait(kube, audit):
     pid = restarted(pid)
     assert audit.running()[pid]["cards"][0]["total_mib"] == 1000
     assert "ends" in kube.pods()  # kubelet cannot let it go without us
-    specs = Path(f"/proc/{kube.cluster.daemon('n1').worker()}/root{CDI_DIR}")
-    lost = [path for path in specs.iterdir() if "gpuslice.io/claim" in path.read_text()]
+    lost = specs()
     assert len(lost) == 2
     for path in lost:
         path.unlink()
