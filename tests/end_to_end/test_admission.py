@@ -59,6 +59,8 @@ def test_with_the_webhook_down_only_gpu_pods_are_refused(kube):
     for link in links:
         reply = kube.http.post(PODS, params={"dryRun": "All"}, json=member(**link))
         assert reply.raise_for_status().json()["spec"]["schedulerName"] == "default-scheduler"
+    other = manifest("other", asking({"amd.com/gpu": 1}), annotations={"gpu_memory": "4000"})
+    kube.http.post(PODS, params={"dryRun": "All"}, json=other).raise_for_status()
     assert kube.limits_seen("plain") == []
 
 
@@ -134,3 +136,15 @@ def test_a_pod_gets_a_claim_only_if_all_its_nodes_serve_claims_and_nobody_else_c
     assert kube.patch(path, {"status": {"reservedFor": [other]}}).status_code == 403
     stamp = {"metadata": {"annotations": {"gpuslice.io/claimed": "{}"}}}
     assert kube.patch(f"{PODS}/borrower", stamp).status_code == 403
+
+
+def test_what_only_looks_like_a_request_gets_a_warning(kube):
+    pods = {
+        "nvida.com/gpu": manifest("p", asking({"nvida.com/gpu": 1})),
+        "amd.com/gpu": manifest("p", asking({"amd.com/gpu": 1})),
+        "GPU_Memory": manifest("p", container(), annotations={"GPU_Memory": "4000"}),
+    }
+    for key, pod in pods.items():
+        reply = kube.http.post(PODS, params={"dryRun": "All"}, json=pod).raise_for_status()
+        assert f" {key}" in reply.headers["Warning"]
+        assert reply.json()["spec"]["schedulerName"] == "default-scheduler"

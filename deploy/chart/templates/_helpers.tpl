@@ -47,6 +47,11 @@ securityContext:
 ['gpuslice.io/gpu', 'gpuslice.io/claimed-gpu'].exists(key, key in c.?resources.?limits.orValue({}))
 {{- end }}
 
+{{- /* Whether `key` may be a request, however misspelt. The webhook's CLUES are the same. */}}
+{{- define "gpuslice.hasClue" -}}
+key.matches('(?i)gpu|gup|pgu|nvid|vidia|cuda|lice.io/|accel|koordinator.sh/.{2,3}$|^.{1,5}(mem|frac)|/.{1,5}[-.](mem|num|core|shared)|(^|[^a-z])(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|aiu|cdi)([^a-z]|$)|_nps|neuron|ascend|qaic|spyre|habana|cambricon|hygon|mthreads|metax-|kunlunxin|enflame|biren|tenstorrent|xilinx|iluvatar|graphcore|furiosa|rebellions')
+{{- end }}
+
 {{- /* The DeviceClasses that the chart makes, as JSON. */}}
 {{- define "gpuslice.classes" -}}
 {{ toJson (concat (list "gpuslice.io") (ternary (list "gpu.nvidia.com" "mig.nvidia.com") list (eq (toString .Values.scheduler.nvidiaClasses) "true"))) }}

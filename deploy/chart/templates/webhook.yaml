@@ -68,6 +68,29 @@ webhooks:
     sideEffects: None
     admissionReviewVersions: [v1]
     timeoutSeconds: 3
+  # Pods that may have meant to ask for a card. They get a warning, and do not depend on us.
+  - name: strays.gpuslice.io
+    clientConfig:
+      service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
+    namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    matchConditions:
+      - name: has-no-gpu
+        expression: >-
+          !(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([]))
+            .exists(c, {{ include "gpuslice.hasSlots" . }})
+      - name: has-a-key-like-a-request
+        expression: >-
+          [object.metadata.?annotations.orValue({}), object.metadata.?labels.orValue({})]
+            .exists(keys, keys.exists(key, {{ include "gpuslice.hasClue" . }})) ||
+          (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+            [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(asked,
+              asked.exists(key, string(asked[key]) != '0' && {{ include "gpuslice.hasClue" . }})))
+    failurePolicy: Ignore
+    sideEffects: None
+    admissionReviewVersions: [v1]
+    timeoutSeconds: 2
   # The pod does not show whether its claims are for cards, so this fails open too.
   - name: claimants.gpuslice.io
     clientConfig:

@@ -13,6 +13,7 @@ from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.dialects import gangs
 from gpuslice.dialects.pods import pod_request
+from gpuslice.dialects.stray import idle_options, strays
 from gpuslice.dialects.switches import REPLACED_SCHEDULERS, Switches
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.claims.gaps import has_own_claims
@@ -83,6 +84,9 @@ class Admission:
                 return TurnedAway(pod, "waiting", reason)
             pod = self._switches.stamped(pod)
             gangs.check(pod)
+            if unread := strays(pod):
+                pod_request(pod)  # what the webhook would refuse comes first
+                raise InvalidRequest(str(unread[0]))
             if pod.spec.scheduler_name in self._switches.taken_from:
                 pod = replace(pod, spec=replace(pod.spec, scheduler_name=OUR_SCHEDULER))
             queued = self._forecast.queued(pod, key)
@@ -93,6 +97,10 @@ class Admission:
         if (node := pod.spec.node_name) and node not in cluster.nodes:
             reason = f"{subject} names the node {node}, which is not in the cluster."
             return TurnedAway(pod, "waiting", reason)
+        if not (queued.request.requests or pod.spec.resource_claims):
+            for key in idle_options(pod):
+                remark = f"{key} steers the choice of a card, but {{}} asks for none"
+                self._remarks[remark][pod.full_name] = None
         # The webhook sends a GPU pod with a nodeName to the scheduler. Others go round it.
         if node and not queued.request.requests:
             queued.preempts &= pod.controller is not None and pod.controller.kind == "DaemonSet"
@@ -107,7 +115,7 @@ class Admission:
         return queued
 
     def notes(self) -> list[str]:
-        """What has been assumed of the claims of the pods so far."""
+        """What has been assumed of the pods so far."""
         return [
             remark.replace("{}", some(list(pods), "pod")) for remark, pods in self._remarks.items()
         ]

@@ -83,7 +83,10 @@ def audit(cluster: Cluster) -> Audit:
     }
     tenants: _ByCard[list[Tenant]] = defaultdict(list)
     percents: _ByCard[int | Fraction] = defaultdict(int)
-    unknown = list(_strangers(cluster))
+    strangers = cluster.strangers.found
+    unknown = [
+        Unplaced(each.owner, each.node, "other", each.stray.fact) for each in strangers.values()
+    ]
     for key, booking in bookings.items():
         held = cluster.holdings.get(key) or Holding(booking, OURS)
         if not booking.waiting:
@@ -91,7 +94,7 @@ def audit(cluster: Cluster) -> Audit:
                 tenants[booking.node, uuid].append(_tenant(booking, held.system, load))
         for uuid, percent in held.percents.items():
             percents[booking.node, uuid] += percent
-        if reason := _doubt(cluster, booking, held.doubt):
+        if key not in strangers and (reason := _doubt(cluster, booking, held.doubt)):
             unknown.append(Unplaced(booking.owner, booking.node, held.system, reason))
 
     unsure_nodes = {each.node for each in unknown}
@@ -111,14 +114,6 @@ def audit(cluster: Cluster) -> Audit:
             cards.append(CardAudit(node.name, state, source, on_card, status, excess))
     notes = list(_notes(cluster, bool(cards)))
     return Audit(cards, unknown, notes, list(_oversold_groups(cluster, tenants)))
-
-
-def _strangers(cluster: Cluster) -> Iterator[Unplaced]:
-    for pod, limit in cluster.strangers:
-        # On a node without NVIDIA's cards it is another maker's.
-        if (node := cluster.nodes.get(pod.spec.node_name)) and node.cards:
-            reason = f"it asks for {limit}, which gpuslice does not read"
-            yield Unplaced(pod.full_name, node.name, "other", reason)
 
 
 def _oversold_groups(cluster: Cluster, tenants: _ByCard[list[Tenant]]) -> Iterator[str]:

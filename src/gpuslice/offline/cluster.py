@@ -42,6 +42,7 @@ from gpuslice.offline.cluster_file import cpu_capacity_milli, optional_field
 from gpuslice.offline.manifests import Setting
 from gpuslice.offline.settings.budgets import CountedBudgets, WrittenBudget
 from gpuslice.offline.settings.priorities import PriorityClasses
+from gpuslice.offline.strangers import Strangers
 
 BARE_MIG = (
     "a card is in MIG mode and no instance of it is known, so nothing is counted on it (profiles "
@@ -68,8 +69,7 @@ class Cluster(ClusterState):
     budgets: CountedBudgets = field(default_factory=CountedBudgets)
     priorities: PriorityClasses = field(default_factory=PriorityClasses)
     kube_nodes: dict[str, KubeNode] = field(default_factory=dict)
-    # For an audit, the pods that ask for a GPU in no dialect that we read, with that limit.
-    strangers: list[tuple[Pod, str]] = field(default_factory=list)
+    strangers: Strangers = field(default_factory=Strangers)
     namespaces_seen: set[str] = field(default_factory=set)
     # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
     running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
@@ -113,11 +113,11 @@ class Cluster(ClusterState):
         except InputError as error:
             raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
         is_foreign, booking = self.see_pod(pod, needs), self.bookings.get(key_of(pod))
-        if not self.for_audit:
-            if (is_foreign and not has_own_claims(pod)) or (booking and booking.grants):
-                self.running_sample.offer(pod)
-        elif not (is_foreign or takes_slots(pod)) and (limit := any_gpu_limit(pod)):
-            self.strangers.append((pod, limit))
+        self.strangers.see(pod, is_read=is_foreign or takes_slots(pod))
+        if not self.for_audit and (
+            (is_foreign and not has_own_claims(pod)) or (booking and booking.grants)
+        ):
+            self.running_sample.offer(pod)
 
     def add_setting(self, setting: Setting | DisruptionBudget, in_cluster: bool = True) -> None:
         match setting:
@@ -160,6 +160,7 @@ class Cluster(ClusterState):
                 pod.spec = self.priorities.applied_to(pod).spec
             if self.see_pod(pod):
                 self.book_foreign(pod.spec.node_name)
+        self.bookings |= self.strangers.closing(self)
 
     def fill(
         self, nodes: Iterable[KubeNode], pods: Iterable[Pod], dra: Iterable[DraObject] = ()
@@ -177,6 +178,7 @@ class Cluster(ClusterState):
     def finish(self) -> None:
         for node in self._foreign_on:
             self.book_foreign(node)
+        self.bookings |= self.strangers.closing(self)
         if self.kubelets and not self.for_audit:
             for name in self._without_agent():
                 self.nodes[name] = replace(self.nodes[name], cards=())
@@ -199,7 +201,7 @@ class Cluster(ClusterState):
             if each.cards_unknown or each.instances_unknown
         ]:
             notes.append(f"the cards of {some(owners, 'pod')} are not known, so are not shown")
-        return notes + self.notes_on_claims()
+        return notes + self.strangers.notes(self) + self.notes_on_claims()
 
     def notes_on_claims(self) -> list[str]:
         return list(self.gaps.notes(any(node.cards for node in self.nodes.values())))

@@ -17,6 +17,7 @@ from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.dialects import gangs, kai, native
 from gpuslice.dialects.pods import pod_request
+from gpuslice.dialects.stray import idle_options, strays
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, EVICT, GANG_BOUND, KEPT_ROOM
 from gpuslice.kube.objects import Pod
@@ -35,6 +36,7 @@ from gpuslice.scheduler.webhook.ways import Ways
 
 # These would count as the records of a pod that has been placed.
 _RECORDS = (ASSIGNMENT, ALLOCATED, CLAIMED, EVICT, KEPT_ROOM, GANG_BOUND)
+_MOST_STRAYS = 8  # the API server passes on 4096 characters of warnings
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,13 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
         rules.claims.resolved(replace(stamped, spec=replace(pod.spec, node_name="")))
     )
     gangs.check(pod)
+    admission.warnings += map(str, strays(pod)[:_MOST_STRAYS])
     asking = rules.claims.ours(pod).keys()
     if not (request.requests or asking):
+        if not pod.spec.resource_claims and (idle := idle_options(pod)):
+            admission.warnings.append(
+                f"{idle[0]} has no effect, since no container asks for a card"
+            )
         may_ask = _may_ask_by_claim(pod, rules)
         if may_ask and rules.claims.has_unknown(pod):
             # As for a GPU pod, but for the RuntimeClass, which other nodes may lack.

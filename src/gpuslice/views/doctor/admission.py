@@ -25,6 +25,7 @@ _MEMBERS_HOOK = "members.gpuslice.io"
 # These see objects without GPUs too, and so fail open.
 _OPTIONAL_HOOKS = (
     "updates.gpuslice.io",
+    "strays.gpuslice.io",
     "claimants.gpuslice.io",
     "other-claims.gpuslice.io",
     _MEMBERS_HOOK,

@@ -25,6 +25,7 @@ from gpuslice.core.queueing.waiters import Promise
 from gpuslice.core.refusals.wording import explain
 from gpuslice.dialects import kai
 from gpuslice.dialects.pods import container_requests
+from gpuslice.dialects.stray import strays
 from gpuslice.dialects.switches import REPLACED_SCHEDULERS
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.admission import OUR_SCHEDULERS, TurnedAway, about_other_driver
@@ -68,6 +69,8 @@ def not_asked(pod: Pod, by_claim: bool = False) -> str | None:
         missed = "The webhook has not readied it for gpuslice; check that, and create it again."
         return missed if wants_card else None
     said = f", which says: {pod.scheduler_message}" if pod.scheduler_message else "."
+    if unread := strays(pod):
+        return f"{unread[0].fact}. It waits for {named or 'default-scheduler'}{said}"
     if named not in REPLACED_SCHEDULERS and (wants_card or by_claim):
         return f"{about_scheduler_name(named)} It waits for {named}{said}"
     named = named or "default-scheduler"
