@@ -135,7 +135,7 @@ def test_in_the_queue_a_follower_waits_with_the_reason_and_then_has_one_node():
     founder, follower = queued(first), queued(second)
     assert len(founder.candidates().names) == 3
     assert follower.scope() is None
-    assert what_it_lacks("b", follower, placer).startswith("b waits because it shares")
+    assert what_it_lacks("b", follower, placer).text.startswith("b waits because it shares")
     claims.see_pod(bound(founder.pod, "n1"))
     joiner = queued(second)
     assert len({each.constraints for each in (founder, follower, joiner)}) == 3

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.ledger.teams import Teams, Terms
+from gpuslice.core.model.names import natural
 from gpuslice.core.queueing.cycle import Cycle
 
 
@@ -51,7 +52,7 @@ class TeamFigures:
                 waiting_pods=pods[name],
                 waiting_mib=asked[name],
             )
-            for name in sorted({*terms, *limited, *teams.used, *pods} - {""})
+            for name in sorted({*terms, *limited, *teams.used, *pods} - {""}, key=natural)
         ]
         for view in views if terms else ():
             view.guaranteed_mib = teams.guarantee(view.namespace)

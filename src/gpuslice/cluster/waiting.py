@@ -13,6 +13,8 @@ from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.queueing.cycle import Cycle
 from gpuslice.core.queueing.gangs import LEADER_SECONDS, is_stand_in
 from gpuslice.core.queueing.waiters import Promise
+from gpuslice.core.refusals.told import Place, Told, joined, places_of
+from gpuslice.core.refusals.wording import in_words
 
 RECLAIMS = "It is within its team's guarantee, so it takes borrowed room back."
 _MOST_NAMED = 3
@@ -22,40 +24,46 @@ def why_no_room(subject: str, queued: QueuedPod, cycle: Cycle, now: float) -> st
     """Sentences on what the pod lacks, or on the room that is kept for it."""
     ledger = queued.surroundings.ledger
     if promise := cycle.promises.get(queued.key):
-        return about_promise(subject, promise, ledger)
+        return about_promise(subject, promise, ledger).text
     if queued.awaits:
-        return what_it_lacks(subject, queued, cycle.room.placer)
+        return what_it_lacks(subject, queued, cycle.room.placer).text
     if queued.gang:
-        return about_gang(subject, queued, cycle, now)
+        return about_gang(subject, queued, cycle, now).text
     candidates, placer = queued.candidates(), cycle.room.placer
     kept = about_taken((each.booking for each in cycle.promises.values()), candidates.names)
-    return f"{what_it_lacks(subject, queued, placer, candidates)} {kept}".rstrip()
+    return joined(what_it_lacks(subject, queued, placer, candidates), kept).text
 
 
-def about_gang(subject: str, queued: QueuedPod, cycle: Cycle, now: float) -> str:
+def about_gang(subject: str, queued: QueuedPod, cycle: Cycle, now: float) -> Told:
     """What its gang lacks: members, or room for one of them once the others have theirs."""
     assert queued.gang is not None
     name, size = queued.gang.name, queued.gang.size
     lead = f"{subject} waits for its gang {name}, which needs {size} members"
     if queued.key not in cycle.promises and promises_of_gang(name, cycle):
-        return f"{subject} is beyond the size of its gang {name}, whose other members go first."
+        return Told(
+            f"{subject} is beyond the size of its gang {name}, whose other members go first."
+        )
     with cycle.seating.attempting(name, now) as attempt:
         if (lacking := attempt.needed - len(attempt.members)) > 0:
             alone = f" A leader that is alone for {LEADER_SECONDS:g} s starts by itself."
-            return (
+            return Told(
                 f"{lead} and has {size - lacking}. A pod counts once it exists, has no scheduling "
                 "gates, and has not been turned down by kube-scheduler."
-            ) + alone * (queued.gang.leader_first and len(attempt.members) == 1)
+                + alone
+                * (queued.gang.leader_first and len(attempt.members) == 1)
+            )
         member = next(iter(attempt.left_out()), None)
         if not isinstance(member, QueuedPod):
-            return f"{lead}. They have room, and are about to be placed."
+            return Told(f"{lead}. They have room, and are about to be placed.")
         if is_stand_in(member):
-            return f"{lead}. A leader starts alone only if there is room for {size} pods like it."
+            return Told(
+                f"{lead}. A leader starts alone only if there is room for {size} pods like it."
+            )
         lacks = what_it_lacks(f"pod {member.pod.full_name}", member, cycle.room.placer)
         if attempt.is_enough or attempt.needed == 1:
-            return f"{subject} is in gang {name}, whose member {lacks}"
+            return joined(f"{subject} is in gang {name}, whose member", lacks)
         have = size - attempt.needed + len(attempt.seated)
-        return f"{lead}. {have} {'has' if have == 1 else 'have'} room, and then {lacks}"
+        return joined(f"{lead}. {have} {'has' if have == 1 else 'have'} room, and then", lacks)
 
 
 def promises_of_gang(name: str, cycle: Cycle) -> list[Promise]:
@@ -64,26 +72,29 @@ def promises_of_gang(name: str, cycle: Cycle) -> list[Promise]:
 
 def what_it_lacks(
     subject: str, queued: QueuedPod, placer: Placer, candidates: Candidates | None = None
-) -> str:
+) -> Told:
     if queued.obstacle:
-        return f"{subject} waits because {queued.obstacle}."
+        return Told(f"{subject} waits because {queued.obstacle}.")
     try:
         request = queued.under_quotas()
     except UnreadableQuota as error:
-        return f"{subject} waits because {error}"
+        return Told(f"{subject} waits because {error}")
     names, skipped = candidates or queued.candidates()
     is_every_node = len(names) == len(queued.surroundings.ledger.names())
-    return placer.explain(subject, request, None if is_every_node else names, skipped)
+    return in_words(
+        subject, request, placer.diagnose(request, None if is_every_node else names), skipped
+    )
 
 
 def about_taken(
     bookings: Iterable[Booking], nodes: Container[str], verb: str = "is kept for"
-) -> str:
+) -> Told:
     """A sentence on the room that other waiting pods have on these nodes, if they have any."""
     if not (taken := [each for each in bookings if each.node in nodes]):
-        return ""
-    places = listed(list(dict.fromkeys(each.node for each in taken)))
-    return f"Room on {places} {verb} {listed([each.owner for each in taken])}."
+        return Told("")
+    names = list(dict.fromkeys(each.node for each in taken))
+    said = f"Room on {listed(names)} {verb} {listed([each.owner for each in taken])}."
+    return Told(said, tuple(map(Place, names[:_MOST_NAMED])))
 
 
 def about_place(queued: QueuedPod, cycle: Cycle) -> str:
@@ -92,7 +103,7 @@ def about_place(queued: QueuedPod, cycle: Cycle) -> str:
     return f"It is number {position} of {length} in {whose} queue."
 
 
-def about_promise(subject: str, promise: Promise, ledger: Ledger, is_made: bool = True) -> str:
+def about_promise(subject: str, promise: Promise, ledger: Ledger, is_made: bool = True) -> Told:
     """A promise that is not made is one that the scheduler would make, on a snapshot."""
     room = f"has room {'held' if promise.is_hold else 'kept'}" if is_made else "would get room"
     lead, s = f"{subject} {room} on {where(promise.placement)}", "s" * is_made
@@ -104,7 +115,7 @@ def about_promise(subject: str, promise: Promise, ledger: Ledger, is_made: bool 
         steps = [f"{steps[0]}, or to have had the minimum runtime" for _ in steps]
     ready = "its gang has room" if promise.waiter.gang else "that is free"
     said = f"{lead}, and {' and '.join(steps) or f'start{s} once {ready}'}."
-    return f"{said} {RECLAIMS}" if promise.reclaims else said
+    return at(promise.placement, f"{said} {RECLAIMS}" if promise.reclaims else said)
 
 
 def owners_of(keys: Sequence[str], ledger: Ledger) -> list[str]:
@@ -116,6 +127,11 @@ def where(placement: Placement) -> str:
     indexes = list(dict.fromkeys(str(grant.index) for grant in placement.grants))
     cards = f", card{'s' * (len(indexes) > 1)} {', '.join(indexes)}" if indexes else ""
     return placement.node + cards
+
+
+def at(placement: Placement, text: str) -> Told:
+    """A text that says `where` this placement is."""
+    return Told(text, places_of(placement.node, placement.grants))
 
 
 def listed(names: Sequence[str]) -> str:

@@ -118,7 +118,7 @@ class Placer:
         among: Collection[str] | None = None,
         skipped: Mapping[str, int] | None = None,
     ) -> str:
-        return in_words(subject, pod, self.diagnose(pod, among), skipped)
+        return in_words(subject, pod, self.diagnose(pod, among), skipped).text
 
     def diagnose(self, pod: PodRequest, among: Collection[str] | None = None) -> Diagnosis:
         return diagnose(pod, self._scan.view(pod, among, self._place))

@@ -17,6 +17,7 @@ from gpuslice.core.placing.fit import Misfit
 from gpuslice.core.placing.policies import BestFit, FirstFit, LeastCharge
 from gpuslice.core.refusals.mig import Miss, about_instances
 from gpuslice.core.refusals.scan import Cards, Closed, Scan, Survey
+from gpuslice.core.refusals.told import Told, joined, naming
 
 _OUT_OF_USE = (Misfit.FAULT, Misfit.CORDONED)
 _NEVER = (
@@ -32,13 +33,13 @@ def explain(
     skipped: Mapping[str, int] | None = None,
 ) -> str:
     """Why the pod fits none of `nodes`. `skipped` counts others, by a phrase such as "cordoned"."""
-    return in_words(subject, pod, diagnose(pod, Scan(pod, nodes)), skipped)
+    return in_words(subject, pod, diagnose(pod, Scan(pod, nodes)), skipped).text
 
 
 class Diagnosis(Struct, frozen=True):
     """The parts of a refusal."""
 
-    nearest: list[str]  # sentences on how close the pod comes to a place
+    nearest: Told  # how close the pod comes to a place
     cards: Counter[Misfit]
     closed: Closed
     over_quota: bool = False
@@ -48,18 +49,18 @@ def diagnose(pod: PodRequest, survey: Survey) -> Diagnosis:
     pod = replace(pod, policy=None, card_policy=None)
     closed = survey.closed()
     if not closed.open_nodes:
-        return Diagnosis([], Counter(), closed)
+        return Diagnosis(Told(""), Counter(), closed)
     if sentences := _about_quota(pod, survey):
-        return Diagnosis(sentences, Counter(), closed, over_quota=True)
-    if sentences := _about_cpus(pod, survey):
-        return Diagnosis(sentences, Counter(), closed)
+        return Diagnosis(joined(*sentences), Counter(), closed, over_quota=True)
+    if about_cpus := _about_cpus(pod, survey):
+        return Diagnosis(about_cpus, Counter(), closed)
     return Diagnosis(*_about_cards(pod, survey, closed), closed)
 
 
 def in_words(
     subject: str, pod: PodRequest, found: Diagnosis, skipped: Mapping[str, int] | None
-) -> str:
-    sentences = [f"{subject} wants {wish(pod)}.", *found.nearest]
+) -> Told:
+    sentences: list[str | Told] = [f"{subject} wants {wish(pod)}.", found.nearest]
     if tally := found.cards.most_common():
         parts = ", ".join(f"{number} {why.value}" for why, number in tally)
         sentences.append(f"Of {counted(found.closed.open_cards, 'card')}: {parts}.")
@@ -69,7 +70,7 @@ def in_words(
         sentences.append(f"Left out: {left_out}.")
     elif not found.closed.nodes:
         sentences.append("There are no nodes.")
-    return " ".join(sentences)
+    return joined(*sentences)
 
 
 def wish(pod: PodRequest) -> str:
@@ -80,8 +81,8 @@ def wish(pod: PodRequest) -> str:
     return ", and ".join(f"{each.describe()} for {each.container}" for each in pod.requests)
 
 
-def about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str]:
-    sentences = []
+def about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str | Told]:
+    sentences: list[str | Told] = []
     if (short := closed.cpu).nodes:
         sentences.append(
             f"It needs {pod.cpu_milli}m CPU, more than the {short.most_free}m at most free on "
@@ -93,10 +94,11 @@ def about_closed_nodes(pod: PodRequest, closed: Closed) -> list[str]:
             f"MiB at most free on {counted(short.nodes, 'node')}."
         )
     if pod.requests and (first := closed.first_unsure):
-        sentences.append(
+        unsure = (
             f"Nothing is placed on {counted(closed.unsure_nodes, 'node')} where a pod's cards are "
             f"not known ({first.unknown_owners[0]} on {first.name})."
         )
+        sentences.append(naming(unsure, first.name))
     return sentences
 
 
@@ -128,14 +130,14 @@ def _about_quota(pod: PodRequest, survey: Survey) -> list[str]:
     return []
 
 
-def _about_cpus(pod: PodRequest, survey: Survey) -> list[str]:
+def _about_cpus(pod: PodRequest, survey: Survey) -> Told | None:
     """Sentences on exclusive CPUs, if the pod would have a place without CPUs of its own."""
     if not pod.cpu_wishes:
-        return []
+        return None
     unpinned = replace(pod, cpu_wishes=())
     found = survey.place(unpinned, BestFit(), only=lambda node: bool(pinning(node, pod)))
     if found is None or (alignment := survey.node(found.node).alignment) is None:
-        return []
+        return None
     free = ", ".join(
         f"{max(count, 0)} on NUMA node {numa}"
         for numa, count in sorted(alignment.free_cpus.items())
@@ -152,40 +154,42 @@ def _about_cpus(pod: PodRequest, survey: Survey) -> list[str]:
             "kubelet puts its init container's CPUs on the lowest NUMA node, and the rest must "
             "follow; give that container a fraction of a CPU, such as 900m."
         )
-    return sentences
+    return naming(" ".join(sentences), found.node)
 
 
-def _about_cards(
-    pod: PodRequest, survey: Survey, closed: Closed
-) -> tuple[list[str], Counter[Misfit]]:
+def _about_cards(pod: PodRequest, survey: Survey, closed: Closed) -> tuple[Told, Counter[Misfit]]:
     if not closed.open_cards:
-        return [f"There is no card on {counted(closed.open_nodes, 'node')}."], Counter()
+        return Told(f"There is no card on {counted(closed.open_nodes, 'node')}."), Counter()
     for request in pod.requests:
         alone = replace(pod, requests=(request,), allowances=(), cpu_wishes=())
         if survey.place(alone, FirstFit()) is None:
             lead = [f"{request.container} does not fit."] if len(pod.requests) > 1 else []
             cards = survey.cards(request)
-            return lead + _about_request(request, pod, cards), cards.tally
+            return joined(*lead, *_about_request(request, pod, cards)), cards.tally
     roomiest = survey.roomiest()
     free = ", ".join(str(state.room_mib) for state in roomiest.cards)
     place_for_all = "card" if all(request.together for request in pod.requests) else "node"
     alike = "".join(f", with the same {each.attribute}" for each in pod.filter.alike)
-    return [
+    return joined(
         f"Each container fits alone, but no {place_for_all} has room for them together{alike}.",
-        f"The cards of the emptiest node ({roomiest.name}) have {free} MiB free.",
-    ], Counter()
+        naming(
+            f"The cards of the emptiest node ({roomiest.name}) have {free} MiB free.", roomiest.name
+        ),
+    ), Counter()
 
 
-def _about_request(request: Request, pod: PodRequest, cards: Cards) -> list[str]:
+def _about_request(request: Request, pod: PodRequest, cards: Cards) -> list[str | Told]:
     misses = cards.misses
-    sentences = []
+    sentences: list[str | Told] = []
     near = [miss for miss in misses if miss[2] not in (*_NEVER, *_OUT_OF_USE)]
     if cards.most_on_a_node:
         sentences.append(_too_few(request, pod, *cards.most_on_a_node))
     elif near and not request.mig:
-        sentences.append(_nearest_miss(request, near))
+        node, state, why = max(near, key=lambda miss: miss[1].room_mib)
+        nearest = _nearest_miss(request, (node, state, why))
+        sentences.append(naming(nearest, node.name, state.card.index))
     elif request.mig and (about := about_instances(request, misses)):
-        sentences += about
+        sentences.append(about)
     elif not near and any(why in (Misfit.MODEL, Misfit.UNSELECTED) for _, _, why in misses):
         models = sorted({state.card.model for _, state, _ in misses})
         sentences.append(f"The models here are {', '.join(models[:8])}.")
@@ -195,14 +199,15 @@ def _about_request(request: Request, pod: PodRequest, cards: Cards) -> list[str]
     if sick := [miss for miss in misses if miss[2] is Misfit.FAULT]:
         node, state, _ = max(sick, key=lambda miss: miss[1].room_mib)
         card = state.card
-        sentences.append(f"Card {card.index} of {node.name} is unhealthy: {card.fault}.")
+        unhealthy = f"Card {card.index} of {node.name} is unhealthy: {card.fault}."
+        sentences.append(naming(unhealthy, node.name, card.index))
     return sentences
 
 
-def _about_selectors(request: Request, pod: PodRequest, misses: list[Miss]) -> list[str]:
+def _about_selectors(request: Request, pod: PodRequest, misses: list[Miss]) -> list[Told]:
     """Sentences on a card that the claim could not judge, and on what its cards must share."""
     alike = [each for each in pod.filter.alike if request.container in each.containers]
-    sentences = [f"Its cards must have the same {each.attribute}." for each in alike]
+    sentences = [Told(f"Its cards must have the same {each.attribute}.") for each in alike]
     if (selector := pod.filter.selector_for(request.container)) is None:
         return sentences
     ruled_out = (miss for miss in misses if miss[2] is Misfit.UNSELECTED)
@@ -210,21 +215,23 @@ def _about_selectors(request: Request, pod: PodRequest, misses: list[Miss]) -> l
         for grant in possible_grants(request, state.card):
             if error := selector.error(state.card, grant.mig):
                 where = f"card {state.card.index} of {node.name}"
-                return [*sentences, f"A selector of its claim fails on {where}: {error}."]
+                fails = f"A selector of its claim fails on {where}: {error}."
+                return [*sentences, naming(fails, node.name, state.card.index)]
     return sentences
 
 
-def _too_few(request: Request, pod: PodRequest, node: str, most: int) -> str:
+def _too_few(request: Request, pod: PodRequest, node: str, most: int) -> Told:
     things = "instances" if request.mig else "cards"
     if most < request.cards:
-        return f"The most such {things} on one node is {most} ({node})."
+        return naming(f"The most such {things} on one node is {most} ({node}).", node)
     if pod.numa is Numa.STRICT:
-        return f"{node} has {most} such {things}, but not {request.cards} on one NUMA node."
-    return f"No node's cards can have {request.cards} such {things} at once."
+        split = f"{node} has {most} such {things}, but not {request.cards} on one NUMA node."
+        return naming(split, node)
+    return Told(f"No node's cards can have {request.cards} such {things} at once.")
 
 
-def _nearest_miss(request: Request, misses: list[Miss]) -> str:
-    node, state, why = max(misses, key=lambda miss: miss[1].room_mib)
+def _nearest_miss(request: Request, miss: Miss) -> str:
+    node, state, why = miss
     where = f"{node.name}, card {state.card.index}"
     taken = state.taken
     if state.free_mib is None and why in (Misfit.SHARED, Misfit.TAKEN_WHOLE):

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import defaultdict
+from typing import NamedTuple
 
 from gpuslice.cluster.foreign.nodes import OURS
 from gpuslice.cluster.team_figures import TeamFigures
+from gpuslice.core.model.names import natural
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.offline.cluster import Cluster, some
@@ -16,6 +18,14 @@ from gpuslice.views.overview.sources import Source
 from gpuslice.views.overview.waiting import waiting_views
 
 
+class Worked(NamedTuple):
+    """An overview, with what it was made from, for further questions."""
+
+    overview: Overview
+    snapshot: Snapshot
+    lineup: Lineup | None = None  # it has been run. There is none without waiting pods or teams.
+
+
 class Viewer:
     """Works the overview out off the event loop, and not again while the snapshot is the same."""
 
@@ -23,19 +33,24 @@ class Viewer:
         self._rules = rules
         self._source = source
         self._patience = patience_seconds
-        self._last: tuple[Snapshot, Overview] | None = None
+        self._last: Worked | None = None
 
     async def view(self) -> Overview:
         """The current overview. Raises InputError. Make one call at a time."""
+        return (await self.work()).overview
+
+    async def work(self) -> Worked:
         snapshot = await self._source.look()
-        if self._last is None or self._last[0] is not snapshot:
-            made = await asyncio.to_thread(overview_of, snapshot, self._patience, self._rules)
-            self._last = snapshot, made
-        return self._last[1]
+        if self._last is None or self._last.snapshot is not snapshot:
+            self._last = None  # so that it need not be in memory beside the next
+            self._last = await asyncio.to_thread(_work, snapshot, self._patience, self._rules)
+        return self._last
 
 
-def overview_of(snapshot: Snapshot, patience_seconds: int, rules: Rules | None = None) -> Overview:
+def _work(snapshot: Snapshot, patience_seconds: int, rules: Rules | None) -> Worked:
     cards = card_views(snapshot, patience_seconds)
+    order = {name: natural(name) for name in snapshot.cluster.nodes}
+    cards.sort(key=lambda card: (order[card.node], card.index))
     cluster, lineup, teams = snapshot.cluster, None, []
     has_terms = bool(cluster.quotas.teams.terms())
     if has_terms or cluster.quotas.namespaces() or waiting_pods(cluster):
@@ -55,7 +70,7 @@ def overview_of(snapshot: Snapshot, patience_seconds: int, rules: Rules | None =
         for note in cluster.notes_on_terms() + cluster.notes_on_claims()
     ]
     unmeasured = ["Pods that another system placed are booked here, but not measured."]
-    return Overview(
+    overview = Overview(
         source=snapshot.source,
         at=snapshot.at.isoformat(timespec="seconds") if snapshot.at else None,
         cards=cards,
@@ -66,6 +81,7 @@ def overview_of(snapshot: Snapshot, patience_seconds: int, rules: Rules | None =
         in_doubt=bool(doubts),
         notes=snapshot.notes + doubts + on_terms + (unmeasured if _has_unmeasured(cluster) else []),
     )
+    return Worked(overview, snapshot, lineup)
 
 
 def _has_unmeasured(cluster: Cluster) -> bool:

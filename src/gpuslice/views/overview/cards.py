@@ -9,6 +9,7 @@ from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.grants import by_card, shares
+from gpuslice.core.model.names import natural
 from gpuslice.core.model.requests import Role
 from gpuslice.core.model.usage import CardUsage
 from gpuslice.kube.objects import moment
@@ -81,7 +82,7 @@ def _booked_tenants(
     cluster = snapshot.cluster
     present = {key_of(pod) for pod in cluster.pods if not pod.finished}
     found: dict[_Place, dict[_Holder, TenantView]] = defaultdict(dict)
-    for key, booking in sorted(bookings.items(), key=lambda item: item[1].owner):
+    for key, booking in sorted(bookings.items(), key=lambda item: natural(item[1].owner)):
         system = cluster.holdings[key].system if key in cluster.holdings else OURS
         gone = booking.node in cluster.kube_nodes and key not in present
         for uuid, view in _views_of(booking, system, gone):

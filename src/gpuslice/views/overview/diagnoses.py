@@ -6,12 +6,14 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.cluster.waiting import promises_of_gang
 from gpuslice.core.queueing.gangs import still_needed
 from gpuslice.core.queueing.waiters import promise_key
+from gpuslice.core.refusals.told import Told, joined
 from gpuslice.core.refusals.wording import about_closed_nodes
-from gpuslice.offline.forecast import Forecast
 from gpuslice.views.overview.gang_remedies import GangRemedies
+from gpuslice.views.overview.lineup import Lineup
 from gpuslice.views.overview.remedies import Remedies
 
 
@@ -24,19 +26,28 @@ class Obstacle(Struct, frozen=True):
 class Diagnosis(NamedTuple):
     obstacles: list[Obstacle]
     nearest_miss: str | None
-    changes: list[str]
+    changes: list[Told]
     fits_when_idle: bool
 
 
 class Diagnoses:
     """Pods that ask alike share one, and so do the members of a gang that must start together."""
 
-    def __init__(self, forecast: Forecast) -> None:
-        self._forecast = forecast
+    def __init__(self, lineup: Lineup) -> None:
+        """The lineup has been run."""
+        self._lineup, self._forecast = lineup, lineup.forecast
         self._found: dict[Hashable, Diagnosis | None] = {}
 
     def of(self, queued: QueuedPod) -> Diagnosis | None:
-        """None if room is not what it lacks, but members of its gang. Raises UnreadableQuota."""
+        """None if room is not what it lacks, but such as members of its gang."""
+        if queued.obstacle or not self._lineup.lacks_room(queued):
+            return None
+        try:
+            return self._shared(queued)
+        except UnreadableQuota:
+            return None
+
+    def _shared(self, queued: QueuedPod) -> Diagnosis | None:
         cycle = self._forecast.cycle
         if cycle.queue.get(queued.key) is None:
             return None if queued.gang else self._of_pod(queued)
@@ -92,4 +103,4 @@ class Diagnoses:
         }
         obstacles += [Obstacle(count, "node", why) for why, count in on_nodes.items() if count]
         obstacles += [Obstacle(1, "quota", "used up")] if found.over_quota else []
-        return obstacles, " ".join([*found.nearest, *about_closed_nodes(request, closed)]) or None
+        return obstacles, joined(found.nearest, *about_closed_nodes(request, closed)).text or None

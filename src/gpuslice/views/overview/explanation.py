@@ -11,7 +11,6 @@ from gpuslice.cluster.eligibility import joined_node
 from gpuslice.cluster.foreign.nodes import DRA, OURS
 from gpuslice.cluster.holdings import key_of, takes_slots
 from gpuslice.cluster.queued import QueuedPod
-from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.cluster.waiting import RECLAIMS, listed, where
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement
@@ -80,7 +79,7 @@ def explain_pod(
         entry = TurnedAway(pod, "waiting", reason)
     if isinstance(entry, TurnedAway):
         return _turned_away(entry)
-    return _with_turn(lineup, entry, _waiting(lineup, Diagnoses(lineup.forecast), entry))
+    return _with_turn(lineup, entry, _waiting(lineup, Diagnoses(lineup), entry))
 
 
 def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
@@ -113,7 +112,7 @@ def explain_manifests(
 
 
 def _of_entries(lineup: Lineup, entries: list[QueuedPod | TurnedAway]) -> Iterator[Explanation]:
-    diagnoses, delayed = Diagnoses(lineup.forecast), _awaiting_unknown_ends(lineup)
+    diagnoses, delayed = Diagnoses(lineup), _awaiting_unknown_ends(lineup)
     for entry in entries:
         if isinstance(entry, TurnedAway):
             yield replace(_turned_away(entry), node=None)  # it has only named one
@@ -235,17 +234,18 @@ def _bound(snapshot: Snapshot, pod: Pod, patience_seconds: int) -> Explanation:
 
 def _waiting(lineup: Lineup, diagnoses: Diagnoses, queued: QueuedPod) -> Explanation:
     told = replace(
-        _told(queued.pod, Status.WAITING, lineup.reason(queued)),
+        _told(queued.pod, Status.WAITING, lineup.reason(queued).text),
         node=None,
         team_remarks=lineup.team_remarks(queued) or None,
     )
-    if queued.obstacle or not lineup.lacks_room(queued):
+    if (found := diagnoses.of(queued)) is None:
         return told
-    with suppress(UnreadableQuota):
-        if found := diagnoses.of(queued):
-            remarks = lineup.remarks(queued) or None
-            gang_remarks = lineup.gang_remarks(queued) or None
-            return replace(
-                told, **found._asdict(), queue_remarks=remarks, gang_remarks=gang_remarks
-            )
-    return told
+    return replace(
+        told,
+        obstacles=found.obstacles,
+        nearest_miss=found.nearest_miss,
+        changes=[each.text for each in found.changes],
+        fits_when_idle=found.fits_when_idle,
+        queue_remarks=lineup.remarks(queued).text or None,
+        gang_remarks=lineup.gang_remarks(queued).text or None,
+    )

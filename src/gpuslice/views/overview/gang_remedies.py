@@ -21,6 +21,7 @@ from gpuslice.core.queueing.gangs import Attempt, still_needed
 from gpuslice.core.queueing.holds import HoldRules
 from gpuslice.core.queueing.room import Room
 from gpuslice.core.queueing.waiters import promise_key
+from gpuslice.core.refusals.told import Told
 from gpuslice.offline.forecast import Forecast
 from gpuslice.views.overview.changes import Change, Trial, changes_to, raising
 from gpuslice.views.overview.in_the_way import those_ahead
@@ -40,7 +41,7 @@ class GangRemedies(Remedies):
         asks = left_out.request, choices_of(left_out.pod)
         self._alike = {e.key for e in self._members if (e.request, choices_of(e.pod)) == asks}
 
-    def find(self) -> list[str]:
+    def find(self) -> list[Told]:
         changes = [each for each in changes_to(self._trial, self._cluster) if each.is_own]
         return [*self._by_changing(changes), *self._raise_quota(), *self._shrink(), *self._wait()]
 
@@ -97,15 +98,15 @@ class GangRemedies(Remedies):
         own = (found.placement for key, found in attempt.seated.items() if key in self._alike)
         return next(own, None) if attempt.is_enough else None
 
-    def _sentence(self, steps: str, placement: Placement) -> str:
+    def _sentence(self, steps: str, placement: Placement) -> Told:
         whom, others = self._queued.pod.full_name, len(self._alike) - 1
         if len(self._alike) == len(self._members):
             whom = "every waiting member"
         elif others:
             whom += f" and the {others} more like it"
-        return f"For {whom}, {steps}."
+        return Told(f"For {whom}, {steps}.")
 
-    def _raise_quota(self) -> Iterator[str]:
+    def _raise_quota(self) -> Iterator[Told]:
         if not self._trial.request.allowances:
             return
         around = self._without_quotas(self._ledger, self._forecast.surroundings.serving)
@@ -116,15 +117,15 @@ class GangRemedies(Remedies):
             places = [each.placement for each in attempt.seated.values()][: attempt.needed]
             costs = (charge(each.grants, self._cluster.nodes[each.node].cards) for each in places)
             steps = raising(self._trial.request, reduce(Charge.plus, costs))
-            yield f"{steps[0].upper()}{steps[1:]}."
+            yield Told(f"{steps[0].upper()}{steps[1:]}.")
 
-    def _shrink(self) -> Iterator[str]:
+    def _shrink(self) -> Iterator[Told]:
         attempt = self._attempt(self._members)
         if self._alike & attempt.seated.keys() and not attempt.is_enough:
             size = self._gang.size - attempt.needed + len(attempt.seated)
-            yield f"Lower the gang's size to {size}, if it can work with so few members."
+            yield Told(f"Lower the gang's size to {size}, if it can work with so few members.")
 
-    def _wait(self) -> list[str]:
+    def _wait(self) -> list[Told]:
         """Nothing if other pods might take that room first, or if its hold says whom it awaits."""
         forecast = self._forecast
         ahead = (each for each, _ in those_ahead(forecast, self._members[0]))
@@ -135,4 +136,4 @@ class GangRemedies(Remedies):
         keys = list(dict.fromkeys(key for each in attempt.seated.values() for key in each.leaving))
         if not (attempt.is_enough and keys):
             return []
-        return [f"Wait for {listed(owners_of(keys, self._ledger))} to end."]
+        return [Told(f"Wait for {listed(owners_of(keys, self._ledger))} to end.")]

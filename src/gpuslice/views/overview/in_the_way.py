@@ -15,6 +15,7 @@ from gpuslice.core.placing.policies import FirstFit
 from gpuslice.core.preemption.on_node import spare
 from gpuslice.core.queueing.gangs import Attempt, still_needed
 from gpuslice.core.queueing.waiters import Order, Scope, Waiter
+from gpuslice.core.refusals.told import Told, naming
 from gpuslice.offline.forecast import Forecast
 
 _NODES_TO_CLEAR = 8
@@ -73,7 +74,7 @@ class InTheWay:
                 self._ahead.append((waiter, line, scope))
         self._is_far_back = False
 
-    def advice(self, names: Sequence[str]) -> str | None:
+    def advice(self, names: Sequence[str]) -> Told | None:
         """To wait for the fewest pods that would make room on one of the emptiest nodes."""
         options: list[list[Booking]] = []
         states = map(self._ledger.state, names)
@@ -83,10 +84,11 @@ class InTheWay:
             if place([node.emptied()], self._request, FirstFit()):
                 options.append(self._on(node.name))
         if found := min(filter(None, options), key=len, default=None):
-            return f"Wait for {listed([each.owner for each in found])} to end ({found[0].node})."
+            owners, name = listed([each.owner for each in found]), found[0].node
+            return naming(f"Wait for {owners} to end ({name}).", name)
         if self._is_far_back:
             ahead = counted(len(self._ahead), "pod")
-            return f"Wait for its turn, after {ahead} ahead of it in the queue."
+            return Told(f"Wait for its turn, after {ahead} ahead of it in the queue.")
         return None
 
     def _on(self, name: str) -> list[Booking]:

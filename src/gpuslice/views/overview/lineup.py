@@ -22,6 +22,7 @@ from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.policies import Policy
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise
+from gpuslice.core.refusals.told import Told, joined
 from gpuslice.core.refusals.wording import explain
 from gpuslice.dialects import kai
 from gpuslice.dialects.pods import container_requests
@@ -89,10 +90,10 @@ class Lineup:
         self.positions: dict[str, int] = {}
         self.lengths = Counter[str]()  # of the queue, or of each team's
         self._guarantees = Guarantees(forecast)
-        self._of_gangs: dict[Hashable, str] = {}
+        self._of_gangs: dict[Hashable, Told] = {}
         self.entries = {key_of(pod): self._entry(pod) for pod in waiting_pods(snapshot.cluster)}
-        self._lacks: dict[Hashable, str] = {}
-        self._taken: dict[Hashable, str] = {}
+        self._lacks: dict[Hashable, Told] = {}
+        self._taken: dict[Hashable, Told] = {}
         in_queue = [
             each
             for each in self.entries.values()
@@ -129,6 +130,10 @@ class Lineup:
         promise = cycle.promises.get(queued.key)
         return promise.is_hold if promise else queued.key not in self.forecast.placed
 
+    def may_have_remedies(self, queued: QueuedPod) -> bool:
+        """A quick test. It passes every pod for which a diagnosis is worth making."""
+        return not queued.obstacle and (queued.key not in self.positions or self.lacks_room(queued))
+
     def alike(self, queued: QueuedPod) -> Hashable:
         """A value that is equal for pods that lack the same."""
         if queued.key in self.positions:
@@ -140,26 +145,25 @@ class Lineup:
             queued.pod.scheduler_message,
         )
 
-    def reason(self, queued: QueuedPod) -> str:
+    def reason(self, queued: QueuedPod) -> Told:
         """Why it waits. Its place in the queue is left out, so that alike pods share the words."""
         forecast, pod = self.forecast, queued.pod
         if queued.key in forecast.placed:
-            return _why_unbound(pod, queued.gang is not None)
+            return Told(_why_unbound(pod, queued.gang is not None))
         if queued.key in forecast.cycle.promises:
-            return f"{self.remarks(queued)} {self.team_remarks(queued)}".strip()
+            return joined(self.remarks(queued), self.team_remarks(queued))
         if (kind := self.alike(queued)) not in self._lacks:
-            lacks = "" if queued.awaits else self.gang_remarks(queued)
-            if not lacks and self.lacks_room(queued):
+            lacks = Told("") if queued.awaits else self.gang_remarks(queued)
+            if not lacks.text and self.lacks_room(queued):
                 lacks = what_it_lacks("It", queued, forecast.placer)
-            sentences = lacks, self.remarks(queued), self.team_remarks(queued)
-            self._lacks[kind] = " ".join(filter(None, sentences))
+            self._lacks[kind] = joined(lacks, self.remarks(queued), self.team_remarks(queued))
         return self._lacks[kind]
 
-    def gang_remarks(self, queued: QueuedPod) -> str:
+    def gang_remarks(self, queued: QueuedPod) -> Told:
         """What the gang of a queued pod lacks."""
         cycle = self.forecast.cycle
         if queued.gang is None or cycle.queue.get(queued.key) is None:
-            return ""
+            return Told("")
         if (kind := (queued.gang.name, queued.key in cycle.promises)) not in self._of_gangs:
             self._of_gangs[kind] = about_gang("It", queued, cycle, self.forecast.now)
         return self._of_gangs[kind]
@@ -178,11 +182,11 @@ class Lineup:
         is_said = promise.reclaims or promise.is_hold
         return "It is within its team's guarantee." if is_owed and not is_said else ""
 
-    def remarks(self, queued: QueuedPod) -> str:
+    def remarks(self, queued: QueuedPod) -> Told:
         """Sentences on the room that is kept for it, or else on the room that others get first."""
         forecast, promises = self.forecast, self.forecast.cycle.promises
         if queued.key not in self.positions:
-            return (
+            return Told(
                 "kube-scheduler has turned it down, so it is not in gpuslice's queue. When last "
                 f"tried: {queued.pod.scheduler_message or 'no reason was given.'}"
             )
@@ -190,20 +194,19 @@ class Lineup:
             is_made = promise is forecast.kept_for(queued.key)
             return about_promise("It", promise, forecast.ledger, is_made)
         if queued.key in forecast.placed or not (promises or forecast.placed):
-            return ""
+            return Told("")
         if (kind := self.alike(queued)) not in self._taken:
             self._taken[kind] = self._about_taken(queued)
         return self._taken[kind]
 
-    def _about_taken(self, queued: QueuedPod) -> str:
+    def _about_taken(self, queued: QueuedPod) -> Told:
         forecast, promises = self.forecast, self.forecast.cycle.promises
         names = queued.candidates().names
         kept: list[Booking] = []
         going = [each.booking for each in forecast.placed.values()]
         for key, promise in promises.items():
             (kept if promise is forecast.kept_for(key) else going).append(promise.booking)
-        sentences = about_taken(kept, names), about_taken(going, names, "will go to")
-        return " ".join(filter(None, sentences))
+        return joined(about_taken(kept, names), about_taken(going, names, "will go to"))
 
     def _entry(self, pod: Pod) -> QueuedPod | TurnedAway:
         cluster = self.forecast.cluster

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuslice.cluster.queued import QueuedPod
-from gpuslice.cluster.waiting import where
+from gpuslice.cluster.waiting import at, where
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.core.placing.one_node import Placement, place
 from gpuslice.core.placing.policies import FirstFit
+from gpuslice.core.refusals.told import Place, Told
 from gpuslice.kube.selectors import CORDON
 from gpuslice.offline.forecast import Forecast
 from gpuslice.views.overview.changes import (
@@ -34,12 +35,12 @@ class Remedies:
         self._trial = Trial(queued.pod, request)
         self._states = [forecast.ledger.state(name) for name in self._among(self._trial)]
 
-    def find(self) -> list[str]:
+    def find(self) -> list[Told]:
         """Sentences on what would make the pod fit. Any one of them is enough."""
         changes = list(changes_to(self._trial, self._cluster))
         return [*self._by_changing(changes), *self._uncordon(), *self._wait()]
 
-    def _by_changing(self, changes: list[Change]) -> list[str]:
+    def _by_changing(self, changes: list[Change]) -> list[Told]:
         found = [each for change in changes if (each := self._described([change]))]
         others = (self._described([each]) for each in other_isolations(self._trial, self._states))
         found += filter(None, [next(filter(None, others), None)])
@@ -97,18 +98,18 @@ class Remedies:
                 changes = fewer
         return changes
 
-    def _described(self, changes: Sequence[Change]) -> str | None:
+    def _described(self, changes: Sequence[Change]) -> Told | None:
         """The changes as a sentence if they work, each amount as near the pod's own as fits."""
         placement = self._fits_at_most(changes) if changes else None
         if placement is None:
             return None
         values = [change.least for change in changes]
-        for at, change in enumerate(changes):
+        for index, change in enumerate(changes):
             too_much = change.most + 1
-            while too_much - values[at] > 1:
-                middle = (values[at] + too_much) // 2
-                if found := self._place(changes, [*values[:at], middle, *values[at + 1 :]]):
-                    values[at], placement = middle, found
+            while too_much - values[index] > 1:
+                middle = (values[index] + too_much) // 2
+                if found := self._place(changes, [*values[:index], middle, *values[index + 1 :]]):
+                    values[index], placement = middle, found
                 else:
                     too_much = middle
         trial = self._changed(changes, values)
@@ -118,10 +119,10 @@ class Remedies:
         )
         return self._sentence(", and ".join(dict.fromkeys(said)), placement)
 
-    def _sentence(self, steps: str, placement: Placement) -> str:
-        return f"{steps[0].upper()}{steps[1:]} ({where(placement)})."
+    def _sentence(self, steps: str, placement: Placement) -> Told:
+        return at(placement, f"{steps[0].upper()}{steps[1:]} ({where(placement)}).")
 
-    def _uncordon(self) -> Iterator[str]:
+    def _uncordon(self) -> Iterator[Told]:
         for node in self._states:
             cordoned = {each.card.index for each in node.cards if each.card.cordoned}
             if not cordoned:
@@ -129,10 +130,11 @@ class Remedies:
             cards = tuple(replace(s, card=replace(s.card, cordoned=False)) for s in node.cards)
             if found := place([replace(node, cards=cards)], self._trial.request, FirstFit()):
                 needed = sorted(cordoned & {grant.index for grant in found.grants})
-                yield f"Run `gpuslice uncordon {node.name} {' '.join(map(str, needed))}`."
+                run = f"Run `gpuslice uncordon {node.name} {' '.join(map(str, needed))}`."
+                yield Told(run, tuple(Place(node.name, index) for index in needed))
                 return
 
-    def _wait(self) -> list[str]:
+    def _wait(self) -> list[Told]:
         if self._queued.key in self._forecast.cycle.promises:
             return []  # its hold says whom it waits for
         in_the_way = InTheWay(self._forecast, self._queued, self._trial.request)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from gpuslice.cluster.team_figures import TeamView
+from gpuslice.core.refusals.told import Place
 from gpuslice.local.unlimited import UnlimitedProcess
 
 
@@ -93,6 +94,7 @@ class WaitingView(Struct, kw_only=True):
     namespace: str | None
     seconds: int | None
     reason: str
+    places: list[Place] = []  # the cards and nodes that the reason names
     # These are a Turn's.
     position: int | None = None
     priority: int | None = None
