@@ -332,10 +332,21 @@ class NodeInfo(_Object):
     container_runtime_version: str = ""
 
 
+class NodeCondition(_Object):
+    type: str = ""
+    status: str | bool = ""  # YAML makes a bool of a bare True
+    last_heartbeat_time: Any = None
+
+
 class NodeStatus(_Object):
     allocatable: dict[str, Quantity] = {}
     capacity: dict[str, Quantity] = {}
     node_info: NodeInfo = field(default_factory=NodeInfo)
+    conditions: list[NodeCondition] = []
+
+    @property
+    def ready(self) -> NodeCondition | None:
+        return next((each for each in self.conditions if each.type == "Ready"), None)
 
 
 class KubeNode(_Object):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.foreign.nodes import OURS
 from gpuslice.cluster.holdings import key_of, takes_slots
+from gpuslice.cluster.outages.closed_nodes import NodeClosed, why_closed, with_ready_taint
 from gpuslice.cluster.state import ClusterState
 from gpuslice.core.least_waste.reservoir import Reservoir
 from gpuslice.core.ledger.teams import usable_cards
@@ -70,6 +71,7 @@ class Cluster(ClusterState):
     priorities: PriorityClasses = field(default_factory=PriorityClasses)
     kube_nodes: dict[str, KubeNode] = field(default_factory=dict)
     strangers: Strangers = field(default_factory=Strangers)
+    closed: dict[str, NodeClosed] = field(default_factory=dict)  # by node
     namespaces_seen: set[str] = field(default_factory=set)
     # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
     running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
@@ -93,7 +95,9 @@ class Cluster(ClusterState):
             for key, read in (("cpu", cpu_capacity_milli), ("memory", capacity_mib)):
                 optional_field(read, allocatable.get(key), f"{source}: status.allocatable.{key}")
         _checked(self.nodes[name], source)
-        self.kube_nodes[name] = kube_node
+        self.kube_nodes[name] = with_ready_taint(kube_node)
+        if why := why_closed(self.kube_nodes[name]):
+            self.closed[name] = why
 
     def add_running_pod(self, pod: Pod, source: str) -> None:
         self.namespaces_seen.add(pod.namespace)

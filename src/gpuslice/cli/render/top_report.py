@@ -101,8 +101,13 @@ def card_lines(cards: Sequence[CardView], width: int | None) -> list[Line]:
     groups = " " * (room - _WIDTHS[0] + 1) + " MEMORY (MiB) ".center(sum(_WIDTHS[:4]) - 1, "-")
     groups += "  " + " COMPUTE (%) ".center(sum(_WIDTHS[4:]) - 2, "-")
     lines = [Line(groups, Tone.HEADING), Line(_row("", _COLUMNS, room), Tone.HEADING)]
-    for node, on_node in itertools.groupby(cards, key=lambda card: card.node):
+    for node, group in itertools.groupby(cards, key=lambda card: card.node):
+        on_node = list(group)
         lines += _toned(node, width, Tone.HEADING)
+        if closed := on_node[0].node_closed:
+            lines += _toned(
+                f"The node is {closed}, and takes no new pods.", width, Tone.ADVICE, "  ! "
+            )
         for card in on_node:
             memory = (card.bookable_mib, card.booked_mib, card.used_mib, "")
             figures = (*memory, card.booked_compute, card.used_compute, "")
@@ -235,6 +240,8 @@ def _totals(overview: Overview) -> str:
     if bookable := sum(card.bookable_mib or 0 for card in cards):
         booked = sum(card.booked_mib or 0 for card in cards)
         parts.append(f"{booked} of {bookable} MiB booked")
+    if lost := sum(card.idle_out_of_service_mib for card in cards):
+        parts.append(f"{lost} more out of service")
     if measured := [card.used_mib for card in cards if card.used_mib is not None]:
         some = f" on the {len(measured)} measured" if len(measured) < len(cards) else ""
         parts.append(f"{sum(measured)} used{some}")
@@ -242,7 +249,9 @@ def _totals(overview: Overview) -> str:
         "of unknown size": sum(card.bookable_mib is None for card in cards),
         "oversold": sum(card.oversold for card in cards),
         "unhealthy": sum(card.fault is not None for card in cards),
+        "cordoned": sum(card.cordoned for card in cards),
     }
+    counts |= Counter(f"on a node that is {c.node_closed}" for c in cards if c.node_closed)
     parts += [f"{count} {words}" for words, count in counts.items() if count]
     text = counted(len(cards), "card") + (f": {', '.join(parts)}." if parts else ".")
     tenants = [tenant for card in cards for tenant in card.tenants]

@@ -57,6 +57,12 @@ class CardState(Struct, frozen=True):
         bookable = self.card.bookable_mib
         return None if bookable is None else bookable - self.booked.memory_mib
 
+    def free_in_service_mib(self, node_closed: bool) -> int | None:
+        """The free memory that reports show: none on a card that takes no new pods."""
+        if node_closed or self.card.out_of_service:
+            return min(self.free_mib or 0, 0)
+        return self.free_mib
+
     @property
     def oversold(self) -> bool:
         return (self.free_mib or 0) < 0 or self.booked.compute > FULL_COMPUTE or overlap(self.held)

@@ -43,6 +43,10 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cordoned: bool = False
 
     @property
+    def out_of_service(self) -> bool:
+        return self.fault is not None or self.cordoned
+
+    @property
     def device_number(self) -> int:
         return self.index if self.minor is None else self.minor
 

@@ -50,7 +50,8 @@ def card_views(
             views.append(_card_view(snapshot, node.name, state, usage, list(on_card.values())))
             if node.name in doubted:
                 views[-1].in_doubt = True
-                views[-1].free_mib = state.free_mib if state.oversold else None
+                if not (state.oversold or views[-1].out_of_service):
+                    views[-1].free_mib = None
     unsettled = _unsettled(snapshot, patience_seconds)
     for holder, held in holders.items():
         size = suggest_size(held, bookings[holder[0]].grants, patience_seconds)
@@ -146,7 +147,7 @@ def _trespasser(booking: Booking, container: str) -> TenantView:
 def _card_view(
     snapshot: Snapshot, node: str, state: CardState, usage: CardUsage, tenants: list[TenantView]
 ) -> CardView:
-    card = state.card
+    card, closed = state.card, snapshot.cluster.closed.get(node)
     return CardView(
         node=node,
         index=card.index,
@@ -157,7 +158,7 @@ def _card_view(
         total_mib=card.total_mib,
         bookable_mib=card.bookable_mib,
         booked_mib=state.booked_mib,
-        free_mib=state.free_mib,
+        free_mib=state.free_in_service_mib(closed is not None),
         unmanaged_mib=card.unmanaged_mib,
         used_mib=usage.used_mib,
         booked_compute=state.booked.compute,
@@ -165,6 +166,7 @@ def _card_view(
         oversold=state.oversold,
         fault=card.fault,
         cordoned=card.cordoned,
+        node_closed=closed,
         agent_silent=node in snapshot.silent,
         tenants=tenants,
         unlimited=[each for each in snapshot.unlimited if each.card == card.index],

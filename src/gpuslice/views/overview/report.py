@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from gpuslice.cluster.outages.closed_nodes import NodeClosed
 from gpuslice.cluster.team_figures import TeamView
 from gpuslice.core.refusals.told import Place
 from gpuslice.local.unlimited import UnlimitedProcess
@@ -63,7 +64,7 @@ class CardView(Struct, kw_only=True):
     total_mib: int | None
     bookable_mib: int | None
     booked_mib: int | None
-    free_mib: int | None  # negative if it is oversold, and None while in doubt
+    free_mib: int | None  # negative if oversold, 0 if out of service, and None while in doubt
     unmanaged_mib: int
     used_mib: int | None  # by every process, ours or not
     booked_compute: int
@@ -71,11 +72,23 @@ class CardView(Struct, kw_only=True):
     oversold: bool
     fault: str | None
     cordoned: bool
+    node_closed: NodeClosed | None = None  # why its node takes no new pods
     agent_silent: bool
     in_doubt: bool = False  # a pod whose cards are not known may have this one
     tenants: list[TenantView]
     unlimited: list[UnlimitedProcess] = []  # known on one machine only
     kept: list[KeptView] = []
+
+    @property
+    def out_of_service(self) -> bool:
+        """Whether it takes no new pods, so that none of its memory is free."""
+        return self.fault is not None or self.cordoned or self.node_closed is not None
+
+    @property
+    def idle_out_of_service_mib(self) -> int:
+        """The bookable memory that is neither booked nor free."""
+        unbooked = (self.bookable_mib or 0) - (self.booked_mib or 0)
+        return max(unbooked, 0) if self.out_of_service else 0
 
 
 class Turn(Struct, kw_only=True):

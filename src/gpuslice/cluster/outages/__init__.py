@@ -1,0 +1,1 @@
+"""Nodes and cards that are out of service, as Kubernetes tells it."""
