@@ -2,11 +2,14 @@
 
 import asyncio
 
+from gpuslice.offline.cluster import Cluster
+from gpuslice.views.overview.build import Worked
 from gpuslice.views.overview.report import Overview
+from gpuslice.views.overview.snapshot import Snapshot
 from gpuslice.views.web.latest import REST_SECONDS, Latest
 
 
-class Cluster:
+class Source:
     """Each look takes `cost` seconds, and its overview is named after its number."""
 
     def __init__(self, cost):
@@ -21,7 +24,8 @@ class Cluster:
         self.now += self.cost
         if self.error:
             raise self.error
-        return Overview(source=str(self.looks), at=None, cards=[], waiting=[], notes=[])
+        overview = Overview(source=str(self.looks), at=None, cards=[], waiting=[], notes=[])
+        return Worked(overview, Snapshot("", Cluster(), None))
 
     async def ask(self, after=0, tabs=1):
         self.now += after
@@ -31,7 +35,7 @@ class Cluster:
 
 def test_tabs_share_one_look_and_none_is_taken_until_one_asks():
     async def story():
-        cluster = Cluster(cost=0)
+        cluster = Source(cost=0)
         await cluster.latest.start()
         assert await cluster.ask(after=REST_SECONDS - 0.1) == "1"
         assert await cluster.ask(after=3600, tabs=10) == "2"
@@ -42,7 +46,7 @@ def test_tabs_share_one_look_and_none_is_taken_until_one_asks():
 
 def test_slow_work_is_rested_from_and_not_waited_for_and_an_old_picture_says_so():
     async def story():
-        cluster = Cluster(cost=8)
+        cluster = Source(cost=8)
         await cluster.latest.start()
         cluster.may_answer.clear()
         await cluster.ask(after=7)
@@ -60,7 +64,7 @@ def test_slow_work_is_rested_from_and_not_waited_for_and_an_old_picture_says_so(
 
 def test_a_bug_keeps_the_last_picture_and_is_logged(caplog):
     async def story():
-        cluster = Cluster(cost=0)
+        cluster = Source(cost=0)
         await cluster.latest.start()
         cluster.error = KeyError("lost")
         assert await cluster.ask(after=REST_SECONDS) == "1"

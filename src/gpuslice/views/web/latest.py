@@ -6,7 +6,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from gpuslice.core.model.errors import InputError
-from gpuslice.views.overview.report import Overview
+from gpuslice.views.overview.build import Worked
+from gpuslice.views.web.advice import Adviser
 from gpuslice.views.web.picture import Picture
 
 log = logging.getLogger(__name__)
@@ -20,8 +21,9 @@ class Latest:
     picture: Picture
 
     def __init__(
-        self, view: Callable[[], Awaitable[Overview]], clock: Callable[[], float] = time.monotonic
+        self, view: Callable[[], Awaitable[Worked]], clock: Callable[[], float] = time.monotonic
     ) -> None:
+        self.adviser = Adviser(lambda: self.picture.cases)
         self._view = view
         self._clock = clock
         self._work: asyncio.Task[None] | None = None
@@ -35,6 +37,7 @@ class Latest:
         self._end(self._looked_at)
 
     async def close(self) -> None:
+        await self.adviser.close()
         if self._work is not None:
             self._work.cancel()
             await asyncio.wait([self._work])
@@ -63,9 +66,9 @@ class Latest:
     async def _look_again(self) -> None:
         began = self._clock()
         try:
-            overview = await self._view()
-            if overview is not self.picture.overview:
-                self.picture = await asyncio.to_thread(Picture, overview)
+            worked = await self._view()
+            if worked.overview is not self.picture.overview:
+                self.picture = await asyncio.to_thread(Picture, worked)
             self._looked_at, self._failure = began, None
         except (InputError, OSError) as error:
             self._failure = f"{error}."

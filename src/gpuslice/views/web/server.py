@@ -13,9 +13,9 @@ from aiohttp.typedefs import Handler
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.views.overview.build import Viewer
 from gpuslice.views.overview.sources import Origin, open_source
+from gpuslice.views.web.answer import Query, answer
 from gpuslice.views.web.latest import Latest
 from gpuslice.views.web.listener import Listener
-from gpuslice.views.web.picture import Show
 
 _HEADERS = {
     # Trusted types make the browser refuse to parse any string as HTML.
@@ -36,15 +36,6 @@ _TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_MOST_WORDS = 16
-
-
-class _Query(msgspec.Struct):
-    q: str = ""
-    show: Show = Show.ALL
-    page: int = 1
-    waiting: int = 1
-    teams: int = 1
 
 
 async def serve(
@@ -57,7 +48,7 @@ async def serve(
     """Serves the page until cancelled. Raises InputError if there is nothing to show at first."""
     async with AsyncExitStack() as cleanup:
         source = await cleanup.enter_async_context(open_source(origin))
-        latest = Latest(Viewer(source, patience_seconds, rules).view)
+        latest = Latest(Viewer(source, patience_seconds, rules).work)
         await latest.start()
         cleanup.push_async_callback(latest.close)
         runner = web.AppRunner(_app(listener, latest), access_log=None, shutdown_timeout=1)
@@ -81,12 +72,12 @@ def _app(listener: Listener, latest: Latest) -> web.Application:
         response.headers.update(_HEADERS)
 
     async def view(request: web.Request) -> web.Response:
+        given = {**request.query, "why": request.query.getall("why", [])}
         try:
-            query = msgspec.convert(dict(request.query), _Query, strict=False)
+            query = msgspec.convert(given, Query, strict=False)
         except msgspec.ValidationError as error:
             raise web.HTTPBadRequest(text=f"{error}\n") from error
-        await latest.freshen()
-        return web.Response(body=_answer(latest, query), content_type="application/json")
+        return web.Response(body=await answer(latest, query), content_type="application/json")
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_headers)
@@ -103,25 +94,3 @@ def _constant(body: bytes, kind: str) -> Handler:
         return web.Response(body=body, content_type=kind, charset="utf-8")
 
     return send
-
-
-def _answer(latest: Latest, query: _Query) -> bytes:
-    picture, staleness = latest.picture, latest.staleness
-    words = query.q.casefold().split()[:_MOST_WORDS]
-    answer = {
-        "source": _encodable(picture.overview.source),
-        "at": picture.overview.at,
-        "staleness": staleness and _encodable(staleness),
-        "notes": picture.overview.notes,
-        "totals": picture.totals,
-        "nodes": picture.nodes(words, query.show, query.page),
-        "waiting": picture.waiting(words, query.waiting),
-        "queue_by_team": picture.overview.queue_by_team,
-        "teams": picture.teams(words, query.teams),
-    }
-    return msgspec.json.encode(answer)
-
-
-def _encodable(text: str) -> str:
-    """The text made safe for JSON, since a file's name need not be UTF-8."""
-    return text.encode(errors="replace").decode()
