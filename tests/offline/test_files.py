@@ -117,7 +117,7 @@ def test_csv_with_or_without_units_in_any_order(file, content):
         (AS_JSON.replace('"gpu-1",', '"gpu-1"]', 1), "line 8: not valid JSON"),
         (AS_JSON + "and so on\n", r"line \d+: not valid JSON"),
         (AS_YAML.replace("kind: List\n", ""), "may be cut off"),
-        (yaml.dump(NODES) + yaml.dump(PODS), "`items` is there twice; put ---"),
+        (yaml.dump(NODES) + yaml.dump(PODS), "`apiVersion` is there twice; put ---"),
         (AS_JSON + "Error from server (Forbidden): pods is forbidden\n", "pods is forbidden"),
         (AS_JSON.replace('"Pod"', '"pod"'), r"items\[1\]: the kind is 'pod'; write Pod"),
         (AS_YAML.replace("name: gpu-1", "name:"), "no metadata.name"),

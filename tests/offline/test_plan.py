@@ -112,7 +112,7 @@ def test_a_kubectl_dump_brings_its_pods_labels_and_taints(file):
     _, report = plan(
         manifest("plain", 3000),
         manifest("tolerant", 3000, **tolerant),
-        manifest("picky", 100, nodeSelector={"zone": "y"}, **tolerant),
+        manifest("picky", 100, nodeSelector={"zone": "w"}, **tolerant),
         cluster=dump,
     )
     assert outcomes(report) == [("plain", "waiting"), ("tolerant", "t"), ("picky", "waiting")]
@@ -165,7 +165,7 @@ BOMB = "a: &a [x, x]\n" + "".join(
         (b"\x89PNG\r\n", "byte 0"),
         ("just words", "not a cluster file"),
         ("nodes: [", "line 2"),
-        ("nodes: 2026-99-99", "not valid YAML"),
+        ("nodes: 2026-99-99", "Expected `array`, got `str`"),
         ("[" * 100_000, "nested"),
         ("a: " + "[" * 100_000, "nest(ed|ing)"),
         ("a: &a [*a]", "no anchor that ends before"),

@@ -81,6 +81,16 @@ SpreadReplicas = Annotated[
 ]
 
 
+def size_mib(flag: str, text: str) -> int:
+    """The value of any flag that takes a size."""
+    from gpuslice.core.model.units import as_quantity, requested_mib
+
+    try:
+        return requested_mib(as_quantity(text))
+    except InputError as error:
+        raise InputError(f"{flag}: {error}") from error
+
+
 def address(flag: str, text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not (host and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):

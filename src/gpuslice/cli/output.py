@@ -45,6 +45,11 @@ def table(
     )
 
 
+def log_as_notes() -> None:
+    """Warnings from the layers below look like the command's own notes."""
+    logging.basicConfig(format="gpuslice: %(message)s")
+
+
 def log_as_service() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("gpuslice").setLevel(logging.INFO)

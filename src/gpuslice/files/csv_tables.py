@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -29,6 +30,8 @@ class CsvTable:
             self._reader = self._read(map("".join, self._reader))
             first = first[0].split(separator)
         self.columns = _names(first)
+        if twice := [name for name, times in Counter(self.columns).items() if name and times > 1]:
+            raise InputError(f"line {self.line}: the column {twice[0][:100]} is there twice")
 
     @classmethod
     def find(cls, text: str, *headers: Collection[str], strict: bool = False) -> "CsvTable | None":

@@ -13,7 +13,8 @@ _STRUCTURE = re.compile(rb"^(---|[ ]+[\w./-]+:\s|kind:|nodes:)", re.M)
 _YAML_LINE = re.compile(
     rb"""^[ \t]*(
         --- | -[ ] | %YAML | \{ | \[\s*[][{"]
-        | (?!(?i:warning):) ["']?[\w./<-]+["']?: ([\r\n\t] | [ ](?![ ]*\w[^\n\#]*:[ ]))
+        | (?!(?i:warning):|Pulled:|Digest:)
+          ["']?[\w./<-]+["']?: ([\r\n\t] | [ ](?![ ]*\w[^\n\#]*:[ ]))
     )""",
     re.M | re.X,
 )
@@ -21,6 +22,7 @@ _FAILURE = re.compile(
     rb"^(Error from server|error: |Unable to connect to the server|The connection to the server).*",
     re.M,
 )
+_NOTES = re.compile(rb"^NOTES:\r?$", re.M)
 _ENDING = re.compile(
     r"""
     (?![\s<-]) ((?!:[ ])[^,;\t])* [$\#%>]      # a prompt, with no mark of YAML, CSV or XML
@@ -41,10 +43,15 @@ def content_start(data: bytes, start: int = 0) -> int:
     return start + found.start() if found else start
 
 
+def starts_yaml(data: bytes, start: int) -> bool:
+    return _YAML_LINE.match(data[start : start + _EDGE_BYTES].lstrip()) is not None
+
+
 def failure_in(data: bytes) -> str | None:
     """kubectl prints what it could get along with its error, and half a dump would mislead."""
-    tail = data[-_EDGE_BYTES:].partition(b"\n")[2]
-    found = _FAILURE.search(data[:_EDGE_BYTES]) or _FAILURE.search(tail)
+    head, tail = data[:_EDGE_BYTES], data[-_EDGE_BYTES:].partition(b"\n")[2]
+    # A chart's notes may quote any error.
+    found = _FAILURE.search(_NOTES.split(head)[0]) or _FAILURE.search(_NOTES.split(tail)[0])
     return found[0].strip().decode(errors="replace")[:200] if found else None
 
 

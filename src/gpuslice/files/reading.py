@@ -25,7 +25,8 @@ def read_utf8(path: Path) -> bytes:
             data = _read(file, path)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # files that were joined each have a mark
+    if codecs.BOM_UTF8[0] in data:  # one byte is found much faster than four
+        data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")  # joined files each have a mark
     if not data or data.isspace():
         raise InputError(f"{path}: the file is empty")
     if failure := failure_in(data):

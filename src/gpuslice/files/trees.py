@@ -12,6 +12,29 @@ TOO_LARGE = (
 )
 MOST_DEPTH = 100
 TOO_DEEP = f"nested more than {MOST_DEPTH} levels deep"
+# Time follows values and not bytes. No object that etcd's 1.5 MiB can hold has so many.
+MOST_VALUES = 1_000_000
+TOO_MANY = (
+    f"has more than {MOST_VALUES} values, the limit for one Kubernetes object and for all that is "
+    "not one"
+)
+# A document or item that is no object counts as at least so many, for the work of starting it.
+LEAST_STRAY_VALUES = 10
+
+
+class RepeatedKey(InputError):
+    """kubectl would keep the last value, and drop the other without a word."""
+
+    def __init__(self, key: str, line: int, is_outermost: bool = False) -> None:
+        advice = "keep one"
+        if is_outermost:
+            advice = "put --- between documents, or keep one"
+        super().__init__(f"line {line}: `{key[:100]}` is there twice; {advice}")
+
+
+def is_object(value: Any) -> bool:
+    """Whether it may be a Kubernetes object. The items of a PodList have no kind."""
+    return isinstance(value, dict) and ("kind" in value or "metadata" in value)
 
 
 def without_nulls(value: Any, depth: int = 0) -> Any:
@@ -20,8 +43,13 @@ def without_nulls(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict):
         return {k: without_nulls(item, depth + 1) for k, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [without_nulls(item, depth + 1) for item in value]
-    return value
+        return [without_nulls(item, depth + 1) for item in value if item is not None]
+    return whole_if_exact(value) if isinstance(value, float) else value
+
+
+def whole_if_exact(number: float) -> int | float:
+    """kubectl sends `replicas: 2.0` as 2."""
+    return int(number) if number.is_integer() and abs(number) < 1e21 else number
 
 
 def line_at(data: bytes, position: int) -> int:

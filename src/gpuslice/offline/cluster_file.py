@@ -9,7 +9,14 @@ from msgspec.structs import replace
 
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.units import Count, Quantity, capacity_mib, parse_quantity, requested_mib
+from gpuslice.core.model.units import (
+    Count,
+    Quantity,
+    as_quantity,
+    capacity_mib,
+    parse_quantity,
+    requested_mib,
+)
 from gpuslice.files.documents import convert
 from gpuslice.hardware import mig_models
 from gpuslice.hardware.models import capability_of
@@ -64,12 +71,20 @@ def optional_field(
         raise InputError(f"{place}: {error}") from error
 
 
+def _typed_capacity(size: Quantity) -> int:
+    return capacity_mib(as_quantity(size))
+
+
+def _typed_request(size: Quantity) -> int:
+    return requested_mib(as_quantity(size))
+
+
 def _node(entry: _NodeEntry, place: str) -> Node:
     cards: list[Card] = []
     for at, card in enumerate(entry.cards):
         card_place = f"{place}.cards[{at}]"
-        total = optional_field(capacity_mib, card.memory, f"{card_place}.memory")
-        reserved = optional_field(requested_mib, card.reserved, f"{card_place}.reserved") or 0
+        total = optional_field(_typed_capacity, card.memory, f"{card_place}.memory")
+        reserved = optional_field(_typed_request, card.reserved, f"{card_place}.reserved") or 0
         if total is not None and reserved >= total:
             raise InputError(f"{card_place}: {total} MiB less {reserved} reserved leaves nothing")
         alike = [
@@ -99,7 +114,7 @@ def _node(entry: _NodeEntry, place: str) -> Node:
         entry.name,
         tuple(cards),
         optional_field(cpu_capacity_milli, entry.cpu, f"{place}.cpu"),
-        optional_field(capacity_mib, entry.memory, f"{place}.memory"),
+        optional_field(_typed_capacity, entry.memory, f"{place}.memory"),
     )
 
 

@@ -1,8 +1,8 @@
 """Traces in CSV, with the columns of Alibaba's cluster-trace-gpu-v2023: pods, and nodes."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from difflib import get_close_matches
 from fractions import Fraction
 from itertools import filterfalse
 from pathlib import Path
@@ -16,8 +16,10 @@ from gpuslice.core.model.requests import MOST_CARDS, CardFilter, PodRequest, Req
 from gpuslice.files.csv_tables import CsvTable, find_header
 from gpuslice.files.reading import read_utf8
 from gpuslice.offline.cluster_file import MOST_CARDS as MOST_CLUSTER_CARDS
+from gpuslice.offline.saved.trace_columns import NODES, PODS, QUEUE, Columns, unread_columns
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 # Where a node list gives no size. No real card has it, and each thousandth of it is exact.
 NOMINAL_MIB = 1_000_000
@@ -25,11 +27,6 @@ MOST_PODS = 1_000_000
 
 _POD_COLUMNS = ("num_gpu",)
 _NODE_COLUMNS = ("sn", "gpu")
-_KNOWN = (
-    *("num_gpu", "gpu_milli", "gpu_memory_mib", "gpu_compute", "gpu_spec", "cpu_milli"),
-    *("memory_mib", "creation_time", "deletion_time", "sn", "gpu", "model"),
-)
-_QUEUE_COLUMNS = ("priority", "qos", "team", "gang")
 _QOS = {"ls": 1, "guaranteed": 1, "burstable": 0, "be": 0, "besteffort": 0, "": 0}
 _MOST_PRIORITY = (1 << 31) - 1
 _NAMESPACE = re.compile(r"[a-z0-9-]{0,63}")
@@ -101,7 +98,7 @@ def _whole(text: str) -> int | None:
 
 
 def read_trace(path: Path, for_queue: bool = False) -> list[TracePod]:
-    """Unless it is `for_queue`, priorities, teams and gangs are ignored like any other column."""
+    """Unless it is `for_queue`, priorities, teams and gangs are ignored."""
     text = read_utf8(path).decode()
     if not find_header(text, _POD_COLUMNS) and is_node_list(text):
         raise InputError(f"{path}: is a list of nodes; give it with --cluster")
@@ -117,7 +114,7 @@ def read_trace(path: Path, for_queue: bool = False) -> list[TracePod]:
             return TracePod(*made)
         return TracePod(*made, row.priority(), row.team(), row.text("gang"))
 
-    known = _KNOWN + _QUEUE_COLUMNS if for_queue else _KNOWN
+    known = {**PODS, **QUEUE} if for_queue else PODS
     return list(_read(text, path, _POD_COLUMNS, pod, known))
 
 
@@ -158,7 +155,7 @@ def nodes_from_list(text: str, path: Path) -> list[Node]:
             row.number("memory_mib"),
         )
 
-    return list(_read(text, path, _NODE_COLUMNS, node))
+    return list(_read(text, path, _NODE_COLUMNS, node, NODES))
 
 
 def _request(row: _Row) -> PodRequest:
@@ -193,13 +190,18 @@ def _read(
     path: Path,
     needed: Sequence[str],
     parse: Callable[[_Row], T],
-    known: Sequence[str] = _KNOWN,
+    known: Columns,
 ) -> Iterator[T]:
     rows = 0
     try:
         if (table := CsvTable.find(text, needed)) is None:
             raise InputError(f"is not a trace: it has no CSV header with {' and '.join(needed)}")
-        _check_columns(table, known)
+        try:
+            unread = unread_columns(table.columns, known)
+        except InputError as error:
+            raise InputError(f"line {table.line}: {error}") from error
+        if unread:
+            log.warning("%s: these columns are not read: %s", path, str(unread)[1:-1][:500])
         for rows, cells in enumerate(filterfalse(table.is_header, table.rows()), 1):
             try:
                 if cells[0].strip().lower() in ("total", "totals"):
@@ -213,12 +215,3 @@ def _read(
             raise InputError("has a header and no rows")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-
-
-def _check_columns(table: CsvTable, known: Sequence[str]) -> None:
-    header = table.columns
-    if twice := sorted({name for name in header if name and header.count(name) > 1}):
-        raise InputError(f"line {table.line}: the column {twice[0]} is there twice")
-    for name in set(header) - set(known):
-        if meant := set(get_close_matches(name, known, 1, cutoff=0.9)) - set(header):
-            raise InputError(f"line {table.line}: there is a column {name}; is it {min(meant)}?")

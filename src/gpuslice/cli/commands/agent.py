@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpuslice.cli.options import Handover, HostRoot, KubeletTopology
+from gpuslice.cli.options import Handover, HostRoot, KubeletTopology, size_mib
 from gpuslice.cli.output import log_as_service
 from gpuslice.cli.service_options import MetricsAddress, Namespace, Policy, monitoring_address
-from gpuslice.core.model import units
 from gpuslice.core.model.cards import DEFAULT_TENANTS, TopologyPolicy
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
@@ -165,10 +164,7 @@ def agent(
     from gpuslice.agent.usage.over_limit import Eviction
     from gpuslice.kube.service import run_service
 
-    try:
-        headroom_mib = units.requested_mib(headroom)
-    except InputError as error:
-        raise InputError(f"--headroom: {error}") from error
+    headroom_mib = size_mib("--headroom", headroom)
     if (passthrough_name or pci_ids) and not passthrough:
         raise InputError("--passthrough-name and --pci-ids need --passthrough beside them")
     by_name: dict[str, injection.Injection] = {

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import Output, Simulate
+from gpuslice.cli.options import Output, Simulate, size_mib
 from gpuslice.cli.origin import bookings_folder, simulated_machine
 from gpuslice.cli.output import Format, say, table
 from gpuslice.core.model import units
@@ -78,13 +78,13 @@ def _request(program: str, memory: str | None, compute: int, gpus: int) -> Reque
     if memory is None and compute:
         raise InputError("--compute needs --memory beside it")
     mib = percent = None
-    try:
-        if memory is not None and memory.endswith("%"):
+    if memory is not None and memory.endswith("%"):
+        try:
             percent = units.whole_number(memory[:-1])
-        elif memory is not None:
-            mib = units.requested_mib(memory)
-    except InputError as error:
-        raise InputError(f"--memory: {error}") from error
+        except InputError as error:
+            raise InputError(f"--memory: {error}") from error
+    elif memory is not None:
+        mib = size_mib("--memory", memory)
     if mib == 0 or not (percent is None or 1 <= percent <= 100):
         raise InputError(f"--memory is {memory}; it must be a size above 0, or from 1% to 100%")
     return Request(

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from gpuslice.cli.options import Output
-from gpuslice.cli.output import Format, say
+from gpuslice.cli.output import Format, log_as_notes, say
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import DEFAULT_POLICY, POLICIES, policy_named
 
@@ -99,6 +99,7 @@ def replay(
         raise InputError("--seeds and --days need --load; without it the trace runs once, as it is")
     if svg is not None:
         curves.check_destination(svg, [trace, *cluster])
+    log_as_notes()
     pods = read_trace(trace, for_queue=queues)
     snapshot = read_cluster(cluster, for_replay=True)
     nodes, left_out = shareable(snapshot.nodes.values())

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuslice.cli.options import ClusterFiles, Output
+from gpuslice.cli.options import ClusterFiles, Output, size_mib
 from gpuslice.cli.output import Format
 from gpuslice.core.model.errors import InputError
 
@@ -73,7 +73,6 @@ def show_gpus(
     from gpuslice.catalog.search import Wish, name_and_quantity
     from gpuslice.cli.own_cards import OwnCards, own_cards
     from gpuslice.cli.render import show_gpus_listing as listing
-    from gpuslice.core.model.units import requested_mib
 
     if refresh and catalog:
         raise InputError("--refresh fills the cache, which --catalog passes over; give only one")
@@ -82,10 +81,7 @@ def show_gpus(
     if not 0 < timeout <= 3600:
         raise InputError(f"--timeout: {timeout:g} is not a number of seconds above 0, up to 3600")
     name, quantity = (None, None) if gpu is None else name_and_quantity(gpu)
-    try:
-        least = None if min_memory is None else requested_mib(min_memory)
-    except InputError as error:
-        raise InputError(f"--min-memory: {error}") from error
+    least = None if min_memory is None else size_mib("--min-memory", min_memory)
     wish = Wish(name=name, quantity=quantity, region=region, least_memory_mib=least)
     clouds = list(dict.fromkeys(each.strip().lower() for each in cloud or []))
 

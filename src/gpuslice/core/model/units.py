@@ -26,6 +26,7 @@ _QUANTITY = re.compile(
     r"(?:[eE](?P<exponent>[+-]?\d{1,2})|(?P<suffix> ?[A-Za-z]*))",
     re.ASCII,
 )
+_BINARY_SIZE = re.compile(r"\s*(?P<number>[-+0-9.]+)\s*(?P<letter>[KMGTPE])iB?\s*", re.I)
 
 
 @lru_cache(maxsize=4096, typed=True)  # a cluster's pods repeat the same few
@@ -39,6 +40,8 @@ def parse_quantity(quantity: Quantity) -> Fraction:
     if suffix not in _SUFFIXES:
         letter = suffix.strip()[:1].upper()
         example = f"{number}{letter}i" if letter in ("K", "M", "G", "T") else "512Mi or 8Gi"
+        if letter in ("M", "G", "T") and "i" not in suffix.lower():
+            example += f" for powers of 1024, or {number}{letter} for powers of 1000"
         raise InputError(f"{text[:40]!r} has the unknown unit {suffix[:10]!r}; write {example}")
     value = Fraction(number) * _SUFFIXES[suffix] * Fraction(10) ** int(match["exponent"] or 0)
     if value < 0:
@@ -68,11 +71,22 @@ def capacity_mib(quantity: Quantity) -> int:
     return math.floor(_memory_bytes(quantity) / MIB)
 
 
+def as_quantity(size: Quantity) -> Quantity:
+    """A size as people type it, in Kubernetes' spelling: `8GiB` and `8 gib` are `8Gi`.
+
+    `8GB` and `8g` stay as they are, for the parser to refuse: tools disagree on what they mean.
+    """
+    found = _BINARY_SIZE.fullmatch(size) if isinstance(size, str) else None
+    return f"{found['number']}{found['letter'].upper()}i" if found else size
+
+
 def _memory_bytes(quantity: Quantity) -> Fraction:
     size = parse_quantity(quantity)
     if 0 < size < MIB:
         # The API server rewrites 8000 as 8k, so the advice is built from the value.
-        if size.denominator != 1:
+        if str(quantity).endswith("m"):  # as Docker spells MiB
+            advice = f"write {str(quantity)[:-1]}Mi"
+        elif size.denominator != 1:
             advice = "write a size like 512Mi or 8Gi"
         elif size < 256:
             advice = f"write {size}Gi or {size}Mi"

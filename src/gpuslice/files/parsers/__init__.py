@@ -1,0 +1,1 @@
+"""YAML, JSON and Helm's output, read as kubectl would. Others use them through `documents`."""
