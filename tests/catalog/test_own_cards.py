@@ -160,8 +160,8 @@ def test_nodes_that_take_no_pod_give_no_share(listed):
         labelled("d", T4, 1),
     )
     assert listed(cluster, "--all") == [
-        "a NVIDIA L40S 1 16000 MiB 16000 MiB 0 MiB no",
-        "b NVIDIA L40S 1 16000 MiB 16000 MiB 0 MiB no",
+        "a NVIDIA L40S 1 16000 MiB 0 MiB 0 MiB no",
+        "b NVIDIA L40S 1 16000 MiB 0 MiB 0 MiB no",
         "c NVIDIA L40S 1 16000 MiB 16000 MiB 16000 MiB no",
         "d Tesla-T4 1 15360 MiB 15360 MiB 0 MiB no",
         "Cannot give a share: 1 card on a cordoned node; 1 card on a node that is not ready; "

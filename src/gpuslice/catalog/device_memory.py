@@ -3,25 +3,8 @@
 import re
 
 from gpuslice.catalog.machines import as_fraction
-from gpuslice.catalog.names import size_in, words
+from gpuslice.hardware.models import nominal_sizes
 
-# Only models that come in one size: A100, H100, P100, V100 and "RTX6000" do not.
-_MODELS_GIB = {
-    "p4": 8,
-    "k80": 12,
-    "t4": 16,
-    "t4g": 16,
-    "a10": 24,
-    "a10g": 24,
-    "a30": 24,
-    "l4": 24,
-    "a40": 48,
-    "a6000": 48,
-    "l40": 48,
-    "l40s": 48,
-    "h200": 141,
-    "b200": 180,
-}
 # GpuInfo is a Python literal with no fixed shape, and only these two numbers of it are wanted.
 _NUMBER = r"""["']\s*:\s*["']?(\d{1,9}(?:\.\d{1,20})?)["']?\s*[,}]"""
 _SIZE, _TOTAL = re.compile("SizeInMiB" + _NUMBER), re.compile("TotalGpuMemoryInMiB" + _NUMBER)
@@ -39,8 +22,13 @@ def stated_mib(cloud: str, gpu_info: str, quantity: float) -> int | None:
 
 
 def model_mib(gpu: str, quantity: float) -> int | None:
-    """One device's MiB, if the GPU's name settles it. A fraction of a card has that fraction."""
-    size = size_in(gpu) or 1024 * max((_MODELS_GIB.get(w, 0) for w in words(gpu)), default=0)
+    """One device's MiB, if the GPU's name settles it."""
+    return least_mib(gpu, quantity) if len(nominal_sizes(gpu)) == 1 else None
+
+
+def least_mib(gpu: str, quantity: float = 1) -> int | None:
+    """The least MiB that a device of this name has. A fraction of a card has that fraction."""
+    size = min(nominal_sizes(gpu), default=0)
     return min(size, int(size * as_fraction(quantity))) or None
 
 

@@ -5,14 +5,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from gpuslice.core.model.requests import model_words
+from gpuslice.hardware.models import is_sold_as, size_in
 
 _NAME = re.compile(r"[ _.+-]*[A-Za-z0-9][A-Za-z0-9 _.+-]*")
 _BRANDS = {"nvidia", "tesla", "geforce"}
 # Catalogs write RTXA6000 and RTX6000Ada for what the driver calls RTX A6000 and RTX 6000 Ada.
 _JOINED = re.compile(r"([rg]tx)(pro)?(a?\d+)([a-z]*)")
-_SIZE = re.compile(r"(\d{1,4})gi?b")
-# ECC takes a sixteenth of some cards, and AWS counts a maker's GB as 10^9 bytes.
-_LEAST_OF_NOMINAL, _MOST_OF_NOMINAL = 0.92, 1.01
 
 
 def is_name(text: str) -> bool:
@@ -26,11 +24,6 @@ def words(name: str) -> frozenset[str]:
         joined = _JOINED.fullmatch(word)
         found.update(filter(None, joined.groups()) if joined else [word])
     return frozenset(found - _BRANDS or found)
-
-
-def size_in(name: str) -> int | None:
-    """The MiB that a name such as V100-32GB states."""
-    return max((1024 * int(m[1]) for m in map(_SIZE.fullmatch, words(name)) if m), default=None)
 
 
 def means(name: str, model: str, memory_mib: int | None) -> bool:
@@ -48,6 +41,4 @@ def near_matches(name: str, models: Iterable[str]) -> list[str]:
 
 def _is_size_of(word: str, memory_mib: int | None) -> bool:
     nominal = size_in(word)
-    if not nominal or memory_mib is None:
-        return False
-    return _LEAST_OF_NOMINAL <= memory_mib / nominal <= _MOST_OF_NOMINAL
+    return bool(nominal and memory_mib and is_sold_as(memory_mib, nominal))

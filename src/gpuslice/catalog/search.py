@@ -7,11 +7,14 @@ from fractions import Fraction
 from msgspec import Struct
 
 from gpuslice.catalog import names
+from gpuslice.catalog.device_memory import least_mib
 from gpuslice.catalog.machines import Machine, Rate, dearness, tidy
 from gpuslice.core.model.errors import InputError
+from gpuslice.hardware.models import nominal_mib
 
 _QUANTITY = re.compile(r"\d{1,6}(\.\d{0,20})?|\.\d{1,20}|\d{1,3}/[1-9]\d{0,2}", re.ASCII)
 _ROUNDING = 0.005  # so that 0.17, 0.166 and 1/6 all find a sixth
+_AS_GOOD_AS_NOMINAL = 0.99  # an 80GB H100 shows 81559 MiB, where clouds state 81920
 
 
 class Offering(Struct, frozen=True):
@@ -38,8 +41,18 @@ class Wish(Struct, frozen=True, kw_only=True):
     def names(self, model: str, memory_mib: int | None) -> bool:
         return self.name is None or names.means(self.name, model, memory_mib)
 
-    def is_met_by(self, memory_mib: int | None) -> bool:
-        return (memory_mib or 0) >= (self.least_memory_mib or 0)
+    def is_met_by(self, model: str, memory_mib: int | None, quantity: float = 1) -> bool:
+        """Whether a device has the memory, be it the user's own or a cloud's."""
+        size = memory_mib or least_mib(model, quantity) or 0
+        nominal = nominal_mib(model, size) or 0
+        if size >= nominal * _AS_GOOD_AS_NOMINAL:
+            size = max(size, nominal)
+        return size >= (self.least_memory_mib or 0)
+
+    def is_just_missed_by(self, model: str, memory_mib: int | None) -> bool:
+        """Whether a device is sold with the memory, and shows less, as with ECC."""
+        nominal = nominal_mib(model, memory_mib) or 0
+        return nominal >= (self.least_memory_mib or 0) and not self.is_met_by(model, memory_mib)
 
 
 def name_and_quantity(text: str) -> tuple[str, float | None]:
@@ -57,7 +70,8 @@ def offerings(machines: Iterable[Machine], wish: Wish, all_regions: bool) -> lis
     """The machines that meet `wish`, cheapest first, each in its cheapest region or in all."""
     found = []
     for m in machines:
-        if not (wish.names(m.gpu, m.device_memory_mib) and wish.is_met_by(m.device_memory_mib)):
+        size = m.device_memory_mib
+        if not (wish.names(m.gpu, size) and wish.is_met_by(m.gpu, size, m.quantity)):
             continue
         if wish.quantity is not None and abs(m.quantity - wish.quantity) > _ROUNDING:
             continue

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpuslice.cli.current_cluster import NoDriver, has_kubeconfig, take_snapshot
 from gpuslice.cli.watchdog import NoAnswer, call_watched
+from gpuslice.cluster.outages.closed_nodes import NodeClosed
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.errors import InputError
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
 
 _ANY_CARD = CardFilter()
 _ANY_POD = PodRequest(requests=(Request(container=""),))
-# Kubernetes sets these on a node that is not ready. Others, a pod may well tolerate.
-_CONDITION_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+_ON_CLOSED = {
+    NodeClosed.CORDONED: "on a cordoned node",
+    NodeClosed.NOT_READY: "on a node that is not ready",
+}
 
 
 class OwnCard(Struct, frozen=True):
@@ -28,11 +31,12 @@ class OwnCard(Struct, frozen=True):
     state: CardState
     largest_share_mib: int | None
     obstacle: str | None  # completes "3 cards ..."
+    closed: NodeClosed | None
 
 
 class OwnCards(Struct, frozen=True):
     cards: list[OwnCard] = []
-    note: str | None = None
+    notes: list[str] = []
 
 
 def own_cards(paths: list[Path], patience_seconds: float) -> OwnCards:
@@ -49,10 +53,10 @@ def own_cards(paths: list[Path], patience_seconds: float) -> OwnCards:
     except NoAnswer:
         cause = f"the cluster did not answer in {patience_seconds:g} s; --timeout waits longer"
     except NoDriver:
-        return OwnCards(note="no cards of your own: no kubeconfig, and no NVIDIA driver")
+        return OwnCards(notes=["no cards of your own: no kubeconfig, and no NVIDIA driver"])
     except (InputError, OSError) as error:
         cause = str(error).partition(". To work from a file")[0]
-    return OwnCards(note=f"your own cards are not shown: {cause}")
+    return OwnCards(notes=[f"your own cards are not shown: {cause}"])
 
 
 def cards_of(cluster: "Cluster", serves_mig: bool = True) -> OwnCards:
@@ -68,16 +72,19 @@ def cards_of(cluster: "Cluster", serves_mig: bool = True) -> OwnCards:
                 size = 0
             elif state.card.mig and not serves_mig:
                 size, obstacle = 0, "in MIG mode, which `gpuslice run` does not use"
-            cards.append(OwnCard(node.name, state, size, obstacle))
+            cards.append(OwnCard(node.name, state, size, obstacle, cluster.closed.get(node.name)))
     unsure = [
         name
         for name, record in cluster.records.items()
         if name not in cluster.kubelets and (record.cards or record.doubt)
     ]
+    notes = cluster.notes_on_outages()
     if unsure:
         cause = "no gpuslice agent has published cards; `gpuslice audit` says what is not known"
-        return OwnCards(cards, f"on {some(unsure)}, {cause}")
-    return OwnCards(cards, None if cards else "you have no cards of your own")
+        notes.append(f"on {some(unsure)}, {cause}")
+    elif not cards:
+        notes.append("you have no cards of your own")
+    return OwnCards(cards, notes)
 
 
 def _largest_share(state: CardState) -> tuple[int | None, Misfit | None]:
@@ -95,12 +102,8 @@ def _largest_share(state: CardState) -> tuple[int | None, Misfit | None]:
 
 
 def _why_closed(cluster: "Cluster", node: NodeState) -> str | None:
-    if kube_node := cluster.kube_nodes.get(node.name):
-        if kube_node.spec.unschedulable:
-            return "on a cordoned node"
-        for taint in kube_node.spec.taints:
-            if taint.key.startswith(_CONDITION_TAINTS) and taint.effect != "PreferNoSchedule":
-                return "on a node that is not ready"
-        if cluster.kubelets and node.name not in cluster.kubelets:
-            return "on a node without the agent"
+    if closed := cluster.closed.get(node.name):
+        return _ON_CLOSED[closed]
+    if cluster.kubelets and node.name in cluster.kube_nodes and node.name not in cluster.kubelets:
+        return "on a node without the agent"
     return None if node_is_open(node, _ANY_POD) else "on a node where a pod's card is not known"

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gpuslice.cluster.foreign.bookings import UNKNOWN_CARD, Holding
 from gpuslice.cluster.foreign.nodes import OURS
+from gpuslice.cluster.outages.closed_nodes import NodeClosed
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import FULL_COMPUTE
@@ -61,6 +62,15 @@ class CardAudit(Struct, frozen=True):
     status: Status
     # Completes "card 0 is oversold ...".
     excess: str | None
+    closed: NodeClosed | None
+
+    @property
+    def out_of_service(self) -> bool:
+        return self.closed is not None or self.state.card.out_of_service
+
+    @property
+    def is_fine(self) -> bool:
+        return self.status is Status.OK and not self.out_of_service
 
 
 class Audit(Struct, frozen=True):
@@ -101,6 +111,7 @@ def audit(cluster: Cluster) -> Audit:
     cards = []
     for node in Ledger(cluster.nodes.values(), bookings).states():
         source = cluster.records[node.name].source if node.name in cluster.records else None
+        closed = cluster.closed.get(node.name)
         for state in node.cards:
             on_card = tenants.get((node.name, state.card.uuid), [])
             excess = _excess(state, len(on_card), percents.get((node.name, state.card.uuid), 0))
@@ -111,7 +122,7 @@ def audit(cluster: Cluster) -> Audit:
                 node.name in unsure_nodes or state.card.is_bare_mig or state.card.total_mib is None
             ):
                 status = Status.UNSURE
-            cards.append(CardAudit(node.name, state, source, on_card, status, excess))
+            cards.append(CardAudit(node.name, state, source, on_card, status, excess, closed))
     notes = list(_notes(cluster, bool(cards)))
     return Audit(cards, unknown, notes, list(_oversold_groups(cluster, tenants)))
 
@@ -167,7 +178,7 @@ def _notes(cluster: Cluster, has_cards: bool) -> Iterator[str]:
     for name, record in cluster.records.items():
         doubts = [
             record.doubt,
-            record.cards and record.source != OURS and _NO_RESERVED,
+            record.cards and record.source != OURS and (record.assumption or _NO_RESERVED),
             record.anonymous and len(record.cards) > 1 and name in occupied and _ANONYMOUS,
         ]
         for doubt in doubts:
@@ -177,7 +188,8 @@ def _notes(cluster: Cluster, has_cards: bool) -> Iterator[str]:
         nodes_by_doubt[BARE_MIG].append(name)
     for doubt, names in nodes_by_doubt.items():
         yield f"On {some(names)}, {doubt}."
-    yield from (f"{note[0].upper()}{note[1:]}." for note in cluster.notes_on_claims())
+    for note in cluster.notes_on_outages() + cluster.notes_on_claims():
+        yield f"{note[0].upper()}{note[1:]}."
     if not has_cards:
         yield "No node has a record of any card."
     if cluster.kube_nodes and len(cluster.namespaces_seen) < 2:

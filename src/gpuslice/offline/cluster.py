@@ -10,13 +10,16 @@ from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.foreign.nodes import OURS
 from gpuslice.cluster.holdings import key_of, takes_slots
 from gpuslice.cluster.outages.closed_nodes import NodeClosed, why_closed, with_ready_taint
+from gpuslice.cluster.outages.withheld import CARDS, without
 from gpuslice.cluster.state import ClusterState
 from gpuslice.core.least_waste.reservoir import Reservoir
 from gpuslice.core.ledger.teams import usable_cards
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError, InvalidRequest
+from gpuslice.core.model.grants import Grant
 from gpuslice.core.model.units import capacity_mib, is_zero
 from gpuslice.hardware import mig_models
+from gpuslice.hardware.saved.smi_faults import Lost
 from gpuslice.kube import resources
 from gpuslice.kube.claims import (
     ClaimStatus,
@@ -72,6 +75,7 @@ class Cluster(ClusterState):
     kube_nodes: dict[str, KubeNode] = field(default_factory=dict)
     strangers: Strangers = field(default_factory=Strangers)
     closed: dict[str, NodeClosed] = field(default_factory=dict)  # by node
+    lost: dict[str, list[Lost]] = field(default_factory=dict)  # cards that a node's file leaves out
     namespaces_seen: set[str] = field(default_factory=set)
     # For a plan, a fair sample of the pods that hold cards, from which the policy learns.
     running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
@@ -182,6 +186,7 @@ class Cluster(ClusterState):
     def finish(self) -> None:
         for node in self._foreign_on:
             self.book_foreign(node)
+        self._mark_withheld()
         self.bookings |= self.strangers.closing(self)
         if self.kubelets and not self.for_audit:
             for name in self._without_agent():
@@ -195,6 +200,10 @@ class Cluster(ClusterState):
             if any(self.nodes[name].cards for name in names):
                 then = "other systems' records are used, which leave out reserved memory"
             notes.append(f"no gpuslice agent has published cards for {some(names)}, so {then}")
+            guesses = (self.records[name].assumption for name in names if self.nodes[name].cards)
+            for guess in dict.fromkeys(filter(None, guesses)):
+                where = [name for name in names if self.records[name].assumption == guess]
+                notes.append(f"on {some(where)}, {guess}")
         if names := [name for name in names if self.records[name].doubt and not self.kubelets]:
             notes.append(f"on {some(names)}, something is not known; `gpuslice audit` says what")
         if names := self.nodes_with_bare_mig():
@@ -205,7 +214,17 @@ class Cluster(ClusterState):
             if each.cards_unknown or each.instances_unknown
         ]:
             notes.append(f"the cards of {some(owners, 'pod')} are not known, so are not shown")
-        return notes + self.strangers.notes(self) + self.notes_on_claims()
+        return notes + self.notes_on_outages() + self.strangers.notes(self) + self.notes_on_claims()
+
+    def notes_on_outages(self) -> list[str]:
+        """What is out of service, where no card's own fault says so."""
+        notes = [each.note(name) for name, lost in self.lost.items() for each in lost]
+        if names := [name for name, each in self.records.items() if each.withheld.keys() - {CARDS}]:
+            notes.append(
+                f"on {some(names)}, kubelet withholds MIG instances and does not say which, so "
+                "as many idle ones are counted as unusable"
+            )
+        return notes
 
     def notes_on_claims(self) -> list[str]:
         return list(self.gaps.notes(any(node.cards for node in self.nodes.values())))
@@ -228,6 +247,17 @@ class Cluster(ClusterState):
 
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
+
+    def _mark_withheld(self) -> None:
+        grants: dict[str, list[Grant]] = {n: [] for n, r in self.records.items() if r.withheld}
+        for booking in self.bookings.values() if grants else ():
+            if booking.node in grants:
+                grants[booking.node] += booking.grants
+        for name, held in grants.items():
+            record = self.records[name]
+            cards = without(record.cards, record.withheld, held)
+            self.records[name] = replace(record, cards=cards)
+            self.nodes[name] = replace(self.nodes[name], cards=cards)
 
     def _note_standing(self, pod: Pod) -> None:
         stamp = pod.status.start_time or pod.metadata.creation_timestamp

@@ -3,7 +3,7 @@
 import heapq
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -45,19 +45,21 @@ class Result:
     curve: list[tuple[float, float]]  # against the load asked for, or the time
 
 
-def shareable(nodes: Iterable[Node]) -> tuple[list[Node], int]:
+def shareable(nodes: Iterable[Node], closed: Container[str] = ()) -> tuple[list[Node], int]:
     """The nodes with only the cards that a trace can ask for, idle, and the number left out."""
     kept, left_out = [], 0
     for node in nodes:
         cards = tuple(
-            replace(card, unmanaged_mib=0, fault=None, cordoned=False)
+            replace(card, unmanaged_mib=0)
             for card in node.cards
-            if card.usable_mib and not card.mig
+            if card.usable_mib and not (card.mig or card.out_of_service or node.name in closed)
         )
         left_out += len(node.cards) - len(cards)
         kept.append(replace(node, cards=cards))
     if not any(node.cards for node in kept):
-        raise InputError("the cluster has no card of a known size that is not in MIG mode")
+        raise InputError(
+            "the cluster has no card of a known size that is in service and not in MIG mode"
+        )
     return kept, left_out
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpuslice.core.model.cards import Card
+from gpuslice.hardware import faults
 from gpuslice.hardware.driver.nvml import Reading
 from gpuslice.hardware.driver.xids import APPLICATION_XIDS
 from gpuslice.kube.events import Event
@@ -77,10 +78,10 @@ class Health:
             for uuid, xid in check.xids
             if xid not in APPLICATION_XIDS and uuid in self._known
         }
-        troubles |= dict.fromkeys(check.needing_reset, "it has failed memory and needs a reset")
+        troubles |= dict.fromkeys(check.needing_reset, faults.NEEDS_RESET)
         for uuid in self._known.keys() - {card.uuid for card in check.cards}:
             cause = (check.failures or {}).get(self._known[uuid].index)
-            troubles[uuid] = f"NVML cannot read it ({cause})" if cause else check.cause
+            troubles[uuid] = faults.unreadable(cause) if cause else check.cause
         return troubles
 
     def _named(self, uuid: str) -> str:

@@ -23,12 +23,11 @@ def audit(
     from gpuslice.cli.current_cluster import take_snapshot
     from gpuslice.cli.render import audit_report
     from gpuslice.cli.render.reports import as_json
-    from gpuslice.offline.audit import Status
     from gpuslice.offline.audit import audit as make_audit
 
     gc.disable()  # a large dump is millions of objects, and all of them live to the end
     found = make_audit(take_snapshot(cluster or [], for_audit=True))
-    shown = [card for card in found.cards if not problems or card.status is not Status.OK]
+    shown = [card for card in found.cards if not (problems and card.is_fine)]
     if output is Format.JSON:
         cards = [audit_report.card_report(card) for card in shown]
         notes = found.notes + found.oversold_groups

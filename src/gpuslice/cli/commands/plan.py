@@ -79,7 +79,7 @@ def plan(
     for note in notes + snapshot.notes_on_terms() + made.notes:
         say(note)
     pod_reports = [reports.pod_report(outcome) for outcome in outcomes]
-    cards, kept = reports.card_reports(nodes), reports.kept_reports(made.kept)
+    cards, kept = reports.card_reports(nodes, snapshot.closed), reports.kept_reports(made.kept)
     placed = sum(outcome.status == "placed" for outcome in outcomes)
     if output is Format.JSON:
         print(reports.as_json({"pods": pod_reports, "cards": cards, "kept": kept}))

@@ -102,10 +102,12 @@ def replay(
     log_as_notes()
     pods = read_trace(trace, for_queue=queues)
     snapshot = read_cluster(cluster, for_replay=True)
-    nodes, left_out = shareable(snapshot.nodes.values())
+    nodes, left_out = shareable(snapshot.nodes.values(), snapshot.closed)
     check_sizes(pods, nodes, trace)
     if left_out:
-        say(f"cards in MIG mode or of unknown size are left out: {left_out}")
+        say(f"cards out of service, in MIG mode or of unknown size are left out: {left_out}")
+    for outage in snapshot.notes_on_outages():
+        say(outage)
     if note := hopeless(nodes, pods):
         say(note)
 

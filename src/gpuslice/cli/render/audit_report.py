@@ -10,7 +10,7 @@ from gpuslice.core.model.units import counted
 from gpuslice.offline.audit import Audit, CardAudit, Status, Tenant
 
 
-class AuditedCard(reports.CardReport):
+class AuditedCard(reports.CardReport, kw_only=True):
     booked_compute: int
     status: Status
     source: str | None
@@ -19,7 +19,7 @@ class AuditedCard(reports.CardReport):
 
 def card_report(card: CardAudit) -> AuditedCard:
     return AuditedCard(
-        **asdict(reports.card_report(card.node, card.state)),
+        **asdict(reports.card_report(card.node, card.state, card.closed)),
         booked_compute=card.state.booked.compute,
         status=card.status,
         source=card.source,
@@ -41,6 +41,8 @@ def as_text(audit: Audit, shown: Sequence[CardAudit]) -> str:
     ]
     number = len(oversold) + len(audit.oversold_groups)
     summary = f"Oversold: {number} of {counted(len(audit.cards), 'card')}."
+    if out := sum(card.out_of_service for card in audit.cards):
+        summary += f" Out of service: {counted(out, 'card')}."
     if audit.unknown:
         summary += f" On an unknown card: {counted(len(audit.unknown), 'pod')}."
     cards = [card_report(card) for card in shown]
@@ -73,9 +75,14 @@ def _card_table(cards: Sequence[AuditedCard]) -> str:
             c.booked_mib,
             c.free_mib,
             c.booked_compute,
-            c.status.value,
+            _status(c),
         )
         for c in cards
     ]
     header = ("NODE", "CARD", "MODEL", "BOOKABLE_MIB", "BOOKED", "FREE", "COMPUTE", "STATUS")
     return table(header, rows) if rows else ""
+
+
+def _status(card: AuditedCard) -> str:
+    is_out = card.fault is not None or card.cordoned or card.node_closed is not None
+    return "out" if is_out and card.status is Status.OK else card.status.value

@@ -1,7 +1,7 @@
 """The JSON that reports print, and the same facts as tables. The field names are public."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from gpuslice.cli.output import plain, table
 from gpuslice.cluster.foreign.nodes import known_uuid
+from gpuslice.cluster.outages.closed_nodes import NodeClosed
 from gpuslice.core.ledger.states import CardState, NodeState
 from gpuslice.core.model.grants import by_card, peak
 
@@ -51,7 +52,7 @@ class InstanceReport(Struct):
     status: str
 
 
-class CardReport(Struct):
+class CardReport(Struct, omit_defaults=True):
     node: str
     index: int
     model: str
@@ -65,6 +66,7 @@ class CardReport(Struct):
     instances: list[InstanceReport]
     fault: str | None
     cordoned: bool
+    node_closed: NodeClosed | None = None
 
 
 def pod_report(outcome: "Outcome") -> PodReport:
@@ -90,11 +92,11 @@ def kept_reports(promises: Iterable["Promise"]) -> list[KeptReport]:
     ]
 
 
-def card_reports(nodes: Iterable[NodeState]) -> list[CardReport]:
-    return [card_report(node.name, state) for node in nodes for state in node.cards]
+def card_reports(nodes: Iterable[NodeState], closed: Mapping[str, NodeClosed]) -> list[CardReport]:
+    return [card_report(n.name, state, closed.get(n.name)) for n in nodes for state in n.cards]
 
 
-def card_report(node: str, state: CardState) -> CardReport:
+def card_report(node: str, state: CardState, closed: NodeClosed | None) -> CardReport:
     card = state.card
     return CardReport(
         node=node,
@@ -104,12 +106,13 @@ def card_report(node: str, state: CardState) -> CardReport:
         total_mib=card.total_mib,
         bookable_mib=card.bookable_mib,
         booked_mib=state.booked_mib,
-        free_mib=state.free_mib,
+        free_mib=state.free_in_service_mib(closed is not None),
         uuid=known_uuid(card),
         mig=card.mig_kind,
         instances=_instance_reports(state) if card.mig else [],
         fault=card.fault,
         cordoned=card.cordoned,
+        node_closed=closed,
     )
 
 
@@ -127,8 +130,11 @@ def _instance_reports(state: CardState) -> list[InstanceReport]:
 
 def card_remarks(cards: Iterable[CardReport]) -> str:
     """Lines on cordons, faults and MIG instances, which the tables have no column for."""
-    lines = []
+    lines, closed = [], set()
     for card in cards:
+        if card.node_closed and card.node not in closed:
+            closed.add(card.node)
+            lines.append(plain(f"Node {card.node} is {card.node_closed}."))
         remarks = ["is cordoned"] if card.cordoned else []
         remarks += [f"is unhealthy: {card.fault}"] if card.fault else []
         if card.mig:

@@ -1,6 +1,7 @@
 """What `show-gpus` finds and prints, and what it says when nothing matches."""
 
 import time
+from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -36,9 +37,9 @@ def show(
 ) -> bool:
     """Prints the cards and offerings that meet `wish`, and returns whether there were any."""
     named = [c for c in own.cards if wish.names(c.state.card.model, c.state.card.total_mib)]
-    cards = [each for each in named if wish.is_met_by(each.state.card.total_mib)]
+    cards = [c for c in named if wish.is_met_by(c.state.card.model, c.state.card.total_mib)]
     found = offerings(catalog.machines, wish, all_regions)
-    notes = [own.note, *catalog.notes]
+    notes = [*own.notes, _own_just_short(wish, named), *catalog.notes]
     if not found and not (cards and wish.name and not _named_machines(wish, catalog)):
         notes.append(_why_none(wish, catalog, own.cards, is_own=bool(named)))
     for note in filter(None, notes):
@@ -54,15 +55,41 @@ def show(
             ages = {cloud: time.time() - s.written_at for cloud, s in catalog.sources.items()}
             remarks = tables.remarks(shown, len(found), ages, width)
             parts += [tables.offerings(shown, width), remarks]
+        if short := _offered_just_short(wish, catalog):
+            parts.append(tables.wrapped(short, width))
         print("\n\n".join(parts))
     return bool(cards or found)
+
+
+def _own_just_short(wish: Wish, own: list[OwnCard]) -> str | None:
+    sizes = Counter((each.state.card.model, each.state.card.total_mib) for each in own)
+    short = [
+        f"{count} {model} with {size} MiB"
+        for (model, size), count in sizes.items()
+        if wish.is_just_missed_by(model, size)
+    ]
+    return (
+        f"your cards just short of {wish.least_memory_mib} MiB: {_some(short)}" if short else None
+    )
+
+
+def _offered_just_short(wish: Wish, catalog: Catalog) -> str | None:
+    if wish.least_memory_mib is None:
+        return None
+    of_any_size = msgspec.structs.replace(wish, least_memory_mib=None)
+    short = {
+        f"{each.gpu} at {each.cloud} with {each.device_memory_mib} MiB"
+        for each in offerings(catalog.machines, of_any_size, all_regions=False)
+        if wish.is_just_missed_by(each.gpu, each.device_memory_mib)
+    }
+    return f"Just short of {wish.least_memory_mib} MiB: {_some(sorted(short))}." if short else None
 
 
 def _as_json(cards: list[OwnCard], found: list[Offering], catalog: Catalog) -> str:
     from gpuslice.cli.render.reports import as_json, card_report
 
     reports = [
-        msgspec.structs.asdict(card_report(each.node, each.state))
+        msgspec.to_builtins(card_report(each.node, each.state, each.closed))
         | {"largest_share_mib": each.largest_share_mib}
         for each in cards
     ]
@@ -91,7 +118,7 @@ def _why_none(wish: Wish, catalog: Catalog, own: list[OwnCard], is_own: bool) ->
         if regions := sorted({each.region for each in named if each.region}):
             return f"{subject} is in {wish.region}; there are some in {_some(regions)}"
         return f"{subject} has a known region; --refresh downloads them"
-    if named and not any(wish.is_met_by(each.device_memory_mib) for each in named):
+    if named and not any(wish.is_met_by(e.gpu, e.device_memory_mib, e.quantity) for e in named):
         most = max(each.device_memory_mib or 0 for each in named)
         limit = f"; the most is {most} MiB" if most else ""
         return f"{subject} is known to have {wish.least_memory_mib} MiB on one device{limit}"

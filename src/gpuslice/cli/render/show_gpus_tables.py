@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from gpuslice.catalog.device_memory import least_mib
 from gpuslice.catalog.machines import as_fraction
 from gpuslice.catalog.search import Offering
 from gpuslice.cli.output import plain, table
@@ -41,7 +42,7 @@ def own_cards(cards: Sequence[OwnCard], by_node: bool, width: int | None) -> str
     text = _fitted(columns, [{}, {"NODE": ["MODEL"]}] if by_node else [{}], width)
     obstacles = Counter("oversold" if c.state.oversold else c.obstacle for c in cards if c.obstacle)
     if reasons := [f"{counted(n, 'card')} {why}" for why, n in obstacles.most_common()]:
-        text += "\n\n" + _wrapped(f"Cannot give a share: {'; '.join(reasons)}.", width)
+        text += "\n\n" + wrapped(f"Cannot give a share: {'; '.join(reasons)}.", width)
     return text
 
 
@@ -51,7 +52,7 @@ def offerings(rows: Sequence[Offering], width: int | None) -> str:
         "QTY": [str(row.quantity) for row in rows],
         "CLOUD": [row.cloud for row in rows],
         "INSTANCE_TYPE": [row.instance_type for row in rows],
-        "DEVICE_MEM": [_gib(row.device_memory_mib) for row in rows],
+        "DEVICE_MEM": [_device_memory(row) for row in rows],
         "vCPUs": [None if row.vcpus is None else str(row.vcpus) for row in rows],
         "HOST_MEM": [_gib(row.host_memory_mib) for row in rows],
         "HOURLY_PRICE": [_dollars(row.price, row) for row in rows],
@@ -94,7 +95,7 @@ def remarks(
         lines[-1] += " --refresh renews them."
     if bare := sorted({row.cloud for row in rows} - ages.keys()):
         lines.append(f"No prices or regions for {', '.join(bare)}: --refresh downloads them.")
-    return "\n".join(_wrapped(line, width) for line in lines or ["The catalog has no prices here."])
+    return "\n".join(wrapped(line, width) for line in lines or ["The catalog has no prices here."])
 
 
 def _laid_out(columns: _Columns, fold: _Fold) -> str:
@@ -121,13 +122,13 @@ def _fitted(columns: _Columns, folds: Sequence[_Fold], width: int | None) -> str
     return text
 
 
-def _wrapped(text: str, width: int | None) -> str:
+def wrapped(text: str, width: int | None) -> str:
     return plain(text) if width is None else textwrap.fill(plain(text), width)
 
 
 def _free(cards: Sequence[OwnCard]) -> int | None:
     """The cards' free MiB together. One oversold card's excess takes nothing from another."""
-    sizes = [each.state.free_mib for each in cards]
+    sizes = [each.state.free_in_service_mib(each.closed is not None) for each in cards]
     return None if None in sizes else sum(max(size or 0, 0) for size in sizes)
 
 
@@ -143,6 +144,12 @@ def _mib(size: int | None) -> str | None:
 def _gib(mib: int | None) -> str | None:
     """A size in GiB, rounded down as every capacity is."""
     return None if mib is None else f"{mib * 10 // 1024 / 10:g} GiB"
+
+
+def _device_memory(row: Offering) -> str | None:
+    if row.device_memory_mib is None and (least := least_mib(row.gpu, row.quantity)):
+        return f">={_gib(least)}"
+    return _gib(row.device_memory_mib)
 
 
 def _dollars(price: float | None, row: Offering) -> str | None:

@@ -135,6 +135,8 @@ class _Finder:
                 return self._ours(claim.request, *claim.device[1:])
             claim = self._published(claim.request, claim.device)
         request = claim.request
+        if self._node.single_profile and foreign.system == "nvidia" and not request.mig:
+            request = replace(request, mig=True, profile=self._node.single_profile)
         if isinstance(claim.card, str) and claim.card in self._devices:
             card, instance = self._devices[claim.card]
             instance = replace(instance, unusable=False)
@@ -179,6 +181,10 @@ class _Finder:
 
     def _any_instance(self, request: Request) -> Grant:
         """Guesses a fixed instance for the request, but not where our agent finds the real one."""
+        if self._node.time_sliced:
+            raise _UnknownInstance(
+                "its MIG instance may be time-sliced, and shared with other pods"
+            )
         if request.profile not in self._spare_instances:
             fixed = (replace(card, profiles=()) for card in self._node.cards)
             alike = [grant for card in fixed for grant in possible_grants(request, card)]

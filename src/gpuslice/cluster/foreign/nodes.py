@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.cluster.foreign import hami
+from gpuslice.cluster.foreign import hami, mig_resources
+from gpuslice.cluster.foreign.clouds import cloud_cards
+from gpuslice.cluster.outages.withheld import Withheld, withheld
 from gpuslice.core.model.cards import FULL_COMPUTE, Card
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.mig import Instance, named_mib
+from gpuslice.core.model.mig import Instance
 from gpuslice.core.model.units import MIB, Quantity
 from gpuslice.dialects import aliyun, labels, nvidia, tencent
 from gpuslice.dialects.fields import number
-from gpuslice.hardware.mig_models import fit_together, laid_out, profiles_of, with_devices
-from gpuslice.hardware.models import capability_of
+from gpuslice.hardware.models import AMPLE_RESERVE_MIB, capability_of, driver_mib
 from gpuslice.kube.annotations import Inventory, Located
 from gpuslice.kube.objects import KubeNode
 
@@ -23,6 +24,12 @@ MADE_UP = "?"  # starts the stand-in for a UUID that no record gives
 
 _ALIYUN_COUNT = "aliyun.com/gpu-count"
 _REPLICAS = ("nvidia.com/gpu.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu")
+_GKE_PROFILE = "cloud.google.com/gke-gpu-partition-size"
+_BY_MODEL = (
+    "card sizes are those of the model that the cloud's labels name, with "
+    f"{AMPLE_RESERVE_MIB} MiB set aside for the driver"
+)
+_FEWEST = "no label counts the cards, so the MIG instances are shown on the fewest that hold them"
 _MOST_CARDS = 128
 _MOST_INSTANCES = 1024
 
@@ -47,6 +54,11 @@ class NodeCards(Struct, frozen=True):
     # Completes "on 3 nodes, ...".
     doubt: str | None = None
     published: dict[DeviceId, Published] = {}
+    # The same, for what is not known and has been assumed on the safe side.
+    assumption: str | None = None
+    withheld: Withheld = {}
+    # With NVIDIA's MIG strategy `single`, the profile that each nvidia.com/gpu stands for.
+    single_profile: str | None = None
 
 
 def known_uuid(card: Card) -> str | None:
@@ -77,13 +89,15 @@ def _hami(node: KubeNode) -> NodeCards | None:
         cards = hami.registered_cards(node.metadata.annotations[key])
     except InputError as error:
         raise InputError(f"{key}: {error}") from error
+    cards = hami.with_outages(cards, node, node.metadata.annotations[key])
+    found = NodeCards(cards, "hami", withheld=withheld(node, [nvidia.GPU], len(cards)))
     # With deviceMemoryScaling HAMi registers memory that is not there. The label is one card's.
     real = _labelled_mib(node)
     sizes = {card.total_mib for card in cards}
     if real and len(sizes) == 1 and (sizes.pop() or 0) > real and not any(c.mig for c in cards):
         doubt = f"HAMi registers more memory than the label {labels.MEMORY}, which is used instead"
-        return NodeCards(tuple(replace(c, total_mib=real) for c in cards), "hami", doubt=doubt)
-    return NodeCards(cards, "hami") if cards else None
+        return replace(found, cards=tuple(replace(c, total_mib=real) for c in cards), doubt=doubt)
+    return found if cards else None
 
 
 def _tencent(node: KubeNode) -> NodeCards | None:
@@ -91,7 +105,8 @@ def _tencent(node: KubeNode) -> NodeCards | None:
     if not count:
         return None
     size = _offered(node, tencent.MEMORY) // count * tencent.BLOCK_MIB
-    return NodeCards(_alike(node, count, size), "tencent")
+    out = withheld(node, [tencent.CORE], count)
+    return NodeCards(_alike(node, count, size), "tencent", withheld=out)
 
 
 def _aliyun(node: KubeNode) -> NodeCards | None:
@@ -102,7 +117,8 @@ def _aliyun(node: KubeNode) -> NodeCards | None:
     if not count:
         raise InputError(f"it offers {aliyun.MEMORY} without {_ALIYUN_COUNT}")
     size = memory // count
-    return NodeCards(_alike(node, count, size * aliyun.UNITS_MIB[aliyun_unit(size)]), "aliyun")
+    cards = _alike(node, count, size * aliyun.UNITS_MIB[aliyun_unit(size)])
+    return NodeCards(cards, "aliyun", withheld=withheld(node, [aliyun.MEMORY], count))
 
 
 def aliyun_unit(size: int) -> str:
@@ -112,48 +128,90 @@ def aliyun_unit(size: int) -> str:
 
 def _nvidia(node: KubeNode) -> NodeCards | None:
     node_labels = node.metadata.labels
-    if "-MIG-" in node_labels.get(labels.PRODUCT, ""):
-        return NodeCards(
-            doubt="the labels describe MIG instances as cards, so its cards are not known"
-        )
-    # HAMi offers several of this resource for each card.
+    # HAMi offers several of these resources for each card.
     by_hami = any(key in node.metadata.annotations for key in hami.REGISTERS)
-    offered = 0 if by_hami else _offered(node, nvidia.GPU)
+    resources = () if by_hami else nvidia.WHOLE_CARD_LIMITS
+    offered = sum(_offered(node, key) for key in resources)
     replicas = max(1, *(_labelled(node_labels, key) for key in _REPLICAS))
-    count = _labelled(node_labels, labels.COUNT) or offered // replicas
+    whole = offered // replicas
+    if profile := _product(node)[1] or node_labels.get(_GKE_PROFILE):
+        return _single(node, profile, _labelled(node_labels, labels.COUNT) or whole, replicas)
+
+    cloud, (instances, out, shares_instances) = cloud_cards(node_labels), _mixed(node)
+    count = _labelled(node_labels, labels.COUNT)
     if not count:
-        return None
-    cards = _alike(node, count, _labelled_mib(node))
-    if instances := nvidia.mig_limits(node.status.capacity, _MOST_INSTANCES):
-        whole = offered // replicas
-        cards = (*cards[:whole], *_with_instances(cards[whole:], instances))
-    doubt = None if cards[0].total_mib else f"no label {labels.MEMORY} gives the cards' size"
-    time_sliced = replicas > 1 or offered > count
-    return NodeCards(cards, "nvidia", anonymous=True, time_sliced=time_sliced, doubt=doubt)
+        count = cloud.count if cloud.count and (instances or whole > cloud.count) else whole
+    if not count:
+        doubt = f"labels say that it has {cloud.model}, and kubelet offers no {nvidia.GPU}"
+        return None if cloud.model == "unknown" else NodeCards(source="nvidia", doubt=doubt)
+    cards, assumption = _alike(node, count, _labelled_mib(node)), None
+    # More devices than cards, with no label to say why, may as well be MIG instances.
+    if not cards[0].total_mib and cloud.total_mib and whole <= count:
+        size = {"total_mib": cloud.total_mib, "reserved_mib": AMPLE_RESERVE_MIB}
+        cards, assumption = tuple(replace(card, **size) for card in cards), _BY_MODEL
+    if instances:
+        cards = (*cards[:whole], *mig_resources.dealt(cards[whole:], instances))
+    return NodeCards(
+        cards,
+        "nvidia",
+        anonymous=True,
+        time_sliced=replicas > 1 or offered > count or shares_instances,
+        doubt=None if cards[0].total_mib else f"no label {labels.MEMORY} gives the cards' size",
+        assumption=assumption,
+        withheld=out | withheld(node, resources, sum(not c.mig for c in cards), replicas=replicas),
+    )
 
 
-def _with_instances(cards: tuple[Card, ...], counts: Mapping[str, int]) -> list[Card]:
-    """Deals MIG instances out to the cards, as no record says where they are. All fit, or none."""
-    bare = [replace(card, mig=True) for card in cards]
-    profiles = profiles_of(cards[0].model, cards[0].total_mib) if cards else ()
-    dealt: list[list[str]] = [[] for _ in cards]
-    for name in sorted(counts, key=lambda each: (named_mib(each), each), reverse=True):
-        for _ in range(counts[name]):
-            by_room = sorted(dealt, key=len)
-            hand = next((hand for hand in by_room if fit_together(profiles, [*hand, name])), None)
-            if hand is None:
-                return bare
-            hand.append(name)
-    return [
-        replace(card, instances=with_devices(laid_out(profiles, names), card.uuid))
-        for card, names in zip(bare, dealt, strict=True)
-    ]
+def _mixed(node: KubeNode) -> tuple[dict[str, int], dict[str, int], bool]:
+    """The MIG instances by profile, those withheld, and whether any are time-sliced."""
+    counts: dict[str, int] = {}
+    out: dict[str, int] = {}
+    is_shared = False
+    for name, offered in nvidia.mig_limits(node.status.capacity, _MOST_INSTANCES).items():
+        profile = name.removesuffix(".shared")
+        replicas = _labelled(node.metadata.labels, f"{nvidia.MIG_PREFIX}{profile}.replicas") or 1
+        counts[profile] = offered // replicas
+        out |= withheld(node, [nvidia.MIG_PREFIX + name], counts[profile], profile)
+        is_shared |= replicas > 1
+    return counts, out, is_shared
+
+
+def _single(node: KubeNode, profile: str, count: int, replicas: int) -> NodeCards:
+    """Under the MIG strategy `single`, the labels' count and memory are those of instances."""
+    model, cloud = _model(node), cloud_cards(node.metadata.labels)
+    full = mig_resources.filling(model, profile, _labelled_mib(node))
+    if not (full and count):
+        doubt = f"its MIG instances ({profile[:40]}) are not known, and so nor are its cards"
+        return NodeCards(source="nvidia", doubt=doubt)
+    fewest = -(-count // len(full))
+    cards = _alike(node, max(fewest, cloud.count or 0), driver_mib(model) or 0)
+    offered = sum(_offered(node, key) for key in nvidia.WHOLE_CARD_LIMITS)
+    return NodeCards(
+        mig_resources.spread(cards, full, count),
+        "nvidia",
+        anonymous=True,
+        time_sliced=replicas > 1 or offered > count,
+        assumption=None if cloud.count else _FEWEST,
+        withheld=withheld(node, nvidia.WHOLE_CARD_LIMITS, count, profile, replicas),
+        single_profile=full[0].profile,
+    )
+
+
+def _product(node: KubeNode) -> tuple[str, str]:
+    """The model and the MIG profile in feature discovery's label. Either may be empty."""
+    product = node.metadata.labels.get(labels.PRODUCT, "").removesuffix("-SHARED")
+    model, _, profile = product.partition("-MIG-")
+    return model, profile
+
+
+def _model(node: KubeNode) -> str:
+    return _product(node)[0] or cloud_cards(node.metadata.labels).model
 
 
 def _alike(node: KubeNode, count: int, size_mib: int) -> tuple[Card, ...]:
     if count > _MOST_CARDS:
         raise InputError(f"it gives {count} cards, and the most is {_MOST_CARDS}")
-    model = node.metadata.labels.get(labels.PRODUCT, "unknown").removesuffix("-SHARED")
+    model = _model(node)
     capability = capability_of(model)
     return tuple(
         Card(

@@ -7,15 +7,17 @@ from msgspec import Struct
 
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.units import counted
-from gpuslice.core.placing.links import LINK, PATHS, SELF
+from gpuslice.core.placing.links import LINK, PATHS, SELF, UNKNOWN
+from gpuslice.hardware.saved.smi_faults import ERROR
 
 # nvidia-smi underlines its header even in a file, and a paste may lose just the escape character.
 _STYLE = re.compile(r"\x1b?\[[0-9;]{0,9}m")
-_HEADER = re.compile(r"GPU0 (GPU1|CPU Affinity|NIC0|mlx\w+)\b.*")
+_HEADER = re.compile(r"GPU[0-9]{1,3} (GPU[0-9]{1,3}|CPU Affinity|NIC0|mlx\w+)\b.*")
 _CARD = re.compile(r"GPU([0-9]{1,3})")
 
 
 class Row(Struct, frozen=True):
+    index: int
     links: str
     numa: int | None
 
@@ -25,8 +27,8 @@ def is_topology(text: str) -> bool:
 
 
 def rows_from_topology(text: str) -> list[Row]:
-    """Parses the matrix into a row for each card, by index."""
-    lines = _lines(text)
+    """Parses the matrix into a row for each card. The link to a card that it lacks is unknown."""
+    lines = _lines(ERROR.sub(UNKNOWN, text))
     start, *others = (at for at, line in enumerate(lines) if _HEADER.fullmatch(line))
     if others:
         raise InputError(
@@ -34,23 +36,32 @@ def rows_from_topology(text: str) -> list[Row]:
         )
     devices, _, rest = lines[start].partition("CPU Affinity")
     columns, numa_columns = devices.split(), rest.count("NUMA")
-    count = sum(bool(_CARD.fullmatch(name)) for name in columns)
+    indexes = [int(found[1]) for found in map(_CARD.fullmatch, columns) if found]
+    count = len(indexes)
     links: list[list[str]] = []
     numas = []
     for number, line in enumerate(lines[start + 1 :], start + 2):
         name, *cells = line.split() or [""]
         if not _CARD.fullmatch(name):
             continue
-        if name != f"GPU{len(links)}":
-            raise InputError(f"line {number} is the row of {name}, where GPU{len(links)} is due")
+        due = columns[len(links)] if len(links) < count else "no card's"
+        if name != due:
+            raise InputError(f"line {number} is the row of {name}, where {due} is due")
         if len(cells) < len(columns):
             raise InputError(f"line {number} is cut off: {name} has no link to {columns[-1]}")
+        if cells[len(links)] == UNKNOWN:
+            cells[len(links)] = SELF
         links.append(cells[:count])
         # With an empty cell the columns cannot be told apart. A list of nodes is no node either.
         after = cells[len(columns) :]
         numa = after[1] if len(after) == numa_columns + 1 > 1 else ""
         numas.append(int(numa) if re.fullmatch(r"[0-9]{1,4}", numa) else None)
-    return [Row(*each) for each in zip(checked_links(links, count), numas, strict=True)]
+    rows = []
+    for index, row, node in zip(indexes, checked_links(links, count), numas, strict=True):
+        by_index = dict(zip(indexes, row.split(), strict=True))
+        padded = (by_index.get(at, UNKNOWN) for at in range(max(indexes) + 1))
+        rows.append(Row(index, " ".join(padded), node))
+    return rows
 
 
 def checked_links(rows: Sequence[Sequence[str]], cards: int) -> list[str]:
@@ -67,7 +78,7 @@ def checked_links(rows: Sequence[Sequence[str]], cards: int) -> list[str]:
                 raise InputError(f"{between}; it must be {SELF}")
             if at != other and (link == SELF or not LINK.fullmatch(link)):
                 raise InputError(f"{between}; it must be NV and a number, or {', '.join(PATHS)}")
-            if other < at and link != rows[other][at]:
+            if other < at and link != rows[other][at] and UNKNOWN not in (link, rows[other][at]):
                 raise InputError(f"{between}, and {rows[other][at]!r} the other way")
     return [" ".join(row) for row in rows]
 

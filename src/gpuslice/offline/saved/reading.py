@@ -13,6 +13,7 @@ from gpuslice.files.documents import convert, parse_documents
 from gpuslice.files.reading import read_utf8
 from gpuslice.files.trees import MOST_DOCUMENT_BYTES, TOO_LARGE
 from gpuslice.hardware.saved import smi, smi_topology
+from gpuslice.hardware.saved.smi_faults import Lost, split_lost
 from gpuslice.kube.objects import (
     KubeNode,
     Lease,
@@ -43,18 +44,22 @@ def read_cluster(
     for path in paths:
         data, source, before = read_utf8(path), str(path), len(cluster.nodes)
         if smi_topology.is_topology(data[:_HEAD_BYTES].decode(errors="replace")):
-            rows = _from_smi(smi_topology.rows_from_topology, data, source)
-            topologies.append(TopologyFile(path, rows, added[0] if len(added) == 1 else None))
+            rows, lost = _from_smi(
+                lambda text, _: smi_topology.rows_from_topology(text), data, source
+            )
+            topologies.append(TopologyFile(path, rows, added[0] if len(added) == 1 else None, lost))
         else:
             _read_into(cluster, data, path)
         added = list(cluster.nodes)[before:]
     described, linked = dict(cluster.nodes), set()
     for topology in topologies:
-        node = topology.node_among(described)
+        node = topology.node_among(described, cluster.lost)
         if node.name in linked:
             raise InputError(f"{topology.path}: node {node.name} has a topology file already")
         linked.add(node.name)
         cluster.nodes[node.name] = node
+        if not described:
+            cluster.lost[node.name] = list(topology.lost)
     if not cluster.nodes:
         raise InputError(f"{source}: holds no nodes; save `kubectl get nodes,pods -A -o json`")
     cluster.finish()
@@ -71,20 +76,22 @@ def saved_at(leases: Sequence[Lease]) -> datetime | None:
     return max((at for _, at in renewals), default=None)
 
 
-def _from_smi(read: Callable[[str], T], data: bytes, source: str) -> T:
+def _from_smi(
+    read: Callable[[str, list[Lost]], T], data: bytes, source: str
+) -> tuple[T, list[Lost]]:
     if len(data) > MOST_DOCUMENT_BYTES:
         raise InputError(f"{source}: {TOO_LARGE}")
+    text, lost = split_lost(data.decode())
     try:
-        return read(data.decode())
+        return read(text, lost), lost
     except InputError as error:
-        raise InputError(f"{source}: {error}") from error
+        also = f"; nvidia-smi has lost a card ({lost[0].cause})" if lost else ""
+        raise InputError(f"{source}: {error}{also}") from error
 
 
 def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
     source = str(path)
     head = data[:_HEAD_BYTES].decode(errors="replace")
-    if failure := smi.reported_failure(head):
-        raise InputError(f"{source}: holds no cards: nvidia-smi said {failure!r}")
     if traces.is_node_list(head):
         if not cluster.for_replay:
             raise InputError(f"{source}: a trace's list of nodes serves only `gpuslice replay`")
@@ -93,11 +100,14 @@ def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
         return
     if smi.is_xml(head) or smi.is_csv(head):
         read_cards = smi.cards_from_xml if smi.is_xml(head) else smi.cards_from_csv
-        cards = _from_smi(lambda text: read_cards(text, path.stem), data, source)
+        cards, lost = _from_smi(lambda text, lost: read_cards(text, path.stem, lost), data, source)
         cluster.add_node(Node(path.stem, cards), source)
+        cluster.lost[path.stem] = lost
         return
     if mistake := smi.wrong_output(head) or _wrong_kubectl_output(head):
         raise InputError(f"{source}: {mistake}")
+    if failure := smi.reported_failure(head):
+        raise InputError(f"{source}: holds no cards: nvidia-smi said {failure!r}")
 
     documents = parse_documents(data, source)
     if not documents or not all(map(_is_recognised, documents)):

@@ -67,7 +67,9 @@ def _work(snapshot: Snapshot, patience_seconds: int, rules: Rules | None) -> Wor
     doubts = _doubts(snapshot)
     on_terms = [
         f"{note[0].upper()}{note[1:]}."
-        for note in cluster.notes_on_terms() + cluster.notes_on_claims()
+        for note in cluster.notes_on_outages()
+        + cluster.notes_on_terms()
+        + cluster.notes_on_claims()
     ]
     unmeasured = ["Pods that another system placed are booked here, but not measured."]
     overview = Overview(

@@ -80,7 +80,13 @@ async def about_pod(
         pod = next((p for p in snapshot.cluster.pods if p.metadata.uid == pod.metadata.uid), pod)
     told = explain_pod(snapshot, pod, policy, patience_seconds, rules or Rules())
     cluster = snapshot.cluster
-    return [told], snapshot.notes + cluster.notes_on_terms() + cluster.notes_on_claims()
+    return (
+        [told],
+        snapshot.notes
+        + cluster.notes_on_outages()
+        + cluster.notes_on_terms()
+        + cluster.notes_on_claims(),
+    )
 
 
 async def _look(origin: Origin) -> Snapshot:

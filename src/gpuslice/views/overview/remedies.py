@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from gpuslice.cluster.foreign import hami
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.waiting import at, where
 from gpuslice.core.model.requests import PodRequest
@@ -131,6 +132,9 @@ class Remedies:
             if found := place([replace(node, cards=cards)], self._trial.request, FirstFit()):
                 needed = sorted(cordoned & {grant.index for grant in found.grants})
                 run = f"Run `gpuslice uncordon {node.name} {' '.join(map(str, needed))}`."
+                if self._cluster.cards_of(node.name).source == "hami":
+                    uuids = ", ".join(s.card.uuid for s in cards if s.card.index in needed)
+                    run = f"Take {uuids} out of the annotation {hami.CORDON} of {node.name}."
                 yield Told(run, tuple(Place(node.name, index) for index in needed))
                 return
 
