@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from gpuslice.cluster.claims.sharers import Turn, turn_of
 from gpuslice.cluster.claims.users import ByName, Name, Users, own_claims
 from gpuslice.core.model.errors import InputError
-from gpuslice.dialects import gangs
+from gpuslice.dialects import gangs, native
 from gpuslice.dialects.dra import specs
 from gpuslice.dialects.dra.uses import claimed_by
-from gpuslice.dialects.pods import asks_with_limits
+from gpuslice.dialects.pods import FOREIGN_PREFIXES, asks_with_limits
 from gpuslice.files import stored
 from gpuslice.kube.annotations import CLAIMED, Claimed
 from gpuslice.kube.claims import (
@@ -84,6 +84,15 @@ class Claims:
         before, self._classes = self._classes, {each.metadata.name: each for each in classes}
         if before != self._classes:
             self._users.note_all()
+
+    def has_class_for_limit(self, pod: Pod) -> bool:
+        """Whether a DeviceClass, such as NVIDIA's, has claimed one of the pod's GPU limits."""
+        claimed = {each.spec.extended_resource_name for each in self._classes.values()}
+        return any(
+            name in claimed and name.startswith((native.PREFIX, *FOREIGN_PREFIXES))
+            for container, _ in pod.containers()
+            for name in container.resources.limits
+        )
 
     def see_pod(self, pod: Pod) -> None:
         """Give it every pod, bound or not and whoever schedules it."""

@@ -158,7 +158,9 @@ def _route(pod: Pod, spec: dict[str, Any], rules: Rules, ours: Collection[str] =
     if unusual is None:
         wanted = names.direct
     else:
-        wanted = names.claims if ours and unusual != OTHER_CLAIMS else names.profile
+        # With its DRA plugin, kube-scheduler would look for that class's devices on our nodes.
+        without_dra = ours or rules.claims.has_class_for_limit(pod)
+        wanted = names.claims if without_dra and unusual != OTHER_CLAIMS else names.profile
     return [put(wanted, "spec", "schedulerName")] if wanted != pod.spec.scheduler_name else []
 
 

@@ -48,7 +48,8 @@ def check_classes(classes: Classes) -> list[Finding]:
     found = [
         CLASSES.problem(
             f"The DeviceClass {few(sorted(names))} has claimed {resource}, so Kubernetes can give "
-            "pods with that limit a device that gpuslice has not chosen.",
+            "pods with that limit a device that gpuslice has not chosen, and keeps those that "
+            "also have another driver's claim off gpuslice's nodes.",
             "Remove its extendedResourceName.",
         )
         for resource, names in sorted(by_resource.items())
