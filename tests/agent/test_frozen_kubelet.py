@@ -66,7 +66,9 @@ def identify(tmp_path, monkeypatch, api):
             server.add_insecure_port(f"unix://{folder}/{name}/kubelet.sock")
         await server.start()
         try:
-            admission = Admission(api, agent.guard, None, Kubelet(folder), None)
+            admission = Admission(
+                api, agent.guard, None, Kubelet(folder, folder / "device-plugins"), None
+            )
             return (await admission.identify(1)).pod.name
         finally:
             await server.stop(0)

@@ -148,7 +148,9 @@ def test_a_pod_is_not_failed_because_kubelet_was_paused_while_we_asked_it(agent,
 def test_a_kubelet_that_is_gone_is_not_waited_for(agent, tmp_path, monkeypatch):
     monkeypatch.setattr("gpuslice.agent.device_plugin.allocate._ALLOCATE_SECONDS", 0.05)
     monkeypatch.setattr("gpuslice.agent.device_plugin.allocate._AFTER_PAUSE_SECONDS", 0.05)
-    admission = Admission(None, agent.guard, None, Kubelet(tmp_path), None)
+    admission = Admission(
+        None, agent.guard, None, Kubelet(tmp_path, tmp_path / "device-plugins"), None
+    )
     with pytest.raises(Refusal, match="cannot tell"):
         asyncio.run(admission.identify(1))
 
@@ -301,7 +303,7 @@ def test_the_owners_of_slots_come_from_kubelets_checkpoint(tmp_path, caplog):
     def entry(uid, ids, resource="gpuslice.io/gpu"):
         return {"PodUID": uid, "ContainerName": "c", "ResourceName": resource, "DeviceIDs": ids}
 
-    kubelet = Kubelet(tmp_path)
+    kubelet = Kubelet(tmp_path, tmp_path / "device-plugins")
     kubelet.plugin_folder.mkdir()
     ours = [entry("p", {"0": ["a"], "1": ["b"]}), entry("q", {"-1": ["a"]})]
     assert owners([*ours, entry("r", {"-1": ["a"]}, "x.y/nic")]) == {"a": {"p", "q"}, "b": {"p"}}

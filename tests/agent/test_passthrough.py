@@ -86,6 +86,34 @@ def test_kubevirt_plugin_67_two_cards_with_audio_functions_are_two_addresses(sys
     ]
 
 
+def test_a_machine_gets_the_files_of_each_interface_that_the_host_has(sysfs, plugin):
+    def given():
+        handover = asyncio.run(plugin.allocate(A2000, frozenset({address(1), address(2)})))
+        return [node.container_path.removeprefix("/dev/") for node in handover.devices]
+
+    (sysfs.dev / "vfio/devices").mkdir()
+    for bus in (1, 2):
+        (sysfs.pci(address(bus), bus, "2571") / f"vfio-dev/vfio{bus + 4}").mkdir(parents=True)
+        sysfs.group_node(f"devices/vfio{bus + 4}")
+    by_group = {"vfio/vfio", "vfio/1", "vfio/2"}
+    by_iommufd = {"iommu", "vfio/devices/vfio5", "vfio/devices/vfio6"}
+    assert sorted(given()) == sorted(by_group)
+    (sysfs.dev / "iommu").touch()
+    assert sorted(given()) == sorted(by_group | by_iommufd)
+    for name in by_group:
+        (sysfs.dev / name).unlink()
+    assert sorted(given()) == sorted(by_iommufd)
+    (sysfs.dev / "vfio/devices/vfio6").unlink()
+    with pytest.raises(Refusal, match="is missing"):
+        given()
+
+
+def test_device_files_are_looked_for_on_the_host(sysfs, monkeypatch):
+    sysfs.pci(address(1), 1)
+    monkeypatch.delenv("GPUSLICE_DEVFS")
+    assert [each.nodes for each in vfio.find_devices(sysfs.dev.parent)] == [("vfio/vfio", "vfio/1")]
+
+
 def test_one_iommu_group_never_goes_to_two_machines(sysfs, plugin, caplog):
     first = sysfs.pci(address(1), 7, "2571")
     sysfs.pci(address(2), 7, "1eb8")

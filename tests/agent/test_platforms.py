@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonpatch
 import msgspec
@@ -17,10 +18,11 @@ from gpuslice.agent.grants.records import Record, RecordStore
 from gpuslice.core.model.grants import Grant, instance_grant
 from gpuslice.core.model.requests import Request
 from gpuslice.dialects.switches import Switches
+from gpuslice.kube.claims import DeviceClass
 from gpuslice.kube.objects import Pod, Taint
 from gpuslice.scheduler.webhook.mutate import Rules, admit
 from gpuslice.simulator.machine import SimulatedMachine, driver_library
-from tests.builders import cards, container, manifest, mig_node, node
+from tests.builders import asking, cards, container, manifest, mig_node, node
 from tests.conftest import assert_one_clear_error, gpuslice
 from tests.views.dumps import Dump
 
@@ -53,6 +55,45 @@ def test_without_a_runtime_a_container_gets_its_device_nodes_and_the_driver(tmp_
     (card,) = mig_node(["1g.5gb"]).cards
     with pytest.raises(Refusal, match="cannot give MIG"):
         given(tmp_path, chosen, instance_grant(Request(container="main"), card, card.instances[0]))
+
+
+def test_the_drivers_libraries_are_also_put_where_every_image_looks(tmp_path):
+    wanted = ["libcuda.so.1", "libnvidia-gpucomp.so.580.65.06", "libnvidia-nvvm.so.4"]
+    others = ["libcuda.so", "libcuda.so.580.65.06", "libEGL.so.1"]
+    for name in ("bin/nvidia-smi", *(f"lib64/{each}" for each in wanted + others)):
+        (tmp_path / "driver" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "driver" / name).touch()
+    found = injection.ByDevices(Path("/driver"), tmp_path).give((GRANT,), CARDS)
+    assert {each.container_path: each.host_path for each in found.mounts} == {
+        "/usr/local/nvidia": "/driver",
+        "/usr/bin/nvidia-smi": "/driver/bin/nvidia-smi",
+        **{f"/usr/{lib}/{n}": f"/driver/lib64/{n}" for lib in ("lib", "lib64") for n in wanted},
+    }
+    assert "LD_LIBRARY_PATH" not in found.env
+
+
+@pytest.mark.parametrize(
+    ("claimed", "more", "expected"),
+    [
+        ("nvidia.com/gpu", {}, "gpuslice-claims"),
+        ("example.com/nic", {}, "gpuslice"),
+        (
+            "nvidia.com/gpu",
+            {"resourceClaims": [{"name": "n", "resourceClaimName": "n"}]},
+            "gpuslice",
+        ),
+    ],
+)
+def test_a_limit_that_a_device_class_has_claimed_is_kept_from_the_dra_plugin(
+    claimed, more, expected
+):
+    rules = Rules("gpuslice")
+    found = {"metadata": {"name": "theirs"}, "spec": {"extendedResourceName": claimed}}
+    rules.claims.see_class(msgspec.convert(found, DeviceClass))
+    volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "v"}}]
+    raw = manifest("p", asking({"nvidia.com/gpu": 1, claimed: 1}), volumes=volumes, **more)
+    admitted = jsonpatch.apply_patch(raw, admit(msgspec.convert(raw, Pod), raw, rules).patch)
+    assert admitted["spec"]["schedulerName"] == expected
 
 
 def test_the_driver_is_found_under_its_root_through_an_absolute_link(tmp_path):

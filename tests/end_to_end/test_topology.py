@@ -83,7 +83,8 @@ def restart_kubelet(kube):
 SLOTS = """
 import asyncio, json, pathlib
 from gpuslice.agent.device_plugin.kubelet import Kubelet
-kubelet = Kubelet(pathlib.Path("/var/lib/kubelet"))
+root = pathlib.Path("/var/lib/kubelet")
+kubelet = Kubelet(root, root / "device-plugins")
 pods, everything = asyncio.run(kubelet.pinned_by_pod()), asyncio.run(kubelet.allocatable())
 print(json.dumps([{k: v for pod in pods.values() for k, v in pod.slots.items()}, everything.slots]))
 """

@@ -121,6 +121,29 @@ def test_a_service_answers_from_its_start(
     promtool("check", "metrics", stdin=late.text)
 
 
+def test_the_agent_offers_nothing_until_the_toolkit_is_ready(tmp_path_factory, monkeypatch, capfd):
+    folder = tmp_path_factory.mktemp("w")
+
+    async def scenario():
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", Server([]).answer)
+        async with TestServer(app) as api:
+            point_kubeconfig_at(str(api.make_url("")), folder, monkeypatch)
+            flags = ("--host-root", folder, "--wait-for", "/toolkit-ready")
+            plugins = folder / "kubelet/device-plugins"
+            command = [*agent_command(folder), *flags, "--device-plugin-dir", plugins]
+            async with serving(command) as fetch:
+                while "has no /toolkit-ready" not in capfd.readouterr().err:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+                assert [(await fetch(path))[0] for path in ("/healthz", "/readyz")] == [200, 503]
+                assert not (folder / "agent").exists()
+                (folder / "toolkit-ready").touch()
+                while (await fetch("/readyz"))[0] != 200:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.parametrize("command", [agent_command, scheduler_command])
 def test_a_busy_port_is_one_clear_error(command, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:

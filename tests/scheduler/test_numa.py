@@ -260,7 +260,9 @@ def test_the_agent_checks_the_cpus_once_more(node):
 def test_the_cpus_that_an_init_container_had_stay_taken_until_its_pod_ends(node, monkeypatch):
     other = pod("other", guaranteed(1))
     entries = {other.metadata.uid: {"first": "0-2", "main": "0"}}
-    node.cpu_state.write_text(json.dumps({"defaultCpuSet": "3-7", "entries": entries}))
+    node.cpu_state.write_text(
+        json.dumps({"policyName": "static", "defaultCpuSet": "3-7", "entries": entries})
+    )
     node.step()
     assert node.guard.alignment.free_cpus == {0: 1, 1: 4}
     node.guard.forget_pod(other)

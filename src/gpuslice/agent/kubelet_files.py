@@ -20,8 +20,21 @@ from gpuslice.hardware.sysfs import cpus_in
 _CREDENTIALS = struct.Struct("3i")
 
 
-class _CpuState(msgspec.Struct):
+class _PodCpus(msgspec.Struct, rename="camel"):
+    cpu_set: str = ""
+
+
+class CpuState(msgspec.Struct, rename="camel"):
+    """kubelet always writes the first two, and leaves the others out while they are empty."""
+
+    policy_name: str
+    default_cpu_set: str
     entries: dict[str, dict[str, str]] = {}
+    pod_entries: dict[str, _PodCpus] = {}  # for pods with pod-level resources
+
+
+class _CpuCheckpoint(msgspec.Struct):
+    data: str | None = None
 
 
 class _DeviceEntry(msgspec.Struct):
@@ -67,14 +80,23 @@ def topology_settings(process: Path) -> Alignment:
         raise InputError(" ".join(str(error).split())) from error
 
 
+def cpu_state(checkpoint: bytes) -> CpuState:
+    """From 1.37 the state is JSON text in `data`, and the top level is a copy for rollbacks."""
+    data = msgspec.json.decode(checkpoint, type=_CpuCheckpoint).data
+    return msgspec.json.decode(data or checkpoint, type=CpuState)
+
+
 def cpus_by_pod(state: Path) -> dict[str, set[int]]:
     """Each pod's exclusive CPUs by UID, with init containers', which pod-resources leaves out."""
     try:
-        entries = msgspec.json.decode(state.read_bytes(), type=_CpuState).entries
+        found = cpu_state(state.read_bytes())
     except (OSError, msgspec.MsgspecError) as error:
         warn_once(f"init containers' CPUs are not counted, since {state} cannot be read: {error}")
         return {}
-    return {uid: cpus_in(",".join(containers.values())) for uid, containers in entries.items()}
+    cpus = {uid: cpus_in(",".join(each.values())) for uid, each in found.entries.items()}
+    for uid, pod in found.pod_entries.items():
+        cpus[uid] = cpus.get(uid, set()) | cpus_in(pod.cpu_set)
+    return cpus
 
 
 def device_owners(checkpoint: Path, resource: str) -> dict[str, set[str]]:

@@ -23,6 +23,7 @@ from gpuslice.agent.device_plugin.numa_hints import Steering
 from gpuslice.agent.device_plugin.passthrough import Passthrough
 from gpuslice.agent.device_plugin.server import Device, Plugin
 from gpuslice.agent.dra.plugin import DraPlugin
+from gpuslice.agent.driver_wait import driver_session
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.grants.records import RecordStore
 from gpuslice.agent.grants.takeover import Takeover
@@ -40,8 +41,6 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.dialects import native
 from gpuslice.dialects.labels import node_labels
 from gpuslice.files import stored
-from gpuslice.files.warnings import warn_once
-from gpuslice.hardware.driver import nvml
 from gpuslice.kube.annotations import Inventory, read_inventory
 from gpuslice.kube.api import NODES, PODS, Api, leases_path, pods_on
 from gpuslice.kube.monitoring import monitoring
@@ -54,45 +53,34 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _LINGERING_POLL_SECONDS = 0.2
-_DRIVER_RETRY_SECONDS = 10.0
 _EXIT_SECONDS = 30
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 async def serve(settings: Settings) -> None:
     metrics = AgentMetrics()
+    kubelet = Kubelet(settings.host.kubelet_dir, settings.host.plugin_folder)
     async with monitoring(metrics, settings.metrics_address), asyncio.TaskGroup() as tasks:
         if settings.passthrough is not None:
-            tasks.create_task(
-                Passthrough(Kubelet(settings.host.kubelet_dir), settings.passthrough).run()
-            )
-        tasks.create_task(_share(settings, metrics))
+            passthrough = Passthrough(kubelet, settings.passthrough, settings.host.host_root)
+            tasks.create_task(passthrough.run())
+        tasks.create_task(_share(settings, kubelet, metrics))
 
 
-async def _share(settings: Settings, metrics: AgentMetrics) -> None:
-    async with AsyncExitStack() as stack:
-        while True:
-            try:
-                stack.enter_context(nvml.session())
-                break
-            except InputError as error:
-                if settings.passthrough is None:
-                    raise
-                warn_once(f"{error}; until that changes, cards are only passed through")
-                metrics.report_no_driver()
-                await asyncio.sleep(_DRIVER_RETRY_SECONDS)
+async def _share(settings: Settings, kubelet: Kubelet, metrics: AgentMetrics) -> None:
+    kubelet.check_root()
+    async with driver_session(settings, metrics.report_no_driver), AsyncExitStack() as stack:
         api = Api.connect()
         stack.push_async_callback(api.close)
-        await _Agent(api, settings).run(metrics)
+        await _Agent(api, kubelet, settings).run(metrics)
 
 
 class _Agent:
-    def __init__(self, api: Api, settings: Settings) -> None:
+    def __init__(self, api: Api, kubelet: Kubelet, settings: Settings) -> None:
         self._api = api
         self._settings = settings
         self._changed = asyncio.Event()
         self._store = store = RecordStore(settings.state_dir)
-        kubelet = Kubelet(settings.host.kubelet_dir)
         guard = Guard(settings.node, store, settings.policy)
         self._guard = guard
         self._containers = Containers(

@@ -18,6 +18,7 @@ class Settings:
     host: NodeSettings
     cards: CardSettings
     state_dir: Path
+    wait_for: Path | None  # a file on the host, without which no card is shared
     policy: Policy
     namespace: str
     daemon_set: str | None

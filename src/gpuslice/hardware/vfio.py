@@ -20,20 +20,18 @@ class VfioDevice(Struct, frozen=True, kw_only=True):
     id: str  # a PCI address, or a mediated device's UUID
     mediated: bool
     kind: str  # the PCI device ID, or the name of the mediated device's type
-    group: str
+    nodes: tuple[str, ...]  # the device files that a machine needs, under /dev
     numa: int | None
     fault: str | None
 
 
-def find_devices() -> list[VfioDevice]:
-    return [*_cards(), *_mediated()]
+def find_devices(host_root: Path = Path("/")) -> list[VfioDevice]:
+    """A container's own /dev lacks the files of devices that were bound after its start."""
+    dev = Path(f"{host_root}/{sysfs.dev_root()}")
+    return [*_cards(dev), *_mediated(dev)]
 
 
-def group_node(group: str) -> Path:
-    return sysfs.dev_root() / "vfio" / group
-
-
-def _cards() -> Iterator[VfioDevice]:
+def _cards(dev: Path) -> Iterator[VfioDevice]:
     for folder in _entries(sysfs.root() / "bus/pci/devices"):
         if _target(folder / "driver") not in _DRIVERS:
             continue
@@ -47,9 +45,9 @@ def _cards() -> Iterator[VfioDevice]:
                 id=folder.name,
                 mediated=False,
                 kind=kind,
-                group=group,
+                nodes=(nodes := _nodes(dev, folder, group)),
                 numa=sysfs.numa_node(folder),
-                fault=_missing_node(group) or _busy_neighbour(folder),
+                fault=_missing_node(nodes, group) or _busy_neighbour(folder),
             )
 
 
@@ -74,7 +72,7 @@ def _is_first_card(folder: Path) -> bool:
     return True
 
 
-def _mediated() -> Iterator[VfioDevice]:
+def _mediated(dev: Path) -> Iterator[VfioDevice]:
     for link in _entries(sysfs.root() / "bus/mdev/devices"):
         parent = Path(os.path.realpath(link)).parent
         if sysfs.attribute(parent / "vendor", "0x[0-9a-f]{4}") != _NVIDIA:
@@ -86,9 +84,9 @@ def _mediated() -> Iterator[VfioDevice]:
                 id=link.name,
                 mediated=True,
                 kind=kind,
-                group=group,
+                nodes=(nodes := _nodes(dev, link, group)),
                 numa=sysfs.numa_node(parent),
-                fault=_missing_node(group),
+                fault=_missing_node(nodes, group),
             )
 
 
@@ -100,8 +98,20 @@ def _group(folder: Path) -> str | None:
     return group
 
 
-def _missing_node(group: str) -> str | None:
-    return None if os.access(group_node(group), os.F_OK) else f"/dev/vfio/{group} is missing"
+def _nodes(dev: Path, folder: Path, group: str) -> tuple[str, ...]:
+    """Those of VFIO's groups and those of IOMMUFD. A kernel has either or both, and QEMU picks."""
+    interfaces = [("vfio/vfio", f"vfio/{group}")]
+    interfaces += [("iommu", f"vfio/devices/{own.name}") for own in _entries(folder / "vfio-dev")]
+    return tuple(
+        name
+        for names in interfaces
+        if all(os.access(dev / name, os.F_OK) for name in names)
+        for name in names
+    )
+
+
+def _missing_node(nodes: tuple[str, ...], group: str) -> str | None:
+    return None if nodes else f"/dev/vfio/{group} or /dev/vfio/vfio is missing"
 
 
 def _busy_neighbour(folder: Path) -> str | None:

@@ -74,7 +74,10 @@ class FakeHost:
         """It has our own pid, since we listen on its socket."""
         self.process(os.getpid(), *command)
         self.write("/etc/kubelet.yaml", f"topologyManagerPolicy: {topology}\n")
-        self.write("/var/lib/kubelet/cpu_manager_state", json.dumps({"policyName": cpus}))
+        self.write(
+            "/var/lib/kubelet/cpu_manager_state",
+            json.dumps({"policyName": cpus, "defaultCpuSet": ""}),
+        )
 
     def spec(self, names, path="/run/cdi/nvidia.yaml", kind="nvidia.com/gpu"):
         devices = "".join(f"- name: {name}\n" for name in [0, *names, "all"])

@@ -323,6 +323,19 @@ def test_cards_and_pods(cluster):
     assert expect(findings, "usage-source", "warning", "estimate").subjects == ["default/p"]
 
 
+def test_an_agent_that_the_gpu_operator_would_not_wait_for(cluster):
+    client = {"nvidia.com/gpu.deploy.client": "true"}
+    for name, labels, selector in (("a", client, {}), ("b", client, client), ("c", {}, {})):
+        cluster.nodes[name].metadata.labels |= labels
+        agent = pod(f"agent-{name}", {"name": "main"}, nodeName=name, nodeSelector=selector)
+        agent.metadata.labels |= {
+            "app.kubernetes.io/name": "gpuslice",
+            "app.kubernetes.io/component": "agent",
+        }
+        cluster.dump.pods += [agent, pod(f"other-{name}", {"name": "main"}, nodeName=name)]
+    assert expect(cluster.examine().findings, "agent", "warning", "26.7").subjects == ["a"]
+
+
 def test_other_plugins_count_only_on_our_nodes(cluster):
     def beside(name, on):
         cluster.dump.pods.append(pod(name, {"name": "main"}, nodeName=on))

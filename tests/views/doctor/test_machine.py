@@ -17,7 +17,7 @@ SIMULATED = ("--simulate", CHECKOUT / "examples/cluster.yaml")
 
 
 def test_a_workstation_gets_no_kubernetes_problem(tmp_path):
-    done = gpuslice("doctor", *SIMULATED, "--kubelet-dir", tmp_path / "absent", "-o", "json")
+    done = gpuslice("doctor", *SIMULATED, "--device-plugin-dir", tmp_path / "absent", "-o", "json")
     assert (done.returncode, done.stderr) == (0, "")
     report = json.loads(done.stdout)
     assert {each["check"]: each["status"] for each in report["findings"]} == dict.fromkeys(
@@ -103,7 +103,7 @@ def test_an_old_driver_is_exact_only_with_the_hosts_pids():
 
 
 def test_a_wrong_driver_root_is_named(tmp_path):
-    flags = ("--local", "--kubelet-dir", tmp_path / "absent", "-o", "json")
+    flags = ("--local", "--device-plugin-dir", tmp_path / "absent", "-o", "json")
     done = gpuslice("doctor", *flags, env={"GPUSLICE_DRIVER_ROOT": str(tmp_path)})
     found = {each["check"]: each["found"] for each in json.loads(done.stdout)["findings"]}
     assert f"there is no libnvidia-ml.so.1 under {tmp_path}" in found["driver"]

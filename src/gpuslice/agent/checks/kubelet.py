@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-import msgspec
-
 from gpuslice.agent.checks.findings import Check, Finding, few
 from gpuslice.agent.checks.host import Host, Process, parsing
 from gpuslice.agent.checks.settings import NodeSettings
-from gpuslice.agent.kubelet_files import topology_settings
+from gpuslice.agent.kubelet_files import cpu_state, topology_settings
 from gpuslice.core.model.cards import TopologyPolicy
 from gpuslice.core.model.errors import InputError
 
@@ -26,10 +24,6 @@ _FOR_CARDS = re.compile(
     r"nvidia(\.sock|-?gpu|-mig|-device-plugin)|vcuda|vcore|vmemory|gpushare|gpu-manager", re.I
 )
 _AFTER_CPU_CHANGE = "drain the node, remove cpu_manager_state and restart kubelet"
-
-
-class _CpuState(msgspec.Struct, rename="camel"):
-    policy_name: str
 
 
 def check_policy(host: Host, kubelet: Process | None, settings: NodeSettings) -> Iterator[Finding]:
@@ -63,7 +57,7 @@ def check_policy(host: Host, kubelet: Process | None, settings: NodeSettings) ->
 def _cpu_policy(host: Host, state: PurePath) -> str | None:
     data = host.read(state)
     with parsing(state):
-        return None if data is None else msgspec.json.decode(data, type=_CpuState).policy_name
+        return None if data is None else cpu_state(data).policy_name
 
 
 def _judge(policy: TopologyPolicy, cpu_policy: str | None) -> Finding:
@@ -88,11 +82,11 @@ def _judge(policy: TopologyPolicy, cpu_policy: str | None) -> Finding:
     return POLICY.ok(f"{found}.")
 
 
-def check_plugins(host: Host, kubelet_dir: PurePath) -> Iterator[Finding]:
-    folder = kubelet_dir / "device-plugins"
+def check_plugins(host: Host, folder: PurePath) -> Iterator[Finding]:
     if not host.exists(folder):
         yield PLUGINS.unknown(
-            f"{folder} does not exist.", "Set the Helm value agent.kubeletDir (--kubelet-dir)."
+            f"{folder} does not exist.",
+            "Set the Helm value agent.devicePluginDir (--device-plugin-dir).",
         )
         return
     rivals = []

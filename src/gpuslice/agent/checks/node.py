@@ -30,7 +30,7 @@ def node_findings(settings: NodeSettings) -> NodeFindings:
 
     @cache
     def its_kubelet() -> Process | None:
-        return running.find_kubelet(host, settings.kubelet_dir)
+        return running.find_kubelet(host, settings.plugin_folder)
 
     @cache
     def runtime() -> Runtime:
@@ -56,7 +56,7 @@ def node_findings(settings: NodeSettings) -> NodeFindings:
         nvidia_runtime.HANDOVER: handover,
         cdi.SPEC: specs,
         kubelet.POLICY: lambda: kubelet.check_policy(host, its_kubelet(), settings),
-        kubelet.PLUGINS: lambda: kubelet.check_plugins(host, settings.kubelet_dir),
+        kubelet.PLUGINS: lambda: kubelet.check_plugins(host, settings.plugin_folder),
         nvidia_runtime.ISOLATION: lambda: nvidia_runtime.check_isolation(
             host, runtime(), by_cdi=kind is not None or settings.by_devices
         ),

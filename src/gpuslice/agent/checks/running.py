@@ -13,9 +13,9 @@ _BUILT_IN_HANDLERS = ("", "runc", "crun")
 _READERS = {"containerd": read_containerd, "crio": read_crio}
 
 
-def find_kubelet(host: Host, kubelet_dir: PurePath) -> Process | None:
+def find_kubelet(host: Host, plugin_folder: PurePath) -> Process | None:
     with suppress(Unreadable):  # its socket is root's alone
-        pid = host.listener(kubelet_dir / "device-plugins/kubelet.sock")
+        pid = host.listener(plugin_folder / "kubelet.sock")
         return host.process(pid) if pid else None
     return next((each for each in host.processes if each.name.startswith(_KUBELETS)), None)
 

@@ -1,9 +1,13 @@
 """What the checks of a node are told about the agent and its cards."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpuslice.core.model.cards import Card, TopologyPolicy
+
+# kubelet's --root-dir moves all its folders but this one.
+_DEVICE_PLUGINS = Path("/var/lib/kubelet/device-plugins")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,5 +20,15 @@ class NodeSettings:
     by_devices: bool = False  # the handover that needs nothing of the runtime
     cdi_dirs: tuple[Path, ...]
     kubelet_dir: Path
+    device_plugin_dir: Path | None = None
     host_root: Path = Path("/")
     topology_policy: TopologyPolicy | None = None  # None reads it from kubelet
+
+    @property
+    def plugin_folder(self) -> Path:
+        """Where kubelet registers device plugins. Some hosts link the usual path to its root."""
+        if self.device_plugin_dir:
+            return self.device_plugin_dir
+        in_root = self.kubelet_dir / _DEVICE_PLUGINS.name
+        is_there = os.path.isdir(f"{self.host_root}/{in_root}")  # noqa: PTH112
+        return in_root if is_there else _DEVICE_PLUGINS

@@ -1,6 +1,8 @@
 """The ways in which a container runtime can be told to give a container its cards."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -14,6 +16,13 @@ from gpuslice.hardware import sysfs
 RUNTIME_CDI_PREFIX = "runtime.nvidia.com/gpu="
 _CONTROL_DEVICES = ("nvidiactl", "nvidia-uvm")
 _OPTIONAL_DEVICES = ("nvidia-uvm-tools", "nvidia-modeset")
+# What CUDA, NVML and the video codecs load by name. Most are there under a long name and a short.
+_LIBRARY = re.compile(
+    r"(libcuda|libcudadebugger|libnvcuvid"
+    r"|libnvidia-(?:ml|ptxjitcompiler|nvvm\d*|gpucomp|encode|opticalflow))\.so\.[\d.]+"
+)
+# glibc looks in the first on Debian and Ubuntu, and in the second on Red Hat's systems.
+_LOADERS_FOLDERS = ("/usr/lib", "/usr/lib64")
 # CUDA images set the variable to `all`, which NVIDIA's runtime would act on.
 NONE_VISIBLE = {VISIBLE: "void"}
 
@@ -58,9 +67,10 @@ class ByVariable:
 
 @dataclass(frozen=True)
 class ByDevices:
-    """Gives device nodes, and the driver where CUDA images look. For runtimes without CDI."""
+    """Gives device nodes and the driver's folder. For runtimes without CDI."""
 
     driver_folder: Path
+    host_root: Path = Path("/")
 
     def give(self, grants: Grants, cards: Sequence[Card]) -> Edits:
         minors = {card.uuid: card.minor for card in cards}
@@ -72,7 +82,23 @@ class ByDevices:
         names += [name for name in _OPTIONAL_DEVICES if (sysfs.dev_root() / name).exists()]
         driver = Mount(str(self.driver_folder), "/usr/local/nvidia")
         nodes = [f"/dev/{name}" for name in names]
-        return Edits(env=dict(NONE_VISIBLE), mounts=[driver], devices=nodes)
+        return Edits(
+            env=dict(NONE_VISIBLE), mounts=[driver, *self._in_usual_places()], devices=nodes
+        )
+
+    def _in_usual_places(self) -> Iterator[Mount]:
+        """Not every image looks in /usr/local/nvidia: CUDA's own of 12.8.1 and 12.9 do not.
+
+        Setting LD_LIBRARY_PATH would replace the image's, which we cannot see.
+        """
+        seen = self.host_root / self.driver_folder.relative_to("/")
+        names = sorted((each.name for each in seen.glob("lib64/*")), key=len, reverse=True)
+        shortest = {found[1]: name for name in names if (found := _LIBRARY.fullmatch(name))}
+        for name in sorted(shortest.values()):
+            for folder in _LOADERS_FOLDERS:
+                yield Mount(str(self.driver_folder / "lib64" / name), f"{folder}/{name}")
+        if os.access(seen / "bin/nvidia-smi", os.F_OK):
+            yield Mount(str(self.driver_folder / "bin/nvidia-smi"), "/usr/bin/nvidia-smi")
 
 
 def _uuids(grants: Grants) -> list[str]:

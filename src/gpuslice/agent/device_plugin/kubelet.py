@@ -11,6 +11,7 @@ from gpuslice.agent import kubelet_files
 from gpuslice.agent.device_plugin.identity import Listing, Owners
 from gpuslice.agent.device_plugin.proto import device_plugin_pb2 as messages
 from gpuslice.agent.grants.foreign_pods import Devices
+from gpuslice.core.model.errors import InputError
 from gpuslice.dialects import native
 
 # Without this, gRPC remembers a failed connection across channels, and backs off.
@@ -30,11 +31,19 @@ class Pinned:
 class Kubelet:
     """A client of kubelet's sockets. Each call connects anew, since kubelet may have restarted."""
 
-    def __init__(self, folder: Path) -> None:
-        self.plugin_folder = folder / "device-plugins"
+    def __init__(self, folder: Path, plugin_folder: Path) -> None:
+        self.plugin_folder = plugin_folder
         self.registry = self.plugin_folder / "kubelet.sock"
         self.cpu_state = folder / "cpu_manager_state"
         self._pod_resources = folder / "pod-resources/kubelet.sock"
+
+    def check_root(self) -> None:
+        """With a wrong root we would wait for its pod-resources API for ever."""
+        if self.registry.exists() and not (folder := self._pod_resources.parent).is_dir():
+            raise InputError(
+                f"{folder} does not exist, so {folder.parent} is not kubelet's --root-dir; set "
+                "that as the Helm value agent.kubeletDir (--kubelet-dir)"
+            )
 
     async def register(self, registration: messages.Registration) -> None:
         method = "/v1beta1.Registration/Register"

@@ -21,7 +21,7 @@ from gpuslice.agent.device_plugin.server import Device, Plugin
 from gpuslice.agent.grants.guard import Refusal
 from gpuslice.core.model.errors import InputError
 from gpuslice.files.warnings import warn_once
-from gpuslice.hardware import pci_names, vfio
+from gpuslice.hardware import pci_names, sysfs, vfio
 from gpuslice.hardware.vfio import VfioDevice
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,8 @@ def resource_names(database: Path | None, flags: Sequence[str]) -> dict[str, str
 
 
 class Passthrough:
-    def __init__(self, kubelet: Kubelet, names: Mapping[str, str]) -> None:
+    def __init__(self, kubelet: Kubelet, names: Mapping[str, str], host: Path = Path("/")) -> None:
+        self._host = host
         self._kubelet = kubelet
         self._names = names
         # By ID. A card that goes stays here as unhealthy, since a machine may still have it.
@@ -62,7 +63,7 @@ class Passthrough:
         plugins: dict[str, Plugin] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
-                offers = self.see(await asyncio.to_thread(vfio.find_devices))
+                offers = self.see(await asyncio.to_thread(vfio.find_devices, self._host))
                 for resource in offers.keys() - plugins.keys():
                     # A socket's path has room for about a hundred bytes.
                     socket = f"gpuslice-{hashlib.sha256(resource.encode()).hexdigest()[:12]}.sock"
@@ -93,7 +94,9 @@ class Passthrough:
 
     async def allocate(self, resource: str, ids: frozenset[str]) -> Handover:
         """Hands the devices over after a fresh look, since one may have changed driver."""
-        found = {device.id: device for device in await asyncio.to_thread(vfio.find_devices)}
+        found = {
+            device.id: device for device in await asyncio.to_thread(vfio.find_devices, self._host)
+        }
         for each in sorted(ids):
             if each not in found or found[each].fault:
                 why = found[each].fault if each in found else "it is gone"
@@ -103,11 +106,11 @@ class Passthrough:
         variable = f"{prefix}_{re.sub(r'[/.]', '_', resource.upper())}"
         nodes = [
             DeviceNode(
-                container_path=f"/dev/vfio/{name}",
-                host_path=str(vfio.group_node(name)),
+                container_path=f"/dev/{name}",
+                host_path=str(sysfs.dev_root() / name),
                 permissions="mrw",
             )
-            for name in ("vfio", *(device.group for device in devices))
+            for name in dict.fromkeys(name for device in devices for name in device.nodes)
         ]
         return Handover(env={variable: ",".join(sorted(ids))}, devices=nodes)
 

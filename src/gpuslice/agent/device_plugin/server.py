@@ -64,7 +64,9 @@ class Plugin:
     async def run(self) -> NoReturn:
         socket = self._socket
         if not socket.parent.is_dir():
-            raise InputError(f"{socket.parent} does not exist; is kubelet here? See --kubelet-dir")
+            raise InputError(
+                f"{socket.parent} does not exist; is kubelet here? See --device-plugin-dir"
+            )
         while True:
             socket.unlink(missing_ok=True)
             server = grpc.aio.server(handlers=[self._handlers()])

@@ -42,7 +42,7 @@ def of_runtime(settings: NodeSettings) -> Verdict:
     """A runtime without CDI would start the container all the same, with no card. It blocks."""
     host, ours = Host(settings.host_root), settings.cdi_dirs[-1]
     try:
-        runtime = running.find_runtime(host, running.find_kubelet(host, settings.kubelet_dir))
+        runtime = running.find_runtime(host, running.find_kubelet(host, settings.plugin_folder))
         is_read = host.locate(ours) in (host.locate(PurePath(each)) for each in runtime.cdi_dirs)
     except Exception as error:  # nothing in the host's files may stop the agent
         return Verdict(None, f"it is not known whether the runtime has CDI: {error}")

@@ -8,7 +8,13 @@ import typer
 
 from gpuslice.cli.options import Handover, HostRoot, KubeletTopology, size_mib
 from gpuslice.cli.output import log_as_service
-from gpuslice.cli.service_options import MetricsAddress, Namespace, Policy, monitoring_address
+from gpuslice.cli.service_options import (
+    DevicePluginDir,
+    MetricsAddress,
+    Namespace,
+    Policy,
+    monitoring_address,
+)
 from gpuslice.core.model.cards import DEFAULT_TENANTS, TopologyPolicy
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
@@ -100,9 +106,14 @@ def agent(
         Path,
         typer.Option(metavar="DIR", help="Files are mounted from here, so use the host's path."),
     ] = Path("/var/lib/gpuslice"),
-    kubelet_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="Holds kubelet's sockets and checkpoints.")
-    ] = Path("/var/lib/kubelet"),
+    kubelet_dir: Annotated[Path, typer.Option(metavar="DIR", help="kubelet's --root-dir.")] = Path(
+        "/var/lib/kubelet"
+    ),
+    device_plugin_dir: DevicePluginDir = None,
+    wait_for: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Share no card until the host has this file."),
+    ] = None,
     host_root: HostRoot = Path("/"),
     burst: Annotated[
         bool,
@@ -171,7 +182,7 @@ def agent(
         "cdi": injection.ByCdi(cdi_kind),
         "env": injection.ByVariable(),
         "runtime-cdi": injection.ByVariable(injection.RUNTIME_CDI_PREFIX),
-        "devices": injection.ByDevices(driver_folder.absolute()),
+        "devices": injection.ByDevices(driver_folder.absolute(), host_root),
     }
     evictions = {True: Eviction.ALL, None: Eviction.INTRUDERS, False: Eviction.NONE}
     settings = Settings(
@@ -182,6 +193,7 @@ def agent(
             by_devices=handover == "devices",
             cdi_dirs=tuple(cdi_dir or (Path("/etc/cdi"), Path("/var/run/cdi"))),
             kubelet_dir=kubelet_dir.absolute(),
+            device_plugin_dir=device_plugin_dir and device_plugin_dir.absolute(),
             host_root=host_root,
             topology_policy=None if topology_policy == "auto" else TopologyPolicy(topology_policy),
         ),
@@ -194,6 +206,7 @@ def agent(
         ),
         passthrough=resource_names(pci_ids, passthrough_name or []) if passthrough else None,
         state_dir=state_dir.absolute(),
+        wait_for=wait_for and wait_for.absolute(),
         daemon_set=daemon_set,
         claims=claims,
         burst=burst,

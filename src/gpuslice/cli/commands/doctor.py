@@ -9,6 +9,7 @@ import typer
 from gpuslice.cli.options import Handover, HostRoot, KubeletTopology, Output, Simulate
 from gpuslice.cli.origin import AgentNamespace, ThisMachine
 from gpuslice.cli.output import Format
+from gpuslice.cli.service_options import DevicePluginDir
 from gpuslice.core.model.errors import InputError
 
 _CDI_DIRS_VARIABLE = "GPUSLICE_CDI_DIRS"
@@ -36,6 +37,7 @@ def doctor(
     kubelet_dir: Annotated[
         str, typer.Option(metavar="DIR", envvar="GPUSLICE_KUBELET_DIR", help="As the agent's.")
     ] = "/var/lib/kubelet",
+    device_plugin_dir: DevicePluginDir = None,
     topology_policy: Annotated[
         KubeletTopology,
         typer.Option(envvar="GPUSLICE_TOPOLOGY_POLICY", help="As the agent's."),
@@ -71,6 +73,7 @@ def doctor(
             by_devices=handover == "devices",
             cdi_dirs=tuple(Path(each).absolute() for each in cdi_dir or listed or DEFAULT_CDI_DIRS),
             kubelet_dir=Path(kubelet_dir).absolute(),
+            device_plugin_dir=device_plugin_dir and device_plugin_dir.absolute(),
             host_root=host_root,
             topology_policy=None if topology_policy == "auto" else TopologyPolicy(topology_policy),
         )

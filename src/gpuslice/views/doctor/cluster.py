@@ -157,6 +157,7 @@ def _check_pods(all_nodes: list[KubeNode], pods: list[Pod]) -> Iterator[About]:
     ours = {node.metadata.name: node for node in all_nodes if nodes.is_ours(node)}
     on_ours = [pod for pod in running if pod.spec.node_name in ours]
     yield from workloads.check_plugin_pods(on_ours)
+    yield from workloads.check_operator_waits(ours, on_ours)
     try:
         yield from workloads.check_bookings(list(ours.values()), on_ours)
     except InputError as error:

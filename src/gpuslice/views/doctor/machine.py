@@ -125,8 +125,8 @@ def check_run_usage(driver: int, pid_namespace: str | None) -> Finding:
 
 def _as_node_or_workstation(settings: NodeSettings) -> Iterator[Finding]:
     """A node's checks if kubelet's socket listens. A process is no proof: kind runs one too."""
-    host, folder = Host(settings.host_root), settings.kubelet_dir
-    registry = folder / "device-plugins/kubelet.sock"
+    host, folder = Host(settings.host_root), settings.plugin_folder
+    registry = folder / "kubelet.sock"
     try:
         listener, was_there = host.listener(registry), host.exists(registry)
     except Unreadable as error:
@@ -137,7 +137,9 @@ def _as_node_or_workstation(settings: NodeSettings) -> Iterator[Finding]:
             return
         found = f"No kubelet listens in {folder}, so the checks of a node are left out."
         if was_there or settings.host_root != Path("/"):  # only a node is looked at from a pod
-            yield NODE.unknown(found, "Start kubelet, or set agent.kubeletDir (--kubelet-dir).")
+            yield NODE.unknown(
+                found, "Start kubelet, or set agent.devicePluginDir (--device-plugin-dir)."
+            )
         else:
             yield NODE.ok(found)
     namespace = None

@@ -1,7 +1,7 @@
 """The cards of gpuslice's nodes, and the pods on them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpuslice.agent.checks.findings import Check, Finding
 from gpuslice.agent.checks.kubelet import PLUGINS, STOP_OTHER_PLUGIN
@@ -13,11 +13,14 @@ from gpuslice.limiter.usage import Source
 from gpuslice.offline.audit import audit
 from gpuslice.offline.cluster import Cluster
 from gpuslice.views.doctor.asking import CLUSTER
+from gpuslice.views.doctor.nodes import AGENT
 from gpuslice.views.doctor.report import About
 
 HEALTH = Check("cards")
 BOOKINGS = Check("bookings")
 
+_AGENT_LABELS = {"app.kubernetes.io/name": "gpuslice", "app.kubernetes.io/component": "agent"}
+_OPERATORS_CLIENT = "nvidia.com/gpu.deploy.client"
 # The DaemonSets' names. NVIDIA's validator and MPS daemon start like its plugin's.
 _PLUGIN_POD = re.compile(
     r"(nvidia|nvidia-gpu|hami|gpushare|volcano)-device-plugin(?!-validator|-mps)"
@@ -70,6 +73,22 @@ def check_plugin_pods(pods: Sequence[Pod]) -> Iterator[About]:
         if plugin := _PLUGIN_POD.search(pod.name):
             found = f"A pod of {plugin[0]} in {pod.namespace} runs beside the agent."
             yield pod.spec.node_name, PLUGINS.problem(found, STOP_OTHER_PLUGIN)
+
+
+def check_operator_waits(nodes: Mapping[str, KubeNode], pods: Sequence[Pod]) -> Iterator[About]:
+    """The GPU Operator labels its nodes so from 26.7."""
+    for pod in pods:
+        selector, node = pod.spec.node_selector, nodes[pod.spec.node_name]
+        if (
+            pod.metadata.labels.items() >= _AGENT_LABELS.items()
+            and _OPERATORS_CLIENT in node.metadata.labels.keys() - selector.keys()
+        ):
+            finding = AGENT.warning(
+                "The GPU Operator does not wait for the agent to close the driver before it "
+                f"replaces that, since the agent does not select {_OPERATORS_CLIENT}.",
+                "Upgrade the chart with -f deploy/chart/profiles/gpu-operator-26.7.yaml.",
+            )
+            yield pod.spec.node_name, finding
 
 
 def check_usage_sources(pods: Sequence[Pod]) -> Iterator[About]:
