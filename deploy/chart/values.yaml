@@ -76,7 +76,11 @@ agent:
   # Where the driver is on the host. "" leaves it to NVIDIA's runtime to put it into the agent's pod.
   driverRoot: /
   runtimeClassName: ""
+  # kubelet's --root-dir, such as /var/lib/k0s/kubelet. That does not move the second folder.
   kubeletDir: /var/lib/kubelet
+  devicePluginDir: /var/lib/kubelet/device-plugins
+  # A file on the host. No card is shared until it is there.
+  waitFor: ""
   stateDir: /var/lib/gpuslice
   # kubelet's topology manager policy. auto reads it from kubelet.
   topologyPolicy: auto
@@ -111,6 +115,23 @@ agent:
 # For nodes that differ: a DaemonSet for each name, in the place of the one. Each has `agent` with its
 # own changes, and needs a nodeSelector that shares no node with another's.
 pools: {}
+
+# One more DaemonSet, which hands cards to KubeVirt on nodes that no other agent selects.
+passthroughNodes:
+  enabled: false
+  nodeSelector: {}
+  # Such as --passthrough-name=20b0=A100.
+  extraArgs: []
+
+# Each list holds a NetworkPolicy's peers or port numbers. An empty one allows all.
+networkPolicy:
+  enabled: true
+  # It must cover the API server, or no GPU pod can be created.
+  webhookFrom: []
+  metricsFrom: []
+  # The API server's own addresses and ports: kubectl get endpointslice kubernetes -n default
+  apiServerTo: []
+  apiServerPorts: []
 
 # Where HAMi, gpu-manager or gpushare run. Only accounts there may change those systems' records.
 otherSystemsNamespaces: [kube-system, hami-system]

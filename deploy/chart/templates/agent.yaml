@@ -1,5 +1,25 @@
+{{- $pools := dict }}
 {{- range $pool, $changes := .Values.pools | default (dict "" dict) }}
-{{- $agent := mustMergeOverwrite (deepCopy $.Values.agent) $changes }}
+{{- $_ := set $pools $pool (mustMergeOverwrite (deepCopy $.Values.agent) $changes) }}
+{{- end }}
+{{- $machines := .Values.passthroughNodes | default dict }}
+{{- if $machines.enabled }}
+{{- if not (and $machines.nodeSelector (or .Values.pools .Values.agent.nodeSelector)) }}
+{{- fail "set both passthroughNodes.nodeSelector and agent.nodeSelector, so that no node gets two agents" }}
+{{- end }}
+{{- if hasKey $pools "passthrough" }}
+{{- fail "passthroughNodes makes the pool passthrough, so give yours another name" }}
+{{- end }}
+{{- $agent := deepCopy .Values.agent }}
+{{- $_ := set $agent "nodeSelector" $machines.nodeSelector }}
+{{- $_ := set $agent "extraArgs" (concat (list "--passthrough") ($agent.extraArgs | default list) ($machines.extraArgs | default list)) }}
+{{- /* These nodes have no runtime of NVIDIA's. */}}
+{{- $_ := set $agent "runtimeClassName" "" }}
+{{- $_ := set $pools "passthrough" $agent }}
+{{- end }}
+{{- range $pool, $agent := $pools }}
+{{- $plugins := $agent.devicePluginDir | default "/var/lib/kubelet/device-plugins" | clean }}
+{{- $pluginsApart := not (hasPrefix (print (clean $agent.kubeletDir) "/") $plugins) }}
 {{- $simulated := $agent.simulated.cards }}
 {{- $simulation := print $agent.stateDir "-simulated" }}
 ---
@@ -82,6 +102,9 @@ spec:
             - --driver-folder={{ $agent.driverRoot }}
             {{- end }}
             - --kubelet-dir={{ $agent.kubeletDir }}
+            {{- with $agent.waitFor }}
+            - {{ print "--wait-for=" . | quote }}
+            {{- end }}
             - --state-dir={{ $agent.stateDir }}
             - --topology-policy={{ $agent.topologyPolicy }}
             - --headroom={{ $agent.headroom }}
@@ -116,6 +139,7 @@ spec:
             - {name: GPUSLICE_CDI_DIRS, value: {{ join ":" $agent.cdi.dirs | quote }}}
             - {name: GPUSLICE_TOPOLOGY_POLICY, value: {{ $agent.topologyPolicy }}}
             - {name: GPUSLICE_KUBELET_DIR, value: {{ quote $agent.kubeletDir }}}
+            - {name: GPUSLICE_DEVICE_PLUGIN_DIR, value: {{ quote $plugins }}}
             {{- if $simulated }}
             - {name: GPUSLICE_STATE_DIR, value: {{ quote $simulation }}}
             - name: CARDS
@@ -144,6 +168,9 @@ spec:
           # At the host's paths, which the agent passes on to the runtime.
           volumeMounts:
             - {name: kubelet, mountPath: {{ quote $agent.kubeletDir }}, mountPropagation: HostToContainer}
+            {{- if $pluginsApart }}
+            - {name: device-plugins, mountPath: {{ quote $plugins }}}
+            {{- end }}
             # The runtime must see the small file systems that bound the usage files.
             - {name: state, mountPath: {{ quote $agent.stateDir }}, mountPropagation: Bidirectional}
             - {name: tmp, mountPath: /tmp}
@@ -157,6 +184,10 @@ spec:
       volumes:
         - name: kubelet
           hostPath: {path: {{ quote $agent.kubeletDir }}, type: Directory}
+        {{- if $pluginsApart }}
+        - name: device-plugins
+          hostPath: {path: {{ quote $plugins }}, type: Directory}
+        {{- end }}
         - name: state
           hostPath: {path: {{ quote $agent.stateDir }}, type: DirectoryOrCreate}
         - name: tmp

@@ -1,5 +1,7 @@
 {{- $scheduler := .Values.scheduler }}
-{{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+{{- /* Clouds add a suffix to the version, and Argo CD may leave out its last number. */}}
+{{- $cluster := semver (regexFind "[0-9]+(\\.[0-9]+){1,2}" .Capabilities.KubeVersion.Version) }}
+{{- $version := printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
