@@ -16,7 +16,7 @@ LIMITER := src/gpuslice/_native/libgpuslice.so
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-on-cards test-rest test-first-cluster test-second-cluster cluster-tools
-.PHONY: demo test bench soak test-gpu test-frameworks lint lint-python lint-c native native-arm64 proto screenshot wheel cluster-up cluster-down clean
+.PHONY: demo test bench soak test-image test-gpu test-frameworks lint lint-python lint-c native native-arm64 proto screenshot wheel cluster-up cluster-down clean
 
 demo: $(VENV)/installed $(LIMITER)
 	@$(BIN)/gpuslice demo
@@ -56,8 +56,15 @@ bench: $(VENV)/installed-dev $(LIMITER)
 SEED ?= 1
 soak: $(VENV)/installed-dev $(LIMITER)
 	$(BIN)/pytest -m long
+	$(MAKE) --no-print-directory test-image
 	SOAK_SEED=$(SEED) SOAK_FAULTS=201 SOAK_PODS=2001 $(BIN)/pytest -s tests/end_to_end/test_soak.py
 	SOAK_SEED=$(SEED) SOAK_DELIVERY=device-plugin $(BIN)/pytest -s tests/end_to_end/test_soak.py
+
+# Needs root and Debian, and installs buildah and mmdebstrap with apt.
+test-image: $(VENV)/installed-dev $(LIMITER)
+	$(BIN)/python -m testbed dockerfile
+	TEST_IMAGE=dockerfile $(BIN)/pytest -m long tests/end_to_end/deploy/test_smoke.py \
+		tests/end_to_end/deploy/test_image.py
 
 # With the machine's own Python, which has PyTorch, and installing nothing.
 test-gpu:

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from testbed import image, tools
+from testbed import dockerfile, image, tools
 from testbed.deployment import Deployment
 from testbed.host import ClusterError
 
@@ -31,13 +31,17 @@ Its logs are in {os.path.relpath(cluster.folder)}. `make cluster-down` removes i
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["up", "down", "prepare"])
+    parser.add_argument("action", choices=["up", "down", "prepare", "dockerfile"])
     try:
         action = parser.parse_args().action
         if action == "up":
             up(Deployment("dev"))
         elif action == "down":
             Deployment("dev").cluster.down()
+        elif action == "dockerfile":
+            if reason := tools.missing():
+                sys.exit(reason)
+            dockerfile.build()
         elif not tools.missing():  # the tests say what is
             tools.install()
             image.archive()

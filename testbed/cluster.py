@@ -47,6 +47,7 @@ class Cluster:
         self.kubectl_script = self.folder / "kubectl"
         self._kubeconfig = self.folder / "admin.kubeconfig"
         self._image = BUILD / f"{name}.tar"
+        self.more_images: list[Path] = []  # archives that each node imports too
         self._thrifty = thrifty
         self._go = _THRIFTY_GO if thrifty else {}
         self._gates: dict[str, object] = {}
@@ -282,5 +283,6 @@ class Cluster:
         cgroups = [str(group) for group in node.make_cgroups(f"{self.netns}-{name}")]
         (self.folder / f"{name}.cgroups").write_text("\n".join(cgroups))
         script = CHECKOUT / "testbed/node.sh"
-        arguments = [name, self.folder / name, self._image, *cgroups]
+        images = "\n".join(map(str, (self._image, *self.more_images)))
+        arguments = [name, self.folder / name, images, *cgroups]
         self.start(name, self.in_network("bash", script, *map(str, arguments)))

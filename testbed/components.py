@@ -11,8 +11,10 @@ from testbed.cluster import Cluster
 from testbed.host import ClusterError, is_alive, kill, start_of, wait_for
 from testbed.installed import HOLD
 
-AGENT = b"python3\0-m\0gpuslice\0agent\0"
-SCHEDULER = b"python3\0-m\0gpuslice\0scheduler\0"
+# As the tests' image starts it, and as the Dockerfile's does.
+_GPUSLICE = b"(python3\0-m\0|/opt/gpuslice/bin/python\0/opt/gpuslice/bin/)gpuslice\0"
+AGENT = _GPUSLICE + b"agent\0"
+SCHEDULER = _GPUSLICE + b"scheduler\0"
 KUBE_SCHEDULER = b"kube-scheduler\0--config"
 _HELD = b"/bin/sh\0/usr/local/bin/gpuslice\0"
 
@@ -33,10 +35,10 @@ class Process:
 
 
 def processes(cluster: Cluster, command: bytes) -> Iterator[Process]:
-    """Those of this cluster's pods whose command line starts so."""
+    """Those of this cluster's pods whose command line starts with this pattern."""
     for pid in cluster.pids():
         with suppress(OSError):
-            if not start_of(pid, "cmdline").startswith(command):
+            if not re.match(command, start_of(pid, "cmdline")):
                 continue
             cgroups = Path(f"/proc/{pid}/cgroup").read_text()
             entries = Path(f"/proc/{pid}/environ").read_text().split("\0")

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from testbed import components, tools
+from testbed import components, dockerfile, tools
 from testbed.cluster import Cluster
 from testbed.components import Component, Process
 from testbed.host import CHART, CHECKOUT, ClusterError, Command, is_paused, run, wait_for
@@ -48,6 +48,12 @@ class Deployment:
         self.scheduler = Component(self.cluster)
         self._cards = cards
         self._logs: dict[Path, str] = {}
+        self._tag = ""
+
+    def use_dockerfiles_image(self) -> None:
+        """Before `up`. That image has no launcher in which a part could be held down."""
+        self.cluster.more_images.append(dockerfile.ARCHIVE)
+        self._tag = dockerfile.TAG
 
     def up(self, *settings: str) -> None:
         self.cluster.up(self.layout)
@@ -57,6 +63,7 @@ class Deployment:
     def install(self, *settings: str) -> None:
         """Or upgrades. Each setting is one of Helm's, such as `policy=spread`."""
         values = {
+            "image": {"tag": self._tag},
             "minReadySeconds": 0,
             "scheduler": {"namespaceDialects": {LEFT_ALONE: "none"}},
             "pools": {name: self._pool(name, each) for name, each in self.layout.items()},
@@ -148,6 +155,7 @@ class Deployment:
         return {
             "nodeSelector": {"kubernetes.io/hostname": name},
             "handover": layout.handover,
+            "kubeletDir": layout.kubelet_dir,
             "cdi": {"dirs": [CDI_DIR]},  # the nodes share this machine's /etc
             "extraArgs": list(layout.agent_flags),
             "simulated": {"cards": cards, "driver": layout.driver},

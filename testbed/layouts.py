@@ -12,6 +12,7 @@ class NodeLayout:
     aligns_numa: bool = False
     # Kubernetes' feature gates, which the control plane then has too.
     gates: tuple[str, ...] = ()
+    kubelet_dir: str = "/var/lib/kubelet"
 
 
 Layout = dict[str, NodeLayout]

@@ -65,6 +65,7 @@ def write_files(folder: Path, number: int, layout: NodeLayout, thrifty: bool) ->
         (folder / part).mkdir(parents=True)
     address = address_of(number)
     (folder / "address").write_text(address)
+    (folder / "root-dir").write_text(layout.kubelet_dir)
     config = _kubelet_config(folder, address) | (_fake_numa(folder) if layout.aligns_numa else {})
     # A container that is killed again and again would otherwise wait for up to five minutes.
     config["featureGates"] = dict.fromkeys(("KubeletCrashLoopBackOffMax", *layout.gates), True)

@@ -1,9 +1,9 @@
 #!/bin/bash
-# One node: node.sh NAME FOLDER IMAGE_ARCHIVE CGROUP...
+# One node: node.sh NAME FOLDER IMAGE_ARCHIVES CGROUP..., with a line for each archive.
 # kubelet's plugin folder is a fixed path, so each node has namespaces of its own. This script is
 # the first process in them, and ending it ends the node's pods and drops its mounts.
 set -eu
-name=$1 folder=$2 image=$3
+name=$1 folder=$2 images=$3
 
 if [ $$ != 1 ]; then
     for group in "${@:4}"; do echo $$ >"$group/cgroup.procs"; done
@@ -51,9 +51,11 @@ mount --make-rshared /
 
 containerd --config "$folder/containerd.toml" >"$folder/containerd.log" 2>&1 &
 until [ -e /var/lib/imported ]; do
-    ctr --namespace k8s.io images import "$image" && touch /var/lib/imported || sleep 0.2
+    xargs -d '\n' -n 1 ctr --namespace k8s.io images import <<<"$images" &&
+        touch /var/lib/imported || sleep 0.2
 done
 while true; do
     kubelet --config "$folder/kubelet.json" --kubeconfig "$KUBECONFIG" --hostname-override "$name" \
-        --node-ip "$(<"$folder/address")" -v 2 >>"$folder/kubelet.log" 2>&1 || sleep 1
+        --node-ip "$(<"$folder/address")" --root-dir "$(<"$folder/root-dir")" \
+        -v 2 >>"$folder/kubelet.log" 2>&1 || sleep 1
 done

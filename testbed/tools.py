@@ -40,15 +40,27 @@ def program(name: str) -> str:
     return found
 
 
-def install() -> None:
-    lacking = [package for name, package in _HOST_PACKAGES.items() if not shutil.which(name)]
-    if lacking or not _DONE.exists():
-        print(f"Installing the cluster's programs into {TOOLS}", file=sys.stderr)
+def install_on_host(packages: dict[str, str]) -> None:
+    """Installs Debian's package for each of these programs that is missing."""
+    if lacking := [package for name, package in packages.items() if not shutil.which(name)]:
+        print(f"Installing {', '.join(lacking)} with apt", file=sys.stderr)
         run("apt-get", "-qq", "update")
-    if lacking:
-        run("apt-get", "-qq", "install", "-y", *lacking)
+        run("apt-get", "-qq", "install", "-y", "--no-install-recommends", *lacking)
+
+
+def debian_mirror() -> str:
+    mirrors = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
+    if not mirrors:
+        raise ClusterError("apt knows no Debian mirror; run `apt-get update`")
+    return mirrors[0]
+
+
+def install() -> None:
+    install_on_host(_HOST_PACKAGES)
     if _DONE.exists():
         return
+    print(f"Installing the cluster's programs into {TOOLS}", file=sys.stderr)
+    run("apt-get", "-qq", "update")
     shutil.rmtree(TOOLS, ignore_errors=True)
     downloads = TOOLS / "debs"
     downloads.mkdir(parents=True)
@@ -74,12 +86,9 @@ def install() -> None:
 
 def _download_containerd(folder: Path) -> None:
     """Debian 12's has no CDI. Debian 13's runs on both, so fetch it with private apt lists."""
-    mirrors = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
-    if not mirrors:
-        raise ClusterError("apt has no Debian mirror to fetch containerd from")
     (folder / "lists/partial").mkdir(parents=True)
     (folder / "sources.list").write_text(
-        f"deb [signed-by={_DEBIAN_KEYS}] {mirrors[0]} trixie main\n"
+        f"deb [signed-by={_DEBIAN_KEYS}] {debian_mirror()} trixie main\n"
     )
     settings = {
         "Dir::Etc::sourcelist": folder / "sources.list",

@@ -17,6 +17,8 @@ def running_cluster(request):
         pytest.skip(reason)
     layout = getattr(request, "param", SHARING)
     deployment = Deployment(os.environ.get("TEST_CLUSTER", "test"), layout, thrifty=True)
+    if os.environ.get("TEST_IMAGE") == "dockerfile":
+        deployment.use_dockerfiles_image()
     cluster = deployment.cluster
     cluster.down()
     try:
