@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuslice.catalog import download
 from tests.catalog.conftest import COLUMNS, fields, info, put, row, vms
 from tests.conftest import assert_one_clear_error
 
@@ -33,6 +34,12 @@ def test_vast_gives_the_total_of_all_cards(priced):
 @pytest.mark.parametrize("cloud", ["runpod", "shadeform"])
 def test_gb_in_the_mib_field(priced, cloud):
     assert memory(priced(cloud, row("m", "H100", 4.0, info(94, total=376)))) == {"m": 96256}
+
+
+def test_mithril_is_downloaded_and_has_only_spot_prices(priced):
+    assert "mithril" in download.CLOUDS
+    found = priced("mithril", row("m", "H100", 8, info(81920, total=8 * 81920), 4, spot=4))
+    assert fields(found, "device_memory_mib", "price", "spot_price") == [(81920, None, 4)]
 
 
 def test_lambdas_total_is_one_cards_and_is_not_divided(priced):

@@ -14,9 +14,9 @@ from gpuslice.core.model.errors import InputError
 
 SKYPILOT_URL = "https://raw.githubusercontent.com/skypilot-org/skypilot-catalog/master/catalogs/v8"
 CLOUDS = (
-    *("aws", "azure", "cudo", "do", "fluidstack", "gcp", "hyperbolic", "ibm", "lambda", "nebius"),
-    *("oci", "paperspace", "primeintellect", "runpod", "scp", "seeweb", "shadeform", "vast"),
-    *("verda", "yotta"),
+    *("aws", "azure", "cudo", "do", "fluidstack", "gcp", "hyperbolic", "ibm", "lambda", "mithril"),
+    *("nebius", "oci", "paperspace", "primeintellect", "runpod", "scp", "seeweb", "shadeform"),
+    *("vast", "verda", "yotta"),
 )
 PAUSES_SECONDS = (0.3, 1.5)
 SILENCE_SECONDS = 10.0

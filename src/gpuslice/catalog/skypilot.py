@@ -22,6 +22,8 @@ class Listing(Struct, frozen=True):
 
 def read_listing(cloud: str, text: str) -> Listing:
     rows, flaws = read_rows(text, hosts=built_in(cloud))
+    if cloud == "mithril":  # it is rented by spot bid alone, and both columns have the least bid
+        rows = [replace(row, price=None) for row in rows]
     alike: dict[tuple[object, ...], list[Row]] = defaultdict(list)
     for row in _with_hosts(rows, built_in(cloud)):
         key = (row.instance_type, row.gpu, row.count, row.vcpus, row.memory_gib, row.gpu_info)
