@@ -35,7 +35,7 @@ def test_shares_run_by_claim_and_by_device_plugin_and_the_agents_can_be_read(kub
     for node in UNUSUAL:
         assert (kube.cluster.folder / node / "lib/k0s/kubelet/pods").is_dir()
         usual = kube.cluster.folder / node / "lib/kubelet"
-        assert [each.name for each in usual.iterdir()] == ["device-plugins"]
+        assert {each.name for each in usual.iterdir()} == {"device-plugins", "pki"}
     kube.create(manifest("claim", 1000, **on("n1")), manifest("plugin", 2000, **on("n2")))
     assert [kube.limits_seen(name) for name in ("claim", "plugin")] == [[1000], [2000]]
     assert ["resourceClaims" in kube.pod(n)["spec"] for n in ("claim", "plugin")] == [True, False]
