@@ -15,7 +15,7 @@ from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import BestFit
 from gpuslice.offline.cluster import Cluster
 from tests.builders import asking, kube_node, manifest, mig_node, node
-from tests.catalog.conftest import fields
+from tests.catalog.conftest import fields, info, put, row, vms
 from tests.conftest import CHECKOUT, GPUSLICE, assert_one_clear_error, gpuslice
 
 
@@ -211,3 +211,35 @@ def test_no_kubeconfig_and_no_driver_is_normal(monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "p4d.24xlarge" in printed.out
     assert printed.err == "gpuslice: no cards of your own: no kubeconfig, and no NVIDIA driver\n"
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "least", "verdict"),
+    [
+        ("H100", 81559, "80Gi", "listed"),
+        ("H200", 143771, "141Gi", "listed"),
+        ("H100", 81559, "81921Mi", "left out"),
+        ("L4", 23034, "24Gi", "just short"),
+        ("L4", 23034, "23034Mi", "listed"),
+        ("L4", 23034, "25Gi", "left out"),
+        ("A100", None, "40Gi", "listed"),
+        ("A100", None, "41Gi", "left out"),
+        ("L4-3Q", None, "4Gi", "left out"),
+    ],
+)
+def test_own_cards_and_a_clouds_are_judged_alike(show, tmp_path, model, size, least, verdict):
+    put(tmp_path, "cudo", vms(row("machine", model, 1, info(size or 0))))
+    labels = {"nvidia.com/gpu.product": model, "nvidia.com/gpu.memory": str(size or "")}
+    (tmp_path / "own.json").write_text(json.dumps(dump(labelled("a", labels, 1))))
+    arguments = ["--min-memory", least, "--catalog", tmp_path, "--cloud", "cudo"]
+    done = show(*arguments, "--cluster", tmp_path / "own.json", "-o", "json")
+    found = json.loads(done.stdout)
+    assert [len(found["cards"]), len(found["offerings"])] == [verdict == "listed"] * 2
+    assert (f"1 {model} with {size} MiB" in done.stderr) == (verdict == "just short")
+
+
+def test_the_table_names_near_misses_and_least_sizes(show, tmp_path):
+    put(tmp_path, "cudo", vms(row("a", "H100", 1, info(0)), row("b", "L4", 1, info(22888))))
+    table = show("--min-memory", "24Gi", "--catalog", tmp_path, "--cloud", "cudo").stdout
+    assert ">=80 GiB" in table
+    assert "Just short of 24576 MiB: L4 at cudo with 22888 MiB." in table
