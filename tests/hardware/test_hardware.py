@@ -259,6 +259,16 @@ def test_a_running_pods_instance_is_made_again_after_a_reboot(dynamic):
     assert dynamic.instances() == {6: "1g.5gb"}
 
 
+def test_without_the_agent_a_card_that_needs_a_reset_is_unhealthy_too(tmp_path):
+    assert Host(tmp_path, node(8000, 8000)).run(
+        """
+        from gpuslice.local.machine import survey
+        set_fault(folder, 1, "remap-pending", 1)
+        show(*(card.fault for card in survey([])[0].cards))
+    """
+    ) == [[None, "it has failed memory and needs a reset"]]
+
+
 def test_faults_and_marks_reach_the_cards_and_are_told_once(tmp_path):
     host = Host(tmp_path, node(8000, 8000))
     assert host.run(

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gpuslice.hardware import models
 from gpuslice.offline.saved.reading import read_cluster
 from tests.builders import deployment, manifest
 from tests.conftest import CHECKOUT, GPUSLICE, assert_one_clear_error, gpuslice
@@ -72,3 +73,13 @@ def test_nvml_on_a_simulated_dump_agrees_with_the_dump(name, tmp_path):
     ]
     cards = read_cluster([dump(name)]).nodes[name].cards
     assert found == [(card.model, card.total_mib, card.bookable_mib) for card in cards]
+
+
+def test_no_real_card_holds_less_than_a_clouds_label_would_give_it():
+    nodes = (n for p in DUMPS.glob("sparecores/*.xml") for n in read_cluster([p]).nodes.values())
+    cards = [card for node in nodes for card in node.cards]
+    sized = [(card, size) for card in cards if (size := models.driver_mib(card.model))]
+    assert sized
+    assert not any(card.fault for card in cards)
+    for card, size in sized:
+        assert size - models.AMPLE_RESERVE_MIB <= card.usable_mib, card.model

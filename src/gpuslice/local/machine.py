@@ -2,8 +2,11 @@
 
 import socket
 
+from msgspec.structs import replace
+
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Node
+from gpuslice.hardware import faults
 from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.unmanaged import with_unmanaged
 from gpuslice.local.state import Run
@@ -15,7 +18,11 @@ def survey(runs: list[Run]) -> tuple[Node, dict[str, Booking]]:
     owners = {pid: run.key for run in runs for pid in run.pids}
     unseen = [run.key for run in runs if 0 in run.pids]
     cards = tuple(
-        with_unmanaged(reading, grants, owners.get, unseen) for reading in nvml.read_cards()
+        replace(
+            with_unmanaged(reading, grants, owners.get, unseen),
+            fault=faults.NEEDS_RESET if reading.needs_reset else None,
+        )
+        for reading in nvml.read_cards()
     )
     node = Node(socket.gethostname(), cards)
     return node, {

@@ -2,9 +2,6 @@
 
 import pytest
 
-from gpuslice.hardware import models
-from gpuslice.offline.saved.reading import read_cluster
-from tests.conftest import CHECKOUT
 from tests.dialects.others import nvidia, running, written
 from tests.offline.outages.conftest import column, gpu_node, report
 
@@ -43,15 +40,6 @@ def test_a_share_of_the_nominal_size_is_not_placed(dump, placed):
     assert [placed(path, each) for each in shares] == [1, 0, 0]
 
 
-def test_no_real_card_holds_less_than_its_model_is_given():
-    paths = [p for p in (CHECKOUT / "tests/samples").rglob("*.xml")]
-    cards = [c for p in paths for n in read_cluster([p]).nodes.values() for c in n.cards]
-    sized = [(card, size) for card in cards if (size := models.driver_mib(card.model))]
-    assert sized
-    for card, size in sized:
-        assert size - models.AMPLE_RESERVE_MIB <= card.usable_mib, card.model
-
-
 def test_more_devices_than_the_machine_has_cards(dump):
     assert column(dump(gpu_node(7, labels={TYPE: "a2-highgpu-1g"})), "total_mib") == [None]
 
@@ -65,12 +53,20 @@ def test_a_gpu_machine_whose_plugin_does_not_run(dump):
     ("offered", "labels", "sizes"),
     [
         (14, SINGLE | {"count": 14}, [[4864] * 7] * 2),
-        (14, SINGLE | {"count": 7, "replicas": 2, "product": SINGLE["product"] + "-SHARED"}, [[4864] * 7]),
+        (
+            14,
+            SINGLE | {"count": 7, "replicas": 2, "product": SINGLE["product"] + "-SHARED"},
+            [[4864] * 7],
+        ),
         (4, {"product": "NVIDIA-H100-80GB-HBM3-MIG-3g.40gb", "memory": 40320}, [[40320] * 2] * 2),
         (4, {"product": "NVIDIA-A30-MIG-1g.6gb", "memory": 5952}, [[5952] * 4]),
         (3, {"product": "NVIDIA-B200-MIG-2g.45gb", "memory": 45312}, [[45312] * 3]),
         (8, SINGLE | {TYPE: "p4d.24xlarge"}, [[4864]] * 8),
-        (2, {GKE: "nvidia-a100-80gb", "cloud.google.com/gke-gpu-partition-size": "3g.40gb"}, [[40192] * 2]),
+        (
+            2,
+            {GKE: "nvidia-a100-80gb", "cloud.google.com/gke-gpu-partition-size": "3g.40gb"},
+            [[40192] * 2],
+        ),
         (7, {GKE: "nvidia-b200", "cloud.google.com/gke-gpu-partition-size": "1g.23gb"}, []),
         (6, {"product": "NVIDIA-A100-SXM4-40GB-MIG-1c.3g.20gb", "memory": 19968}, []),
         (0, {"product": "NVIDIA-A100-SXM4-40GB-MIG-INVALID", "memory": 0, "count": 0}, []),

@@ -41,8 +41,20 @@ def matrix(*indexes):
 @pytest.mark.parametrize(
     ("path", "query", "bad", "good", "words"),
     [
-        ("remapped_rows/remapped_row_failure", "remapped_rows.failure", "Yes", "No", faults.NEEDS_RESET),
-        ("remapped_rows/remapped_row_pending", "remapped_rows.pending", "1", "0", faults.NEEDS_RESET),
+        (
+            "remapped_rows/remapped_row_failure",
+            "remapped_rows.failure",
+            "Yes",
+            "No",
+            faults.NEEDS_RESET,
+        ),
+        (
+            "remapped_rows/remapped_row_pending",
+            "remapped_rows.pending",
+            "1",
+            "0",
+            faults.NEEDS_RESET,
+        ),
         ("retired_pages/pending_retirement", "retired_pages.pending", "Yes", "N/A", "reset"),
         ("gpu_reset_status/reset_required", "reset_status.reset_required", "Yes", "No", "reset"),
         ("gpu_recovery_action", "gpu_recovery_action", "Drain and Reset", "None", "Drain"),
@@ -70,13 +82,14 @@ def test_a_card_with_no_readable_value(file, error):
 
 
 @pytest.mark.parametrize("complaint", COMPLAINTS)
-def test_a_lost_card_is_left_out_wherever_nvidia_smi_says_so(file, complaint):
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_lost_card_is_left_out_wherever_nvidia_smi_says_so(file, complaint, end):
     as_xml = xml(gpu("1A"), gpu("3A")).splitlines()
     as_csv = [HEADER, "0, T4, 15360 MiB", "2, T4, 15360 MiB"]
     by_bus = ["pci.bus_id, memory.total", "00000000:1A:00.0, 15360", "00000000:3A:00.0, 15360"]
     for lines in as_xml, as_csv, by_bus, matrix(0, 2).splitlines():
         for at in range(len(lines) + 1):
-            cluster = read_cluster([file("\n".join([*lines[:at], complaint, *lines[at:]]))])
+            cluster = read_cluster([file(end.join([*lines[:at], complaint, *lines[at:]]))])
             assert [card.index for card in cluster.nodes["input"].cards] == [0, 2]
             (note,) = cluster.notes()
             assert "at 0000:2A:00.0 is left out".lower() in note.lower()

@@ -64,7 +64,7 @@ def show_gpus(
     DEVICE_MEM     The memory of one device, whatever the count. For a fraction
                    of a card, it is that slice's.
     HOST_MEM       The main memory of the whole machine.
-    FREE           What is not booked, added up over the row's cards.
+    FREE           What is not booked, added up over the row's cards in service.
     LARGEST_SHARE  The most that one container could get on one of them now.
 
     A GiB is 1024 MiB. Prices are US dollars an hour for the whole machine. Unknown is -.

@@ -103,7 +103,8 @@ def cards_from_xml(text: str, node: str, lost: Sequence[Lost]) -> tuple[Card, ..
 
 def cards_from_csv(text: str, node: str, lost: Sequence[Lost]) -> tuple[Card, ...]:
     table = CsvTable.find(text, *_CSV_HEADERS)
-    assert table is not None
+    if table is None:
+        raise InputError("the header is not on a line of its own")
     names = (name.removesuffix(" [mib]") for name in table.columns)
     header = [_CSV_ALIASES.get(name, name) for name in names]
     rows = []
@@ -155,7 +156,7 @@ def _card(fields: Mapping[str, str], node: str, index: int, fault: str | None) -
         elif reserved is None:
             reserved = missing
     real_uuid = _UUID.fullmatch(fields.get("uuid", ""))  # people blank them out before sharing
-    model = _value(fields, "name") or "unknown"
+    model = " ".join((_value(fields, "name") or "unknown").split())
     return Card(
         index=index,
         uuid=real_uuid[0] if real_uuid else made_up_uuid(node, index),

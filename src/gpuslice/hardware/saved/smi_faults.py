@@ -10,10 +10,10 @@ from gpuslice.hardware import faults
 # Drivers name the card by its index, its PCI address or both. With 2>&1 the line may be anywhere.
 _LOST = re.compile(
     r'"?Unable to (?:determine|detect) the device handle for gpu ?(?:(?P<index>[0-9]{1,3}): )?'
-    r'(?:(?P<bus>[0-9a-f:]{5,15}\.[0-9]): )?:? ?(?P<cause>[^.,;"\r\n]*).*',
+    r'(?:(?P<bus>[0-9a-f:]{5,15}\.[0-9]): )?:? ?(?P<cause>[^.,;"\r\n]*)[^\r\n]*',
     re.IGNORECASE,
 )
-_WARNING = re.compile(r"^WARNING: infoROM is corrupted.*", re.MULTILINE)
+_WARNING = re.compile(r"WARNING: infoROM is corrupted[^\r\n]*")
 # In any field these are about the card. Other errors may be about that field alone.
 _GONE = ("gpu is lost", "gpu requires reset")
 _ERRORS = (*_GONE, "unknown error", "err!", "timeout", "gpu access blocked by the operating system")
