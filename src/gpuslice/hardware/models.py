@@ -51,6 +51,7 @@ _PART_OF_A_CARD = re.compile(r"vgpu|grid|mig|[0-9]{1,3}[qcab]")
 _LEAST_OF_NOMINAL, _MOST_OF_NOMINAL = 0.92, 1.01
 
 
+@lru_cache(maxsize=1024)
 def capability_of(model: str) -> tuple[int, int] | None:
     return next((_BY_WORD[word] for word in model_words(model) if word in _BY_WORD), None)
 

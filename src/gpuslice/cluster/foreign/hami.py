@@ -66,6 +66,8 @@ def with_outages(cards: tuple[Card, ...], node: KubeNode, register: str) -> tupl
     # The releases that register in JSON no longer answer the handshake, so theirs is always stale.
     is_silent = not _is_json(register) and _is_silent(node)
     fault = "HAMi's device plugin has stopped answering its scheduler" if is_silent else None
+    if cordoned == {""} and not is_silent:
+        return cards
     return tuple(replace(c, fault=c.fault or fault, cordoned=c.uuid in cordoned) for c in cards)
 
 

@@ -54,7 +54,7 @@ def made_up_uuid(node: str, index: int) -> str:
 
 
 def is_xml(text: str) -> bool:
-    return text.lstrip().startswith("<") or bool(re.search(r"^<nvidia_smi_log>", text, re.M))
+    return text.lstrip().startswith("<") or bool(re.search(r"[\r\n]<nvidia_smi_log>", text))
 
 
 def is_csv(text: str) -> bool:
