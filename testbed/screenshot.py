@@ -13,6 +13,7 @@ from testbed.host import wait_for
 _CHECKOUT = Path(__file__).resolve().parent.parent
 _WIDTH = 1320
 _NODES = 2
+_OPENED = "batch/upscaler-0"
 _MARGIN = 9
 
 
@@ -23,8 +24,8 @@ def main() -> None:
     with dashboard("--cluster", example) as served, start_browser() as browser:
         browser.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "UTC"})
         set_screen(browser, _WIDTH, 800)
-        browser.get(served.url)
-        wait_for(lambda: browser.find_elements(By.CLASS_NAME, "card"), "the cards", 10)
+        browser.get(f"{served.url}?why={_OPENED}")
+        wait_for(lambda: browser.find_elements(By.CLASS_NAME, "remedy"), "the remedies", 10)
         last = browser.find_elements(By.CLASS_NAME, "node")[_NODES - 1].rect
         set_screen(browser, _WIDTH, int(last["y"] + last["height"]) + _MARGIN)
         shot = Image.open(io.BytesIO(browser.get_screenshot_as_png()))

@@ -1,19 +1,15 @@
-import os
 from contextlib import ExitStack
 
 import pytest
 
 from testbed import browser as browsers
 from tests.views.web.dumps import EXAMPLE, save
-from tests.views.web.page import Page
+from tests.views.web.page import Page, need_browser
 
 
 @pytest.fixture(scope="package")
 def browser():
-    if reason := browsers.missing():
-        if os.environ.get("CI"):
-            pytest.fail(f"under CI the browser tests must run, but {reason}")
-        pytest.skip(reason)
+    need_browser()
     with browsers.start_browser() as started:
         yield started
 

@@ -1,11 +1,21 @@
 """The page in a browser, as its reader sees it."""
 
 import json
+import os
 
+import pytest
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
+from testbed.browser import missing
 from testbed.host import wait_for
+
+
+def need_browser():
+    if reason := missing():
+        if os.environ.get("CI"):
+            pytest.fail(f"under CI the browser tests must run, but {reason}")
+        pytest.skip(reason)
 
 
 class Page:
@@ -45,8 +55,13 @@ class Page:
     def text(self, selector):
         return " ".join(self.texts(selector))
 
-    def wait_to_read(self, selector, words):
-        wait_for(lambda: words in self.text(selector), f"{words!r} in {selector}", 20)
+    def wait_to_read(self, selector, words, seconds=20):
+        wait_for(lambda: words in self.text(selector), f"{words!r} in {selector}", seconds)
+
+    def wait_for_address(self, query):
+        wait_for(
+            lambda: self.browser.current_url == self.origin + query, f"the address {query}", 20
+        )
 
     def search(self, words):
         self.find("#search").send_keys(Keys.CONTROL, "a", Keys.NULL, words or Keys.DELETE)

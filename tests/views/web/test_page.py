@@ -27,8 +27,10 @@ def test_the_example_shows_its_totals_tenants_and_waiting_pods(page, example):
     page.open(example)
     assert page.texts("#totals > div") == [
         "Cards 8 on 3 nodes",
-        "Booked 262.0 GiB of 343.6 GiB bookable",
+        "Booked 262.0 GiB of 343.6 GiB bookable 22.0 GiB out of service",
         "Used 198.9 GiB by all processes",
+        "Largest share that fits 17,811 MiB on gpu-a, card 2 "
+        "MIG 1g.10gb: 9,728 MiB on gpu-b, card 1",
         "Waiting 3 for up to 42 min",
         "Cards with problems 1 1 unhealthy",
     ]
@@ -58,7 +60,7 @@ def test_a_screen_reader_gets_every_figure_under_its_heading(page, example):
         ("columnheader", "Peak MiB"),
         ("rowheader", "batch/thumbnails"),
         ("cell", "7,140"),
-        ("searchbox", "Search by node, pod, namespace, model or UUID"),
+        ("searchbox", "Search by node, label, pod, namespace, model or UUID"),
     } <= set(heard)
 
 
@@ -100,7 +102,7 @@ def test_bars_are_to_scale_and_troubles_are_named_in_words(page, serve):
     assert "usage unknown" in cards[8]
     assert "ml/unheard 6,000 unknown unknown unknown unknown" in cards[8]
     assert page.texts("#totals > div")[1:3] == [
-        "Booked 26.9 GiB of ≥ 76.2 GiB bookable size of 1 card unknown",
+        "Booked 26.9 GiB of ≥ 76.2 GiB bookable 19.5 GiB out of service size of 1 card unknown",
         "Used ≥ 5.2 GiB by all processes usage of 1 card unknown",
     ]
     assert "The agent on node b is not answering" in page.text("#notes")
@@ -127,10 +129,14 @@ def test_html_in_annotations_and_names_is_shown_as_text(page, serve):
         return f"<img class=planted src=/{place} onerror=ran=1><script>ran=1</script>"
 
     hostile = card(0, model=html("model"), fault=html("fault"), uuid=html("uuid"))
+    labelled = node(html("place"), card(1))
+    labelled["metadata"]["labels"] = {"key": html("label")}
     served = serve(
         node(html("node"), hostile),
+        labelled,
+        waiting(html("waiter"), 20_000),
         running(html("pod"), html("node"), hostile, 5000),
-        lease("another-node"),
+        lease(html("place")),
         waiting("asker", 1000, annotations={"gpuslice.io/numa": html("numa")}),
         quota({"limits.gpuslice.io/memory": "1Gi"}, namespace=html("team")),
     )
@@ -140,6 +146,11 @@ def test_html_in_annotations_and_names_is_shown_as_text(page, serve):
     for place, selector in places.items():
         assert html(place) in page.text(selector)
     assert html("node") in page.text("#notes")
+    assert html("place") in page.text(".places a")
+    page.find("[data-why]").click()
+    page.wait_to_read(".remedy", html("place"))
+    page.search("key=")
+    page.wait_to_read(".labels", html("label"))
     page.search(html("pod"))
     page.wait_to_read("mark", html("pod"))
     assert page.each(".planted, body img, body script", "it.outerHTML") == []
@@ -257,6 +268,6 @@ def test_five_thousand_nodes_are_paged_and_searched_on_the_server(page, serve):
     page.wait_to_read("#cards-count", "showing 1 of 40,000 cards")
     assert page.texts("tbody th") == ["team-49/app-04999-3"]
     page.search("giant-299")
-    page.wait_to_read("#waiting", "ml/giant-299")
+    page.wait_to_read("[data-why]", "ml/giant-299")
     sizes = page.run("return performance.getEntriesByType('resource').map((e) => e.transferSize)")
     assert 0 < max(sizes) < 200_000

@@ -33,6 +33,8 @@ def rooms(worked: Worked) -> Iterator[Room]:
         ledger = Ledger(cluster.nodes.values(), cluster.bookings)
     else:
         ledger = worked.lineup.forecast.ledger
+    # On one machine, a run that waits keeps later ones off every card that could serve it.
+    spoken_for = {uuid for run in snapshot.queue if not run.silent for uuid in run.record.wanted}
     for node in ledger.states():
         name = node.name
         is_closed = name in cluster.closed or name in snapshot.silent
@@ -40,7 +42,7 @@ def rooms(worked: Worked) -> Iterator[Room]:
             continue
         on_node = cluster.kube_nodes[name].spec.taints if name in cluster.kube_nodes else []
         taints = [each.key for each in on_node if each.effect != SOFT]
-        for state in node.cards:
+        for state in (each for each in node.cards if each.card.uuid not in spoken_for):
             if grant := _instance(state) if state.card.mig else _share(state):
                 profile = grant.mig.profile if grant.mig else None
                 yield Room(name, grant.index, grant.memory_mib or 0, grant.compute, profile, taints)

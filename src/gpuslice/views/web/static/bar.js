@@ -13,13 +13,14 @@ export const hasUnsizedTenant = (tenants) => tenants.some((row) => row.tenant.bo
 
 export const keptMib = (card) => card.kept.reduce((sum, each) => sum + (each.memory_mib ?? 0), 0);
 
-export function bar({ card, tenants }) {
-  const drawn = make("div.bar", parts(card, tenants));
+export function bar(row) {
+  const drawn = make("div.bar", parts(row));
   drawn.setAttribute("aria-hidden", "true"); // the text beside it has every figure
   return drawn;
 }
 
-function parts(card, tenants) {
+function parts(cardRow) {
+  const { card, tenants } = cardRow;
   if (card.bookable_mib === null) return make("div.part.unknown", label("size unknown"));
   // A MIG card's bookable memory is its instances', whatever else runs on it.
   const unmanaged = card.mig ? 0 : card.unmanaged_mib;
@@ -39,7 +40,7 @@ function parts(card, tenants) {
       (row, at) => row.tenant.booked_mib > 0 && sized(row.tenant.booked_mib, tenantPart(row, at)),
     ),
     kept > 0 && sized(kept, make("div.part.kept", label("kept"))),
-    free > kept && sized(free - kept, rest(card, tenants)),
+    free > kept && sized(free - kept, rest(cardRow)),
     free < 0 && sized(-free, make("div.excess")),
   ];
 }
@@ -57,10 +58,11 @@ function tenantPart({ tenant, over_limit: over }, at) {
   return part;
 }
 
-function rest(card, tenants) {
+function rest({ card, tenants, out_of_service: outOfService }) {
+  if (outOfService) return make("div.part.closed", label("out of service"));
   if (hasUnsizedTenant(tenants)) return make("div.part.unknown", label("booking unknown"));
-  const closed = card.fault !== null || card.cordoned || card.agent_silent || card.oversold;
-  return closed ? make("div.part.free.closed", label("takes no new tenants")) : make("div.part.free");
+  const closed = card.agent_silent || card.oversold;
+  return make(closed ? "div.part.free.closed" : "div.part.free", closed && label("no new tenants"));
 }
 
 const label = (text) => make("span.label", text);

@@ -1,6 +1,6 @@
 // What each team may have, has and waits for, as a table.
 
-import { header, make } from "./dom.js";
+import { header, keyed, make } from "./dom.js";
 import { count, number, size } from "./format.js";
 
 const orNone = (mib) => (mib ? size(mib) : "none");
@@ -28,7 +28,7 @@ export function teamTable(teams) {
   return make(
     "table",
     make("thead", make("tr", titles.map((title) => header("col", title)))),
-    make("tbody", teams.map(row)),
+    make("tbody", teams.map((team) => keyed(team.namespace, row(team)))),
   );
 }
 

@@ -1,10 +1,12 @@
 // Every figure of a card's tenants, as a table.
 
 import { hue } from "./bar.js";
-import { header, make } from "./dom.js";
+import { header, keyed, make } from "./dom.js";
 import { UNKNOWN, count, duration, mib, number, percent } from "./format.js";
 
 const COLUMNS = ["Tenant", "Booked MiB", "Used MiB", "Peak MiB", "Compute", "Peak compute"];
+// On a phone each figure has its own label, in the place of the columns' titles.
+const LABELS = ["booked", "used", "peak", "compute", "peak compute"];
 
 export function tenantTable({ card, tenants }) {
   if (!tenants.length) return make("p.vacant.quiet", "No tenants");
@@ -35,7 +37,9 @@ function tenantRows({ tenant, over_limit: over, matches }, at, hasSiblings) {
     percent(tenant.peak_compute),
   ];
   const cells = figures.map((text) => make(text.startsWith(UNKNOWN) ? "td.quiet" : "td", text));
-  return make("tbody", make("tr", name, cells), remarks(tenant, over).map(remarkRow));
+  cells.forEach((cell, column) => (cell.dataset.label = LABELS[column]));
+  const rows = make("tbody", make("tr", name, cells), remarks(tenant, over).map(remarkRow));
+  return keyed(`${tenant.owner} ${tenant.container}`, rows);
 }
 
 function compute({ used_compute: used, booked_compute: booked }) {

@@ -1,7 +1,8 @@
 // The whole cluster's figures. A search does not change them.
 
-import { make } from "./dom.js";
-import { count, duration, number, size } from "./format.js";
+import { keyed, make } from "./dom.js";
+import { atLeast, count, duration, mib, number, size } from "./format.js";
+import { placeLink } from "./query.js";
 
 const NO_BREAK = "\u00a0";
 
@@ -13,15 +14,17 @@ export function totalTiles(totals) {
   return [
     tile("div", "Cards", number(totals.cards), `on ${count(totals.nodes, "node")}`),
     tile(
-      "div",
+      "div.booked",
       "Booked",
       figure(booked, totals.in_doubt),
       bookable.known_mib === null ? "bookable unknown" : `of ${figure(bookable)} bookable`,
+      totals.out_of_service_mib > 0 && `${size(totals.out_of_service_mib)} out of service`,
       gap("size", bookable),
       gap("booking", booked),
       totals.in_doubt && "part is unknown; see the note",
     ),
     tile("div", "Used", figure(used), "by all processes", gap("usage", used)),
+    largestTile(totals),
     tile(
       "div",
       "Waiting",
@@ -37,13 +40,29 @@ export function totalTiles(totals) {
   ];
 }
 
+/** In exact MiB, since a rounded size might not fit. */
+function largestTile({ largest_share: share, largest_instance: instance }) {
+  const where = (room) => [
+    "on ",
+    placeLink(room),
+    room.taints.length > 0 && make("bdi", ` (tainted ${room.taints.join(", ")})`),
+  ];
+  return tile(
+    "div.largest",
+    "Largest share that fits",
+    share ? mib(share.memory_mib) : "none",
+    share && [...where(share), share.compute < 100 && `, with up to ${share.compute}% compute`],
+    instance && [`MIG ${instance.profile}: ${mib(instance.memory_mib)} `, ...where(instance)],
+  );
+}
+
 function tile(tag, title, value, ...details) {
   const lines = details.filter(Boolean).map((detail) => make("dd", detail));
-  return make(tag, make("dt", title), make("dd.figure", value), lines);
+  return keyed(title, make(tag, make("dt", title), make("dd.figure", value), lines));
 }
 
 function figure({ known_mib: known, unknown_cards: unknown }, inDoubt = false) {
-  return (unknown || inDoubt) && known !== null ? `≥ ${size(known)}` : size(known);
+  return (unknown || inDoubt) && known !== null ? atLeast(size(known)) : size(known);
 }
 
 function gap(what, sum) {
