@@ -57,6 +57,16 @@ def connected(deployment, name, *flags):
             cluster.daemon(name).stop()
 
 
+def viewer_kubeconfig(cluster, name):
+    """Of a new service account that has only the chart's roles for looking."""
+    config, subject = cluster.folder / f"{name}.kubeconfig", f"--serviceaccount=default:{name}"
+    cluster.kubectl("create", "serviceaccount", name)
+    cluster.kubectl("create", "clusterrolebinding", name, "--clusterrole=gpuslice-viewer", subject)
+    cluster.kubectl("create", "rolebinding", name, "-n=gpuslice", "--role=gpuslice-viewer", subject)
+    cluster.write_kubeconfig(config, cluster.kubectl("create", "token", name).strip())
+    return config
+
+
 class Kube:
     def __init__(self, deployment, socket):
         self.deployment = deployment

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from testbed.host import run, wait_for
 from tests.builders import container, manifest
 from tests.conftest import GPUSLICE
+from tests.end_to_end.api import viewer_kubeconfig
 from tests.end_to_end.test_backstop import doing, on
 
 MIB = 1 << 20
@@ -22,12 +23,7 @@ _CARD = ("node", "card")
 @pytest.fixture
 def viewer(kube):
     cluster = kube.cluster
-    config = cluster.folder / "viewer.kubeconfig"
-    cluster.kubectl("create", "serviceaccount", "viewer")
-    subject = "--serviceaccount=default:viewer"
-    cluster.kubectl("create", "clusterrolebinding", "v", "--clusterrole=gpuslice-viewer", subject)
-    cluster.kubectl("create", "rolebinding", "v", "-n=gpuslice", "--role=gpuslice-viewer", subject)
-    cluster.write_kubeconfig(config, cluster.kubectl("create", "token", "viewer").strip())
+    config = viewer_kubeconfig(cluster, "viewer")
 
     def report(*arguments):
         command = cluster.in_network("env", "-i", f"KUBECONFIG={config}", *GPUSLICE, *arguments)
