@@ -76,7 +76,8 @@ def test_nvml_on_a_simulated_dump_agrees_with_the_dump(name, tmp_path):
 
 
 def test_no_real_card_holds_less_than_a_clouds_label_would_give_it():
-    nodes = (n for p in DUMPS.glob("sparecores/*.xml") for n in read_cluster([p]).nodes.values())
+    paths = (path for path in DUMPS.glob("sparecores/*.xml") if "<gpu " in path.read_text())
+    nodes = read_cluster(paths).nodes.values()
     cards = [card for node in nodes for card in node.cards]
     sized = [(card, size) for card in cards if (size := models.driver_mib(card.model))]
     assert sized
