@@ -44,10 +44,13 @@ _OTHER_MAKERS = re.compile(
 )
 # NVIDIA's other resources are cards under another name, such as nvidia.com/A100.
 _NVIDIAS_NETWORK = re.compile(r"rdma|roce|sriov|hostdev|mlnx|nics?\b|\bib|net|bf\d?_|imex")
-_ACCELERATOR = re.compile(r"gpu|cuda|\b(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|accelerators?)\b")
+_ACCELERATOR = re.compile(
+    r"gpu|cuda|\dg\.\d+gb|\b(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|accelerators?)\b"
+)
 # Without a domain, only these ask. `gpuType` or `gpu-operator` do not.
 _BARE = re.compile(
-    r"(num|n)?(nvidia(com)?)?v?gpus?(count|num(ber)?|mem(ory)?(mi?b|gi?b)?|cores?|fraction|limit)?"
+    r"(num(berof)?|n|request(ed)?)?(nvidia(com)?)?v?gpus?"
+    r"(count|num(ber)?|mem(ory)?(mi?b|gi?b)?|cores?|fraction|limits?|requests?|per[a-z]+)?"
 )
 _NOT_A_KEY = re.compile(r"\S\s+\S.*\s|\n")
 _LONGEST_KEY = 320
