@@ -149,7 +149,9 @@ class _Builder:
                 self._in_cluster_file = key == "nodes"
             event = self._next()
             value = self._value(event, depth, depth == 1 and key == "items")
-            if value is None:
+            if value is None and (":" in key or "=" in key):
+                fields[key] = ""  # `{a:1}` lacks a space, and must not pass for an empty map
+            elif value is None:
                 fields.pop(key, None)
             elif type(value) is not str and type(event) is ScalarEvent and self._names(key, event):
                 fields[key] = event.value
