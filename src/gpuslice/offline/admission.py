@@ -20,7 +20,9 @@ from gpuslice.offline.claims.gaps import has_own_claims
 from gpuslice.offline.claims.validation import flaw_in_claims
 from gpuslice.offline.cluster import some
 from gpuslice.offline.forecast import Forecast
-from gpuslice.offline.manifests import PodTemplate, with_suffix
+from gpuslice.offline.manifests import with_suffix
+from gpuslice.offline.objects.expansion import PodTemplate
+from gpuslice.offline.objects.unread import MiswrittenPod
 
 OUR_SCHEDULER = "gpuslice"
 OUR_SCHEDULERS = our_names(OUR_SCHEDULER)
@@ -66,7 +68,7 @@ class Admission:
         cluster = self._forecast.cluster
         self._count += 1
         key = f"planned {self._count}"
-        flaw = flaw_in_claims(pod)
+        flaw = flaw_in_claims(pod) or (pod.flaw if isinstance(pod, MiswrittenPod) else None)
         if has_own_claims(pod) and not flaw:
             # It is a new pod, whatever claims were made for a saved one.
             created = datetime.fromtimestamp(cluster.now + self._count, UTC).isoformat()

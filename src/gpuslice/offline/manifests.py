@@ -1,8 +1,7 @@
 """Kubernetes objects in files: streams, Lists, and the pods that workloads would create."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,11 @@ from gpuslice.files.reading import read_utf8
 from gpuslice.kube.objects import Namespace, Pod, PriorityClass, ResourceQuota
 from gpuslice.kube.pod_groups import KINDS, KubernetesGroup, PodGroup
 from gpuslice.offline.claims.documents import GROUP, SHAPES, DraObject, dra_object
+from gpuslice.offline.objects.expansion import Objects, PodTemplate
+from gpuslice.offline.objects.unread import Unread
 from gpuslice.offline.settings.budgets import WrittenBudget
 from gpuslice.offline.workloads.kinds import WORKLOADS
-from gpuslice.offline.workloads.templates import Made
 
-MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
-MOST_PODS = 500_000
 # The objects that are no pods, and bear on where pods go.
 Setting = ResourceQuota | PriorityClass | WrittenBudget | Namespace | PodGroup
 SETTINGS: dict[str, type[Setting]] = {
@@ -48,19 +46,15 @@ class Manifest(Struct, frozen=True):
     version: str = ""  # given only with a group
 
 
-class PodTemplate(Struct, frozen=True):
-    pod: Pod
-    on_every_node: bool = False
-
-
 @dataclass
 class Wanted:
-    """What a file of manifests would create."""
+    """What files of manifests would create."""
 
-    pods: list[PodTemplate] = field(default_factory=list)
-    settings: list[Setting] = field(default_factory=list)
-    dra: list[DraObject] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    pods: list[PodTemplate]
+    settings: list[Setting]
+    dra: list[DraObject]
+    unread: list[Unread]
+    notes: list[str]
 
 
 def manifests(documents: Sequence[Any], source: str) -> Iterator[Manifest]:
@@ -103,7 +97,10 @@ def _flatten(
     fields = fields_of(document, place)
     if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("continue"):
         raise InputError(f"{place} is one page of a longer list; save it whole, with kubectl get")
-    items = fields.get("items", [])
+    if "items" not in fields:  # an empty list, or an object that only has such a name
+        yield Manifest(prefix + kind, document, place)
+        return
+    items = fields["items"]
     if not isinstance(items, list):
         raise InputError(f"{place}: `items` is not a list")
     for at, item in enumerate(items):
@@ -113,31 +110,24 @@ def _flatten(
         )
 
 
-def read_pods(path: Path) -> Wanted:
-    wanted = Wanted()
-    workloads: list[tuple[Manifest, Made]] = []
-    for manifest in manifests(parse_documents(read_utf8(path), str(path)), str(path)):
-        if manifest.kind in SETTINGS:
-            wanted.settings.append(setting_of(manifest))
-        elif manifest.kind in SHAPES:
-            wanted.dra.append(dra_of(manifest, is_written=True))
-        elif manifest.kind == "Pod" or manifest.kind in WORKLOADS:
-            workloads.append((manifest, _made_by(manifest)))
-        elif _has_containers(fields_of(manifest.body, manifest.place)):
-            kind = manifest.kind.rpartition("/")[2]
-            wanted.notes.append(f"{manifest.place}: pods of the kind {kind} are not planned")
-    if sum(made.size for _, made in workloads) > MOST_PODS:
-        raise InputError(f"{path}: its workloads have more than {MOST_PODS} replicas together")
-    for manifest, made in workloads:
-        with _in(manifest.place):
-            wanted.pods += (PodTemplate(pod, manifest.kind == "DaemonSet") for pod in made.pods)
-        if groups := list(made.groups):
-            wanted.settings += groups
-            system = groups[0].SYSTEM
-            wanted.notes.append(
-                f"{manifest.place}: planned as if its operator is set to make {system}'s PodGroups"
-            )
-    return wanted
+def read_pods(*paths: Path) -> Wanted:
+    """The files are read together, since an object may own, scale or name one in another."""
+    objects, settings, dra = Objects(), list[Setting](), list[DraObject]()
+    idle = []
+    for path in paths:
+        matters = False
+        for manifest in manifests(parse_documents(read_utf8(path), str(path)), str(path)):
+            kind, place = manifest.kind, manifest.place
+            if kind in SETTINGS:
+                settings.append(setting_of(manifest))
+            elif kind in SHAPES:
+                dra.append(dra_of(manifest, is_written=True))
+            elif not objects.add(kind, fields_of(manifest.body, place), place):
+                continue
+            matters = True
+        idle += [] if matters else [f"{path}: holds no pods"]
+    made = objects.expanded()
+    return Wanted(made.pods, [*settings, *made.groups], dra, made.unread, made.notes + idle)
 
 
 def setting_of(manifest: Manifest) -> Setting:
@@ -148,40 +138,5 @@ def dra_of(manifest: Manifest, is_written: bool = False) -> DraObject:
     return dra_object(manifest.kind, manifest.version, manifest.body, manifest.place, is_written)
 
 
-def _made_by(manifest: Manifest) -> Made:
-    body, place = manifest.body, manifest.place
-    if manifest.kind == "Pod":
-        return Made(0, [_checked(convert(body, Pod, place), place)])
-    shape, make = WORKLOADS[manifest.kind]
-    workload = convert(body, shape, place)
-    with _in(place):
-        made = make(workload)
-        if made.size > MOST_REPLICAS:
-            raise InputError(f"{made.size} replicas are more than the limit of {MOST_REPLICAS}")
-    return made
-
-
-@contextmanager
-def _in(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from error
-
-
 def with_suffix(pod: Pod, suffix: str) -> Pod:
     return replace(pod, metadata=replace(pod.metadata, name=f"{pod.name.rstrip('-')}-{suffix}"))
-
-
-def _checked(pod: Pod, place: str) -> Pod:
-    if not pod.name:
-        raise InputError(f"{place}: metadata.name is missing")
-    if not pod.spec.containers:
-        raise InputError(f"{place}: {pod.name} has no spec.containers")
-    return pod
-
-
-def _has_containers(value: Any) -> bool:
-    if isinstance(value, dict):
-        return isinstance(value.get("containers"), list) or _has_containers(list(value.values()))
-    return isinstance(value, list) and any(map(_has_containers, value))

@@ -29,7 +29,7 @@ from gpuslice.offline.admission import OUR_SCHEDULERS, Admission, TurnedAway, ot
 from gpuslice.offline.cluster import Cluster, some
 from gpuslice.offline.forecast import Eviction, Forecast
 from gpuslice.offline.guarantees import Guarantees
-from gpuslice.offline.manifests import PodTemplate
+from gpuslice.offline.objects.expansion import PodTemplate
 
 _SUBJECT = "\0"
 

@@ -40,8 +40,8 @@ def plan(
 ) -> None:
     """Show where pods would go and whom they would evict, changing nothing.
 
-    Exits 0 if every pod is placed, and 1 if one waits, is invalid or is preempted, or a card is
-    oversold.
+    Exits 0 if every pod is placed, and 1 if one waits, is invalid or is preempted, an object that
+    asks for an accelerator is not planned, or a card is oversold.
     """
     from gpuslice.cli.current_cluster import take_snapshot
     from gpuslice.cli.render import reports
@@ -57,38 +57,38 @@ def plan(
     )
     snapshot = take_snapshot(cluster or [])
     notes = snapshot.notes()
-    templates = []
-    for path in pods or []:
-        wanted = read_pods(path)
-        templates += wanted.pods
-        for setting in wanted.settings:
-            snapshot.add_setting(setting, in_cluster=False)
-        for found in wanted.dra:
-            snapshot.add_dra(found, in_cluster=False)
-        notes += wanted.notes or (
-            [] if wanted.pods or wanted.settings or wanted.dra else [f"{path}: holds no pods"]
-        )
+    wanted = read_pods(*(pods or []))
+    for setting in wanted.settings:
+        snapshot.add_setting(setting, in_cluster=False)
+    for found in wanted.dra:
+        snapshot.add_dra(found, in_cluster=False)
     rules = Rules(
         preempts=preemption,
         spreads_replicas=spread_replicas,
         gang_domains=tuple(gang_domains or ()),
     )
-    made = make_plan(snapshot, templates, chosen_policy, switches, rules)
-    outcomes, nodes = made.outcomes, made.nodes
+    made = make_plan(snapshot, wanted.pods, chosen_policy, switches, rules)
+    outcomes, nodes, unread = made.outcomes, made.nodes, wanted.unread
 
-    for note in notes + snapshot.notes_on_terms() + made.notes:
+    for note in notes + wanted.notes + snapshot.notes_on_terms() + made.notes:
         say(note)
     pod_reports = [reports.pod_report(outcome) for outcome in outcomes]
     cards, kept = reports.card_reports(nodes, snapshot.closed), reports.kept_reports(made.kept)
     placed = sum(outcome.status == "placed" for outcome in outcomes)
     if output is Format.JSON:
-        print(reports.as_json({"pods": pod_reports, "cards": cards, "kept": kept}))
-    elif outcomes:
-        print(reports.pod_table(pod_reports), reports.card_table(cards, kept), sep="\n\n")
+        print(
+            reports.as_json({"pods": pod_reports, "cards": cards, "kept": kept, "unread": unread})
+        )
+    elif outcomes or unread:
+        parts = [reports.pod_table(pod_reports)] if outcomes else []
+        parts += [reports.unread_lines(unread)] if unread else []
+        print(*parts, reports.card_table(cards, kept), sep="\n\n")
         victims = sum(len(outcome.victims) for outcome in outcomes)
         evicted = f" {counted(victims, 'pod')} would be evicted." if victims else ""
-        print(f"\n{placed} of {len(outcomes)} pods placed.{evicted}")
+        left = f" {counted(len(unread), 'object')} not planned." if unread else ""
+        print(f"\n{placed} of {len(outcomes)} pods placed.{evicted}{left}")
     else:
         print(reports.card_table(cards, kept))
-    if placed < len(outcomes) or any(state.oversold for node in nodes for state in node.cards):
+    is_oversold = any(state.oversold for node in nodes for state in node.cards)
+    if placed < len(outcomes) or unread or is_oversold:
         raise typer.Exit(1)

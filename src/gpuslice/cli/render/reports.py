@@ -15,6 +15,7 @@ from gpuslice.core.model.grants import by_card, peak
 
 if TYPE_CHECKING:  # it brings numpy, which show-gpus has no time for
     from gpuslice.core.queueing.waiters import Promise
+    from gpuslice.offline.objects.unread import Unread
     from gpuslice.offline.plan import Outcome
 
 
@@ -169,6 +170,10 @@ def pod_table(pods: Sequence[PodReport]) -> str:
     laid_out = table([header[at] for at in shown], [[row[at] for at in shown] for row in rows])
     reasons = [plain(pod.reason) for pod in pods if pod.reason]
     return "\n\n".join(filter(None, [laid_out, "\n".join(reasons)]))
+
+
+def unread_lines(unread: Iterable["Unread"]) -> str:
+    return "\n".join(plain(f"{each}{'' if each.reason.endswith('?') else '.'}") for each in unread)
 
 
 def card_table(cards: Sequence[CardReport], kept: Iterable[KeptReport] = ()) -> str:

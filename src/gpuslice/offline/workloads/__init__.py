@@ -1,4 +1,5 @@
 """The pods and PodGroups that each kind of workload's controller would create.
 
-To add a kind, write its shape and a function from that to `Made`, and list them in `kinds.py`.
+A kind is a row in `kinds.py`. One that is more than copies of a template also has a function from
+`Workload` to `Made`.
 """

@@ -1,42 +1,29 @@
-"""Kubernetes' own workloads."""
+"""Kubernetes' own workloads, and others of the same shapes."""
 
 from collections.abc import Mapping
-
-from msgspec.structs import replace
 
 from gpuslice.core.model.units import Count
 from gpuslice.dialects import gangs
 from gpuslice.kube.objects import Pod
-from gpuslice.offline.workloads.templates import (
-    Made,
-    Shape,
-    Workload,
-    named,
-)
+from gpuslice.offline.workloads.templates import Made, Role, Shape, Workload, copies, named
 
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
-class ReplicatedSpec(Shape):
-    template: Pod
-    replicas: Count = 1
+def replicated(
+    workload: Workload, template: str = "spec.template", replicas: str = "spec.replicas"
+) -> Made:
+    count = workload.count(replicas, 1)
+    return copies(workload.template(workload.read(template, Pod)), workload.name, count)
 
 
-class Replicated(Workload):
-    spec: ReplicatedSpec
-
-
-def replicas(kind: str, workload: Replicated) -> Made:
-    pod, count = workload.template(workload.spec.template, kind), workload.spec.replicas
-    return Made(count, (named(pod, f"{workload.name}-{n}") for n in range(count)))
-
-
-def daemon_set(workload: Replicated) -> Made:
+def daemon_set(workload: Workload) -> Made:
     """One pod, which stands for that of every node."""
-    return Made(0, [named(workload.template(workload.spec.template, "DaemonSet"), workload.name)])
+    pod = named(workload.template(workload.read("spec.template", Pod)), workload.name)
+    return Made([Role(pod, 1)], [pod])
 
 
-class _JobSpec(Shape):
+class JobSpec(Shape):
     template: Pod
     parallelism: Count = 1
     completions: int | None = None
@@ -49,35 +36,44 @@ class _JobSpec(Shape):
         return max(0, min(self.parallelism, self.completions))
 
 
-class Job(Workload):
-    spec: _JobSpec
+def job(workload: Workload, spec: str = "spec", least: str = "") -> Made:
+    """`least` is the path of the number of such Jobs that run at once."""
+    own = workload.read(spec, JobSpec)
+    if least:
+        own.parallelism = own.at_once * max(1, workload.count(least, 1))
+        own.completions = None
+    beside = f"{spec.removesuffix('spec')}metadata.annotations"
+    return job_pods(workload, own, workload.name, workload.read(beside, dict[str, str], {}))
 
 
-def job_pods(job: Job, labels: Mapping[str, str] = {}) -> Made:
-    pod, name = job.template(job.spec.template, "Job"), job.name
-    size = job.metadata.annotations.get(gangs.KAI_JOB_SIZE)
+def job_pods(
+    workload: Workload,
+    spec: JobSpec,
+    name: str,
+    annotations: Mapping[str, str],
+    labels: Mapping[str, str] = {},
+) -> Made:
+    """The pods of the Job of that name and with those annotations."""
+    pod = workload.template(spec.template, "Job", name)
+    size = annotations.get(gangs.KAI_JOB_SIZE)
     stamps = {} if size is None or gangs.link_of(pod) else gangs.job_annotations(name, size)
     labels = {**labels, "batch.kubernetes.io/job-name": name, "job-name": name}
     pod = named(pod, name, labels, stamps)
 
     def member(n: int) -> Pod:
-        index = {_JOB_INDEX: str(n)} if job.spec.completion_mode == "Indexed" else {}
+        index = {_JOB_INDEX: str(n)} if spec.completion_mode == "Indexed" else {}
         return named(pod, f"{name}-{n}", index, index)
 
-    return Made(job.spec.at_once, map(member, range(job.spec.at_once)))
+    return Made([Role(pod, spec.at_once)], map(member, range(spec.at_once)))
 
 
-class _CronJobSpec(Shape):
-    job_template: Job
-
-
-class CronJob(Workload):
-    spec: _CronJobSpec
-
-
-def job_from(template: Job, name: str, namespace: str) -> Job:
-    return replace(template, metadata=replace(template.metadata, name=name, namespace=namespace))
-
-
-def cron_job(cron: CronJob) -> Made:
-    return job_pods(job_from(cron.spec.job_template, cron.name, cron.metadata.namespace))
+def rollout(workload: Workload) -> Made:
+    """Argo's may take its template from a Deployment."""
+    if not (name := workload.read("spec.workloadRef.name", str, "")):
+        return replicated(workload)
+    source = workload.uses(workload.read("spec.workloadRef.kind", str, "Deployment"), name)
+    if source is None:
+        workload.assume(f"its template is in {name}, which is not in the files")
+        return Made([], [])
+    pod = workload.template(source.read("spec.template", Pod))
+    return copies(pod, workload.name, workload.count("spec.replicas", 1))

@@ -1,51 +1,43 @@
 """A JobSet, which is several Jobs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
+from msgspec import field
 
 from gpuslice.core.model.units import Count
-from gpuslice.kube.objects import Pod
-from gpuslice.offline.workloads.built_in import Job, job_from, job_pods
-from gpuslice.offline.workloads.templates import (
-    Made,
-    Shape,
-    Workload,
-)
+from gpuslice.kube.objects import Metadata, Pod
+from gpuslice.offline.workloads.built_in import JobSpec, job_pods
+from gpuslice.offline.workloads.templates import Made, Role, Shape, Workload
 
 
-class _ReplicatedJob(Shape):
+class _Job(Shape):
+    spec: JobSpec
+    metadata: Metadata = field(default_factory=Metadata)
+
+
+class ReplicatedJob(Shape):
     name: str
-    template: Job
+    template: _Job
     replicas: Count = 1
 
 
-class _JobSetSpec(Shape):
-    replicated_jobs: list[_ReplicatedJob]
+def job_set(workload: Workload) -> Made:
+    return replicated_jobs(workload, workload.read("spec.replicatedJobs", list[ReplicatedJob]))
 
 
-class JobSet(Workload):
-    spec: _JobSetSpec
-
-
-def job_set_pods(job_set: JobSet) -> Made:
-    parts = [each for each in job_set.spec.replicated_jobs if each.template.spec.at_once]
-
+def replicated_jobs(workload: Workload, parts: Sequence[ReplicatedJob]) -> Made:
     def pods() -> Iterator[Pod]:
         for part in parts:
-            job_set.template(part.template.spec.template, "JobSet")
-            mode = part.template.spec.completion_mode or "Indexed"
-            template = replace(
-                part.template, spec=replace(part.template.spec, completion_mode=mode)
-            )
-            for n in range(part.replicas):
-                name = f"{job_set.name}-{part.name}-{n}"
+            spec, annotations = part.template.spec, part.template.metadata.annotations
+            spec.completion_mode = spec.completion_mode or "Indexed"
+            for n in range(part.replicas if spec.at_once else 0):
                 labels = {
-                    "jobset.sigs.k8s.io/jobset-name": job_set.name,
+                    "jobset.sigs.k8s.io/jobset-name": workload.name,
                     "jobset.sigs.k8s.io/replicatedjob-name": part.name,
                     "jobset.sigs.k8s.io/job-index": str(n),
                 }
-                job = job_from(template, name, job_set.metadata.namespace)
-                yield from job_pods(job, labels).pods
+                name = f"{workload.name}-{part.name}-{n}"
+                yield from job_pods(workload, spec, name, annotations, labels).pods
 
-    return Made(sum(each.replicas * each.template.spec.at_once for each in parts), pods())
+    jobs = ((part.template.spec, part.replicas) for part in parts)
+    return Made([Role(workload.template(e.template), n * e.at_once) for e, n in jobs], pods())

@@ -1,22 +1,26 @@
-"""The PyTorchJob of Kubeflow's training operator."""
+"""The jobs of Kubeflow's training and MPI operators: a number of pods for each role."""
 
 from collections.abc import Iterator
-
-from msgspec import field
 
 from gpuslice.core.model.units import Count
 from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_groups import CoschedulingGroup, VolcanoGroup
-from gpuslice.offline.workloads.built_in import ReplicatedSpec
 from gpuslice.offline.workloads.templates import (
     Made,
+    Role,
     Shape,
     Workload,
     hinted_kind,
     in_group,
     is_grouped,
     named,
+    shaped,
 )
+
+
+class _Replicas(Shape):
+    template: Pod
+    replicas: Count | None = None
 
 
 class _SchedulingPolicy(Shape):
@@ -24,39 +28,32 @@ class _SchedulingPolicy(Shape):
     schedule_timeout_seconds: Count | None = None
 
 
-class _RunPolicy(Shape):
-    scheduling_policy: _SchedulingPolicy | None = None
-
-
-class _PyTorchSpec(Shape):
-    pytorch_replica_specs: dict[str, ReplicatedSpec]
-    run_policy: _RunPolicy = field(default_factory=_RunPolicy)
-
-
-class PyTorchJob(Workload):
-    spec: _PyTorchSpec
-
-
-def pytorch_job(job: PyTorchJob) -> Made:
-    roles, policy = job.spec.pytorch_replica_specs, job.spec.run_policy.scheduling_policy
-    count = sum(each.replicas for each in roles.values())
-    templates = [each.template for each in roles.values()]
+def training_job(job: Workload, roles: str, workers: int = 1) -> Made:
+    """`workers` is how many there are of those if the job does not say."""
+    by_name: dict[str, Role] = {}
+    for name, fields in job.read(roles, dict[str, object]).items():
+        part = shaped(fields, _Replicas, f"{roles}.{name}")
+        usual = workers if name.lower() == "worker" else 1
+        size = usual if part.replicas is None else part.replicas
+        by_name[name] = Role(job.template(part.template), size)
+    policy = job.read("spec.runPolicy.schedulingPolicy", _SchedulingPolicy, None)
+    templates = [each.template for each in by_name.values()]
     kind, group = hinted_kind(templates), None
     if (kind or policy) and not is_grouped(templates):
-        policy = policy or _SchedulingPolicy()
+        policy, count = policy or _SchedulingPolicy(), sum(e.size for e in by_name.values())
         size = count if policy.min_available is None else policy.min_available
         timeout = None if kind is VolcanoGroup else policy.schedule_timeout_seconds
         group = job.group(kind or CoschedulingGroup, job.name, size, timeout)
 
     def pods() -> Iterator[Pod]:
-        for role, part in roles.items():
-            pod = in_group(job.template(part.template, "PyTorchJob"), group)
-            for n in range(part.replicas):
+        for name, role in by_name.items():
+            pod = in_group(role.template, group)
+            for n in range(role.size):
                 labels = {
                     "training.kubeflow.org/job-name": job.name,
-                    "training.kubeflow.org/replica-type": role.lower(),
+                    "training.kubeflow.org/replica-type": name.lower(),
                     "training.kubeflow.org/replica-index": str(n),
                 }
-                yield named(pod, f"{job.name}-{role.lower()}-{n}", labels)
+                yield named(pod, f"{job.name}-{name.lower()}-{n}", labels)
 
-    return Made(count, pods(), [group] if group else [])
+    return Made(list(by_name.values()), pods(), [group] if group else [])

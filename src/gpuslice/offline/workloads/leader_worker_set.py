@@ -12,6 +12,7 @@ from gpuslice.kube.objects import Pod
 from gpuslice.kube.pod_groups import PodGroup, VolcanoGroup
 from gpuslice.offline.workloads.templates import (
     Made,
+    Role,
     Shape,
     Workload,
     hinted_kind,
@@ -21,43 +22,43 @@ from gpuslice.offline.workloads.templates import (
 )
 
 
-class _LeaderAndWorkers(Shape):
+class LeaderAndWorkers(Shape):
     worker_template: Pod
     leader_template: Pod | None = None
     size: Annotated[int, Meta(ge=1)] = 1
 
 
-class _LeaderWorkerSpec(Shape):
-    leader_worker_template: _LeaderAndWorkers
+class LeaderWorkerSpec(Shape):
+    leader_worker_template: LeaderAndWorkers
     replicas: Count = 1
     startup_policy: str = "LeaderCreated"
 
 
-class LeaderWorkerSet(Workload):
-    spec: _LeaderWorkerSpec
+def leader_worker_set(lws: Workload) -> Made:
+    return leaders_and_workers(lws, lws.read("spec", LeaderWorkerSpec), lws.name)
 
 
-def leader_worker_set(lws: LeaderWorkerSet) -> Made:
+def leaders_and_workers(workload: Workload, spec: LeaderWorkerSpec, set_name: str) -> Made:
     """Its pods have no revision, which is a hash that only the controller can compute."""
-    spec, each = lws.spec, lws.spec.leader_worker_template
-    leader, worker = each.leader_template or each.worker_template, each.worker_template
+    each = spec.leader_worker_template
+    worker = workload.template(each.worker_template, "StatefulSet", set_name)
+    leader = workload.template(each.leader_template or worker, "StatefulSet", set_name)
 
     def group(index: int) -> PodGroup | None:
         if hinted_kind([leader, worker]) is not VolcanoGroup or is_grouped([leader, worker]):
             return None
         size = 1 if spec.startup_policy == "LeaderReady" else each.size
-        return lws.group(VolcanoGroup, f"{lws.name}-{index}", size)
+        return workload.group(VolcanoGroup, f"{set_name}-{index}", size)
 
     def pods(index: int) -> Iterator[Pod]:
-        name, own = f"{lws.name}-{index}", group(index)
-        labels = {gangs.LWS_NAME: lws.name, gangs.LWS_GROUP: str(index)}
+        name, own = f"{set_name}-{index}", group(index)
+        labels = {gangs.LWS_NAME: set_name, gangs.LWS_GROUP: str(index)}
         size = {"leaderworkerset.sigs.k8s.io/size": str(each.size)}
-        pod = in_group(lws.template(leader, "StatefulSet"), own)
-        yield named(pod, name, labels | {gangs.LWS_WORKER: "0"}, size)
-        pod = in_group(lws.template(worker, "StatefulSet", name), own)
+        yield named(in_group(leader, own), name, labels | {gangs.LWS_WORKER: "0"}, size)
+        pod = in_group(workload.template(worker, "StatefulSet", name), own)
         for n in range(1, each.size):
             yield named(pod, f"{name}-{n}", labels | {gangs.LWS_WORKER: str(n)}, size)
 
     indexes = range(spec.replicas)
-    groups = filter(None, map(group, indexes))
-    return Made(spec.replicas * each.size, chain.from_iterable(map(pods, indexes)), groups)
+    roles = [Role(leader, spec.replicas), Role(worker, spec.replicas * (each.size - 1))]
+    return Made(roles, chain.from_iterable(map(pods, indexes)), filter(None, map(group, indexes)))

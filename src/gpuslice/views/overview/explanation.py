@@ -22,7 +22,7 @@ from gpuslice.dialects.switches import Switches
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.admission import Admission, TurnedAway, other_scheduler
 from gpuslice.offline.claims.gaps import has_own_claims
-from gpuslice.offline.manifests import PodTemplate
+from gpuslice.offline.objects.expansion import PodTemplate
 from gpuslice.views.overview.cards import card_views
 from gpuslice.views.overview.diagnoses import Diagnoses, Obstacle
 from gpuslice.views.overview.lineup import Lineup, about_scheduler_name, held_booking, not_asked

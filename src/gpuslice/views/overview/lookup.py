@@ -35,8 +35,9 @@ async def about_manifest(
     rules: Rules | None = None,
 ) -> Answer:
     wanted = read_pods(path)
+    notes = [*map(str, wanted.unread), *wanted.notes]
     if not wanted.pods:
-        raise InputError(wanted.notes[0] if wanted.notes else f"{path}: holds no pods")
+        raise InputError(notes[0] if notes else f"{path}: holds no pods")
     snapshot = await _look(origin)
     others = [each.metadata for each in wanted.settings] + [each.metadata for each in wanted.dra]
     for metadata in [each.pod.metadata for each in wanted.pods] + others:
@@ -49,7 +50,7 @@ async def about_manifest(
     cluster = snapshot.cluster
     return (
         told,
-        wanted.notes + snapshot.notes + cluster.notes() + cluster.notes_on_terms() + assumed,
+        notes + snapshot.notes + cluster.notes() + cluster.notes_on_terms() + assumed,
     )
 
 

@@ -1,0 +1,183 @@
+"""From the objects of the files to their pods, with every request accounted for."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.units import Quantity
+from gpuslice.files.documents import convert
+from gpuslice.kube.objects import Metadata, Pod
+from gpuslice.kube.pod_groups import PodGroup
+from gpuslice.offline.objects.autoscalers import AUTOSCALERS, scale
+from gpuslice.offline.objects.limit_ranges import default_limits, with_defaults
+from gpuslice.offline.objects.owners import counted_once
+from gpuslice.offline.objects.requests import Found, Sign, marked, marks_in
+from gpuslice.offline.objects.unread import (
+    MiswrittenPod,
+    Unread,
+    about_misplaced,
+    has_containers,
+    lost_requests,
+    only_mentions,
+    unread,
+)
+from gpuslice.offline.workloads.kinds import LIBRARIES, WORKLOADS
+from gpuslice.offline.workloads.templates import Files, Made, Role, Workload, shaped
+
+MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
+MOST_PODS = 500_000
+
+
+class PodTemplate(Struct, frozen=True):
+    pod: Pod
+    on_every_node: bool = False
+
+
+class Expansion(NamedTuple):
+    pods: list[PodTemplate]
+    groups: list[PodGroup]
+    unread: list[Unread]
+    notes: list[str]
+
+
+class Objects:
+    def __init__(self) -> None:
+        self._files = Files()
+        self._objects: list[Workload] = []
+        self._bare_pods: dict[Workload, Pod] = {}
+
+    def add(self, kind: str, body: dict[str, Any], place: str) -> bool:
+        """Returns whether the object may bear on the plan."""
+        found: list[Found] = []
+        body = dict(body) if only_mentions(kind) else marked(body, found)
+        if kind == "Pod":
+            pod = _checked(convert(body, Pod, place), place)
+            added = Workload(kind, {}, place, pod.metadata, found, self._files)
+            self._bare_pods[added] = pod
+        else:
+            added = Workload(kind, body, place, _metadata(kind, body, place), found, self._files)
+            namespace = "default" if "/Cluster" in kind else added.namespace
+            self._files.by_name[kind, namespace, added.metadata.name] = added
+        self._objects.append(added)
+        is_read = kind in WORKLOADS or kind in AUTOSCALERS or kind in ("Pod", "LimitRange")
+        return is_read or bool(found) or has_containers(body)
+
+    def expanded(self) -> Expansion:
+        workloads = [each for each in self._objects if each.kind in WORKLOADS]
+        defaults: dict[str, dict[str, Quantity]] = {}
+        for each in self._objects:
+            if each.kind in AUTOSCALERS:
+                with _in(each.place):
+                    scale(each, workloads)
+        objects = counted_once(self._objects)
+        for each in objects:
+            if each.kind == "LimitRange":
+                with _in(each.place):
+                    limits = default_limits(each)
+                defaults[each.namespace] = limits | defaults.get(each.namespace, {})
+                if limits:
+                    each.assume(f"a container that lacks {', '.join(limits)} gets its default")
+        made, expansion = self._made(objects), Expansion([], [], [], [])
+        for each in objects:
+            _add(expansion, each, made.get(each), defaults.get(each.namespace))
+        return expansion
+
+    def _made(self, objects: Sequence[Workload]) -> dict[Workload, Made]:
+        made, total = {}, 0
+        for each in sorted(objects, key=lambda each: each.kind in LIBRARIES):
+            if pod := self._bare_pods.get(each):
+                made[each] = Made([Role(pod, 1)], [pod])
+            elif each.kind in WORKLOADS and not (each.kind in LIBRARIES and each.is_used):
+                with _in(each.place):
+                    made[each] = WORKLOADS[each.kind](each)
+                    if (size := made[each].size) > MOST_REPLICAS:
+                        raise InputError(
+                            f"{size} replicas are more than the limit of {MOST_REPLICAS}"
+                        )
+                    if (total := total + size) > MOST_PODS:
+                        raise InputError(
+                            f"the workloads have more than {MOST_PODS} replicas together"
+                        )
+        # A library that only a later one calls has its pods there.
+        made = {e: own for e, own in made.items() if not (e.kind in LIBRARIES and e.is_used)}
+        for own in made.values():
+            for role in own.roles:
+                self._files.note_read(marks_in(role.template))
+        return made
+
+
+def _add(
+    expansion: Expansion, workload: Workload, made: Made | None, limits: dict[str, Quantity] | None
+) -> None:
+    lost = lost_requests(workload)
+    misplaced = [each for each in lost if each.sign is not Sign.TEXT]
+    flaw = about_misplaced(misplaced[0]) if misplaced and made and made.size else ""
+    if lost and not flaw:
+        expansion.unread.append(unread(workload, lost[0]))
+    if made:
+        with _in(workload.place):
+            for written in made.pods:
+                pod = with_defaults(written, limits) if limits else written
+                pod = MiswrittenPod(pod.metadata, pod.spec, flaw=flaw) if flaw else pod
+                expansion.pods.append(PodTemplate(pod, workload.kind == "DaemonSet"))
+        expansion.groups.extend(groups := list(made.groups))
+        if groups and made.assumes_groups:
+            system = groups[0].SYSTEM
+            workload.assume(f"planned as if its operator is set to make {system}'s PodGroups")
+        if idle := _idle_request(workload, made):
+            workload.assume(
+                f"{workload.name} asks for {idle.key} in {idle.where}, which has no pods now"
+            )
+    elif not (lost or workload.is_used or only_mentions(workload.kind)) and has_containers(
+        workload.body
+    ):
+        workload.assume(f"pods of the kind {workload.short_kind} are not planned")
+    expansion.notes.extend(f"{workload.place}: {note}" for note in workload.notes)
+
+
+def _idle_request(workload: Workload, made: Made) -> Found | None:
+    if all(role.size for role in made.roles) or workload.is_used:
+        return None
+    idle, running = (
+        {
+            id(mark)
+            for role in made.roles
+            if bool(role.size) == runs
+            for mark in marks_in(role.template)
+        }
+        for runs in (False, True)
+    )
+    idle -= running
+    return next((each for each in workload.requests if id(each.mark) in idle), None)
+
+
+def _metadata(kind: str, body: dict[str, Any], place: str) -> Metadata:
+    """An object that is not read must not be refused, whatever it holds."""
+    fields = body.get("metadata", {})
+    try:
+        with _in(place):
+            return shaped(fields, Metadata, "metadata")
+    except InputError:
+        if kind in WORKLOADS:
+            raise
+    fields = fields if isinstance(fields, dict) else {}
+    return Metadata(name=str(fields.get("name", "")), namespace=str(fields.get("namespace", "")))
+
+
+@contextmanager
+def _in(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+
+
+def _checked(pod: Pod, place: str) -> Pod:
+    if not pod.name:
+        raise InputError(f"{place}: metadata.name is missing")
+    if not pod.spec.containers:
+        raise InputError(f"{place}: {pod.name} has no spec.containers")
+    return pod

@@ -1,0 +1,38 @@
+"""A LimitRange gives an accelerator to every container of its namespace that names none."""
+
+from msgspec import field
+from msgspec.structs import replace
+
+from gpuslice.core.model.units import Quantity, is_zero
+from gpuslice.dialects.stray import looks_like_request
+from gpuslice.kube.objects import Container, Pod
+from gpuslice.offline.workloads.templates import Shape, Workload
+
+
+class _Range(Shape):
+    type: str = "Container"
+    max: dict[str, Quantity] = field(default_factory=dict)
+    default: dict[str, Quantity] = field(default_factory=dict)
+    default_request: dict[str, Quantity] = field(default_factory=dict)
+
+
+def default_limits(limit_range: Workload) -> dict[str, Quantity]:
+    """The API server takes the maximum for the default, where there is no other."""
+    limits: dict[str, Quantity] = {}
+    for each in limit_range.read("spec.limits", list[_Range], []):
+        if each.type == "Container":
+            limits |= each.default_request | each.max | each.default
+    return {
+        key: value
+        for key, value in limits.items()
+        if looks_like_request(key) and not is_zero(value)
+    }
+
+
+def with_defaults(pod: Pod, limits: dict[str, Quantity]) -> Pod:
+    def given(container: Container) -> Container:
+        asked = container.resources
+        return replace(container, resources=replace(asked, limits=limits | asked.limits))
+
+    main, init = (list(map(given, e)) for e in (pod.spec.containers, pod.spec.init_containers))
+    return replace(pod, spec=replace(pod.spec, containers=main, init_containers=init))
