@@ -65,7 +65,9 @@ class Deployment:
         values = {
             "image": {"tag": self._tag},
             "minReadySeconds": 0,
-            "scheduler": {"namespaceDialects": {LEFT_ALONE: "none"}},
+            "scheduler": {
+                "namespaceDialects": {LEFT_ALONE: "none", "default": "all,volcano,koordinator"}
+            },
             "pools": {name: self._pool(name, each) for name, each in self.layout.items()},
         }
         self.cluster.helm(

@@ -34,7 +34,11 @@ except SystemExit as failure:
     # An oversold card has no room for a context. The audit must still hear what we were given.
     limits = re.findall(r"card (\S+) (\d+)", Path("/etc/gpuslice/limits").read_text())
     cards = [{"uuid": u, "total_mib": int(size) >> 20, "error": failure.code} for u, size in limits]
-theirs = {k: v for k, v in os.environ.items() if k.startswith(("CUDA_DEVICE", "GPU_", "ALIYUN_"))}
+theirs = {
+    k: v
+    for k, v in os.environ.items()
+    if k.startswith(("CUDA_DEVICE", "GPU_", "ALIYUN_", "VOLCANO_"))
+}
 cpus = os.environ.get("GIVEN_CPUS")
 report = json.dumps({"pod": os.uname().nodename, "cards": cards, "variables": theirs, "cpus": cpus})
 print(report, flush=True)

@@ -31,10 +31,13 @@ webhook:
 scheduler:
   replicas: 2
   # The other systems whose pods are served: all, none, or a list such as "hami,kai".
+  # Volcano and Koordinator are served only if named, as in "all,volcano,koordinator".
   dialects: all
   # The same by namespace, such as {legacy: none}.
   namespaceDialects: {}
   aliyunUnit: GiB
+  # As gpuMemoryFactor in the settings of Volcano's device plugin.
+  volcanoMemoryFactor: 1
   # Other schedulers whose GPU pods and gangs are taken, by schedulerName, such as [volcano].
   takeFrom: []
   # Make and serve the DeviceClasses gpu.nvidia.com and mig.nvidia.com, in the place of NVIDIA's driver.
@@ -134,6 +137,7 @@ networkPolicy:
   apiServerPorts: []
 
 # Where HAMi, gpu-manager or gpushare run. Only accounts there may change those systems' records.
+# Volcano and Koordinator may also change theirs from volcano-system and koordinator-system.
 otherSystemsNamespaces: [kube-system, hami-system]
 
 metrics:

@@ -25,16 +25,21 @@ from tests.dialects.others import (
     by_aliyun,
     by_hami,
     by_kai,
+    by_koordinator,
     by_tencent,
+    by_volcano,
     created,
     hami,
     kai,
+    kai_container,
     kai_reservation,
+    koordinator,
     nvidia,
     running,
     tencent,
     their_node,
     typed,
+    volcano,
     written,
 )
 from tests.scheduler.harness import Scheduler
@@ -46,6 +51,10 @@ ON_SECOND_CARD = {
     "early kai": [by_kai(kai("old", memory=5120), "g"), kai_reservation("g", "1")],
     "tencent": [by_tencent(tencent("old", 10, 20), 1)],
     "aliyun": [by_aliyun(aliyun("old", 5), 1)],
+    "kai 0.18": [by_kai(kai_container("old", request="1Gi", limit="5Gi", given=SECOND), "g")],
+    "volcano": [by_volcano(volcano("old", vgpu_memory=5120), f"{SECOND},NVIDIA,5120,0:")],
+    "early volcano": [by_volcano(volcano("old", gpu_memory=5120), 1)],
+    "koordinator": [by_koordinator(koordinator("old", gpu=64), 1, 5120, 64)],
 }
 ON_UNKNOWN_CARD = [
     running(nvidia("old")),
@@ -57,6 +66,15 @@ ON_UNKNOWN_CARD = [
     by_kai(kai("old", memory=100), "no-reservation"),
     running(kai("old", fraction="half")),
     by_tencent(tencent("old", 10, 1), 7),
+    running(kai_container("old", request="1Gi")),
+    running(volcano("old", vgpu_number=1)),
+    by_volcano(volcano("old", vgpu_number=2, vgpu_memory=9), f"{SECOND},NVIDIA,9,0:"),
+    by_volcano(volcano("old", vgpu_memory=9), "garbled"),
+    by_volcano(volcano("old", gpu_number=2), 1),
+    by_volcano(volcano("old", gpu_memory=9), 7),
+    running(koordinator("old", gpu=50)),
+    by_koordinator(koordinator("old", gpu=50), -1, 4000, 50),
+    by_koordinator(koordinator("old", gpu=50), 7, 4000, 50),
     by_aliyun(aliyun("old", 1), -1),
     running(written("old", {"aliyun.com/gpu-core.percentage": 30})),
 ]
@@ -257,7 +275,8 @@ def test_the_agent_removes_a_resource_only_once_kubelet_is_done_with_it(
         return devices
 
     seen = msgspec.convert(raw, KubeNode)
-    asyncio.run(Takeover(patches, agent.guard.foreign_pods, lambda: seen, list_devices).look())
+    agent.guard.foreign_pods.kube_node = lambda: seen
+    asyncio.run(Takeover(patches, agent.guard.foreign_pods, list_devices).look())
     gone = {"nvidia.com/gpu": None}
     assert [each["status"] for each in patches] == [
         {"capacity": gone, "allocatable": gone}

@@ -1,6 +1,7 @@
-"""Pods and nodes as the five other systems write them, and as they leave them once placed."""
+"""Pods and nodes as the other systems write them, and as they leave them once placed."""
 
 import itertools
+import json
 import uuid
 
 import jsonpatch
@@ -37,6 +38,30 @@ def tencent(name, core, blocks=None, **options):
 
 def aliyun(name, size, **options):
     return written(name, {"aliyun.com/gpu-mem": size}, **options)
+
+
+def kai_container(name, container="main", **given):
+    keys = {"request": "gpu-memory.request", "limit": "gpu-memory.limit", "given": "gpus.devices"}
+    keys |= {"compute": "gpu-compute.request", "mode": "gpu-compute.mode"}
+    annotations = given.pop("annotations", {}) | {
+        f"nvidia.com/container.{container}.{keys[key]}": str(value) for key, value in given.items()
+    }
+    return written(name, annotations=annotations, schedulerName="kai-scheduler")
+
+
+def _prefixed(name, prefix, scheduler, given):
+    options = {key: given.pop(key) for key in ("annotations", "nodeSelector") if key in given}
+    limits = {prefix + key.replace("_", "-"): value for key, value in given.items()}
+    limits = {key.replace("-shared", ".shared"): value for key, value in limits.items()}
+    return written(name, limits, schedulerName=scheduler, **options)
+
+
+def volcano(name, **given):
+    return _prefixed(name, "volcano.sh/", "volcano", given)
+
+
+def koordinator(name, **given):
+    return _prefixed(name, "koordinator.sh/", "koord-scheduler", given)
 
 
 def nvidia(name, cards=1, **options):
@@ -96,6 +121,18 @@ def by_tencent(raw, cards, **options):
 
 def by_aliyun(raw, card, **options):
     return running(raw, annotations={"ALIYUN_COM_GPU_MEM_IDX": str(card)}, **options)
+
+
+def by_volcano(raw, record, **options):
+    key = "volcano.sh/gpu-index" if isinstance(record, int) else "volcano.sh/vgpu-ids-new"
+    return running(raw, annotations={key: str(record)}, **options)
+
+
+def by_koordinator(raw, minor, mib, ratio, **options):
+    given = {"koordinator.sh/gpu-memory": f"{mib}Mi", "koordinator.sh/gpu-memory-ratio": str(ratio)}
+    record = json.dumps({"gpu": [{"minor": minor, "resources": given}]})
+    annotations = {"scheduling.koordinator.sh/device-allocated": record}
+    return running(raw, annotations=annotations, **options)
 
 
 def their_node(name="a", capacity=None, labels=None, annotations=None):

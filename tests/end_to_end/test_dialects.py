@@ -10,7 +10,18 @@ from testbed.deployment import LEFT_ALONE
 from testbed.host import kill, run, wait_for
 from tests.builders import asking, container, manifest
 from tests.conftest import GPUSLICE
-from tests.dialects.others import aliyun, hami, kai, nvidia, quota, tencent, written
+from tests.dialects.others import (
+    aliyun,
+    hami,
+    kai,
+    kai_container,
+    koordinator,
+    nvidia,
+    quota,
+    tencent,
+    volcano,
+    written,
+)
 from tests.end_to_end.api import PODS
 
 T4 = 14912
@@ -61,6 +72,63 @@ def test_a_pod_of_every_dialect_runs_and_sees_its_limit(kube):
         assert (reply.status_code, "cannot change" in reply.text) == (403, True)
 
 
+def test_pods_of_kai_0_18_volcano_and_koordinator_run_and_see_their_limits(kube):
+    pods = {
+        3072: kai_container("kai", request="1Gi", limit="3Gi"),
+        2000: volcano("vgpu", vgpu_number=1, vgpu_memory=2000, vgpu_cores=20, **ON_N1),
+        1500: volcano("older", gpu_memory=1500, **ON_N1),
+        T4 // 4: koordinator("ratio", gpu=25, **ON_N1),
+        2048: koordinator("bytes", gpu_memory="2Gi", gpu_shared=1),
+    }
+    # kubelet expands this only for the device plugin, so both ways of delivery are used.
+    pods[1500]["spec"]["containers"][0]["env"] = [
+        {"name": "A", "value": "$(VOLCANO_GPU_ALLOCATED)"}
+    ]
+    kube.create(*pods.values())
+    for size, pod in pods.items():
+        assert kube.limits_seen(pod["metadata"]["name"]) == [size]
+    assert kube.report("vgpu")["variables"] == {
+        "CUDA_DEVICE_MEMORY_LIMIT_0": "2000m",
+        "CUDA_DEVICE_SM_LIMIT": "20",
+    }
+    assert kube.report("older")["variables"] == {
+        "VOLCANO_GPU_ALLOCATED": "1500",
+        "VOLCANO_GPU_MEMORY_TOTAL": "15360",
+    }
+    for name, key in (
+        ("kai", "nvidia.com/container.main.gpu-memory.limit"),
+        ("vgpu", "gpuslice.io/volcano-memory-factor"),
+    ):
+        reply = kube.patch(f"{PODS}/{name}", {"metadata": {"annotations": {key: "2"}}})
+        assert (reply.status_code, "cannot change" in reply.text) == (403, True)
+
+
+def test_only_pods_of_a_dialect_that_is_opted_into_depend_on_the_webhook(kube):
+    def calls():
+        counter = "apiserver_admission_webhook_request_total{"
+        lines = kube.http.get("/metrics").text.splitlines()
+        ours = (each for each in lines if each.startswith(counter) and '"pods.gpuslice.io"' in each)
+        return sum(float(each.rpartition(" ")[2]) for each in ours)
+
+    def tried(namespace, pod):
+        path, before = f"/api/v1/namespaces/{namespace}/pods?dryRun=All", calls()
+        pod["spec"]["automountServiceAccountToken"] = False
+        wait_for(
+            lambda: (
+                kube.http.get(f"{path.partition('/pods')[0]}/serviceaccounts/default").is_success
+            ),
+            "its account",
+        )
+        reply = kube.http.post(path, json=pod)
+        reply.raise_for_status()
+        return reply.json()["spec"]["schedulerName"], calls() > before
+
+    for pod in (volcano("p", vgpu_memory=2000), koordinator("p", gpu=50)):
+        assert tried("kube-public", pod) == (pod["spec"]["schedulerName"], False)
+        scheduler, is_called = tried("default", pod)
+        assert (scheduler.startswith("gpuslice"), is_called) == (True, True)
+
+
 def test_invalid_forms_are_refused_as_the_api_server_rewrites_them(kube):
     """Also HAMi 2862 and 2284."""
     for pod, words in (
@@ -87,7 +155,9 @@ def test_a_tenant_cannot_write_another_systems_record(kube):
     plain["spec"] |= {"nodeName": "n1", "schedulerName": "other"}
     kube.create(plain)
     assert kube.pod("plain")["metadata"]["annotations"] == recorded
-    edits = [forged, {"gpu-fraction": "0.5"}, *({key: "1"} for key in recorded)]
+    later = ("volcano.sh/vgpu-ids-new", "scheduling.koordinator.sh/device-allocated")
+    later += ("volcano.sh/gpu-index", "nvidia.com/container.main.gpus.devices")
+    edits = [forged, {"gpu-fraction": "0.5"}, *({key: "1"} for key in (*recorded, *later))]
     for edit in (*({"annotations": each} for each in edits), {"labels": {"runai-gpu-group": None}}):
         reply = kube.patch(f"{PODS}/plain", {"metadata": edit})
         assert (reply.status_code, "cannot be added or changed" in reply.text) == (403, True)

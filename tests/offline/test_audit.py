@@ -295,7 +295,7 @@ def test_only_pods_that_still_hold_a_card_count(audited):
         ([HAMI_NODE, running(written("p"))], "only pods of namespace default"),
         ([HAMI_NODE, running(nvidia("p"), node="gone")], "its node is not in the snapshot"),
         ([their_node(), running(nvidia("p"))], "nothing records the cards of its node"),
-        ([HAMI_NODE, running(written("p", {"volcano.sh/vgpu-memory": 1}))], "does not read"),
+        ([HAMI_NODE, running(written("p", {"example.com/vgpu-memory": 1}))], "does not read"),
         ([HAMI_NODE, running(nvidia("p", "1T"))], "nvidia.com/gpu is 1T"),
         ([HAMI_NODE, running(written("p", {"nvidia.com/mig-1g.5gb": 1}))], "MIG instance"),
         ([their_node(labels={"count": 1, "replicas": 4}), running(nvidia("p"))], "time-sliced"),

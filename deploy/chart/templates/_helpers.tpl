@@ -49,7 +49,19 @@ securityContext:
 
 {{- /* Whether `key` may be a request, however misspelt. The webhook's CLUES are the same. */}}
 {{- define "gpuslice.hasClue" -}}
-key.matches('(?i)gpu|gup|pgu|nvid|vidia|cuda|lice.io/|tencent.com/v|aliyun.com/g|com/priority|accel|koordinator.sh/.{2,3}$|^.{1,5}(mem|frac)|/.{1,5}[-.](mem|num|core|shared)|(^|[^a-z])(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|aiu|cdi)([^a-z]|$)|_nps|neuron|ascend|qaic|spyre|habana|cambricon|hygon|mthreads|metax-|kunlunxin|enflame|biren|tenstorrent|xilinx|iluvatar|graphcore|furiosa|rebellions')
+key.matches('(?i)gpu|gup|pgu|nvid|vidia|cuda|lice.io/|tencent.com/v|aliyun.com/g|sh/v?gp|com/priority|accel|koordinator.sh/.{2,3}$|^.{1,5}(mem|frac)|/.{1,5}[-.](mem|num|core|shared)|(^|[^a-z])(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|aiu|cdi)([^a-z]|$)|_nps|neuron|ascend|qaic|spyre|habana|cambricon|hygon|mthreads|metax-|kunlunxin|enflame|biren|tenstorrent|xilinx|iluvatar|graphcore|furiosa|rebellions')
+{{- end }}
+
+{{- /* CEL: whether a dialect is served in the request's namespace. Takes the root, and the words that switch it on. */}}
+{{- define "gpuslice.serves" -}}
+{{- $words := printf "(^|,)(%s)(,|$)" (last .) }}
+{{- $scheduler := (first .).Values.scheduler }}
+{{- $usual := regexMatch $words $scheduler.dialects }}
+{{- $exceptions := list }}
+{{- range $namespace, $dialects := $scheduler.namespaceDialects }}
+{{- if ne (regexMatch $words $dialects) $usual }}{{ $exceptions = append $exceptions $namespace }}{{ end }}
+{{- end -}}
+{{ if $usual }}!{{ end }}(request.namespace in {{ toJson $exceptions }})
 {{- end }}
 
 {{- /* The DeviceClasses that the chart makes, as JSON. */}}

@@ -71,10 +71,11 @@ spec:
     - expression: >-
         !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',
           'gpu-fraction-num-devices', 'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit',
-          'gpuslice.io/isolation', 'nvidia.com/vgpu-mode'])
+          'gpuslice.io/isolation', 'nvidia.com/vgpu-mode', 'volcano.sh/vgpu-mode',
+          'gpuslice.io/volcano-memory-factor'] || key.matches('^(nvidia.com|kai.scheduler)/container[.]'))
       message: >-
-        gpu-fraction, gpu-memory, gpu-fraction-num-devices, gpu-fraction-container-name,
-        gpuslice.io/aliyun-unit, gpuslice.io/isolation and nvidia.com/vgpu-mode size a pod's share,
+        KAI's gpu-fraction, gpu-memory and container annotations, gpuslice.io/aliyun-unit,
+        gpuslice.io/volcano-memory-factor, gpuslice.io/isolation and vgpu-mode size a pod's share,
         and cannot change; create a new pod
       reason: Forbidden
     - expression: >-
@@ -82,11 +83,14 @@ spec:
           variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices',
             'hami.io/vgpu-devices-allocated', '4pd.io/vgpu-ids-new',
             'ALIYUN_COM_GPU_MEM_IDX', 'ALIYUN_COM_GPU_MEM_DEV'] ||
+            key.matches('^(nvidia.com|kai.scheduler)/container[.].+[.](gpu-memory[.].+|gpu-compute[.]request|gpus[.]devices)$') ||
+            (key in ['volcano.sh/vgpu-ids-new', 'volcano.sh/gpu-index', 'scheduling.koordinator.sh/device-allocated'] &&
+              !request.userInfo.username.matches('^system:serviceaccount:(volcano|koordinator)-system:')) ||
             (key.startsWith('tencent.com/predicate-gpu-idx-') && key in variables.oldAnnotations)) ||
           oldObject.metadata.?labels.orValue({}).exists(key, key.startsWith('runai-gpu-group') &&
             object.metadata.?labels.orValue({})[?key].orValue('') != oldObject.metadata.labels[key]))
       message: >-
-        the annotations and labels in which HAMi, KAI, gpu-manager and gpushare record a pod's card
+        the annotations and labels in which another GPU system records a pod's card
         cannot be added or changed once it is on a node
       reason: Forbidden
 ---

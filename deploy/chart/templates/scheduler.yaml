@@ -58,6 +58,7 @@ spec:
             - --extender-address=127.0.0.1:8888
             - --dialects={{ $scheduler.dialects }}
             - --aliyun-unit={{ $scheduler.aliyunUnit }}
+            - --volcano-memory-factor={{ $scheduler.volcanoMemoryFactor | default 1 }}
             {{- range $namespace, $dialects := $scheduler.namespaceDialects }}
             - {{ printf "--namespace-dialects=%s=%s" $namespace $dialects | quote }}
             {{- end }}

@@ -33,11 +33,20 @@ webhooks:
             'gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices', 'gpu-fraction-container-name',
             'nvidia.com/gpu', 'nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores',
             'tencent.com/vcuda-core', 'tencent.com/vcuda-memory', 'aliyun.com/gpu-mem',
-            'hami.io/vgpu-devices-allocated']) ||
+            'hami.io/vgpu-devices-allocated'] ||
+            (key.matches('^(nvidia.com|kai.scheduler)/container[.]') && {{ include "gpuslice.serves" (list . "all|kai") }}) ||
+            (key in ['volcano.sh/vgpu-number', 'volcano.sh/vgpu-memory', 'volcano.sh/vgpu-memory-percentage',
+              'volcano.sh/vgpu-cores', 'volcano.sh/gpu-number', 'volcano.sh/gpu-memory'] &&
+              {{ include "gpuslice.serves" (list . "volcano") }}) ||
+            (key in ['koordinator.sh/gpu', 'koordinator.sh/gpu-core', 'koordinator.sh/gpu-memory',
+              'koordinator.sh/gpu-memory-ratio', 'koordinator.sh/gpu.shared'] &&
+              {{ include "gpuslice.serves" (list . "koordinator") }})) ||
           (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
             [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(asked,
               asked.exists(key, key.startsWith('gpuslice.io/') || (string(asked[key]) != '0' &&
-                key.matches('^(nvidia.com/(gpu|mig-)|tencent.com/vcuda-|aliyun.com/gpu-)')))))
+                (key.matches('^(nvidia.com/(gpu|mig-)|tencent.com/vcuda-|aliyun.com/gpu-)') ||
+                  (key.matches('^volcano.sh/v?gpu-') && {{ include "gpuslice.serves" (list . "volcano") }}) ||
+                  (key.startsWith('koordinator.sh/gpu') && {{ include "gpuslice.serves" (list . "koordinator") }}))))))
     failurePolicy: Fail
     reinvocationPolicy: IfNeeded
     sideEffects: None
@@ -61,6 +70,9 @@ webhooks:
           has(dyn(object.spec).schedulingGroup) ||
           object.metadata.?annotations.orValue({}).exists(key, key.startsWith('gpuslice.io/gang') ||
             key in ['scheduling.k8s.io/group-name', 'pod-group-name', 'kueue.x-k8s.io/pod-group-name']) ||
+          (('gang.scheduling.koordinator.sh/name' in object.metadata.?annotations.orValue({}) ||
+            'pod-group.scheduling.sigs.k8s.io/name' in object.metadata.?labels.orValue({})) &&
+            {{ include "gpuslice.serves" (list . "koordinator") }}) ||
           object.metadata.?labels.orValue({}).exists(key, key in ['scheduling.x-k8s.io/pod-group',
             'kueue.x-k8s.io/pod-group-name', 'leaderworkerset.sigs.k8s.io/name'])
     failurePolicy: Ignore

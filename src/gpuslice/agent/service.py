@@ -124,9 +124,8 @@ class _Agent:
             admission.pre_start,
             self._see_kubelet,
         )
-        self._takeover = Takeover(
-            api, guard.foreign_pods, lambda: self._publisher.node, kubelet.list_devices
-        )
+        guard.foreign_pods.kube_node = lambda: self._publisher.node
+        self._takeover = Takeover(api, guard.foreign_pods, kubelet.list_devices)
 
     async def run(self, metrics: AgentMetrics) -> None:
         try:

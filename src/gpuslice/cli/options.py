@@ -25,8 +25,8 @@ Dialects = Annotated[
     str,
     typer.Option(
         metavar="LIST",
-        help="The other systems whose pods are served: all, none, or some of nvidia, hami, kai, "
-        "tencent and aliyun.",
+        help="The other systems whose pods are served: none, or some of nvidia, hami, kai, "
+        "tencent, aliyun, volcano and koordinator. all stands for the first five.",
     ),
 ]
 NamespaceDialects = Annotated[
@@ -56,6 +56,9 @@ TakeFrom = Annotated[
     ),
 ]
 AliyunUnit = Annotated[Literal["GiB", "MiB"], typer.Option(help="What aliyun.com/gpu-mem counts.")]
+VolcanoFactor = Annotated[
+    int, typer.Option(metavar="MIB", min=1, max=1024, help="What Volcano's memory limits count.")
+]
 
 GangDomains = Annotated[
     list[str] | None,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpuslice.core.model.gangs import Gang
 from gpuslice.dialects import gangs
+from gpuslice.dialects.fields import Dialect
 from gpuslice.dialects.gangs import Link, UnreadableGang
 from gpuslice.dialects.pods import dialect_of
 from gpuslice.kube.objects import Pod
@@ -19,7 +20,7 @@ class _Terms(NamedTuple):
 
     size: int = 1
     timeout_seconds: float | None = None
-    has_gpus: bool | None = None
+    dialects: tuple[Dialect, ...] | None = None
     mistake: str = ""
 
 
@@ -54,9 +55,9 @@ class PodGroups:
         terms = self._terms.get(name)
         return None if terms is None or terms.mistake else terms.size
 
-    def has_gpus(self, name: str) -> bool | None:
-        """By the PodGroup's `minResources`, if it lists any."""
-        return self._terms.get(name, _Terms()).has_gpus
+    def dialects_of(self, name: str) -> tuple[Dialect, ...] | None:
+        """Those in which the PodGroup's `minResources` ask for GPUs, if it lists any resources."""
+        return self._terms.get(name, _Terms()).dialects
 
     def take_changed(self) -> set[str]:
         """The names of the links for which `gang_of` or `size_of` may now say something else."""
@@ -143,8 +144,11 @@ def _read(group: PodGroup, name: str) -> _Terms:
         allowed = f"a number of pods from 1 to {gangs.MOST_MEMBERS}"
         return _Terms(mistake=f"its PodGroup {name} has {found}; give it {allowed}")
     timeout, resources = spec.schedule_timeout_seconds, spec.min_resources
-    is_timed, has_gpus = type(timeout) is int and timeout > 0, None
+    is_timed, dialects = type(timeout) is int and timeout > 0, None
     if resources and isinstance(resources, dict):
-        has_gpus = any(dialect_of(str(each).removeprefix("requests.")) for each in resources)
+        asked = (
+            dialect_of(str(each).removeprefix("requests.")) for each in sorted(resources, key=str)
+        )
+        dialects = tuple(filter(None, asked))
     seconds = float(min(timeout, gangs.MOST_TIMEOUT_SECONDS)) if is_timed else None
-    return _Terms(max(size, 1), seconds, has_gpus)
+    return _Terms(max(size, 1), seconds, dialects)

@@ -76,7 +76,10 @@ class ClusterState:
         name, error = kube_node.metadata.name, None
         try:
             inventory = read_inventory(kube_node)
-            cards = recorded_cards(kube_node) if inventory is None else our_cards(inventory)
+            if inventory is None:
+                cards = recorded_cards(kube_node)
+            else:
+                cards = our_cards(inventory.cards, inventory.located, kube_node)
         except InputError as unreadable:
             inventory, cards, error = None, NodeCards(doubt=str(unreadable)), unreadable
         cards = self._with_slices(name, cards)

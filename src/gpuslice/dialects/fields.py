@@ -9,7 +9,7 @@ from gpuslice.core.model import units
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grant
-from gpuslice.core.model.requests import Request, Role, model_words
+from gpuslice.core.model.requests import PodRequest, Request, Role, model_words
 from gpuslice.core.model.units import Quantity
 from gpuslice.kube.objects import Container, Pod
 
@@ -23,17 +23,29 @@ MOST_MIB = 999_999
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     name: str
+    # `all` leaves it out, and only its limits tell its pods: others may name its scheduler too.
+    is_opt_in: bool = False
     # It answers for every limit that starts with one of `prefixes`, and knows only `limits`.
     prefixes: tuple[str, ...] = ()
     limits: tuple[str, ...] = ()
     asking_annotations: tuple[str, ...] = ()
     option_annotations: tuple[str, ...] = ()
+    # Asking annotations that have a container's name in their key.
+    container_annotations: re.Pattern[str] | None = None
     # What its system writes on pods, and other annotations of it that ask for nothing.
     records: re.Pattern[str] | None = None
     scheduler: str | None = None
     request: Callable[[Pod, Container, Role], Request | None]
+    # Adds the options that concern only pods that ask in this dialect.
+    with_options: Callable[[PodRequest, Pod], PodRequest] = lambda request, _: request
     # The variables that its programs read, given the container's cards in order.
     environment: Callable[[Pod, Container, Given], dict[str, str]] = lambda *_: {}
+
+    def asking_in(self, annotations: Mapping[str, str]) -> list[str]:
+        found = [key for key in self.asking_annotations if key in annotations]
+        if self.container_annotations:
+            found += filter(self.container_annotations.fullmatch, annotations)
+        return found
 
 
 def number(

@@ -50,12 +50,18 @@ def _request(_: Pod, container: Container, role: Role) -> Request | None:
     if cards == 0:
         asking = MEMORY if memory else PERCENT if percent else CORES
         raise InputError(f"{GPU} is 0, yet {asking} asks for a card; remove one of them")
+    return share(
+        Request(container=container.name, role=role), cards or 1, memory, percent or 0, cores
+    )
+
+
+def share(request: Request, cards: int, memory: int, percent: int, cores: int) -> Request:
+    """Sizes a request as HAMi and its descendants do. 0 is unset."""
     if not (memory or percent) and cores in (0, FULL_COMPUTE):
-        return Request(container=container.name, role=role, cards=cards or 1)
-    return Request(
-        container=container.name,
-        role=role,
-        cards=cards or 1,
+        return replace(request, cards=cards)
+    return replace(
+        request,
+        cards=cards,
         memory_mib=memory or None,
         memory_percent=None if memory else percent or 100,
         compute=cores,
@@ -71,7 +77,7 @@ def with_options(pod: PodRequest, annotations: Mapping[str, str]) -> PodRequest:
         pod.filter,
         model_parts=names(annotations, _TYPES),
         exclude_model_parts=names(annotations, _EXCLUDE_TYPES),
-        uuids=_on_both_lists(pod.filter.uuids, names(annotations, _UUIDS)),
+        uuids=on_both_lists(pod.filter.uuids, annotations, _UUIDS),
         exclude_uuids=pod.filter.exclude_uuids + names(annotations, _EXCLUDE_UUIDS),
         only_unused="mutex" in wishes,
     )
@@ -101,24 +107,27 @@ def _policy(wishes: list[str]) -> str | None:
     return next((_POLICIES[wish] for wish in wishes if wish in _POLICIES), None)
 
 
-def wants_mig(annotations: Mapping[str, str]) -> bool | None:
+def wants_mig(annotations: Mapping[str, str], key: str = MODE) -> bool | None:
     """Whether HAMi's mode annotation asks for MIG, or None if any mode will do."""
-    modes = set(_chosen(annotations, MODE, ("hami-core", "mig", "mps")))
+    modes = set(_chosen(annotations, key, ("hami-core", "mig", "mps")))
     if modes == {"mps"}:
         raise InputError(
-            f"{MODE}: mps is not supported; remove it, or write hami-core, to have the "
+            f"{key}: mps is not supported; remove it, or write hami-core, to have the "
             "share enforced by the limiter"
         )
     modes.discard("mps")
     return modes == {"mig"} if len(modes) == 1 else None
 
 
-def _on_both_lists(ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[str, ...]:
+def on_both_lists(
+    ours: tuple[str, ...], annotations: Mapping[str, str], key: str
+) -> tuple[str, ...]:
+    theirs = names(annotations, key)
     if not (ours and theirs):
         return ours or theirs
     both = tuple(uuid for uuid in ours if uuid.lower() in map(str.lower, theirs))
     if not both:
-        raise InputError(f"{_UUIDS} and {native.CARDS} have no card in common; remove one of them")
+        raise InputError(f"{key} and {native.CARDS} have no card in common; remove one of them")
     return both
 
 

@@ -1,6 +1,6 @@
 """Reads a pod into one `PodRequest`, whichever dialects it is written in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -12,17 +12,19 @@ from gpuslice.core.model.requests import ANY_SIZE_MIB, PodRequest, Request, Role
 from gpuslice.core.model.units import Quantity, is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia, tencent
 from gpuslice.dialects.dra.selectors import with_selectors
-from gpuslice.dialects.fields import Dialect, hint, number
+from gpuslice.dialects.fields import Dialect, Limits, hint, number
+from gpuslice.dialects.opt_in import koordinator, volcano
 from gpuslice.kube import resources
 from gpuslice.kube.annotations import Asked, read_claimed
 from gpuslice.kube.objects import Container, Pod
 
 # HAMi comes before NVIDIA, because its limits start with the same letters.
-FOREIGN = (hami.DIALECT, nvidia.DIALECT, kai.DIALECT, tencent.DIALECT, aliyun.DIALECT)
+FOREIGN = tuple(each.DIALECT for each in (hami, nvidia, kai, tencent, aliyun, volcano, koordinator))
 _ALL = (native.DIALECT, *FOREIGN)
 _LIMITS = {key for dialect in _ALL for key in dialect.limits}
 _HONOURED = _LIMITS - {hami.PRIORITY, native.CLAIMED_GPU}
 _ANNOTATIONS = {key for d in _ALL for key in (*d.asking_annotations, *d.option_annotations)}
+_PATTERNS = [each for d in _ALL for each in (d.container_annotations, d.records) if each]
 FOREIGN_PREFIXES = tuple(prefix for dialect in FOREIGN for prefix in dialect.prefixes)
 
 _MOST_GPU_CONTAINERS = 64
@@ -44,7 +46,10 @@ def pod_request(pod: Pod) -> PodRequest:
             request = replace(request, filter=with_selectors(request.filter, claimed))
         with_cards = [each.container for each in request.requests]
         request = replace(request, cpu_wishes=resources.cpu_wishes(pod, with_cards))
-        return hami.with_options(request, annotations)
+        request = hami.with_options(request, annotations)
+        for dialect in dialects_in(foreign_limits(pod)):
+            request = dialect.with_options(request, pod)
+        return request
     except InputError as error:
         raise InvalidRequest(str(error)) from error
 
@@ -58,8 +63,8 @@ def container_requests(pod: Pod) -> tuple[Request, ...]:
         for container, role in pod.containers():
             place = f"container {container.name}: "
             _check_resources(container)
-            if request := _agreed(container, _readings(pod, container, role)):
-                requests.append(_isolated(request, pod.metadata.annotations))
+            if request := _agreed(pod, container, _readings(pod, container, role)):
+                requests.append(_isolated(request, pod, container))
         place = ""
         if claimed := read_claimed(pod):
             if claimed.flaw:
@@ -104,12 +109,18 @@ def is_known(key: str) -> bool:
         key in _LIMITS
         or key in _ANNOTATIONS
         or nvidia.profile_in(key) is not None
-        or any(each.records and each.records.fullmatch(key) for each in _ALL)
+        or any(pattern.fullmatch(key) for pattern in _PATTERNS)
     )
 
 
 def dialect_of(limit: str) -> Dialect | None:
     return next((dialect for dialect in _ALL if limit.startswith(dialect.prefixes)), None)
+
+
+def dialects_in(limits: Limits) -> list[Dialect]:
+    """The other systems' dialects in which these limits ask for something."""
+    asking = [key for key, value in limits.items() if not is_zero(value)]
+    return [each for each in FOREIGN if any(key.startswith(each.prefixes) for key in asking)]
 
 
 def foreign_limits(pod: Pod) -> dict[str, Quantity]:
@@ -144,12 +155,14 @@ def _readings(pod: Pod, container: Container, role: Role) -> list[tuple[Dialect,
     return readings
 
 
-def _isolated(request: Request, annotations: Mapping[str, str]) -> Request:
-    if native.ISOLATION not in annotations and hami.MODE not in annotations:
+def _isolated(request: Request, pod: Pod, container: Container) -> Request:
+    annotations = pod.metadata.annotations
+    if annotations.keys().isdisjoint((native.ISOLATION, hami.MODE, volcano.MODE)):
         return request
     wishes = {
         native.ISOLATION: native.wants_mig(annotations),
         hami.MODE: hami.wants_mig(annotations),
+        volcano.MODE: volcano.wants_mig(pod, container),
     }
     if request.profile is not None:
         wishes[nvidia.MIG_PREFIX + request.profile] = True
@@ -159,13 +172,16 @@ def _isolated(request: Request, annotations: Mapping[str, str]) -> Request:
             f"{stated[True]} asks for MIG, and {stated[False]} for the limiter; remove one"
         )
     if True in stated and request.together:
+        key = aliyun.MEMORY if aliyun.MEMORY in container.resources.limits else volcano.OLD_MEMORY
         raise InputError(
-            f"{stated[True]} cannot be used with {aliyun.MEMORY}; ask with {native.MEMORY} instead"
+            f"{stated[True]} cannot be used with {key}; ask with {native.MEMORY} instead"
         )
     return replace(request, mig=True in stated)
 
 
-def _agreed(container: Container, readings: list[tuple[Dialect, Request]]) -> Request | None:
+def _agreed(
+    pod: Pod, container: Container, readings: list[tuple[Dialect, Request]]
+) -> Request | None:
     theirs = [reading for reading in readings if reading[0] is not native.DIALECT]
     if not theirs:
         return readings[0][1] if readings else None
@@ -173,15 +189,15 @@ def _agreed(container: Container, readings: list[tuple[Dialect, Request]]) -> Re
     slots = number(container.resources.limits, native.count_key(container.resources.limits))
     if slots not in (None, request.cards):
         raise InputError(
-            f"{native.GPU} is {slots}, but {_field(dialect, container)} asks for "
+            f"{native.GPU} is {slots}, but {_field(dialect, pod, container)} asks for "
             f"{request.describe()}; remove one of them"
         )
     for other, reading in readings:
         # Beside another dialect, our count alone is the slots that the webhook adds.
         if not (other is native.DIALECT and reading.whole) and _share(reading) != _share(request):
             raise InputError(
-                f"{_field(dialect, container)} asks for {request.describe()}, but "
-                f"{_field(other, container)} for {reading.describe()}; remove one of them"
+                f"{_field(dialect, pod, container)} asks for {request.describe()}, but "
+                f"{_field(other, pod, container)} for {reading.describe()}; remove one of them"
             )
     return replace(request, together=any(reading.together for _, reading in readings))
 
@@ -196,17 +212,17 @@ def _share(request: Request) -> tuple[object, ...]:
     )
 
 
-def _field(dialect: Dialect, container: Container) -> str:
+def _field(dialect: Dialect, pod: Pod, container: Container) -> str:
     limits = container.resources.limits
     given = [key for key in dialect.limits if key in limits]
     given += [key for key in limits if dialect is nvidia.DIALECT and nvidia.profile_in(key)]
-    return " with ".join(given) or " or ".join(dialect.asking_annotations[:2])
+    return " with ".join(given) or dialect.asking_in(pod.metadata.annotations)[0]
 
 
 def _check_resources(container: Container) -> None:
     limits, requests = container.resources.limits, container.resources.requests
     for key, value in (*limits.items(), *requests.items()):
-        if key in _ANNOTATIONS:
+        if key in _ANNOTATIONS or key.startswith(kai.PREFIXES):
             raise InputError(f"{key} is an annotation; move it to the pod's metadata.annotations")
         dialect = None if key in _LIMITS else dialect_of(key)
         if key.startswith(nvidia.MIG_PREFIX) and not is_zero(value):

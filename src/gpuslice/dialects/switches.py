@@ -1,7 +1,7 @@
 """Which dialects are served where, so that gpuslice can run beside another system."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -10,21 +10,28 @@ from msgspec.structs import replace
 from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia
-from gpuslice.dialects.pods import FOREIGN, dialect_of, foreign_limits
+from gpuslice.dialects.fields import hint
+from gpuslice.dialects.opt_in import koordinator, volcano
+from gpuslice.dialects.pods import FOREIGN, dialect_of, dialects_in, foreign_limits
 from gpuslice.kube.objects import Pod, Toleration
 
 _NAMES = frozenset(dialect.name for dialect in FOREIGN)
+_BY_DEFAULT = frozenset(dialect.name for dialect in FOREIGN if not dialect.is_opt_in)
 DEFAULT_SCHEDULERS = ("", "default-scheduler")
-REPLACED_SCHEDULERS = (*DEFAULT_SCHEDULERS, *(each.scheduler for each in FOREIGN if each.scheduler))
+REPLACED_SCHEDULERS = (
+    *DEFAULT_SCHEDULERS,
+    *(each.scheduler for each in FOREIGN if each.scheduler and not each.is_opt_in),
+)
 
 
 @dataclass(frozen=True)
 class Switches:
-    served: frozenset[str] = _NAMES
+    served: frozenset[str] = _BY_DEFAULT
     by_namespace: Mapping[str, frozenset[str]] = field(default_factory=dict)
     aliyun_unit: str = aliyun.DEFAULT_UNIT
     tolerated: tuple[str, ...] = ()  # the taints of GPU nodes, by key
     taken_from: frozenset[str] = frozenset()  # other schedulers, by `schedulerName`
+    volcano_factor: int = 1  # the MiB in one unit of Volcano's memory limits
 
     @classmethod
     def from_flags(
@@ -34,6 +41,7 @@ class Switches:
         aliyun_unit: str,
         tolerated: Iterable[str] = (),
         taken_from: Iterable[str] = (),
+        volcano_factor: int = 1,
     ) -> Self:
         exceptions = {}
         for text in by_namespace:
@@ -45,14 +53,14 @@ class Switches:
             if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", name):
                 raise InputError(f"--take-from is {name!r}; give one schedulerName, like volcano")
         served, taints = _listed("--dialects", dialects), tuple(filter(None, tolerated))
-        return cls(served, exceptions, aliyun_unit, taints, schedulers)
+        return cls(served, exceptions, aliyun_unit, taints, schedulers, volcano_factor)
 
     def served_in(self, namespace: str) -> frozenset[str]:
         return self.by_namespace.get(namespace, self.served)
 
-    def replaces(self, scheduler: str) -> bool:
-        """Whether a pod that we serve comes to us though it names this scheduler."""
-        return scheduler in REPLACED_SCHEDULERS or scheduler in self.taken_from
+    def replaces(self, pod: Pod) -> bool:
+        """Whether a pod that we serve comes to us, whichever scheduler it names."""
+        return pod.spec.scheduler_name in self.taken_from or is_redirected(pod)
 
     def left_to(self, pod: Pod) -> str | None:
         """The other system that keeps this pod, if any. Raises InvalidRequest if it asks us too."""
@@ -79,7 +87,11 @@ class Switches:
         stamps = {}
         if self.aliyun_unit != aliyun.DEFAULT_UNIT and aliyun.MEMORY in foreign_limits(pod):
             stamps[native.ALIYUN_UNIT] = self.aliyun_unit
-        if kai.asks_for_share(pod):
+        if self.volcano_factor != 1 and volcano.DIALECT in dialects_in(foreign_limits(pod)):
+            stamps[native.VOLCANO_FACTOR] = str(self.volcano_factor)
+        if self._takes_koordinators_gang(pod):
+            stamps |= koordinator.gang_annotations(pod)
+        if kai.asks_for_pod(pod):
             # A later webhook may put a proxy before the first container.
             stamps[kai.CONTAINER] = kai.sharing_container(pod)
         if not stamps:
@@ -87,11 +99,45 @@ class Switches:
         annotations = stamps | pod.metadata.annotations
         return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
 
+    def _takes_koordinators_gang(self, pod: Pod) -> bool:
+        is_served = koordinator.DIALECT.name in self.served_in(pod.namespace)
+        names_us = pod.spec.scheduler_name.startswith(native.DIALECT.name)
+        return is_served and koordinator.has_gang(pod) and (names_us or self.replaces(pod))
+
+
+def about_leaving(subject: str, system: str) -> str:
+    said = f"{subject} is left to another system, since it is {system}'s."
+    if system in _BY_DEFAULT:
+        return said
+    return f"{said} To have gpuslice place it, name that dialect: --dialects all,{system}."
+
+
+def slips_in(pod: Pod) -> Iterator[str]:
+    """For a pod that is left alone, the opt-in dialects' limits that are misspelt or misplaced."""
+    limits = foreign_limits(pod)
+    for dialect in (each for each in FOREIGN if each.is_opt_in):
+        for key in limits:
+            if key.startswith(dialect.prefixes) and key not in dialect.limits:
+                yield f"{key} is not a limit that gpuslice knows{hint(key, dialect.limits)}"
+        for key in dialect.limits:
+            if key in pod.metadata.annotations:
+                yield f"{key} is written as an annotation; move it to resources.limits"
+
+
+def is_redirected(pod: Pod) -> bool:
+    """Whether the scheduler that a GPU pod names gives way to ours, if its dialect is served."""
+    named = pod.spec.scheduler_name
+    return named in REPLACED_SCHEDULERS or any(
+        each.scheduler == named for each in dialects_in(foreign_limits(pod))
+    )
+
 
 def _listed(flag: str, text: str) -> frozenset[str]:
     names = frozenset(name.strip().lower() for name in text.split(","))
-    if names in ({"all"}, {"none"}):
-        return _NAMES if "all" in names else frozenset()
+    if names == {"none"}:
+        return frozenset()
+    if "all" in names:
+        names = names - {"all"} | _BY_DEFAULT
     if unknown := sorted(names - _NAMES):
         choices = ", ".join(sorted(_NAMES))
         raise InputError(f"{flag} has {unknown[0]!r}; write all, none, or some of {choices}")
@@ -114,10 +160,16 @@ def _spoken(pod: Pod) -> dict[str, str]:
     for dialect in FOREIGN:
         named = [key for key in limits if dialect_of(key) is dialect]
         asking = [key for key in named if not is_zero(limits[key])]
-        asking += [key for key in dialect.asking_annotations if key in annotations]
-        hinted = any(key in annotations for key in (*dialect.limits, *dialect.option_annotations))
-        if asking or hinted or (limits and pod.spec.scheduler_name == dialect.scheduler):
+        asking += dialect.asking_in(annotations)
+        hinted = any(key in annotations for key in dialect.limits)
+        if not dialect.is_opt_in:
+            hinted |= any(key in annotations for key in dialect.option_annotations)
+            hinted |= bool(limits) and pod.spec.scheduler_name == dialect.scheduler
+        if asking or hinted:
             spoken[dialect.name] = asking[0] if asking else ""
+    # Volcano reads HAMi's annotations for models too.
+    if spoken.get(volcano.DIALECT.name) and spoken.get(hami.DIALECT.name) == "":
+        del spoken[hami.DIALECT.name]
     # Beside a sign of HAMi or KAI, the count of cards is theirs.
     owner = next((each.name for each in (hami.DIALECT, kai.DIALECT) if each.name in spoken), None)
     if owner and spoken.get(nvidia.DIALECT.name) == nvidia.GPU:

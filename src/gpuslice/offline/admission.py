@@ -14,7 +14,7 @@ from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.dialects import gangs
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.stray import idle_options, strays
-from gpuslice.dialects.switches import REPLACED_SCHEDULERS, Switches
+from gpuslice.dialects.switches import Switches, about_leaving, is_redirected
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.claims.gaps import has_own_claims
 from gpuslice.offline.claims.validation import flaw_in_claims
@@ -39,7 +39,7 @@ class TurnedAway(NamedTuple):
 def other_scheduler(queued: QueuedPod) -> str | None:
     """The `schedulerName` of a new GPU pod, if the webhook would leave it to that scheduler."""
     spec = queued.pod.spec
-    is_ours = spec.node_name or spec.scheduler_name in (*OUR_SCHEDULERS, *REPLACED_SCHEDULERS)
+    is_ours = spec.node_name or spec.scheduler_name in OUR_SCHEDULERS or is_redirected(queued.pod)
     return spec.scheduler_name if queued.request.requests and not is_ours else None
 
 
@@ -82,8 +82,7 @@ class Admission:
                 raise InvalidRequest(flaw)
             pod = cluster.priorities.applied_to(pod)
             if system := self._switches.left_to(pod):
-                reason = f"{subject} is left to another system, since it is {system}'s."
-                return TurnedAway(pod, "waiting", reason)
+                return TurnedAway(pod, "waiting", about_leaving(subject, system))
             pod = self._switches.stamped(pod)
             gangs.check(pod)
             if unread := strays(pod):

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from gpuslice.cluster.claims.index import Claims
-from gpuslice.cluster.foreign.nodes import OURS
+from gpuslice.cluster.foreign.koordinator import Device, cards_in
+from gpuslice.cluster.foreign.nodes import OURS, with_koordinators
 from gpuslice.cluster.holdings import key_of, takes_slots
 from gpuslice.cluster.outages.closed_nodes import NodeClosed, why_closed, with_ready_taint
 from gpuslice.cluster.outages.withheld import CARDS, without
 from gpuslice.cluster.state import ClusterState
 from gpuslice.core.least_waste.reservoir import Reservoir
 from gpuslice.core.ledger.teams import usable_cards
-from gpuslice.core.model.cards import Node
+from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.grants import Grant
 from gpuslice.core.model.units import capacity_mib, is_zero
@@ -82,6 +83,7 @@ class Cluster(ClusterState):
     claims: Claims = field(default_factory=lambda: Claims(serves_nvidia=True))
     classes: WrittenClasses = field(default_factory=WrittenClasses)
     gaps: Gaps = field(default_factory=Gaps)
+    _koordinators: dict[str, tuple[Card, ...]] = field(default_factory=dict)  # cards, by node
     _unranked: list[Pod] = field(default_factory=list)  # they name a class, and have no priority
 
     def add_node(self, node: Node, source: str) -> None:
@@ -160,6 +162,12 @@ class Cluster(ClusterState):
             case ResourceSlice() if in_cluster:
                 self.see_slice(found)
 
+    def add_koordinators_device(self, device: Device, source: str) -> None:
+        try:
+            self._koordinators[device.metadata.name] = cards_in(device)
+        except InputError as error:
+            raise InputError(f"{source}: Device {device.metadata.name}: {error}") from error
+
     def fill_in_priorities(self) -> None:
         """For the pods of a dump that was not saved from an API server. Call it after all files."""
         while self._unranked:
@@ -184,6 +192,9 @@ class Cluster(ClusterState):
         self.finish()
 
     def finish(self) -> None:
+        for name in self._koordinators.keys() & self.records.keys():
+            self.records[name] = with_koordinators(self.records[name], self._koordinators[name])
+            self.nodes[name] = replace(self.nodes[name], cards=self.records[name].cards)
         for node in self._foreign_on:
             self.book_foreign(node)
         self._mark_withheld()

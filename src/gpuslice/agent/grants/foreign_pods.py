@@ -1,16 +1,16 @@
 """The pods on this node that another system placed, and what kubelet knows of their cards."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gpuslice.cluster.foreign.bookings import holdings
-from gpuslice.cluster.foreign.nodes import OURS, NodeCards
+from gpuslice.cluster.foreign.nodes import our_cards
 from gpuslice.cluster.foreign.pods import ForeignPod, foreign_pod
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Card
 from gpuslice.dialects import nvidia
 from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.kube.annotations import Located
-from gpuslice.kube.objects import Pod
+from gpuslice.kube.objects import KubeNode, Pod
 
 # Device IDs, by a pod's namespace/name, its container, and the resource.
 Devices = Mapping[str, Mapping[str, Mapping[str, frozenset[str]]]]
@@ -24,6 +24,7 @@ class ForeignPods:
         self.labels: dict[str, dict[str, str]] = {}
         self.located: Located = {}
         self.held_resources: tuple[str, ...] = ()
+        self.kube_node: Callable[[], KubeNode | None] = lambda: None  # with the old system's record
         self._node = node
 
     def see(self, pod: Pod) -> None:
@@ -39,7 +40,7 @@ class ForeignPods:
         return booking
 
     def bookings(self, cards: tuple[Card, ...]) -> dict[str, Booking]:
-        held = holdings(self._node, NodeCards(cards, OURS, self.located), self.by_uid)
+        held = holdings(self._node, our_cards(cards, self.located, self.kube_node()), self.by_uid)
         return {uid: each.booking for uid, each in held.items()}
 
     def recover(self, located: Located, held_resources: tuple[str, ...]) -> None:
@@ -52,7 +53,9 @@ class ForeignPods:
         held = {key for each in containers for key in each if key.startswith(FOREIGN_PREFIXES)}
         self.held_resources = tuple(sorted(held))
         for uid, each in self.by_uid.items():
-            if each.system == "nvidia" and (cards := _cards(devices.get(each.owner, {}))):
+            if each.system in ("nvidia", "koordinator") and (
+                cards := _cards(devices.get(each.owner, {}))
+            ):
                 self.located = {**self.located, uid: cards}
 
     def _forget(self, uid: str) -> None:

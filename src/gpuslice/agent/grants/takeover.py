@@ -14,7 +14,6 @@ from gpuslice.agent.grants.foreign_pods import Devices, ForeignPods
 from gpuslice.core.model.units import is_zero
 from gpuslice.dialects.pods import FOREIGN_PREFIXES
 from gpuslice.kube.api import NODES, Api, ApiError
-from gpuslice.kube.objects import KubeNode
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,6 @@ _AFTER_REFUSAL_SECONDS = 60.0
 class Takeover:
     api: Api
     foreign_pods: ForeignPods
-    node: Callable[[], KubeNode | None]
     list_devices: Callable[[], Awaitable[Devices]]
 
     async def run(self, on_look: Callable[[], None]) -> NoReturn:
@@ -49,7 +47,7 @@ class Takeover:
         self.foreign_pods.see_devices(await self.list_devices())
         in_use = {key for foreign in self.foreign_pods.by_uid.values() for key in foreign.resources}
         unused = sorted(self._abandoned() - in_use - set(self.foreign_pods.held_resources))
-        if unused and (node := self.node()):
+        if unused and (node := self.foreign_pods.kube_node()):
             removed = dict.fromkeys(unused)
             # The version keeps this off a node whose plugin has just come back.
             patch = {
@@ -61,7 +59,7 @@ class Takeover:
 
     def _abandoned(self) -> set[str]:
         """Other systems' resources whose plugin kubelet has given up on: capacity is 0 too."""
-        if (node := self.node()) is None:
+        if (node := self.foreign_pods.kube_node()) is None:
             return set()
         return {
             key

@@ -19,6 +19,7 @@ from gpuslice.cli.options import (
     SpreadReplicas,
     TakeFrom,
     Tolerate,
+    VolcanoFactor,
 )
 from gpuslice.cli.origin import (
     DEFAULT_SUGGEST_AFTER,
@@ -59,6 +60,7 @@ def explain(
     dialects: Dialects = "all",
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
+    volcano_memory_factor: VolcanoFactor = 1,
     tolerate: Tolerate = None,
     take_from: TakeFrom = None,
     preemption: Preemption = True,
@@ -82,7 +84,12 @@ def explain(
 
     chosen_policy = policy_named(policy)
     switches = Switches.from_flags(
-        dialects, namespace_dialects or [], aliyun_unit, tolerate or [], take_from or []
+        dialects,
+        namespace_dialects or [],
+        aliyun_unit,
+        tolerate or [],
+        take_from or [],
+        volcano_memory_factor,
     )
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
     if namespace is not None and not re.fullmatch(_NAME, namespace):

@@ -16,6 +16,7 @@ from gpuslice.cli.options import (
     SpreadReplicas,
     TakeFrom,
     Tolerate,
+    VolcanoFactor,
 )
 from gpuslice.cli.output import Format, say
 from gpuslice.core.placing.policies import DEFAULT_POLICY, POLICIES, policy_named
@@ -31,6 +32,7 @@ def plan(
     dialects: Dialects = "all",
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
+    volcano_memory_factor: VolcanoFactor = 1,
     tolerate: Tolerate = None,
     take_from: TakeFrom = None,
     preemption: Preemption = True,
@@ -53,7 +55,12 @@ def plan(
 
     chosen_policy = policy_named(policy)
     switches = Switches.from_flags(
-        dialects, namespace_dialects or [], aliyun_unit, tolerate or [], take_from or []
+        dialects,
+        namespace_dialects or [],
+        aliyun_unit,
+        tolerate or [],
+        take_from or [],
+        volcano_memory_factor,
     )
     snapshot = take_snapshot(cluster or [])
     notes = snapshot.notes()

@@ -16,6 +16,7 @@ from gpuslice.cli.options import (
     SpreadReplicas,
     TakeFrom,
     Tolerate,
+    VolcanoFactor,
     address,
 )
 from gpuslice.cli.output import log_as_service
@@ -71,6 +72,7 @@ def scheduler(
     dialects: Dialects = "all",
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
+    volcano_memory_factor: VolcanoFactor = 1,
     tolerate: Tolerate = None,
     take_from: TakeFrom = None,
     runtime_class: Annotated[
@@ -127,7 +129,12 @@ def scheduler(
         ),
         namespace=namespace,
         switches=Switches.from_flags(
-            dialects, namespace_dialects or [], aliyun_unit, tolerate or [], take_from or []
+            dialects,
+            namespace_dialects or [],
+            aliyun_unit,
+            tolerate or [],
+            take_from or [],
+            volcano_memory_factor,
         ),
     )
     log_as_service()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from gpuslice.cluster.claims.index import Claims
-from gpuslice.cluster.foreign.pods import Claim
+from gpuslice.cluster.foreign.records import Claim
 from gpuslice.core.model.cards import FULL_COMPUTE
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import Request

@@ -8,7 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuslice.cluster.foreign.nodes import MADE_UP, OURS, DeviceId, NodeCards
-from gpuslice.cluster.foreign.pods import Claim, ForeignPod
+from gpuslice.cluster.foreign.pods import ForeignPod
+from gpuslice.cluster.foreign.records import Claim
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grant, grant_for, instance_grant, possible_grants
@@ -25,6 +26,8 @@ _NO_RECORD = {
     "kai": "it has no runai-gpu-group label for every card that it asks for",
     "tencent": "it has no tencent.com/predicate-gpu-idx annotation for every card that it asks for",
     "aliyun": "it has no ALIYUN_COM_GPU_MEM_IDX annotation",
+    "volcano": "it has no volcano.sh/vgpu-ids-new or gpu-index for every card that it asks for",
+    "koordinator": "it has no scheduling.koordinator.sh/device-allocated annotation",
     "nvidia": "NVIDIA's device plugin does not record which card it gave",
 }
 _ON_MIG = "nothing says which MIG instance it has"
@@ -98,7 +101,9 @@ class _Finder:
         self._by_name: dict[str | int, Card] = {card.uuid: card for card in node.cards}
         self._by_name |= {card.device_number: card for card in node.cards}
         # If more cards are held than there are, some card is held twice.
-        self._spare = cycle([card for card in node.cards if not card.mig] or node.cards)
+        named_cards = {claim.card for each in foreign_pods.values() for claim in each.claims}
+        spare = [card for card in node.cards if not card.mig] or node.cards
+        self._spare = cycle(sorted(spare, key=lambda card: card.device_number in named_cards))
         self._groups: dict[str, Card] = {}
         self._devices = {
             device: (card, instance)
@@ -116,10 +121,20 @@ class _Finder:
 
     def claims_of(self, key: str, foreign: ForeignPod) -> Iterator[Claim]:
         """The pod's claims, with the cards that our agent located for pods of NVIDIA's plugin."""
+        located = self._node.located.get(key, {})
+        if foreign.system == "volcano":
+            yield from map(self._in_mib, foreign.claims)
+            return
         if foreign.system != "nvidia":
             yield from foreign.claims
+            # Beside Koordinator, NVIDIA's plugin chooses too, and either choice may be in force.
+            recorded = {
+                self._by_name.get(claim.card) for claim in foreign.claims if claim.card is not None
+            }
+            for container, uuids in located.items():
+                others = (uuid for uuid in uuids if self._by_name.get(uuid) not in recorded)
+                yield from (Claim(Request(container=container), uuid) for uuid in others)
             return
-        located = self._node.located.get(key, {})
         done = set()
         for claim in foreign.claims:
             container = claim.request.container
@@ -128,6 +143,12 @@ class _Finder:
             elif container not in done:
                 done.add(container)
                 yield from (Claim(claim.request, uuid) for uuid in located[container])
+
+    def _in_mib(self, claim: Claim) -> Claim:
+        if (size := claim.request.memory_mib) is None or claim.device:
+            return claim
+        request = replace(claim.request, memory_mib=size * self._node.volcano_factor)
+        return replace(claim, request=request)
 
     def grant_of(self, claim: Claim, foreign: ForeignPod) -> tuple[Grant, Card]:
         if claim.device is not None:
@@ -198,7 +219,12 @@ class _Finder:
         node = self._node
         if not node.cards:
             raise _Unknown("nothing records the cards of its node")
-        if claim.card is not None:
+        if claim.index is not None:
+            if found := next((card for card in node.cards if card.index == claim.index), None):
+                return found
+            raise _Unknown(f"its card {claim.index} is not among those recorded for its node")
+        # Where cards have no names, KAI's group still tells which pods are on one.
+        if claim.card is not None and not (claim.group and node.anonymous):
             if claim.card not in self._by_name:
                 raise _Unknown(f"its card {claim.card} is not among those recorded for its node")
             return self._by_name[claim.card]

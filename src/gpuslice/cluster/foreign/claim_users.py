@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.foreign.allocations import ClaimId, Unread, Use, allocated
 from gpuslice.cluster.foreign.nodes import DRA
-from gpuslice.cluster.foreign.pods import Claim, ForeignPod
+from gpuslice.cluster.foreign.pods import ForeignPod
+from gpuslice.cluster.foreign.records import Claim
 from gpuslice.cluster.holdings import sharing
 from gpuslice.cluster.quotas import traits
 from gpuslice.core.ledger.states import Booking

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuslice.cluster.foreign import hami, mig_resources
+from gpuslice.cluster.foreign import hami, koordinator, mig_resources, volcano
 from gpuslice.cluster.foreign.clouds import cloud_cards
-from gpuslice.cluster.outages.withheld import Withheld, withheld
+from gpuslice.cluster.outages.withheld import CARDS, Withheld, withheld
 from gpuslice.core.model.cards import FULL_COMPUTE, Card
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.mig import Instance
@@ -15,7 +15,7 @@ from gpuslice.core.model.units import MIB, Quantity
 from gpuslice.dialects import aliyun, labels, nvidia, tencent
 from gpuslice.dialects.fields import number
 from gpuslice.hardware.models import AMPLE_RESERVE_MIB, capability_of, driver_mib
-from gpuslice.kube.annotations import Inventory, Located
+from gpuslice.kube.annotations import Located
 from gpuslice.kube.objects import KubeNode
 
 OURS = "gpuslice"
@@ -59,20 +59,21 @@ class NodeCards(Struct, frozen=True):
     withheld: Withheld = {}
     # With NVIDIA's MIG strategy `single`, the profile that each nvidia.com/gpu stands for.
     single_profile: str | None = None
+    volcano_factor: int = 1  # the MiB in one unit of the sizes in Volcano's records
 
 
 def known_uuid(card: Card) -> str | None:
     return None if card.uuid.startswith(MADE_UP) else card.uuid
 
 
-def our_cards(inventory: Inventory) -> NodeCards:
-    return NodeCards(inventory.cards, OURS, inventory.located)
+def our_cards(cards: tuple[Card, ...], located: Located, node: KubeNode | None) -> NodeCards:
+    return NodeCards(cards, OURS, located, volcano_factor=volcano.memory_factor(node, cards))
 
 
 def recorded_cards(node: KubeNode) -> NodeCards:
     """The cards of a node without our agent, from the first other system's readable record."""
     doubt = None
-    for read in (_hami, _tencent, _aliyun, _nvidia):
+    for read in (_hami, _tencent, _aliyun, _volcano, _koordinator, _nvidia):
         try:
             if found := read(node):
                 return replace(found, doubt=doubt or found.doubt)
@@ -124,6 +125,38 @@ def _aliyun(node: KubeNode) -> NodeCards | None:
 def aliyun_unit(size: int) -> str:
     """Guesses the unit of an Aliyun size: no card has over 300 GiB, and nothing runs in 300 MiB."""
     return "MiB" if size > 300 else "GiB"
+
+
+def _volcano(node: KubeNode) -> NodeCards | None:
+    if _offered(node, nvidia.GPU):  # what is left of Volcano's record is stale
+        return None
+    if not (cards := volcano.registered_cards(node)):
+        count, size = volcano.old_count_and_size(node)
+        cards = volcano.with_old_faults(node, _alike(node, count, size or _labelled_mib(node)))
+    if not cards:
+        return None
+    cards, factor, doubt = volcano.in_mib(cards, _labelled_mib(node))
+    out = withheld(node, volcano.SLOTS, len(cards))
+    return NodeCards(cards, "volcano", doubt=doubt, withheld=out, volcano_factor=factor)
+
+
+def _koordinator(node: KubeNode) -> NodeCards | None:
+    healthy, size = koordinator.healthy_count_and_size(node)
+    if not healthy or _offered(node, nvidia.GPU) or _mixed(node)[0]:
+        return None
+    count = max(healthy, _labelled(node.metadata.labels, labels.COUNT))
+    cards = koordinator.with_model(node, _alike(node, count, size))
+    out = {CARDS: count - healthy} if count > healthy else {}
+    return NodeCards(cards, "koordinator", doubt=koordinator.ONLY_TOTALS, withheld=out)
+
+
+def with_koordinators(recorded: NodeCards, cards: tuple[Card, ...]) -> NodeCards:
+    """A node's record, with the cards of its Device object where those say more."""
+    if cards and recorded.source in (None, "koordinator"):
+        return NodeCards(cards, "koordinator", published=recorded.published)
+    if recorded.source == "nvidia" and len(cards) == len(recorded.cards):
+        return replace(recorded, cards=koordinator.without_names(cards, recorded.cards))
+    return recorded
 
 
 def _nvidia(node: KubeNode) -> NodeCards | None:

@@ -16,10 +16,12 @@ def is_taken(pod: Pod, link: Link, switches: Switches, groups: PodGroups) -> boo
     """For a member that does not name our scheduler."""
     named = pod.spec.scheduler_name
     if link.is_ours:
-        return switches.replaces(named)
-    size = groups.size_of(link.name)
-    is_served = nvidia.DIALECT.name in switches.served_in(pod.namespace)
-    if not is_served or size == 1 or groups.has_gpus(link.name) is False:
+        return switches.replaces(pod)
+    size, asked = groups.size_of(link.name), groups.dialects_of(link.name)
+    served = switches.served_in(pod.namespace)
+    # A group that asks in an opt-in dialect goes where its GPU pods go.
+    needed = {each.name for each in asked or () if each.is_opt_in} or {nvidia.DIALECT.name}
+    if not needed <= served or size == 1 or asked == ():
         return False
     if named in switches.taken_from:
         return True

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -16,9 +17,10 @@ from gpuslice.cluster.quotas import Quotas
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.dialects import gangs, kai, native
+from gpuslice.dialects.opt_in import koordinator, volcano
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.stray import idle_options, strays
-from gpuslice.dialects.switches import Switches
+from gpuslice.dialects.switches import Switches, is_redirected, slips_in
 from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, EVICT, GANG_BOUND, KEPT_ROOM
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.webhook.job_sizes import JobSizes
@@ -36,6 +38,7 @@ from gpuslice.scheduler.webhook.ways import Ways
 
 # These would count as the records of a pod that has been placed.
 _RECORDS = (ASSIGNMENT, ALLOCATED, CLAIMED, EVICT, KEPT_ROOM, GANG_BOUND)
+_BATCH_SCHEDULERS = tuple(each.DIALECT.scheduler for each in (kai, volcano, koordinator))
 _MOST_STRAYS = 8  # the API server passes on 4096 characters of warnings
 
 
@@ -61,7 +64,7 @@ class Rules:
     def takes(self, pod: Pod) -> bool:
         """Whether a GPU pod comes to our scheduler."""
         named = pod.spec.scheduler_name
-        return bool(pod.spec.node_name) or named in self.our_names or self.switches.replaces(named)
+        return bool(pod.spec.node_name) or named in self.our_names or self.switches.replaces(pod)
 
 
 def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
@@ -72,13 +75,14 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     )
     # A mirror pod only reports a static pod, which kubelet runs as its file says.
     if MIRROR in annotations or rules.switches.left_to(pod):
+        admission.warnings += islice(slips_in(pod), _MOST_STRAYS)
         return admission
     stamped = rules.switches.stamped(pod)
     # As the queue will see it, which has no pod with a node.
     request = pod_request(
         rules.claims.resolved(replace(stamped, spec=replace(pod.spec, node_name="")))
     )
-    gangs.check(pod)
+    gangs.check(stamped)
     admission.warnings += map(str, strays(pod)[:_MOST_STRAYS])
     asking = rules.claims.ours(pod).keys()
     if not (request.requests or asking):
@@ -91,12 +95,13 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
             # As for a GPU pod, but for the RuntimeClass, which other nodes may lack.
             claimants = {each.name for each, _ in pod.containers() if each.resources.claims}
             _fit_for_gpu_nodes(admission, pod, original["spec"], claimants, rules)
-        if may_ask or _is_our_member(pod, rules):
+        if may_ask or _is_our_member(stamped, rules):
+            admission.patch += _stamps(stamped, original)
             admission.patch += _route(pod, original["spec"], rules)
         return admission
 
     stamped = _with_jobs_gang(stamped, rules) if rules.takes(pod) else stamped
-    admission.patch += _stamps(stamped, original.get("metadata", {})) if stamped != pod else []
+    admission.patch += _stamps(stamped, original)
     if asking:
         our_claims = list(asking)
         granted = {
@@ -117,6 +122,7 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
         admission.patch.append(put(rules.runtime_class, "spec", "runtimeClassName"))
     named = pod.spec.scheduler_name
     if rules.takes(pod):
+        admission.patch += [remove("metadata", "annotations", key) for key in _card_choices(pod)]
         admission.patch += _route(pod, original["spec"], rules, our_claims)
     else:
         if not rules.is_ready():
@@ -133,6 +139,12 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
             "never be placed; remove schedulerName to let gpuslice place it"
         )
     return admission
+
+
+def _card_choices(pod: Pod) -> list[str]:
+    """A copied pod's records, by which a runtime hook still on a node would hand out cards."""
+    keys = [kai.GIVEN_CARDS.format(container.name) for container, _ in pod.containers()]
+    return [key for key in (koordinator.ALLOCATED, *keys) if key in pod.metadata.annotations]
 
 
 def _fit_for_gpu_nodes(
@@ -188,10 +200,10 @@ def _with_jobs_gang(pod: Pod, rules: Rules) -> Pod:
     return replace(pod, metadata=replace(pod.metadata, annotations=annotations))
 
 
-def _stamps(stamped: Pod, metadata: dict[str, Any]) -> Patch:
-    before = metadata.get("annotations") or {}
+def _stamps(stamped: Pod, original: dict[str, Any]) -> Patch:
+    before = original.get("metadata", {}).get("annotations") or {}
     added = {key: text for key, text in stamped.metadata.annotations.items() if key not in before}
-    if not before:
+    if added and not before:
         return [put(added, "metadata", "annotations")]
     return [put(text, "metadata", "annotations", key) for key, text in added.items()]
 
@@ -215,11 +227,16 @@ def _warnings(pod: Pod, request: PodRequest, rules: Rules) -> list[str]:
     warnings = []
     if (named := pod.spec.scheduler_name) == kai.DIALECT.scheduler:
         warnings.append("gpuslice places this pod, so KAI's queues and pod grouper do not apply")
-        if (link := gangs.link_of(pod)) and link.kind and named not in rules.switches.taken_from:
-            warnings.append(
-                f"members of {link.name} without GPUs stay with {named} and keep the gang "
-                "waiting; remove their schedulerName"
-            )
+    is_moved = named in _BATCH_SCHEDULERS and is_redirected(pod)
+    if is_moved and named != kai.DIALECT.scheduler:
+        warnings.append(f"gpuslice places this pod, so the queues of {named} do not apply")
+    link = gangs.link_of(pod)
+    has_members = koordinator.has_gang(pod) or (link and link.kind)
+    if is_moved and has_members and named not in rules.switches.taken_from:
+        warnings.append(
+            f"members of {link.name if link else 'its gang'} without GPUs stay with {named} and "
+            "keep the gang waiting; remove their schedulerName"
+        )
     for each in request.requests:
         container = containers[each.container]
         found = each.warnings()

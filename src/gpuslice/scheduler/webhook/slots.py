@@ -14,7 +14,9 @@ from gpuslice.scheduler.webhook.patches import Patch, put, remove
 
 _COUNTS = (native.GPU, native.CLAIMED_GPU)
 # kubelet expands the variables in a device plugin's answer, and never sees those of a claim.
-_EXPANDED = re.compile(rb"\$\((CUDA_DEVICE_|GPU_PORTION|ALIYUN_COM_GPU_|NVIDIA_VISIBLE_DEVICES)")
+_EXPANDED = re.compile(
+    rb"\$\((CUDA_DEVICE_|GPU_PORTION|ALIYUN_COM_GPU_|VOLCANO_GPU_|NVIDIA_VISIBLE_DEVICES)"
+)
 
 
 def can_have_claim(pod: Pod, spec: dict[str, Any]) -> bool:

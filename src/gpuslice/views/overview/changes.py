@@ -148,7 +148,7 @@ def _their_fields(pod: Pod, name: str) -> list[str]:
     limits = next(each for each, _ in pod.containers() if each.name == name).resources.limits
     fields = [key for key in limits if key.startswith(FOREIGN_PREFIXES)]
     if kai.asks_for_share(pod) and kai.sharing_container(pod) == name:
-        fields += [key for key in kai.DIALECT.asking_annotations if key in pod.metadata.annotations]
+        fields += kai.DIALECT.asking_in(pod.metadata.annotations)
         if name == pod.spec.containers[0].name:  # then it is the webhook that has named it
             fields = [key for key in fields if key != kai.CONTAINER]
     return fields
