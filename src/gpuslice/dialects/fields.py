@@ -36,7 +36,7 @@ class Dialect:
     records: re.Pattern[str] | None = None
     scheduler: str | None = None
     request: Callable[[Pod, Container, Role], Request | None]
-    # Adds the options that concern only pods that ask in this dialect.
+    # Adds the options of an opt-in dialect, which concern only pods that ask in it.
     with_options: Callable[[PodRequest, Pod], PodRequest] = lambda request, _: request
     # The variables that its programs read, given the container's cards in order.
     environment: Callable[[Pod, Container, Given], dict[str, str]] = lambda *_: {}

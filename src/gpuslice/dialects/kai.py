@@ -43,8 +43,7 @@ _DECIMAL = re.compile(r"\+?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][+-]?\d{1,2})?",
 
 
 def asks_for_share(pod: Pod) -> bool:
-    annotations = pod.metadata.annotations
-    return asks_for_pod(pod) or any(map(_SIZE.fullmatch, annotations))
+    return asks_for_pod(pod) or any(map(_SIZE.fullmatch, _per_container(pod.metadata.annotations)))
 
 
 def asks_for_pod(pod: Pod) -> bool:
@@ -66,6 +65,10 @@ def sharing_container(pod: Pod) -> str:
     return annotations.get(CONTAINER) or min(_named(annotations).values(), default=first)
 
 
+def _per_container(annotations: Mapping[str, str]) -> list[str]:
+    return [key for key in annotations if "/container." in key and key.startswith(PREFIXES)]
+
+
 def _named(annotations: Mapping[str, str]) -> dict[str, str]:
     """The keys that ask for one container, each with its name."""
     found = filter(None, map(_ASKING.fullmatch, annotations))
@@ -75,8 +78,11 @@ def _named(annotations: Mapping[str, str]) -> dict[str, str]:
 def check(pod: Pod) -> None:
     """Raises InputError for mistakes in KAI's annotations that concern the whole pod."""
     annotations = pod.metadata.annotations
-    for key in annotations:
-        if key.startswith(PREFIXES) and not (_ASKING.fullmatch(key) or RECORDS.fullmatch(key)):
+    keys = _per_container(annotations)
+    if not keys and annotations.keys().isdisjoint(DIALECT.asking_annotations):
+        return
+    for key in keys:
+        if not (_ASKING.fullmatch(key) or RECORDS.fullmatch(key)):
             name = key.partition(".")[2].split(".")[1]
             known = [each.format(name) for each in (_REQUEST, _LIMIT, _PORTION, _COMPUTE, _MODE)]
             raise InputError(f"{key} is not an annotation that gpuslice knows{hint(key, known)}")
@@ -134,7 +140,7 @@ def _check_container(annotations: Mapping[str, str], name: str) -> None:
 def _request(pod: Pod, container: Container, role: Role) -> Request | None:
     """The most that the container may use: KAI books the request, and lets it grow to the limit."""
     annotations, name = pod.metadata.annotations, container.name
-    if not annotations:
+    if not asks_for_share(pod):
         return None
     memory, percent = _mib(annotations, _LIMIT.format(name)), None
     if not memory and (portion := _PORTION.format(name)) in annotations:

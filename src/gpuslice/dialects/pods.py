@@ -26,6 +26,7 @@ _HONOURED = _LIMITS - {hami.PRIORITY, native.CLAIMED_GPU}
 _ANNOTATIONS = {key for d in _ALL for key in (*d.asking_annotations, *d.option_annotations)}
 _PATTERNS = [each for d in _ALL for each in (d.container_annotations, d.records) if each]
 FOREIGN_PREFIXES = tuple(prefix for dialect in FOREIGN for prefix in dialect.prefixes)
+_OPT_IN_PREFIXES = tuple(prefix for d in FOREIGN if d.is_opt_in for prefix in d.prefixes)
 
 _MOST_GPU_CONTAINERS = 64
 
@@ -47,7 +48,7 @@ def pod_request(pod: Pod) -> PodRequest:
         with_cards = [each.container for each in request.requests]
         request = replace(request, cpu_wishes=resources.cpu_wishes(pod, with_cards))
         request = hami.with_options(request, annotations)
-        for dialect in dialects_in(foreign_limits(pod)):
+        for dialect in opt_in_dialects(pod):
             request = dialect.with_options(request, pod)
         return request
     except InputError as error:
@@ -121,6 +122,15 @@ def dialects_in(limits: Limits) -> list[Dialect]:
     """The other systems' dialects in which these limits ask for something."""
     asking = [key for key, value in limits.items() if not is_zero(value)]
     return [each for each in FOREIGN if any(key.startswith(each.prefixes) for key in asking)]
+
+
+def opt_in_dialects(pod: Pod) -> list[Dialect]:
+    """Those in whose limits the pod asks for something."""
+    for container, _ in pod.containers():
+        for key in container.resources.limits:
+            if key.startswith(_OPT_IN_PREFIXES):
+                return [each for each in dialects_in(foreign_limits(pod)) if each.is_opt_in]
+    return []
 
 
 def foreign_limits(pod: Pod) -> dict[str, Quantity]:

@@ -12,7 +12,7 @@ from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import aliyun, hami, kai, native, nvidia
 from gpuslice.dialects.fields import hint
 from gpuslice.dialects.opt_in import koordinator, volcano
-from gpuslice.dialects.pods import FOREIGN, dialect_of, dialects_in, foreign_limits
+from gpuslice.dialects.pods import FOREIGN, dialect_of, foreign_limits, opt_in_dialects
 from gpuslice.kube.objects import Pod, Toleration
 
 _NAMES = frozenset(dialect.name for dialect in FOREIGN)
@@ -87,7 +87,7 @@ class Switches:
         stamps = {}
         if self.aliyun_unit != aliyun.DEFAULT_UNIT and aliyun.MEMORY in foreign_limits(pod):
             stamps[native.ALIYUN_UNIT] = self.aliyun_unit
-        if self.volcano_factor != 1 and volcano.DIALECT in dialects_in(foreign_limits(pod)):
+        if self.volcano_factor != 1 and volcano.DIALECT in opt_in_dialects(pod):
             stamps[native.VOLCANO_FACTOR] = str(self.volcano_factor)
         if self._takes_koordinators_gang(pod):
             stamps |= koordinator.gang_annotations(pod)
@@ -128,7 +128,7 @@ def is_redirected(pod: Pod) -> bool:
     """Whether the scheduler that a GPU pod names gives way to ours, if its dialect is served."""
     named = pod.spec.scheduler_name
     return named in REPLACED_SCHEDULERS or any(
-        each.scheduler == named for each in dialects_in(foreign_limits(pod))
+        each.scheduler == named for each in opt_in_dialects(pod)
     )
 
 
@@ -157,13 +157,14 @@ def _spoken(pod: Pod) -> dict[str, str]:
     annotations = pod.metadata.annotations
     limits = foreign_limits(pod)
     spoken: dict[str, str] = {}
+    owners = {key: dialect_of(key) for key in limits}
     for dialect in FOREIGN:
-        named = [key for key in limits if dialect_of(key) is dialect]
+        named = [key for key in limits if owners[key] is dialect]
         asking = [key for key in named if not is_zero(limits[key])]
         asking += dialect.asking_in(annotations)
-        hinted = any(key in annotations for key in dialect.limits)
+        hinted = not annotations.keys().isdisjoint(dialect.limits)
         if not dialect.is_opt_in:
-            hinted |= any(key in annotations for key in dialect.option_annotations)
+            hinted |= not annotations.keys().isdisjoint(dialect.option_annotations)
             hinted |= bool(limits) and pod.spec.scheduler_name == dialect.scheduler
         if asking or hinted:
             spoken[dialect.name] = asking[0] if asking else ""
