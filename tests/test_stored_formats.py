@@ -72,8 +72,8 @@ def test_the_limits_file_is_written_as_running_containers_limiters_read_it():
     """tests/native has the limiter read this one and the older."""
     grants = stored.decode((SAMPLES / "run.json").read_text(), RunRecord, "run").grants
     usage, readings = CONTAINER_FOLDER / "usage", CONTAINER_FOLDER / "readings"
-    second = SAMPLES.with_name("v2") / "limits"
-    assert limits_text(grants, usage, readings, burst=True) == second.read_bytes()
+    third = SAMPLES.with_name("v3") / "limits"
+    assert limits_text(grants, usage, readings, burst=True) == third.read_bytes()
 
 
 def unpacked(name):

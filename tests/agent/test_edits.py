@@ -46,7 +46,7 @@ def disk(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("limits", b"gpuslice-limits 3\nnew\n"), ("readings", b"\2" + bytes(9))]
+    ("name", "content"), [("limits", b"gpuslice-limits 4\nnew\n"), ("readings", b"\2" + bytes(9))]
 )
 def test_a_newer_limiter_file_is_refused_and_left_untouched(disk, name, content):
     disk.prepare()

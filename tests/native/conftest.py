@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpuslice.core.model.grants import Grant
-from gpuslice.limiter.files import library, limits_text
+from gpuslice.limiter.files import library, limits_text, rewrite_limits
 from gpuslice.simulator.machine import SimulatedMachine
 from tests.builders import node
 from tests.conftest import CHECKOUT
@@ -42,6 +42,15 @@ class Bench:
 
     def limited(self, *mib, name="workload", compute=0):
         """The environment of a workload with these limits on cards 0, 1...; 0 is no grant."""
+        limits, usage = self.folder / f"{name}.limits", self.folder / f"{name}.usage"
+        limits.write_bytes(self._limits_text(mib, name, compute))
+        usage.touch()
+        return {**self.bare(), "LD_PRELOAD": str(library()), "GPUSLICE_LIMITS": str(limits)}
+
+    def resize(self, *mib, name="workload", compute=0):
+        rewrite_limits(self.folder / f"{name}.limits", self._limits_text(mib, name, compute))
+
+    def _limits_text(self, mib, name, compute):
         grants = tuple(
             Grant(
                 container=name, uuid=card.uuid, index=card.index, memory_mib=size, compute=compute
@@ -49,10 +58,7 @@ class Bench:
             for card, size in zip(self.machine.cards, mib, strict=False)
             if size != 0
         )
-        limits, usage = self.folder / f"{name}.limits", self.folder / f"{name}.usage"
-        limits.write_bytes(limits_text(grants, usage))
-        usage.touch()
-        return {**self.bare(), "LD_PRELOAD": str(library()), "GPUSLICE_LIMITS": str(limits)}
+        return limits_text(grants, self.folder / f"{name}.usage")
 
     def start(self, environment, prefix=()):
         self.processes.append(Process(environment, prefix))

@@ -1,8 +1,10 @@
 """The limiter on the simulated driver."""
 
 import random
+import re
 import subprocess
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -109,12 +111,12 @@ def test_without_nvml_a_context_is_charged_by_estimate(bench):
         lambda text: "",
         lambda text: text.removesuffix("end\n"),
         lambda text: text + "card",
-        lambda text: text.replace("limits 2", "limits 3"),
+        lambda text: text.replace("limits 3", "limits 4"),
         lambda text: text.replace("1073741824", "1Gi"),
         lambda text: text.replace("1073741824", "-1"),
         lambda text: text.replace("1073741824", "9" * 30),
         lambda text: text.replace("workload.usage", "missing"),
-        lambda text: text.replace("limits 2", "limits 1").replace("1073741824", "1073741824 30"),
+        lambda text: re.sub("3\ncheck .*", "1", text).replace("1073741824", "1073741824 30"),
         *(
             lambda text, share=share: text.replace("824\n", f"824 {share}\n")
             for share in ("0", "100", "unknown", "30 30", "")
@@ -125,19 +127,24 @@ def test_a_bad_limits_file_never_means_unlimited(bench, spoil):
     environment = bench.limited(1024)
     path = Path(environment["GPUSLICE_LIMITS"])
     spoiled = spoil(path.read_text())
-    path.unlink() if spoiled is None else path.write_text(spoiled)
+    path.unlink() if spoiled is None else path.write_text(checked_again(spoiled))
     process = bench.start(environment)
     assert process("cuda.cuInit(0), retain() < 0") == (NOT_PERMITTED, True)
     assert process.kill().count("gpuslice: no GPU can be used") == 1
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+def checked_again(text):
+    body = text.split("\n", 2)[-1].encode()
+    return re.sub("check .*", f"check {zlib.crc32(body):08x}", text)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_the_stored_samples_of_the_limits_file_are_read(bench, version):
     environment = bench.limited(1)
     text = (CHECKOUT / f"tests/samples/{version}/limits").read_text()
     text = text.replace("/etc/gpuslice/usage", str(bench.folder / "workload.usage"))
     text = text.replace("GPU-00000000-0000-0000-0000-000000000001", bench.machine.cards[0].uuid)
-    Path(environment["GPUSLICE_LIMITS"]).write_text(text)
+    Path(environment["GPUSLICE_LIMITS"]).write_text(checked_again(text))
     assert bench.start(environment)("retain() and info()") == (414, 2000)
 
 

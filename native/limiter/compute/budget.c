@@ -23,7 +23,8 @@ void budget_charge(int card, int64_t elapsed) {
     float part = usage->times[card].part;
     int64_t card_time = part > 0 && part < 2 ? (int64_t)((double)elapsed * part) : elapsed;
     struct shared_card *shared = &usage->cards[card];
-    int64_t cost = own()->idle[card] ? card_time : card_time * 100 / limits()->cards[card].share;
+    int share = limits()->cards[card].share; /* a resize may have taken it away */
+    int64_t cost = own()->idle[card] || !share ? card_time : card_time * 100 / share;
     int64_t now = steady_time(), earliest = now - MOST_CREDIT, before = shared->paid_until;
     shared->paid_at = now;
     while (!atomic_compare_exchange_weak(&shared->paid_until, &before,

@@ -203,7 +203,6 @@ void timing_end(int card, struct timing *timing, CUstream stream, bool launched)
 }
 
 void timing_drop_events(int card) {
-    if (!limits()->cards[card].share) return;
     timing_lock(card);
     timing_collect(card);
     for (struct timing *each = own()->cards[card].timings, *end = each + MOST_TIMINGS; each < end;
@@ -217,8 +216,7 @@ void timing_drop_events(int card) {
 }
 
 void timing_forget_kernel(const void *handle) {
-    for (int card = 0; account_open() && limits()->any_share && card < limits()->card_count;
-         card++) {
+    for (int card = 0; account_open() && card < limits()->card_count; card++) {
         timing_lock(card);
         struct kernel *kernel = handle ? known(card, handle) : NULL;
         if (kernel) table_remove(&own()->cards[card].kernels, kernel);

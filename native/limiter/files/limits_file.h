@@ -1,6 +1,7 @@
 /* The limits file, which says what this workload may use. docs/formats.md has its format. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -11,21 +12,30 @@
 #define NO_LIMIT UINT64_MAX
 #define NOT_GRANTED (-1)
 
+/* What is atomic here may change whenever any thread calls limits_refresh. */
 struct limits {
     char usage_path[4096];
     char readings_path[4096]; /* empty without an agent */
     bool in_container;
-    bool any_share, burst;
+    atomic_bool any_share, burst;
     int card_count;
     struct {
         char uuid[UUID_SIZE];
-        uint64_t bytes;
-        int share; /* percent of the card's time, or 0 for no cap */
+        _Atomic uint64_t bytes;
+        atomic_int share; /* percent of the card's time, or 0 for no cap */
     } cards[MOST_CARDS];
 };
 
 /* NULL, after one message on stderr, if the file is missing or wrong in any way. */
 const struct limits *limits(void);
+
+/* A resize rewrites the file in place, and so changes the checksum in it, which we have mapped.
+ * What was decided under one stamp holds for as long as limits_stamp gives the same. */
+extern const _Atomic uint64_t *_Atomic limits_stamp_place __attribute__((visibility("hidden")));
+static inline uint64_t limits_stamp(void) { return *limits_stamp_place; }
+
+/* Reads the file again if it has changed. limits() is then no older than the stamp returned. */
+uint64_t limits_refresh(void);
 
 /* Without the prefix, which NVML leaves out on a Jetson. */
 const char *uuid_digits(const char *uuid);

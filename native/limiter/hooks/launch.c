@@ -7,6 +7,7 @@ struct launch launch_begin(const void *kernel, CUstream stream) {
     struct launch launch = {
         .kernel = kernel, .stream = stream, .runs = account_open() && !is_capturing(stream)};
     struct place place;
+    limits_refresh();
     if (launch.runs && limits()->any_share && place_of_stream(stream, &place) == CUDA_SUCCESS &&
         place.card != NOT_GRANTED && limits()->cards[place.card].share) {
         launch.card = place.card;
@@ -19,7 +20,7 @@ CUresult launch_end(const struct launch *launch, CUresult result) {
     if (launch->timing)
         timing_end(launch->card, launch->timing, launch->stream, result == CUDA_SUCCESS);
     if (launch->runs && result == CUDA_SUCCESS)
-        note_launch(launch->kernel, !launch->allocates && !limits()->any_share);
+        note_launch(launch->kernel, !launch->allocates);
     else
         account_doubt_all();
     return result;

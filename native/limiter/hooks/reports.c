@@ -13,7 +13,10 @@ struct view {
     uint64_t total, used, free;
 };
 
-static uint64_t limit_of(int card) { return card == NOT_GRANTED ? 0 : limits()->cards[card].bytes; }
+static uint64_t limit_of(int card) {
+    limits_refresh();
+    return card == NOT_GRANTED ? 0 : limits()->cards[card].bytes;
+}
 
 /* False for a whole card of unknown size, where the driver's own answer stands. */
 static bool view_of(int card, struct view *view) {

@@ -23,6 +23,7 @@ struct account {
         uint64_t counted[2]; /* by enum memory */
         int64_t handed_back; /* to the correction, by account_settle_pool */
         uint64_t most_held;
+        uint64_t stamp; /* of the limits under which it made its claim */
         _Atomic uint64_t doubts_waited_out;
     } cards[MOST_CARDS];
 };
@@ -69,12 +70,13 @@ static uint64_t held(const struct card_account *account) {
     return (device > 0 ? (uint64_t)device : 0) + account->counted[MANAGED_MEMORY];
 }
 
-/* The usual way, which reads nothing of other processes. */
+/* The usual way, which reads nothing of other processes. Whoever cuts the limit writes the stamp
+ * and then reads our count, and we do the reverse, so one of us sees the other. */
 static bool take_within_claim(struct card_account *account, enum memory kind, uint64_t bytes) {
     uint64_t wanted = held(account) + bytes;
     if (wanted > account->tab->claim) return false;
     *account->published[kind] = account->counted[kind] += bytes;
-    if (wanted <= account->tab->claim) return true;
+    if (wanted <= account->tab->claim && account->stamp == limits_stamp()) return true;
     count(account, kind, -(int64_t)bytes);
     return false;
 }
@@ -82,12 +84,14 @@ static bool take_within_claim(struct card_account *account, enum memory kind, ui
 /* Publish first and add up afterwards: of two processes that race, at least one sees the other. */
 static bool take_beyond_claim(const struct reservation *wanted) {
     struct card_account *account = &own()->cards[wanted->card];
-    uint64_t limit = limits()->cards[wanted->card].bytes;
     for (int collisions = 0; collisions < MOST_COLLISIONS; collisions++) {
+        uint64_t stamp = limits_refresh(), limit = limits()->cards[wanted->card].bytes;
         if (limit != NO_LIMIT && usage_total(wanted->card) + wanted->bytes > limit) return false;
         count(account, wanted->kind, (int64_t)wanted->bytes);
         account->tab->claim = held(account);
-        if (usage_claims_fit(wanted->card, usage_own_slot())) return true;
+        account->stamp = stamp;
+        if (usage_claims_fit(wanted->card, usage_own_slot()) && stamp == limits_stamp())
+            return true;
         account->tab->claim = 0;
         count(account, wanted->kind, -(int64_t)wanted->bytes);
         account_unlock();
@@ -278,6 +282,7 @@ RARE void account_refuse(int card) {
 }
 
 bool account_check(int card) {
+    limits_refresh();
     survey_when_quiet(card, false);
     if (usage_total(card) <= limits()->cards[card].bytes) return true;
     account_refuse(card);

@@ -18,14 +18,14 @@ struct uses {
 OWN_STATE(struct uses, own)
 
 static void note(const void *handle, bool launch, bool routine) {
-    uint64_t key = use_key(handle);
+    uint64_t key = use_key(handle), stamp = limits_refresh();
     take_spin_lock(&own()->lock);
     struct use *use = table_put(&own()->table, key);
     bool *done = !use ? NULL : launch ? &use->launched : &use->looked_up;
     /* Before the lock is dropped, so no other thread gets past with the doubt not yet raised. */
     if (!done || !*done) account_doubt_all();
     if (done) *done = true, use->handle = handle;
-    if (done && routine) *routine_place(key) = key;
+    if (done && routine && !limits()->any_share) *routine_place(key) = key ^ stamp;
     drop_spin_lock(&own()->lock);
 }
 

@@ -2,12 +2,14 @@
  * raises a doubt. Later ones must cost next to nothing. */
 #pragma once
 
+#include "files/limits_file.h"
 #include "hooks/driver.h"
 #include "memory/holdings.h"
 
 #define ROUTINE_BITS 12
 
-/* The launches that need nothing of us. It is a cache: a miss only costs time. */
+/* The launches that need nothing of us. It is a cache: a miss only costs time. Each key is mixed
+ * with the limits' stamp, so that a resize empties it. */
 extern _Atomic uint64_t routine_launches[1 << ROUTINE_BITS];
 
 /* A library's kernel has the same handle in every context. */
@@ -23,7 +25,7 @@ static inline _Atomic uint64_t *routine_place(uint64_t key) {
 
 static inline bool is_routine(const void *handle) {
     uint64_t key = use_key(handle);
-    return atomic_load_explicit(routine_place(key), memory_order_relaxed) == key;
+    return atomic_load_explicit(routine_place(key), memory_order_relaxed) == (key ^ limits_stamp());
 }
 
 /* Call these after the driver has been. */

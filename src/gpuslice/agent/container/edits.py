@@ -21,9 +21,12 @@ from gpuslice.limiter import usage
 from gpuslice.limiter.files import (
     CONTAINER_FOLDER,
     LIBRARY_NAME,
+    is_rewritable,
     library,
     limits_text,
     refuse_newer_limits,
+    rewrite_limits,
+    says_the_same,
 )
 from gpuslice.limiter.readings import ensure_readings
 
@@ -121,7 +124,9 @@ class Containers:
         refuse_newer_limits(files.limits)
         text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
         # Replacing the file would fail a sibling container that is mounting it right now.
-        if not files.limits.is_file() or files.limits.read_bytes() != text:
+        if is_rewritable(files.limits):
+            rewrite_limits(files.limits, text)
+        elif not says_the_same(files.limits, text):
             write_atomically(files.limits, text)
         bounded_file.ensure(files.usage, usage.MOST_BYTES)
         ensure_readings(files.readings)
