@@ -222,7 +222,7 @@ def test_nothing_in_a_usage_file_takes_the_agent_out_of_bounds(tmp_path, seed):
     assert told.source is None
     assert told.peak_bytes <= 1000 << 20
     assert (told.refusals or 0) <= 1 << 48
-    left = Told(peak_bytes=told.peak_bytes, refusals=told.refusals or 0)
+    left = Told(peak_bytes=told.peak_bytes, refusals=told.refusals or 0, work=told.work)
     assert read_usage(path, GRANTS) == {CARD.uuid: left}
 
 

@@ -8,12 +8,18 @@ from tests.conftest import CHECKOUT
 from tests.native.conftest import nvidia_header, output
 
 PASSED_ON = tomllib.loads((CHECKOUT / "native/limiter/hooks/passed_on.toml").read_text())["calls"]
+COPIES = dict(
+    re.findall(r"X\((cu\w+), (\d)\)", (CHECKOUT / "native/limiter/hooks/copies.h").read_text())
+)
+
+
+def cuda_h():
+    header = nvidia_header("nvidia-cuda-runtime", "cuda.h")
+    return output("cc", "-E", "-P", "-D__CUDA_API_VERSION_INTERNAL", "-xc", header)
 
 
 def declared_calls():
-    header = nvidia_header("nvidia-cuda-runtime", "cuda.h")
-    text = output("cc", "-E", "-P", "-D__CUDA_API_VERSION_INTERNAL", "-xc", header)
-    return set(re.findall(r"\bCUresult\s+(cu\w+)\s*\(", text))
+    return set(re.findall(r"\bCUresult\s+(cu\w+)\s*\(", cuda_h()))
 
 
 def hooked_calls():
@@ -41,4 +47,13 @@ def test_every_hook_is_found_by_every_route():
     table = (
         (CHECKOUT / "native/limiter/hooks/calls.h").read_text().partition("#define OTHER_CALLS")[0]
     )
-    assert set(re.findall(r"X\((cu\w+)\)", table)) == hooked_calls() <= declared_calls()
+    assert {*re.findall(r"X\((cu\w+)\)", table), *COPIES} == hooked_calls() <= declared_calls()
+
+
+def test_a_copy_is_passed_on_with_all_its_arguments():
+    declared = dict(re.findall(r"\bCUresult\s+(cu\w+)\s*\(([^;]*)\)\s*;", cuda_h()))
+    word = r".*\*.*|(unsigned( \w+)*|size_t|CU(deviceptr|array|context|stream)) \w+"
+    for call, words in COPIES.items():
+        parameters = [each.strip() for each in declared[call].split(",")]
+        assert int(words) == max(6, len(parameters)), call
+        assert all(re.fullmatch(word, each) for each in parameters), call

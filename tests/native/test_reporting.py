@@ -46,3 +46,35 @@ def test_a_refused_context_counts(bench):
     bench.start(environment)("retain()")
     assert bench.start(environment)("retain()") == OUT_OF_MEMORY
     assert told(bench) == (414, 1)
+
+
+def work(bench):
+    card = bench.machine.cards[0]
+    grants = (Grant(container="c", uuid=card.uuid, index=0, memory_mib=4000),)
+    return read_usage(bench.folder / "workload.usage", grants)[card.uuid].work
+
+
+@pytest.mark.parametrize("compute", [0, 50])
+def test_every_launch_and_copy_counts_as_work_and_looking_does_not(bench, compute):
+    environment = bench.limited(4000, compute=compute)
+    process = bench.start(environment)
+    pointer, kernel = process("retain() and alloc(MIB)"), process("function()")
+    before = work(bench)
+    assert before > 0
+    process("info(), sync()")
+    bench.start(environment)("nvml()")
+    assert work(bench) == before
+    process(
+        f"(launch := launcher({kernel})) and (graph := launcher({kernel}, way='cuGraphLaunch')) and 0"
+    )
+    process("(text := packed('')) and 0")
+    for step in (
+        *["launch()", "graph()"] * 2,  # the second time it is routine
+        f"call('cuMemsetD8_v2', {pointer}, 7, 8)",
+        f"call('cuMemcpyHtoD_v2', {pointer}, b'work', 4)",
+        f"call('cuMemcpyDtoH_v2', text, {pointer}, 8)",
+    ):
+        before = work(bench)
+        assert process(step) == 0
+        assert work(bench) != before, step
+    assert process("text.value") == b"work\7\7\7\7"

@@ -14,6 +14,8 @@
 #define VERSION 1
 
 struct usage *usage;
+static _Atomic uint64_t work_without_file;
+_Atomic uint64_t *_Atomic usage_work = &work_without_file;
 static int file = -1; /* never closed: closing any descriptor of the file would drop our lock */
 static const char *file_path;
 static struct stat identity;
@@ -49,7 +51,10 @@ static const char *map_file(void) {
     uint64_t version = 0;
     if (!atomic_compare_exchange_strong(&mapped->version, &version, VERSION) && version != VERSION)
         return "its format version is not 1";
+    uint64_t none = 0;
+    atomic_compare_exchange_strong(&mapped->work, &none, 1);
     usage = mapped;
+    usage_work = &mapped->work;
     return NULL;
 }
 

@@ -2,11 +2,12 @@
  *
  * Each process has a slot, and holds a POSIX lock on one byte for it. The kernel drops that lock
  * however the process ends, so there is nothing a killed process can leave held.
- * Python reads `counts`, `source`, `peak` and `refusals`, in gpuslice/limiter/usage.py. */
+ * Python reads `work`, `counts`, `source`, `peak` and `refusals`, in gpuslice/limiter/usage.py. */
 #pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -67,6 +68,8 @@ struct usage {
     _Atomic uint64_t version;
     _Atomic uint64_t slots_used;
     _Atomic uint64_t context_size[MOST_CARDS]; /* as last measured, or 0 */
+    /* It changes with every launch and copy. It stays 0 under a limiter that does not count. */
+    _Alignas(64) _Atomic uint64_t work;
     _Alignas(256) struct counts counts[SLOT_COUNT];
     struct shared_card cards[MOST_CARDS];
     struct tab tabs[MOST_CARDS][SLOT_COUNT];
@@ -75,7 +78,17 @@ struct usage {
 
 _Static_assert(sizeof(struct usage) <= 2 << 20, "the agent lets the file grow no larger");
 
+_Static_assert(offsetof(struct usage, work) == 192, "Python reads it there");
+
 extern struct usage *usage;
+extern _Atomic uint64_t *_Atomic usage_work;
+
+/* Not one atomic step, which would cost more than a launch does: only a change matters. */
+static inline void usage_count_work(void) {
+    _Atomic uint64_t *work = atomic_load_explicit(&usage_work, memory_order_relaxed);
+    uint64_t count = atomic_load_explicit(work, memory_order_relaxed);
+    atomic_store_explicit(work, count + 1, memory_order_relaxed);
+}
 
 bool usage_open(const char *path);
 

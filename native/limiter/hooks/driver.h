@@ -8,12 +8,13 @@
 #include "nvml_types.h"
 
 #include "hooks/calls.h"
+#include "hooks/copies.h"
 #include "cuda_calls.h"
 #include "nvml_calls.h"
 #include "old_glibc.h"
 
-#define AS_CALL_ID(name) CALL_##name,
-enum call { HOOKED_CALLS(AS_CALL_ID) OTHER_CALLS(AS_CALL_ID) CALL_COUNT };
+#define AS_CALL_ID(name, ...) CALL_##name,
+enum call { HOOKED_CALLS(AS_CALL_ID) COPY_CALLS(AS_CALL_ID) OTHER_CALLS(AS_CALL_ID) CALL_COUNT };
 
 extern void *_Atomic driver_functions[CALL_COUNT];
 void *driver_look_up(enum call call);

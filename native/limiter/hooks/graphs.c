@@ -2,6 +2,7 @@
  * gives it its memory without running it. */
 #include <stdlib.h>
 
+#include "files/usage_file.h"
 #include "hooks/launch.h"
 #include "memory/pools.h"
 #include "memory/table.h"
@@ -217,6 +218,7 @@ CUresult cuGraphUpload_ptsz(CUgraphExec exec, CUstream stream) {
 }
 
 CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
+    usage_count_work();
     if (is_routine(exec)) return CUDA(cuGraphLaunch, exec, stream);
     struct needs *needs = needs_of(exec);
     CUresult result = needs && !is_capturing(stream) ? back(exec, needs, stream) : CUDA_SUCCESS;

@@ -8,10 +8,12 @@
 #include "process/libc.h"
 #include "process/process.h"
 
-#define AS_NAME(name) #name,
+#define AS_NAME(name, ...) #name,
 #define AS_POINTER(name) (void *)name,
-static const char *const names[CALL_COUNT] = {HOOKED_CALLS(AS_NAME) OTHER_CALLS(AS_NAME)};
-static void *const stand_ins[] = {HOOKED_CALLS(AS_POINTER)};
+#define AS_COPY_POINTER(name, words) (void *)counted_##name,
+static const char *const names[CALL_COUNT] = {HOOKED_CALLS(AS_NAME) COPY_CALLS(AS_NAME)
+                                                  OTHER_CALLS(AS_NAME)};
+static void *const stand_ins[] = {HOOKED_CALLS(AS_POINTER) COPY_CALLS(AS_COPY_POINTER)};
 #define HOOK_COUNT (sizeof stand_ins / sizeof *stand_ins)
 
 #define CUDA_LIBRARY "libcuda.so.1"

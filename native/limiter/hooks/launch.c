@@ -1,5 +1,6 @@
 /* Kernel launches. */
 #include "compute/throttle.h"
+#include "files/usage_file.h"
 #include "hooks/launch.h"
 #include "process/devices.h"
 
@@ -33,6 +34,7 @@ CUresult launch_end(const struct launch *launch, CUresult result) {
         return launch_end(&launch, CUDA(name, __VA_ARGS__));                                       \
     }                                                                                              \
     TIMED CUresult name parameters {                                                               \
+        usage_count_work();                                                                        \
         return is_routine(kernel) ? CUDA(name, __VA_ARGS__) : watched_##name(__VA_ARGS__);         \
     }
 
@@ -64,6 +66,7 @@ CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *parts, unsigne
                                               unsigned flags) {
     struct launch launches[MOST_CARDS];
     if (!parts || count > MOST_CARDS) return CUDA_ERROR_INVALID_VALUE;
+    usage_count_work();
     for (unsigned at = 0; at < count; at++)
         launches[at] = launch_begin(parts[at].function, parts[at].hStream);
     CUresult result = CUDA(cuLaunchCooperativeKernelMultiDevice, parts, count, flags);

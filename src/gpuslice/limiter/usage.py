@@ -26,6 +26,7 @@ MOST_BYTES = 2 * MIB  # usage_file.h asserts that it fits
 _READ = os.O_RDONLY | UNTRUSTED
 _SLOTS = 1024
 _FLOCK = struct.Struct("hhqqi4x")
+_HEAD = struct.Struct("Q184xQ")  # version and work
 _COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * WORD.size
 _CARDS_AT, _CARD_SIZE = _COUNTS_AT + _SLOTS * _COUNTS_SIZE, 128
 _SHARED_CARD = struct.Struct("Q32xQQ")  # source, peak and refusals
@@ -52,6 +53,7 @@ class Told(Struct, frozen=True):
     holds_memory: bool = False
     peak_bytes: int = 0
     refusals: int | None = 0  # None from a limiter that is too new
+    work: int = 0  # it changes with each launch or copy on any card, and is 0 if none are counted
 
 
 def cuda_processes(usage_path: Path) -> set[int]:
@@ -64,19 +66,20 @@ def cuda_processes(usage_path: Path) -> set[int]:
 def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
     """What a usage file says of each card, by UUID. `grants` are in the limits file's order."""
     with suppress(OSError), opened(usage_path, _READ) as descriptor:
-        if (version := read_word(descriptor, 0)) > 1:
+        version, work = _HEAD.unpack(os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0"))
+        if version > 1:
             warn_once(str(too_new(usage_path, version, 1)))
             return dict.fromkeys((grant.uuid for grant in grants), Told(refusals=None))
         if version:
             slots = list(_live_slots(descriptor))
             return {
-                grant.uuid: _told(descriptor, slots, card, (grant.memory_mib or 0) * MIB)
+                grant.uuid: _told(descriptor, slots, card, (grant.memory_mib or 0) * MIB, work)
                 for card, grant in enumerate(grants)
             }
     return dict.fromkeys((grant.uuid for grant in grants), Told())
 
 
-def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
+def _told(descriptor: int, slots: list[int], card: int, limit: int, work: int) -> Told:
     device_ats = [_COUNTS_AT + card * WORD.size + slot * _COUNTS_SIZE for slot in slots]
     managed = sum(read_word(descriptor, at + MOST_CARDS * WORD.size) for at in device_ats)
     shared = os.pread(descriptor, _SHARED_CARD.size, _CARDS_AT + card * _CARD_SIZE)
@@ -89,6 +92,7 @@ def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
         holds_memory=holds_memory,
         peak_bytes=min(peak, limit),
         refusals=min(refusals, _MOST_REFUSALS),
+        work=work,
     )
 
 
