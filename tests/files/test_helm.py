@@ -26,6 +26,7 @@ OUTPUTS = {
     "long log": 'level=DEBUG msg="a" path=/b\n' * 1000 + HEADER + BODY,
     "upgrade": 'Release "r" has been upgraded. Happy Helming!\n' + HEADER + BODY,
     "windows": (HEADER + VALUES + BODY + NOTES).replace("\n", "\r\n"),
+    "copied from a terminal": (HEADER + VALUES + BODY + NOTES).replace("\n", "  \n"),
     "two runs": f"{HEADER}HOOKS:\n{pod('hook')}{NOTES}{PULLED}{HEADER}MANIFEST:\n{pod('main')}",
     "then a template": f"{HEADER}MANIFEST:\n{pod('main')}{NOTES}{pod('hook')}",
     "json": PULLED + json.dumps(RELEASE),

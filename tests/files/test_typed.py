@@ -51,7 +51,7 @@ def test_every_command_has_the_one_parser(command):
 @pytest.mark.parametrize(
     ("column", "meant"),
     [
-        *((each, "gpu_memory_mib") for each in ("gpu_mem_mib", "GPU Memory (GiB)", "vram_mb")),
+        *((each, "gpu_memory_mib") for each in ("gpu_mem_mib", "gpu_memory (gib)", "vram_mb")),
         ("gpu_fraction", "gpu_milli"),
         ("gpu_cores", "gpu_compute"),
         ("gpu_type", "gpu_spec"),
@@ -68,10 +68,15 @@ def test_a_column_that_stands_for_a_missing_one_is_refused(tmp_path, caplog, col
         read_trace(path, for_queue=True)
     path.write_text(f"num_gpu,{column},{meant}\n1,1,1\n")
     assert read_trace(path, for_queue=True)
-    assert column.lower() in caplog.text
+    assert column in caplog.text
 
 
-def test_so_is_one_in_a_list_of_nodes():
+def test_a_header_in_words_is_read(tmp_path):
+    (tmp_path / "trace").write_text("Num GPU,GPU-Memory-MiB\n1,4096\n")
+    assert read_trace(tmp_path / "trace")[0].request.requests[0].memory_mib == 4096
+
+
+def test_a_list_of_nodes_has_columns_of_its_own():
     with pytest.raises(InputError, match="is it model"):
         nodes_from_list("sn,gpu,gpu_model\na,1,T4\n", "nodes")
 

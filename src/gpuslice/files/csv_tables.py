@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from gpuslice.core.model.errors import InputError
 
 _HEAD = 16_384
+_BETWEEN_WORDS = re.compile(r"(?<=[a-z])[ -](?=[a-z])")
 
 
 class CsvTable:
     """The rows below a header. A title or a prompt may stand above that, and `,`, `;` or a tab
-    may separate the cells. Column names are in lower case."""
+    may separate the cells. Column names are in lower case, with `_` between words."""
 
     def __init__(self, text: str, above: int, separator: str, strict: bool) -> None:
         self._strict = strict
@@ -87,4 +89,4 @@ def find_header(text: str, *headers: Collection[str]) -> tuple[int, str] | None:
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip(' \n"').lower() for cell in cells]
+    return [_BETWEEN_WORDS.sub("_", cell.strip(' \n"').lower()) for cell in cells]

@@ -22,7 +22,7 @@ _FAILURE = re.compile(
     rb"^(Error from server|error: |Unable to connect to the server|The connection to the server).*",
     re.M,
 )
-_NOTES = re.compile(rb"^NOTES:\r?$", re.M)
+_NOTES = re.compile(rb"^NOTES:[ \t\r]*$", re.M)
 _ENDING = re.compile(
     r"""
     (?![\s<-]) ((?!:[ ])[^,;\t])* [$\#%>]      # a prompt, with no mark of YAML, CSV or XML

@@ -8,14 +8,16 @@ from gpuslice.core.model.errors import InputError
 _HEAD_BYTES = 256 << 10  # `--debug` logs much before the header
 # Helm writes these with capitals, and no Kubernetes object has such keys.
 _OPENING = re.compile(
-    rb"^(NAME: \S+\r?\nLAST DEPLOYED: |(HOOKS|MANIFEST):\r?$|Error: |# Source: )",
+    rb"^(NAME: \S+\s*\nLAST DEPLOYED: |(HOOKS|MANIFEST):[ \t\r]*$|Error: |# Source: )",
     re.M,
 )
 _MARK = re.compile(
     rb"""^(?:
-        (?P<header> NAME:[ ]\S+\r?\nLAST[ ]DEPLOYED:[ ] | Pulled:[ ]\S | Digest:[ ]sha
-                  | Release[ ]".*"[ ](?:has|does) | (?:USER-SUPPLIED|COMPUTED)[ ]VALUES:\r?$ )
-      | (?P<hooks> HOOKS:\r?$ ) | (?P<manifest> MANIFEST:\r?$ ) | (?P<notes> NOTES:\r?$ )
+        (?P<header> NAME:[ ]\S+\s*\nLAST[ ]DEPLOYED:[ ] | Pulled:[ ]\S | Digest:[ ]sha
+                  | Release[ ]".*"[ ](?:has|does)
+                  | (?:USER-SUPPLIED|COMPUTED)[ ]VALUES:[ \t\r]*$ )
+      | (?P<hooks> HOOKS:[ \t\r]*$ ) | (?P<manifest> MANIFEST:[ \t\r]*$ )
+      | (?P<notes> NOTES:[ \t\r]*$ )
       | (?P<source> (?=\#[ ]Source:[ ]) ) | (?P<separator> (?=---) ) | (?P<error> Error:[ ].* )
     )""",
     re.M | re.X,
