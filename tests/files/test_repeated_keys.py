@@ -70,6 +70,7 @@ def test_a_merged_key_may_be_overridden(documents):
     [
         ("nodes:\n- name: a\n  cards:\n  - model: L4\n    model: T4\n", "line 5: `model`"),
         ("\nname, memory.total, name\nL4, 23034, T4\n", "line 2: the column name"),
+        ("name, memory.total, memory.total [MiB]\nL4, 1, 2\n", "the column memory.total is"),
     ],
 )
 def test_a_cluster_file_with_one_is_refused(text, words):

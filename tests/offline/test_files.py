@@ -120,6 +120,7 @@ def test_csv_with_or_without_units_in_any_order(file, content):
         (yaml.dump(NODES) + yaml.dump(PODS), "`apiVersion` is there twice; put ---"),
         (AS_JSON + "Error from server (Forbidden): pods is forbidden\n", "pods is forbidden"),
         (AS_JSON.replace('"Pod"', '"pod"'), r"items\[1\]: the kind is 'pod'; write Pod"),
+        (AS_JSON.replace('"Pod"', '"\uff30od"'), "write it in ASCII letters"),
         (AS_YAML.replace("name: gpu-1", "name:"), "no metadata.name"),
         (f"Kind: Pod\n---\n{AS_YAML}", "not a cluster file"),
         (AS_JSON + '{"kind": "Status", "message": "pods is forbidden"}', "pods is forbidden"),

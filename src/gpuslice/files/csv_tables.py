@@ -32,8 +32,7 @@ class CsvTable:
             self._reader = self._read(map("".join, self._reader))
             first = first[0].split(separator)
         self.columns = _names(first)
-        if twice := [name for name, times in Counter(self.columns).items() if name and times > 1]:
-            raise InputError(f"line {self.line}: the column {twice[0][:100]} is there twice")
+        self.refuse_repeated(self.columns)
 
     @classmethod
     def find(cls, text: str, *headers: Collection[str], strict: bool = False) -> "CsvTable | None":
@@ -60,6 +59,11 @@ class CsvTable:
                 flaws.append(flaw)
             else:
                 yield cells
+
+    def refuse_repeated(self, names: list[str]) -> None:
+        """A reader that takes several names for a column asks again with its own."""
+        if twice := [name for name, times in Counter(names).items() if name and times > 1]:
+            raise InputError(f"line {self.line}: the column {twice[0][:100]} is there twice")
 
     def is_header(self, cells: list[str]) -> bool:
         """Whether a row repeats the header, as in files that were joined."""

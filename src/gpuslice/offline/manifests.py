@@ -81,6 +81,8 @@ def _flatten(
     group, _, version = api_version.rpartition("/")
     prefix = f"{group}/" if "." in group and group != "scheduling.k8s.io" else ""
     meant = _BY_LETTERS.get(prefix + kind.strip(" .").lower(), kind).removeprefix(prefix)
+    if not kind.isascii():
+        raise InputError(f"{place}: the kind is {kind!r}; write it in ASCII letters")
     if meant != kind:
         raise InputError(f"{place}: the kind is {kind!r}; write {meant}")
     if prefix and prefix + kind.removesuffix("List") not in SHAPES:

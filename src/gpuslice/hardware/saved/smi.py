@@ -107,6 +107,7 @@ def cards_from_csv(text: str, node: str, lost: Sequence[Lost]) -> tuple[Card, ..
         raise InputError("the header is not on a line of its own")
     names = (name.removesuffix(" [mib]") for name in table.columns)
     header = [_CSV_ALIASES.get(name, name) for name in names]
+    table.refuse_repeated(header)
     rows = []
     for row in table.rows():
         rows.append(dict(zip(header, map(str.strip, row), strict=True)))
