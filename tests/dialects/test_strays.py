@@ -164,3 +164,10 @@ def test_no_slip_of_the_hand_passes_the_chart_and_the_webhook_in_silence():
 )
 def test_an_ordinary_key_does_not_send_a_pod_to_the_webhook(key):
     assert not re.search(CLUES, key, re.IGNORECASE)
+
+
+def test_plan_needs_no_opting_in_and_says_so(run):
+    share = {"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": 12000}
+    _, report, notes = run("plan", [LABELLED], written("p", share), written("q", share))
+    assert [pod["status"] for pod in report["pods"]] == ["placed", "waiting"]
+    assert "default/p and 1 more only once scheduler.dialects names volcano" in notes

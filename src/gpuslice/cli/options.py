@@ -29,6 +29,8 @@ Dialects = Annotated[
         "tencent, aliyun, volcano and koordinator. all stands for the first five.",
     ),
 ]
+# A plan changes nothing, and often tries a migration, so it needs no opting in.
+EVERY_DIALECT = "all,volcano,koordinator"
 NamespaceDialects = Annotated[
     list[str] | None,
     typer.Option(metavar="NAMESPACE=LIST", help="The same for one namespace; may be repeated."),

@@ -12,7 +12,7 @@ from gpuslice.cluster.ordinary import our_names
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.dialects import gangs
-from gpuslice.dialects.pods import pod_request
+from gpuslice.dialects.pods import opt_in_dialects, pod_request
 from gpuslice.dialects.stray import idle_options, strays
 from gpuslice.dialects.switches import Switches, about_leaving, is_redirected
 from gpuslice.kube.objects import Pod
@@ -98,6 +98,9 @@ class Admission:
         if (node := pod.spec.node_name) and node not in cluster.nodes:
             reason = f"{subject} names the node {node}, which is not in the cluster."
             return TurnedAway(pod, "waiting", reason)
+        for dialect in opt_in_dialects(pod):
+            remark = f"gpuslice takes {{}} only once scheduler.dialects names {dialect.name}"
+            self._remarks[remark][pod.full_name] = None
         if not (queued.request.requests or pod.spec.resource_claims):
             for key in idle_options(pod):
                 remark = f"{key} steers the choice of a card, but {{}} asks for none"

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gpuslice.cli.options import (
+    EVERY_DIALECT,
     AliyunUnit,
     ClusterFiles,
     Dialects,
@@ -57,7 +58,7 @@ def explain(
     agent_namespace: AgentNamespace = "gpuslice",
     suggest_after: SuggestAfter = DEFAULT_SUGGEST_AFTER,
     policy: Annotated[str, typer.Option(help="The scheduler's, as in plan.")] = DEFAULT_POLICY,
-    dialects: Dialects = "all",
+    dialects: Dialects = EVERY_DIALECT,
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
     volcano_memory_factor: VolcanoFactor = 1,

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuslice.cli.options import (
+    EVERY_DIALECT,
     AliyunUnit,
     ClusterFiles,
     Dialects,
@@ -29,7 +30,7 @@ def plan(
     ] = None,
     cluster: ClusterFiles = None,
     policy: Annotated[str, typer.Option(help=f"One of {', '.join(POLICIES)}.")] = DEFAULT_POLICY,
-    dialects: Dialects = "all",
+    dialects: Dialects = EVERY_DIALECT,
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
     volcano_memory_factor: VolcanoFactor = 1,
