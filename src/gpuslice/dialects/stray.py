@@ -97,7 +97,8 @@ def looks_like_request(key: str) -> bool:
     if nearest(key) or _OTHER_MAKERS.match(plain):
         return True
     if not domain:
-        return bool(_BARE.fullmatch(_letters(name)))
+        lacks_slash = re.match(r"nvidia\.com.", name) and _names_accelerator(name)
+        return bool(lacks_slash or _BARE.fullmatch(_letters(name)))
     if domain == "nvidia.com":
         return not _NVIDIAS_NETWORK.search(name) or "gpu" in name
     return _names_accelerator(name) or domain.startswith("gpu.")
