@@ -131,10 +131,13 @@ KINDS = dict(
         _kind("ray.io/RayService", lambda pod: {"rayClusterConfig": _ray(pod)}, _RAY),
         _kind("serving.knative.dev/Service", lambda pod: {"template": pod}, "w-0"),
         _kind("serving.knative.dev/Configuration", lambda pod: {"template": pod}, "w-0"),
-        _kind(
-            "serving.kserve.io/InferenceService",
-            lambda pod: {"predictor": {"minReplicas": 2, **flat(pod)}},
-            "w-predictor-0 w-predictor-1",
+        *(
+            _kind(
+                f"serving.{group}/InferenceService",
+                lambda pod: {"predictor": {"minReplicas": 2, **flat(pod)}},
+                "w-predictor-0 w-predictor-1",
+            )
+            for group in ("kserve.io", "kubeflow.org")
         ),
         _kind(
             "serving.kserve.io/LLMInferenceService",

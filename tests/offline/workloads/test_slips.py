@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -14,7 +15,9 @@ from gpuslice.offline.manifests import read_pods
 from gpuslice.offline.plan import plan
 from gpuslice.offline.saved.reading import read_cluster
 from tests.cluster import dra
-from tests.offline.workloads.samples import CLUSTER, KINDS, template
+from tests.offline.workloads.samples import CLUSTER, KINDS, obj, template
+from tests.offline.workloads.test_kinds import SERVICE, runtime, train_job, training_runtime
+from tests.offline.workloads.test_workflows import PATCH, call, step, workflow
 
 LIMITS = [
     {"gpuslice.io/memory": "1000Mi"},
@@ -26,9 +29,15 @@ LIMITS = [
     {"aliyun.com/gpu-mem": 1},
     {"tencent.com/vcuda-core": 100},
     {"volcano.sh/vgpu-number": 1},
+    {"volcano.sh/vgpu-memory": 1000},
     {"koordinator.sh/gpu": 50},
+    {"koordinator.sh/gpu-memory": "1Gi"},
 ]
-ANNOTATIONS = [{"gpu-memory": "1000"}, {"gpu-fraction": "0.1"}]
+ANNOTATIONS = [
+    {"gpu-memory": "1000"},
+    {"gpu-fraction": "0.1"},
+    {"nvidia.com/container.main.gpu-memory.request": "1Gi"},
+]
 CLAIM = {"resourceClaimTemplateName": "share"}
 WRAPPERS = ("spec", "template", "resources", "limits", "metadata", "config", "gpu", "values")
 
@@ -136,3 +145,26 @@ def test_nor_do_many_more(file):
 
 def test_a_pod_that_asks_for_nothing_would_be_noticed(file):
     assert is_passed_over(file(KINDS["Deployment"][0](template({}))))
+
+
+_TASKS = [call("p", withSequence={"count": 2}), call("small", depends="p", withItems=[{"a": 1}])]
+_PREDICTOR = {"model": {"runtime": "r"}, "workerSpec": {"containers": [{}]}, "labels": {"a": "b"}}
+ELABORATE = [
+    [workflow({"dag": {"tasks": _TASKS}}, step("p", podSpecPatch=PATCH), podMetadata={})],
+    [obj(SERVICE, {"predictor": _PREDICTOR}), runtime("r", 1000)],
+    [
+        train_job(runtimePatches=[{"trainingRuntimeSpec": {}}], podSpecOverrides=[{}]),
+        training_runtime("launcher", "node", {}, mlPolicy={"mpi": {}}),
+    ],
+]
+ODD = [3, -1, 10**12, 0.5, True, "", "x", "{{a}}", [], [3], [[]], [{}], {}, {"name": []}]
+
+
+def test_a_field_of_the_wrong_type_is_a_clear_error_at_worst(file):
+    rng = random.Random(0)
+    for files in [*(objects_of(template()) for objects_of, _ in KINDS.values()), *ELABORATE]:
+        for path in list(places(files))[1:]:
+            objects = json.loads(json.dumps(files))
+            at(objects, path[:-1])[path[-1]] = rng.choice(ODD)
+            with suppress(InputError):
+                read_pods(file(objects))

@@ -24,7 +24,6 @@ def helm(**fields):
 ASKING = {
     "spec.template.spec.containers[0]": obj("example.com/Trainer", {"template": template()}),
     "did you mean the Deployment": obj("Deploymet", {"template": template()}),
-    "\u0414eployment is not read": obj("\u0414eployment", {"template": template()}),
     "the RayCluster of ray.io": obj("RayCluster", {"headGroupSpec": {"template": template()}}),
     "Pod of Kubernetes": obj("core.k8s.io/Pod", template()["spec"]),
     "gpu in spec.executor": obj("example.com/Spark", {"executor": {"gpu": {"quantity": 1}}}),

@@ -1,5 +1,6 @@
 """`gpuslice plan`: where pods would go, changing nothing."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,9 @@ from gpuslice.cli.options import (
 )
 from gpuslice.cli.output import Format, say
 from gpuslice.core.placing.policies import DEFAULT_POLICY, POLICIES, policy_named
+
+# Nearly all that is read lives to the end, so frequent collections would only cost time.
+_YOUNG_OBJECTS = 100_000
 
 
 def plan(
@@ -63,6 +67,7 @@ def plan(
         take_from or [],
         volcano_memory_factor,
     )
+    gc.set_threshold(_YOUNG_OBJECTS)
     snapshot = take_snapshot(cluster or [])
     notes = snapshot.notes()
     wanted = read_pods(*(pods or []))

@@ -1,7 +1,6 @@
 """An autoscaler in the files keeps its workload's replicas between two bounds."""
 
-from collections.abc import Sequence
-
+from gpuslice.offline.workloads.kinds import WORKLOADS
 from gpuslice.offline.workloads.templates import Fields, Workload
 
 # The paths of the least and the most replicas.
@@ -11,12 +10,14 @@ AUTOSCALERS = {
 }
 
 
-def scale(autoscaler: Workload, objects: Sequence[Workload]) -> None:
+def scale(autoscaler: Workload) -> None:
     """One that may scale to zero is planned with the replica that its first request would start."""
     least, most = (autoscaler.count(path, 0) for path in AUTOSCALERS[autoscaler.kind])
     kind = autoscaler.read("spec.scaleTargetRef.kind", str, "Deployment")
-    wanted = (autoscaler.namespace, kind, autoscaler.read("spec.scaleTargetRef.name", str, ""))
-    for target in (e for e in objects if (e.namespace, e.short_kind, e.metadata.name) == wanted):
+    name = autoscaler.read("spec.scaleTargetRef.name", str, "")
+    kinds = (each for each in WORKLOADS if each.rpartition("/")[2] == kind)
+    targets = (autoscaler.files.named(each, autoscaler.namespace).get(name) for each in kinds)
+    for target in filter(None, targets):
         written = target.count("spec.replicas", 1)
         count = max(1, least, min(written, most or written))
         target.body["spec"] = target.read("spec", Fields, {}) | {"replicas": count}

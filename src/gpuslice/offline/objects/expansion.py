@@ -59,19 +59,17 @@ class Objects:
             self._bare_pods[added] = pod
         else:
             added = Workload(kind, body, place, _metadata(kind, body, place), found, self._files)
-            namespace = "default" if "/Cluster" in kind else added.namespace
-            self._files.by_name[kind, namespace, added.metadata.name] = added
+            self._files.named(kind, added.namespace)[added.metadata.name] = added
         self._objects.append(added)
         is_read = kind in WORKLOADS or kind in AUTOSCALERS or kind in ("Pod", "LimitRange")
         return is_read or bool(found) or has_containers(body)
 
     def expanded(self) -> Expansion:
-        workloads = [each for each in self._objects if each.kind in WORKLOADS]
         defaults: dict[str, dict[str, Quantity]] = {}
         for each in self._objects:
             if each.kind in AUTOSCALERS:
                 with _in(each.place):
-                    scale(each, workloads)
+                    scale(each)
         objects = counted_once(self._objects)
         for each in objects:
             if each.kind == "LimitRange":

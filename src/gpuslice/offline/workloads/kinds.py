@@ -49,6 +49,7 @@ WORKLOADS: dict[str, Callable[[Workload], Made]] = {
     "serving.knative.dev/Service": knative_service,
     "serving.kserve.io/InferenceService": kserve.inference_service,
     "serving.kserve.io/LLMInferenceService": kserve.llm_service,
+    "serving.kubeflow.org/InferenceService": kserve.inference_service,
     "trainer.kubeflow.org/TrainJob": train_job,
 }
 # These are planned by themselves only if no other object's pods are made from them.

@@ -117,11 +117,10 @@ def _runtime(service: Workload, server: _Server, key: str, own: Fields) -> Field
 
 def _chosen_runtime(service: Workload, wanted: str, has_workers: bool) -> str:
     choices = [
-        (_RUNTIMES.index(kind), -each.priority, name)
-        for (kind, namespace, name), runtime in service.files.by_name.items()
-        if kind in _RUNTIMES
-        and (kind == _RUNTIMES[1] or namespace == service.namespace)
-        and not runtime.read("spec.disabled", bool, False)
+        (rank, -each.priority, name)
+        for rank, kind in enumerate(_RUNTIMES)
+        for name, runtime in service.files.named(kind, service.namespace).items()
+        if not runtime.read("spec.disabled", bool, False)
         and bool(runtime.read("spec.workerSpec", object, None)) == has_workers
         for each in runtime.read("spec.supportedModelFormats", list[_Format], [])
         if each.auto_select and each.name == wanted

@@ -50,8 +50,12 @@ class Shape(Struct, rename="camel", kw_only=True):
 class Files:
     """What the objects of one command share."""
 
-    by_name: dict[tuple[str, str, str], "Workload"] = field(default_factory=dict)
+    _by_kind: dict[tuple[str, str], dict[str, "Workload"]] = field(default_factory=dict)
     read_marks: dict[int, str] = field(default_factory=dict)  # by identity
+
+    def named(self, kind: str, namespace: str) -> dict[str, "Workload"]:
+        """The objects of a kind that can be named from a namespace."""
+        return self._by_kind.setdefault((kind, "" if "/Cluster" in kind else namespace), {})
 
     def note_read(self, marks: Iterable[str]) -> None:
         self.read_marks.update((id(mark), mark) for mark in marks)
@@ -135,8 +139,7 @@ class Workload:
 
     def uses(self, kind: str, name: str) -> "Workload | None":
         """Another object of the files, from which this one's pods are made."""
-        namespace = "default" if "/Cluster" in kind else self.namespace
-        if other := self.files.by_name.get((kind, namespace, name)):
+        if other := self.files.named(kind, self.namespace).get(name):
             other.is_used = True
         return other
 

@@ -104,13 +104,14 @@ def of_graph(loads: Mapping[str, Load], needs: Mapping[str, set[str]]) -> Load:
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
         raise InputError(f"the task {error.args[1][0]} depends on itself") from error
-    before: dict[str, set[str]] = {}
+    bits, before = {task: 1 << at for at, task in enumerate(order)}, dict.fromkeys(order, 0)
     for task in order:
-        before[task] = needs[task].union(*(before[each] for each in needs[task]))
+        for each in needs[task]:
+            before[task] |= before[each] | bits[each]
     asking = [task for task in order if any(step.asked for step in loads[task])]
     lines: list[list[str]] = []
     for task in asking or order:
-        if line := next((each for each in lines if each[-1] in before[task]), None):
+        if line := next((each for each in lines if bits[each[-1]] & before[task]), None):
             line.append(task)
         else:
             lines.append([task])
