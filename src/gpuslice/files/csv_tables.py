@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from gpuslice.core.model.errors import InputError
 
 _HEAD = 16_384
+_BETWEEN_WORDS = re.compile(r"(?<=[a-z])[ -](?=[a-z])")
 
 
 class CsvTable:
     """The rows below a header. A title or a prompt may stand above that, and `,`, `;` or a tab
-    may separate the cells. Column names are in lower case."""
+    may separate the cells. Column names are in lower case, with `_` between words."""
 
     def __init__(self, text: str, above: int, separator: str, strict: bool) -> None:
         self._strict = strict
@@ -30,8 +32,7 @@ class CsvTable:
             self._reader = self._read(map("".join, self._reader))
             first = first[0].split(separator)
         self.columns = _names(first)
-        if twice := [name for name, times in Counter(self.columns).items() if name and times > 1]:
-            raise InputError(f"line {self.line}: the column {twice[0][:100]} is there twice")
+        self.refuse_repeated(self.columns)
 
     @classmethod
     def find(cls, text: str, *headers: Collection[str], strict: bool = False) -> "CsvTable | None":
@@ -58,6 +59,11 @@ class CsvTable:
                 flaws.append(flaw)
             else:
                 yield cells
+
+    def refuse_repeated(self, names: list[str]) -> None:
+        """A reader that takes several names for a column asks again with its own."""
+        if twice := [name for name, times in Counter(names).items() if name and times > 1]:
+            raise InputError(f"line {self.line}: the column {twice[0][:100]} is there twice")
 
     def is_header(self, cells: list[str]) -> bool:
         """Whether a row repeats the header, as in files that were joined."""
@@ -87,4 +93,4 @@ def find_header(text: str, *headers: Collection[str]) -> tuple[int, str] | None:
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip(' \n"').lower() for cell in cells]
+    return [_BETWEEN_WORDS.sub("_", cell.strip(' \n"').lower()) for cell in cells]

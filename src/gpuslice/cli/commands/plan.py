@@ -1,11 +1,13 @@
 """`gpuslice plan`: where pods would go, changing nothing."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gpuslice.cli.options import (
+    EVERY_DIALECT,
     AliyunUnit,
     ClusterFiles,
     Dialects,
@@ -21,6 +23,9 @@ from gpuslice.cli.options import (
 from gpuslice.cli.output import Format, say
 from gpuslice.core.placing.policies import DEFAULT_POLICY, POLICIES, policy_named
 
+# Nearly all that is read lives to the end, so frequent collections would only cost time.
+_YOUNG_OBJECTS = 100_000
+
 
 def plan(
     pods: Annotated[
@@ -29,7 +34,7 @@ def plan(
     ] = None,
     cluster: ClusterFiles = None,
     policy: Annotated[str, typer.Option(help=f"One of {', '.join(POLICIES)}.")] = DEFAULT_POLICY,
-    dialects: Dialects = "all",
+    dialects: Dialects = EVERY_DIALECT,
     namespace_dialects: NamespaceDialects = None,
     aliyun_unit: AliyunUnit = "GiB",
     volcano_memory_factor: VolcanoFactor = 1,
@@ -62,6 +67,7 @@ def plan(
         take_from or [],
         volcano_memory_factor,
     )
+    gc.set_threshold(_YOUNG_OBJECTS)
     snapshot = take_snapshot(cluster or [])
     notes = snapshot.notes()
     wanted = read_pods(*(pods or []))
