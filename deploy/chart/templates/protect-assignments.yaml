@@ -61,13 +61,20 @@ spec:
           !('scheduler.gpuslice.io/kept-room' in variables.changed))
       message: only gpuslice may set the annotation scheduler.gpuslice.io/kept-room
       reason: Forbidden
-    {{- range list "scheduler.gpuslice.io/gang-bound" "gpuslice.io/claimed" }}
+    {{- range list "scheduler.gpuslice.io/gang-bound" "scheduler.gpuslice.io/resize" "gpuslice.io/claimed" }}
     - expression: >-
         variables.annotations[?'{{ . }}'].orValue('') ==
         (oldObject == null ? '' : variables.oldAnnotations[?'{{ . }}'].orValue(''))
       message: only gpuslice may set, change or remove the annotation {{ . }}
       reason: Forbidden
     {{- end }}
+    - expression: >-
+        !variables.ours || namespaceObject.metadata.?labels[?'gpuslice.io/allow-growth'].orValue('') != 'true' ||
+        [oldObject.metadata, object.metadata].map(m,
+          m.?labels.orValue({}).exists(key, key.startsWith('kueue.x-k8s.io/')) ||
+          m.?annotations.orValue({}).exists(key, key.startsWith('kueue.x-k8s.io/'))) != [true, false]
+      message: Kueue's labels and annotations keep a pod from growing beyond its limits, and cannot all be removed
+      reason: Forbidden
     - expression: >-
         !variables.ours || !variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory',
           'gpu-fraction-num-devices', 'gpu-fraction-container-name', 'gpuslice.io/aliyun-unit',

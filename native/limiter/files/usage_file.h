@@ -2,7 +2,7 @@
  *
  * Each process has a slot, and holds a POSIX lock on one byte for it. The kernel drops that lock
  * however the process ends, so there is nothing a killed process can leave held.
- * Python reads `work`, `counts`, `source`, `peak` and `refusals`, in gpuslice/limiter/usage.py. */
+ * limiter/usage.py reads `work`, `counts`, `correction`, `source`, `peak` and `refusals`. */
 #pragma once
 
 #include <stdatomic.h>

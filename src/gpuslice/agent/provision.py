@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from gpuslice.agent.cards.dynamic_mig import DynamicMig
 from gpuslice.agent.container.driver_limits import Allowance, DriverLimits
 from gpuslice.agent.container.edits import Containers
@@ -34,8 +36,7 @@ class Provision:
         except ApiError as error:
             raise Refusal(f"the pod's cards cannot be recorded on it: {error}") from error
         await self.put_in_place(record)
-        for allowance in self._allowances(self.current(record)):
-            await self.driver_limits.apply(allowance)
+        await self.limit_in_driver(self.current(record).uid)
         return self.current(record)
 
     def granted_allowances(self) -> Iterator[Allowance]:
@@ -47,7 +48,19 @@ class Provision:
     async def put_in_place(self, record: Record) -> None:
         """Makes a granted record's MIG instances and limiter files, where they are missing."""
         await self.mig.provide(self.current(record), self.guard.records, self.guard.cards)
-        self.containers.prepare(self.current(record))
+        self.containers.prepare(record := self.current(record))
+        if record.limits_inode is not None and record.is_one_share:
+            inode = self.containers.limits_inode(record)
+            if inode != record.limits_inode:
+                self.guard.update(
+                    replace(record, limits_inode=None if record.limits_inode else inode)
+                )
+
+    async def limit_in_driver(self, uid: str) -> None:
+        """Brings the driver's own limit to what a pod's record has now."""
+        if record := self.guard.records.get(uid):
+            for allowance in self._allowances(record):
+                await self.driver_limits.apply(allowance)
 
     def is_in_place(self, record: Record) -> bool:
         return self.mig.has_spec(record) and self.containers.is_prepared(record)

@@ -32,6 +32,7 @@ from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.agent.provision import Provision
 from gpuslice.agent.publisher import Publisher
 from gpuslice.agent.reports import Reports
+from gpuslice.agent.resizer import Resizer
 from gpuslice.agent.settings import Settings
 from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Meter, Usage
@@ -114,6 +115,7 @@ class _Agent:
         self._provision = provision = Provision(
             guard, self._containers, self._publisher, mig, self._driver_limits
         )
+        self._resizer = Resizer(provision, self._changed.set)
         self._dra = DraPlugin(api, provision, settings.host, settings.claims)
         admission = Admission(api, guard, provision, kubelet, self._steering.numa_of)
         self._plugin: Plugin = Plugin(
@@ -166,6 +168,7 @@ class _Agent:
             tasks.create_task(self._backstop.keep_acting())
             running = self._provision.granted_allowances()
             tasks.create_task(self._driver_limits.keep_resetting(running))
+            tasks.create_task(self._resizer.run())
             tasks.create_task(self._takeover.run(self._changed.set))
             tasks.create_task(self._publisher.run())
             tasks.create_task(self._heartbeat.run())
@@ -283,3 +286,4 @@ class _Agent:
             self._publisher.wake()
             self._steering.wake()
             self._dra.wake()
+            self._resizer.wake()

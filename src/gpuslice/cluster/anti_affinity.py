@@ -76,6 +76,9 @@ class AntiAffinity:
     def forget_namespace(self, namespace: Namespace) -> None:
         self._namespaces.pop(namespace.metadata.name, None)
 
+    def labels_of(self, namespace: str) -> Mapping[str, str]:
+        return self._namespaces.get(namespace, {})
+
     def learn(self, pod: Pod) -> None:
         """Notes the labels that the pod's terms ask about."""
         for term in pod.spec.affinity.pod_anti_affinity.required:

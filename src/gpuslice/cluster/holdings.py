@@ -15,10 +15,11 @@ from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grants, answers
 from gpuslice.core.model.requests import peak_cpus
+from gpuslice.core.model.sizes import size_of, sized, why_fixed
 from gpuslice.dialects import gangs, native
 from gpuslice.dialects.delivery import by_claim, by_device_plugin
 from gpuslice.dialects.pods import FOREIGN_PREFIXES, container_requests
-from gpuslice.kube.annotations import Assignment, read_assignment
+from gpuslice.kube.annotations import Assignment, ResizeOrder, read_assignment, read_order
 from gpuslice.kube.objects import Pod, epoch_seconds
 from gpuslice.kube.resources import cpu_wishes, other_needs
 
@@ -44,11 +45,24 @@ def usable_assignment(pod: Pod) -> Assignment | None:
     try:
         assignment = read_assignment(pod)
         requests = container_requests(pod)
+        read_order(pod)  # without it, nobody can say how much the pod holds
     except InputError:
         return None
     if assignment is None or assignment.uid != pod.metadata.uid:
         return None
-    return assignment if answers(assignment.grants, requests) else None
+    grants = assignment.grants
+    if assignment.resized is not None:
+        if not grants or why_fixed(grants):
+            return None
+        grants = sized(grants, assignment.resized.original)
+    return assignment if answers(grants, requests) else None
+
+
+def unanswered_order(pod: Pod, assignment: Assignment) -> ResizeOrder | None:
+    """The order to resize a pod with this usable assignment, until the agent has answered it."""
+    order, answered = read_order(pod), assignment.resized.serial if assignment.resized else 0
+    is_new = order is not None and order.serial > answered
+    return order if is_new and assignment.grants and not why_fixed(assignment.grants) else None
 
 
 def holding(pod: Pod) -> Booking | None:
@@ -59,7 +73,10 @@ def holding(pod: Pod) -> Booking | None:
     assignment = usable_assignment(pod)
     if assignment is None:
         return replace(booking_for(pod, node, ()), cards_unknown=True)
-    return replace(booking_for(pod, node, assignment.grants), waiting=assignment.waiting)
+    grants = assignment.grants
+    if order := unanswered_order(pod, assignment):
+        grants = sized(grants, size_of(grants) | order.kept)
+    return replace(booking_for(pod, node, grants), waiting=assignment.waiting)
 
 
 def booking_for(pod: Pod, node: str, grants: Grants) -> Booking:

@@ -46,7 +46,7 @@ def _noted_promise(queued: QueuedPod) -> Promise | None:
     except stored.UnreadableRecord:
         return None
     ledger = queued.surroundings.ledger
-    if kept.uid != queued.pod.metadata.uid or kept.node not in ledger.names():
+    if kept.uid != queued.key or kept.node not in ledger.names():
         return None
     left = [booking for key in kept.victims if (booking := ledger.booking(key))]
     if any(booking.standing.leaves_at is None for booking in left):

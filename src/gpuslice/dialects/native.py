@@ -36,7 +36,10 @@ ANNOTATIONS = (
 GANG = PREFIX + "gang"
 GANG_SIZE = PREFIX + "gang-size"
 GANG_TIMEOUT = PREFIX + "gang-timeout"
-_KNOWN = (*ANNOTATIONS, GANG, GANG_SIZE, GANG_TIMEOUT)
+RESIZE_MEMORY = PREFIX + "resize-memory"
+RESIZE_COMPUTE = PREFIX + "resize-compute"
+_ASKING_NO_CARD = (GANG, GANG_SIZE, GANG_TIMEOUT, RESIZE_MEMORY, RESIZE_COMPUTE)
+_KNOWN = (*ANNOTATIONS, *_ASKING_NO_CARD)
 _WRITTEN_BY_US = (ASSIGNMENT, CLAIMED, EVICT, RETRY, USAGE_SOURCE)
 
 
@@ -125,6 +128,6 @@ DIALECT = Dialect(
     prefixes=(PREFIX,),
     limits=(GPU, CLAIMED_GPU, MEMORY, PERCENT, COMPUTE),
     option_annotations=ANNOTATIONS,
-    records=re.compile("|".join(map(re.escape, (GANG, GANG_SIZE, GANG_TIMEOUT, *_WRITTEN_BY_US)))),
+    records=re.compile("|".join(map(re.escape, (*_ASKING_NO_CARD, *_WRITTEN_BY_US)))),
     request=_request,
 )

@@ -10,6 +10,7 @@ from gpuslice.core.model.cards import Alignment, Card
 from gpuslice.core.model.grants import Grants
 from gpuslice.core.model.mig import Instance
 from gpuslice.core.model.requests import CpuWish
+from gpuslice.core.model.sizes import Size
 from gpuslice.core.model.usage import NodeUsage
 from gpuslice.files import stored
 from gpuslice.files.warnings import warn_once
@@ -27,17 +28,28 @@ RETRY = "gpuslice.io/retry"
 # Not under gpuslice.io/, where an agent refuses a pod for a name that it does not know.
 KEPT_ROOM = "scheduler.gpuslice.io/kept-room"
 GANG_BOUND = "scheduler.gpuslice.io/gang-bound"
+RESIZE = "scheduler.gpuslice.io/resize"
 STEER = "gpuslice.io/steer"
 STEERED = "gpuslice.io/steered"
 # The operator writes these two on a node.
 CORDONED_CARDS = "gpuslice.io/cordoned-cards"
 DYNAMIC_MIG = "gpuslice.io/dynamic-mig"
+ALLOW_GROWTH = "gpuslice.io/allow-growth"  # and this label on a namespace
 AGENT_LEASE_LABEL = "gpuslice.io/agent"
 
 # An object may have 256 KiB of annotations, and a heartbeat must never be refused.
 _MOST_USAGE_BYTES = 200_000
 
 Located = dict[str, dict[str, tuple[str, ...]]]
+
+
+class Resized(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How the agent has changed a share. Its grants are what it holds, and cover `limit`."""
+
+    original: Size  # what the pod's limits came to
+    limit: Size  # what the container is held to
+    serial: int = 0  # of the last order that it has answered
+    refusal: str = ""  # why it did not carry that out
 
 
 class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -47,6 +59,21 @@ class Assignment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uid: str
     grants: Grants
     waiting: bool = False
+    resized: Resized | None = None
+    fixed: bool = False  # its limiter would not follow a resize
+
+
+class ResizeOrder(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The size that the scheduler has booked for a running pod, and what stops a further wish."""
+
+    VERSION: ClassVar[int] = 1
+    uid: str
+    serial: int = 0  # it rises with each new size, and is 0 while there has been none
+    size: Size
+    kept: Size  # booked until the agent answers, since it may be carrying out an earlier order
+    wanted: Size | None = None  # a wish that is not met
+    since: int = 0  # when that joined the queue, in seconds since 1970; 0 if it is refused
+    why: str = ""
 
 
 class Asked(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -166,6 +193,15 @@ def read_assignment(pod: Pod) -> Assignment | None:
     if text is None:
         return None
     return stored.decode(text, Assignment, f"{ASSIGNMENT} on pod {pod.full_name}")
+
+
+def read_order(pod: Pod) -> ResizeOrder | None:
+    """None too if it was copied from another pod."""
+    text = pod.metadata.annotations.get(RESIZE)
+    if text is None:
+        return None
+    order = stored.decode(text, ResizeOrder, f"{RESIZE} on pod {pod.full_name}")
+    return order if order.uid == pod.metadata.uid else None
 
 
 def read_claimed(pod: Pod) -> Claimed | None:

@@ -30,6 +30,7 @@ _HEAD = struct.Struct("Q184xQ")  # version and work
 _COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * WORD.size
 _CARDS_AT, _CARD_SIZE = _COUNTS_AT + _SLOTS * _COUNTS_SIZE, 128
 _SHARED_CARD = struct.Struct("Q32xQQ")  # source, peak and refusals
+_TABS_AT, _TAB_SIZE = _CARDS_AT + MOST_CARDS * _CARD_SIZE, 64
 _MOST_REFUSALS = 1 << 48
 
 
@@ -77,6 +78,23 @@ def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
                 for card, grant in enumerate(grants)
             }
     return dict.fromkeys((grant.uuid for grant in grants), Told())
+
+
+def most_held(usage_path: Path, card: int) -> tuple[int, int]:
+    """The bytes that a workload counts on the card at this position, with the allocations that are
+    under way, and the managed bytes among them. Raises OSError, or InputError if it cannot tell."""
+    with opened(usage_path, _READ) as descriptor:
+        if (version := read_word(descriptor, 0)) > 1:
+            raise too_new(usage_path, version, 1)
+        device = managed = 0
+        for slot in _live_slots(descriptor):
+            at = _COUNTS_AT + card * WORD.size + slot * _COUNTS_SIZE
+            tab = _TABS_AT + (card * _SLOTS + slot) * _TAB_SIZE
+            # With the correction, in the limiter's own 64-bit arithmetic.
+            corrected = (read_word(descriptor, at) + read_word(descriptor, tab + WORD.size)) % 2**64
+            device += corrected if corrected < 2**63 else 0
+            managed += read_word(descriptor, at + MOST_CARDS * WORD.size)
+        return device + managed, managed
 
 
 def _told(descriptor: int, slots: list[int], card: int, limit: int, work: int) -> Told:

@@ -12,6 +12,7 @@ from cachetools import FIFOCache
 from gpuslice.cluster.kept_room import keep_noted
 from gpuslice.cluster.ordinary import minds_claims
 from gpuslice.cluster.queued import QueuedPod, Surroundings, sort_again
+from gpuslice.cluster.resizing.growth import Growth
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placer import Placer
 from gpuslice.core.queueing.cycle import Cycle, Decision, Placed
@@ -89,6 +90,11 @@ class PodQueue:
             self.cycle.queue.wake(unbound.uid)
         return unbound
 
+    def see_growth(self, growth: Growth, is_paused: bool) -> None:
+        unbound = Unbound(growth.pod, self.reservations.clock(), True, growth, is_paused=is_paused)
+        self.pods[growth.key] = unbound
+        self._file(unbound)
+
     def forget(self, uid: str) -> None:
         if (unbound := self.pods.pop(uid, None)) is not None:
             self.gone[uid] = None
@@ -158,6 +164,8 @@ class PodQueue:
                 self.confirm(unbound) if is_sure else self._wake(unbound)
             elif gang:
                 self._report_gang(gang.name)
+            if unbound.is_growth:
+                self._on_due(uid)
         if gathered:
             awaited = [uid for uid in gathered if not self.pods[uid].is_direct]
             self.gatherings.join(self.pods[gathered[0]].link, gathered, awaited)
@@ -275,7 +283,7 @@ class PodQueue:
         self.has_news.set()
 
     def _allocate_ahead(self, unbound: Unbound) -> None:
-        if unbound.pod.spec.resource_claims and minds_claims(unbound.pod):
+        if unbound.pod.spec.resource_claims and not unbound.is_growth and minds_claims(unbound.pod):
             self.work.allocate.add(unbound.uid)
 
     def _is_noted(self, unbound: Unbound) -> bool:
@@ -283,7 +291,10 @@ class PodQueue:
 
     def _on_due(self, uid: str) -> None:
         unbound = self.pods[uid]
-        self.work.bind.add(uid) if unbound.is_direct else self._wake(unbound)
+        if unbound.is_growth:
+            self.work.resize.add(unbound.pod.metadata.uid)
+        else:
+            self.work.bind.add(uid) if unbound.is_direct else self._wake(unbound)
 
     def _report_gang(self, name: str) -> None:
         """What one member is told depends on the others. A large gang's are told in their turn."""

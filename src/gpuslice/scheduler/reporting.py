@@ -80,7 +80,7 @@ class Reporting:
 
     async def report(self, unbound: Unbound) -> None:
         pod, queue = unbound.pod, self._queue
-        if queue.reservations.reservation_of(unbound.uid):
+        if unbound.is_growth or queue.reservations.reservation_of(unbound.uid):
             return
         # kube-scheduler would try a nominated node alone, so only our own pods get one.
         promise = queue.cycle.promises.get(unbound.uid)

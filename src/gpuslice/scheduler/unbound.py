@@ -7,6 +7,7 @@ import msgspec
 from gpuslice.cluster.holdings import takes_slots
 from gpuslice.cluster.ordinary import OTHER_CLAIMS, minds_claims, unusual_field
 from gpuslice.cluster.queued import QueuedPod, Surroundings
+from gpuslice.cluster.resizing.growth import Growth
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.queueing.waiters import Promise
 from gpuslice.dialects import native
@@ -33,7 +34,13 @@ class Unbound:
 
     @property
     def uid(self) -> str:
-        return self.pod.metadata.uid
+        """Its key in the queue and the ledger."""
+        return self.queued.key if self.queued else self.pod.metadata.uid
+
+    @property
+    def is_growth(self) -> bool:
+        """The pod is running, and only more room for it waits."""
+        return isinstance(self.queued, Growth)
 
     def asks_the_same(self, pod: Pod) -> bool:
         return _asks(pod) == _asks(self.pod)

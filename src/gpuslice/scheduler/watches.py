@@ -36,6 +36,8 @@ from gpuslice.scheduler.replica.leadership import Leadership
 from gpuslice.scheduler.replica.relearning import Sample
 from gpuslice.scheduler.reporting import Reporting
 from gpuslice.scheduler.reservations import Reservations
+from gpuslice.scheduler.resizing.orders import Orders
+from gpuslice.scheduler.resizing.wishes import Wishes
 from gpuslice.scheduler.webhook.ways import Delivery, Ways
 from gpuslice.scheduler.writer import Writer
 
@@ -81,6 +83,8 @@ class Scheduler:
         self._preempting = Preempting(queue, writer, decisions, self.leads)
         self._reporting = Reporting(queue, writer, refusals, decisions, self.leads)
         self._partial_gangs = PartialGangs(queue)
+        self.wishes = Wishes(queue)
+        self._orders = Orders(self.wishes, queue, writer, self.leads)
         budgets = reservations.cluster.budgets
         self._watches: tuple[Follower[Any], ...] = (
             PagedWatch(
@@ -126,8 +130,8 @@ class Scheduler:
             Watch(
                 path=NAMESPACES,
                 shape=Namespace,
-                on_list=lambda found, _: reservations.cluster.anti_affinity.list_namespaces(found),
-                on_change=reservations.cluster.anti_affinity.see_namespace,
+                on_list=self._list_namespaces,
+                on_change=self._see_namespace,
                 on_delete=reservations.cluster.anti_affinity.forget_namespace,
             ),
             self.ways.autoscaler_watch(),
@@ -175,7 +179,7 @@ class Scheduler:
             )
             reporting = self._reporting
             loops = self.direct.run, self._preempting.run, reporting.run, reporting.wake
-            for loop in (*loops, self._allocator.run, self._writer.post_events):
+            for loop in (*loops, self._allocator.run, self._orders.run, self._writer.post_events):
                 tasks.create_task(loop())
             tasks.create_task(self._partial_gangs.run(self._writer, self.decisions, self.leads))
             while True:
@@ -228,6 +232,14 @@ class Scheduler:
         if self.reservations.cluster.quotas.forget(quota):
             self.reservations.ease([quota.namespace])
 
+    def _list_namespaces(self, namespaces: list[Namespace], _: float) -> None:
+        self.reservations.cluster.anti_affinity.list_namespaces(namespaces)
+        self.wishes.review_all()
+
+    def _see_namespace(self, namespace: Namespace) -> None:
+        self.reservations.cluster.anti_affinity.see_namespace(namespace)
+        self.wishes.review_all(namespace.metadata.name)
+
     def _see_listed_pods(self, pods: Sequence[Pod]) -> None:
         self.reservations.see_listed(pods)
         if self._sample is not None:
@@ -237,6 +249,7 @@ class Scheduler:
             self._queue_or_forget(pod)
 
     def _keep_only_pods(self, uids: Set[str], asked_at: float) -> None:
+        uids = self.wishes.keep_only(uids)
         self.reservations.end_list(uids, asked_at)
         self.queue.end_list(uids, asked_at)
         self.evictions.keep_only(uids)
@@ -254,10 +267,12 @@ class Scheduler:
         self.reservations.forget_pod(pod)
         self.evictions.forget(pod.metadata.uid)
         self._partial_gangs.forget(pod.metadata.uid)
+        self.wishes.forget(pod.metadata.uid)
         self.queue.forget(pod.metadata.uid)
 
     def _queue_or_forget(self, pod: Pod) -> None:
         self._partial_gangs.see(pod)
+        self.wishes.see(pod)
         named = pod.spec.scheduler_name
         if pod.spec.node_name or pod.finished:
             self.queue.forget(pod.metadata.uid)

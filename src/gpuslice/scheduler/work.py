@@ -36,6 +36,7 @@ class Work:
     promise: Todo = field(default_factory=Todo)  # note the room that is kept, and evict for it
     report: Todo = field(default_factory=Todo)  # say why they wait
     allocate: Todo = field(default_factory=Todo)  # kube-scheduler will look at their claims
+    resize: Todo = field(default_factory=Todo)  # running pods, whose orders may be out of date
 
     def __iter__(self) -> Iterator[Todo]:
-        return iter((self.bind, self.wake, self.promise, self.report, self.allocate))
+        return iter((self.bind, self.wake, self.promise, self.report, self.allocate, self.resize))

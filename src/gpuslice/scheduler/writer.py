@@ -78,6 +78,13 @@ class Writer:
             path = pod_path(pod.namespace, pod.name)
             await self._api.annotate(path, pod.metadata.uid, {key: text})
 
+    async def annotate_as_seen(self, pod: Pod, annotations: Mapping[str, str | None]) -> None:
+        """Fails with a conflict if the pod has changed since."""
+        seen = {"uid": pod.metadata.uid, "resourceVersion": pod.metadata.resource_version}
+        body = {"metadata": {**seen, "annotations": annotations}}
+        async with self._as_leader():
+            await self._api.patch(pod_path(pod.namespace, pod.name), body)
+
     async def report(self, pod: Pod, message: str | None, nominated: str) -> None:
         """Sets a waiting pod's nominated node and, given a message, its PodScheduled condition."""
         status: dict[str, Any] = {"nominatedNodeName": nominated or None}

@@ -12,7 +12,7 @@ from pathlib import Path
 from gpuslice.agent.cards.mig_specs import cdi_device, claims_cdi_device, to_be_made
 from gpuslice.agent.container import selinux
 from gpuslice.agent.container.injection import NONE_VISIBLE, Edits, Injection, Mount
-from gpuslice.agent.grants.records import Record, RecordStore
+from gpuslice.agent.grants.records import LimiterFiles, Record, RecordStore
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grants
 from gpuslice.files import bounded_file
@@ -105,6 +105,19 @@ class Containers:
         if record.slots or not record.claims:
             self._write_links(record)
 
+    def files_of(self, record: Record) -> LimiterFiles:
+        """Of a record with one container, as for the next two."""
+        return self._store.files(record.uid, record.containers()[0])
+
+    def limits_inode(self, record: Record) -> int | None:
+        limits = self.files_of(record).limits
+        return limits.stat().st_ino if is_rewritable(limits) else None
+
+    def write_limits(self, record: Record) -> None:
+        """Changes the limits of the container while it runs."""
+        text = limits_text(record.limits_of(record.containers()[0]), _USAGE, _READINGS, self._burst)
+        rewrite_limits(self.files_of(record).limits, text)
+
     def is_prepared(self, record: Record) -> bool:
         return all(file.exists() for file in self._files(record))
 
@@ -122,7 +135,7 @@ class Containers:
         files = self._store.files(record.uid, container)
         _remove_stand_ins(files.limits, files.usage, files.readings)
         refuse_newer_limits(files.limits)
-        text = limits_text(record.grants_of(container), _USAGE, _READINGS, self._burst)
+        text = limits_text(record.limits_of(container), _USAGE, _READINGS, self._burst)
         # Replacing the file would fail a sibling container that is mounting it right now.
         if is_rewritable(files.limits):
             rewrite_limits(files.limits, text)

@@ -98,7 +98,8 @@ class Guard:
                     uid=uid,
                     pod=pod.full_name,
                     grants=assignment.grants,
-                    waiting=not pod.started,
+                    waiting=not (pod.started or assignment.resized),
+                    resized=assignment.resized,
                     recovered=True,
                 )
                 self._save(with_carriers(record, pod))
@@ -152,6 +153,7 @@ class Guard:
         if pod.metadata.uid not in self.records:
             grants, waiting = self._decide(pod)
             record = Record(uid=pod.metadata.uid, pod=pod.full_name, grants=grants, waiting=waiting)
+            record = replace(record, limits_inode=None if pod.started else 0)
             self._save(with_carriers(record, pod))
         return self.records[pod.metadata.uid]
 
@@ -208,6 +210,12 @@ class Guard:
     def keep_only(self, record: Record, slots: dict[str, frozenset[str]]) -> None:
         if slots != record.slots:
             self._save(replace(record, slots=slots))
+
+    def update(self, record: Record) -> None:
+        self._save(record)
+
+    def no_room_for(self, more: Grants) -> str | None:
+        return no_room(self._granted(), more)
 
     def why_waiting(self, record: Record) -> str:
         request = self._limits_of(record)

@@ -12,8 +12,9 @@ from msgspec import Struct
 
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.grants import Grants
+from gpuslice.core.model.sizes import size_of, sized, why_fixed
 from gpuslice.files import bounded_file, stored
-from gpuslice.kube.annotations import Assignment
+from gpuslice.kube.annotations import Assignment, Resized
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,10 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     delivery: bool = False
     # The claims that kubelet has unprepared. They end with the record's own pod.
     unprepared: frozenset[str] = frozenset()
+    resized: Resized | None = None
+    # Of the limits file that its container follows: 0 until that is made, and None if the container
+    # may have another file, or a limiter that reads it only once.
+    limits_inode: int | None = None
 
     @property
     def namespace(self) -> str:
@@ -48,7 +53,28 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return Booking(owner=self.pod, node=node, grants=self.grants, waiting=self.waiting)
 
     def assignment(self) -> Assignment:
-        return Assignment(uid=self.uid, grants=self.grants, waiting=self.waiting)
+        return Assignment(
+            uid=self.uid,
+            grants=self.grants,
+            waiting=self.waiting,
+            resized=self.resized,
+            fixed=self.limits_inode is None and self.is_one_share,
+        )
+
+    @property
+    def is_one_share(self) -> bool:
+        """Whether it is of the kind that can be resized."""
+        return (self.delivery or not self.claims) and not why_fixed(self.grants)
+
+    @property
+    def is_being_cut(self) -> bool:
+        resized = self.resized
+        return bool(resized and self.limits_inode and resized.limit != size_of(self.grants))
+
+    def limits_of(self, container: str) -> Grants:
+        """What the container is held to, which is less than its grants during a cut."""
+        grants = self.grants_of(container)
+        return sized(grants, self.resized.limit) if self.resized else grants
 
     def grants_of(self, container: str) -> Grants:
         return tuple(grant for grant in self.grants if grant.container == container)

@@ -15,6 +15,8 @@ def no_room(node: NodeState, grants: Grants) -> str | None:
         return f"the cards of {node.unknown_owners[0]} are not known"
     states = {state.card.uuid: state for state in node.cards}
     for uuid, on_card in by_card(grants).items():
+        if uuid not in states:
+            return f"card {on_card[0].index} is missing"
         if why := misfit(states[uuid], on_card, CardFilter()):
             return f"card {on_card[0].index} is {why.value}"
     return None

@@ -104,11 +104,16 @@ def _means_all(request: Request, card: Card) -> bool:
     return (card.bookable_mib or 0) < request.memory_mib <= card.total_mib
 
 
+def _load(grant: Grant) -> Load:
+    tenants = 0 if grant.role is Role.GROWTH else 1
+    return Load(grant.memory_mib or 0, grant.compute, tenants, int(grant.whole))
+
+
 def stages(grants: Iterable[Grant]) -> Iterator[Load]:
     """The load at each stage of a pod's life, given its grants on one card in start order."""
     running = NO_LOAD
     for grant in grants:
-        load = Load(grant.memory_mib or 0, grant.compute, 1, int(grant.whole))
+        load = _load(grant)
         if grant.role is Role.INIT:
             yield running + load
         else:
@@ -118,7 +123,7 @@ def stages(grants: Iterable[Grant]) -> Iterator[Load]:
 
 def peak(grants: Sequence[Grant]) -> Load:
     if len(grants) == 1 and (only := grants[0]).mig is None:
-        return Load(only.memory_mib or 0, only.compute, 1, int(only.whole))
+        return _load(only)
     loads = list(stages(grants))
     if grants and grants[0].mig is not None:
         # A pod keeps its instances for as long as it lives.
@@ -215,7 +220,7 @@ def _slots(grants: Grants) -> int:
     for grant in grants:
         if grant.role is Role.INIT:
             of_init[grant.container] = of_init.get(grant.container, running) + 1
-        else:
+        elif grant.role is not Role.GROWTH:
             running += 1
     return max([running, *of_init.values()])
 

@@ -25,6 +25,7 @@ class Role(enum.Enum):
     APP = "app"
     SIDECAR = "sidecar"
     INIT = "init"
+    GROWTH = "growth"  # more for a container that is on the card already, so no further tenant
 
 
 class Numa(enum.Enum):

@@ -113,7 +113,9 @@ def _hold_on(
     here = sorted(ledger.bookings_on(name).items(), key=lambda e: -_expected(e[1], rules, now))
     gang = waiter.gang and waiter.gang.name
     ending = [
-        k for k, e in here if e.grants and not (e.standing.promised or e.standing.gang == gang)
+        k
+        for k, e in here
+        if e.grants and not (e.standing.promised or e.standing.gang == gang or scope.needs(e))
     ]
     trial = ledger.trial(name)
     trial.remove(ending)

@@ -21,7 +21,7 @@ from gpuslice.dialects.opt_in import koordinator, volcano
 from gpuslice.dialects.pods import pod_request
 from gpuslice.dialects.stray import idle_options, strays
 from gpuslice.dialects.switches import Switches, is_redirected, slips_in
-from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, EVICT, GANG_BOUND, KEPT_ROOM
+from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, EVICT, GANG_BOUND, KEPT_ROOM, RESIZE
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.webhook.job_sizes import JobSizes
 from gpuslice.scheduler.webhook.members import is_taken
@@ -37,7 +37,8 @@ from gpuslice.scheduler.webhook.slots import can_have_claim, has_own_claim_of_ou
 from gpuslice.scheduler.webhook.ways import Ways
 
 # These would count as the records of a pod that has been placed.
-_RECORDS = (ASSIGNMENT, ALLOCATED, CLAIMED, EVICT, KEPT_ROOM, GANG_BOUND)
+_RECORDS = (ASSIGNMENT, ALLOCATED, CLAIMED, EVICT, KEPT_ROOM, GANG_BOUND, RESIZE)
+_WISHES = (native.RESIZE_MEMORY, native.RESIZE_COMPUTE)
 _BATCH_SCHEDULERS = tuple(each.DIALECT.scheduler for each in (kai, volcano, koordinator))
 _MOST_STRAYS = 8  # the API server passes on 4096 characters of warnings
 
@@ -73,6 +74,9 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     admission = Admission(
         [remove("metadata", "annotations", key) for key in _RECORDS if key in annotations]
     )
+    for key in (key for key in _WISHES if key in annotations):
+        admission.patch.append(remove("metadata", "annotations", key))
+        admission.warnings.append(f"{key} is removed, since a pod starts at its limits")
     # A mirror pod only reports a static pod, which kubelet runs as its file says.
     if MIRROR in annotations or rules.switches.left_to(pod):
         admission.warnings += islice(slips_in(pod), _MOST_STRAYS)

@@ -1,0 +1,126 @@
+"""A running pod's growth as the cycle sees it: a request for the difference, on its own cards."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gpuslice.cluster.holdings import booking_for, key_of
+from gpuslice.cluster.queued import QueuedPod, Surroundings
+from gpuslice.cluster.quotas import UnreadableQuota
+from gpuslice.cluster.waiting import about_promise, about_taken
+from gpuslice.core.ledger.standing import Standing
+from gpuslice.core.ledger.states import Booking, CardState
+from gpuslice.core.model.cards import FULL_COMPUTE
+from gpuslice.core.model.grants import Grant, Grants, charge
+from gpuslice.core.model.requests import CardFilter, Numa, PodRequest, Request, Role
+from gpuslice.core.model.sizes import Size, growth, sized
+from gpuslice.core.placing.fit import Misfit, misfit
+from gpuslice.core.placing.policies import BEST_FIT
+from gpuslice.core.queueing.cycle import Cycle
+from gpuslice.core.queueing.waiters import Scope
+from gpuslice.core.refusals.told import joined
+from gpuslice.kube.objects import Pod
+
+
+def growth_key(uid: str) -> str:
+    return f"{uid} (growth)"
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Growth(QueuedPod):
+    grants: Grants  # as they are booked now
+    wanted: Size
+
+    @classmethod
+    def to(
+        cls, wanted: Size, pod: Pod, grants: Grants, surroundings: Surroundings, since: float
+    ) -> "Growth":
+        more, key = growth(grants, wanted)[0], growth_key(key_of(pod))
+        request = Request(
+            container=more.container,
+            role=Role.GROWTH,
+            cards=len(grants),
+            memory_mib=more.memory_mib,
+            compute=more.compute,
+        )
+        own = CardFilter(uuids=tuple(grant.uuid for grant in grants))
+        # Only the pod itself can be evicted, and its growth goes with it.
+        standing = Standing(priority=pod.priority, evictable=False)
+        return cls(
+            key=key,
+            request=PodRequest(requests=(request,), filter=own, numa=Numa.NONE, policy=BEST_FIT),
+            booking=replace(booking_for(pod, "", ()), exclusive_cpus=0, standing=standing),
+            arrival=since,
+            preempts=pod.spec.preemption_policy != "Never",
+            constraints=key,
+            pod=pod,
+            surroundings=surroundings,
+            grants=grants,
+            wanted=wanted,
+        )
+
+    def offer(self, offered: Set[str] | None) -> None:
+        """It has its node, and is like no other."""
+
+    def scope(self, within: Set[str] | None = None) -> Scope | None:
+        node = self.pod.spec.node_name
+        if (within is not None and node not in within) or self._obstacle():
+            return None
+        return Scope(self.request, {node}, needs=self._needs)
+
+    def why_waiting(self, cycle: Cycle) -> str:
+        """Sentences that start with "it"."""
+        ledger, node = self.surroundings.ledger, self.pod.spec.node_name
+        if why := self._obstacle():
+            return f"{why}."
+        if promise := cycle.promises.get(self.key):
+            return about_promise("it", promise, ledger).text
+        state = ledger.state(node)
+        if state.unknown_owners:
+            return f"the cards of pod {state.unknown_owners[0]} on {node} are not known."
+        cards = {each.card.uuid: each for each in state.cards}
+        for more in growth(self.grants, self.wanted):
+            if lacks := _lack(cards[more.uuid], more) if more.uuid in cards else "is missing":
+                kept = about_taken((each.booking for each in cycle.promises.values()), {node})
+                return joined(f"card {more.index} of {node} {lacks}.", kept).text
+        return "its turn has not come."
+
+    def _obstacle(self) -> str | None:
+        around, node = self.surroundings, self.pod.spec.node_name
+        own, found = around.ledger.booking(key_of(self.pod)), around.ledger.node(node)
+        if own is None or own.standing.leaves_at is not None:
+            return "it is being evicted"
+        if found is None or node not in around.serving():
+            return f"the gpuslice agent on {node} is not answering"
+        try:
+            allowances = self.under_quotas().allowances
+        except UnreadableQuota as error:
+            return str(error)
+        # A part of a card is the larger of two parts, so the difference has no price of its own.
+        then = charge(sized(self.grants, self.wanted), found.cards)
+        more = then.plus(charge(self.grants, found.cards), -1)
+        for each in allowances:
+            if not each.admits(more):
+                say = each.metered.describe
+                return (
+                    f"{each.source} allows {say(each.limit)}, of which {say(each.granted)} are "
+                    f"granted, and it wants {say(more.of(each.metered))} more"
+                )
+        return None
+
+    def _needs(self, booking: Booking) -> bool:
+        """The pod itself, and its gang, with whose end it would end."""
+        own = self.surroundings.ledger.booking(key_of(self.pod))
+        gang = own.standing.gang if own else ""
+        return booking is own or (bool(gang) and booking.standing.gang == gang)
+
+
+def _lack(state: CardState, more: Grant) -> str | None:
+    match why := misfit(state, [more], CardFilter()):
+        case Misfit.MEMORY:
+            return f"has {max(0, state.room_mib)} MiB free, and it wants {more.memory_mib} more"
+        case Misfit.COMPUTE:
+            free = max(0, FULL_COMPUTE - state.taken.compute)
+            return f"has {free}% compute free, and it wants {more.compute} more"
+    return why and f"is {why.value}"

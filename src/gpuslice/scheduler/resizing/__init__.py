@@ -1,0 +1,1 @@
+"""Turning tenants' wishes for other sizes into orders that agents carry out."""
