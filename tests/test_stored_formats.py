@@ -55,6 +55,8 @@ SHAPES = {
     "run": RunRecord,
     "usage-source": UsageSources,
     "usage": NodeUsage,
+    "usage-with-idle": NodeUsage,
+    "inventory-with-idle": Inventory,
     "certificates": Pairs,
     "findings": NodeFindings,
 }

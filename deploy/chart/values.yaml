@@ -54,6 +54,9 @@ scheduler:
   gangTimeoutSeconds: 60
   # How long a borrower runs before it can be evicted for another team's guarantee.
   minRuntimeSeconds: 60
+  # By namespace, how long a pod may be idle before it is evicted, such as {notebooks: 7200}.
+  # "*" is every other namespace, and never exempts one.
+  evictIdleSeconds: {}
   # Which pods that stay over their limit are evicted. null: those that take room which a
   # neighbour has booked. true: all. false: none. The agents of a pool can opt out.
   evictOverLimit: null
@@ -93,6 +96,8 @@ agent:
   tenants: 32
   # Let containers pass their compute share on an otherwise idle card.
   burst: false
+  # How long a container does nothing on a card before it is flagged as idle.
+  idleAfterSeconds: 600
   # The cards that make MIG instances as pods need them: indexes, UUIDs or all.
   dynamicMig: ""
   # false evicts nothing on these nodes, whatever scheduler.evictOverLimit says.

@@ -34,6 +34,18 @@ groups:
             not given that card, and its neighbours may run short. By default it is evicted only if
             it takes room that they have booked.
 
+      - alert: GpuslicePodIdle
+        expr: max by (node, namespace, pod) (gpuslice_pod_idle_seconds) >= 2 * 3600
+        for: 5m
+        keep_firing_for: 2m
+        labels: {severity: info}
+        annotations:
+          summary: Pod {{ $labels.namespace }}/{{ $labels.pod }} holds cards that it does not use.
+          description: >-
+            It has done nothing on its cards of {{ $labels.node }} for
+            {{ $value | humanizeDuration }}. Ask its owner to end it, or have idle pods evicted with
+            the chart's scheduler.evictIdleSeconds.
+
       - alert: GpusliceCardUnhealthy
         expr: min by (node, card, uuid) (gpuslice_card_healthy) == 0
         for: 5m

@@ -35,7 +35,7 @@ class ByLabel(Budgets):
         return tuple(value for _, value in booking.standing.labels if value in self.allowed)
 
 
-def full_world(chance, count):
+def full_world(chance, count, idle=0):
     nodes = [some_node(chance, f"n{at}") for at in range(count)]
     nodes = [replace(each, others={"pods": chance.choice([4, 99, 99])}) for each in nodes]
     ledger = Ledger(nodes)
@@ -47,6 +47,7 @@ def full_world(chance, count):
             standing = Standing(
                 priority=chance.choice([-5, 0, 0, 0, 10, 10, 50, 100]),
                 started=number,
+                idle=bool(idle) and chance.random() < idle,
                 labels=frozenset({("app", chance.choice(APPS))}),
             )
             ledger.book(f"p{number}", booking_of(pod, found, standing=standing, others=POD))
@@ -71,7 +72,8 @@ def kubernetes_rank(ledger, keys, budgets):
             broken += left[name] < 0
     priorities = [each.standing.priority for each in victims]
     total = sum(each + 2**31 for each in priorities)
-    return broken, priorities[0], total, len(victims), -victims[0].standing.started
+    working = sum(not each.standing.idle for each in victims)
+    return broken, priorities[0], total, len(victims), working, -victims[0].standing.started
 
 
 def brute_force(ledger, pod, priority, budgets):
@@ -114,6 +116,23 @@ def test_on_a_thousand_small_cases_no_victim_could_be_spared_and_brute_force_nea
     print(seen)
     assert seen["best"] >= 0.95 * seen["cases"]
     assert min(seen["hopeless"], seen["several"], seen["broken"]) > 20
+
+
+def test_among_equals_the_idle_go_first_as_brute_force_has_it():
+    chance, seen = random.Random(21), Counter()
+    while seen["cases"] < 200:
+        nodes, ledger = full_world(chance, chance.choice([3, 8]), idle=0.3)
+        search = VictimSearch(ledger, Budgets())
+        for _ in range(20):
+            pod = some_pod(chance, nodes * 3)
+            preemptor = Preemptor(request=pod, others=POD, priority=60, now=0)
+            if (found := search.cheapest(preemptor, None, lambda _: True)) and found.victims:
+                rank = kubernetes_rank(ledger, found.victims, Budgets())
+                best = brute_force(ledger, pod, 60, Budgets())
+                seen.update(cases=1, best=rank[:5] == best[:5], idle=rank[4] < rank[3])
+    print(seen)
+    assert seen["best"] >= 0.95 * seen["cases"]
+    assert seen["idle"] > 50
 
 
 @pytest.mark.parametrize("seed", range(3))

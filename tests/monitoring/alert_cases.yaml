@@ -301,3 +301,24 @@ tests:
           - labels: '{alertname="GpusliceLabelsOverwritten"}'
             value: 1
       - {expr: *firing, eval_time: 28m, exp_samples: []}
+
+  - name: a pod is idle for two hours, and not one that works in between or whose agent has gone
+    interval: 1m
+    input_series:
+      - *scheduler
+      - series: gpuslice_pod_idle_seconds{node="a", namespace="lab", pod="forgotten"}
+        values: 6900+60x20 stale
+      - series: gpuslice_pod_idle_seconds{node="a", namespace="lab", pod="pausing"}
+        values: 6900+60x7 stale _x10 600+60x20
+      - series: gpuslice_pod_idle_seconds{node="gone", namespace="lab", pod="unknown"}
+        values: 6900+60x3 stale
+      - series: gpuslice_container_idle_seconds{node="a", namespace="lab", pod="half", container="c"}
+        values: 9000+60x30
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - labels: '{alertname="GpuslicePodIdle", node="a", namespace="lab", pod="forgotten"}'
+            value: 1
+      - {expr: *firing, eval_time: 30m, exp_samples: []}

@@ -16,6 +16,7 @@ from gpuslice.agent.chargeback.accountant import Accountant
 from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.agent.usage.latest import LatestUsage
 from gpuslice.agent.usage.meter import Usage
+from gpuslice.core.model.idleness import Engines
 from gpuslice.core.model.units import MIB
 from gpuslice.core.model.usage import Sample
 from gpuslice.core.placing.policies import BestFit
@@ -26,6 +27,8 @@ from gpuslice.scheduler.frontends.routes import extender_app
 from gpuslice.scheduler.metrics import SchedulerMetrics
 from tests.agent.test_guard import Agent
 from tests.scheduler.test_watches import Server, connected, until
+
+RESTING = Engines.QUIET, 1
 
 
 def need(program):
@@ -124,6 +127,13 @@ class MeteredAgent(Agent):
         self.accountant.see(usages)
         used = {card: sum(e.used_bytes for e in usages if e.card == card) for card in cards}
         self.usage.see_cards([Reading(card, used[card], {}, busy_percent=40) for card in cards])
+
+    def rest(self, pod, seconds=600):
+        """The pod runs on card 0 for so long, and does nothing."""
+        pod.status.phase = "Running"
+        for step in (0, *[10] * (seconds // 10)):
+            self.now += step
+            self.measure((pod, 0, 1200), signs=RESTING)
 
     def scrape(self):
         return asyncio.run(scrape(self.metrics))

@@ -15,7 +15,7 @@ from tests.agent.test_guard import on_card_0
 from tests.builders import container, pod
 from tests.conftest import CHECKOUT
 from tests.dialects.others import quota
-from tests.monitoring.scrapes import MeteredAgent, metered_scheduler, promtool
+from tests.monitoring.scrapes import RESTING, MeteredAgent, metered_scheduler, promtool
 from tests.scheduler.test_watches import placed, until
 
 ALERTS = CHECKOUT / "deploy/monitoring/alerts.yaml"
@@ -36,7 +36,8 @@ def exported(tmp_path_factory):
     agent = MeteredAgent(tmp_path_factory.mktemp("agent"), 8000, 8000)
     running = agent.see(on_card_0("p", container(memory=3000, compute=30)))
     agent.count()
-    agent.measure((running, 0, 1200), compute=25, refusals=3)
+    agent.rest(running)
+    agent.measure((running, 0, 1200), compute=25, refusals=3, signs=RESTING)
     too_many = [placed(name, 50000) for name in "pq"]
     too_many.append(pod("urgent", 50000, priority=5, schedulerName="gpuslice-direct"))
 

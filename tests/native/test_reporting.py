@@ -64,9 +64,8 @@ def test_every_launch_and_copy_counts_as_work_and_looking_does_not(bench, comput
     process("info(), sync()")
     bench.start(environment)("nvml()")
     assert work(bench) == before
-    process(
-        f"(launch := launcher({kernel})) and (graph := launcher({kernel}, way='cuGraphLaunch')) and 0"
-    )
+    process(f"(launch := launcher({kernel})) and 0")
+    process(f"(graph := launcher({kernel}, way='cuGraphLaunch')) and 0")
     process("(text := packed('')) and 0")
     for step in (
         *["launch()", "graph()"] * 2,  # the second time it is routine

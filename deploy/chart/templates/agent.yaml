@@ -113,6 +113,9 @@ spec:
             {{- if hasKey $.Values.metrics "podLabels" }}
             - --pod-labels={{ join "," $.Values.metrics.podLabels }}
             {{- end }}
+            {{- with $agent.idleAfterSeconds }}
+            - --idle-after={{ int . }}
+            {{- end }}
             {{- if $agent.burst }}
             - --burst
             {{- end }}

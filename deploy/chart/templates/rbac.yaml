@@ -33,7 +33,7 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gpuslice]
     verbs: [get, patch]
-  {{- if include "gpuslice.evicts" . }}
+  {{- if or (include "gpuslice.evicts" .) .Values.scheduler.evictIdleSeconds }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
 ---

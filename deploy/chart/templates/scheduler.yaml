@@ -88,6 +88,9 @@ spec:
             {{- if include "gpuslice.evicts" $ }}
             - --evict-marked
             {{- end }}
+            {{- range $namespace, $seconds := $scheduler.evictIdleSeconds }}
+            - {{ print "--evict-idle=" $namespace "=" (int $seconds | default "never") | quote }}
+            {{- end }}
             {{- range $value, $flag := dict "preemption" "preemption" "holds" "holds" "spreadReplicas" "spread-replicas" }}
             {{- if eq (toString (get $scheduler $value)) "false" }}
             - --no-{{ $flag }}

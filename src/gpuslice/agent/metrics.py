@@ -126,6 +126,10 @@ _CONTAINER_GAUGES: dict[str, tuple[str, Callable[[_ContainerRow], float | None]]
         "The part of the card's time that the container has had in the last 10 seconds.",
         lambda row: _ratio(row.usage.compute),
     ),
+    "idle_seconds": (
+        "For how long the container has done nothing on the card, where that is known.",
+        lambda row: None if row.share.role is Role.INIT else row.usage.idle_seconds,
+    ),
 }
 
 
@@ -152,13 +156,15 @@ class AgentMetrics:
             return
         guard, usage, accountant = self._sources
         bookings = guard.bookings()
-        cards = _card_rows(guard, bookings, usage())
+        measured = usage()
+        cards = _card_rows(guard, bookings, measured)
         present = {uid for uid, record in guard.records.items() if guard.tenants.pods_of(record)}
         present |= guard.foreign_pods.by_uid.keys()
         yield from _card_metrics(cards)
         yield from _container_metrics(
             _under_living_pods(_container_rows(cards, bookings, present), guard)
         )
+        yield _idle_metric(guard, measured.idle_pods)
         yield from account_metrics(guard.node, accountant.show())
 
 
@@ -187,6 +193,17 @@ def _container_metrics(rows: list[_ContainerRow]) -> Iterator[Metric]:
         "Allocations that the limiter refused because they would pass the limit.",
         _CONTAINER_LABELS,
         ((row.labels, row.usage.refused) for row in rows),
+    )
+
+
+def _idle_metric(guard: Guard, seconds: Mapping[str, int]) -> Metric:
+    pods = guard.claim_pods.by_uid | guard.pods
+    by_name = {(guard.node, pods[uid].namespace, pods[uid].name): n for uid, n in seconds.items()}
+    return gauge(
+        "gpuslice_pod_idle_seconds",
+        "For how long a pod that is flagged as idle has done nothing on any of its cards.",
+        ("node", "namespace", "pod"),
+        by_name.items(),
     )
 
 

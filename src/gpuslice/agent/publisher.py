@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -33,6 +33,7 @@ class Publisher:
     api: Api
     guard: Guard
     made: Callable[[], MadeInstances | None] = lambda: None
+    idle: Callable[[], Iterable[str]] = tuple
 
     def __post_init__(self) -> None:
         self.node: KubeNode | None = None
@@ -81,7 +82,11 @@ class Publisher:
         path = f"{NODES}/{self.guard.node}"
         claims, why_not = self.claims
         inventory = replace(
-            self.guard.inventory(), made=self.made(), claims=claims, no_claims=why_not
+            self.guard.inventory(),
+            made=self.made(),
+            claims=claims,
+            no_claims=why_not,
+            idle=tuple(self.idle()),
         )
         await self._label(path, node.metadata, node_labels(inventory.cards))
         await self._annotate(path, node.metadata, INVENTORY, inventory)

@@ -90,7 +90,7 @@ class _Agent:
         prefix = settings.injection.prefix if isinstance(settings.injection, ByVariable) else ""
         specs = MigSpecs(settings.host.cdi_dirs, settings.host.cdi_kind, prefix)
         self._mig = mig = DynamicMig(settings.state_dir, specs, _BOOT_ID.read_text().strip())
-        self._usage = usage = LatestUsage(guard, time.monotonic)
+        self._usage = usage = LatestUsage(guard, time.monotonic, settings.idle_after_seconds)
         self._accountant = Accountant(guard, settings.state_dir, settings.pod_labels, time.time)
         self._reports = Reports(usage)
         self._inventory = CardInventory(
@@ -102,7 +102,7 @@ class _Agent:
         self._backstop = Backstop(
             api, guard, grace, settings.evict_over_limit, settings.evict_by_mark
         )
-        self._publisher = Publisher(api, guard, mig.made)
+        self._publisher = Publisher(api, guard, mig.made, usage.idle_pods)
         self._heartbeat = Heartbeat(api, settings.namespace, self._publisher, self._reports.current)
         self._steering = Steering(
             api,

@@ -27,6 +27,7 @@ class Settings:
     over_limit_grace_seconds: int
     evict_over_limit: Eviction
     evict_by_mark: bool
+    idle_after_seconds: int
     watchdog_seconds: int
     node_labels: bool
     pod_labels: tuple[str, ...]  # the keys that the counters of card-time carry

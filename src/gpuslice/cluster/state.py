@@ -50,6 +50,7 @@ class ClusterState:
     # These two have the nodes on which our agent has published cards.
     kubelets: dict[str, Kubelet] = field(default_factory=dict)
     nodes_by_kubelet: dict[Kubelet, set[str]] = field(default_factory=dict)
+    idle: dict[str, Set[str]] = field(default_factory=dict)  # pods, by the nodes that flag any
     # Change its claims, and the slices, only through the methods here, which book again.
     claims: Claims = field(default_factory=Claims)
     slices: Slices = field(default_factory=Slices)
@@ -93,6 +94,7 @@ class ClusterState:
         self._set_kubelet(name, kubelet_of(kube_node, inventory) if inventory else None)
         lingering = inventory.lingering if inventory else ()
         self._set_lingering(name, {each.uid: each.booking(name) for each in lingering})
+        self._set_idle(name, frozenset(inventory.idle if inventory else ()))
         return error
 
     def forget_node(self, name: str) -> None:
@@ -101,6 +103,7 @@ class ClusterState:
         self._without_slices.pop(name, None)
         self._set_kubelet(name, None)
         self._set_lingering(name, {})
+        self._set_idle(name, frozenset())
 
     def see_pod(self, pod: Pod, needs: HostNeeds | None = None) -> bool:
         """Notes a pod. True if its node's foreign pods changed, so that `book_foreign` is due."""
@@ -211,6 +214,8 @@ class ClusterState:
         return node
 
     def _set(self, key: str, bound: Booking | None) -> None:
+        if bound and bound.standing.idle != (key in self.idle.get(bound.node, ())):
+            bound = replace(bound, standing=replace(bound.standing, idle=not bound.standing.idle))
         if booking := bound or self._lingering.get(key):
             self.bookings[key] = booking
         else:
@@ -225,6 +230,13 @@ class ClusterState:
                 self._lingering[key] = bookings[key]
                 self._lingering_on.setdefault(node, set()).add(key)
             self._set(key, bound)
+
+    def _set_idle(self, node: str, keys: Set[str]) -> None:
+        before = self.idle.pop(node, frozenset())
+        if keys:
+            self.idle[node] = keys
+        for key in filter(self.is_bound, sorted(before ^ keys)):
+            self._set(key, self.bookings[key])
 
     def _set_kubelet(self, name: str, kubelet: Kubelet | None) -> None:
         if (before := self.kubelets.pop(name, None)) is not None:

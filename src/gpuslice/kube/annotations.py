@@ -172,6 +172,7 @@ class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Whether the agent hands cards over by claim too, and otherwise why not.
     claims: bool = False
     no_claims: str = ""
+    idle: tuple[str, ...] = ()  # the UIDs of the pods that are idle as a whole
 
 
 class UsageSources(Struct, frozen=True, kw_only=True):

@@ -193,6 +193,10 @@ def _about_decisions(decisions: Decisions) -> Iterator[Metric]:
     yield counter(
         "gpuslice_scheduler_gang_timeouts_total", meaning, (), [((), decisions.gangs_timed_out)]
     )
+    meaning = "Pods that were evicted for being idle for too long."
+    yield counter(
+        "gpuslice_scheduler_idle_evictions_total", meaning, (), [((), decisions.idle_evictions)]
+    )
 
 
 class _Oversold:

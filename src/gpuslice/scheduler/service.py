@@ -16,6 +16,7 @@ from gpuslice.kube.api import Api
 from gpuslice.kube.listening import Address, listening
 from gpuslice.kube.monitoring import monitoring
 from gpuslice.scheduler.frontends.routes import extender_app, webhook_app
+from gpuslice.scheduler.idle_evictions import IdleLimits
 from gpuslice.scheduler.metrics import SchedulerMetrics
 from gpuslice.scheduler.replica.config_pipe import keep_starting
 from gpuslice.scheduler.watches import Scheduler
@@ -45,6 +46,7 @@ class Settings:
     delivery: Delivery
     nvidia_classes: bool
     evicts: bool
+    idle_limits: IdleLimits
 
 
 async def serve(settings: Settings) -> None:
@@ -58,6 +60,7 @@ async def serve(settings: Settings) -> None:
         scheduler = Scheduler(api, name, settings.policy, namespace, host, settings.queueing)
         scheduler.ways.setting = settings.delivery
         scheduler.reservations.cluster.claims.serves_nvidia = settings.nvidia_classes
+        scheduler.idle_evictions.limits = settings.idle_limits
         keeper = None
         if isinstance(tls, str):
             keeper = CertificateKeeper(api, namespace, tls)
@@ -100,6 +103,8 @@ async def serve(settings: Settings) -> None:
                 tasks.create_task(keep_starting(*settings.feed, scheduler.is_ready))
             if settings.evicts:
                 tasks.create_task(scheduler.evictions.run())
+            if settings.idle_limits:
+                tasks.create_task(scheduler.idle_evictions.run())
 
 
 def _tls_context(certificate: Path, key: Path) -> ssl.SSLContext:

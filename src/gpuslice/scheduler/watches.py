@@ -26,6 +26,7 @@ from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.frontends.direct import DirectBinder
 from gpuslice.scheduler.frontends.extender import Extender
 from gpuslice.scheduler.group_watches import group_watches
+from gpuslice.scheduler.idle_evictions import IdleEvictions
 from gpuslice.scheduler.numa_handshake import Steerer
 from gpuslice.scheduler.partial_gangs import PartialGangs
 from gpuslice.scheduler.preempting import Preempting
@@ -71,6 +72,7 @@ class Scheduler:
         self.reservations = reservations = Reservations(time.monotonic, time.time)
         self.evictions = Evictions(api, self.leads, reservations.cluster.claims)
         self._liveness = heartbeats = Liveness(time.monotonic, self._note_room)
+        self.idle_evictions = IdleEvictions(api, reservations, heartbeats, decisions, self.leads)
         self._placer = Placer(reservations.ledger, policy)
         self._steerer = Steerer(writer.steer)
         self.queue = queue = PodQueue(reservations, self._placer, heartbeats.live, rules or Rules())
@@ -212,9 +214,11 @@ class Scheduler:
         self._liveness.list_leases(leases, datetime.now(UTC))
         for lease in leases:
             self._steerer.see(lease)
+            self.idle_evictions.see_lease(lease)
 
     def _see_lease(self, lease: Lease) -> None:
         self._liveness.see(lease)
+        self.idle_evictions.see_lease(lease)
         self._steerer.see(lease)
 
     def _list_quotas(self, quotas: list[ResourceQuota], _: float) -> None:

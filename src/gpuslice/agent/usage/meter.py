@@ -26,6 +26,7 @@ from gpuslice.hardware.driver import activity
 from gpuslice.hardware.driver.activity import CardActivity
 from gpuslice.limiter import readings
 from gpuslice.limiter.usage import Source, Told, cuda_processes, read_usage
+from gpuslice.limiter.work import signs_of_work
 
 _FIRST_DRIVER_WITH_ALL_INSIDE = 570
 _LEAST_SECONDS = 0.02
@@ -193,6 +194,10 @@ class Meter:
             used = listed + said.managed_bytes
             # Without the host's pids, or the right to look into MIG instances, a card seems idle.
             hidden = not own and (said.holds_memory or card.mig)
+            unlimited = () if card.mig else _unlimited(own, usage_file)
+            signs = None
+            if not (hidden or card.mig or unlimited):
+                signs = signs_of_work(said, self._cards[uuid], own, used, tuple(tenant.names))
             sample = Sample(
                 uid=uid,
                 container=name,
@@ -201,6 +206,7 @@ class Meter:
                 compute=None if hidden else self._cards[uuid].percent_of(own),
                 peak_bytes=said.peak_bytes,
                 refusals=None if card.mig else said.refusals,
+                signs=signs,
             )
             yield Usage(
                 pod=uid,
@@ -211,7 +217,7 @@ class Meter:
                 limit_bytes=limits.get(uuid, 0),
                 source=said.source,
                 sample=sample if own or said.peak_bytes or tenant.has_started(name) else None,
-                unlimited=() if card.mig else _unlimited(own, usage_file),
+                unlimited=unlimited,
             )
 
     def _tell(

@@ -17,6 +17,7 @@ from gpuslice.cli.service_options import (
 )
 from gpuslice.core.model.cards import DEFAULT_TENANTS, TopologyPolicy
 from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.idleness import IDLE_AFTER_SECONDS
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 from gpuslice.kube.card_time import DEFAULT_POD_LABELS, distinct_keys
 
@@ -121,6 +122,15 @@ def agent(
             "--burst", help="Let containers pass their compute share on an otherwise idle card."
         ),
     ] = False,
+    idle_after: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            max=7 * 86400,
+            metavar="SECONDS",
+            help="How long a container does nothing on a card before it is flagged as idle.",
+        ),
+    ] = IDLE_AFTER_SECONDS,
     over_limit_grace: Annotated[
         int,
         typer.Option(
@@ -210,6 +220,7 @@ def agent(
         daemon_set=daemon_set,
         claims=claims,
         burst=burst,
+        idle_after_seconds=idle_after,
         over_limit_grace_seconds=over_limit_grace,
         evict_over_limit=evictions[evict_over_limit],
         evict_by_mark=evict_by == "scheduler",

@@ -1,5 +1,6 @@
 """`gpuslice scheduler`: its flags, turned into the scheduler's settings."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -23,6 +24,8 @@ from gpuslice.cli.output import log_as_service
 from gpuslice.cli.service_options import MetricsAddress, Namespace, Policy, monitoring_address
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
+
+_IDLE_LIMIT = re.compile(r"(\*|[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?)=(never|[1-9][0-9]{0,8})")
 
 
 def scheduler(
@@ -88,6 +91,14 @@ def scheduler(
     evict_marked: Annotated[
         bool, typer.Option("--evict-marked", help="Evict the pods that agents mark for it.")
     ] = False,
+    evict_idle: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAMESPACE=SECONDS",
+            help="Evict the namespace's pods once they have been idle for so long. * is every "
+            "other namespace, and `never` exempts one. May be repeated.",
+        ),
+    ] = None,
     preemption: Preemption = True,
     holds: Holds = True,
     spread_replicas: SpreadReplicas = True,
@@ -114,6 +125,7 @@ def scheduler(
         delivery=Delivery(delivery),
         nvidia_classes=nvidia_classes,
         evicts=evict_marked,
+        idle_limits=_idle_limits(evict_idle or []),
         webhook_address=address("--webhook-address", webhook_address),
         extender_address=address("--extender-address", extender_address),
         metrics_address=monitoring_address(metrics_address),
@@ -139,6 +151,21 @@ def scheduler(
     )
     log_as_service()
     run_service(serve(settings))
+
+
+def _idle_limits(flags: list[str]) -> dict[str, int | None]:
+    limits: dict[str, int | None] = {}
+    for flag in flags:
+        if not (found := _IDLE_LIMIT.fullmatch(flag)):
+            raise InputError(
+                f"--evict-idle is {flag[:80]!r}; write a namespace or *, and whole seconds above 0 "
+                "or never, like notebooks=7200"
+            )
+        namespace, seconds = found.groups()
+        if namespace in limits:
+            raise InputError(f"--evict-idle names {namespace} twice")
+        limits[namespace] = None if seconds == "never" else int(seconds)
+    return limits
 
 
 def _tls(certificate: Path | None, key: Path | None, secret: str | None) -> tuple[Path, Path] | str:

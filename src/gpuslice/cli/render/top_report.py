@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpuslice.cli.output import plain
 from gpuslice.cluster.team_figures import TeamView
-from gpuslice.core.model.units import counted
+from gpuslice.core.model.units import counted, lasting
 from gpuslice.views.overview.report import (
     CardView,
     Overview,
@@ -182,11 +182,13 @@ def _tenant_remarks(tenant: TenantView) -> Iterator[tuple[str, Tone]]:
         yield f"Init container: its {tenant.limit_mib} MiB reuses the pod's room.", Tone.PLAIN
     if tenant.state is TenantState.LINGERING:
         yield "The pod is gone, and its processes have not ended yet.", Tone.ADVICE
+    if tenant.idle:
+        yield f"Idle for {lasting(tenant.idle_seconds or 0)}.", Tone.ADVICE
     if tenant.refused_allocations:
         refused = counted(tenant.refused_allocations, "allocation")
         yield f"{refused} refused at its limit; it may need more.", Tone.ADVICE
     if tenant.suggested_mib is not None and tenant.limit_mib:
-        span = _duration(tenant.measured_seconds or 0)
+        span = lasting(tenant.measured_seconds or 0)
         share = -(-100 * (tenant.peak_mib or 0) // tenant.limit_mib)
         peak = f"Peak {share}% of its booking" if share else "No memory used"
         yield f"{peak} in {span}; {tenant.suggested_mib}Mi would do.", Tone.ADVICE
@@ -229,7 +231,7 @@ def _waiting_lines(waiting: Iterable[WaitingView], width: int | None) -> Iterato
         if priority is not None:
             names += f", at priority {priority}"
         if waits := [each.seconds for each in alike if each.seconds is not None]:
-            names += f", for {'up to ' * (len(alike) > 1)}{_duration(max(waits))}"
+            names += f", for {'up to ' * (len(alike) > 1)}{lasting(max(waits))}"
         yield from _toned(names, width, Tone.PLAIN, "  ")
         yield from _toned(reason, width, Tone.ADVICE, "    ")
 
@@ -255,6 +257,9 @@ def _totals(overview: Overview) -> str:
     parts += [f"{count} {words}" for words, count in counts.items() if count]
     text = counted(len(cards), "card") + (f": {', '.join(parts)}." if parts else ".")
     tenants = [tenant for card in cards for tenant in card.tenants]
+    if idle := {(t.owner, t.container) for t in tenants if t.idle}:
+        held = sum(t.booked_mib or 0 for t in tenants if t.idle)
+        text += f" {counted(len(idle), 'tenant')} idle, with {held} MiB."
     if smaller := {(t.owner, t.container) for t in tenants if t.suggested_mib is not None}:
         text += f" {counted(len(smaller), 'tenant')} could be smaller."
     return text + (f" {len(overview.waiting)} waiting." if overview.waiting else "")
@@ -262,10 +267,3 @@ def _totals(overview: Overview) -> str:
 
 def _toned(text: str, width: int | None, tone: Tone, lead: str = "") -> list[Line]:
     return [Line(each, tone) for each in wrapped(text, width, lead, " " * len(lead))]
-
-
-def _duration(seconds: int) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size} {unit}"
-    return f"{seconds} s"

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from gpuslice.core.model.idleness import IDLE_AFTER_SECONDS, IdleClock, Signs
 from gpuslice.core.model.units import Count, mib_up
 
 _COMPUTE_SECONDS = 10  # a capped tenant runs in bursts, so one sample says little
@@ -27,6 +28,8 @@ class TenantUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     peak_compute: Count | None = None
     refused: Count | None = None
     seconds: Count = 0  # for how long it has been measured
+    idle_seconds: Count | None = None
+    idle: bool = False  # that is long enough for it to be flagged
     # The other pods' containers that have it by a shared claim, each after its pod's UID.
     sharers: tuple[tuple[str, str], ...] = ()
 
@@ -38,9 +41,10 @@ class CardUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tenants: tuple[TenantUsage, ...] = ()
 
 
-class NodeUsage(Struct, frozen=True, kw_only=True):
+class NodeUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     VERSION: ClassVar[int] = 1
     cards: tuple[CardUsage, ...] = ()
+    idle_pods: dict[str, Count] = {}  # the seconds of those that are idle as a whole, by UID
 
 
 class Sample(Struct, frozen=True, kw_only=True):
@@ -55,6 +59,7 @@ class Sample(Struct, frozen=True, kw_only=True):
     peak_bytes: int = 0
     refusals: int | None = None
     age_seconds: float = 0  # at least this much of its life is covered by `peak_bytes`
+    signs: Signs | None = None  # of work. None if some could go unseen.
 
 
 @dataclass
@@ -67,8 +72,9 @@ class _Track:
     measured_at: float | None = None
     computes: deque[tuple[float, float]] = field(default_factory=deque)
     computes_since: float = 0  # a mean of fewer samples would be too high for a peak
+    idle_clock: IdleClock = field(default_factory=IdleClock)
 
-    def see(self, sample: Sample, now: float) -> TenantUsage:
+    def see(self, sample: Sample, now: float, idle_after: int) -> TenantUsage:
         used = None if sample.used_bytes is None else mib_up(sample.used_bytes)
         if used is not None and self.measured_at is not None:
             self.seconds += now - self.measured_at
@@ -79,6 +85,7 @@ class _Track:
         compute = self._mean_compute(sample.compute, now)
         if compute is not None and now - self.computes_since >= _COMPUTE_SECONDS:
             self.peak_compute = max(self.peak_compute or 0, compute)
+        idle_seconds = self.idle_clock.see(sample.signs, now)
         return TenantUsage(
             uid=sample.uid,
             container=sample.container,
@@ -88,6 +95,8 @@ class _Track:
             peak_compute=self.peak_compute,
             refused=self._count_refusals(sample.refusals),
             seconds=int(self.seconds),
+            idle_seconds=idle_seconds,
+            idle=idle_seconds is not None and idle_seconds >= idle_after,
         )
 
     def _mean_compute(self, percent: float | None, now: float) -> int | None:
@@ -113,7 +122,11 @@ class _Track:
 
 
 class History:
-    def __init__(self, earlier: NodeUsage | None = None) -> None:
+    def __init__(
+        self, earlier: NodeUsage | None = None, idle_after_seconds: int = IDLE_AFTER_SECONDS
+    ) -> None:
+        """Idle time is not taken from `earlier`, since nobody has watched in between."""
+        self._idle_after = idle_after_seconds
         self._tracks = {
             (tenant.uid, tenant.container, card.uuid): _Track(
                 tenant.peak_mib, tenant.peak_compute, tenant.seconds, tenant.refused or 0
@@ -133,9 +146,9 @@ class History:
             key = (sample.uid, sample.container, sample.card)
             unmeasured.discard(key)
             track = self._tracks.get(key) or self._tracks.setdefault(key, _Track())
-            found.setdefault(sample.card, []).append(track.see(sample, now))
+            found.setdefault(sample.card, []).append(track.see(sample, now, self._idle_after))
         for key in sorted(unmeasured):
             uid, container, card = key
             blank = Sample(uid=uid, container=container, card=card, used_bytes=None)
-            found.setdefault(card, []).append(self._tracks[key].see(blank, now))
+            found.setdefault(card, []).append(self._tracks[key].see(blank, now, self._idle_after))
         return found

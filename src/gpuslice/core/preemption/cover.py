@@ -35,6 +35,7 @@ class Cover:
             (any(allowed.get(name, 0) < 1 for name in each.budgets), each.priority)
             for each in victims
         ]
+        self._work = [(not each.idle, -each.started) for each in victims]  # that would be lost
         self._lowest = min((victim.priority for victim in victims), default=0)
         self._best: tuple[Cost, list[int]] | None = None
         self._steps = 0
@@ -70,9 +71,7 @@ class Cover:
             least_top = max(cost.top_priority, min([self._victims[at].priority for at in left]))
             if (cost.budgets_broken, least_top, least_sum) > self._best[0][:3]:
                 return
-        left.sort(
-            key=lambda at: (self._cheapness[at], -min(has[at], short), -self._victims[at].started)
-        )
+        left.sort(key=lambda at: (self._cheapness[at], -min(has[at], short), self._work[at]))
         for at in left:
             out |= {at}
             rest = [(still, of) for was, of in shortfalls if (still := was - of.get(at, 0)) > 0]
@@ -121,7 +120,7 @@ class Cover:
         return (
             max(self._cheapness[at] for at in tenants),
             sum(1 / len(victim.booking.grants) for victim in victims),
-            -min(victim.started for victim in victims),
+            max(self._work[at] for at in tenants),
         )
 
     def _on_one_card(

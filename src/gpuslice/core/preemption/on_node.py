@@ -10,7 +10,7 @@ from gpuslice.core.placing.one_node import Placement, place, regrant
 from gpuslice.core.placing.policies import BestFit
 from gpuslice.core.preemption.cover import Cover
 from gpuslice.core.preemption.rights import Unit
-from gpuslice.core.preemption.together import sharers, units
+from gpuslice.core.preemption.together import is_idle, sharers, units
 from gpuslice.core.preemption.victims import (
     Budgets,
     Preemption,
@@ -60,11 +60,11 @@ def preempt_on(ledger: Ledger, node: str, pod: Preemptor, budgets: Budgets) -> P
             if all(is_worth_waiting_for(each.standing, pod) for each in others):
                 leaving.append(key)
             elif _may_take(pod, booking) and all(_may_go(pod, each) for each in others):
-                candidates.append(_victim(key, booking, budgets))
+                candidates.append(_victim(ledger, key, booking, budgets))
         elif is_worth_waiting_for(standing, pod):
             leaving.append(key)
         elif standing.leaves_at is None and _may_take(pod, booking):
-            candidates.append(_victim(key, booking, budgets))
+            candidates.append(_victim(ledger, key, booking, budgets))
     while found := _cheapest(ledger, node, pod, budgets, candidates, leaving, promised):
         if not (barred := _barred(ledger, pod, found, candidates)):
             break
@@ -81,9 +81,10 @@ def _may_take(pod: Preemptor, booking: Booking, with_others: bool = False) -> bo
     return pod.rights.may_take(booking, with_others)
 
 
-def _victim(key: str, booking: Booking, budgets: Budgets) -> Victim:
+def _victim(ledger: Ledger, key: str, booking: Booking, budgets: Budgets) -> Victim:
     standing = booking.standing
-    return Victim(key, booking, standing.priority, standing.started, budgets.covering(booking))
+    covering, idle = budgets.covering(booking), is_idle(ledger.members, booking)
+    return Victim(key, booking, standing.priority, standing.started, covering, idle)
 
 
 def _may_go(pod: Preemptor, booking: Booking) -> bool:
@@ -137,7 +138,9 @@ def _cheapest(
             placement = spare(trial, keys, pod.request, pod.others) or placement
             awaited = {k: e for k, e in doomed.items() if e.standing.leaves_at is not None}
             evicted = [e for e in evicted if e.key in trial.removed and e.key not in doomed]
-            evicted += [_victim(k, e, budgets) for k, e in doomed.items() if k not in awaited]
+            evicted += [
+                _victim(ledger, k, e, budgets) for k, e in doomed.items() if k not in awaited
+            ]
         for key in leaving:
             if key in trial.removed:  # its cards pass to the next pod of its claim as it ends
                 awaited |= {key: here[key], **sharers(ledger.members, here[key])}
@@ -177,7 +180,7 @@ def _cheapest(
     candidates.sort(key=lambda each: (by_budget(each), most_important_first(each)))
     ways = [covered, found := without(candidates)]
     if found and len(found.victims) > 1:
-        candidates.sort(key=lambda each: (by_budget(each), -each.priority, _size(each)))
+        candidates.sort(key=lambda each: (by_budget(each), -each.priority, _size(each), each.idle))
         ways.append(without(candidates))
     if found and has_units:  # either the largest units are spared, or they go and spare the rest
         ways.append(without(sorted(candidates, key=lambda each: -unit_size(each))))

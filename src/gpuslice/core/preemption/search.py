@@ -14,6 +14,7 @@ from gpuslice.core.preemption.victims import (
 
 _FEW_NODES = 4  # up to here, searching each is quicker than the table
 _COMPARED = 4
+_COMPARED_WITH_IDLE = 32
 _NODES_A_STEP = 50
 
 
@@ -73,7 +74,12 @@ def _is_good_enough(best: Preemption, lead: Lead, lowest: int, compared: int) ->
     if cost.top_priority > lead.top_priority:
         return compared >= 4 * _COMPARED
     least_sum = lead.top_priority - lowest + lead.victims * (lowest + PRIORITY_OFFSET)
-    return compared >= _COMPARED or (cost.priority_sum, cost.seniority) <= (
+    if (cost.priority_sum, cost.working, cost.seniority) <= (
         least_sum,
+        lead.working,
         lead.seniority,
-    )
+    ):
+        return True
+    # The table does not know whether a node's idle pods hold enough, so more of those are tried.
+    may_spare_work = lead.victims <= cost.victims and cost.working and not lead.working
+    return compared >= (_COMPARED_WITH_IDLE if may_spare_work else _COMPARED)

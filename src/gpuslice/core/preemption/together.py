@@ -17,6 +17,17 @@ def sharers(members: Members, booking: Booking) -> Pods:
     return found if len(found) > 1 else {}
 
 
+def is_idle(members: Members, booking: Booking) -> bool:
+    """Whether evicting it ends no work on a card. A gang's member is idle only if all are."""
+    standing = booking.standing
+    if not standing.gang:
+        return standing.idle
+    if booking.grants and not standing.idle:
+        return False
+    with_cards = [each.standing.idle for each in members.of(standing.gang).values() if each.grants]
+    return bool(with_cards) and all(with_cards)
+
+
 def units(members: Members, victims: Pods) -> list[Pods]:
     """The sets of pods that go if these do. No pod is in two, and one that goes alone in none."""
     going = dict(victims)

@@ -33,6 +33,7 @@ _FIELDS = 7
 # The table of what is free has these two after the first three.
 _SEATS, _KIND = 3, 4
 _NOT_STARTED = 1e12
+_IDLE = 1.5 * _NOT_STARTED  # as a start, so that nodes with idle pods come first
 _FIRST_BATCH = 32
 
 
@@ -43,6 +44,7 @@ class Lead(NamedTuple):
     breaks_budget: bool
     top_priority: float
     victims: float
+    working: float
     seniority: float
 
 
@@ -95,7 +97,7 @@ class VictimTable:
             done[found] = True
             if level == _LEAVING:
                 yield from (
-                    Lead(self._names[at], *level[:2], 0, -math.inf) for at in found.tolist()
+                    Lead(self._names[at], *level[:2], 0, 0, -math.inf) for at in found.tolist()
                 )
                 short, held = short - table[: len(short)], None
             elif len(found):
@@ -103,9 +105,10 @@ class VictimTable:
                     victims, latest = _least_cost(short, held, table[_LATEST], serves, wanted)
                 for at in _in_order(victims[found] * _NOT_STARTED * 2 - latest[found]):
                     column = found.item(at)
-                    seniority = -latest.item(column)
-                    seniority = -math.inf if seniority == -_NOT_STARTED else seniority
-                    yield Lead(self._names[column], *level[:2], victims.item(column), seniority)
+                    fewest, start = victims.item(column), latest.item(column)
+                    working = 0 if start == _IDLE else fewest
+                    seniority = -math.inf if start >= _NOT_STARTED else -start
+                    yield Lead(self._names[column], *level[:2], fewest, working, seniority)
 
     def _shortfalls(self, pod: PodRequest, free: Floats) -> Floats:
         short = np.zeros((_TENANTS + 1, *free.shape[1:]))
@@ -191,7 +194,7 @@ class VictimTable:
 
 
 def _add(fields: list[list[float]], booking: Booking, rows: dict[str, int]) -> None:
-    started = min(booking.standing.started, _NOT_STARTED)
+    started = _IDLE if booking.standing.idle else min(booking.standing.started, _NOT_STARTED)
     loads = peaks(booking.grants)
     parts = [(0, booking.host_memory_mib, booking.cpu_milli, 1)]
     parts += [

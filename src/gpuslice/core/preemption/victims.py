@@ -44,15 +44,17 @@ class Victim(NamedTuple):
     priority: int
     started: float
     budgets: tuple[str, ...]
+    idle: bool = False  # with all of its gang
 
 
 class Cost(NamedTuple):
-    """What a set of victims costs, in the order in which kube-scheduler compares them."""
+    """What a set of victims costs, in kube-scheduler's order, to which we add `working`."""
 
     budgets_broken: int = 0
     top_priority: float = -math.inf
     priority_sum: int = 0
     victims: int = 0
+    working: int = 0  # those of them that are not known to be idle
     seniority: float = -math.inf  # minus the earliest start among those of the top priority
 
 
@@ -97,8 +99,8 @@ def is_worth_waiting_for(standing: Standing, pod: Preemptor) -> bool:
     return standing.priority < pod.rights.below or standing.leaves_at < pod.now + SOON_SECONDS
 
 
-def most_important_first(victim: Victim) -> tuple[int, float, str]:
-    return -victim.priority, victim.started, victim.key
+def most_important_first(victim: Victim) -> tuple[int, bool, float, str]:
+    return -victim.priority, victim.idle, victim.started, victim.key
 
 
 def breaking_budgets(victims: Sequence[Victim], allowed: Mapping[str, int]) -> set[str]:
@@ -123,5 +125,6 @@ def cost_of(victims: Sequence[Victim], allowed: Mapping[str, int]) -> Cost:
         top,
         sum(priorities) + PRIORITY_OFFSET * len(victims),
         len(victims),
+        len(victims) - sum([victim.idle for victim in victims]),
         -min([victim.started for victim in victims if victim.priority == top]),
     )

@@ -14,6 +14,7 @@ from typing import Any
 import pynvml
 
 from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.idleness import Engines
 from gpuslice.hardware.driver.nvml import process_bytes
 
 # Over a longer stretch, a lone sample would be rounded away.
@@ -21,6 +22,8 @@ _LONGEST_STRETCH_MICROSECONDS = 4_000_000
 _LATELY_MICROSECONDS = 2_000_000
 # A process with 5% of the card is named within this time, 19 times of 20.
 _REMEMBERED_MICROSECONDS = 10_000_000
+_VIDEO_ENGINES = ("nvmlDeviceGetDecoderUtilization", "nvmlDeviceGetEncoderUtilization")
+_ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 def driver_major() -> int:
@@ -49,6 +52,9 @@ class CardActivity:
     _card_percent: int = 100
     _sampled_until: int = 0
     _has_samples: bool = False
+    _named: Set[int] = frozenset()  # by the last new samples, on any engine
+    _video_engines: tuple[str, ...] = _VIDEO_ENGINES  # less those that the card turns out to lack
+    _plays_video: bool = False
 
     def refresh(self) -> None:
         try:
@@ -58,6 +64,7 @@ class CardActivity:
             raise InputError(f"NVML cannot list the processes on {self.uuid}: {error}") from error
         self.busy_nanoseconds = {pid: self.busy_nanoseconds.get(pid, 0) for pid in self.bytes}
         self._sample(handle)
+        self._plays_video = bool(self.bytes) and self._video_is_busy(handle)
 
     def has_changed(self) -> bool:
         """Whether the figures have changed. It asks on a copy, so `refresh` keeps its samples."""
@@ -69,7 +76,7 @@ class CardActivity:
         return later._figures() != self._figures()
 
     def _figures(self) -> object:
-        return self.bytes, self.busy_nanoseconds, self._percent, self._card_percent
+        return self.bytes, self.busy_nanoseconds, self._percent, self._card_percent, self._named
 
     def percent_besides(self, pids: set[int]) -> int:
         """How much of the card's time has lately gone to other processes."""
@@ -89,6 +96,27 @@ class CardActivity:
             return None
         return sum(self._percent.get(pid, 0) for pid in pids)
 
+    def engines_for(self, pids: Set[int]) -> Engines | None:
+        """None if the card does work that could be theirs, and that no sample need ever name."""
+        if not pids:
+            return Engines.QUIET
+        if not self._named.isdisjoint(pids):
+            return Engines.WORKING
+        if self._plays_video or (self._card_percent and not self._has_samples):
+            return None
+        return Engines.UNNAMED if self._card_percent and not self._percent else Engines.QUIET
+
+    def _video_is_busy(self, handle: Any) -> bool:
+        for call in self._video_engines:
+            try:
+                if getattr(pynvml, call)(handle)[0]:
+                    return True
+            except pynvml.NVMLError as error:
+                if error.value not in _ABSENT:
+                    return True
+                self._video_engines = tuple(each for each in self._video_engines if each != call)
+        return False
+
     def _sample(self, handle: Any) -> None:
         now = time.time_ns() // 1000
         since = min(max(self._sampled_until, now - _LONGEST_STRETCH_MICROSECONDS), now)
@@ -101,6 +129,7 @@ class CardActivity:
             found = []
             self._has_samples = error.value == pynvml.NVML_ERROR_NOT_FOUND
         found = [each for each in found if since < each.timeStamp and each.smUtil <= 100]
+        self._named = {e.pid for e in found if e.smUtil or e.memUtil or e.encUtil or e.decUtil}
         self._sampled_until = max((each.timeStamp for each in found), default=since)
         for each in found:
             busy = (self._sampled_until - since) * 10 * each.smUtil

@@ -127,6 +127,8 @@ def _add_usage(
             view.used_mib, view.peak_mib = used.used_mib, used.peak_mib
             view.used_compute, view.peak_compute = used.compute, used.peak_compute
             view.refused_allocations, view.measured_seconds = used.refused, used.seconds
+            if view.role != Role.INIT.value:  # it has ended by the time that its pod runs
+                view.idle_seconds, view.idle = used.idle_seconds, used.idle
 
 
 def _trespasser(booking: Booking, container: str) -> TenantView:

@@ -37,6 +37,8 @@ class TenantView(Struct, kw_only=True):
     peak_compute: int | None = None
     refused_allocations: int | None = None
     measured_seconds: int | None = None
+    idle_seconds: int | None = None
+    idle: bool = False  # that is long enough for it to be flagged
     suggested_mib: int | None = None
 
     @property

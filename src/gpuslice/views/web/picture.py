@@ -35,6 +35,7 @@ class Show(enum.StrEnum):
     ALL = "all"
     PROBLEMS = "problems"
     SUGGESTIONS = "suggestions"
+    IDLE = "idle"
 
 
 class TenantRow(Struct):
@@ -112,6 +113,8 @@ class Picture:
             entries = [each for each in entries if each.problems]
         elif show is Show.SUGGESTIONS:
             entries = [each for each in entries if any(t.suggested_mib for t in each.card.tenants)]
+        elif show is Show.IDLE:
+            entries = [each for each in entries if any(t.idle for t in each.card.tenants)]
         for word in words:
             labelled = self._labels.nodes_with(word)
             entries = [each for each in entries if word in each.text or each.card.node in labelled]
