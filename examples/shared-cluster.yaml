@@ -102,7 +102,9 @@ items:
         - name: main
           resources:
             limits: {gpuslice.io/gpu: 1, gpuslice.io/memory: 12Gi}
-    status: {phase: Running}
+    status:
+      phase: Running
+      containerStatuses: [{name: main, containerID: "containerd://3", state: {running: {}}}]
   - kind: Pod
     metadata:
       name: chat-1

@@ -14,6 +14,7 @@ from gpuslice.kube.annotations import USAGE, usage_text
 from gpuslice.kube.objects import ContainerStatus, Lease, Metadata
 from tests.agent.test_guard import on_card_0
 from tests.builders import container, kube_node, manifest, node, pod
+from tests.conftest import in_process
 from tests.monitoring.scrapes import RESTING, MeteredAgent
 from tests.offline.test_plan_priorities import run
 from tests.scheduler.harness import Scheduler
@@ -156,3 +157,14 @@ def test_a_flag_counts_only_from_the_pods_own_node_and_while_that_has_it():
     assert is_idle()
     state.forget_node("a")
     assert not is_idle()
+
+
+def test_top_can_show_the_idle_alone(tmp_path):
+    dump = Dump(node(8000))
+    dump.run(pod("busy", 1000), idle_seconds=0)
+    assert (
+        "No tenant is idle." in in_process("top", "--idle", "--cluster", dump.save(tmp_path)).stdout
+    )
+    dump.run(pod("nb", 1000), idle_seconds=700, idle=True)
+    shown = in_process("top", "--idle", "--cluster", dump.save(tmp_path)).stdout
+    assert ("default/nb" in shown, "default/busy" in shown) == (True, False)

@@ -38,7 +38,8 @@ def test_the_example_shows_its_totals_tenants_and_waiting_pods(page, example):
     assert len(tenants) == 12
     assert tenants[:2] == [
         "research/notebook 12,288 1,410 2,150 2% 35% "
-        "Suggestion 2,816 MiB would do, by its peak over 5 h.",
+        "Suggestion 2,816 MiB would do, by its peak over 5 h. "
+        "gpuslice resize notebook -n research --memory 2816Mi",
         "serving/chat-0 20,480 17,920 19,210 41% of 50% 50%",
     ]
     assert "serving/reranker 3g.40gb 40,192 27,300 31,050 unknown of 42% unknown" in tenants
@@ -271,3 +272,16 @@ def test_five_thousand_nodes_are_paged_and_searched_on_the_server(page, serve):
     page.wait_to_read("[data-why]", "ml/giant-299")
     sizes = page.run("return performance.getEntriesByType('resource').map((e) => e.transferSize)")
     assert 0 < max(sizes) < 200_000
+
+
+def test_an_idle_tenant_is_tagged_and_its_card_can_be_picked_out(page, serve):
+    first, second = card(0), card(1)
+    used = [usage(first, nb=(500, 500)), usage(second, busy=(500, 500))]
+    used[0]["tenants"][0] |= {"idle_seconds": 11000, "idle": True}
+    used[1]["tenants"][0] |= {"idle_seconds": 3}
+    pods = running("nb", "a", first, 1000), running("busy", "a", second, 1000)
+    page.open(serve(node("a", first, second), *pods, lease("a", *used)))
+    assert page.texts(".remark") == ["Idle for 3 h."]
+    Select(page.find("#show")).select_by_value("idle")
+    page.wait_to_read("#cards-count", "showing 1 of 2 cards")
+    assert page.texts("tbody th") == ["ml/nb"]

@@ -28,6 +28,7 @@ def top(
     oversized: Annotated[
         bool, typer.Option("--oversized", help="Only tenants that could be smaller.")
     ] = False,
+    idle: Annotated[bool, typer.Option("--idle", help="Only tenants that are idle.")] = False,
     suggest_after: SuggestAfter = DEFAULT_SUGGEST_AFTER,
     once: Annotated[
         bool, typer.Option("--once", help="Print it and exit, as it does into a pipe.")
@@ -61,7 +62,7 @@ def top(
     if not 0.2 <= interval <= 3600:
         raise InputError(f"--interval is {interval:g}; it must be from 0.2 to 3600 seconds")
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
-    selection = Selection(nodes=node or (), namespace=namespace, oversized=oversized)
+    selection = Selection(nodes=node or (), namespace=namespace, oversized=oversized, idle=idle)
     rules = Rules(preempts=preemption, least_runtime_seconds=min_runtime)
     live = not once and output is Format.TABLE and _has_screen()
 

@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import shlex
 import shutil
 import sys
 import textwrap
@@ -125,6 +126,20 @@ def _tenant_lines(name: str, tenant: TenantView, room: int, width: int | None) -
     yield Line(_row(name, (*memory, *compute), room))
     for remark, tone in _tenant_remarks(tenant):
         yield from _toned(remark, width, tone, "      ^ ")
+    if tenant.resize_command:
+        yield from _command_lines(tenant.resize_command, width)
+
+
+def _command_lines(command: str, width: int | None) -> Iterator[Line]:
+    """Broken only where a shell allows that, so that it can be pasted."""
+    first, *words = map(shlex.quote, shlex.split(command))
+    line = f"        {first}"
+    for word in words:
+        if width is not None and len(f"{line} {word} \\") > width:
+            yield Line(f"{line} \\")
+            line = " " * 9
+        line += f" {word}"
+    yield Line(line)
 
 
 def _row(name: str, figures: Sequence[int | str | None], room: int) -> str:

@@ -14,7 +14,7 @@ from gpuslice.core.model.requests import Role
 from gpuslice.core.model.usage import CardUsage
 from gpuslice.kube.objects import moment
 from gpuslice.views.overview.report import CardView, TenantState, TenantView
-from gpuslice.views.overview.sizing import suggest_size
+from gpuslice.views.overview.sizing import resize_command, suggest_size
 from gpuslice.views.overview.snapshot import Snapshot
 
 _Place = tuple[str, str]  # a node, and a card's UUID
@@ -53,11 +53,13 @@ def card_views(
                 if not (state.oversold or views[-1].out_of_service):
                     views[-1].free_mib = None
     unsettled = _unsettled(snapshot, patience_seconds)
+    pods = {key_of(pod): pod for pod in cluster.pods}
     for holder, held in holders.items():
         size = suggest_size(held, bookings[holder[0]].grants, patience_seconds)
         if size is not None and holder not in unsettled:
+            command = resize_command(pods[holder[0]], size) if holder[0] in pods else None
             for _, view in held:
-                view.suggested_mib = size
+                view.suggested_mib, view.resize_command = size, command
     return views
 
 

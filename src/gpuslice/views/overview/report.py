@@ -40,6 +40,7 @@ class TenantView(Struct, kw_only=True):
     idle_seconds: int | None = None
     idle: bool = False  # that is long enough for it to be flagged
     suggested_mib: int | None = None
+    resize_command: str | None = None  # for a shell. It applies that size.
 
     @property
     def over_limit(self) -> bool:

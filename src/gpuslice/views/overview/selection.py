@@ -15,11 +15,13 @@ class Selection:
     nodes: Collection[str] = ()
     namespace: str | None = None
     oversized: bool = False
+    idle: bool = False
 
     def of(self, overview: Overview) -> Overview:
         cards = [card for card in overview.cards if not self.nodes or card.node in self.nodes]
         missing = sorted(set(self.nodes) - {card.node for card in cards})
-        if self.namespace is not None or self.oversized:
+        wanted = ["is idle"] * self.idle + ["could be smaller"] * self.oversized
+        if self.namespace is not None or wanted:
             cards = [
                 replace(card, tenants=kept)
                 for card in cards
@@ -30,17 +32,16 @@ class Selection:
         notes = [f"No node named {name} has cards." for name in missing]
         if overview.cards and not (cards or missing):
             where = "" if self.namespace is None else f" in the namespace {self.namespace}"
-            notes.append(
-                f"No tenant{where} {'could be smaller' if self.oversized else 'has a card'}."
-            )
+            notes.append(f"No tenant{where} {' and '.join(wanted) or 'has a card'}.")
         return replace(
             overview,
             cards=cards,
-            waiting=[] if self.oversized else waiting,
-            teams=[] if self.oversized else teams,
+            waiting=[] if wanted else waiting,
+            teams=[] if wanted else teams,
             notes=overview.notes + notes,
         )
 
     def _has(self, tenant: TenantView) -> bool:
         small_enough = self.oversized and tenant.suggested_mib is None
-        return self.namespace in (None, tenant.namespace) and not small_enough
+        at_work = self.idle and not tenant.idle
+        return self.namespace in (None, tenant.namespace) and not (small_enough or at_work)

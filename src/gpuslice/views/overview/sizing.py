@@ -1,12 +1,15 @@
 """A smaller size for a container whose peak stays far below its limit."""
 
+import shlex
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuslice.cluster.resizing.rights import can_resize
 from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grants, charge
 from gpuslice.core.model.requests import SMALL_SHARE_MIB, Role
+from gpuslice.kube.objects import Pod
 from gpuslice.views.overview.report import TenantState, TenantView
 
 _MARGIN_PERCENT = 25
@@ -33,6 +36,17 @@ def suggest_size(
         limit - size if first.mig else charge(grants).memory_mib - charge(tuple(smaller)).memory_mib
     )
     return size if 2 * peak <= limit and saving >= _LEAST_SAVING_MIB else None
+
+
+def resize_command(pod: Pod, size_mib: int) -> str | None:
+    """None unless it would be accepted. A cut needs no leave of the pod's namespace."""
+    # A file may hold names that no cluster would, and quotes do not keep those from being flags.
+    is_plain = pod.full_name.isprintable() and not pod.name.startswith("-")
+    if not (is_plain and can_resize(pod, size_mib, {})):
+        return None
+    return shlex.join(
+        ["gpuslice", "resize", pod.name, "-n", pod.namespace, "--memory", f"{size_mib}Mi"]
+    )
 
 
 def _can_be_judged(view: TenantView, patience_seconds: int) -> bool:

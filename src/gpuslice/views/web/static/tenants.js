@@ -69,12 +69,13 @@ function remarks(tenant, over) {
       "hint",
       "Suggestion",
       `${mib(suggested)} would do, by its peak over ${duration(tenant.measured_seconds)}.`,
+      tenant.resize_command && [" ", make("code.command", tenant.resize_command)],
     ],
   ].filter(Boolean);
 }
 
-function remarkRow([tone, word, text]) {
-  const cell = make("td", make(`span.tag.${tone}`, word), ` ${text}`);
+function remarkRow([tone, word, text, more]) {
+  const cell = make("td", make(`span.tag.${tone}`, word), ` ${text}`, more);
   cell.colSpan = COLUMNS.length;
   return make("tr.remark", cell);
 }
