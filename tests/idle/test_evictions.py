@@ -14,6 +14,7 @@ from gpuslice.scheduler.decisions import Decisions
 from gpuslice.scheduler.idle_evictions import IdleEvictions
 from gpuslice.scheduler.reservations import Reservations
 from tests.builders import container, kube_node, node, pod
+from tests.claims.test_preempting import sharing
 from tests.conftest import in_process
 from tests.idle.test_flags import GANG
 from tests.scheduler.harness import bound
@@ -25,15 +26,21 @@ MACHINE = node(80000)
 class World:
     """It is the API server too."""
 
-    def __init__(self, limits):
+    def __init__(self, limits, reservations=None):
         self.now, self.leads, self.refusals = 0, True, set()
         self.dump, self.pods = Dump(MACHINE), {}
-        self.events, self.evicted = [], []
-        self.reservations = Reservations(lambda: self.now, lambda: self.now)
+        self.events, self.evicted, self.waiting_gangs = [], [], set()
+        self.reservations = reservations or Reservations(lambda: self.now, lambda: self.now)
         self.reservations.see_node(kube_node(MACHINE))
         self.liveness, self.decisions = Liveness(lambda: self.now), Decisions()
         self.evictions = IdleEvictions(
-            self, self.reservations, self.liveness, self.decisions, lambda: self.leads, limits
+            self,
+            self.reservations,
+            self.liveness,
+            self.waiting_gangs,
+            self.decisions,
+            lambda: self.leads,
+            limits,
         )
 
     def run(self, name, namespace="default", cards=True, **options):
@@ -154,6 +161,9 @@ def test_a_gang_goes_whole_once_all_of_it_is_idle_and_its_budget_lets_all_go():
     for name in ("a", "b", "launcher"):
         world.run(name, cards=name != "launcher", annotations=GANG)
     assert world.report(a=1000) == world.report(a=2000) == world.report(a=3000, b=10) == []
+    world.waiting_gangs.add("default/g")
+    assert world.report(a=3500, b=500) == []
+    world.waiting_gangs.clear()
     assert world.report(a=4000, b=1000) == ["a GpuIdle", "b GpuIdle", "launcher GpuIdle"]
     allow(2)
     assert world.report(a=5000, b=2000) == []
@@ -161,6 +171,15 @@ def test_a_gang_goes_whole_once_all_of_it_is_idle_and_its_budget_lets_all_go():
     for _ in range(6):
         world.report(a=6000, b=3000)
     assert sorted(world.evicted) == ["default/a", "default/b", "default/launcher"]
+
+
+def test_the_pods_of_a_claim_go_together_or_not_at_all():
+    scheduler, pods = sharing(0, 0)
+    world = World({"*": 100}, scheduler.reservations)
+    world.pods = {each.name: each for each in pods}
+    assert world.report(p0=1000) == world.report(p0=2000) == []
+    assert world.report(p0=3000, p1=500) == ["p0 GpuIdle", "p1 GpuIdle"]
+    assert world.report(p0=4000, p1=1500) == ["p0 GpuIdleEvicted", "p1 GpuIdleEvicted"]
 
 
 @pytest.mark.parametrize("flags", [["lab"], ["lab=0"], ["lab=2h"], ["=60"], ["a=60", "a=never"]])

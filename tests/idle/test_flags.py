@@ -12,6 +12,7 @@ from gpuslice.core.model.idleness import Engines
 from gpuslice.core.model.usage import Sample
 from gpuslice.kube.annotations import USAGE, usage_text
 from gpuslice.kube.objects import ContainerStatus, Lease, Metadata
+from tests.agent.dra.harness import founder, using
 from tests.agent.test_guard import on_card_0
 from tests.builders import container, kube_node, manifest, node, pod
 from tests.conftest import in_process
@@ -80,6 +81,15 @@ def test_a_pod_is_idle_only_if_every_container_is_on_every_card(agent, odd):
             signs = [(each, odd if each is one else RESTING) for each in grants]
             agent.usage.see(usage(*each) for each in signs if each[1] != "unmeasured")
         assert agent.usage.idle_pods() == ({uid: 600} if odd is RESTING else {})
+
+
+def test_all_who_share_a_claim_are_idle_together_once_all_have_started(agent):
+    first, joiner = agent.see(founder("p", c=5000)), agent.see(using("joiner", "c"))
+    agent.rest(first)
+    assert agent.usage.idle_pods() == {}
+    joiner.status.phase = "Running"
+    agent.rest(first)
+    assert agent.scrape().by("pod_idle_seconds", "pod") == {"p": 600, "joiner": 600}
 
 
 def test_top_shows_for_how_long_and_leaves_out_init_containers(tmp_path):

@@ -7,7 +7,7 @@ has counted further since the warning, so a report that has gone stale evicts no
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -50,6 +50,7 @@ class IdleEvictions:
     api: Api
     reservations: Reservations
     liveness: Liveness
+    waiting_gangs: Container[str]  # some of their members are not bound
     decisions: Decisions
     leads: Callable[[], bool]
     limits: IdleLimits = field(default_factory=dict)
@@ -110,6 +111,8 @@ class IdleEvictions:
         found = []
         for uid, each in unit.items():
             if not (each.standing.evictable and self._cluster.is_bound(uid)):
+                return None
+            if each.standing.gang in self.waiting_gangs:
                 return None
             if each.grants or each.standing.shares:
                 if (seconds := self._report_of(each.node).get(uid)) is None:

@@ -72,7 +72,6 @@ class Scheduler:
         self.reservations = reservations = Reservations(time.monotonic, time.time)
         self.evictions = Evictions(api, self.leads, reservations.cluster.claims)
         self._liveness = heartbeats = Liveness(time.monotonic, self._note_room)
-        self.idle_evictions = IdleEvictions(api, reservations, heartbeats, decisions, self.leads)
         self._placer = Placer(reservations.ledger, policy)
         self._steerer = Steerer(writer.steer)
         self.queue = queue = PodQueue(reservations, self._placer, heartbeats.live, rules or Rules())
@@ -85,6 +84,9 @@ class Scheduler:
         self._preempting = Preempting(queue, writer, decisions, self.leads)
         self._reporting = Reporting(queue, writer, refusals, decisions, self.leads)
         self._partial_gangs = PartialGangs(queue)
+        self.idle_evictions = IdleEvictions(
+            api, reservations, heartbeats, queue.linked, decisions, self.leads
+        )
         self.wishes = Wishes(queue)
         self._orders = Orders(self.wishes, queue, writer, self.leads)
         budgets = reservations.cluster.budgets
