@@ -31,7 +31,9 @@ from gpuslice.kube.annotations import (
 from gpuslice.limiter import readings
 from gpuslice.limiter.files import CONTAINER_FOLDER, limits_text
 from gpuslice.limiter.usage import Source, Told, read_usage
-from gpuslice.local.state import RunRecord
+from gpuslice.local.store.history import Command, Entry
+from gpuslice.local.store.marks import Mark
+from gpuslice.local.store.records import Progress, RunRecord
 from gpuslice.offline.saved.reading import read_cluster
 from gpuslice.scheduler.webhook.certificates import Pairs
 from tests.conftest import CHECKOUT
@@ -53,6 +55,10 @@ SHAPES = {
     "agent-record-with-claims": Record,
     "agent-accounts": Accounts,
     "run": RunRecord,
+    "run-with-job": RunRecord,
+    "job-progress": Progress,
+    "job-history": Entry,
+    "job-command": Command,
     "usage-source": UsageSources,
     "usage": NodeUsage,
     "certificates": Pairs,
@@ -74,6 +80,11 @@ def test_the_limits_file_is_written_as_running_containers_limiters_read_it():
     usage, readings = CONTAINER_FOLDER / "usage", CONTAINER_FOLDER / "readings"
     second = SAMPLES.with_name("v2") / "limits"
     assert limits_text(grants, usage, readings, burst=True) == second.read_bytes()
+
+
+def test_a_running_jobs_mark_is_read_and_written_as_it_was():
+    mark = Mark(card=3, user=1000, tag=12345, compute=20, memory_mib=4000)
+    assert (Mark.at(0x19F430392800FA0), mark.offset) == (mark, 0x19F430392800FA0)
 
 
 def unpacked(name):

@@ -1,14 +1,15 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-import gpuslice.views.demo
-from tests.conftest import GPUSLICE
+from gpuslice.views import demo
+from tests.conftest import GPUSLICE, gpuslice
 
-TENANT = [sys.executable, "-S", str(Path(gpuslice.views.demo.__file__).with_name("tenant.py"))]
+TENANT = [sys.executable, "-S", str(Path(demo.__file__).with_name("tenant.py"))]
 
 
 class Machine:
@@ -38,10 +39,34 @@ class Machine:
         )
         return self.started[-1]
 
+    def waiting(self, flags, *command):
+        waiter = self.start(f"{flags} --wait", *(command or ["true"]), process_group=0)
+        assert waiter.stderr.readline().startswith("gpuslice: waiting")
+        return waiter
+
+    def command(self, name, *arguments):
+        return gpuslice(name, "--simulate", self.file, *arguments)
+
+    def jobs(self):
+        return json.loads(self.command("jobs", "-o", "json").stdout)["jobs"]
+
     def has_room(self, memory):
         status = self.start(f"--memory {memory}", "true").wait()
         assert status in (0, 75)
         return status == 0
+
+
+def python(code):
+    return sys.executable, "-S", "-c", code
+
+
+def titled(start):
+    """The processes of gpuslice whose command line starts so."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            found += [int(path.parent.name)] if path.read_bytes().startswith(start.encode()) else []
+    return found
 
 
 def ask(tenant, mib=0):

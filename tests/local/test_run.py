@@ -1,8 +1,9 @@
 """`gpuslice run`, with real processes on simulated cards."""
 
+import getpass
 import json
 import os
-import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -17,11 +18,7 @@ import gpuslice as package
 from gpuslice.hardware.saved.smi import made_up_uuid
 from testbed.host import wait_for
 from tests.conftest import GPUSLICE, assert_one_clear_error, gpuslice
-from tests.local.conftest import TENANT, ask
-
-
-def python(code):
-    return sys.executable, "-S", "-c", code
+from tests.local.conftest import TENANT, ask, python
 
 
 @pytest.mark.parametrize(
@@ -40,32 +37,6 @@ def test_the_command_starts_with_the_callers_signal_state(machine):
     masks = [int(line.split()[1], 16) for line in done.stdout.splitlines()]
     assert masks[0] == 0
     assert not masks[1] & 1 << signal.SIGPIPE - 1
-
-
-@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
-def test_signals_are_passed_on(machine, name):
-    code = (
-        f"import signal as s, sys; s.signal(s.SIG{name}, lambda *_: sys.exit(9)); "
-        "print(flush=True); input()"
-    )
-    process = machine.start("--memory 1Gi", *python(code))
-    process.stdout.readline()
-    process.send_signal(signal.Signals[f"SIG{name}"])
-    assert process.wait() == 9
-
-
-def test_ctrl_c_reaches_the_command_once(machine):
-    code = (
-        "import signal as s; s.pthread_sigmask(s.SIG_BLOCK, [2]); print('ready', flush=True);"
-        "s.sigwaitinfo([2]); raise SystemExit(8 if s.sigtimedwait([2], 0.5) else 7)"
-    )
-    pid, terminal = pty.fork()
-    if pid == 0:
-        os.execv(sys.executable, [*GPUSLICE, *machine.arguments("--memory 1Gi", *python(code))])
-    assert os.read(terminal, 100).startswith(b"ready")
-    os.write(terminal, b"\x03")
-    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
-    os.close(terminal)
 
 
 def test_no_room_is_75_with_numbers(machine):
@@ -89,19 +60,6 @@ def test_a_booking_outlives_a_killed_run(machine, victims):
     assert not machine.has_room("2Gi")
     print(file=process.stdin)
     assert process.wait() == (-9 if "run" in victims else 0)
-    wait_for(lambda: machine.has_room("4Gi"), "the booking to end")
-
-
-def test_a_daemon_that_closed_its_files_keeps_the_booking(machine):
-    code = (
-        "import subprocess as s; print(s.Popen(['sleep', '100'], env={}, start_new_session=True,"
-        "stdin=s.DEVNULL, stdout=s.DEVNULL, stderr=s.DEVNULL).pid)"
-    )
-    done = gpuslice(*machine.arguments("--memory 3Gi", *python(code)))
-    try:
-        assert not machine.has_room("2Gi")
-    finally:
-        os.kill(int(done.stdout), signal.SIGKILL)
     wait_for(lambda: machine.has_room("4Gi"), "the booking to end")
 
 
@@ -129,7 +87,7 @@ def test_the_queue_is_in_order_of_arrival(machine):
         )
         assert waiters[name].stderr.readline().startswith("gpuslice: waiting")
     overtaker = gpuslice(*machine.arguments("--memory 1Gi", "true"))
-    assert_one_clear_error(overtaker, "is behind sh (pid", status=75)
+    assert_one_clear_error(overtaker, "its room is held for job", "sh -c 'echo large", status=75)
     waiters.pop("quitter").kill()
     holder.terminate()
     assert [waiter.wait() for waiter in waiters.values()] == [0, 0, 0]
@@ -242,23 +200,17 @@ def test_only_our_own_files_are_removed_from_the_state_folder(machine):
     assert all(path.exists() for path in kept)
 
 
-def waiting(machine, memory):
-    waiter = machine.start(f"--memory {memory} --wait", "true", process_group=0)
-    assert waiter.stderr.readline().startswith("gpuslice: waiting")
-    return waiter
-
-
 def test_a_waiter_keeps_others_only_from_cards_that_it_could_use(machine):
     machine.has(4096, 40000)
     ask(machine.start("--memory 20000Mi", *TENANT))
-    waiting(machine, "30000Mi")
+    machine.waiting("--memory 30000Mi")
     assert (machine.has_room("4Gi"), machine.has_room("5Gi")) == (True, False)
 
 
 def test_waiting_for_unmanaged_memory_to_go_blocks_nobody(machine):
     stranger = machine.spawn("simulate", machine.file, "--", *TENANT)
     ask(stranger)
-    waiter = waiting(machine, "4Gi")
+    waiter = machine.waiting("--memory 4Gi")
     assert machine.has_room("1Gi")
     stranger.kill()
     assert waiter.wait() == 0
@@ -267,7 +219,7 @@ def test_waiting_for_unmanaged_memory_to_go_blocks_nobody(machine):
 def test_a_stopped_waiter_blocks_nobody_for_long(machine):
     holder = machine.start("--memory 4Gi", *TENANT)
     ask(holder)
-    waiter = waiting(machine, "4Gi")
+    waiter = machine.waiting("--memory 4Gi")
     waiter.send_signal(signal.SIGTSTP)
     try:
         os.waitpid(waiter.pid, os.WUNTRACED)
@@ -301,8 +253,8 @@ def test_usage_shows_each_run_with_its_source(machine):
     assert "\nburst\n" in Path(limits.partition("\0")[0]).read_text()
     shown = machine.spawn("usage", "--simulate", machine.file, "-o", "json")
     (run,) = json.load(shown.stdout)["runs"]
+    assert re.match(rf"[0-9a-f]{{6}} {getpass.getuser()}: python\S* -S /", run.pop("owner"))
     assert run == {
-        "owner": f"{Path(TENANT[0]).name} (pid {tenant.pid})",
         "card": 0,
         "limit_mib": 1024,
         "used_mib": 514,

@@ -43,7 +43,10 @@ def test_it_shows_what_runs_hold_their_spikes_and_the_queue(machine):
         4000: [414, 414, 1, None, 0],
     }
     assert (card["booked_mib"], card["used_mib"]) == (12000, 928)
-    assert [each["reason"] for each in overview["waiting"]] == ["It is in the queue for card 0."]
+    (waiter,) = overview["waiting"]
+    assert waiter["position"] == 1
+    assert waiter["reason"].startswith("It wants 5000 MiB on one card. The most any card has free")
+    assert waiter["reason"].endswith("Room is held for it on card 0.")
 
 
 def test_compute_goes_to_the_run_that_has_the_card(machine):

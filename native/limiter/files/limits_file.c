@@ -105,7 +105,10 @@ static void load(void) {
     loaded.in_container = !path || access(CONTAINER_PATH, F_OK) == 0;
     if (loaded.in_container) path = CONTAINER_PATH;
     const char *problem = read_file(path);
-    if (problem) complain("no GPU can be used, because of the limits file %s: %s", path, problem);
+    if (problem && strstr(path, "/gpuslice-run-") && access(path, F_OK) != 0 && errno == ENOENT)
+        complain(JOB_HAS_ENDED);
+    else if (problem)
+        complain("no GPU can be used, because of the limits file %s: %s", path, problem);
     usable = !problem;
 }
 

@@ -35,3 +35,7 @@ int card_with_uuid(const char *uuid);
 
 /* For what stops a workload from using its cards at all. */
 void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#define JOB_HAS_ENDED                                                                              \
+    "no GPU can be used, because the job that started this process has ended; start it with a "    \
+    "`gpuslice run` of its own"

@@ -99,6 +99,11 @@ static void claim_slot(void) {
     }
     for (int slot = 0; slot < SLOT_COUNT; slot++) {
         if (!set_lock(slot, F_WRLCK)) continue;
+        if (usage->ended) {
+            set_lock(slot, F_UNLCK);
+            complain(JOB_HAS_ENDED);
+            return;
+        }
         clear(slot);
         uint64_t used = usage->slots_used;
         while (used <= (uint64_t)slot &&

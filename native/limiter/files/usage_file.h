@@ -67,6 +67,7 @@ struct usage {
     _Atomic uint64_t version;
     _Atomic uint64_t slots_used;
     _Atomic uint64_t context_size[MOST_CARDS]; /* as last measured, or 0 */
+    _Atomic uint64_t ended; /* set by `gpuslice run` when it releases the booking */
     _Alignas(256) struct counts counts[SLOT_COUNT];
     struct shared_card cards[MOST_CARDS];
     struct tab tabs[MOST_CARDS][SLOT_COUNT];

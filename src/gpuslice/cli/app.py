@@ -15,6 +15,7 @@ from gpuslice.cli.commands import (
     dashboard,
     doctor,
     explain,
+    jobs,
     machine,
     plan,
     replay,
@@ -35,6 +36,8 @@ app = typer.Typer(
     context_settings={"default_map": {"help": False}},  # or typer imports pydantic to check None
 )
 app.command(context_settings={"allow_interspersed_args": False})(machine.run)
+app.command()(jobs.jobs)
+app.command()(jobs.cancel)
 app.command()(machine.usage)
 app.command()(show_gpus.show_gpus)
 app.command()(top.top)
@@ -73,6 +76,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     try:
+        if "GPUSLICE_LIMITS" in os.environ:
+            from gpuslice.local.survivors import leave_limit
+
+            leave_limit()
         app(prog_name="gpuslice")
     except InputError as error:
         say(str(error))

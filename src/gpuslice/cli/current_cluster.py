@@ -97,14 +97,14 @@ def _this_machine() -> "Cluster":
     try:
         with nvml.session():
             from gpuslice.local.machine import survey
-            from gpuslice.local.state import State, state_folder
+            from gpuslice.local.store.state import State, state_folder
             from gpuslice.offline.cluster import Cluster
 
             state = State(state_folder())
             with state.locked():
-                node, bookings = survey(state.runs())
+                machine = survey(state)
     except InputError as error:
         absent = getattr(error.__cause__, "value", None) == NVML_ERROR_LIBRARY_NOT_FOUND
         kind = NoDriver if absent else InputError
         raise kind(f"{error}. To work from a file, give --cluster FILE") from error
-    return Cluster({node.name: node}, bookings)
+    return Cluster({machine.node.name: machine.node}, machine.bookings())

@@ -24,6 +24,7 @@ SuggestAfter = Annotated[
     ),
 ]
 DEFAULT_SUGGEST_AFTER = 600
+_SIMULATED_DEVICES = Path("/dev/shm/gpuslice-simulated")
 
 
 def chosen_origin(
@@ -44,7 +45,7 @@ def chosen_origin(
 
 def bookings_folder(simulated: Path | None) -> Path:
     """The folder of this machine's bookings. Given a simulated machine, it also enters that."""
-    from gpuslice.local.state import state_folder
+    from gpuslice.local.store.state import state_folder
 
     if simulated is None:
         return state_folder()
@@ -56,7 +57,7 @@ def bookings_folder(simulated: Path | None) -> Path:
 def simulated_machine(
     file: Path, name: str | None, driver: str | None = None
 ) -> "SimulatedMachine":
-    from gpuslice.local.state import state_folder
+    from gpuslice.local.store.state import DEFAULT_FOLDER, state_folder
     from gpuslice.offline.saved.reading import read_cluster
     from gpuslice.simulator.machine import DRIVER, SimulatedMachine
 
@@ -65,4 +66,7 @@ def simulated_machine(
     if name not in nodes:
         raise InputError(f"{file}: has no node {name}; it has {', '.join(list(nodes)[:8])}")
     version = DRIVER if driver is None else driver
-    return SimulatedMachine.create(state_folder(), nodes[name], driver=version)
+    parent = state_folder()
+    # A service with a /var/tmp of its own has the same /dev as everyone else.
+    devices = _SIMULATED_DEVICES if parent == DEFAULT_FOLDER else None
+    return SimulatedMachine.create(parent, nodes[name], driver=version, devices=devices)

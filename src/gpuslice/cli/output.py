@@ -5,18 +5,14 @@ import logging
 import sys
 from collections.abc import Collection, Sequence
 
+from gpuslice.core.model.names import plain as plain
+
 _MOST_WIDTH = 100  # a longer cell pushes its own row out of line, and not every row
 
 
 class Format(enum.StrEnum):
     TABLE = "table"
     JSON = "json"
-
-
-def plain(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def say(message: str) -> None:

@@ -5,7 +5,6 @@ for, and what it says is bounded before use.
 """
 
 import enum
-import fcntl
 import os
 import struct
 from contextlib import suppress
@@ -16,7 +15,7 @@ from msgspec import Struct
 from gpuslice.core.model.grants import Grants
 from gpuslice.core.model.requests import MOST_CARDS
 from gpuslice.core.model.units import MIB
-from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word
+from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word, write_locks
 from gpuslice.files.stored import too_new
 from gpuslice.files.warnings import warn_once
 
@@ -25,7 +24,7 @@ MOST_BYTES = 2 * MIB  # usage_file.h asserts that it fits
 
 _READ = os.O_RDONLY | UNTRUSTED
 _SLOTS = 1024
-_FLOCK = struct.Struct("hhqqi4x")
+_ENDED_AT = (2 + MOST_CARDS) * WORD.size
 _COUNTS_AT, _COUNTS_SIZE = 256, 2 * MOST_CARDS * WORD.size
 _CARDS_AT, _CARD_SIZE = _COUNTS_AT + _SLOTS * _COUNTS_SIZE, 128
 _SHARED_CARD = struct.Struct("Q32xQQ")  # source, peak and refusals
@@ -61,6 +60,12 @@ def cuda_processes(usage_path: Path) -> set[int]:
     return set()
 
 
+def set_ended(usage_path: Path, ended: bool) -> None:
+    """While this is set, the limiter lets no further process on the cards."""
+    with suppress(OSError), opened(usage_path, os.O_WRONLY | UNTRUSTED) as descriptor:
+        os.pwrite(descriptor, WORD.pack(ended), _ENDED_AT)
+
+
 def read_usage(usage_path: Path, grants: Grants) -> dict[str, Told]:
     """What a usage file says of each card, by UUID. `grants` are in the limits file's order."""
     with suppress(OSError), opened(usage_path, _READ) as descriptor:
@@ -94,16 +99,4 @@ def _told(descriptor: int, slots: list[int], card: int, limit: int) -> Told:
 
 def _live_slots(descriptor: int) -> dict[int, int]:
     """The pid that holds each locked slot."""
-    pids = {}
-    # The kernel names any one lock in a range, so look on both sides of each one it names.
-    ranges = [(0, _SLOTS)]
-    while ranges:
-        start, end = ranges.pop()
-        if start >= end:
-            continue
-        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
-        kind, _, at, length, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
-        if kind != fcntl.F_UNLCK:
-            pids[max(at, start)] = max(pid, 0)
-            ranges += [(start, at), (at + length if length else end, end)]
-    return pids
+    return {slot: max(pid, 0) for slot, _, pid in write_locks(descriptor, _SLOTS)}

@@ -11,7 +11,8 @@ from msgspec import Struct
 from gpuslice.core.model.units import mib_up
 from gpuslice.hardware.driver.nvml import Reading
 from gpuslice.limiter.usage import cuda_processes
-from gpuslice.local.state import Run, State
+from gpuslice.local.store.records import Run
+from gpuslice.local.store.state import State
 
 
 class UnlimitedProcess(Struct, frozen=True):

@@ -12,7 +12,8 @@ from gpuslice.core.model.usage import History, NodeUsage, Sample
 from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.driver.activity import CardActivity
 from gpuslice.limiter.usage import Source, Told, read_usage
-from gpuslice.local.state import Run, State
+from gpuslice.local.store.records import Run
+from gpuslice.local.store.state import State
 from gpuslice.local.unlimited import UnlimitedProcess, unlimited_processes
 
 
@@ -44,7 +45,7 @@ def machine_usage(state: State) -> MachineUsage:
             used = _used_bytes(run, told, listed.get(grant.uuid))
             usages.append(
                 RunUsage(
-                    owner=run.record.owner,
+                    owner=run.label,
                     card=grant.index,
                     limit_mib=grant.memory_mib,
                     used_mib=None if used is None else mib_up(used),
@@ -81,7 +82,7 @@ class MachineMeter:
                         compute=self._cards[grant.uuid].percent_of(run.pids) if timed else None,
                         peak_bytes=told.peak_bytes,
                         refusals=told.refusals,
-                        age_seconds=run.age_seconds if told.peak_bytes else 0,
+                        age_seconds=max(0, time.time() - run.since) if told.peak_bytes else 0,
                     )
                 )
         tenants = self._history.see(samples, {run.key for run in runs}, time.monotonic())

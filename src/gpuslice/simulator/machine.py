@@ -23,6 +23,7 @@ LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 CONTEXT_MIB = 414
 FIRST_LAUNCH_MS = 5
 DRIVER = "580.65.06"
+_CONTROL_NODE = "dev/nvidiactl"
 
 
 def driver_library(name: str) -> Path:
@@ -44,8 +45,12 @@ class SimulatedMachine:
         driver: str = DRIVER,
         first_launch_ms: int = FIRST_LAUNCH_MS,
         idle_keeps_owner: bool = False,
+        devices: Path | None = None,
     ) -> Self:
-        """Makes or finds the machine. Everyone who describes one node in `parent` gets the same."""
+        """Makes or finds the machine. Everyone who describes one node in `parent` gets the same.
+
+        Its control node is kept in `devices`, if given, where other parents can share it.
+        """
         if not 0 < len(node.cards) <= MOST_CARDS:
             raise InputError(
                 f"node {node.name} has {len(node.cards)} cards; a simulated machine has from 1 to "
@@ -56,11 +61,14 @@ class SimulatedMachine:
         settings = f"driver {driver}\ncontext {context_mib} {context_ms}"
         settings += f"\nkernels {first_launch_ms} {int(idle_keeps_owner)}"
         description = describe(node.cards, settings)
-        numa_nodes = str([card.numa for card in node.cards])
-        name = f"simulated-{hashlib.sha256((description + numa_nodes).encode()).hexdigest()[:12]}"
+        layout = str([_CONTROL_NODE, *(card.numa for card in node.cards)])
+        name = f"simulated-{hashlib.sha256((description + layout).encode()).hexdigest()[:12]}"
         machine = cls(parent if parent.name == name else parent / name, node.cards)
+        if devices is not None:
+            make_shared_folder(devices)
+            ensure_file(devices / name, 0o666)
         if not machine.folder.exists():
-            machine._lay_out(description)
+            machine._lay_out(description, devices)
         return machine
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
@@ -90,7 +98,7 @@ class SimulatedMachine:
         except OSError as error:
             raise InputError(f"the simulated driver cannot be loaded: {error}") from error
 
-    def _lay_out(self, description: str) -> None:
+    def _lay_out(self, description: str, devices: Path | None) -> None:
         """Writes the machine's folder, aside and then renamed, since commands may start at once."""
         make_shared_folder(self.folder.parent)
         draft = Path(tempfile.mkdtemp(dir=self.folder.parent, prefix=".new-"))
@@ -109,6 +117,11 @@ class SimulatedMachine:
                 ensure_file(path, 0o644)
                 path.write_text(text)
             (draft / "sys/devices").mkdir(mode=0o755)
+            (draft / _CONTROL_NODE).parent.mkdir(mode=0o755)
+        if devices is None:
+            ensure_file(draft / _CONTROL_NODE, 0o666)
+        else:
+            (draft / _CONTROL_NODE).symlink_to(devices / self.folder.name)
         (draft / "sys/devices/system").symlink_to("/sys/devices/system")  # the CPUs are real
         ensure_file(draft / "state", 0o666)
         draft.chmod(0o1777)

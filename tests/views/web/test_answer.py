@@ -13,7 +13,10 @@ from gpuslice.core.model.cards import Node
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
 from gpuslice.dialects.switches import Switches
 from gpuslice.kube.objects import Taint
-from gpuslice.local.state import Run, RunRecord
+from gpuslice.local.machine import Machine
+from gpuslice.local.queue.caps import Caps
+from gpuslice.local.queue.plan import plan
+from gpuslice.local.store.records import Job, Process, Run, RunRecord, Wish
 from gpuslice.offline.cluster import Cluster
 from gpuslice.views.overview.build import Viewer, Worked
 from gpuslice.views.overview.lookup import about_manifest, about_pod
@@ -127,9 +130,11 @@ def test_the_largest_share_is_on_a_card_that_would_give_it(tmp_path, fields, cha
 @pytest.mark.parametrize(("stopped", "with_room"), [(False, [1]), (True, [0, 1])])
 def test_on_one_machine_a_card_that_a_run_waits_for_has_no_room(stopped, with_room):
     machine = node(40_000, 8000)
-    record = RunRecord(turn=1, owner="train", wanted=(machine.cards[0].uuid,))
-    run = Run("key", record, set(), silent=stopped)
-    snapshot = Snapshot("a", Cluster({"a": machine}), None, queue=[run])
+    job = Job(program="train", wish=Wish(memory_mib=40_000), process=Process(1, 1, 1), submitted=0)
+    record = RunRecord(turn=1, owner="train", job=job)
+    run = Run(key="key", uid=1, record=record, since=0, stopped=stopped)
+    queue = plan(Machine(machine, [run], [], set(), {}), {}, Caps(), 0)
+    snapshot = Snapshot("a", Cluster({"a": machine}), None, queue=queue)
     assert [each.card for each in rooms(Worked(None, snapshot))] == with_room
 
 

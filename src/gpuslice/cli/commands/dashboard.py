@@ -1,5 +1,6 @@
 """`gpuslice dashboard`: the read-only web page."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -21,10 +22,13 @@ def dashboard(
         str,
         typer.Option(
             metavar="HOST:PORT",
-            help="Where to serve the page. Port 0 picks a free one. There is no login, so "
-            "whoever can reach it can read it.",
+            help="Where to serve the page. Port 0 picks a free one. On loopback only you and root "
+            "can read it; elsewhere, whoever can reach it.",
         ),
     ] = "127.0.0.1:8470",
+    all_users: Annotated[
+        bool, typer.Option("--all-users", help="Let every user of this machine read the page.")
+    ] = False,
     cluster: ClusterFiles = None,
     local: ThisMachine = False,
     simulate: Simulate = None,
@@ -44,7 +48,8 @@ def dashboard(
 
     host, port = options.address("--address", address)
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
-    listener = Listener(host, port)  # first, since a large cluster takes a while to read
+    listener = Listener(host, port, all_users)  # first, since a large cluster is slow to read
+    origin = replace(origin, with_commands=listener.is_private)
 
     def announce() -> None:
         if not listener.on_loopback:

@@ -3,7 +3,7 @@
 import os
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,7 +12,7 @@ from gpuslice.cli.origin import bookings_folder, simulated_machine
 from gpuslice.cli.output import Format, say, table
 from gpuslice.core.model import units
 from gpuslice.core.model.errors import InputError
-from gpuslice.core.model.requests import MOST_CARDS, Numa, Request
+from gpuslice.core.model.requests import MOST_CARDS, Numa
 
 _Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
 
@@ -39,44 +39,67 @@ def run(
             help="Take cards from one NUMA node, and keep the command on its CPUs and memory."
         ),
     ] = Numa.PREFER,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Queue for room, in order of arrival.")
-    ] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Queue for room. Users take turns.")] = False,
+    name: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What to call the job. All users see it.")
+    ] = None,
+    time: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LENGTH",
+            help="End the job after this long, like 30m or 2h. It may then start sooner.",
+        ),
+    ] = None,
+    policy: Annotated[
+        Literal["fastest", "best-fit", "least-waste", "first-fit", "spread"],
+        typer.Option(help="How to choose among the cards that have room."),
+    ] = "fastest",
     simulate: Simulate = None,
 ) -> None:
     """Book part of a card and run a command under that limit.
 
     Exits with the command's status, or 75 if there is no room.
     """
-    from gpuslice.local.booking import CannotStart
+    from gpuslice.local.durations import seconds_of
+    from gpuslice.local.run import CannotStart
     from gpuslice.local.run import run as run_command
-    from gpuslice.local.state import State
+    from gpuslice.local.store.records import MOST_NAME, Wish
+    from gpuslice.local.store.state import State
 
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's loop stops only if we die of it
     if burst and not compute:
         raise InputError("--burst needs --compute beside it")
-    request = _request(Path(command[0]).name, memory, compute, gpus)
-    folder = bookings_folder(simulate)
-    for warning in request.warnings():
-        say(f"warning: {warning}")
-    on_wait = (lambda reason: say(f"waiting: {reason}")) if wait else None
+    if memory is None and compute:
+        raise InputError("--compute needs --memory beside it")
+    if name is not None and not 0 < len(name) <= MOST_NAME:
+        raise InputError(f"--name has {len(name)} characters; give it from 1 to {MOST_NAME}")
     try:
-        status = run_command(command, request, State(folder), on_wait, burst, numa)
+        seconds = None if time is None else seconds_of(time)
+    except InputError as error:
+        raise InputError(f"--time: {error}") from error
+    mib, percent = _size(memory)
+    wish = Wish(
+        cards=gpus,
+        memory_mib=mib,
+        memory_percent=percent,
+        compute=compute,
+        numa=numa,
+        policy=policy,
+        seconds=seconds,
+    )
+    folder = bookings_folder(simulate)
+    for warning in wish.request("").warnings():
+        say(f"warning: {warning}")
+    try:
+        run_command(command, wish, State(folder), name, wait, burst)
     except CannotStart as failure:
         say(str(failure))
         raise typer.Exit(failure.status) from None
-    except KeyboardInterrupt:
-        status = -signal.SIGINT
-    if status == -signal.SIGINT:
-        # A shell stops its loop or script only if we die of the interrupt too.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        signal.raise_signal(signal.SIGINT)
-    raise typer.Exit(status if status >= 0 else 128 - status)
 
 
-def _request(program: str, memory: str | None, compute: int, gpus: int) -> Request:
-    if memory is None and compute:
-        raise InputError("--compute needs --memory beside it")
+def _size(memory: str | None) -> tuple[int | None, int | None]:
+    """In MiB, or in percent of a card."""
     mib = percent = None
     if memory is not None and memory.endswith("%"):
         try:
@@ -87,9 +110,7 @@ def _request(program: str, memory: str | None, compute: int, gpus: int) -> Reque
         mib = size_mib("--memory", memory)
     if mib == 0 or not (percent is None or 1 <= percent <= 100):
         raise InputError(f"--memory is {memory}; it must be a size above 0, or from 1% to 100%")
-    return Request(
-        container=program, cards=gpus, memory_mib=mib, memory_percent=percent, compute=compute
-    )
+    return mib, percent
 
 
 def usage(
@@ -100,7 +121,7 @@ def usage(
     from msgspec.structs import astuple
 
     from gpuslice.cli.render.reports import as_json
-    from gpuslice.local.state import State
+    from gpuslice.local.store.state import State
     from gpuslice.local.usage import machine_usage
 
     found = machine_usage(State(bookings_folder(simulate)))
@@ -136,7 +157,7 @@ def simulate(
     Nothing is booked or limited. Use it to watch `run --simulate` from outside, or to start the
     agent on a node without GPUs.
     """
-    from gpuslice.local.state import STATE_VARIABLE
+    from gpuslice.local.store.state import STATE_VARIABLE
     from gpuslice.simulator.cdi import write_cdi_spec
 
     machine = simulated_machine(file, node, driver)

@@ -11,7 +11,7 @@ import msgspec
 
 from gpuslice.core.model.units import MIB
 from gpuslice.hardware.driver import nvml
-from gpuslice.local.state import STATE_VARIABLE
+from gpuslice.local.store.state import STATE_VARIABLE
 from gpuslice.offline.saved.reading import read_cluster
 from gpuslice.simulator.machine import SimulatedMachine
 
@@ -103,7 +103,7 @@ class _Tour:
             f"Real processes on {len(self._cards)} simulated {card.model} cards. Each has "
             f"{card.total_mib} MiB, of which {card.bookable_mib} can be booked."
         )
-        notebook, trainer, server = self._share()
+        notebook, server, trainer = self._share()
         self._hit_the_limit(notebook, trainer)
         batch = self._wait(leaving=trainer, staying=[notebook, server])
         self._compare([notebook, server, batch])
@@ -123,14 +123,14 @@ class _Tour:
     def _share(self) -> list[_Tenant]:
         print("\n1. Several workloads share a card, and each sees its limit as the card's size.")
         tenants, cards = [], []
-        for name, gib in (("notebook", 4), ("trainer", 6), ("server", 9)):
+        for name, gib in (("notebook", 4), ("server", 9), ("trainer", 6)):
             tenant = self._start(name, f"{gib}Gi")
             view = tenant.allocate(2048)
             _expect(view.allowed and view.total_mib == gib * 1024, f"{name} got {view}")
             self._show(tenant, view)
             tenants.append(tenant)
             cards.append(view.uuid)
-        _expect(cards[0] == cards[1], "notebook and trainer do not share a card")
+        _expect(cards[0] == cards[2], "notebook and trainer do not share a card")
         return tenants
 
     def _hit_the_limit(self, greedy: _Tenant, neighbour: _Tenant) -> None:

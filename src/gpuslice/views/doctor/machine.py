@@ -19,7 +19,7 @@ from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.driver.activity import driver_major
 from gpuslice.limiter.files import library
 from gpuslice.limiter.preload import preloading
-from gpuslice.local.state import STATE_VARIABLE
+from gpuslice.local.store.state import STATE_VARIABLE
 from gpuslice.views.doctor.report import Report, make_report
 
 DRIVER = Check("driver")

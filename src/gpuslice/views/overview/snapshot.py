@@ -8,7 +8,7 @@ from gpuslice.core.model.usage import NodeUsage
 from gpuslice.files.stored import UnreadableRecord
 from gpuslice.kube.annotations import read_node_usage
 from gpuslice.kube.objects import Lease
-from gpuslice.local.state import Run
+from gpuslice.local.queue.plan import Turn
 from gpuslice.local.unlimited import UnlimitedProcess
 from gpuslice.offline.cluster import Cluster, some
 
@@ -20,7 +20,7 @@ class Snapshot:
     at: datetime | None  # a file need not say when it was saved
     usage: dict[str, NodeUsage] = field(default_factory=dict)  # by node
     silent: set[str] = field(default_factory=set)  # nodes whose agent is known not to answer
-    queue: list[Run] = field(default_factory=list)  # on one machine
+    queue: list[Turn] = field(default_factory=list)  # on one machine
     unlimited: list[UnlimitedProcess] = field(default_factory=list)  # likewise
     namespace: str = "default"  # where a manifest that names none would go
     out_of_date: str | None = None

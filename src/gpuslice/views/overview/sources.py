@@ -1,6 +1,7 @@
 """Where a view gets its facts: files, the kubeconfig's cluster, or this machine."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from gpuslice.hardware.driver import nvml
 from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import Api
 from gpuslice.local.machine import survey
-from gpuslice.local.state import State
+from gpuslice.local.queue.plan import current_plan
+from gpuslice.local.store.state import State
 from gpuslice.local.unlimited import unlimited_processes
 from gpuslice.local.usage import MachineMeter
 from gpuslice.offline.cluster import Cluster
@@ -36,6 +38,7 @@ class Origin:
 
     files: Sequence[Path] = ()
     state_folder: Path | None = None
+    with_commands: bool = True  # our own jobs' arguments, which are for our eyes only
     agent_namespace: str = "gpuslice"
 
 
@@ -49,7 +52,7 @@ async def open_source(origin: Origin) -> AsyncIterator[Source]:
                 stack.enter_context(nvml.session())
             except InputError as error:
                 raise InputError(f"{error}. To work from a file, give --cluster FILE") from error
-            yield _Machine(State(origin.state_folder))
+            yield _Machine(State(origin.state_folder, origin.with_commands))
     else:
         api = Api.connect()
         try:
@@ -122,14 +125,13 @@ class _Machine:
 
     def _look(self) -> Snapshot:
         with self._state.locked():
-            runs = self._state.runs()
-            node, bookings = survey(runs)
-        readings = nvml.read_cards()
+            machine, now = survey(self._state), time.time()
+        node, runs, readings = machine.node, machine.runs, nvml.read_cards()
         return Snapshot(
             node.name,
-            Cluster({node.name: node}, bookings),
-            datetime.now(UTC),
+            Cluster({node.name: node}, machine.bookings()),
+            datetime.fromtimestamp(now, UTC),
             usage={node.name: self._meter.measure(runs, readings)},
             unlimited=unlimited_processes(self._state, runs, readings),
-            queue=[run for run in runs if not run.record.grants],
+            queue=current_plan(self._state, machine, now),
         )

@@ -6,9 +6,8 @@ from msgspec.structs import asdict
 
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.core.model.names import natural
-from gpuslice.core.refusals.told import Place, Told, places_of
+from gpuslice.core.refusals.told import Told, places_of
 from gpuslice.kube.objects import moment
-from gpuslice.local.state import Run
 from gpuslice.views.overview.lineup import Lineup, held_booking
 from gpuslice.views.overview.report import Turn, WaitingView
 from gpuslice.views.overview.snapshot import Snapshot
@@ -17,7 +16,7 @@ from gpuslice.views.overview.snapshot import Snapshot
 def waiting_views(snapshot: Snapshot, lineup: Lineup | None) -> list[WaitingView]:
     """The lineup has been run."""
     views = list(_pod_views(snapshot, lineup)) if lineup else []
-    views += [_queued(snapshot, run) for run in snapshot.queue]
+    views += _job_views(snapshot)
     return sorted(
         views,
         key=lambda view: (-(view.seconds or 0), natural(view.owner) if view.namespace else ()),
@@ -46,18 +45,14 @@ def _pod_views(snapshot: Snapshot, lineup: Lineup) -> Iterator[WaitingView]:
         )
 
 
-def _queued(snapshot: Snapshot, run: Run) -> WaitingView:
-    (node,) = snapshot.cluster.nodes.values()
-    indexes = [card.index for card in node.cards if card.uuid in run.record.wanted]
-    reason = f"It is in the queue for card {' or '.join(map(str, indexes))}."
-    if not indexes:
-        reason = "It waits for a card that is in use outside gpuslice, or out of order."
-    if run.silent:
-        reason += " It is stopped, and is passed over until it continues."
-    return WaitingView(
-        owner=run.record.owner,
-        namespace=None,
-        seconds=int(run.age_seconds),
-        reason=reason,
-        places=[Place(node.name, index) for index in indexes],
-    )
+def _job_views(snapshot: Snapshot) -> Iterator[WaitingView]:
+    for position, turn in enumerate(snapshot.queue, 1):
+        (node,) = snapshot.cluster.nodes
+        yield WaitingView(
+            owner=turn.run.label,
+            namespace=None,
+            seconds=max(0, int(snapshot.at.timestamp() - turn.run.since)) if snapshot.at else None,
+            reason=turn.reason(),
+            position=position,
+            places=list(places_of(node, turn.hold.grants if turn.hold else turn.grants)),
+        )

@@ -37,7 +37,7 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class _Item:
+class Item:
     """One row's card-hours on one model."""
 
     name: str
@@ -58,19 +58,25 @@ def labels_for(by: str) -> tuple[str, ...]:
 def build_report(prometheus: Prometheus, period: Period, by: str, prices: Prices) -> Report:
     items = list(_items(prometheus, period, labels_for(by)))
     notes = list(_gaps(prometheus, period, found_any=bool(items)))
-    by_name: dict[str, list[_Item]] = defaultdict(list)
+    if {item.name for item in items} == {""}:
+        notes.append(
+            f"No pod was counted with the label {by.removeprefix('label=')}. Agents export only "
+            "the labels in the chart's metrics.podLabels."
+        )
+    notes += [f"Prometheus warns: {each}" for each in dict.fromkeys(prometheus.warnings)]
+    return report_of(items, period, by, prices, notes)
+
+
+def report_of(
+    items: Sequence[Item], period: Period, by: str, prices: Prices, notes: list[str]
+) -> Report:
+    by_name: dict[str, list[Item]] = defaultdict(list)
     for item in items:
         by_name[item.name].append(item)
     price_of = {model: prices.of(model) for model in sorted({item.model for item in items})}
     rows = [_row(name or None, own, price_of) for name, own in by_name.items()]
     if prices and (unpriced := [model for model, price in price_of.items() if price is None]):
         notes.append(f"No --price fits {', '.join(unpriced)}, so rows that have it show no cost.")
-    if by_name.keys() == {""}:
-        notes.append(
-            f"No pod was counted with the label {by.removeprefix('label=')}. Agents export only "
-            "the labels in the chart's metrics.podLabels."
-        )
-    notes += [f"Prometheus warns: {each}" for each in dict.fromkeys(prometheus.warnings)]
     return Report(
         since=as_text(period.start),
         until=as_text(period.end),
@@ -81,7 +87,7 @@ def build_report(prometheus: Prometheus, period: Period, by: str, prices: Prices
     )
 
 
-def _items(prometheus: Prometheus, period: Period, labels: Sequence[str]) -> Iterator[_Item]:
+def _items(prometheus: Prometheus, period: Period, labels: Sequence[str]) -> Iterator[Item]:
     # Without honor_labels, ours are renamed so, and `namespace` and `pod` are the agent's own.
     by = list(dict.fromkeys((*labels, *(f"exported_{each}" for each in labels), "model")))
     hours: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(_COUNTERS))
@@ -90,7 +96,7 @@ def _items(prometheus: Prometheus, period: Period, labels: Sequence[str]) -> Ite
             has = series.metric.get
             name = "/".join(has(f"exported_{each}") or has(each, "") for each in labels)
             hours[name, has("model", "")][column] += series.value[1] / 3600
-    return (_Item(*key, *figures) for key, figures in hours.items() if any(figures))
+    return (Item(*key, *figures) for key, figures in hours.items() if any(figures))
 
 
 def _gaps(prometheus: Prometheus, period: Period, found_any: bool) -> Iterable[str]:
@@ -109,7 +115,7 @@ def _gaps(prometheus: Prometheus, period: Period, found_any: bool) -> Iterable[s
         yield "Prometheus has no data from the end of this period, so its last part is missing."
 
 
-def _row(name: str | None, items: Sequence[_Item], price_of: Mapping[str, float | None]) -> Row:
+def _row(name: str | None, items: Sequence[Item], price_of: Mapping[str, float | None]) -> Row:
     def total(figures: Iterable[float]) -> float:
         return round(sum(figures, 0.0), _DIGITS)
 

@@ -1,13 +1,10 @@
 """The stretch of time that a report covers."""
 
-import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from gpuslice.core.model.errors import InputError
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhdw])")
+from gpuslice.local.durations import written_seconds
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,8 @@ def as_text(seconds: int) -> str:
 
 
 def _moment(flag: str, text: str, now: int) -> int:
-    if text and not _PART.sub("", text):
-        found = now - sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))
+    if (ago := written_seconds(text)) is not None:
+        found = now - ago
     else:
         try:
             date = datetime.fromisoformat(text)

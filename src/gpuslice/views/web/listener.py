@@ -1,15 +1,20 @@
-"""The socket that the page is served on, and the names by which it may be asked for."""
+"""The socket that the page is served on, who may connect to it, and by which names."""
 
 import ipaddress
 import os
 import socket
+from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from gpuslice.core.model.errors import InputError
 
+_IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
+_ESTABLISHED = "01"  # a socket that is closing is listed as root's
+
 
 class Listener:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, all_users: bool = False) -> None:
         """Opens the socket. Raises InputError."""
         self._names = {"localhost", host.lower()}
         try:
@@ -26,8 +31,16 @@ class Listener:
             ) from error
         bound, port = self.socket.getsockname()[:2]
         self.on_loopback = _is_loopback(bound)
+        self.is_private = self.on_loopback and not all_users
         everywhere = ipaddress.ip_address(bound).is_unspecified
         self.url = f"http://{_joined(socket.gethostname() if everywhere else bound, port)}/"
+
+    def admits(self, peer: tuple[str, int] | None) -> bool:
+        """Whether to serve a connection from there. Every user of a machine can reach loopback."""
+        if not self.is_private:
+            return True
+        own = self.socket.getsockname()
+        return peer is not None and _user_of_socket(peer, own) in (os.geteuid(), 0)
 
     def answers_to(self, host_header: str) -> bool:
         """Whether to serve this Host header. A web site could point its own name at loopback.
@@ -41,6 +54,23 @@ class Listener:
         except ValueError:
             return False
         return name in self._names or _is_loopback(name)
+
+
+def _user_of_socket(near: tuple[str, int], far: tuple[str, int]) -> int | None:
+    """Who has the connected socket with these two ends."""
+
+    def as_listed(end: tuple[str, int], prefix: bytes) -> str:
+        address = ipaddress.ip_address(end[0]).packed
+        words = memoryview((prefix + address)[-16:]).cast("I")
+        return "".join(f"{word:08X}" for word in words) + f":{end[1]:04X}"
+
+    for table, prefix in (("tcp", b""), ("tcp6", _IPV4_IN_IPV6)):
+        ends = [as_listed(near, prefix), as_listed(far, prefix), _ESTABLISHED]
+        with suppress(FileNotFoundError), Path("/proc/net", table).open() as lines:
+            for fields in map(str.split, lines):
+                if fields[1:4] == ends:
+                    return int(fields[7])
+    return None
 
 
 def _is_loopback(name: str) -> bool:

@@ -11,6 +11,7 @@ from gpuslice.core.model.grants import Grant, grant_for, instance_grant
 from gpuslice.core.model.requests import CardFilter, Request
 from gpuslice.core.placing.fit import misfit
 from gpuslice.kube.selectors import SOFT
+from gpuslice.local.queue.holds import with_grants
 from gpuslice.views.overview.build import Worked
 
 _ANY_CARD = CardFilter()
@@ -33,16 +34,17 @@ def rooms(worked: Worked) -> Iterator[Room]:
         ledger = Ledger(cluster.nodes.values(), cluster.bookings)
     else:
         ledger = worked.lineup.forecast.ledger
-    # On one machine, a run that waits keeps later ones off every card that could serve it.
-    spoken_for = {uuid for run in snapshot.queue if not run.silent for uuid in run.record.wanted}
-    for node in ledger.states():
+    for booked in ledger.states():
+        node = booked
+        for turn in snapshot.queue:  # on one machine
+            node = with_grants(node, turn.hold.grants if turn.hold else turn.grants, held=True)
         name = node.name
         is_closed = name in cluster.closed or name in snapshot.silent
         if is_closed or node.unknown_owners or ledger.shortfalls(name, _ONE_POD):
             continue
         on_node = cluster.kube_nodes[name].spec.taints if name in cluster.kube_nodes else []
         taints = [each.key for each in on_node if each.effect != SOFT]
-        for state in (each for each in node.cards if each.card.uuid not in spoken_for):
+        for state in node.cards:
             if grant := _instance(state) if state.card.mig else _share(state):
                 profile = grant.mig.profile if grant.mig else None
                 yield Room(name, grant.index, grant.memory_mib or 0, grant.compute, profile, taints)

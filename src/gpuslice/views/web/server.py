@@ -62,6 +62,8 @@ async def serve(
 def _app(listener: Listener, latest: Latest) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not listener.admits(request.get_extra_info("peername")):
+            raise web.HTTPForbidden(text="This page is served only to the user who started it\n")
         if not listener.answers_to(request.headers.get("Host", "")):
             raise web.HTTPForbidden(text=f"This page is served only as {listener.url}\n")
         if request.method != "GET":

@@ -1,0 +1,1 @@
+"""What `gpuslice run` costs on one machine."""
