@@ -178,7 +178,10 @@ static void load(void) {
     const char *problem = read_whole(file, found);
     if (!problem && found->stamp) problem = map_stamp(file);
     if (file >= 0) close(file);
-    if (problem) complain("no GPU can be used, because of the limits file %s: %s", path, problem);
+    if (problem && strstr(path, "/gpuslice-run-") && access(path, F_OK) != 0 && errno == ENOENT)
+        complain(JOB_HAS_ENDED);
+    else if (problem)
+        complain("no GPU can be used, because of the limits file %s: %s", path, problem);
     loaded = found->limits;
     loaded.in_container = in_container;
     loaded_stamp = found->stamp;
