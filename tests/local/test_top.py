@@ -13,9 +13,11 @@ import termios
 import time
 from pathlib import Path
 
+from testbed.browser import dashboard
 from testbed.host import wait_for
 from tests.conftest import CHECKOUT, GPUSLICE, gpuslice
 from tests.local.conftest import TENANT, ask
+from tests.views.web.test_server import view
 
 WORKLOAD = [sys.executable, CHECKOUT / "tests/native/support/workload.py"]
 
@@ -107,3 +109,25 @@ def test_top_and_usage_name_the_process_and_user_that_hold_memory_under_no_limit
     assert json.loads(shown("usage", "-o", "json"))["unlimited"] == expected
     assert f"{program} (pid {pid}, user {user}) holds 3000 MiB under no limit." in shown("top")
     assert shown("usage").split()[-5:] == ["0", str(pid), user, program, "3000"]
+
+
+def test_a_light_job_beside_a_busy_one_is_not_idle_and_one_that_rests_is(machine):
+    machine.has(16000)
+    busy, light, _ = jobs = [
+        machine.start(f"--memory {n}Mi", *WORKLOAD) for n in (3000, 2000, 1000)
+    ]
+    for each in jobs:
+        print("retain() and (launch := launcher(function(), 100)) and launch()", file=each.stdin)
+        assert each.stdout.readline() == "0\n"
+    print("share_of_card(5_000_000, 0, time.time() + 600)", file=busy.stdin)
+
+    def look():
+        print("launch()", file=light.stdin)
+        light.stdout.readline()
+        (row,) = view(served)["nodes"]["rows"][0]["cards"]
+        found = {e["tenant"]["booked_mib"]: e["tenant"]["idle_seconds"] for e in row["tenants"]}
+        return (found[1000] or 0) >= 4 and found
+
+    with dashboard("--simulate", machine.file) as served:
+        found = wait_for(look, "the resting job's time to grow")
+    assert max(found[3000], found[2000]) < found[1000]

@@ -1,17 +1,19 @@
 """What each live run holds, as the host sees it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from msgspec import Struct
 
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.grants import Grant
+from gpuslice.core.model.idleness import Engines, Signs
 from gpuslice.core.model.units import mib_up
 from gpuslice.core.model.usage import History, NodeUsage, Sample
 from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.driver.activity import CardActivity
 from gpuslice.limiter.usage import Source, Told, read_usage
+from gpuslice.limiter.work import signs_of_work
 from gpuslice.local.store.records import Run
 from gpuslice.local.store.state import State
 from gpuslice.local.unlimited import UnlimitedProcess, unlimited_processes
@@ -68,11 +70,13 @@ class MachineMeter:
     def measure(self, runs: list[Run], readings: list[nvml.Reading]) -> NodeUsage:
         listed = {reading.card.uuid: reading.process_bytes for reading in readings}
         sampled = {uuid for uuid in listed if self._refresh(uuid)}
+        limited = {pid for run in runs for pid in run.pids}
         samples = []
         for run in runs:
             for grant, told in _told(self._state, run):
                 used = _used_bytes(run, told, listed.get(grant.uuid))
                 timed = used is not None and grant.uuid in sampled
+                signs = self._signs(run, grant, told, used or 0, limited) if timed else None
                 samples.append(
                     Sample(
                         uid=run.key,
@@ -83,10 +87,20 @@ class MachineMeter:
                         peak_bytes=told.peak_bytes,
                         refusals=told.refusals,
                         age_seconds=max(0, time.time() - run.since) if told.peak_bytes else 0,
+                        signs=signs,
                     )
                 )
         tenants = self._history.see(samples, {run.key for run in runs}, time.monotonic())
         return NodeUsage(cards=tuple(r.usage(tenants.get(r.card.uuid, ())) for r in readings))
+
+    def _signs(
+        self, run: Run, grant: Grant, told: Told, used_bytes: int, limited: Set[int]
+    ) -> Signs | None:
+        """Unknown while a process without the limiter works on the card: it may be the run's."""
+        card = self._cards[grant.uuid]
+        if grant.mig or card.engines_for(card.bytes.keys() - limited) in (Engines.WORKING, None):
+            return None
+        return signs_of_work(told, card, run.pids, used_bytes)
 
     def _refresh(self, uuid: str) -> bool:
         """Samples the card, and returns whether it now has samples from between two calls."""
