@@ -9,6 +9,8 @@ from msgspec import Struct
 
 Labels = frozenset[tuple[str, str]]
 
+UNTOUCHABLE = 1 << 31
+
 
 class Standing(Struct, frozen=True, kw_only=True):
     priority: int = 0

@@ -15,6 +15,7 @@ from gpuslice.core.ledger.teams import Terms
 from gpuslice.core.placer import Placer
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.preemption.victims import Budgets, is_leaving
+from gpuslice.core.queueing.earmarks import Earmarks
 from gpuslice.core.queueing.holds import Starving, cards_held
 from gpuslice.core.queueing.order import Queue
 from gpuslice.core.queueing.promises import Promises
@@ -59,7 +60,8 @@ class Cycle:
         self.teams = self.room.teams
         self._kept = Promises(ledger)
         self.promises: Mapping[str, Promise] = self._kept.by_key
-        self.seating = Seating(self.room, self.queue, self._kept)
+        self.earmarks = Earmarks(ledger, self.queue, self.note_room)
+        self.seating = Seating(self.room, self.queue, self._kept, self.earmarks)
         self._ledger = ledger
         self._on_lapse = on_lapse
         self._turns = Turns(self.queue, self.room, self.promises, self.seating.is_owed)
@@ -127,7 +129,7 @@ class Cycle:
             self.lapse(waiter.key)
         elif kept:
             kept.waiter = waiter
-        self.queue.add(waiter, alone=waiter.key in self.promises)
+        self.queue.add(waiter, alone=self.earmarks.offer(waiter) or waiter.key in self.promises)
         self._turns.note_added(waiter)
         if waiter.gang and before is not waiter:
             self.queue.wake(waiter.key)
@@ -145,6 +147,8 @@ class Cycle:
         self._turns.note_room(node)
         for key in self._kept.on(node):
             self.queue.wake(key)
+        for earmark in self.earmarks:
+            self.queue.wake(earmark.taker)
 
     def wake(self, chosen: Callable[[Waiter], bool] = lambda _: True) -> None:
         """Tries parked pods again on every node, as when their quota has risen."""
@@ -168,7 +172,7 @@ class Cycle:
         together = self._kept.beside(key)
         for promise in together:
             self._end_promise(promise.waiter.key)
-            self.queue.add(promise.waiter)
+            self.queue.add(promise.waiter, alone=self.earmarks.offer(promise.waiter))
             self.queue.wake(promise.waiter.key)
         for promise in together:
             self._on_lapse(promise)
@@ -211,6 +215,7 @@ class Cycle:
         self.queue.remove(waiter.key)
         self.seating.forget(waiter.key)
         self._ledger.book(waiter.key, booking := waiter.booked(placement))
+        self.earmarks.settle()
         self._turns.note_taken()
         self._starving.note_placed(waiter, self.rules.holds, now)
         self._last_served = waiter.team
@@ -232,6 +237,7 @@ class Cycle:
 
     def _review(self, now: float) -> None:
         teams = self.teams
+        self.earmarks.settle(now)
         teams.catch_up(now)
         if self._ledger.lifted:
             self._ledger.lifted.clear()
@@ -288,5 +294,7 @@ class Cycle:
         return []
 
     def _has_promise(self, waiter: Waiter) -> bool:
+        if self.earmarks.of(waiter.key):
+            return True
         gang = waiter.gang
         return bool(self._kept.of_gang(gang.name)) if gang else waiter.key in self.promises

@@ -7,10 +7,10 @@ from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpuslice.core.ledger.ledger import Ledger
-from gpuslice.core.model.grants import charge
-from gpuslice.core.placing.one_node import regrant
+from gpuslice.core.ledger.standing import UNTOUCHABLE
 from gpuslice.core.preemption.victims import Preemption
 from gpuslice.core.queueing.closeness import closest_first
+from gpuslice.core.queueing.earmarks import Earmarks, free_as_chosen
 from gpuslice.core.queueing.holds import HoldRules, holds_for
 from gpuslice.core.queueing.room import Claim, Room
 from gpuslice.core.queueing.waiters import Promise, Waiter, promise_key
@@ -19,7 +19,6 @@ from gpuslice.core.queueing.waiters import Promise, Waiter, promise_key
 # that, so a leader that is still alone after so long goes ahead.
 LEADER_SECONDS = 10.0
 _MOST_NODES_PASSED = 8  # by one member, before it takes any place
-_UNTOUCHABLE = 1 << 31
 _STAND_IN, _MOST_STAND_INS = " (stand-in)", 1024
 
 
@@ -88,12 +87,15 @@ class Attempt:
             return []
         return self.left_out()
 
-    def take_free_room(self, kept: Mapping[str, Promise]) -> None:
+    def take_free_room(self, kept: Mapping[str, Promise], earmarks: Earmarks | None = None) -> None:
         """The room that is kept for them comes first, since another order might not fit it."""
         for promise in kept.values():
             self._ledger.release(promise.key)
-        for promise in kept.values():
-            if self._is_free(promise):
+        for member, placement in earmarks.places(self.members) if earmarks else ():
+            self._seat(member, Preemption(placement))
+        for promise in (each for key, each in kept.items() if key not in self.seated):
+            found = free_as_chosen(self._ledger, promise.waiter, promise.placement)
+            if found and found.grants == promise.placement.grants:
                 self._seat(promise.waiter, Preemption(promise.placement))
         for alike in self._unseated():
             self._fill(alike)
@@ -184,21 +186,9 @@ class Attempt:
         labels = room.rules.gang_domains
         return closest_first(seats, len(alike), self._nodes, labels, first.labels_of)[::-1]
 
-    def _is_free(self, promise: Promise) -> bool:
-        member, node, grants = promise.waiter, promise.placement.node, promise.placement.grants
-        if node not in self._ledger.names() or (scope := member.scope({node})) is None:
-            return False
-        state = self._ledger.state(node)
-        price = charge(grants, [each.card for each in state.cards])
-        return (
-            self._room.admitting(member, scope)(node)
-            and regrant(state, scope.request, grants) == grants
-            and all(each.admits(price) for each in scope.request.allowances)
-        )
-
     def _seat(self, member: Waiter, found: Preemption) -> None:
         booking = member.booked(found.placement)
-        standing = replace(booking.standing, promised=True, evictable=False, priority=_UNTOUCHABLE)
+        standing = replace(booking.standing, promised=True, evictable=False, priority=UNTOUCHABLE)
         self._ledger.book(promise_key(member.key), replace(booking, standing=standing))
         self._nodes[booking.node] += 1
         self.seated[member.key] = found

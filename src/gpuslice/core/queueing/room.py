@@ -1,5 +1,6 @@
 """Room for one pod: free room, or room at the cost of others. Nothing here books anything."""
 
+import dataclasses
 import enum
 import math
 from collections.abc import Collection, Iterator
@@ -33,6 +34,9 @@ class Room:
         self.teams = Teams(ledger)
         self.victim_search = VictimSearch(ledger, budgets)
         self.barred: set[str] = set()  # pods that could not evict because of a guarantee
+        self.emptying: tuple[
+            str, ...
+        ] = ()  # the UUIDs of cards that are used only if no other will do
         self._has_spared = False
 
     def admitting(self, waiter: Waiter, scope: Scope) -> Admits:
@@ -43,7 +47,14 @@ class Room:
         """The best place that is free now."""
         spreads = self.rules.spreads_replicas and not waiter.gang
         replicas = self.ledger.replicas.get(waiter.booking.standing.workload) if spreads else None
-        return place_spread(self.placer, scope, self.admitting(waiter, scope), replicas)
+        admits, request = self.admitting(waiter, scope), scope.request
+        found = place_spread(self.placer, scope, admits, replicas)
+        if found and self.emptying and any(each.uuid in self.emptying for each in found.grants):
+            excluded = request.filter.exclude_uuids + self.emptying
+            request = replace(request, filter=replace(request.filter, exclude_uuids=excluded))
+            others = dataclasses.replace(scope, request=request)
+            return place_spread(self.placer, others, admits, replicas) or found
+        return found
 
     def outranks_any(self, priority: int) -> bool:
         return priority > min(self.ledger.priorities, default=priority)

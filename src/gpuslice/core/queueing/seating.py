@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpuslice.core.ledger.teams import card_memory
 from gpuslice.core.preemption.victims import Preemption
+from gpuslice.core.queueing.earmarks import Earmarks
 from gpuslice.core.queueing.gangs import (
     LEADER_SECONDS,
     Attempt,
@@ -40,7 +41,10 @@ class Found(NamedTuple):
 
 
 class Seating:
-    def __init__(self, room: Room, queue: Queue, kept: Promises) -> None:
+    def __init__(
+        self, room: Room, queue: Queue, kept: Promises, earmarks: Earmarks | None = None
+    ) -> None:
+        self._earmarks = earmarks
         self._room, self._ledger, self._queue, self._kept = room, room.ledger, queue, kept
         self._resting: dict[str, float] = {}  # gangs, and until when
         self._losses = Counter[str]()
@@ -107,7 +111,7 @@ class Seating:
             attempt = Attempt(self._room, members, needed, now, first)
             with self._ledger.tentatively():
                 if len(members) >= needed:
-                    attempt.take_free_room(self._kept.of_gang(gang))
+                    attempt.take_free_room(self._kept.of_gang(gang), self._earmarks)
                 # A member that could go anywhere may have taken the only place of another.
                 if first or not (first := attempt.crowded_out()):
                     yield attempt
@@ -116,6 +120,11 @@ class Seating:
     def _for_pod(
         self, waiter: Waiter, kept: Promise | None, within: Set[str] | None, now: float
     ) -> Found:
+        if self._earmarks and (earmark := self._earmarks.of(waiter.key)):
+            with self._ledger.tentatively():
+                seats = [(waiter, Preemption(at)) for _, at in self._earmarks.places([waiter])]
+            if seats or earmark.insists:
+                return Found(seats)
         if (scope := waiter.scope(within)) is None:
             return Found()
         if placement := self._room.free_place(waiter, scope):

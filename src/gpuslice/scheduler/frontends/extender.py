@@ -41,7 +41,11 @@ class Extender:
         queued, reservation = self._reserve(pod, frozenset(names), may_evict=is_whole_offer)
         node = reservation.booking.node
         may_choose = pod.has_soft_preferences and not (reservation.sent or queued.gang)
-        if not may_choose or not (scope := queued.scope()):
+        if (
+            not may_choose
+            or self._queue.cycle.earmarks.of(queued.key)
+            or not (scope := queued.scope())
+        ):
             return [node]
         ledger, others = self._reservations.ledger, queued.booking.others
         fitting = self._queue.placer.fitting(scope.request, scope.among, scope.admits)

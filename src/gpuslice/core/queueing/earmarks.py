@@ -1,0 +1,125 @@
+"""Room that is set aside for one pod, which may not exist yet, as for a moved pod's replacement.
+
+Unlike a promise, no other pod can take it. So each ends by itself at a set time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gpuslice.core.ledger.ledger import Ledger
+from gpuslice.core.ledger.standing import UNTOUCHABLE
+from gpuslice.core.ledger.states import Booking
+from gpuslice.core.model.grants import charge
+from gpuslice.core.placing.one_node import Placement, regrant
+from gpuslice.core.queueing.order import Queue
+from gpuslice.core.queueing.waiters import Waiter
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Earmark:
+    name: str  # the key of its pod, if that exists already
+    booking: Booking  # as its pod's will be
+    is_for: Callable[[Waiter], bool]
+    until: float
+    insists: bool  # its pod goes nowhere else, and evicts nobody
+    taker: str = ""  # the key of the first waiter that it is for
+
+    @property
+    def key(self) -> str:
+        return earmark_key(self.name)
+
+
+def earmark_key(name: str) -> str:
+    return f"{name} (earmarked)"
+
+
+def free_as_chosen(ledger: Ledger, waiter: Waiter, chosen: Placement) -> Placement | None:
+    """The pod's place on cards that were chosen earlier, if it can have them now."""
+    node = chosen.node
+    if node not in ledger.names() or (scope := waiter.scope({node})) is None:
+        return None
+    if not scope.admits(node) or ledger.shortfalls(node, waiter.booking.others):
+        return None
+    state = ledger.state(node)
+    if (grants := regrant(state, scope.request, chosen.grants)) is None:
+        return None
+    price = charge(grants, [each.card for each in state.cards])
+    is_allowed = all(each.admits(price) for each in scope.request.allowances)
+    return Placement(node, grants) if is_allowed else None
+
+
+class Earmarks:
+    def __init__(self, ledger: Ledger, queue: Queue, on_room: Callable[[str], None]) -> None:
+        self._ledger, self._queue, self._on_room = ledger, queue, on_room
+        self._by_name: dict[str, Earmark] = {}
+
+    def __iter__(self) -> Iterator[Earmark]:
+        return iter(self._by_name.values())
+
+    def get(self, name: str) -> Earmark | None:
+        return self._by_name.get(name)
+
+    def of(self, key: str) -> Earmark | None:
+        """The one that a waiter has."""
+        return next((each for each in self if each.taker == key), None) if self._by_name else None
+
+    def add(self, earmark: Earmark) -> None:
+        self.drop(earmark.name)
+        self._by_name[earmark.name] = earmark
+        if waiter := next(filter(earmark.is_for, self._queue), None):
+            earmark.taker = waiter.key
+            self._queue.add(waiter, alone=True)
+            self._queue.wake(waiter.key)
+        self.settle()
+
+    def drop(self, name: str) -> None:
+        if (earmark := self._by_name.pop(name, None)) is not None:
+            self._release(earmark)
+            self._queue.wake(earmark.taker)
+
+    def offer(self, waiter: Waiter) -> bool:
+        """Gives a pod that joins the queue any earmark that is for it. True if it has one."""
+        if not self._by_name:
+            return False
+        for each in () if self.of(waiter.key) else self:
+            has_taker = self._queue.get(each.taker) or self._ledger.booking(each.taker)
+            if not has_taker and each.is_for(waiter):
+                each.taker = waiter.key
+                break
+        self.settle()
+        return self.of(waiter.key) is not None
+
+    def settle(self, now: float | None = None) -> None:
+        """Books each whose pod has no room of its own, as after a Binding that has failed."""
+        for each in list(self) if self._by_name else ():
+            if now is not None and now >= each.until:
+                self.drop(each.name)
+            elif self._ledger.booking(each.taker):
+                self._release(each)
+            elif self._ledger.booking(each.key) is None:
+                standing = replace(
+                    each.booking.standing,
+                    promised=True,
+                    evictable=False,
+                    priority=UNTOUCHABLE,
+                    gang="",
+                    leaves_at=None,
+                )
+                self._ledger.book(each.key, replace(each.booking, waiting=True, standing=standing))
+
+    def places(self, waiters: Iterable[Waiter]) -> Iterator[tuple[Waiter, Placement]]:
+        """For those whose earmarked room is free. Call it tentatively, as it lifts the earmarks."""
+        marked = [(each, earmark) for each in waiters if (earmark := self.of(each.key))]
+        for _, earmark in marked:
+            self._ledger.release(earmark.key)
+        for waiter, earmark in marked:
+            chosen = Placement(earmark.booking.node, earmark.booking.grants)
+            if found := free_as_chosen(self._ledger, waiter, chosen):
+                yield waiter, found
+
+    def _release(self, earmark: Earmark) -> None:
+        if self._ledger.booking(earmark.key) is not None:
+            self._ledger.release(earmark.key)
+            self._on_room(earmark.booking.node)
