@@ -11,9 +11,12 @@ from pathlib import Path
 
 from benchmarks.support import openb
 from benchmarks.support.verdicts import Verdicts
+from gpuslice.core.defrag.moves import Aim
+from gpuslice.core.defrag.rules import DefragRules
 from gpuslice.core.placing.policies import DEFAULT_POLICY
 from gpuslice.core.queueing.rules import Rules
-from gpuslice.offline.arrivals import drawn, queueable
+from gpuslice.offline.arrivals import Arrival, drawn, queueable
+from gpuslice.offline.moves.simulated import Moves
 from gpuslice.offline.queue_figures import SEVERAL_CARDS, Figures, figures_of
 from gpuslice.offline.queue_replay import FIRST_COME, STOCK, Contender, Outcome, run_queue
 from gpuslice.offline.replay import Capacity
@@ -29,9 +32,24 @@ NODES = nodes_from_list(
     Path("nodes"),
 )
 
+
+def is_service(pod: Arrival) -> bool:
+    return pod.priority == HIGH
+
+
 OURS = Contender(name="gpuslice", policy=DEFAULT_POLICY)
 EQUAL = replace(OURS, name="no priorities", heeds_priorities=False)
 NO_HOLDS = replace(EQUAL, name="nor holds", rules=Rules(holds=None))
+
+# openb's latency-sensitive pods, which have the high priority, stand for services' replicas.
+MOVING = [
+    replace(EQUAL, name=name, moves=Moves(rules=DefragRules(aim=aim), may_move=may_move))
+    for name, aim, may_move in (
+        ("for waiting", Aim.POD, is_service),
+        ("for cards", Aim.CARDS, is_service),
+        ("any pod moves", Aim.POD, bool),
+    )
+]
 
 
 def one_run(contender: Contender, load: int, seed: int) -> Outcome:
@@ -39,9 +57,23 @@ def one_run(contender: Contender, load: int, seed: int) -> Outcome:
     return run_queue(NODES, drawn(trace, Capacity(NODES), load, DAYS, seed), contender, seed)
 
 
-def measure(contender: Contender, load: int) -> Figures:
+def runs(contender: Contender, load: int) -> list[Outcome]:
     with ProcessPoolExecutor() as pool:
-        return figures_of(contender.name, list(pool.map(partial(one_run, contender, load), SEEDS)))
+        return list(pool.map(partial(one_run, contender, load), SEEDS))
+
+
+def measure(contender: Contender, load: int) -> Figures:
+    return figures_of(contender.name, runs(contender, load))
+
+
+def with_moves(contender: Contender, load: int, without: Figures) -> str:
+    figures = figures_of(contender.name, outcomes := runs(contender, load))
+    large, before = (each.waits_by_size[SEVERAL_CARDS].mean_seconds for each in (figures, without))
+    moves = sum(each.moves for each in outcomes) / len(outcomes)
+    return (
+        f"{described(figures)}\n  {'':<13} {moves:.0f} moves a run; several cards' mean "
+        f"{large / before - 1:+.0%} against no moves"
+    )
 
 
 def described(figures: Figures) -> str:
@@ -86,6 +118,9 @@ def main(loads: list[int]) -> int:
             found[contender.name] = measure(contender, load)
             print(described(found[contender.name]), flush=True)
         judge(found[OURS.name], found[EQUAL.name], found[FIRST_COME.name], verdicts)
+        print("  With no priorities, and the scheduler moving pods:")
+        for contender in MOVING:
+            print(with_moves(contender, load, found[EQUAL.name]), flush=True)
     return verdicts.missed
 
 

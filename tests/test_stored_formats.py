@@ -14,6 +14,7 @@ from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByVariable
 from gpuslice.agent.grants.guard import Guard
 from gpuslice.agent.grants.records import Record, RecordStore
+from gpuslice.cluster.defrag import records as defrag
 from gpuslice.core.model.grants import Grant
 from gpuslice.core.model.usage import NodeUsage
 from gpuslice.core.placing.policies import BestFit
@@ -49,6 +50,8 @@ SHAPES = {
     "inventory-with-topology": Inventory,
     "agent-mig": MadeInstances,
     "kept-room": KeptRoom,
+    "defrag-request": defrag.Request,
+    "defrag-progress": defrag.Progress,
     "steer": Steer,
     "steered": Steered,
     "agent-record": Record,

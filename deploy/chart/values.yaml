@@ -57,6 +57,16 @@ scheduler:
   # By namespace, how long a pod may be idle before it is evicted, such as {notebooks: 7200}.
   # "*" is every other namespace, and never exempts one.
   evictIdleSeconds: {}
+  # Move pods without being asked by `gpuslice defrag --apply`.
+  defrag:
+    enabled: false
+    # waiting: only to make room for pods that wait. cards, nodes: also to free those.
+    goal: waiting
+    intervalSeconds: 300
+    minAgeSeconds: 1800
+    maxMoves: 10
+    # For a moved pod's replacement to become ready. It also holds for --apply.
+    readyTimeoutSeconds: 600
   # Which pods that stay over their limit are evicted. null: those that take room which a
   # neighbour has booked. true: all. false: none. The agents of a pool can opt out.
   evictOverLimit: null

@@ -67,6 +67,17 @@ def test_an_explicit_choice_about_eviction_keeps_its_meaning(
     assert ("pods/eviction" in json.dumps(objects)) == scheduler_evicts
 
 
+def test_the_scheduler_moves_pods_by_itself_only_if_the_values_say_so(running_cluster):
+    def with_values(*settings):
+        objects = rendered(running_cluster, *(f"--set=scheduler.{each}" for each in settings))
+        flags = [each for each in containers(objects)["gpuslice"]["args"] if "--defrag=" in each]
+        return flags, "pods/eviction" in json.dumps(objects)
+
+    assert with_values() == with_values("defrag=null") == ([], True)
+    switched_on = with_values("evictOverLimit=false", "defrag.enabled=true", "defrag.goal=cards")
+    assert switched_on == (["--defrag=cards"], True)
+
+
 def test_other_schedulers_pods_are_taken_only_if_the_values_say_so(running_cluster):
     def taken(*flags):
         arguments = containers(rendered(running_cluster, *flags))["gpuslice"]["args"]

@@ -33,7 +33,7 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gpuslice]
     verbs: [get, patch]
-  {{- if or (include "gpuslice.evicts" .) .Values.scheduler.evictIdleSeconds }}
+  {{- if or (include "gpuslice.evicts" .) .Values.scheduler.evictIdleSeconds (.Values.scheduler.defrag | default dict).enabled }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- end }}
 ---
@@ -63,6 +63,7 @@ metadata: {name: lead, namespace: {{ $namespace }}}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuslice-scheduler], verbs: [get, update]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [gpuslice], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-defrag], verbs: [get, list, watch, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

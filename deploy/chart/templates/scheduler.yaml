@@ -70,6 +70,16 @@ spec:
             - --{{ $flag }}={{ int (get $scheduler $value) }}
             {{- end }}
             {{- end }}
+            {{- with $scheduler.defrag }}
+            {{- if .enabled }}
+            - --defrag={{ .goal | default "waiting" }}
+            {{- end }}
+            {{- range $value, $flag := dict "intervalSeconds" "interval" "minAgeSeconds" "min-age" "maxMoves" "max-moves" "readyTimeoutSeconds" "ready-timeout" }}
+            {{- if hasKey $scheduler.defrag $value }}
+            - --defrag-{{ $flag }}={{ int (get $scheduler.defrag $value) }}
+            {{- end }}
+            {{- end }}
+            {{- end }}
             {{- range $scheduler.takeFrom }}
             - {{ print "--take-from=" . | quote }}
             {{- end }}

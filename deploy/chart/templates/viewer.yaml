@@ -1,10 +1,11 @@
-# What `gpuslice top`, `explain`, `dashboard`, `plan` and `show-gpus` need. They are bound to nobody.
+# What `gpuslice top`, `explain`, `dashboard`, `plan`, `defrag` and `show-gpus` need. They are bound to nobody.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: gpuslice-viewer}
 rules:
   - {apiGroups: [""], resources: [namespaces, nodes, resourcequotas], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
   - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]

@@ -13,6 +13,7 @@ from gpuslice.cli.commands import (
     audit,
     cordon,
     dashboard,
+    defrag,
     doctor,
     explain,
     jobs,
@@ -44,6 +45,7 @@ app.command()(top.top)
 app.command()(explain.explain)
 app.command()(doctor.doctor)
 app.command()(plan.plan)
+app.command()(defrag.defrag)
 app.command()(audit.audit)
 app.command()(report.report)
 app.command()(dashboard.dashboard)

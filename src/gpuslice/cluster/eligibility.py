@@ -19,6 +19,7 @@ from gpuslice.kube.objects import KubeNode, Metadata, Pod
 from gpuslice.kube.selectors import SOFT, is_discouraged, unselected, untolerated
 
 _MOST_KEPT = 64
+_DOWN = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 class Candidates(NamedTuple):
@@ -87,6 +88,14 @@ class Eligibility:
         if not self._softly_tainted:
             return None
         return lambda n: n in self._softly_tainted and is_discouraged(pod, self._targets[n].node)
+
+    def closed(self) -> set[str]:
+        """The nodes that are cordoned or not ready."""
+        return {
+            name
+            for name, (node, *_) in self._targets.items()
+            if node.spec.unschedulable or any(each.key in _DOWN for each in node.spec.taints)
+        }
 
     def labels_of(self, name: str) -> Mapping[str, str]:
         return self._targets[name].node.metadata.labels if name in self._targets else {}

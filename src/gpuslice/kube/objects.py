@@ -122,6 +122,10 @@ class SpreadConstraint(_Object):
     when_unsatisfiable: str = ""
     topology_key: str = ""
     label_selector: LabelSelector | None = None
+    match_label_keys: list[str] = []
+    max_skew: int = 1
+    min_domains: int = 0
+    node_affinity_policy: str = ""
 
 
 class Toleration(_Object):
@@ -134,6 +138,7 @@ class Toleration(_Object):
 class Volume(_Object):
     persistent_volume_claim: Any = None
     ephemeral: Any = None
+    host_path: Any = None
 
 
 class SchedulingGroup(_Object):
@@ -153,6 +158,7 @@ class PodSpec(_Object):
     scheduler_name: str = ""
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
+    termination_grace_period_seconds: int | None = None
     node_selector: dict[str, str] = {}
     volumes: list[Volume] = []
     affinity: Affinity = field(default_factory=Affinity)
@@ -282,6 +288,12 @@ class Pod(_Object):
     def admitted(self) -> bool:
         """kubelet has accepted the pod, so its containers' cards can no longer change."""
         return self.status.start_time is not None
+
+    @property
+    def ready(self) -> bool:
+        """kubelet gives each running pod the condition. A file may leave it out."""
+        found = (each.status == "True" for each in self.status.conditions if each.type == "Ready")
+        return next(found, self.status.phase == "Running")
 
     @property
     def has_sandbox(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from gpuslice.kube.objects import (
     KubeNode,
     LabelSelector,
+    NodeSelector,
     Pod,
     Requirement,
     SelectorTerm,
@@ -27,9 +28,15 @@ def unselected(
         if (only is None or only(key)) and labels.get(key) != value:
             return "not matching its nodeSelector"
     required = pod.spec.affinity.node_affinity.required
-    if required and not any(_matches(t, name, labels, only) for t in required.node_selector_terms):
+    if required and not selects_node(required, name, labels, only):
         return "not matching its node affinity"
     return None
+
+
+def selects_node(
+    selector: NodeSelector, name: str, labels: Mapping[str, str], only: Known | None = None
+) -> bool:
+    return any(_matches(term, name, labels, only) for term in selector.node_selector_terms)
 
 
 def untolerated(pod: Pod, node: KubeNode, pinned: bool) -> str | None:

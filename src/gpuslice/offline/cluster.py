@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from gpuslice.cluster.claims.index import Claims
+from gpuslice.cluster.defrag.volumes import Volumes
 from gpuslice.cluster.foreign.koordinator import Device, cards_in
 from gpuslice.cluster.foreign.nodes import OURS, with_koordinators
 from gpuslice.cluster.holdings import key_of, takes_slots
@@ -82,6 +83,7 @@ class Cluster(ClusterState):
     running_sample: Reservoir[Pod] = field(default_factory=lambda: Reservoir(_SAMPLE_SIZE))
     claims: Claims = field(default_factory=lambda: Claims(serves_nvidia=True))
     classes: WrittenClasses = field(default_factory=WrittenClasses)
+    volumes: Volumes = field(default_factory=Volumes)
     gaps: Gaps = field(default_factory=Gaps)
     _koordinators: dict[str, tuple[Card, ...]] = field(default_factory=dict)  # cards, by node
     _unranked: list[Pod] = field(default_factory=list)  # they name a class, and have no priority

@@ -23,6 +23,7 @@ from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise, Scope, Waiter
 from gpuslice.kube.objects import Metadata, Pod, PodSpec
 from gpuslice.offline.arrivals import Arrival, Arrivals
+from gpuslice.offline.moves.simulated import Moves, SimulatedMoves
 from gpuslice.offline.replay import Capacity
 from gpuslice.offline.stock_scheduler import StockPlacer
 
@@ -39,6 +40,7 @@ class Contender:
     heeds_priorities: bool = True
     rules: Rules = field(default_factory=Rules)
     quotas: Quotas = field(default_factory=Quotas)  # with the teams' guarantees and weights
+    moves: Moves | None = None
 
 
 FIRST_COME = Contender(
@@ -64,6 +66,7 @@ class Fate:
 class Outcome:
     fates: list[Fate]
     allocated: float  # percent of card memory that running pods asked for, over the window
+    moves: int = 0
 
 
 def run_queue(
@@ -88,7 +91,7 @@ def run_queue(
     allocated = 100 * run.mib_seconds / (Capacity(nodes).mib * arrivals.seconds)
     if drains:
         run.drain()
-    return Outcome(fates, allocated)
+    return Outcome(fates, allocated, run.moves.made if run.moves else 0)
 
 
 @dataclass(slots=True)
@@ -141,6 +144,8 @@ class _Run:
         self._running: dict[str, _Running] = {}
         self._ends: list[tuple[float, str]] = []  # a heap
         self._mib = 0
+        self._movable: dict[str, Waiter] = {}
+        self.moves = contender.moves and SimulatedMoves(contender.moves, self._cycle, self._movable)
 
     def arrive(self, fate: Fate) -> None:
         key, request = next(self._keys), fate.pod.request
@@ -171,6 +176,11 @@ class _Run:
         self._cycle.add(waiter)
 
     def decide(self) -> None:
+        self._run_cycle()
+        if self.moves and self.moves.act(self.now):
+            self._run_cycle()
+
+    def _run_cycle(self) -> None:
         for decision in self._cycle.run(self.now):
             if isinstance(decision, Placed):
                 self._start(decision)
@@ -187,6 +197,8 @@ class _Run:
             if self._waiting and self._contender.rules.holds:
                 # Holds begin by the clock. It slows down so that a gap of years takes no longer.
                 until = min(until, self.now + max(_TICK_SECONDS, (self.now - quiet_since) / 20))
+            if self.moves:
+                until = min(until, self.moves.wakes_at())
             self.mib_seconds += self._mib * (until - self.now)
             self.now = until
             while self._next_end() <= self.now:
@@ -224,6 +236,8 @@ class _Run:
             for grant in booking.grants
         )
         self._mib += mib
+        if self._contender.moves and self._contender.moves.may_move(fate.pod):
+            self._movable[key] = placed.waiter
         left = max(0, self._window_end - self.now)
         fate.card_seconds += cards * min(left, fate.pod.lifetime)
         self._running[key] = _Running(fate, mib, cards, self.now, self.now + fate.pod.lifetime)
@@ -248,6 +262,7 @@ class _Run:
         self._ledger.release(key)
         self._cycle.note_room(booking.node)
         self._mib -= running.mib
+        self._movable.pop(key, None)
         if running.is_evicted:
             running.fate.evictions += 1
             running.fate.lost_card_seconds += running.cards * (self.now - running.started)

@@ -17,6 +17,7 @@ from gpuslice.core.model.grants import charge
 from gpuslice.core.model.units import MIB
 from gpuslice.kube.monitoring import counter, gauge
 from gpuslice.scheduler.decisions import BUCKET_SECONDS, Decisions, Outcome, Verb
+from gpuslice.scheduler.defrag.counts import Counts
 from gpuslice.scheduler.queue import PodQueue
 from gpuslice.scheduler.refusals import Reason
 from gpuslice.scheduler.watches import Scheduler
@@ -55,6 +56,7 @@ class SchedulerMetrics:
         meaning = "1 on the replica that places pods."
         yield gauge("gpuslice_scheduler_leading", meaning, (), [((), self._scheduler.leads())])
         yield from _about_decisions(self._decisions)
+        yield from _about_moves(self._scheduler.defrag.counts)
         if self.is_ready():
             yield from self._about_cluster()
 
@@ -68,6 +70,8 @@ class SchedulerMetrics:
         )
         if scheduler.leads():
             yield from _about_queue(scheduler.queue)
+            is_moving, meaning = scheduler.defrag.counts.is_moving, "1 while pods are being moved."
+            yield gauge("gpuslice_scheduler_moving", meaning, (), [((), is_moving)])
             yield from _about_teams(self._teams.views(scheduler.reservations.time_of_day()))
         yield gauge(
             "gpuslice_scheduler_booked_pods",
@@ -197,6 +201,17 @@ def _about_decisions(decisions: Decisions) -> Iterator[Metric]:
     yield counter(
         "gpuslice_scheduler_idle_evictions_total", meaning, (), [((), decisions.idle_evictions)]
     )
+
+
+def _about_moves(counts: Counts) -> Iterator[Metric]:
+    yield counter(
+        "gpuslice_scheduler_moves_total",
+        "Attempts to move a pod.",
+        ("outcome",),
+        (((outcome,), count) for outcome, count in counts.moves.items()),
+    )
+    meaning = "Cards that moves have freed."
+    yield counter("gpuslice_scheduler_freed_cards_total", meaning, (), [((), counts.freed_cards)])
 
 
 class _Oversold:

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuslice.core.defrag.rules import DefragRules
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import Policy
 from gpuslice.core.queueing import rules as queue_rules
@@ -47,6 +48,7 @@ class Settings:
     nvidia_classes: bool
     evicts: bool
     idle_limits: IdleLimits
+    defrag: DefragRules
 
 
 async def serve(settings: Settings) -> None:
@@ -58,6 +60,7 @@ async def serve(settings: Settings) -> None:
         name, namespace = settings.scheduler_name, settings.namespace
         host = socket.gethostname() if settings.leader_lease else None
         scheduler = Scheduler(api, name, settings.policy, namespace, host, settings.queueing)
+        scheduler.defrag.rules = settings.defrag
         scheduler.ways.setting = settings.delivery
         scheduler.reservations.cluster.claims.serves_nvidia = settings.nvidia_classes
         scheduler.idle_evictions.limits = settings.idle_limits

@@ -22,6 +22,7 @@ from gpuslice.scheduler.binder import Binder
 from gpuslice.scheduler.claims.allocator import Allocator
 from gpuslice.scheduler.claims.watches import claim_watches
 from gpuslice.scheduler.decisions import Decisions
+from gpuslice.scheduler.defrag.rounds import Defrag
 from gpuslice.scheduler.evictions import Evictions
 from gpuslice.scheduler.frontends.direct import DirectBinder
 from gpuslice.scheduler.frontends.extender import Extender
@@ -89,6 +90,7 @@ class Scheduler:
         )
         self.wishes = Wishes(queue)
         self._orders = Orders(self.wishes, queue, writer, self.leads)
+        self.defrag = Defrag(api, queue, writer, self.leads, name, namespace)
         budgets = reservations.cluster.budgets
         self._watches: tuple[Follower[Any], ...] = (
             PagedWatch(
@@ -139,6 +141,7 @@ class Scheduler:
                 on_delete=reservations.cluster.anti_affinity.forget_namespace,
             ),
             self.ways.autoscaler_watch(),
+            self.defrag.watch,
             *claim_watches(reservations.cluster, queue.has_news.set),
             *group_watches(reservations.cluster.groups),
         )
@@ -157,7 +160,11 @@ class Scheduler:
         await self._ready.wait()
         await asyncio.sleep(_SETTLE_SECONDS)
         await asyncio.gather(*(watch.list_again() for watch in self._watches))
+        self._take_lead()
+
+    def _take_lead(self) -> None:
         self.queue.take_lead()
+        self.defrag.take_lead()
 
     def live_agents(self) -> Set[str]:
         return self._liveness.live()
@@ -176,7 +183,7 @@ class Scheduler:
             # Each full collection would otherwise pause for the whole ledger, which has no cycles.
             gc.freeze()
             if self.leadership is None:
-                self.queue.take_lead()
+                self._take_lead()
             self._ready.set()
             log.info(
                 "ready, with %d nodes that have cards", len(self.reservations.cluster.kubelets)
@@ -185,6 +192,7 @@ class Scheduler:
             loops = self.direct.run, self._preempting.run, reporting.run, reporting.wake
             for loop in (*loops, self._allocator.run, self._orders.run, self._writer.post_events):
                 tasks.create_task(loop())
+            tasks.create_task(self.defrag.run())
             tasks.create_task(self._partial_gangs.run(self._writer, self.decisions, self.leads))
             while True:
                 await asyncio.sleep(_TICK_SECONDS)
@@ -273,11 +281,13 @@ class Scheduler:
         self.reservations.forget_pod(pod)
         self.evictions.forget(pod.metadata.uid)
         self._partial_gangs.forget(pod.metadata.uid)
+        self.defrag.moving.forget(pod.metadata.uid)
         self.wishes.forget(pod.metadata.uid)
         self.queue.forget(pod.metadata.uid)
 
     def _queue_or_forget(self, pod: Pod) -> None:
         self._partial_gangs.see(pod)
+        self.defrag.moving.see(pod)
         self.wishes.see(pod)
         named = pod.spec.scheduler_name
         if pod.spec.node_name or pod.finished:

@@ -108,6 +108,14 @@ class Writer:
         async with self._as_leader():
             await self._api.delete(path, uid)
 
+    async def evict(self, pod: Pod) -> None:
+        async with self._as_leader():
+            await self._api.evict(pod)
+
+    async def patch(self, path: str, body: Mapping[str, Any]) -> None:
+        async with self._as_leader():
+            await self._api.patch(path, body)
+
     def tell(self, owner: str, uid: str, event: Event) -> None:
         with suppress(asyncio.QueueFull):
             self._events.put_nowait((owner, uid, event))

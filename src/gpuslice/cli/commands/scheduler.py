@@ -108,8 +108,30 @@ def scheduler(
         typer.Option(min=1, max=86_400, metavar="SECONDS", help="How long a gang may run in part."),
     ] = 60,
     min_runtime: MinRuntime = 60,
+    defrag: Annotated[
+        Literal["off", "waiting", "cards", "nodes"],
+        typer.Option(help="Move pods for those that wait, or also to free cards or nodes."),
+    ] = "off",
+    defrag_interval: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="The pause between two rounds of moves.")
+    ] = 300,
+    defrag_min_age: Annotated[
+        int,
+        typer.Option(min=0, metavar="SECONDS", help="How long a pod runs before a round moves it."),
+    ] = 1800,
+    defrag_max_moves: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most moves in a round.")
+    ] = 10,
+    defrag_ready_timeout: Annotated[
+        int,
+        typer.Option(
+            min=1, max=86_400, metavar="SECONDS", help="For a moved pod's replacement to be ready."
+        ),
+    ] = 600,
 ) -> None:
     """Admit, queue and bind GPU pods, and serve kube-scheduler as its extender."""
+    from gpuslice.core.defrag.moves import Aim
+    from gpuslice.core.defrag.rules import DefragRules
     from gpuslice.core.queueing.holds import HoldRules
     from gpuslice.core.queueing.rules import Rules
     from gpuslice.dialects.switches import Switches
@@ -126,6 +148,13 @@ def scheduler(
         nvidia_classes=nvidia_classes,
         evicts=evict_marked,
         idle_limits=_idle_limits(evict_idle or []),
+        defrag=DefragRules(
+            aim={"waiting": Aim.POD, "cards": Aim.CARDS, "nodes": Aim.NODES}.get(defrag),
+            interval_seconds=defrag_interval,
+            least_age_seconds=defrag_min_age,
+            most_moves=defrag_max_moves,
+            ready_seconds=defrag_ready_timeout,
+        ),
         webhook_address=address("--webhook-address", webhook_address),
         extender_address=address("--extender-address", extender_address),
         metrics_address=monitoring_address(metrics_address),

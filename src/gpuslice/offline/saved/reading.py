@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from msgspec import Raw
 
+from gpuslice.cluster.defrag.volumes import KINDS as VOLUMES
 from gpuslice.cluster.foreign.koordinator import DEVICE_KIND, Device
 from gpuslice.core.model.cards import Node
 from gpuslice.core.model.errors import InputError
@@ -128,6 +129,8 @@ def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
             cluster.add_running_pod(convert(manifest.body, Pod, place), place)
         elif manifest.kind == DEVICE_KIND:
             cluster.add_koordinators_device(convert(manifest.body, Device, place), place)
+        elif manifest.kind in VOLUMES and cluster.for_view:
+            cluster.volumes.see(convert(manifest.body, VOLUMES[manifest.kind], place))
         elif manifest.kind in SHAPES:
             cluster.add_dra(dra_of(manifest))
         elif manifest.kind in SETTINGS and not cluster.for_audit:

@@ -1,0 +1,1 @@
+"""Kubernetes' side of defragmenting: which pods may move, where to, and how that is asked for."""

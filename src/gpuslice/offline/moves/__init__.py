@@ -1,0 +1,1 @@
+"""Moving pods in a replay."""
