@@ -9,14 +9,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.grants import Grant
 from gpuslice.hardware.saved.smi import made_up_uuid
+from gpuslice.limiter import neighbours
 from gpuslice.limiter.files import LIMITS_VARIABLE, library, limits_text
 from gpuslice.simulator.machine import SimulatedMachine, driver_library
 
 ROUNDS = 21
 CARD = Card(index=0, uuid=made_up_uuid("bench", 0), model="large", total_mib=1 << 20)
+BESIDE_OWNER = "The same, beside an idle owner"
 # A label, the program's case, live allocations, and processes.
 CASES = [
     ("Allocate and free, 1 live", "allocate", 1, 1),
@@ -28,14 +32,15 @@ CASES = [
     ("Replace one of 100,000 at random", "replace", 100_000, 1),
     ("Allocate and free from a pool", "pooled", 1, 1),
     ("Launch, uncapped", "launch", 1, 1),
+    (BESIDE_OWNER, "launch", 1, 1),
 ]
 
 _Environment = Mapping[str, str]
 _Processes = list["subprocess.Popen[str]"]
 
 
-def _environments(folder: Path, context_ms: int = 0) -> list[_Environment]:
-    """Bare and limited, each on a machine of its own."""
+def _environments(folder: Path, context_ms: int = 0, share: int = 0) -> list[_Environment]:
+    """Bare and limited, each on a machine of its own. `share` is an idle neighbour's."""
     place = Path(tempfile.mkdtemp(dir=folder))
     bare, limited = (
         SimulatedMachine.create(place / name, Node("bench", (CARD,)), context_ms=context_ms)
@@ -44,6 +49,13 @@ def _environments(folder: Path, context_ms: int = 0) -> list[_Environment]:
     grant = Grant(container="bench", uuid=CARD.uuid, index=0, memory_mib=1 << 19)
     (place / "usage").touch()
     (place / "limits").write_bytes(limits_text((grant,), place / "usage"))
+    (place / neighbours.FOLDER_NAME).symlink_to(place)
+    for name, booked in (
+        (neighbours.ACTIVITY_NAME, grant),
+        ("other", replace(grant, compute=share)),
+    ):
+        neighbours.ensure_activity(place / name, 0o644)
+        neighbours.enter(place, name, place / name, (booked,))
     limiter = {"LD_PRELOAD": str(library()), LIMITS_VARIABLE: str(place / "limits")}
     return [bare.environment(os.environ), limited.environment(os.environ) | limiter]
 
@@ -96,9 +108,8 @@ def main() -> None:
         subprocess.run(["cc", source, driver_library("libcuda.so.1"), *flags], check=True)
         print("| Case | Bare | Added | Ratio |\n|---|---|---|---|")
         for label, case, live, count in CASES:
-            bare, limited = (
-                _started([program, case, str(live)], each, count) for each in _environments(folder)
-            )
+            both = _environments(folder, share=70 if label == BESIDE_OWNER else 0)
+            bare, limited = (_started([program, case, str(live)], each, count) for each in both)
             with bare as without, limited as under:
                 _report(label, [(_round(without), _round(under)) for _ in range(ROUNDS)], "ns")
         starts = []

@@ -104,7 +104,7 @@ agent:
   headroom: "0"
   # The most containers on one card.
   tenants: 32
-  # Let containers pass their compute share on an otherwise idle card.
+  # Let containers pass their compute share on time that others leave.
   burst: false
   # How long a container does nothing on a card before it is flagged as idle.
   idleAfterSeconds: 600

@@ -16,5 +16,6 @@ USE_FIRST_VERSION(dladdr);
 USE_FIRST_VERSION(dlerror);
 USE_FIRST_VERSION(dlopen);
 USE_FIRST_VERSION(dlvsym);
+USE_FIRST_VERSION(pthread_create);
 USE_FIRST_VERSION(pthread_mutex_trylock);
 USE_FIRST_VERSION(pthread_once);

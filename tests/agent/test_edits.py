@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from gpuslice.agent.container.edits import Containers
 from gpuslice.agent.container.injection import ByVariable
@@ -63,9 +64,9 @@ def test_a_newer_limiter_file_is_refused_and_left_untouched(disk, name, content)
 def test_whichever_file_a_wipe_has_reached_a_runtime_cannot_put_a_folder_in_its_place(disk):
     for source in disk.sources:
         disk.prepare()
-        assert all(each.is_file() for each in disk.sources)
+        assert all(each.exists() for each in disk.sources)
         bounded_file.release(source.resolve())
-        source.resolve().unlink()
+        (shutil.rmtree if source.is_dir() else os.unlink)(source.resolve())
         with pytest.raises(FileExistsError):
             source.mkdir(parents=True, exist_ok=True)
 
@@ -130,5 +131,28 @@ def test_a_label_that_is_refused_is_told_and_stops_nothing(disk, monkeypatch, ca
     monkeypatch.setattr("os.getxattr", lambda *_: b"system_u:object_r:local_t:s0")
     monkeypatch.setattr("os.setxattr", refuse)
     disk.prepare()
-    assert all(source.is_file() for source in disk.sources)
+    assert all(source.exists() for source in disk.sources)
     assert os.strerror(code) in caplog.text
+
+
+@as_root
+def test_an_activity_file_can_neither_fill_the_disk_nor_keep_a_newcomer_out(disk):
+    disk.prepare()
+    neighbours = disk.store.neighbours
+    with pytest.raises(OSError, match="No space left"):
+        neighbours.activity("u", "main").write_bytes(bytes(200 << 20))
+    neighbours.enter("newcomer", "main", (GRANT,))
+    neighbours.activity("newcomer", "main").write_bytes(b"launching")
+    neighbours.leave("newcomer")
+
+
+def test_neighbours_learn_of_a_resized_share_and_of_a_pods_end(disk):
+    def shares():
+        return [each.suffix for each in disk.store.neighbours.folder.glob(f"*{CARD.uuid}*")]
+
+    disk.prepare()
+    assert shares() == [".0"]
+    disk.containers.write_limits(replace(RECORD, grants=(replace(GRANT, compute=40),)))
+    assert shares() == [".40"]
+    disk.store.remove("u")
+    assert shares() == []

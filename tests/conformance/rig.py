@@ -35,6 +35,14 @@ class Rig:
         usage.touch()
         return {**self.bare(), "LD_PRELOAD": str(LIMITER), "GPUSLICE_LIMITS": str(limits)}
 
+    def listed(self, name, share=0, burst=False):
+        """The same for a tenant that its neighbours know of."""
+        activity = self.folder / f"{name}.activity"
+        activity.touch()
+        (self.folder / f"{name}.neighbours").symlink_to(self.folder)
+        (self.folder / f"gpuslice-tenant.{name}.0.{self.uuid}.{share}").hardlink_to(activity)
+        return self.limited(2048, share if 0 < share < 100 else "", burst, name)
+
     def start(self, environment):
         self.processes.append(Process(environment))
         return self.processes[-1]

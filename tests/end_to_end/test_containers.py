@@ -51,11 +51,15 @@ def test_no_container_of_a_gpu_pod_gets_cards_that_it_did_not_ask_for(kube):
     assert [kube.report("p", name)["given"] for name in names] == [1, 0, 0, 0, 0]
 
 
-def test_a_container_cannot_fill_its_nodes_disk_through_its_usage_file(kube):
-    fill = "dd if=/dev/zero of=/etc/gpuslice/usage bs=1M count=50 2>&1; echo"
+def test_a_container_cannot_fill_its_nodes_disk_or_change_the_list_of_neighbours(kube):
+    def shell(command):
+        return kube.cluster.kubectl("exec", "p", "--", "busybox", "sh", "-c", f"{command} 2>&1; :")
+
     kube.create(manifest("p", container(memory=1000), **ON_N2))
     kube.report("p")
-    assert "No space left" in kube.cluster.kubectl("exec", "p", "--", "busybox", "sh", "-c", fill)
+    for name in ("usage", "activity"):
+        assert "No space left" in shell(f"dd if=/dev/zero of=/etc/gpuslice/{name} bs=1M count=200")
+    assert "Read-only" in shell("rm /etc/gpuslice/neighbours/gpuslice-tenant.*")
     kube.clear()
     assert "/gpuslice/pods/" not in run(*kube.cluster.on_node("n2", "cat", "/proc/mounts"))
 

@@ -29,7 +29,7 @@ def test_exit_status_and_streams_are_the_commands(machine, script, status):
     arguments = machine.arguments("--memory 1Gi", "sh", "-c", f"cat; echo err >&2; {script}")
     done = gpuslice(*arguments, stdin="in")
     assert (done.returncode, done.stdout, done.stderr) == (status, "in", "err\n")
-    assert not list(machine.folder.glob("state/*/gpuslice-run-*"))
+    assert not list(machine.folder.glob("state/*/*gpuslice-run-*"))
 
 
 def test_the_command_starts_with_the_callers_signal_state(machine):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpuslice.core.model.grants import Grant
+from gpuslice.limiter import neighbours
 from gpuslice.limiter.files import library, limits_text, rewrite_limits
 from gpuslice.simulator.machine import SimulatedMachine
 from tests.builders import node
@@ -40,25 +41,38 @@ class Bench:
     def bare(self):
         return self.machine.environment(os.environ)
 
-    def limited(self, *mib, name="workload", compute=0):
-        """The environment of a workload with these limits on cards 0, 1...; 0 is no grant."""
+    def limited(self, *mib, name="workload", compute=0, burst=False, listed=False):
+        """The environment of a workload with these limits on cards 0, 1...; 0 is no grant.
+
+        Unless it is `listed` it has no activity file, like a container of an earlier release.
+        """
         limits, usage = self.folder / f"{name}.limits", self.folder / f"{name}.usage"
-        limits.write_bytes(self._limits_text(mib, name, compute))
+        grants = self._grants(mib, name, compute)
+        limits.write_bytes(limits_text(grants, usage, burst=burst))
         usage.touch()
+        if listed:
+            (self.folder / f"{name}.neighbours").symlink_to(self.folder)
+            neighbours.ensure_activity(self.activity(name), 0o644)
+            neighbours.enter(self.folder, name, self.activity(name), grants)
         return {**self.bare(), "LD_PRELOAD": str(library()), "GPUSLICE_LIMITS": str(limits)}
 
-    def resize(self, *mib, name="workload", compute=0):
-        rewrite_limits(self.folder / f"{name}.limits", self._limits_text(mib, name, compute))
+    def activity(self, name):
+        return self.folder / f"{name}.activity"
 
-    def _limits_text(self, mib, name, compute):
-        grants = tuple(
+    def resize(self, *mib, name="workload", compute=0):
+        grants, usage = self._grants(mib, name, compute), self.folder / f"{name}.usage"
+        rewrite_limits(self.folder / f"{name}.limits", limits_text(grants, usage))
+        if self.activity(name).exists():
+            neighbours.enter(self.folder, name, self.activity(name), grants)
+
+    def _grants(self, mib, name, compute):
+        return tuple(
             Grant(
                 container=name, uuid=card.uuid, index=card.index, memory_mib=size, compute=compute
             )
             for card, size in zip(self.machine.cards, mib, strict=False)
             if size != 0
         )
-        return limits_text(grants, self.folder / f"{name}.usage")
 
     def start(self, environment, prefix=()):
         self.processes.append(Process(environment, prefix))

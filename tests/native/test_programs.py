@@ -62,10 +62,13 @@ def test_races(bench, build, race):
 
 
 def test_hami_core_248_a_thousand_kills_leave_no_stall_leak_or_lost_usage(bench, build):
-    assert build.run(bench, "storm", bench.limited(3000, compute=90), "1000") == "1000 kills\n"
+    bench.limited(1000, name="neighbour", listed=True)
+    environment = bench.limited(3000, compute=90, listed=True)
+    assert build.run(bench, "storm", environment, "1000") == "1000 kills\n"
 
 
 def test_allocating_freeing_and_launching_make_no_system_call(bench):
-    environment = bench.limited(2048)
+    bench.limited(1000, name="neighbour", listed=True)
+    environment = bench.limited(2048, listed=True)
     assert bench.start(environment)("retain()") > 0
     assert Build(library().parent, []).run(bench, "steady", environment) == ""

@@ -1,15 +1,13 @@
 #include "compute/budget.h"
 
+#include "compute/watcher.h"
 #include "files/usage_file.h"
-#include "process/process.h"
 
 /* How far back unused time can be drawn on. It lets short bursts run at full speed. */
 #define MOST_CREDIT SECOND
-
-struct idleness {
-    atomic_bool idle[MOST_CARDS];
-};
-OWN_STATE(struct idleness, own)
+#define MOST_CREDIT_WITHOUT_SHARE (100 * MILLISECOND)
+/* While this is paid, the lender makes up for the kernels that were queued when it came back. */
+#define MOST_OWED_FOR_LOANS (200 * MILLISECOND)
 
 int64_t budget_paid_until(int card) {
     struct shared_card *shared = &usage->cards[card];
@@ -18,25 +16,33 @@ int64_t budget_paid_until(int card) {
     return shared->paid_until;
 }
 
-void budget_charge(int card, int64_t elapsed) {
-    if (!elapsed) return;
-    float part = usage->times[card].part;
-    int64_t card_time = part > 0 && part < 2 ? (int64_t)((double)elapsed * part) : elapsed;
+static double cost_at_rest(float rest) { return rest > 0 ? 100 / rest : 1; }
+
+static void pay(int card, double cost) {
     struct shared_card *shared = &usage->cards[card];
-    int share = limits()->cards[card].share; /* a resize may have taken it away */
-    int64_t cost = own()->idle[card] || !share ? card_time : card_time * 100 / share;
-    int64_t now = steady_time(), earliest = now - MOST_CREDIT, before = shared->paid_until;
+    int64_t now = steady_time(), before = shared->paid_until;
+    int64_t earliest = now - (watcher_own_share(card) ? MOST_CREDIT : MOST_CREDIT_WITHOUT_SHARE);
     shared->paid_at = now;
     while (!atomic_compare_exchange_weak(&shared->paid_until, &before,
-                                         (before > earliest ? before : earliest) + cost))
+                                         (before > earliest ? before : earliest) + (int64_t)cost))
         continue;
 }
 
-void budget_set_idle(int card, bool idle, int64_t busy_until) {
-    own()->idle[card] = idle;
+void budget_charge(int card, int64_t elapsed) {
+    if (!elapsed) return;
+    int share = watcher_own_share(card);
+    float part = usage->times[card].part;
+    pay(card, (double)elapsed * (share ? (part > 0 && part < 2 ? part : 1) * 100. / share
+                                       : cost_at_rest(watcher_contention(card)->rest)));
+}
+
+void budget_reprice(int card, int64_t queued, float rest_before) {
+    double change = cost_at_rest(watcher_contention(card)->rest) - cost_at_rest(rest_before);
+    if (!watcher_own_share(card) && queued) pay(card, (double)queued * change);
+}
+
+void budget_forgive(int card, int64_t now) {
     _Atomic int64_t *paid_until = &usage->cards[card].paid_until;
-    int64_t before = *paid_until;
-    while (idle && before > busy_until &&
-           !atomic_compare_exchange_weak(paid_until, &before, busy_until))
-        continue;
+    int64_t before = *paid_until, latest = now + MOST_OWED_FOR_LOANS;
+    while (before > latest && !atomic_compare_exchange_weak(paid_until, &before, latest)) continue;
 }

@@ -128,6 +128,11 @@ void card_time_report(int card, struct kernel_times times) {
         weigh_stretch(card, now);
 }
 
+void card_time_skip(int card) {
+    usage->times[card].part = 1;
+    usage->times[card].reported_until = 0; /* so the stretch under way is not weighed */
+}
+
 /* Each of the two may miss a neighbour: the agent by being late, and NVML by its pids. */
 bool card_time_others_idle(int card) {
     struct readings *readings = readings_latest();

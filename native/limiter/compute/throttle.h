@@ -1,4 +1,4 @@
-/* The compute share: launches wait until the workload's budget allows them. */
+/* The compute share: launches wait until the workload's budget allows them, or time is lent. */
 #pragma once
 
 #include "compute/timing.h"

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "compute/budget.h"
+#include "compute/queue.h"
 #include "memory/account.h"
 #include "memory/table.h"
 
@@ -27,6 +28,8 @@ struct timing {
     CUevent start, end;
     const void *kernel; /* NULL if the result is of no use */
     int64_t charged, began;
+    int64_t position;  /* in the queue, of its end */
+    struct mark start_mark;
     int64_t on_host; /* of the time between the events, the card may have waited this long for us */
     bool guessed, launching, drop_events;
 };
@@ -38,7 +41,7 @@ struct card_timings {
     unsigned oldest, next;
     uint64_t chance;
     struct kernel_times unreported;
-    int64_t busy_until;
+    struct queue queue;
 };
 
 struct timings {
@@ -51,7 +54,6 @@ void timing_unlock(int card) { pthread_mutex_unlock(&own()->cards[card].lock); }
 
 static void charge(int card, int64_t elapsed) {
     own()->cards[card].unreported.elapsed += elapsed;
-    own()->cards[card].busy_until += elapsed;
     budget_charge(card, elapsed);
 }
 
@@ -94,11 +96,11 @@ static bool make_events(struct timing *timing, CUcontext context) {
     return made;
 }
 
-static void settle(int card, const struct timing *timing, int64_t elapsed) {
+static void settle(int card, const struct timing *timing, int64_t between, float ours) {
     struct kernel *kernel = known(card, timing->kernel);
+    int64_t elapsed = (int64_t)((double)(between - timing->on_host) * ours);
     if (timing->on_host) {
-        if (elapsed - timing->on_host > timing->charged)
-            charge(card, elapsed - timing->on_host - timing->charged);
+        if (elapsed > timing->charged) charge(card, elapsed - timing->charged);
         return;
     }
     charge(card, elapsed - timing->charged);
@@ -122,12 +124,11 @@ void timing_collect(int card) {
         if (result || CUDA(cuEventElapsedTime, &milliseconds, timing->start, timing->end) ||
             milliseconds < 0)
             continue;
-        settle(card, timing, (int64_t)(milliseconds * MILLISECOND));
+        float ours = queue_reach(&all->queue, timing->position, timing->start_mark, steady_time());
+        settle(card, timing, (int64_t)(milliseconds * MILLISECOND), ours);
     }
     restore_capture_mode(mode);
-    /* Only short kernels can be left, whatever their estimates have added up to. */
-    int64_t latest = steady_time() + SHORT_KERNELS_PER_TIMING * ALWAYS_TIMED_FROM;
-    if (all->oldest == all->next && all->busy_until > latest) all->busy_until = latest;
+    if (all->oldest == all->next) queue_set_timed(&all->queue, false, steady_time());
 }
 
 uint64_t timing_chance(int card) {
@@ -159,7 +160,7 @@ struct timing *timing_begin(const struct place *place, const void *handle, CUstr
     bool due = is_due(place->card, kernel);
     if (due) timing_collect(place->card);
     int64_t now = steady_time();
-    if (all->busy_until < now) all->busy_until = now;
+    int64_t position = queue_add(&all->queue, kernel->duration, now);
     charge(place->card, kernel->duration);
     all->unreported.shortest += kernel->shortest ? (int64_t)kernel->shortest : kernel->duration;
 
@@ -172,6 +173,9 @@ struct timing *timing_begin(const struct place *place, const void *handle, CUstr
     timing->charged = kernel->duration;
     timing->guessed = !kernel->shortest;
     timing->began = now;
+    timing->position = position;
+    timing->start_mark = all->queue.clock;
+    queue_set_timed(&all->queue, true, now);
     timing->launching = kernel->launched = true;
     return timing;
 }
@@ -225,14 +229,19 @@ void timing_forget_kernel(const void *handle) {
     }
 }
 
-int64_t timing_busy_until(int card) {
-    int64_t now = steady_time();
-    return own()->cards[card].busy_until > now ? own()->cards[card].busy_until : now;
+int64_t timing_queued(int card) { return queue_left(&own()->cards[card].queue, steady_time()); }
+
+int64_t timing_done(int card) { return own()->cards[card].queue.done; }
+
+bool timing_is_busy(int card) { return own()->cards[card].queue.timed || timing_queued(card) > 0; }
+
+void timing_set_rivals(int card, float rivals) {
+    queue_set_rivals(&own()->cards[card].queue, rivals, steady_time());
 }
 
 struct kernel_times timing_take_done(int card) {
     struct kernel_times *unreported = &own()->cards[card].unreported, done = *unreported;
-    int64_t now = steady_time(), to_come = timing_busy_until(card) - now;
+    int64_t to_come = timing_queued(card);
     if (to_come >= done.elapsed) return (struct kernel_times){0};
     unreported->shortest =
         (int64_t)((double)done.shortest * (double)to_come / (double)done.elapsed);

@@ -12,7 +12,7 @@
 #include <sys/types.h>
 
 #include "compute/turns.h"
-#include "files/limits_file.h"
+#include "files/activity_file.h"
 
 #define SLOT_COUNT 1024
 
@@ -75,6 +75,7 @@ struct usage {
     struct shared_card cards[MOST_CARDS];
     struct tab tabs[MOST_CARDS][SLOT_COUNT];
     struct shared_time times[MOST_CARDS];
+    struct activity activities[MOST_CARDS][SLOT_COUNT]; /* watcher.c */
 };
 
 _Static_assert(sizeof(struct usage) <= 2 << 20, "the agent lets the file grow no larger");

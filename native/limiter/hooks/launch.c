@@ -1,6 +1,7 @@
 /* Kernel launches. */
 #include "compute/throttle.h"
 #include "files/usage_file.h"
+#include "compute/watcher.h"
 #include "hooks/launch.h"
 #include "process/devices.h"
 
@@ -9,8 +10,10 @@ struct launch launch_begin(const void *kernel, CUstream stream) {
         .kernel = kernel, .stream = stream, .runs = account_open() && !is_capturing(stream)};
     struct place place;
     limits_refresh();
-    if (launch.runs && limits()->any_share && place_of_stream(stream, &place) == CUDA_SUCCESS &&
-        place.card != NOT_GRANTED && limits()->cards[place.card].share) {
+    if (launch.runs) watcher_start();
+    if (launch.runs && (limits()->any_share || watcher_any_contested()) &&
+        place_of_stream(stream, &place) == CUDA_SUCCESS && place.card != NOT_GRANTED &&
+        (limits()->cards[place.card].share || watcher_is_contested(place.card))) {
         launch.card = place.card;
         launch.timing = throttle(&place, kernel, stream);
     }
@@ -21,7 +24,7 @@ CUresult launch_end(const struct launch *launch, CUresult result) {
     if (launch->timing)
         timing_end(launch->card, launch->timing, launch->stream, result == CUDA_SUCCESS);
     if (launch->runs && result == CUDA_SUCCESS)
-        note_launch(launch->kernel, !launch->allocates);
+        note_launch(launch->kernel, !launch->allocates && !watcher_any_contested());
     else
         account_doubt_all();
     return result;

@@ -34,6 +34,11 @@ void note_launch(const void *handle, bool routine_from_now_on) {
 }
 void note_lookup(const void *handle) { note(handle, false, false); }
 
+void forget_routines(void) {
+    for (int at = 0; at < 1 << ROUTINE_BITS; at++)
+        if (routine_launches[at]) routine_launches[at] = 0;
+}
+
 static bool forget_if_of(void *entry, void *handle) {
     const struct use *use = entry;
     if (handle && use->handle != handle) return false;

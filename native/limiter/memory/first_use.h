@@ -32,5 +32,8 @@ static inline bool is_routine(const void *handle) {
 void note_launch(const void *handle, bool routine_from_now_on);
 void note_lookup(const void *handle);
 
+/* The next launch of each kernel takes the long way again. */
+void forget_routines(void);
+
 /* The driver may give a handle out again, for something else. NULL forgets all. */
 void forget_uses(const void *handle);

@@ -34,6 +34,18 @@ def ensure(path: Path, most_bytes: int) -> None:
         path.chmod(_WRITABLE)
 
 
+def ensure_folder(path: Path, most_bytes: int) -> None:
+    """A folder whose files are bounded together. One that is in use already is left as it is."""
+    path.mkdir(exist_ok=True)
+    if path.is_mount() or any(path.iterdir()):
+        return
+    try:
+        _mount(b"gpuslice", path, b"tmpfs", _NO_SUID_DEV_EXEC, b"size=%d,mode=755" % most_bytes)
+    except OSError as error:
+        warn_once(f"{path} is not bounded, since no tmpfs can be mounted: {error.strerror}")
+        path.chmod(0o755)
+
+
 def release(path: Path) -> None:
     _libc.umount2(bytes(path), _MNT_DETACH)
 

@@ -31,7 +31,11 @@ mount -t overlay overlay -o lowerdir=/etc,upperdir=$0/upper,workdir=$0/work /etc
 mount -t tmpfs tmpfs /sys/fs/cgroup
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mkdir /etc/gpuslice
-while [ $# != 0 ]; do touch $2; mount --bind -o $3 $1 $2; shift 3; done
+while [ $# != 0 ]; do
+    if [ -d $1 ]; then mkdir $2; else touch $2; fi
+    mount --bind -o $3 $1 $2
+    shift 3
+done
 echo
 exec cat
 """

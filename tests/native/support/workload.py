@@ -3,6 +3,8 @@
 It works on real and simulated cards alike. A call that fails returns its error, negated.
 """
 
+import bisect
+import collections
 import ctypes
 import os
 import random
@@ -12,6 +14,7 @@ import sys
 import time
 from contextlib import suppress
 
+RECORDED = collections.deque()
 MIB = 1 << 20
 DEVICE, HOST_NUMA = 1, 3
 cuda = ctypes.CDLL("libcuda.so.1")
@@ -312,6 +315,53 @@ def share_with_kernels_of(lengths, start, end):
         assert (launch(), sync()) == (0, 0)
         ran += length * (start <= now < end)
     return 100 * ran / 1e9 / (end - start)
+
+
+def share_between(nanoseconds, start, end, depth=None, pause=0):
+    """As share_of_card, but it learns from events what has run, so its queue need never be empty.
+    With a `depth`, it waits after so many kernels, and then rests for `pause`."""
+    launch, batch = launcher(function(), nanoseconds), depth or max(1, 2_000_000 // nanoseconds)
+    origin, began, events = recorded(synced=True), time.time(), []
+    while time.time() < end + 1:
+        for _ in range(batch):
+            assert launch() == 0
+        events.append(recorded(synced=depth))
+        if pause:
+            time.sleep(pause)
+    assert sync() == 0
+    ends = [began + seconds_between(origin, each) for each in events]
+    first, last = (min(bisect.bisect(ends, at), len(ends) - 1) for at in (start, end))
+    return 100 * (last - first) * batch * nanoseconds / 1e9 / (ends[last] - ends[first])
+
+
+def recorded(synced):
+    """An event after all that has been launched. The simulator keeps only the latest events'
+    times, so older ones are looked at in good time."""
+    RECORDED.append(event := out("cuEventCreate", 0))
+    assert call("cuEventRecord", event, 0) == 0
+    assert not synced or sync() == 0
+    while RECORDED and call("cuEventQuery", RECORDED[0]) == 0:
+        RECORDED.popleft()
+    return event
+
+
+def seconds_between(start, end):
+    elapsed = ctypes.c_float()
+    assert call("cuEventElapsedTime", ctypes.byref(elapsed), start, end) == 0
+    return elapsed.value / 1000
+
+
+def seconds_until_share(nanoseconds, percent):
+    """Launches for 1.5 s. How soon did the first 200 ms begin in which it had that share?"""
+    launch, origin = launcher(function(), nanoseconds), recorded(synced=True)
+    events, end = [], time.time() + 1.5
+    while time.time() < end:
+        assert launch() == 0
+        events.append(recorded(synced=False))
+    assert sync() == 0
+    ends = [0, *(seconds_between(origin, each) for each in events)]
+    count = round(0.2e9 * percent / 100 / nanoseconds)
+    return next((a for a, b in zip(ends, ends[count:], strict=False) if b - a <= 0.2), ends[-1])
 
 
 def longest_wait(nanoseconds, percent, end):

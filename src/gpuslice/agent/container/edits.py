@@ -1,7 +1,7 @@
 """What a container gets: its cards, the limiter, and its limits.
 
 Single files are mounted and not their folder, so a running container keeps them when the agent's
-disk is wiped or the library is upgraded.
+disk is wiped or the library is upgraded. Only the neighbours come and go, and so need a folder.
 """
 
 import os
@@ -17,7 +17,7 @@ from gpuslice.core.model.cards import Card
 from gpuslice.core.model.grants import Grants
 from gpuslice.files import bounded_file
 from gpuslice.files.stored import write_atomically
-from gpuslice.limiter import usage
+from gpuslice.limiter import neighbours, usage
 from gpuslice.limiter.files import (
     CONTAINER_FOLDER,
     LIBRARY_NAME,
@@ -34,6 +34,7 @@ from gpuslice.limiter.readings import ensure_readings
 _PRELOAD_FILES = ("/etc/ld.so.preload", "/etc/ld-nix.so.preload")
 _USAGE = CONTAINER_FOLDER / "usage"
 _READINGS = CONTAINER_FOLDER / "readings"
+_ACTIVITY = CONTAINER_FOLDER / neighbours.ACTIVITY_NAME
 
 
 class Containers:
@@ -86,7 +87,7 @@ class Containers:
                 Mount(
                     str(file if claim else self._link(record, file)),
                     target,
-                    read_only=target != str(_USAGE),
+                    read_only=target not in (str(_USAGE), str(_ACTIVITY)),
                 )
                 for target, file in self._mounted(record, container).items()
             ]
@@ -115,8 +116,10 @@ class Containers:
 
     def write_limits(self, record: Record) -> None:
         """Changes the limits of the container while it runs."""
-        text = limits_text(record.limits_of(record.containers()[0]), _USAGE, _READINGS, self._burst)
+        name = record.containers()[0]
+        text = limits_text(record.limits_of(name), _USAGE, _READINGS, self._burst)
         rewrite_limits(self.files_of(record).limits, text)
+        self._store.neighbours.enter(record.uid, name, record.limits_of(name))
 
     def is_prepared(self, record: Record) -> bool:
         return all(file.exists() for file in self._files(record))
@@ -143,6 +146,7 @@ class Containers:
             write_atomically(files.limits, text)
         bounded_file.ensure(files.usage, usage.MOST_BYTES)
         ensure_readings(files.readings)
+        self._store.neighbours.enter(record.uid, container, record.limits_of(container))
 
     def _mounted(self, record: Record, container: str) -> dict[str, Path]:
         """The host's files that a limited container mounts, by their path in the container."""
@@ -153,6 +157,8 @@ class Containers:
             str(CONTAINER_FOLDER / "limits"): files.limits,
             str(_READINGS): files.readings,
             str(_USAGE): files.usage,
+            str(_ACTIVITY): self._store.neighbours.activity(record.uid, container),
+            str(CONTAINER_FOLDER / neighbours.FOLDER_NAME): self._store.neighbours.folder,
         }
 
     def _link(self, record: Record, file: Path) -> Path:

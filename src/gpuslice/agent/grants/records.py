@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from gpuslice.agent.grants.neighbours import Neighbours
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.grants import Grants
 from gpuslice.core.model.sizes import size_of, sized, why_fixed
@@ -100,6 +101,7 @@ def _limiter_files(pods: Path, uid: str, container: str) -> LimiterFiles:
 class RecordStore:
     def __init__(self, state_dir: Path) -> None:
         self.folder = state_dir / "pods"
+        self.neighbours = Neighbours(state_dir)
 
     def folder_of(self, uid: str) -> Path:
         return self.folder / uid
@@ -128,6 +130,7 @@ class RecordStore:
     def remove(self, uid: str) -> None:
         for path in self.folder_of(uid).glob("*.usage"):
             bounded_file.release(path)
+        self.neighbours.leave(uid)
         shutil.rmtree(self.folder_of(uid), ignore_errors=True)
 
     def remove_others(self, uids: Container[str]) -> None:

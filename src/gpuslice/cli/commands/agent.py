@@ -119,7 +119,7 @@ def agent(
     burst: Annotated[
         bool,
         typer.Option(
-            "--burst", help="Let containers pass their compute share on an otherwise idle card."
+            "--burst", help="Let containers pass their compute share on time that others leave."
         ),
     ] = False,
     idle_after: Annotated[

@@ -30,7 +30,7 @@ def run(
         int, typer.Option(min=0, max=100, help="Percent of each card's time, on average.")
     ] = 0,
     burst: Annotated[
-        bool, typer.Option("--burst", help="Pass that share while the card is otherwise idle.")
+        bool, typer.Option("--burst", help="Pass that share on time that others leave.")
     ] = False,
     gpus: Annotated[int, typer.Option(min=1, max=MOST_CARDS, help="How many cards.")] = 1,
     numa: Annotated[

@@ -16,11 +16,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.grants import Grants
 from gpuslice.core.model.units import mib_up
 from gpuslice.files import stored
 from gpuslice.files.descriptors import opened
 from gpuslice.files.folders import exact_modes, make_shared_folder
 from gpuslice.files.warnings import warn_once
+from gpuslice.limiter import neighbours
 from gpuslice.limiter.usage import cuda_processes, read_usage
 from gpuslice.local.job.messages import SOCKET_NAME
 from gpuslice.local.store import history
@@ -46,6 +48,7 @@ _SILENT_SECONDS = 5
 # The state folder may be one that people keep their own work in, so be exact about what is ours.
 _RUN_FOLDER = re.compile(RUN_PREFIX + "[0-9a-f]{16}")
 _RUN_FILES = ("limits", "run.json", "usage", "progress.json", "command", "stopped", SOCKET_NAME)
+_NEIGHBOUR_FILES = (neighbours.ACTIVITY_NAME, neighbours.FOLDER_NAME)
 _MOST_RECORD_BYTES = 1 << 16
 
 
@@ -176,6 +179,14 @@ class State:
                 return refuge / key
         return self.folder / key
 
+    def tell_neighbours(self, key: str, grants: Grants) -> None:
+        """Lists a job of ours for the limiters of its cards, at its start and after a resize."""
+        activity, link = (self.limiter_folder(key) / name for name in _NEIGHBOUR_FILES)
+        neighbours.ensure_activity(activity, 0o644)
+        with suppress(FileExistsError):
+            link.symlink_to(self.folder)
+        neighbours.enter(self.folder, key, activity, grants)
+
     def write(self, key: str, record: RunRecord) -> None:
         stored.write_atomically(self.folder / key / "run.json", stored.encode(record).encode())
 
@@ -218,9 +229,11 @@ class State:
             history.append(self.folder, entry, run.command)
 
     def remove(self, key: str) -> None:
+        neighbours.leave(self.folder, key)
+        names = (*_RUN_FILES, *_NEIGHBOUR_FILES)
         for folder in dict.fromkeys([self.limiter_folder(key), self.folder / key]):
             with suppress(OSError):  # already gone, or it holds files that are not ours
-                for path in [*(folder / name for name in _RUN_FILES), *folder.glob(".new-*")]:
+                for path in [*(folder / name for name in names), *folder.glob(".new-*")]:
                     path.unlink(missing_ok=True)
                 folder.rmdir()
 
