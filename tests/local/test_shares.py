@@ -18,8 +18,8 @@ def test_a_job_that_was_there_first_yields_to_an_owner(machine):
         return started
 
     jobs = [job(""), job("--compute 70")]
-    time.sleep(0.5)  # a running job looks for new owners four times a second
     start = time.time() + 4
-    for each in jobs:
-        print(f"share_between(20_000_000, {start}, {start + 5})", file=each.stdin)
+    # What the first queues before it has noticed the owner runs first, so it must not be seconds.
+    for each, depth in zip(jobs, (10, None), strict=True):
+        print(f"share_between(20_000_000, {start}, {start + 5}, {depth})", file=each.stdin)
     assert [float(each.stdout.readline()) for each in jobs] == pytest.approx([30, 70], abs=3)

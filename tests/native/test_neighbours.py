@@ -18,6 +18,8 @@ from tests.conftest import CHECKOUT
 from tests.native.test_sources import R570
 
 MS = 1_000_000
+# What a tenant queues before it has noticed a new owner runs first, so it must not be seconds.
+SHALLOW = 20
 # The seconds that it takes to launch two seconds of kernels.
 QUEUEING = (
     "(lambda launch, began: [launch() for _ in range(200)] and time.time() - began)"
@@ -185,7 +187,7 @@ def test_owners_that_come_go_or_change_beside_a_running_tenant(bench):
         process.send(f"os.kill(os.getpid(), {int(number)})")
     bench.resize(0, 8000, name=resized.name("grower"), compute=80)
     work |= {"newcomer": ([late.tenant("owner", 70)], 10), "grower": ([grower], 10)}
-    time.sleep(0.5)  # a running tenant looks for new owners four times a second
+    work |= {name: (*work[name], SHALLOW) for name in ("late", "resized")}
     wanted = dict(zip(work, [30, 20, 100, 100, 70, 80], strict=True))
     assert shares(work, seconds=5) == pytest.approx(wanted, abs=3)
 
@@ -216,5 +218,5 @@ def test_containers_keep_their_shares_without_the_agent_and_cannot_write_each_ot
     assert other(f"[each for each in {listing} if os.access(each, os.W_OK)]") == []
     for each in (owner, other):
         each.put_first()
-    found = shares({"owner": ([owner], 10), "other": ([other], 10)}, seconds=5)
+    found = shares({"owner": ([owner], 10), "other": ([other], 10, SHALLOW)}, seconds=5)
     assert found == pytest.approx({"owner": 70, "other": 30}, abs=3)
