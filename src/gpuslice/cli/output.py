@@ -4,6 +4,7 @@ import enum
 import logging
 import sys
 from collections.abc import Collection, Sequence
+from itertools import repeat
 
 from gpuslice.core.model.names import plain as plain
 
@@ -26,19 +27,16 @@ def table(
     right: Collection[int] = (),
 ) -> str:
     """Lays out a table. Numbers, `right` and columns from `numeric_from` on are set right."""
-    cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in (header, *rows)]
-    columns = range(len(header))
-    widths = [min(_MOST_WIDTH, max(len(row[at]) for row in cells)) for at in columns]
-    numeric = [at in right or any(isinstance(row[at], int) for row in rows) for at in columns]
-    if numeric_from is not None:
-        numeric[numeric_from:] = [True] * (len(header) - numeric_from)
-    return "\n".join(
-        "  ".join(
-            row[at].rjust(widths[at]) if numeric[at] else row[at].ljust(widths[at])
-            for at in columns
-        ).rstrip()
-        for row in cells
-    )
+    columns = []
+    for at, column in enumerate(zip(header, *rows, strict=False)):
+        cells = ["-" if cell is None else str(cell) for cell in column]
+        if not "".join(cells).isprintable():
+            cells = list(map(plain, cells))
+        width = min(_MOST_WIDTH, max(map(len, cells)))
+        is_right = at in right or (numeric_from is not None and at >= numeric_from)
+        is_right = is_right or any(issubclass(kind, int) for kind in set(map(type, column)))
+        columns.append(map(str.rjust if is_right else str.ljust, cells, repeat(width)))
+    return "\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True))))
 
 
 def log_as_notes() -> None:

@@ -108,8 +108,7 @@ class ClusterState:
         self.finished_members.see(key, pod)
         if pod.finished or not node:
             return pod.finished and self.forget_pod(key) is not None
-        self.anti_affinity.learn(pod)
-        host = on_host(pod, needs or host_needs(pod))
+        host = self._on_host(pod, needs)
         booking = holding(pod)
         foreign = None if booking else foreign_pod(pod)
         may_use_claims = pod.spec.resource_claims or pod.status.extended_resource_claim_status
@@ -158,6 +157,10 @@ class ClusterState:
             for key, held in sorted(found.items(), key=lambda each: each[1].carried_by is not None):
                 self.holdings[key] = held
                 self._set(key, with_host(held.booking, self._foreign[key]))
+
+    def _on_host(self, pod: Pod, needs: HostNeeds | None) -> Booking:
+        self.anti_affinity.learn(pod)
+        return on_host(pod, needs or host_needs(pod))
 
     def _hold(
         self, key: str, host: Booking, ours: Booking | None, foreign: ForeignPod | None

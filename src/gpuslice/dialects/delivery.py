@@ -26,4 +26,7 @@ def delivery_claim(pod: Pod) -> str | None:
 
 
 def _has_limit(pod: Pod, key: str) -> bool:
-    return any(not is_zero(each.resources.limits.get(key, 0)) for each, _ in pod.containers())
+    for each in (*pod.spec.init_containers, *pod.spec.containers):
+        if key in each.resources.limits and not is_zero(each.resources.limits[key]):
+            return True
+    return False

@@ -79,7 +79,19 @@ class Stray(NamedTuple):
 
 def strays(pod: Pod) -> list[Stray]:
     """Not the misspelt limits that start like a dialect's, which `pod_request` refuses."""
+    if not _may_have_strays(pod):
+        return []
     return list(dict.fromkeys([*_of_resources(pod), *_of_annotations(pod), *_of_labels(pod)]))
+
+
+def _may_have_strays(pod: Pod) -> bool:
+    """A quick no for nearly every pod."""
+    keys = [*pod.metadata.annotations]
+    for container, _ in pod.containers():
+        keys += container.resources.limits
+        keys += container.resources.requests
+    elsewhere = (*pod.spec.resources.limits, *pod.spec.resources.requests, *pod.metadata.labels)
+    return any(map(_is_unknown, keys)) or any(map(_has_clue, elsewhere))
 
 
 def idle_options(pod: Pod) -> list[str]:
@@ -182,6 +194,7 @@ def _is_unknown(key: str) -> bool:
     return _has_clue(key) and not is_known(key)
 
 
+@lru_cache(maxsize=4096)
 def _has_clue(key: str) -> bool:
     is_key = len(key) <= _LONGEST_KEY and not _NOT_A_KEY.search(key)
     return is_key and _CLUE.search(_plain(key)) is not None

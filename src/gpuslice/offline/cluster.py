@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.foreign.koordinator import Device, cards_in
 from gpuslice.cluster.foreign.nodes import OURS, with_koordinators
-from gpuslice.cluster.holdings import key_of, takes_slots
+from gpuslice.cluster.holdings import HostNeeds, key_of, takes_slots
 from gpuslice.cluster.outages.closed_nodes import NodeClosed, why_closed, with_ready_taint
 from gpuslice.cluster.outages.withheld import CARDS, without
 from gpuslice.cluster.state import ClusterState
 from gpuslice.core.least_waste.reservoir import Reservoir
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.ledger.teams import usable_cards
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.errors import InputError, InvalidRequest
@@ -258,6 +259,11 @@ class Cluster(ClusterState):
 
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
+
+    def _on_host(self, pod: Pod, needs: HostNeeds | None) -> Booking:
+        if self.for_audit:
+            return Booking(owner=pod.full_name, node=pod.spec.node_name, namespace=pod.namespace)
+        return super()._on_host(pod, needs)
 
     def _mark_withheld(self) -> None:
         grants: dict[str, list[Grant]] = {n: [] for n, r in self.records.items() if r.withheld}

@@ -28,7 +28,9 @@ class Strangers:
 
     def see(self, pod: Pod, is_read: bool) -> None:
         """`is_read` if it also has a request that we read, beside which an option adds nothing."""
-        unread = [each for each in strays(pod) if each.is_amount or not is_read]
+        if not (unread := strays(pod)):
+            return
+        unread = [each for each in unread if each.is_amount or not is_read]
         if is_read and ALLOCATED in pod.metadata.annotations:  # HAMi's resources can be renamed
             unread = [each for each in unread if not each.may_hold_our_cards]
         if _VM_LABEL in pod.metadata.labels:  # NVIDIA's driver does not see a VM's cards

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuslice.cluster.foreign.slices import OTHER_DRIVERS
 from gpuslice.dialects.delivery import delivery_claim
 from gpuslice.kube import claims
-from gpuslice.kube.api import ApiError
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.claims.documents import DraObject
+
+if TYPE_CHECKING:  # it is slow to import, and reading a file does not need it
+    from gpuslice.kube.api import ApiError
 
 _FORBIDDEN, _NOT_FOUND = 403, 404
 _RESOURCES = "resourceclaims,resourceclaimtemplates,deviceclasses,resourceslices"
@@ -40,7 +42,7 @@ def has_own_claims(pod: Pod) -> bool:
     return len(pod.spec.resource_claims) > (delivery_claim(pod) is not None)
 
 
-def is_refusal(error: ApiError) -> bool:
+def is_refusal(error: "ApiError") -> bool:
     """The user may not list the collection, or the cluster is too old to have it."""
     return error.status in (_FORBIDDEN, _NOT_FOUND)
 
@@ -50,7 +52,7 @@ class Gaps:
     """It is silent about a cluster in which nothing uses claims."""
 
     is_live: bool = False
-    _failures: dict[type[Any], ApiError] = field(default_factory=dict)
+    _failures: dict[type[Any], "ApiError"] = field(default_factory=dict)
     _seen: set[type[Any]] = field(default_factory=set)
     _user: str = ""  # some pod with a claim of its own
     _needs_slices: bool = False
@@ -66,7 +68,7 @@ class Gaps:
         ) or pod.status.extended_resource_claim_status:
             self._user = self._user or pod.full_name
 
-    def fail(self, collection: Collection, error: ApiError) -> None:
+    def fail(self, collection: Collection, error: "ApiError") -> None:
         self._failures[collection.shape] = error
 
     def notes(self, has_cards: bool) -> Iterator[str]:
