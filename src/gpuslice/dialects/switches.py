@@ -37,22 +37,22 @@ class Switches:
     def from_flags(
         cls,
         dialects: str,
-        by_namespace: Iterable[str],
+        by_namespace: Iterable[str] | None,
         aliyun_unit: str,
-        tolerated: Iterable[str] = (),
-        taken_from: Iterable[str] = (),
+        tolerated: Iterable[str] | None = None,
+        taken_from: Iterable[str] | None = None,
         volcano_factor: int = 1,
     ) -> Self:
         exceptions = {}
-        for text in by_namespace:
+        for text in by_namespace or ():
             namespace, equals, names = text.partition("=")
             if not (namespace.strip() and equals):
                 raise InputError(f"--namespace-dialects is {text!r}; write it like ml=hami,kai")
             exceptions[namespace.strip()] = _listed("--namespace-dialects", names)
-        for name in (schedulers := frozenset(filter(None, taken_from))):
+        for name in (schedulers := frozenset(filter(None, taken_from or ()))):
             if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", name):
                 raise InputError(f"--take-from is {name!r}; give one schedulerName, like volcano")
-        served, taints = _listed("--dialects", dialects), tuple(filter(None, tolerated))
+        served, taints = _listed("--dialects", dialects), tuple(filter(None, tolerated or ()))
         return cls(served, exceptions, aliyun_unit, taints, schedulers, volcano_factor)
 
     def served_in(self, namespace: str) -> frozenset[str]:
@@ -168,6 +168,8 @@ def _spoken(pod: Pod) -> dict[str, str]:
             hinted |= bool(limits) and pod.spec.scheduler_name == dialect.scheduler
         if asking or hinted:
             spoken[dialect.name] = asking[0] if asking else ""
+    if any(spoken.values()):  # a misplaced limit of an opt-in dialect takes no other's pod away
+        spoken = {name: key for name, key in spoken.items() if key or name in _BY_DEFAULT}
     # Volcano reads HAMi's annotations for models too.
     if spoken.get(volcano.DIALECT.name) and spoken.get(hami.DIALECT.name) == "":
         del spoken[hami.DIALECT.name]

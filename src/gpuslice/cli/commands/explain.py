@@ -85,12 +85,7 @@ def explain(
 
     chosen_policy = policy_named(policy)
     switches = Switches.from_flags(
-        dialects,
-        namespace_dialects or [],
-        aliyun_unit,
-        tolerate or [],
-        take_from or [],
-        volcano_memory_factor,
+        dialects, namespace_dialects, aliyun_unit, tolerate, take_from, volcano_memory_factor
     )
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
     if namespace is not None and not re.fullmatch(_NAME, namespace):

@@ -60,12 +60,7 @@ def plan(
 
     chosen_policy = policy_named(policy)
     switches = Switches.from_flags(
-        dialects,
-        namespace_dialects or [],
-        aliyun_unit,
-        tolerate or [],
-        take_from or [],
-        volcano_memory_factor,
+        dialects, namespace_dialects, aliyun_unit, tolerate, take_from, volcano_memory_factor
     )
     gc.set_threshold(_YOUNG_OBJECTS)
     snapshot = take_snapshot(cluster or [])

@@ -129,12 +129,7 @@ def scheduler(
         ),
         namespace=namespace,
         switches=Switches.from_flags(
-            dialects,
-            namespace_dialects or [],
-            aliyun_unit,
-            tolerate or [],
-            take_from or [],
-            volcano_memory_factor,
+            dialects, namespace_dialects, aliyun_unit, tolerate, take_from, volcano_memory_factor
         ),
     )
     log_as_service()
