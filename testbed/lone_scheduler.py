@@ -49,7 +49,9 @@ class LoneScheduler:
         """With `follows_lease` it places nothing until its kube-scheduler has started."""
         bundle = base64.b64encode(self.certificate.read_bytes()).decode()
         for webhook in self._of_kinds((_WEBHOOKS,))[0]["webhooks"]:
-            webhook["clientConfig"] = {"url": WEBHOOK_URL, "caBundle": bundle}
+            before = webhook["clientConfig"]
+            url = before.get("url") or f"https://{_WEBHOOK}{before['service']['path']}"
+            webhook["clientConfig"] = {"url": url, "caBundle": bundle}
         self._change("apply", _ADMISSION)
         command = self.cluster.in_network(
             *(sys.executable, "-m", "gpuslice", "scheduler", "--webhook-address", _WEBHOOK),

@@ -132,6 +132,7 @@ def by_koordinator(raw, minor, mib, ratio, **options):
     given = {"koordinator.sh/gpu-memory": f"{mib}Mi", "koordinator.sh/gpu-memory-ratio": str(ratio)}
     record = json.dumps({"gpu": [{"minor": minor, "resources": given}]})
     annotations = {"scheduling.koordinator.sh/device-allocated": record}
+    annotations["scheduling.koordinator.sh/gpu-minors"] = str(minor)
     return running(raw, annotations=annotations, **options)
 
 

@@ -12,6 +12,10 @@ from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.dialects import native
 from gpuslice.dialects.pods import FOREIGN, is_known
 from gpuslice.dialects.stray import CLUES, strays
+from gpuslice.kube.objects import KubeNode
+from gpuslice.offline.cluster import Cluster
+from gpuslice.views.doctor.workloads import check_bookings
+from gpuslice.views.overview.lineup import waiting_pods
 from testbed.host import CHART
 from tests.builders import kube_node, node
 from tests.conftest import in_process
@@ -41,11 +45,13 @@ UNREAD = [
         (written("p", {key: 1}), f"{key}, which is another maker's")
         for key in ("amd.com/gpu", "google.com/tpu", "habana.ai/gaudi", "huawei.com/Ascend910")
     ),
+    *((written("p", {key: 1}), "another maker") for key in ("vastaitech.com/va", "dcu.com/gpu")),
     (written("p", {"nvidia.com/gpu": 1, "aws.amazon.com/neuron": 1}), "aws.amazon.com/neuron"),
     (noted("nvidia.com/gpu.memory", "6000Mi"), "did you mean gpu-memory?"),
     (noted("gpu_fraction", "0.5"), "did you mean gpu-fraction?"),
     (noted("amd.com/gpu", "1"), "the annotation amd.com/gpu"),
     (noted("cdi.k8s.io/cards", "nvidia.com/gpu=all"), "cdi.k8s.io/cards"),
+    (noted("nvidia.cdi.k8s.io/main.gpu-memory.request", "8Gi"), "main.gpu-memory.request"),
     (noted("nvidia.com/use-gputypes", "T4", {"nvidia.com/gpu": 1}), "nvidia.com/use-gputype?"),
     (noted("hami.io/gpu-colour", "red", {"nvidia.com/gpu": 1}), "hami.io/gpu-colour"),
     (labelled("gpu-fraction", "0.5"), "gpu-fraction, in the pod's annotations"),
@@ -62,6 +68,9 @@ HARMLESS = [
     noted("container.apparmor.security.beta.kubernetes.io/gpu-job", "unconfined"),
     noted("sidecar.istio.io/proxyMemory", "128Mi"),
     noted("example.com/migration", "3"),
+    noted("4pd.io/vgpu-time", "1690000000"),
+    noted("scheduling.koordinator.sh/gpu-minors", "1"),
+    noted("nvidia.cdi.k8s.io/container.main", "management.nvidia.com/gpu=all"),
     noted("cpu-fraction", "0.5"),
     labelled("gpu", "1"),
     labelled("nvidia.com/gpu", "true"),
@@ -171,3 +180,32 @@ def test_plan_needs_no_opting_in_and_says_so(run):
     _, report, notes = run("plan", [LABELLED], written("p", share), written("q", share))
     assert [pod["status"] for pod in report["pods"]] == ["placed", "waiting"]
     assert "default/p and 1 more only once scheduler.dialects names volcano" in notes
+
+
+def passed_through(**options):
+    raw = written("vm", {"nvidia.com/GA106_RTX_A2000_12GB": 1, "devices.kubevirt.io/kvm": 1})
+    return running(raw, labels={"kubevirt.io/created-by": "b0c5"}, **options)
+
+
+def test_a_vm_with_a_device_that_our_agent_hands_out_raises_no_alarm(run):
+    ours = {"kind": "Node", **msgspec.to_builtins(kube_node(node(9000)))}
+    _, report, _ = run("audit", [passed_through(), ours])
+    assert ([card["status"] for card in report["cards"]], report["unknown"]) == (["ok"], [])
+    assert admitted(passed_through())[1] == []
+    _, report, _ = run("audit", [LABELLED, passed_through()])
+    assert [card["status"] for card in report["cards"]] == ["unsure"]
+
+
+def test_doctor_minds_an_unread_request_only_beside_nvidias_cards():
+    holder = typed(running(written("p", {"amd.com/gpu": 1})))
+    for machine, subjects in ((their_node(), []), (LABELLED, ["default/p"])):
+        found = check_bookings([msgspec.convert(machine, KubeNode)], [holder])
+        assert [subject for subject, _ in found] == subjects
+
+
+@pytest.mark.parametrize(
+    "key", ["nvidia.com/mig-1g.5gb", "tencent.com/vcuda-core", "nvida.com/gpu", "amd.com/gpu"]
+)
+def test_a_pod_that_waits_for_any_accelerator_is_among_those_that_wait(key):
+    pods = [typed(written("p", {key: 1})), typed(written("none", {key: 0, "rdma/ib": 1}))]
+    assert [pod.name for pod in waiting_pods(Cluster(pods=pods))] == ["p"]

@@ -142,6 +142,7 @@ def test_what_only_looks_like_a_request_gets_a_warning(kube):
     pods = {
         "nvida.com/gpu": manifest("p", asking({"nvida.com/gpu": 1})),
         "amd.com/gpu": manifest("p", asking({"amd.com/gpu": 1})),
+        "nvidia.com/priority": manifest("p", asking({"nvidia.com/priority": 1})),
         "GPU_Memory": manifest("p", container(), annotations={"GPU_Memory": "4000"}),
     }
     for key, pod in pods.items():

@@ -129,6 +129,24 @@ def test_only_pods_of_a_dialect_that_is_opted_into_depend_on_the_webhook(kube):
         assert (scheduler.startswith("gpuslice"), is_called) == (True, True)
 
 
+def test_only_those_who_may_bind_can_put_a_pod_that_is_left_alone_on_our_node(kube):
+    where, path = "--namespace=kube-public", "/api/v1/namespaces/kube-public/pods?dryRun=All"
+    kube.cluster.kubectl("create", "role", "pods", where, "--verb=create", "--resource=pods")
+    kube.cluster.kubectl("create", "rolebinding", "ann", where, "--role=pods", "--user=ann")
+    account = "/api/v1/namespaces/kube-public/serviceaccounts/default"
+    wait_for(lambda: kube.http.get(account).is_success, "its account")
+
+    def as_tenant(pod):
+        return kube.http.post(path, json=pod, headers={"Impersonate-User": "ann"})
+
+    for pod in (volcano("p", vgpu_number=1), koordinator("p", gpu=100)):
+        pod["spec"]["automountServiceAccountToken"] = False
+        wait_for(lambda pod=pod: as_tenant(pod).is_success, "the role")
+        pod["spec"]["nodeName"] = "n1"
+        assert "remove nodeName" in as_tenant(pod).text
+        kube.http.post(path, json=pod).raise_for_status()
+
+
 def test_invalid_forms_are_refused_as_the_api_server_rewrites_them(kube):
     """Also HAMi 2862 and 2284."""
     for pod, words in (

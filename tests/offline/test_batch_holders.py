@@ -4,11 +4,14 @@ import pytest
 
 from gpuslice.agent.grants.foreign_pods import ForeignPods
 from gpuslice.cluster.state import ClusterState
+from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.offline.audit import audit
 from gpuslice.offline.saved.reading import read_cluster
+from gpuslice.scheduler.webhook.mutate import Rules
 from tests.builders import cards, kube_node, node
 from tests.conftest import in_process
 from tests.dialects.others import (
+    admitted,
     by_kai,
     by_koordinator,
     by_volcano,
@@ -164,8 +167,43 @@ def test_both_cards_are_booked_where_koordinator_and_nvidias_plugin_chose_differ
 )
 def test_plan_says_how_to_opt_in(dump, file, raw):
     command = "plan", "--cluster", dump(volcano_node()), file(raw, "pod.json")
-    left = in_process(*command)
+    left = in_process(*command, "--dialects", "all")
     assert (left.returncode, "--dialects all," in " ".join(left.stdout.split())) == (1, True)
     served = in_process(*command, "--dialects", "volcano,koordinator")
     assert (served.returncode, "4096" in served.stdout) == (0, True)
     assert "scheduler" not in served.stdout
+
+
+def test_cards_that_may_differ_from_their_mean_size_are_unsure(dump):
+    def statuses(*items):
+        found = audit(read_cluster([dump(*items)], for_audit=True))
+        return {each.status for each in found.cards}
+
+    machine = their_node(capacity=TOTALS)
+    assert statuses(machine) == {"unsure"}
+    assert statuses(machine, device((0, 7184, True), (1, 23034, True))) == {"ok"}
+    assert statuses(their_node(capacity=TOTALS, labels=LABELS)) == {"ok"}
+
+
+@pytest.mark.parametrize("raw", [volcano("p", vgpu_number=1), koordinator("p", gpu=100)])
+def test_a_tenant_cannot_pose_as_their_pod_on_a_node_of_ours(raw):
+    def on(name):
+        return {**raw, "spec": {**raw["spec"], "nodeName": name}}
+
+    rules = Rules("gpuslice")
+    rules.ways.cluster.see_node(kube_node(node(8000)))
+    with pytest.raises(InvalidRequest, match="remove nodeName"):
+        admitted(on("a"), rules)
+    assert admitted(on("theirs"), rules) == (on("theirs"), [])
+    assert admitted(raw, rules) == (raw, [])
+
+
+def test_a_misplaced_limit_of_theirs_takes_no_pod_past_the_webhook():
+    with pytest.raises(InvalidRequest, match="written as an annotation"):
+        admitted(nvidia("p", annotations={"volcano.sh/vgpu-number": "1"}, nodeName="a"))
+
+
+def test_hamis_priority_alone_makes_no_record_count(booked):
+    forged = {"4pd.io/vgpu-ids-new": "GPU-x,NVIDIA,9000,0:"}
+    holder = running(written("p", {"nvidia.com/priority": 1}), annotations=forged)
+    assert booked(volcano_node(), holder) == [(15109, 0), (15109, 0)]

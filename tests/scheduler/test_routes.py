@@ -11,6 +11,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from gpuslice.scheduler.frontends.routes import extender_app, webhook_app
 from gpuslice.scheduler.webhook.mutate import Rules
 from tests.builders import container, node, pod
+from tests.dialects.others import written
 from tests.scheduler.harness import Scheduler
 
 BAD_BODIES = [
@@ -97,3 +98,26 @@ def test_nothing_is_scheduled_before_the_first_list():
     ((_, text),) = post(app, "/filter", filter_body(pod("p", 1000)))
     assert "has not read the whole cluster" in json.loads(text)["Error"]
     assert scheduler.booked() == [0]
+
+
+@pytest.mark.parametrize(
+    ("raw", "words"),
+    [
+        (written("p", {"amd.com/gpu": 1}), "another maker's"),
+        (written("p", {"amd.com/gpu": 1, "nvidia.com/priority": 1}), "nvidia.com/priority"),
+        (written("p", None, {"nvidia.com/mig-1g.5gb": "1"}), "written as an annotation"),
+        (written("p", None, {"nvidia.com/container.main.colour": "red"}), "not an annotation"),
+        (written("p", {"volcano.sh/vgpu-memroy": 1}), "did you mean volcano.sh/vgpu-memory?"),
+        (written("p", {"nvidia.com/gpu": 1}), ""),
+        ({"spec": {"containers": [{"name": 5}]}}, ""),
+    ],
+)
+def test_a_stray_is_neither_refused_nor_changed_nor_held_until_we_are_ready(raw, words):
+    def is_ready():
+        raise AssertionError("it does not depend on that")
+
+    review = json.dumps({"request": {"uid": "u", "object": raw}})
+    ((_, text),) = post(webhook_app(Rules("gpuslice", is_ready=is_ready)), "/warn", review)
+    answer = json.loads(text)["response"]
+    said = " ".join(answer.pop("warnings", ()))
+    assert (answer, words in said, bool(said)) == ({"uid": "u", "allowed": True}, True, bool(words))

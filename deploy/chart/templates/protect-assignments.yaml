@@ -83,7 +83,8 @@ spec:
           variables.changed.exists(key, key in ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices',
             'hami.io/vgpu-devices-allocated', '4pd.io/vgpu-ids-new',
             'ALIYUN_COM_GPU_MEM_IDX', 'ALIYUN_COM_GPU_MEM_DEV'] ||
-            key.matches('^(nvidia.com|kai.scheduler)/container[.].+[.](gpu-memory[.].+|gpu-compute[.]request|gpus[.]devices)$') ||
+            (key.matches('^(nvidia.com|kai.scheduler)/container[.].+[.](gpu-memory[.].+|gpu-compute[.]request|gpus[.]devices)$') &&
+              !request.userInfo.username.startsWith('system:serviceaccount:kai-scheduler:')) ||
             (key in ['volcano.sh/vgpu-ids-new', 'volcano.sh/gpu-index', 'scheduling.koordinator.sh/device-allocated'] &&
               !request.userInfo.username.matches('^system:serviceaccount:(volcano|koordinator)-system:')) ||
             (key.startsWith('tencent.com/predicate-gpu-idx-') && key in variables.oldAnnotations)) ||

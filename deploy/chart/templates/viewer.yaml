@@ -10,6 +10,7 @@ rules:
   - apiGroups: [scheduling.k8s.io, scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai]
     resources: [podgroups]
     verbs: [list, watch]
+  - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [list, watch]

@@ -24,7 +24,8 @@ webhooks:
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}
-    # Only pods that mention a GPU depend on the webhook being up.
+    # Only pods that mention a GPU depend on the webhook being up. Volcano's and Koordinator's do
+    # once they are served, or if one who may not bind pods has chosen their node.
     matchConditions:
       - name: mentions-a-gpu
         expression: >-
@@ -46,7 +47,13 @@ webhooks:
               asked.exists(key, key.startsWith('gpuslice.io/') || (string(asked[key]) != '0' &&
                 (key.matches('^(nvidia.com/(gpu|mig-)|tencent.com/vcuda-|aliyun.com/gpu-)') ||
                   (key.matches('^volcano.sh/v?gpu-') && {{ include "gpuslice.serves" (list . "volcano") }}) ||
-                  (key.startsWith('koordinator.sh/gpu') && {{ include "gpuslice.serves" (list . "koordinator") }}))))))
+                  (key.startsWith('koordinator.sh/gpu') && {{ include "gpuslice.serves" (list . "koordinator") }})))))) ||
+          (request.operation == 'CREATE' && object.spec.?nodeName.orValue('') != '' &&
+            (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
+              c.?resources.?limits.orValue({}).exists(key, string(c.resources.limits[key]) != '0' &&
+                key.matches('^(volcano.sh/v?gpu-|koordinator.sh/gpu)'))) &&
+            !authorizer.group('').resource('pods').subresource('binding')
+              .namespace(request.namespace).check('create').allowed())
     failurePolicy: Fail
     reinvocationPolicy: IfNeeded
     sideEffects: None
@@ -83,7 +90,7 @@ webhooks:
   # Pods that may have meant to ask for a card. They get a warning, and do not depend on us.
   - name: strays.gpuslice.io
     clientConfig:
-      service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /mutate}
+      service: {name: gpuslice, namespace: {{ .Release.Namespace }}, path: /warn}
     namespaceSelector: {{ toJson .Values.webhook.namespaceSelector }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}

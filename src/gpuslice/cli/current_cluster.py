@@ -43,6 +43,7 @@ def has_kubeconfig() -> bool:
 
 
 async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -> "Cluster":
+    from gpuslice.cluster.foreign.koordinator import DEVICES, Device
     from gpuslice.kube.api import NODES, PODS, Api, ApiError
     from gpuslice.kube.group_watch import list_groups
     from gpuslice.kube.objects import KubeNode, Pod
@@ -68,6 +69,12 @@ async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -
                 if not is_refusal(error):
                     raise
                 cluster.gaps.fail(each, error)
+        try:
+            devices, _ = await api.list(DEVICES, Device)
+        except ApiError as error:
+            if not is_refusal(error):
+                raise
+            devices = []
         for listed in () if for_audit else LISTED:
             try:
                 for setting in (await api.list(listed.path, listed.shape))[0]:
@@ -85,7 +92,7 @@ async def _live_cluster(for_audit: bool, on_answer: Callable[[], None] | None) -
         raise InputError(f"{error}. To work from a file, give --cluster FILE") from error
     finally:
         await api.close()
-    cluster.fill(nodes, pods, dra)
+    cluster.fill(nodes, pods, dra, devices)
     return cluster
 
 

@@ -159,7 +159,9 @@ DIALECT = Dialect(
         *(_TYPES, _EXCLUDE_TYPES, _UUIDS, _EXCLUDE_UUIDS),
         *(_NUMA_BIND, MODE, _NODE_POLICY, _CARD_POLICY),
     ),
-    records=re.compile(r"hami\.io/(vgpu-(devices-.+|ids-new|node|time|mig-.+)|bind-(time|phase))"),
+    records=re.compile(
+        r"(hami|4pd)\.io/(vgpu-(devices-.+|ids(-new)?|node|time|mig-.+)|bind-(time|phase))"
+    ),
     scheduler="hami-scheduler",
     request=_request,
     environment=_environment,

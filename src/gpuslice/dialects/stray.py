@@ -27,7 +27,7 @@ CLUES = (
     "koordinator.sh/.{2,3}$|^.{1,5}(mem|frac)|/.{1,5}[-.](mem|num|core|shared)|"
     "(^|[^a-z])(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|aiu|cdi)([^a-z]|$)|"
     "_nps|neuron|ascend|qaic|spyre|habana|cambricon|hygon|mthreads|metax-|kunlunxin|enflame|biren|"
-    "tenstorrent|xilinx|iluvatar|graphcore|furiosa|rebellions"
+    "tenstorrent|xilinx|iluvatar|graphcore|furiosa|rebellions|vastaitech"
 )
 _CLUE = re.compile(CLUES)
 _SYSTEMS = re.compile(
@@ -40,6 +40,7 @@ _OTHER_MAKERS = re.compile(
     r"(amd\.com/(gpu|[cdqst]px_nps)|(gpu|npu|fpga|accel)\.intel\.com/|habana\.ai/|google\.com/tpu|"
     r"cloud-tpus\.google\.com/|aws\.amazon\.com/neuron|huawei\.com/(ascend|npu)|"
     r"(cambricon|hygon|mthreads|metax-tech|kunlunxin|enflame|birentech|tenstorrent|xilinx)\.com/|"
+    r"(vastaitech|dcu)\.com/|baidu\.com/xpu|"
     r"(iluvatar|graphcore|furiosa|rebellions)\.ai/|qualcomm\.com/qaic|ibm\.com/(spyre|aiu))"
 )
 # NVIDIA's other resources are cards under another name, such as nvidia.com/A100.
@@ -54,6 +55,8 @@ _BARE = re.compile(
 )
 _NOT_A_KEY = re.compile(r"\S\s+\S.*\s|\n")
 _LONGEST_KEY = 320
+_FOR_OPERANDS = "management.nvidia.com/gpu"  # the GPU Operator's own pods watch all cards by it
+_VM_LABEL = "kubevirt.io/created-by"
 
 
 class Stray(NamedTuple):
@@ -64,6 +67,7 @@ class Stray(NamedTuple):
     advice: str = ""
     is_resource: bool = False  # so a device plugin may have served it
     is_amount: bool = True  # and not an option
+    is_passed_through: bool = False  # an NVIDIA device for a VM, which the driver does not see
 
     def __str__(self) -> str:
         return self.fact + self.advice
@@ -74,7 +78,8 @@ class Stray(NamedTuple):
 
     @property
     def may_hold_our_cards(self) -> bool:
-        return self.is_resource and not _OTHER_MAKERS.match(_plain(self.key))
+        is_other = self.is_passed_through or _OTHER_MAKERS.match(_plain(self.key))
+        return self.is_resource and not is_other
 
 
 def strays(pod: Pod) -> list[Stray]:
@@ -92,6 +97,14 @@ def _may_have_strays(pod: Pod) -> bool:
         keys += container.resources.requests
     elsewhere = (*pod.spec.resources.limits, *pod.spec.resources.requests, *pod.metadata.labels)
     return any(map(_is_unknown, keys)) or any(map(_has_clue, elsewhere))
+
+
+def has_accelerator_limit(pod: Pod) -> bool:
+    """Whether a dialect reads it or not."""
+    limits = (item for each, _ in pod.containers() for item in each.resources.limits.items())
+    return any(
+        (dialect_of(key) or looks_like_request(key)) and not is_zero(value) for key, value in limits
+    )
 
 
 def idle_options(pod: Pod) -> list[str]:
@@ -143,7 +156,11 @@ def _of_resources(pod: Pod) -> Iterator[Stray]:
     for key in islice(keys, _MOST_EXAMINED):
         if _OTHER_MAKERS.match(_plain(key)):
             yield Stray(key, "the resource", ", which is another maker's accelerator", True)
-        elif looks_like_request(key) or _names_accelerator(_plain(key)):
+        elif not (looks_like_request(key) or _names_accelerator(_plain(key))):
+            continue
+        elif _VM_LABEL in pod.metadata.labels:
+            yield Stray(key, "the resource", ", which is a VM's", True, is_passed_through=True)
+        else:
             yield Stray(key, "the resource", _advice(key, _LIMITS), True)
 
 
@@ -152,8 +169,9 @@ def _of_annotations(pod: Pod) -> Iterator[Stray]:
     keys = (key for key in annotations if _is_unknown(key) and not key.startswith(native.PREFIX))
     for key in islice(keys, _MOST_EXAMINED):
         (domain, _, name), text = _plain(key).rpartition("/"), annotations[key]
-        if domain.endswith("cdi.k8s.io"):  # the container runtime gives the devices that it names
-            if "gpu" in text:
+        if domain.endswith("cdi.k8s.io") and not _AMOUNT.fullmatch(text):
+            # The container runtime gives the devices that it names.
+            if "gpu" in text.replace(_FOR_OPERANDS, ""):
                 yield Stray(key, "the annotation", "; ask for the card with a limit")
         elif _AMOUNT.fullmatch(text) and _says_amount(key):
             yield Stray(key, "the annotation", _advice(key, _ASKING))

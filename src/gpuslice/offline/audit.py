@@ -21,6 +21,7 @@ from gpuslice.offline.cluster import BARE_MIG, Cluster, some
 T = TypeVar("T")
 _ByCard = dict[tuple[str, str], T]  # by node and UUID
 
+OTHER = "other"  # the system of a pod whose request is not read
 _NO_RESERVED = (
     "card sizes are from another system's records, which leave out memory that the driver reserves "
     "or that is used outside Kubernetes"
@@ -95,7 +96,7 @@ def audit(cluster: Cluster) -> Audit:
     percents: _ByCard[int | Fraction] = defaultdict(int)
     strangers = cluster.strangers.found
     unknown = [
-        Unplaced(each.owner, each.node, "other", each.stray.fact) for each in strangers.values()
+        Unplaced(each.owner, each.node, OTHER, each.stray.fact) for each in strangers.values()
     ]
     for key, booking in bookings.items():
         held = cluster.holdings.get(key) or Holding(booking, OURS)
@@ -108,6 +109,7 @@ def audit(cluster: Cluster) -> Audit:
             unknown.append(Unplaced(booking.owner, booking.node, held.system, reason))
 
     unsure_nodes = {each.node for each in unknown}
+    unsure_nodes |= {name for name, record in cluster.records.items() if record.averaged}
     cards = []
     for node in Ledger(cluster.nodes.values(), bookings).states():
         source = cluster.records[node.name].source if node.name in cluster.records else None

@@ -19,7 +19,7 @@ from gpuslice.core.ledger.teams import usable_cards
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.grants import Grant
-from gpuslice.core.model.units import capacity_mib, is_zero
+from gpuslice.core.model.units import capacity_mib
 from gpuslice.hardware import mig_models
 from gpuslice.hardware.saved.smi_faults import Lost
 from gpuslice.kube import resources
@@ -180,12 +180,19 @@ class Cluster(ClusterState):
         self.bookings |= self.strangers.closing(self)
 
     def fill(
-        self, nodes: Iterable[KubeNode], pods: Iterable[Pod], dra: Iterable[DraObject] = ()
+        self,
+        nodes: Iterable[KubeNode],
+        pods: Iterable[Pod],
+        dra: Iterable[DraObject] = (),
+        devices: Iterable[Device] = (),
     ) -> None:
         """Adds what a live cluster has listed, and finishes."""
         self.gaps.is_live = True
         for found in dra:
             self.add_dra(found)
+        for device in devices:
+            with suppress(InputError):  # its node's totals are used then, and are marked as such
+                self.add_koordinators_device(device, "the cluster")
         for node in nodes:
             self.add_kube_node(node, "the cluster")
         for pod in pods:
@@ -199,6 +206,7 @@ class Cluster(ClusterState):
         for node in self._foreign_on:
             self.book_foreign(node)
         self._mark_withheld()
+        self.strangers.forget_our_vms(self)
         self.bookings |= self.strangers.closing(self)
         if self.kubelets and not self.for_audit:
             for name in self._without_agent():
@@ -304,8 +312,3 @@ def _checked(node: Node, source: str) -> Node:
 def some(names: list[str], noun: str = "node") -> str:
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return f"{noun} {names[0]}{others}"
-
-
-def any_gpu_limit(pod: Pod) -> str | None:
-    limits = (item for each, _ in pod.containers() for item in each.resources.limits.items())
-    return next((key for key, value in limits if "gpu" in key.lower() and not is_zero(value)), None)

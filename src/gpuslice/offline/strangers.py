@@ -13,8 +13,6 @@ from gpuslice.core.ledger.states import Booking
 from gpuslice.dialects.stray import Stray, strays
 from gpuslice.kube.objects import Pod
 
-_VM_LABEL = "kubevirt.io/created-by"
-
 
 class Stranger(NamedTuple):
     owner: str
@@ -33,11 +31,17 @@ class Strangers:
         unread = [each for each in unread if each.is_amount or not is_read]
         if is_read and ALLOCATED in pod.metadata.annotations:  # HAMi's resources can be renamed
             unread = [each for each in unread if not each.may_hold_our_cards]
-        if _VM_LABEL in pod.metadata.labels:  # NVIDIA's driver does not see a VM's cards
-            unread = [each._replace(is_resource=False) for each in unread]
         if unread:
-            stray = max(unread, key=lambda each: each.may_hold_our_cards)
+            stray = max(unread, key=lambda e: (e.may_hold_our_cards, not e.is_passed_through))
             self.found[key_of(pod)] = Stranger(pod.full_name, pod.spec.node_name, stray)
+
+    def forget_our_vms(self, cluster: ClusterState) -> None:
+        """Our agent hands those devices out itself, and leaves them out of its inventory."""
+        self.found = {
+            key: each
+            for key, each in self.found.items()
+            if not (each.stray.is_passed_through and each.node in cluster.kubelets)
+        }
 
     def closing(self, cluster: ClusterState) -> dict[str, Booking]:
         """The bookings of those that may hold a card where no agent measures what is in use."""

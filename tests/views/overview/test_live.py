@@ -14,13 +14,15 @@ from aiohttp.test_utils import TestServer
 from gpuslice.cli.current_cluster import take_snapshot
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import BestFit
-from gpuslice.kube.objects import Condition
+from gpuslice.kube.objects import Condition, KubeNode
 from gpuslice.kube.pod_groups import VolcanoGroup
 from gpuslice.views.overview.build import Viewer
 from gpuslice.views.overview.lookup import about_pod
 from gpuslice.views.overview.sources import Origin, open_source
 from tests.builders import node, pod
 from tests.cluster.groups import group
+from tests.dialects.others import their_node
+from tests.offline.test_batch_holders import TOTALS, device
 from tests.views.dumps import Dump
 from tests.views.overview.test_gangs import one_done_and_one_to_replace
 
@@ -189,5 +191,25 @@ def test_plan_and_the_views_read_pod_groups(tmp_path):
                 for event, size in (("MODIFIED", 3), ("DELETED", None)):
                     server.tell("podgroups", event, group(VolcanoGroup, 3))
                     await until_its_size_is(size, source)
+
+    asyncio.run(scenario())
+
+
+def test_koordinators_devices_are_read_and_can_be_done_without(tmp_path):
+    dump = Dump()
+    dump.nodes["a"] = msgspec.convert(their_node(capacity=TOTALS), KubeNode)
+    lists = dump.lists() | {"devices": [device((0, 7184, True), (1, 23034, True))]}
+    dump.lists = lambda: lists
+
+    async def sizes():
+        async with open_source(Origin()) as source:
+            clusters = (await source.look()).cluster, await asyncio.to_thread(take_snapshot, [])
+        return [[card.total_mib for card in each.records["a"].cards] for each in clusters]
+
+    async def scenario():
+        async with serving(dump, tmp_path) as server:
+            assert await sizes() == [[7184, 23034]] * 2
+            server.status["devices"] = 403
+            assert await sizes() == [[15109, 15109]] * 2
 
     asyncio.run(scenario())

@@ -16,9 +16,11 @@ from gpuslice.hardware.models import capability_of
 from gpuslice.kube.objects import KubeNode, Metadata, Pod
 
 DEVICE_KIND = "scheduling.koordinator.sh/Device"
+DEVICES = "/apis/scheduling.koordinator.sh/v1alpha1/devices"
 ONLY_TOTALS = (
     "only Koordinator's totals of the healthy cards are known, so the cards are taken to be "
-    "alike; a dump with devices.scheduling.koordinator.sh has each"
+    "alike; to see each, save devices.scheduling.koordinator.sh too, or get the right to list "
+    "them"
 )
 
 _MODEL = "node.koordinator.sh/gpu-model"

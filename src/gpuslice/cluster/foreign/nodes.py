@@ -60,6 +60,7 @@ class NodeCards(Struct, frozen=True):
     # With NVIDIA's MIG strategy `single`, the profile that each nvidia.com/gpu stands for.
     single_profile: str | None = None
     volcano_factor: int = 1  # the MiB in one unit of the sizes in Volcano's records
+    averaged: bool = False  # the sizes are the mean of cards that may differ
 
 
 def known_uuid(card: Card) -> str | None:
@@ -147,7 +148,8 @@ def _koordinator(node: KubeNode) -> NodeCards | None:
     count = max(healthy, _labelled(node.metadata.labels, labels.COUNT))
     cards = koordinator.with_model(node, _alike(node, count, size))
     out = {CARDS: count - healthy} if count > healthy else {}
-    return NodeCards(cards, "koordinator", doubt=koordinator.ONLY_TOTALS, withheld=out)
+    found = NodeCards(cards, "koordinator", doubt=koordinator.ONLY_TOTALS, withheld=out)
+    return replace(found, averaged=healthy > 1 and size != _labelled_mib(node))
 
 
 def with_koordinators(recorded: NodeCards, cards: tuple[Card, ...]) -> NodeCards:

@@ -41,7 +41,7 @@ def foreign_pod(pod: Pod) -> ForeignPod | None:
     if not pod.spec.node_name or pod.finished or takes_slots(pod):
         return None
     resources = frozenset(key for key, value in foreign_limits(pod).items() if not is_zero(value))
-    system = _system(pod, resources)
+    system = _system(pod, resources - {hami.PRIORITY})  # that one asks for no card
     if system is None:
         return None
     found = ForeignPod(
@@ -101,5 +101,5 @@ def _system(pod: Pod, resources: frozenset[str]) -> str | None:
         return "kai"
     if nvidia.GPU in resources and koordinator.has_allocation(pod):
         return "koordinator"
-    spoken = {dialect.name for dialect in map(dialect_of, resources - {hami.PRIORITY}) if dialect}
+    spoken = {dialect.name for dialect in map(dialect_of, resources) if dialect}
     return next((name for name in READERS if name in spoken), None)

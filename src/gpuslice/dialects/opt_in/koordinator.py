@@ -24,6 +24,7 @@ _LIMITS = (GPU, CORE, MEMORY, RATIO, SHARED)
 _OTHER_DEVICES = ("koordinator.sh/rdma", "koordinator.sh/fpga")
 
 ALLOCATED = "scheduling.koordinator.sh/device-allocated"
+_MINORS = "scheduling.koordinator.sh/gpu-minors"  # the same cards again, for device plugins
 _HINT = "scheduling.koordinator.sh/device-allocate-hint"
 _JOINT = "scheduling.koordinator.sh/device-joint-allocate"
 _PARTITION = "scheduling.koordinator.sh/gpu-partition-spec"
@@ -180,7 +181,7 @@ DIALECT = Dialect(
     prefixes=(GPU,),
     limits=_LIMITS,
     option_annotations=(_HINT, _JOINT, _PARTITION, _NUMA),
-    records=re.compile("|".join(map(re.escape, (ALLOCATED, _ISOLATION_LABEL)))),
+    records=re.compile("|".join(map(re.escape, (ALLOCATED, _MINORS, _ISOLATION_LABEL)))),
     scheduler="koord-scheduler",
     request=_request,
     with_options=_with_options,

@@ -23,6 +23,7 @@ from gpuslice.scheduler.webhook import claims
 from gpuslice.scheduler.webhook.lag import catch_up, is_behind
 from gpuslice.scheduler.webhook.mutate import Rules, admit
 from gpuslice.scheduler.webhook.patches import Admission
+from gpuslice.scheduler.webhook.strays import advise
 from gpuslice.scheduler.webhook.updates import admit_ephemeral, admit_update
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ _MOST_BODY_BYTES = 8 << 20  # the API server accepts objects of up to 3 MiB
 # A small body can hold so many that reviewing it would stall the probes and the extender.
 _MOST_POD_ITEMS = 50_000
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_WARN = "/warn"
 _NOT_READY = "gpuslice has not read the whole cluster yet"
 _Name = Annotated[str, Meta(min_length=1)]
 
@@ -100,12 +102,14 @@ def webhook_app(rules: Rules, is_placing: Callable[[], bool] = lambda: False) ->
             text = f"gpuslice reviews no pod with over {_MOST_POD_ITEMS} fields and list items"
             return web.Response(status=web.HTTPRequestEntityTooLarge.status_code, text=text)
         asked = (await _body(request, _Review)).request
-        answer = {"uid": asked.uid, **_review(asked, rules, may_wait)}
+        only_warns = request.path == _WARN
+        verdict = _advice(asked, rules) if only_warns else _review(asked, rules, may_wait)
+        answer = {"uid": asked.uid, **verdict}
         return _json(
             {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
         )
 
-    return _app(web.post("/mutate", review))
+    return _app(web.post("/mutate", review), web.post(_WARN, review))
 
 
 def _has_more_items(body: bytes, most: int) -> bool:
@@ -146,6 +150,15 @@ def _review(asked: _AdmissionRequest, rules: Rules, may_wait: bool) -> dict[str,
     except (InputError, msgspec.ValidationError) as error:
         return _denied(f"pod {pod.full_name}: {error}")
     return _allowed(admission)
+
+
+def _advice(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
+    try:
+        pod = msgspec.convert(asked.object, Pod)
+    except msgspec.ValidationError:
+        return {"allowed": True}
+    pod.metadata.namespace = pod.metadata.namespace or asked.namespace
+    return {"allowed": True, "warnings": advise(pod, rules.switches)}
 
 
 def _allowed(admission: Admission) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -18,9 +17,8 @@ from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.requests import PodRequest
 from gpuslice.dialects import gangs, kai, native
 from gpuslice.dialects.opt_in import koordinator, volcano
-from gpuslice.dialects.pods import pod_request
-from gpuslice.dialects.stray import idle_options, strays
-from gpuslice.dialects.switches import Switches, is_redirected, slips_in
+from gpuslice.dialects.pods import opt_in_dialects, pod_request
+from gpuslice.dialects.switches import Switches, is_redirected
 from gpuslice.kube.annotations import ASSIGNMENT, CLAIMED, EVICT, GANG_BOUND, KEPT_ROOM
 from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.webhook.job_sizes import JobSizes
@@ -34,12 +32,12 @@ from gpuslice.scheduler.webhook.patches import (
     remove,
 )
 from gpuslice.scheduler.webhook.slots import can_have_claim, has_own_claim_of_our_name, slots
+from gpuslice.scheduler.webhook.strays import about_slips, about_strays
 from gpuslice.scheduler.webhook.ways import Ways
 
 # These would count as the records of a pod that has been placed.
 _RECORDS = (ASSIGNMENT, ALLOCATED, CLAIMED, EVICT, KEPT_ROOM, GANG_BOUND)
 _BATCH_SCHEDULERS = tuple(each.DIALECT.scheduler for each in (kai, volcano, koordinator))
-_MOST_STRAYS = 8  # the API server passes on 4096 characters of warnings
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,8 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
     )
     # A mirror pod only reports a static pod, which kubelet runs as its file says.
     if MIRROR in annotations or rules.switches.left_to(pod):
-        admission.warnings += islice(slips_in(pod), _MOST_STRAYS)
+        _check_own_choice_of_node(pod, rules)
+        admission.warnings += about_slips(pod)
         return admission
     stamped = rules.switches.stamped(pod)
     # As the queue will see it, which has no pod with a node.
@@ -83,13 +82,9 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
         rules.claims.resolved(replace(stamped, spec=replace(pod.spec, node_name="")))
     )
     gangs.check(stamped)
-    admission.warnings += map(str, strays(pod)[:_MOST_STRAYS])
+    admission.warnings += about_strays(pod, asks=bool(request.requests))
     asking = rules.claims.ours(pod).keys()
     if not (request.requests or asking):
-        if not pod.spec.resource_claims and (idle := idle_options(pod)):
-            admission.warnings.append(
-                f"{idle[0]} has no effect, since no container asks for a card"
-            )
         may_ask = _may_ask_by_claim(pod, rules)
         if may_ask and rules.claims.has_unknown(pod):
             # As for a GPU pod, but for the RuntimeClass, which other nodes may lack.
@@ -139,6 +134,20 @@ def admit(pod: Pod, original: dict[str, Any], rules: Rules) -> Admission:
             "never be placed; remove schedulerName to let gpuslice place it"
         )
     return admission
+
+
+def _check_own_choice_of_node(pod: Pod, rules: Rules) -> None:
+    """kubelet ignores a resource that it lacks. So such a pod would run, and be booked as another
+    system's under no quota: on the cards that it names, or else so that it closes the node."""
+    node, served = pod.spec.node_name, rules.switches.served_in(pod.namespace)
+    if not node or MIRROR in pod.metadata.annotations:
+        return
+    left = [each for each in opt_in_dialects(pod) if each.name not in served]
+    if left and (node in rules.ways.cluster.kubelets or not rules.is_ready()):
+        raise InvalidRequest(
+            f"nodeName keeps it from {left[0].scheduler}, so nothing would give it a card on "
+            f"{node}; remove nodeName, or ask with {native.MEMORY}"
+        )
 
 
 def _card_choices(pod: Pod) -> list[str]:

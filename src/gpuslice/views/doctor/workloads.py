@@ -10,7 +10,7 @@ from gpuslice.files import stored
 from gpuslice.kube.annotations import USAGE_SOURCE, Inventory, UsageSources
 from gpuslice.kube.objects import KubeNode, Pod
 from gpuslice.limiter.usage import Source
-from gpuslice.offline.audit import audit
+from gpuslice.offline.audit import OTHER, audit
 from gpuslice.offline.cluster import Cluster
 from gpuslice.views.doctor.asking import CLUSTER
 from gpuslice.views.doctor.nodes import AGENT
@@ -61,6 +61,8 @@ def check_bookings(nodes: Sequence[KubeNode], pods: Sequence[Pod]) -> Iterator[A
     for text in found.oversold_groups:
         yield CLUSTER, BOOKINGS.problem(text, end_one)
     for unplaced in found.unknown:
+        if unplaced.system == OTHER and not cluster.cards_of(unplaced.node).cards:
+            continue  # such as AMD's pods on AMD's nodes
         why = "`gpuslice audit` says why. If it lasts, delete the pod."
         yield unplaced.pod, BOOKINGS.unknown("Its card is not known.", why)
     doubted = {unplaced.node for unplaced in found.unknown}

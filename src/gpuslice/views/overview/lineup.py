@@ -26,11 +26,11 @@ from gpuslice.core.refusals.told import Told, joined
 from gpuslice.core.refusals.wording import explain
 from gpuslice.dialects import kai
 from gpuslice.dialects.pods import container_requests
-from gpuslice.dialects.stray import strays
+from gpuslice.dialects.stray import has_accelerator_limit, strays
 from gpuslice.dialects.switches import REPLACED_SCHEDULERS
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.admission import OUR_SCHEDULERS, TurnedAway, about_other_driver
-from gpuslice.offline.cluster import Cluster, any_gpu_limit
+from gpuslice.offline.cluster import Cluster
 from gpuslice.offline.forecast import Forecast
 from gpuslice.offline.guarantees import Guarantees
 from gpuslice.scheduler.queue import REFUSED
@@ -48,7 +48,7 @@ def _is_unplaced(cluster: Cluster, pod: Pod) -> bool:
         return False
     is_ours = pod.spec.scheduler_name in OUR_SCHEDULERS
     return is_ours or bool(
-        any_gpu_limit(pod) or kai.asks_for_share(pod) or cluster.claims.ours(pod)
+        has_accelerator_limit(pod) or kai.asks_for_share(pod) or cluster.claims.ours(pod)
     )
 
 
@@ -63,7 +63,10 @@ def not_asked(pod: Pod, by_claim: bool = False) -> str | None:
         return "It is being deleted, and is not placed any more."
     if pod.spec.scheduling_gates:
         return "It has scheduling gates, and is not tried until they are removed."
-    named, wants_card = pod.spec.scheduler_name, any_gpu_limit(pod) or kai.asks_for_share(pod)
+    named, wants_card = (
+        pod.spec.scheduler_name,
+        has_accelerator_limit(pod) or kai.asks_for_share(pod),
+    )
     if (by_claim or takes_slots(pod)) and named in ("", *OUR_SCHEDULERS):
         return None
     if named in OUR_SCHEDULERS:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
+from gpuslice.cluster.foreign.koordinator import DEVICES, Device
 from gpuslice.cluster.liveness import Liveness
 from gpuslice.core.model.errors import InputError
 from gpuslice.dialects.gangs import link_of
@@ -136,6 +137,7 @@ class LiveCluster:
         self._pods = _Pods()
         self._settings = {each: _Mirror(each.path, each.shape) for each in LISTED}
         self._dra = {each: _Mirror(each.path, each.shape, each.selector) for each in COLLECTIONS}
+        self._devices = _Mirror(DEVICES, Device)
         self._groups = {kind: _Groups(kind) for kind in KINDS}
         self._liveness = Liveness(time.monotonic)
         self._leases = _Leases(api, agent_namespace, self._liveness)
@@ -144,7 +146,7 @@ class LiveCluster:
     async def followed(self) -> AsyncIterator[None]:
         """Watches the cluster during the block. Raises InputError unless nodes and pods list."""
         mirrors: list[_Mirror[Any]] = [self._nodes, self._pods, self._leases]
-        mirrors += [*self._settings.values(), *self._dra.values()]
+        mirrors += [*self._settings.values(), *self._dra.values(), self._devices]
         tasks = [asyncio.create_task(mirror.watch.run(self._api)) for mirror in mirrors]
         tasks += [asyncio.create_task(each.watch.run(self._api)) for each in self._groups.values()]
         try:
@@ -192,7 +194,8 @@ class LiveCluster:
         for node in nodes:
             self._liveness.see_node(node)
         live = set(self._liveness.live())
-        await asyncio.to_thread(cluster.fill, nodes, pods, dra)
+        devices = list(self._devices.items.values())
+        await asyncio.to_thread(cluster.fill, nodes, pods, dra, devices)
         if leases and not (self._leases.failure and self._nodes.failure):
             await asyncio.to_thread(snapshot.hear, leases, live)
         return snapshot
