@@ -7,6 +7,7 @@ import pytest
 
 from gpuslice.core.model.errors import InputError
 from gpuslice.files.trees import without_nulls
+from gpuslice.kube.kubeconfig import current_context
 from gpuslice.offline.manifests import read_pods
 from gpuslice.offline.saved.reading import read_cluster
 from testbed import tools
@@ -45,6 +46,7 @@ VALUES = {
     "!mine [1]": [1],
     r'"it\'s \\"': "it's \\",
     "\t[a,\tb]\t# tabs": ["a", "b"],
+    "[é, it's done:, b:]": ["é", "it's done:", "b:"],
     "[&a 1, &a 2, *a]": [1, 2, 2],
     "{1: a, on: b, 1.5: c, 2026-01-01: d}": {"1": "a", "true": "b", "1.5": "c", "2026-01-01": "d"},
     '{"<<": {a: 1}}': {"<<": {"a": 1}},
@@ -125,3 +127,25 @@ def test_what_kubectl_refuses_too_has_advice(tmp_path, field, words):
     )
     with pytest.raises(InputError, match=words):
         read_pods(tmp_path / "pod")
+
+
+def test_a_cluster_file_merges_as_yaml_does(tmp_path):
+    (tmp_path / "cluster").write_text(
+        "nodes:\n- name: &n n\n  cards:\n  - &card {model: *n, memory: 80Gi}\n"
+        "  - {memory: 40Gi, <<: *card}\n"
+    )
+    cards = read_cluster([tmp_path / "cluster"]).nodes["n"].cards
+    assert [(each.model, each.total_mib) for each in cards] == [("n", 81920), ("n", 40960)]
+
+
+@pytest.mark.parametrize("form", ["{}", "{{{}}}"])
+def test_the_last_of_a_kubeconfigs_repeated_keys_counts(tmp_path, monkeypatch, form):
+    fields = [
+        '"current-context": "old"',
+        '"clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:1"}}]',
+        '"contexts": [{"name": "new", "context": {"cluster": "c", "namespace": "team"}}]',
+        '"current-context": "new"',
+    ]
+    (tmp_path / "config").write_text(form.format(("\n" if form == "{}" else ", ").join(fields)))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    assert current_context().namespace == "team"

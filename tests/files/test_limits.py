@@ -46,6 +46,20 @@ def test_the_limit_is_for_each_object(low_limit, documents, dump):
         documents(listed(1100, 1))
 
 
+@pytest.mark.parametrize("dump", [json.dumps, yaml.dump])
+def test_the_limit_is_for_each_node_of_a_cluster_file(low_limit, documents, dump):
+    def cluster(cards, nodes):
+        each = (
+            {"name": f"n{n}", "cards": [{"model": "NVIDIA L4"} for _ in range(cards)]}
+            for n in range(nodes)
+        )
+        return {"version": 1, "nodes": list(each)}
+
+    assert documents(dump(cluster(8, 200))) == [cluster(8, 200)]
+    with pytest.raises(InputError, match="has more than"):
+        documents(dump(cluster(1100, 1)))
+
+
 def test_a_stream_of_objects_may_pass_it(low_limit, documents):
     assert len(documents("---\nkind: A\n" * 2000)) == 2000
 

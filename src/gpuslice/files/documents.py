@@ -32,6 +32,19 @@ def parse_documents(data: bytes, source: str) -> list[Any]:
         raise InputError(f"{source}: {error}") from error
 
 
+def parse_settings(data: bytes, source: str) -> list[Any]:
+    """Another program's own file, in which the last of a repeated key counts, as it does there."""
+    try:
+        return parse_documents(data, source)
+    except InputError as error:
+        if not isinstance(error.__cause__, RepeatedKey):
+            raise
+    try:
+        return yaml_documents(data, content_start(data), last_key_wins=True)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
 def _documents(data: bytes) -> list[Any]:
     start = content_start(data)
     if (parts := helm.manifest_parts(data, start)) is not None:
@@ -64,8 +77,12 @@ def convert(document: Any, shape: type[T], source: str) -> T:
         return msgspec.convert(document, shape)
     except msgspec.ValidationError as error:
         said = str(error).replace("`$.", "`")
-        advice = "; put it in quotes" if _NOT_TEXT.match(said) else ""
-        raise InputError(f"{source}: {said}{advice}") from error
+        raise InputError(f"{source}: {with_advice(said)}") from error
+
+
+def with_advice(said: str) -> str:
+    """What msgspec said of a value of the wrong type."""
+    return f"{said}; put it in quotes" if _NOT_TEXT.match(said) else said
 
 
 def fields_of(document: Any, source: str) -> Any:

@@ -18,6 +18,8 @@ TOO_MANY = (
     f"has more than {MOST_VALUES} values, the limit for one Kubernetes object and for all that is "
     "not one"
 )
+# The keys of a List and of a cluster file, under which each item has that limit to itself.
+LISTS = ("items", "nodes")
 # A document or item that is no object counts as at least so many, for the work of starting it.
 LEAST_STRAY_VALUES = 10
 
@@ -33,8 +35,10 @@ class RepeatedKey(InputError):
 
 
 def is_object(value: Any) -> bool:
-    """Whether it may be a Kubernetes object. The items of a PodList have no kind."""
-    return isinstance(value, dict) and ("kind" in value or "metadata" in value)
+    """Whether it may be a Kubernetes object or a cluster file's node. A PodList's have no kind."""
+    return isinstance(value, dict) and (
+        "kind" in value or "metadata" in value or ("name" in value and "cards" in value)
+    )
 
 
 def without_nulls(value: Any, depth: int = 0) -> Any:

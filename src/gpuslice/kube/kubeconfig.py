@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from yarl import URL
 
 from gpuslice.core.model.errors import InputError
-from gpuslice.files.documents import convert, parse_documents
+from gpuslice.files.documents import convert, parse_settings
 from gpuslice.files.reading import read_utf8
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -110,7 +110,7 @@ def _merged(paths: list[Path]) -> Context:
     current, source = "", ", ".join(map(str, paths))
     entries: dict[tuple[str, str], dict[str, Any]] = {}
     for path in paths:
-        documents = parse_documents(read_utf8(path), str(path)) if _has_text(path) else []
+        documents = parse_settings(read_utf8(path), str(path)) if _has_text(path) else []
         file = convert(documents[0], _File, str(path)) if documents else _File()
         current = current or file.current_context
         for kind in ("cluster", "user", "context"):

@@ -15,6 +15,7 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.files.pasted import JSON_START, content_start, starts_yaml
 from gpuslice.files.trees import (
     LEAST_STRAY_VALUES,
+    LISTS,
     MOST_DOCUMENT_BYTES,
     MOST_VALUES,
     TOO_DEEP,
@@ -69,10 +70,12 @@ class _Reader:
         if isinstance(outer, list):
             self._count_stray(1)
             return self._items(outer, start)
-        listed = outer.get("items")
+        key = next((each for each in LISTS if each in outer), "items")
+        listed = outer.get(key)
         if listed is not None and memoryview(listed)[0] != ord("["):
             listed = None
-        if end - start - len(listed or b"") > MOST_DOCUMENT_BYTES:
+        stays_text = listed is not None and key == "items"
+        if end - start - (len(listed or b"") if stays_text else 0) > MOST_DOCUMENT_BYTES:
             raise InputError(TOO_LARGE)
         if listed is None:
             text = data[start:end]
@@ -88,7 +91,8 @@ class _Reader:
         rest = data[start:cut] + b"[]" + data[resumed:end]
         self._check(rest, line_in_file)
         items = self._items(msgspec.json.decode(listed, type=list[Raw]), cut)
-        return {**without_nulls(msgspec.json.decode(rest)), "items": items}
+        value = items if stays_text else without_nulls(msgspec.json.decode(listed))
+        return {**without_nulls(msgspec.json.decode(rest)), key: value}
 
     def _items(self, items: list[Raw], start: int) -> list[Raw]:
         def line_in_file(line: int) -> int:

@@ -17,6 +17,7 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.files.parsers.yaml_scalars import as_key, plain, tagged
 from gpuslice.files.trees import (
     LEAST_STRAY_VALUES,
+    LISTS,
     MOST_DEPTH,
     MOST_DOCUMENT_BYTES,
     MOST_VALUES,
@@ -37,7 +38,9 @@ _ESCAPE = re.compile(rb"(\\\\)|\\(')")
 _MERGE = "<<"
 
 
-def yaml_documents(data: bytes, start: int, end: int | None = None) -> list[Any]:
+def yaml_documents(
+    data: bytes, start: int, end: int | None = None, last_key_wins: bool = False
+) -> list[Any]:
     # kubectl cuts a file at its separators before parsing, so a comment may touch one.
     text, above = data[start:end].replace(b"\n---#", b"\n--- #"), line_at(data, start) - 1
     if len(text) > MOST_DOCUMENT_BYTES and b"items:" not in text:
@@ -45,28 +48,38 @@ def yaml_documents(data: bytes, start: int, end: int | None = None) -> list[Any]
     tries = _MOST_BYTES_READ_AGAIN // (len(text) + 1) + 1
     while True:
         try:
-            return _Builder(text, above).documents()
+            return _Builder(text, above, last_key_wins).documents()
         except yaml.MarkedYAMLError as error:
             mark, tries = error.problem_mark, tries - 1
-            if mark and tries and "unknown escape" in str(error.problem):
-                text, before = _without_escaped_apostrophes(text, mark.line), text
-                if text != before:
-                    continue
+            if tries and (mended := _as_yaml(text, error)) != text:
+                text = mended
+                continue
             place = f"line {above + mark.line + 1}, column {mark.column + 1}: " if mark else ""
             raise InputError(f"{place}not valid YAML or JSON: {error.problem}") from error
         except (yaml.YAMLError, ValueError) as error:
             raise InputError(f"not valid YAML or JSON: {str(error).splitlines()[0]}") from error
 
 
-def _without_escaped_apostrophes(text: bytes, line: int) -> bytes:
-    r"""kubectl takes "it\'s", which is not YAML."""
+def _as_yaml(text: bytes, error: yaml.MarkedYAMLError) -> bytes:
+    r"""kubectl takes "it\'s" and [echo, Done:], which libyaml does not."""
+    begin, mark, problem = error.context_mark, error.problem_mark, str(error.problem)
+    if not (begin and mark) or not ("unknown escape" in problem or "unexpected ':'" in problem):
+        return text
     lines = text.splitlines(keepends=True)
-    lines[line : line + 1] = [_ESCAPE.sub(rb"\1\2", each) for each in lines[line : line + 1]]
-    return b"".join(lines)
+    line = b"".join(lines[mark.line : mark.line + 1])
+    if "escape" in problem:
+        line = _ESCAPE.sub(rb"\1\2", line)
+    elif begin.line == mark.line:
+        said, first, last = line.decode(errors="surrogateescape"), begin.column, mark.column + 1
+        if said[last - 1 : last + 1] in (":,", ":]", ":}"):
+            word = said[first:last].replace("'", "''")
+            line = f"{said[:first]}'{word}'{said[last:]}".encode(errors="surrogateescape")
+    return b"".join((*lines[: mark.line], line, *lines[mark.line + 1 :]))
 
 
 class _Builder:
-    def __init__(self, text: bytes, lines_above: int) -> None:
+    def __init__(self, text: bytes, lines_above: int, last_key_wins: bool) -> None:
+        self._last_key_wins = last_key_wins
         self._loader: Any = _Loader(text)
         self._next = self._loader.get_event
         self._lines_above = lines_above
@@ -125,7 +138,8 @@ class _Builder:
     def _sequence(self, depth: int, are_items: bool) -> list[Any]:
         build: Callable[[Any, int], Any] = self._value
         if are_items:
-            build = self._packed if self._is_large or depth == 1 else self._item
+            packs = depth == 1 or (self._is_large and not self._in_cluster_file)
+            build = self._packed if packs else self._item
         values = []
         while type(event := self._next()) is not SequenceEndEvent:
             if (value := build(event, depth)) is not None:
@@ -134,27 +148,29 @@ class _Builder:
 
     def _mapping(self, depth: int) -> dict[str, Any]:
         fields: dict[str, Any] = {}
-        written = set()  # a merged key may be overridden
+        written = set[str]()  # a merged key may be overridden
         while type(event := self._next()) is not MappingEndEvent:
             key = self._value(event, depth)
             if type(key) is not str:
                 key = self._key(key, event)
             elif key == _MERGE and not getattr(event, "style", None):
-                self._merge(fields, self._next(), depth)
+                self._merge(fields, written, self._next(), depth)
                 continue
-            if key in written:
+            if key in written and not self._last_key_wins:
                 raise RepeatedKey(key, self._line_of(event), is_outermost=depth == 1)
             written.add(key)
             if depth == 1:
                 self._in_cluster_file = key == "nodes"
             event = self._next()
-            value = self._value(event, depth, depth == 1 and key == "items")
+            value = self._value(event, depth, depth == 1 and key in LISTS)
             if value is None and (":" in key or "=" in key):
                 fields[key] = ""  # `{a:1}` lacks a space, and must not pass for an empty map
             elif value is None:
                 fields.pop(key, None)
             elif type(value) is not str and type(event) is ScalarEvent and self._names(key, event):
                 fields[key] = event.value
+                if event.anchor:
+                    self._anchors[event.anchor] = event.value, 1
             else:
                 fields[key] = value
         return fields
@@ -173,13 +189,14 @@ class _Builder:
             )
         return as_key(value)
 
-    def _merge(self, fields: dict[str, Any], event: Any, depth: int) -> None:
-        """For kubectl, what is merged replaces the keys above it, though YAML says otherwise."""
+    def _merge(self, fields: dict[str, Any], written: set[str], event: Any, depth: int) -> None:
+        """For kubectl, what is merged replaces the keys above it. Our own files follow YAML."""
         value = self._value(event, depth)
+        kept = written if self._in_cluster_file else ()
         for merged in reversed(value) if isinstance(value, list) else [value]:
             if not isinstance(merged, dict):
                 raise InputError(f"line {self._line_of(event)}: {_MERGE} takes maps only")
-            fields |= merged
+            fields |= {key: each for key, each in merged.items() if key not in kept}
 
     def _packed(self, event: Any, depth: int) -> msgspec.Raw | None:
         """An item of a large List is kept as JSON text."""
