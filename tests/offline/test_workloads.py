@@ -162,7 +162,6 @@ def test_a_mistaken_gang_is_invalid_as_the_webhook_would_say(file):
         ("jobset", "replicas: 2", "replicas: 100000", "200001 replicas are more than the limit"),
         ("jobset", "containers:", "container:", "pretrain has no spec.containers"),
         ("pytorchjob", "kind: PyTorchJob", "kind: PytorchJob", "write PyTorchJob"),
-        ("pytorchjob", "pytorchReplicaSpecs", "replicaSpecs", "pytorchReplicaSpecs"),
         ("raycluster", "replicas: 3", "replicas: -3", "workerGroupSpecs[0].replicas"),
         ("leaderworkerset", "size: 2", "size: 0", "leaderWorkerTemplate.size"),
         ("leaderworkerset", "{name: llm}", "{}", "metadata.name is missing"),
@@ -171,3 +170,10 @@ def test_a_mistaken_gang_is_invalid_as_the_webhook_would_say(file):
 def test_a_broken_workload_is_one_clear_error(file, name, old, new, words):
     text = (EXAMPLES / f"{name}.yaml").read_text().replace(old, new)
     assert_one_clear_error(plan(file(text)), "document 1", words)
+
+
+def test_an_operators_object_of_another_shape_is_unread(file):
+    text = (EXAMPLES / "pytorchjob.yaml").read_text().replace("pytorchReplicaSpecs", "replicaSpecs")
+    done = plan(file(text))
+    (unread,) = json.loads(done.stdout)["unread"]
+    assert (done.returncode, "pytorchReplicaSpecs is missing" in unread["reason"]) == (1, True)

@@ -91,7 +91,7 @@ KINDS = dict(
             for kind in (
                 *("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet"),
                 *("apps.kruise.io/CloneSet", "apps.openshift.io/DeploymentConfig"),
-                "argoproj.io/Rollout",
+                *("argoproj.io/Rollout", "DeploymentConfig"),
             )
         ),
         _kind("DaemonSet", lambda pod: {"template": pod}, "w-a w-b"),

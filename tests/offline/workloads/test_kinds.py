@@ -234,3 +234,30 @@ def test_cards_that_only_ray_is_told_of_are_not_booked():
     report = plan(obj("ray.io/RayCluster", {"headGroupSpec": head}))
     assert shares(report) == {"w-head": 0}
     assert "num-gpus in spec.headGroupSpec.rayStartParams is for Ray alone" in report["notes"]
+
+
+def test_a_notebooks_pod_has_its_annotations_and_a_stopped_one_has_none():
+    def notebook(annotations):
+        return obj("kubeflow.org/Notebook", {"template": template({})}, annotations=annotations)
+
+    assert shares(plan(notebook({"gpu-memory": "700"}))) == {"w-0": 700}
+    report = plan(notebook({"gpu-memory": "700", "kubeflow-resource-stopped": "2026-01-01"}))
+    assert (report["pods"], report["exit"]) == ([], 0)
+    assert "has no pods now" in report["notes"]
+
+
+def test_a_scaled_jobs_maximum_bounds_its_minimum():
+    spec = {"minReplicaCount": 5, "maxReplicaCount": 2, "jobTargetRef": {"template": template()}}
+    assert list(shares(plan(obj("keda.sh/ScaledJob", spec)))) == ["w-0", "w-1"]
+
+
+@pytest.mark.parametrize(("how", "left"), [("never", 2), ("onsuccess", 1), ("progressively", 1)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_rollout_may_scale_its_deployment_down(how, left, order):
+    reference = {"kind": "Deployment", "name": "old", "scaleDown": how}
+    objects = [
+        obj("argoproj.io/Rollout", {"workloadRef": reference}),
+        obj("Deployment", {"template": template()}, "old"),
+    ]
+    report = plan(*objects[::order])
+    assert (len(report["pods"]), shares(report)["w-0"], report["exit"]) == (left, 1000, 0)

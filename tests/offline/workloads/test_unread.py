@@ -41,6 +41,11 @@ ASKING = {
     "helm template": obj(RELEASE, {"values": {"ollama": {"gpu": {"enabled": True}}}}),
     "requestGPU": obj(RELEASE, {"values": {"models": [{"requestGPU": 1}]}}),
     "helm.values.server": helm(values="server:\n  gpuCount: 2\n"),
+    "helm.values.twice": helm(values="a: 1\na: 2\ntwice:\n  gpuCount: 2\n"),
+    "example.com/TrainingPolicy is not": obj("example.com/TrainingPolicy", {"pod": template()}),
+    "cards by runtimeClassName": obj(RELEASE, {"values": {"runtimeClassName": "nvidia"}}),
+    "mpiReplicaSpecs is missing": obj("kubeflow.org/MPIJob", {"template": template()}),
+    "predictor is missing": obj("serving.kubeflow.org/InferenceService", {"default": template()}),
     "helm.parameters[0]": helm(parameters=[{"name": r"limits.nvidia\.com/gpu", "value": "1"}]),
     "gpu.count": helm(parameters=[{"name": "gpu.count", "value": "1"}]),
     "item[0].spec": {"kind": "List", "metadata": {"name": "w"}, "item": [POD]},
@@ -108,6 +113,7 @@ MENTIONS = [
     ),
     config_map("binpack.resources: nvidia.com/gpu\nbinpack.resources.nvidia.com/gpu: 2"),
     config_map('{"limits": {"gpu": 1}, "expr": "requests{resource=\\"nvidia_com_gpu\\"}"}'),
+    config_map("") | {"data": {"NUM_GPUS": "2", "GPU_MEMORY": "0.9", "gpus": "all"}},
     {"kind": "Strange", "metadata": 3},
 ]
 
@@ -181,3 +187,10 @@ def test_a_limit_without_its_colon_and_space_is_named(file, kind, limits):
 def test_a_misspelt_field_is_given_its_spelling():
     reason = plan(MISPLACED["spec.initContainer[0]"])["pods"][0]["reason"]
     assert reason.endswith("did you mean initContainers for initContainer?")
+
+
+@pytest.mark.parametrize("others", [[], [POD]])
+def test_explain_ends_as_plan_does(others):
+    text = json.dumps([*others, obj("example.com/Run", {"gpus": 1})])
+    done = in_process("explain", "--cluster", CLUSTER, "-", stdin=text)
+    assert (done.returncode, "Run w is not planned" in done.stderr) == (1, True)

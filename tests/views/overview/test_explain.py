@@ -25,7 +25,7 @@ def explained(dump, folder, wanted):
     path = folder / "pod.json"
     path.write_text(json.dumps(wanted))
     origin = Origin(files=[dump.save(folder)])
-    (found,), _ = asyncio.run(about_manifest(origin, path, None, BestFit(), Switches()))
+    (found,), *_ = asyncio.run(about_manifest(origin, path, None, BestFit(), Switches()))
     return found
 
 

@@ -72,7 +72,7 @@ def explain(
 ) -> None:
     """Say why a pod waits and what would make it fit, or what it got and uses.
 
-    Exits 1 if a pod waits or is invalid.
+    Exits 1 if a pod waits or is invalid, or an object that asks for an accelerator is not planned.
     """
     import asyncio
 
@@ -98,9 +98,10 @@ def explain(
     )
     if _is_manifest(pod):
         asked = about_manifest(origin, Path(pod), namespace, chosen_policy, switches, rules)
+        explanations, notes, unread = asyncio.run(asked)
     else:
-        asked = about_pod(origin, *_named(pod, namespace), chosen_policy, suggest_after, rules)
-    explanations, notes = asyncio.run(asked)
+        found = about_pod(origin, *_named(pod, namespace), chosen_policy, suggest_after, rules)
+        (explanations, notes), unread = asyncio.run(found), []
 
     if output is Format.JSON:
         print(as_json({"pods": explanations, "notes": notes}))
@@ -108,7 +109,7 @@ def explain(
         for note in notes:
             say(note)
         print(as_text(explanations, _is_manifest(pod)))
-    if any(each.status in (Status.WAITING, Status.INVALID) for each in explanations):
+    if unread or any(each.status in (Status.WAITING, Status.INVALID) for each in explanations):
         raise typer.Exit(1)
 
 

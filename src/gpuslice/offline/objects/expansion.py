@@ -12,6 +12,7 @@ from gpuslice.files.documents import convert
 from gpuslice.kube.objects import Metadata, Pod
 from gpuslice.kube.pod_groups import PodGroup
 from gpuslice.offline.objects.autoscalers import AUTOSCALERS, scale
+from gpuslice.offline.objects.bypasses import about_bypass, asks, bypass_in
 from gpuslice.offline.objects.limit_ranges import default_limits, with_defaults
 from gpuslice.offline.objects.owners import counted_once
 from gpuslice.offline.objects.requests import Found, Sign, marked, marks_in
@@ -25,7 +26,7 @@ from gpuslice.offline.objects.unread import (
     unread,
 )
 from gpuslice.offline.workloads.kinds import LIBRARIES, WORKLOADS
-from gpuslice.offline.workloads.templates import Files, Made, Role, Workload, shaped
+from gpuslice.offline.workloads.templates import Files, Made, Missing, Role, Workload, shaped
 
 MOST_REPLICAS = 150_000  # Kubernetes' own limit on the pods of a cluster
 MOST_PODS = 500_000
@@ -48,21 +49,24 @@ class Objects:
         self._files = Files()
         self._objects: list[Workload] = []
         self._bare_pods: dict[Workload, Pod] = {}
+        self._unreadable: dict[Workload, str] = {}
 
     def add(self, kind: str, body: dict[str, Any], place: str) -> bool:
         """Returns whether the object may bear on the plan."""
         found: list[Found] = []
-        body = dict(body) if only_mentions(kind) else marked(body, found)
+        body = dict(body) if only_mentions(kind, body) else marked(body, found)
+        if kind == "ConfigMap":  # NUM_GPUS there is a program's setting, as it is under `env`
+            found = [each for each in found if "/" in each.key or each.path != ("data",)]
         if kind == "Pod":
             pod = _checked(convert(body, Pod, place), place)
-            added = Workload(kind, {}, place, pod.metadata, found, self._files)
+            added = Workload(kind, {} if found else body, place, pod.metadata, found, self._files)
             self._bare_pods[added] = pod
         else:
             added = Workload(kind, body, place, _metadata(kind, body, place), found, self._files)
             self._files.named(kind, added.namespace)[added.metadata.name] = added
         self._objects.append(added)
         is_read = kind in WORKLOADS or kind in AUTOSCALERS or kind in ("Pod", "LimitRange")
-        return is_read or bool(found) or has_containers(body)
+        return is_read or bool(found) or has_containers(body) or bool(bypass_in(added))
 
     def expanded(self) -> Expansion:
         defaults: dict[str, dict[str, Quantity]] = {}
@@ -80,7 +84,10 @@ class Objects:
                     each.assume(f"a container that lacks {', '.join(limits)} gets its default")
         made, expansion = self._made(objects), Expansion([], [], [], [])
         for each in objects:
-            _add(expansion, each, made.get(each), defaults.get(each.namespace))
+            if reason := self._unreadable.get(each):
+                expansion.unread.append(Unread(each.short_kind, each.name, reason))
+            else:
+                _add(expansion, each, made.get(each), defaults.get(each.namespace))
         return expansion
 
     def _made(self, objects: Sequence[Workload]) -> dict[Workload, Made]:
@@ -88,9 +95,9 @@ class Objects:
         for each in sorted(objects, key=lambda each: each.kind in LIBRARIES):
             if pod := self._bare_pods.get(each):
                 made[each] = Made([Role(pod, 1)], [pod])
-            elif each.kind in WORKLOADS and not (each.kind in LIBRARIES and each.is_used):
+            elif each.kind in WORKLOADS and not _has_pods_elsewhere(each):
                 with _in(each.place):
-                    made[each] = WORKLOADS[each.kind](each)
+                    made[each] = self._pods_of(each)
                     if (size := made[each].size) > MOST_REPLICAS:
                         raise InputError(
                             f"{size} replicas are more than the limit of {MOST_REPLICAS}"
@@ -99,12 +106,27 @@ class Objects:
                         raise InputError(
                             f"the workloads have more than {MOST_PODS} replicas together"
                         )
-        # A library that only a later one calls has its pods there.
-        made = {e: own for e, own in made.items() if not (e.kind in LIBRARIES and e.is_used)}
+        # Only now is it known which have their pods in a later object.
+        made = {each: own for each, own in made.items() if not _has_pods_elsewhere(each)}
         for own in made.values():
             for role in own.roles:
                 self._files.note_read(marks_in(role.template))
         return made
+
+    def _pods_of(self, workload: Workload) -> Made:
+        try:
+            return WORKLOADS[workload.kind](workload)
+        except Missing as error:
+            if "/" not in workload.kind:
+                raise
+            # An operator's kind changes its shape between versions, so the object may be valid.
+            version = workload.body.get("apiVersion")
+            self._unreadable[workload] = f"{error}; if {version} has it elsewhere, that is not read"
+            return Made([], [])
+
+
+def _has_pods_elsewhere(workload: Workload) -> bool:
+    return workload.is_replaced or (workload.kind in LIBRARIES and workload.is_used)
 
 
 def _add(
@@ -116,6 +138,8 @@ def _add(
     if lost and not flaw:
         expansion.unread.append(unread(workload, lost[0]))
     if made:
+        if not (flaw or limits):
+            flaw = _flaw_of_bypass(workload, made)
         with _in(workload.place):
             for written in made.pods:
                 pod = with_defaults(written, limits) if limits else written
@@ -129,11 +153,25 @@ def _add(
             workload.assume(
                 f"{workload.name} asks for {idle.key} in {idle.where}, which has no pods now"
             )
-    elif not (lost or workload.is_used or only_mentions(workload.kind)) and has_containers(
-        workload.body
-    ):
-        workload.assume(f"pods of the kind {workload.short_kind} are not planned")
+    elif not (lost or workload.is_used or only_mentions(workload.kind, workload.body)):
+        if bypass := bypass_in(workload):
+            expansion.unread.append(unread(workload, bypass._replace(key=f"cards by {bypass.key}")))
+        elif has_containers(workload.body):
+            workload.assume(f"pods of the kind {workload.short_kind} are not planned")
     expansion.notes.extend(f"{workload.place}: {note}" for note in workload.notes)
+
+
+def _flaw_of_bypass(workload: Workload, made: Made) -> str:
+    """Only a note for a node's monitor or a job's launcher, which often just looks at the cards."""
+    asking = [asks(role.template) for role in made.roles]
+    if all(asking):
+        return ""
+    if not (found := next(filter(None, map(bypass_in, (workload, *workload.sources))), None)):
+        return ""
+    if any(asking) or workload.kind == "DaemonSet":
+        workload.assume(f"{workload.name}: {about_bypass(found)}")
+        return ""
+    return about_bypass(found)
 
 
 def _idle_request(workload: Workload, made: Made) -> Found | None:

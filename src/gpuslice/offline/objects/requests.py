@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gpuslice.core.model.errors import InputError
 from gpuslice.dialects.stray import looks_like_request, nearest
-from gpuslice.files.documents import parse_documents
+from gpuslice.files.documents import parse_settings
 from gpuslice.kube.objects import Pod
 
 Path = tuple[str | int, ...]
@@ -175,7 +175,7 @@ def _search_text(text: str, found: list[Found], path: Path, under: _Key) -> None
             found += [Found(_fresh(word), word, path, Sign.UNKEYED) for word in words][:1]
     elif path and path[-1] in _HELM_VALUES:
         with suppress(InputError):
-            for values in parse_documents(text.encode(errors="replace"), ""):
+            for values in parse_settings(text.encode(errors="replace"), ""):
                 if isinstance(values, dict):
                     marked(values, found, path)
             return

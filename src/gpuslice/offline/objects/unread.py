@@ -15,12 +15,16 @@ from gpuslice.offline.workloads.templates import Workload
 
 # They limit, describe, offer or check accelerators, and make no pod that holds one.
 _ONLY_MENTIONS = re.compile(
-    r"(Node|Event|Secret|LimitRange|ControllerRevision|kubeflow\.org/Profile|"
-    r".*(Quota|QuotaTree|Queue|Policy|PolicyReport|Class|Flavor|NodePool|NodeGroup|Autoscaler))$|"
+    r"(Node|Event|Secret|LimitRange|ControllerRevision|kubeflow\.org/Profile)$|"
     r"[^/]*\b(apiextensions\.k8s\.io|admissionregistration\.k8s\.io|authorization\.k8s\.io|"
     r"events\.k8s\.io|metrics\.k8s\.io|kueue\.x-k8s\.io|nfd\.k8s-sigs\.io|cluster\.x-k8s\.io|"
     r"gatekeeper\.sh|kyverno\.io|kubewarden\.io|karpenter\.[a-z0-9.]+|monitoring\.coreos\.com|"
     r"scheduling\.(volcano\.sh|run\.ai)|machine\.openshift\.io)/|keda\.sh/ScaledObject$"
+)
+# Anyone may name a kind so, and then it is only a mention if it has no containers.
+_MENTION_ENDINGS = (
+    *("Quota", "QuotaTree", "Queue", "Policy", "PolicyReport", "Class", "Flavor", "NodePool"),
+    *("NodeGroup", "Autoscaler"),
 )
 _USED_BY = {
     "ServingRuntime": "InferenceService",
@@ -54,8 +58,10 @@ class MiswrittenPod(Pod):
     flaw: str = ""
 
 
-def only_mentions(kind: str) -> bool:
-    return bool(_ONLY_MENTIONS.match(kind))
+def only_mentions(kind: str, body: dict[str, Any]) -> bool:
+    if _ONLY_MENTIONS.match(kind):
+        return True
+    return kind.endswith(_MENTION_ENDINGS) and not has_containers(body)
 
 
 def lost_requests(workload: Workload) -> list[Found]:

@@ -36,14 +36,21 @@ class JobSpec(Shape):
         return max(0, min(self.parallelism, self.completions))
 
 
-def job(workload: Workload, spec: str = "spec", least: str = "") -> Made:
-    """`least` is the path of the number of such Jobs that run at once."""
+def job(workload: Workload, spec: str = "spec", jobs: int = 1) -> Made:
+    """`jobs` is the number of such Jobs that run at once."""
     own = workload.read(spec, JobSpec)
-    if least:
-        own.parallelism = own.at_once * max(1, workload.count(least, 1))
+    if jobs > 1:
+        own.parallelism = own.at_once * jobs
         own.completions = None
     beside = f"{spec.removesuffix('spec')}metadata.annotations"
     return job_pods(workload, own, workload.name, workload.read(beside, dict[str, str], {}))
+
+
+def scaled_job(workload: Workload) -> Made:
+    """KEDA lowers a minimum that is above the maximum."""
+    least = workload.count("spec.minReplicaCount", 1)
+    jobs = min(least, workload.count("spec.maxReplicaCount", least))
+    return job(workload, "spec.jobTargetRef", jobs)
 
 
 def job_pods(
@@ -76,4 +83,6 @@ def rollout(workload: Workload) -> Made:
         workload.assume(f"its template is in {name}, which is not in the files")
         return Made([], [])
     pod = workload.template(source.read("spec.template", Pod))
+    if workload.read("spec.workloadRef.scaleDown", str, "") in ("onsuccess", "progressively"):
+        source.is_replaced = True
     return copies(pod, workload.name, workload.count("spec.replicas", 1))

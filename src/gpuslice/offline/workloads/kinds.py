@@ -5,10 +5,10 @@ from functools import partial
 
 from gpuslice.offline.workloads import kserve, kuberay
 from gpuslice.offline.workloads.argo.workflows import workflow
-from gpuslice.offline.workloads.built_in import daemon_set, job, replicated, rollout
+from gpuslice.offline.workloads.built_in import daemon_set, job, replicated, rollout, scaled_job
 from gpuslice.offline.workloads.jobset import job_set
 from gpuslice.offline.workloads.knative import knative_service
-from gpuslice.offline.workloads.kubeflow import training_job
+from gpuslice.offline.workloads.kubeflow import notebook, training_job
 from gpuslice.offline.workloads.leader_worker_set import leader_worker_set
 from gpuslice.offline.workloads.templates import Made, Workload
 from gpuslice.offline.workloads.trainer import train_job
@@ -23,6 +23,7 @@ WORKLOADS: dict[str, Callable[[Workload], Made]] = {
     "DaemonSet": daemon_set,
     "Job": job,
     "CronJob": partial(job, spec="spec.jobTemplate.spec"),
+    "DeploymentConfig": replicated,  # OpenShift's templates still say v1
     "apps.kruise.io/CloneSet": replicated,
     "apps.openshift.io/DeploymentConfig": replicated,
     "argoproj.io/Rollout": rollout,
@@ -32,11 +33,11 @@ WORKLOADS: dict[str, Callable[[Workload], Made]] = {
     "argoproj.io/ClusterWorkflowTemplate": workflow,
     "batch.volcano.sh/Job": volcano_job,
     "jobset.x-k8s.io/JobSet": job_set,
-    "keda.sh/ScaledJob": partial(job, spec="spec.jobTargetRef", least="spec.minReplicaCount"),
+    "keda.sh/ScaledJob": scaled_job,
     "kubeflow.org/JAXJob": partial(training_job, roles="spec.jaxReplicaSpecs"),
     "kubeflow.org/MPIJob": partial(training_job, roles="spec.mpiReplicaSpecs", workers=0),
     "kubeflow.org/MXJob": partial(training_job, roles="spec.mxReplicaSpecs"),
-    "kubeflow.org/Notebook": replicated,
+    "kubeflow.org/Notebook": notebook,
     "kubeflow.org/PaddleJob": partial(training_job, roles="spec.paddleReplicaSpecs"),
     "kubeflow.org/PyTorchJob": partial(training_job, roles="spec.pytorchReplicaSpecs"),
     "kubeflow.org/TFJob": partial(training_job, roles="spec.tfReplicaSpecs"),

@@ -18,6 +18,7 @@ from gpuslice.offline.workloads.leader_worker_set import (
 from gpuslice.offline.workloads.templates import (
     Fields,
     Made,
+    Missing,
     Shape,
     Workload,
     copies,
@@ -57,6 +58,8 @@ class _Workers(Shape):
 
 def inference_service(service: Workload) -> Made:
     names = [each for each in ("predictor", "transformer", "explainer") if _has(service, each)]
+    if not names:
+        raise Missing("spec.predictor is missing")
     return together(part for name in names for part in _component(service, name))
 
 

@@ -1,4 +1,4 @@
-"""The jobs of Kubeflow's training and MPI operators: a number of pods for each role."""
+"""Kubeflow's first generation: jobs with a number of pods for each role, and notebooks."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,7 @@ from gpuslice.offline.workloads.templates import (
     Role,
     Shape,
     Workload,
+    copies,
     hinted_kind,
     in_group,
     is_grouped,
@@ -57,3 +58,16 @@ def training_job(job: Workload, roles: str, workers: int = 1) -> Made:
                 yield named(pod, f"{job.name}-{name.lower()}-{n}", labels)
 
     return Made(list(by_name.values()), pods(), [group] if group else [])
+
+
+def notebook(workload: Workload) -> Made:
+    """Its pod has the Notebook's own labels and annotations."""
+    own = workload.metadata
+    annotations = {
+        key: value
+        for key, value in own.annotations.items()
+        if "kubectl" not in key and "notebook" not in key
+    }
+    pod = named(workload.read("spec.template", Pod), workload.name, own.labels, annotations)
+    count = 0 if "kubeflow-resource-stopped" in own.annotations else 1
+    return copies(workload.template(pod), workload.name, count)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.units import Count
 from gpuslice.dialects import gangs
+from gpuslice.files.documents import with_advice
 from gpuslice.kube.objects import Metadata, Owner, Pod
 from gpuslice.kube.pod_groups import CoschedulingGroup, PodGroup, PodGroupSpec, VolcanoGroup
 from gpuslice.offline.objects.requests import Found
@@ -22,6 +23,10 @@ Fields = dict[str, Any]
 _GROUPS_OF = {"volcano": VolcanoGroup, "scheduler-plugins-scheduler": CoschedulingGroup}
 SCHEDULER_OF = {kind: name for name, kind in _GROUPS_OF.items()}
 _REQUIRED: Any = object()
+
+
+class Missing(InputError):
+    """An object lacks the field from which its pods are made."""
 
 
 class Role(NamedTuple):
@@ -91,6 +96,8 @@ class Workload:
     files: Files
     notes: list[str] = field(default_factory=list)
     is_used: bool = False  # another object's pods are made from it
+    is_replaced: bool = False  # and it is then scaled to zero
+    sources: list["Workload"] = field(default_factory=list)  # those that its own are made from
 
     @property
     def name(self) -> str:
@@ -117,7 +124,7 @@ class Workload:
         for key in path.split("."):
             value = value.get(key) if isinstance(value, dict) else None
         if value is None and default is _REQUIRED:
-            raise InputError(f"{path} is missing")
+            raise Missing(f"{path} is missing")
         return default if value is None else shaped(value, shape, path)
 
     def count(self, path: str, default: int) -> int:
@@ -141,6 +148,7 @@ class Workload:
         """Another object of the files, from which this one's pods are made."""
         if other := self.files.named(kind, self.namespace).get(name):
             other.is_used = True
+            self.sources += [] if other in self.sources else [other]
         return other
 
     def assume(self, note: str) -> None:
@@ -154,7 +162,7 @@ def shaped(value: Any, shape: type[T], path: str) -> T:
     except msgspec.ValidationError as error:
         said = str(error)
         said = said.replace("`$", f"`{path}") if "`$" in said else f"{said} - at `{path}`"
-        raise InputError(said) from error
+        raise InputError(with_advice(said)) from error
 
 
 def copies(pod: Pod, name: str, count: int) -> Made:

@@ -11,6 +11,7 @@ from gpuslice.dialects.switches import Switches
 from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.objects import Pod
 from gpuslice.offline.manifests import read_pods
+from gpuslice.offline.objects.unread import Unread
 from gpuslice.views.overview.explanation import (
     Explanation,
     explain_manifests,
@@ -33,10 +34,10 @@ async def about_manifest(
     policy: Policy,
     switches: Switches,
     rules: Rules | None = None,
-) -> Answer:
+) -> tuple[list[Explanation], list[str], list[Unread]]:
     wanted = read_pods(path)
     notes = [*map(str, wanted.unread), *wanted.notes]
-    if not wanted.pods:
+    if not (wanted.pods or wanted.unread):
         raise InputError(notes[0] if notes else f"{path}: holds no pods")
     snapshot = await _look(origin)
     others = [each.metadata for each in wanted.settings] + [each.metadata for each in wanted.dra]
@@ -51,6 +52,7 @@ async def about_manifest(
     return (
         told,
         notes + snapshot.notes + cluster.notes() + cluster.notes_on_terms() + assumed,
+        wanted.unread,
     )
 
 
