@@ -7,6 +7,7 @@ sees only the pods that ask by that very name, and not what they get.
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 
 from gpuslice.cluster.team_terms import TeamTerms
 from gpuslice.core.ledger.ledger import Ledger
@@ -32,6 +33,7 @@ _KEYS = {
 }
 # What 1 in a quota is to the ledger, where that is not 1.
 _SCALES = {Metered.CARDS: ONE_CARD, Metered.MEMORY_PERCENT: ONE_PERCENT}
+_SIZING = frozenset({"cpu", "memory"})
 _KNOWN_SCOPES = ("Terminating", "NotTerminating", "BestEffort", "NotBestEffort", "PriorityClass")
 # 256Mi as a count of MiB would be the memory of a thousand of the largest cards.
 _LEAST_MISTAKEN_MIB = 256 * units.MIB
@@ -45,15 +47,19 @@ def traits(pod: Pod) -> frozenset[str]:
     """The ResourceQuota scopes that the pod is in."""
     spec = pod.spec
     resources = [spec.resources, *(container.resources for container, _ in pod.containers())]
-    sized = any(
-        key in r.limits or key in r.requests for r in resources for key in ("cpu", "memory")
-    )
+    sized = not all(_SIZING.isdisjoint((*r.limits, *r.requests)) for r in resources)
+    return _scopes(spec.active_deadline_seconds is not None, sized, spec.priority_class_name)
+
+
+@lru_cache(maxsize=1024)
+def _scopes(is_terminating: bool, sized: bool, priority_class: str) -> frozenset[str]:
+    """One object for all pods that are alike in these."""
     found = [
-        "NotTerminating" if spec.active_deadline_seconds is None else "Terminating",
+        "Terminating" if is_terminating else "NotTerminating",
         "NotBestEffort" if sized else "BestEffort",
     ]
-    if spec.priority_class_name:
-        found += ["PriorityClass", f"PriorityClass={spec.priority_class_name}"]
+    if priority_class:
+        found += ["PriorityClass", f"PriorityClass={priority_class}"]
     return frozenset(found)
 
 

@@ -1,6 +1,7 @@
 """Reads a pod into one `PodRequest`, whichever dialects it is written in."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -114,6 +115,7 @@ def is_known(key: str) -> bool:
     )
 
 
+@lru_cache(maxsize=1024)
 def dialect_of(limit: str) -> Dialect | None:
     return next((dialect for dialect in _ALL if limit.startswith(dialect.prefixes)), None)
 
@@ -137,11 +139,16 @@ def foreign_limits(pod: Pod) -> dict[str, Quantity]:
     """The pod's limits in other systems' names, each nonzero if it is so in any container."""
     found: dict[str, Quantity] = {}
     for container, _ in pod.containers():
-        asked = container.resources
-        for key, value in (*asked.requests.items(), *asked.limits.items()):
-            if key.startswith(FOREIGN_PREFIXES) and is_zero(found.get(key, 0)):
-                found[key] = value
+        for asked in (container.resources.requests, container.resources.limits):
+            for key in filter(_is_foreign, asked):
+                if key not in found or is_zero(found[key]):
+                    found[key] = asked[key]
     return found
+
+
+@lru_cache(maxsize=1024)
+def _is_foreign(limit: str) -> bool:
+    return limit.startswith(FOREIGN_PREFIXES)
 
 
 def _of_claim(asked: Asked) -> Request:

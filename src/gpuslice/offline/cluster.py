@@ -123,11 +123,12 @@ class Cluster(ClusterState):
             needs = (0, 0) if self.for_audit else resources.exact_host_needs(pod)
         except InputError as error:
             raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
-        is_foreign, booking = self.see_pod(pod, needs), self.bookings.get(key_of(pod))
+        is_foreign = self.see_pod(pod, needs)
         self.strangers.see(pod, is_read=is_foreign or takes_slots(pod))
-        if not self.for_audit and (
-            (is_foreign and not has_own_claims(pod)) or (booking and booking.grants)
-        ):
+        if self.for_audit:
+            return
+        booking = self.bookings.get(key_of(pod))
+        if (is_foreign and not has_own_claims(pod)) or (booking and booking.grants):
             self.running_sample.offer(pod)
 
     def add_setting(self, setting: Setting | DisruptionBudget, in_cluster: bool = True) -> None:
