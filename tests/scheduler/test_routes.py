@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
+from gpuslice.dialects import stray
 from gpuslice.scheduler.frontends.routes import extender_app, webhook_app
 from gpuslice.scheduler.webhook.mutate import Rules
 from tests.builders import container, node, pod
@@ -121,3 +122,15 @@ def test_a_stray_is_neither_refused_nor_changed_nor_held_until_we_are_ready(raw,
     answer = json.loads(text)["response"]
     said = " ".join(answer.pop("warnings", ()))
     assert (answer, words in said, bool(said)) == ({"uid": "u", "allowed": True}, True, bool(words))
+
+
+@pytest.mark.parametrize("path", ["/mutate", "/warn"])
+def test_overlong_keys_are_not_kept_in_memory(path):
+    key = "example.com/" + "x" * 100_000
+    pods = written("p", {key: 1}), written("p", {}, {key: "1"})
+    app = webhook_app(Rules("gpuslice"))
+    bodies = [json.dumps({"request": {"uid": "u", "object": each}}).encode() for each in pods]
+    before = stray._is_unknown.cache_info().misses
+    answers = [json.loads(text)["response"] for _, text in post(app, path, *bodies)]
+    assert {each["allowed"] for each in answers} == {path == "/warn"}
+    assert stray._is_unknown.cache_info().misses == before

@@ -32,6 +32,7 @@ _MOST_BODY_BYTES = 8 << 20  # the API server accepts objects of up to 3 MiB
 # A small body can hold so many that reviewing it would stall the probes and the extender.
 _MOST_POD_ITEMS = 50_000
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_LONGEST_KEY = 317  # as in Kubernetes: a domain of 253, a slash and a name of 63
 _WARN = "/warn"
 _NOT_READY = "gpuslice has not read the whole cluster yet"
 _Name = Annotated[str, Meta(min_length=1)]
@@ -133,10 +134,9 @@ def _review(asked: _AdmissionRequest, rules: Rules, may_wait: bool) -> dict[str,
         except (InputError, msgspec.ValidationError) as error:
             return _denied(f"the {kind} cannot be served: {error}")
     try:
-        pod = msgspec.convert(asked.object, Pod)
+        pod = _pod_in(asked)
     except msgspec.ValidationError as error:
         return _denied(f"the pod is malformed: {error}")
-    pod.metadata.namespace = pod.metadata.namespace or asked.namespace
     try:
         spec, before = asked.object.get("spec", {}), (asked.old_object or {}).get("spec", {})
         if asked.sub_resource == "ephemeralcontainers":
@@ -154,11 +154,23 @@ def _review(asked: _AdmissionRequest, rules: Rules, may_wait: bool) -> dict[str,
 
 def _advice(asked: _AdmissionRequest, rules: Rules) -> dict[str, Any]:
     try:
-        pod = msgspec.convert(asked.object, Pod)
+        return {"allowed": True, "warnings": advise(_pod_in(asked), rules.switches)}
     except msgspec.ValidationError:
         return {"allowed": True}
+
+
+def _pod_in(asked: _AdmissionRequest) -> Pod:
+    pod = msgspec.convert(asked.object, Pod)
     pod.metadata.namespace = pod.metadata.namespace or asked.namespace
-    return {"allowed": True, "warnings": advise(pod, rules.switches)}
+    # The API server checks keys only after the webhooks, and the dialects cache those they meet.
+    keys = [*pod.metadata.annotations, *pod.metadata.labels]
+    for each in (pod.spec.resources, *(container.resources for container, _ in pod.containers())):
+        keys += (*each.limits, *each.requests)
+    if len(longest := max(keys, key=len, default="")) > _LONGEST_KEY:
+        raise msgspec.ValidationError(
+            f"the key {longest[:40]!r}... has over {_LONGEST_KEY} characters"
+        )
+    return pod
 
 
 def _allowed(admission: Admission) -> dict[str, Any]:
