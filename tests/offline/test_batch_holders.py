@@ -203,7 +203,10 @@ def test_a_misplaced_limit_of_theirs_takes_no_pod_past_the_webhook():
         admitted(nvidia("p", annotations={"volcano.sh/vgpu-number": "1"}, nodeName="a"))
 
 
-def test_hamis_priority_alone_makes_no_record_count(booked):
+@pytest.mark.parametrize(
+    "key", ["nvidia.com/priority", "volcano.sh/vgpu-cores", "volcano.sh/vgpu-memory-percentage"]
+)
+def test_a_limit_that_gets_no_card_alone_makes_no_record_count(booked, key):
     forged = {"4pd.io/vgpu-ids-new": "GPU-x,NVIDIA,9000,0:"}
-    holder = running(written("p", {"nvidia.com/priority": 1}), annotations=forged)
+    holder = running(written("p", {key: 1}), annotations=forged)
     assert booked(volcano_node(), holder) == [(15109, 0), (15109, 0)]

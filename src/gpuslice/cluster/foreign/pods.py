@@ -15,12 +15,15 @@ from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.requests import Role
 from gpuslice.core.model.units import is_zero
 from gpuslice.dialects import hami, kai, nvidia
+from gpuslice.dialects.opt_in import volcano
 from gpuslice.dialects.pods import dialect_of, foreign_limits
 from gpuslice.kube.objects import Metadata, Pod
 
 _RESERVED_CARD = "run.ai/reserve_for_gpu_index"
 # These place a pod without a card unless its limits ask for one, whatever its annotations say.
 _PLAIN_SCHEDULERS = ("default-scheduler", "gpuslice")
+# Alone, these get no card from their systems, so the pod may be on any node.
+_GET_NO_CARD = frozenset({hami.PRIORITY, volcano.CORES, volcano.PERCENT})
 
 
 class ForeignPod(Struct, frozen=True, kw_only=True):
@@ -41,7 +44,7 @@ def foreign_pod(pod: Pod) -> ForeignPod | None:
     if not pod.spec.node_name or pod.finished or takes_slots(pod):
         return None
     resources = frozenset(key for key, value in foreign_limits(pod).items() if not is_zero(value))
-    system = _system(pod, resources - {hami.PRIORITY})  # that one asks for no card
+    system = _system(pod, resources - _GET_NO_CARD)
     if system is None:
         return None
     found = ForeignPod(
