@@ -25,6 +25,12 @@ SINGLE = {"product": "NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", "memory": 4864}
         ({TYPE: "standard_nc40ads_h100_v5"}, "NVIDIA H100 94GB", 95830),
         ({TYPE: "Standard_NV36ads_A10_v5"}, "NVIDIA A10", None),
         ({"k8s.amazonaws.com/accelerator": "nvidia-tesla-t4"}, "NVIDIA T4", None),
+        ({TYPE: "ml.g5.8xlarge"}, "NVIDIA A10G", 23028),
+        ({"gpu.nvidia.com/class": "H100_NVLINK_80GB"}, "NVIDIA H100 NVLINK 80GB", None),
+        ({"aliyun.accelerator/nvidia_name": "Tesla-T4"}, "NVIDIA T4", None),
+        ({"doks.digitalocean.com/gpu-model": "l40s"}, "NVIDIA L40S", None),
+        ({"nebius.com/gpu-name": "H200"}, "NVIDIA H200", None),
+        ({"skypilot.co/accelerator": "a100-80gb"}, "NVIDIA A100 80GB", None),
         ({"k8s.amazonaws.com/accelerator": "true"}, "unknown", None),
         ({GKE: "nvidia-l4", "product": "NVIDIA-L4", "memory": 24570}, "NVIDIA-L4", 24570),
     ],
@@ -42,6 +48,18 @@ def test_a_share_of_the_nominal_size_is_not_placed(dump, placed):
 
 def test_more_devices_than_the_machine_has_cards(dump):
     assert column(dump(gpu_node(7, labels={TYPE: "a2-highgpu-1g"})), "total_mib") == [None]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {KARPENTER: "radeon-pro-v520", "karpenter.k8s.aws/instance-gpu-manufacturer": "amd"},
+        {"doks.digitalocean.com/gpu-model": "mi300x", "doks.digitalocean.com/gpu-brand": "amd"},
+    ],
+)
+def test_another_makers_machine_is_not_said_to_have_nvidias_cards(dump, labels):
+    found = report("audit", dump(gpu_node({"amd.com/gpu": 1}, labels=labels)))
+    assert (found["cards"], [note for note in found["notes"] if "labels say" in note]) == ([], [])
 
 
 def test_a_gpu_machine_whose_plugin_does_not_run(dump):

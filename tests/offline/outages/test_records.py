@@ -140,6 +140,7 @@ def tainted(key, effect="NoSchedule"):
         (gpu_node(1, labels=T4) | {"spec": {"unschedulable": True}}, "cordoned"),
         (tainted("node.kubernetes.io/unschedulable"), "cordoned"),
         (tainted("karpenter.sh/disrupted"), "cordoned"),
+        (tainted("karpenter.sh/disruption"), "cordoned"),
         (tainted("node.kubernetes.io/unreachable", "NoExecute"), "not ready"),
         (gpu_node(1, labels=T4, conditions=[{"type": "Ready", "status": False}]), "not ready"),
         (gpu_node(1, labels=T4, conditions=[{"type": "Ready", "status": "Unknown"}]), "not ready"),

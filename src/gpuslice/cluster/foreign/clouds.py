@@ -1,6 +1,6 @@
 """What a cloud's node labels tell of the cards, where NVIDIA's feature discovery does not run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 
 from msgspec import Struct
@@ -12,12 +12,22 @@ from gpuslice.hardware import models
 
 _GKE = "cloud.google.com/gke-accelerator"
 _MODEL_LABELS = (
-    _GKE,
     "eks.amazonaws.com/instance-gpu-name",
     "karpenter.k8s.aws/instance-gpu-name",
     "karpenter.azure.com/sku-gpu-name",
+    "aliyun.accelerator/nvidia_name",
+    "doks.digitalocean.com/gpu-model",
+    "gpu.nvidia.com/class",
+    "nebius.com/gpu-name",
 )
-_BY_HAND = "k8s.amazonaws.com/accelerator"  # for the cluster autoscaler, with any value
+# For the cluster autoscaler and for SkyPilot. They may have any value.
+_BY_HAND = ("k8s.amazonaws.com/accelerator", "skypilot.co/accelerator")
+_MAKER_LABELS = (
+    "eks.amazonaws.com/instance-gpu-manufacturer",
+    "karpenter.k8s.aws/instance-gpu-manufacturer",
+    "karpenter.azure.com/sku-gpu-manufacturer",
+    "doks.digitalocean.com/gpu-brand",
+)
 _TYPE_LABELS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
 # Azure's vGPU and confidential machines, on which the driver keeps gigabytes for itself.
 _LARGE_RESERVE = ("Standard_NV", "Standard_NCC")
@@ -32,16 +42,21 @@ class CloudCards(Struct, frozen=True):
 
 
 def cloud_cards(labels: Mapping[str, str]) -> CloudCards:
-    instance_type = next(filter(None, map(labels.get, _TYPE_LABELS)), "")
-    if machine := _machines().get(instance_type.lower()):
+    if _first(labels, _MAKER_LABELS).lower() not in ("", "nvidia"):
+        return CloudCards()
+    # SageMaker's machines are EC2's, under a prefix.
+    if machine := _machines().get(_first(labels, _TYPE_LABELS).lower().removeprefix("ml.")):
         return _of_machine(machine)
     if name := labels.get(_GKE):  # GKE slices none of the models whose size we know
         model = _spelled(_GKE_MODELS.get(name, name))
         return CloudCards(model, models.driver_mib(model))
-    name = next(filter(None, map(labels.get, _MODEL_LABELS)), None)
-    if name is None and models.capability_of(labels.get(_BY_HAND, "")):
-        name = labels[_BY_HAND]
+    by_hand = (labels[key] for key in _BY_HAND if models.capability_of(labels.get(key, "")))
+    name = _first(labels, _MODEL_LABELS) or next(by_hand, "")
     return CloudCards(_spelled(name)) if name else CloudCards()
+
+
+def _first(labels: Mapping[str, str], keys: Iterable[str]) -> str:
+    return next(filter(None, map(labels.get, keys)), "")
 
 
 @cache

@@ -7,8 +7,13 @@ from msgspec.structs import replace
 from gpuslice.kube.objects import KubeNode, Taint
 from gpuslice.kube.selectors import CORDON, SOFT
 
-# The autoscalers set the last two on a node that they drain.
-_CORDONS = (CORDON.key, "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
+_CORDONS = (
+    CORDON.key,
+    # The autoscalers set these on a node that they drain.
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",  # before Karpenter 1.0
+)
 # Kubernetes sets these for a node's conditions. Other taints, a pod may well tolerate.
 _CONDITIONS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 _TAINTS_BY_READY = {
