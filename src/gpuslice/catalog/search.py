@@ -10,7 +10,7 @@ from gpuslice.catalog import names
 from gpuslice.catalog.device_memory import least_mib
 from gpuslice.catalog.machines import Machine, Rate, dearness, tidy
 from gpuslice.core.model.errors import InputError
-from gpuslice.hardware.models import nominal_mib
+from gpuslice.hardware.models import is_sold_as, nominal_mib
 
 _QUANTITY = re.compile(r"\d{1,6}(\.\d{0,20})?|\.\d{1,20}|\d{1,3}/[1-9]\d{0,2}", re.ASCII)
 _ROUNDING = 0.005  # so that 0.17, 0.166 and 1/6 all find a sixth
@@ -44,15 +44,19 @@ class Wish(Struct, frozen=True, kw_only=True):
     def is_met_by(self, model: str, memory_mib: int | None, quantity: float = 1) -> bool:
         """Whether a device has the memory, be it the user's own or a cloud's."""
         size = memory_mib or least_mib(model, quantity) or 0
-        nominal = nominal_mib(model, size) or 0
+        # A model that we do not know is taken to be sold with the next whole GiB.
+        nominal = nominal_mib(model, size) or -(-size // 1024) * 1024
         if size >= nominal * _AS_GOOD_AS_NOMINAL:
             size = max(size, nominal)
         return size >= (self.least_memory_mib or 0)
 
     def is_just_missed_by(self, model: str, memory_mib: int | None) -> bool:
         """Whether a device is sold with the memory, and shows less, as with ECC."""
-        nominal = nominal_mib(model, memory_mib) or 0
-        return nominal >= (self.least_memory_mib or 0) and not self.is_met_by(model, memory_mib)
+        least = self.least_memory_mib
+        if not (least and memory_mib) or self.is_met_by(model, memory_mib):
+            return False
+        nominal = nominal_mib(model, memory_mib)
+        return nominal >= least if nominal else is_sold_as(memory_mib, least)
 
 
 def name_and_quantity(text: str) -> tuple[str, float | None]:
