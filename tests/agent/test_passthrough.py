@@ -1,9 +1,11 @@
 import asyncio
 import signal
 import subprocess
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from gpuslice.agent.device_plugin.kubelet import Kubelet
 from gpuslice.agent.device_plugin.passthrough import Passthrough, resource_names
 from gpuslice.agent.grants.guard import Refusal
 from gpuslice.hardware import vfio
@@ -37,9 +39,16 @@ def sysfs(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def plugin(tmp_path):
+def pods():
+    """What kubelet lists: the devices by pod, container and resource."""
+    return {}
+
+
+@pytest.fixture
+def plugin(tmp_path, pods):
+    kubelet = Mock(Kubelet, registry=tmp_path, list_devices=AsyncMock(return_value=pods))
     (tmp_path / "pci.ids").write_text(PCI_IDS)
-    return Passthrough(None, resource_names(tmp_path / "pci.ids", ["20B0=nvidia.com/A100"]))
+    return Passthrough(kubelet, resource_names(tmp_path / "pci.ids", ["20B0=nvidia.com/A100"]))
 
 
 def offers(plugin):
@@ -106,6 +115,21 @@ def test_a_machine_gets_the_files_of_each_interface_that_the_host_has(sysfs, plu
     (sysfs.dev / "vfio/devices/vfio6").unlink()
     with pytest.raises(Refusal, match="is missing"):
         given()
+
+
+def test_a_renamed_card_keeps_its_name_while_a_machine_has_it(sysfs, plugin, pods):
+    def names():
+        offered = plugin.see(asyncio.run(plugin.look()))
+        return {name: [each.id for each in devices] for name, devices in offered.items()}
+
+    for bus in (1, 2):
+        sysfs.pci(address(bus), bus, "2571")
+    pods["vms/old"] = {"compute": {"nvidia.com/2571": frozenset({address(1)})}}
+    with pytest.raises(Refusal, match=r"a pod has it as nvidia\.com/2571"):
+        asyncio.run(plugin.allocate(A2000, frozenset({address(1)})))
+    assert names() == {"nvidia.com/2571": [address(1)], A2000: [address(2)]}
+    pods.clear()
+    assert names() == {A2000: [address(1), address(2)]}
 
 
 def test_device_files_are_looked_for_on_the_host(sysfs, monkeypatch):

@@ -58,12 +58,15 @@ class Passthrough:
         self._names = names
         # By ID. A card that goes stays here as unhealthy, since a machine may still have it.
         self._offered: dict[str, VfioDevice] = {}
+        # The resource under which a pod has each device, by ID. Kubelet counts by resource, so
+        # under a new name it would give the device again, and drop the pod when it restarts.
+        self._held_as: dict[str, str] = {}
 
     async def run(self) -> NoReturn:
         plugins: dict[str, Plugin] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
-                offers = self.see(await asyncio.to_thread(vfio.find_devices, self._host))
+                offers = self.see(await self.look())
                 for resource in offers.keys() - plugins.keys():
                     # A socket's path has room for about a hundred bytes.
                     socket = f"gpuslice-{hashlib.sha256(resource.encode()).hexdigest()[:12]}.sock"
@@ -75,6 +78,19 @@ class Passthrough:
                     plugin.advertise(offers.get(resource, []))
                 await asyncio.sleep(_LOOK_SECONDS)
         raise AssertionError("the loop ends only by an exception")
+
+    async def look(self) -> list[VfioDevice]:
+        """Finds the devices, and asks kubelet under which names pods have them."""
+        if self._kubelet.registry.exists():
+            self._held_as = {
+                device: resource
+                for containers in (await self._kubelet.list_devices()).values()
+                for by_resource in containers.values()
+                for resource, devices in by_resource.items()
+                if resource.startswith(_PREFIX)
+                for device in devices
+            }
+        return await asyncio.to_thread(vfio.find_devices, self._host)
 
     def see(self, found: Sequence[VfioDevice]) -> dict[str, list[Device]]:
         """Takes in the devices found, and returns what to advertise, by resource."""
@@ -94,13 +110,13 @@ class Passthrough:
 
     async def allocate(self, resource: str, ids: frozenset[str]) -> Handover:
         """Hands the devices over after a fresh look, since one may have changed driver."""
-        found = {
-            device.id: device for device in await asyncio.to_thread(vfio.find_devices, self._host)
-        }
+        found = {device.id: device for device in await self.look()}
         for each in sorted(ids):
             if each not in found or found[each].fault:
                 why = found[each].fault if each in found else "it is gone"
                 raise Refusal(f"{each} cannot be passed through: {why}")
+            if (other := self._held_as.get(each, resource)) != resource:
+                raise Refusal(f"{each} cannot be passed through: a pod has it as {other}")
         devices = [found[each] for each in sorted(ids)]
         prefix = "MDEV_PCI_RESOURCE" if devices[0].mediated else "PCI_RESOURCE"
         variable = f"{prefix}_{re.sub(r'[/.]', '_', resource.upper())}"
@@ -115,6 +131,8 @@ class Passthrough:
         return Handover(env={variable: ",".join(sorted(ids))}, devices=nodes)
 
     def _resource(self, device: VfioDevice) -> str | None:
+        if device.id in self._held_as:
+            return self._held_as[device.id]
         name = (
             "_".join(device.kind.split())
             if device.mediated
