@@ -126,7 +126,7 @@ passthroughNodes:
   # Such as --passthrough-name=20b0=A100.
   extraArgs: []
 
-# Each list holds a NetworkPolicy's peers or port numbers. An empty one allows all.
+# Each list holds a NetworkPolicy's peers or port numbers. An empty one narrows nothing.
 networkPolicy:
   enabled: true
   # It must cover the API server, or no GPU pod can be created.

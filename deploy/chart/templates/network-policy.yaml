@@ -2,6 +2,10 @@
 {{- $policy := .Values.networkPolicy | default dict }}
 {{- if ne (toString $policy.enabled) "false" }}
 {{- range $component, $metrics := dict "scheduler" 9480 "agent" 9481 }}
+{{- /* Policies add up, so rules that close nothing could only undo the operator's own. */}}
+{{- $ingress := or (eq $component "scheduler") $policy.metricsFrom }}
+{{- $egress := or $policy.apiServerTo $policy.apiServerPorts }}
+{{- if or $ingress $egress }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -9,7 +13,14 @@ metadata: {name: gpuslice-{{ $component }}, namespace: {{ $.Release.Namespace }}
 spec:
   podSelector:
     matchLabels: {{- include "gpuslice.labels" $component | nindent 6 }}
-  policyTypes: [Ingress, Egress]
+  policyTypes:
+    {{- if $ingress }}
+    - Ingress
+    {{- end }}
+    {{- if $egress }}
+    - Egress
+    {{- end }}
+  {{- if $ingress }}
   ingress:
     # kubelet's probes use this port too, but no policy keeps a pod's own node out.
     - ports: [{protocol: TCP, port: {{ $metrics }}}]
@@ -23,8 +34,9 @@ spec:
       from: {{ toJson . }}
       {{- end }}
     {{- end }}
+  {{- end }}
+  {{- if $egress }}
   egress:
-    # The API server. Its address and port differ from cluster to cluster.
     - ports:
         {{- range $policy.apiServerPorts }}
         - {protocol: TCP, port: {{ int . }}}
@@ -36,5 +48,7 @@ spec:
       {{- end }}
     # Some clusters, such as AKS, give pods the API server by name.
     - ports: [{protocol: UDP, port: 53}, {protocol: TCP, port: 53}]
+  {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

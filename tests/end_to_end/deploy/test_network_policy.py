@@ -31,6 +31,7 @@ OUTSIDE = Peer("198.51.100.7")
 TENANT = Peer("10.1.0.4", "default")
 DNS = Peer("10.1.0.5", "kube-system")
 EVERYONE = (API_SERVER, TUNNEL, PROMETHEUS, OUTSIDE, TENANT)
+TRIED = {22, 443, 8443, 8888, 9480, 9481, 10250, 10259}
 
 
 def selects(selector, labels):
@@ -92,19 +93,44 @@ POOLS = {"pools": {name: {"nodeSelector": {"pool": name}} for name in "ab"}}
 @pytest.mark.parametrize(
     ("values", "reused"), [({}, False), ({}, True), ({**POOLS, "webhook": {"port": 8443}}, False)]
 )
-def test_exactly_the_ports_in_use_are_open_even_where_all_else_is_denied(render, values, reused):
+def test_by_default_all_that_is_in_use_works_and_the_scheduler_takes_no_more(
+    render, values, reused
+):
     objects = render("--set=metrics.podMonitor=true", values=values, reused=reused)
-    for namespace in (objects, [*objects, DENY_ALL]):
-        for name, pod in pods_of(objects).items():
-            used = ports_in_use(objects, pod)
-            assert len(used) == (2 if "scheduler" in name else 1)
-            tried = {22, 443, 8443, 8888, 9480, 9481, 10250, 10259, *used}
-            for peer in EVERYONE:
-                assert {p for p in tried if allows(namespace, pod, "Ingress", peer, p)} == used
-            for port in (443, 6443, 16443):
-                assert allows(namespace, pod, "Egress", API_SERVER, port)
-            assert allows(namespace, pod, "Egress", DNS, 53, "UDP")
-            assert not allows(namespace, pod, "Egress", OUTSIDE, 443, "UDP")
+    for name, pod in pods_of(objects).items():
+        used = ports_in_use(objects, pod)
+        assert len(used) == (2 if "scheduler" in name else 1)
+        for peer in EVERYONE:
+            reached = {port for port in TRIED if allows(objects, pod, "Ingress", peer, port)}
+            assert reached == (used if "scheduler" in name else TRIED)
+        assert allows(objects, pod, "Egress", API_SERVER, 16443)
+        assert allows(objects, pod, "Egress", DNS, 53, "UDP")
+
+
+def test_by_default_only_the_schedulers_two_ports_widen_a_stricter_policy(render):
+    objects = [*render(), DENY_ALL]
+    opened = {
+        (name, direction, port)
+        for name, pod in pods_of(objects).items()
+        for direction in ("Ingress", "Egress")
+        for port in TRIED
+        if any(allows(objects, pod, direction, peer, port) for peer in EVERYONE)
+    }
+    assert opened == {("gpuslice-scheduler", "Ingress", port) for port in (9480, 10250)}
+
+
+@pytest.mark.parametrize(
+    "narrowed", [{"apiServerPorts": [6443]}, {"apiServerTo": [{"ipBlock": {"cidr": "0.0.0.0/0"}}]}]
+)
+def test_with_its_values_it_works_where_all_else_is_denied(render, narrowed):
+    policy = {"metricsFrom": [{"namespaceSelector": {}}], **narrowed}
+    objects = [*render("--set=metrics.podMonitor=true", values={"networkPolicy": policy}), DENY_ALL]
+    for pod in pods_of(objects).values():
+        reached = {port for port in TRIED if allows(objects, pod, "Ingress", PROMETHEUS, port)}
+        assert reached == ports_in_use(objects, pod)
+        assert allows(objects, pod, "Egress", API_SERVER, 6443)
+        assert allows(objects, pod, "Egress", DNS, 53, "UDP")
+        assert not allows(objects, pod, "Egress", OUTSIDE, 443, "UDP")
 
 
 def test_each_list_narrows_only_its_own_traffic(render):
