@@ -12,9 +12,8 @@ from testbed.host import wait_for
 
 _CHECKOUT = Path(__file__).resolve().parent.parent
 _WIDTH = 1320
-_NODES = 2
+_CARDS = 5
 _OPENED = "batch/upscaler-0"
-_MARGIN = 9
 
 
 def main() -> None:
@@ -26,8 +25,8 @@ def main() -> None:
         set_screen(browser, _WIDTH, 800)
         browser.get(f"{served.url}?why={_OPENED}")
         wait_for(lambda: browser.find_elements(By.CLASS_NAME, "remedy"), "the remedies", 10)
-        last = browser.find_elements(By.CLASS_NAME, "node")[_NODES - 1].rect
-        set_screen(browser, _WIDTH, int(last["y"] + last["height"]) + _MARGIN)
+        last = browser.find_elements(By.CLASS_NAME, "card")[_CARDS - 1].rect
+        set_screen(browser, _WIDTH, int(last["y"] + last["height"]))
         shot = Image.open(io.BytesIO(browser.get_screenshot_as_png()))
     # A palette keeps the file small.
     small = shot.convert("RGB").quantize(

@@ -64,6 +64,8 @@ def story(kube, page):
         wait_for_remedy(largest_on(other))
         assert page.run("return document.activeElement.dataset.why") == "default/late"
         page.search("rack=r7")
-        wait_for(lambda: page.texts("h3 bdi") == [roomiest], "the labelled node alone")
+        wait_for(
+            lambda: set(page.texts("h3 bdi:first-child")) == {roomiest}, "the labelled node alone"
+        )
     finally:
         change(roomiest, {"rack": None}, cordoned=None)

@@ -106,7 +106,7 @@ def hold_for_another(dump):
         ({"fault": "it reported XID 79"}, None, 8000),
         ({"cordoned": True}, None, 8000),
         ({"max_tenants": 1}, lambda dump: dump.run(pod("only", 1000)), 8000),
-        ({}, lambda dump: dump.run(pod("p", container(memory=1000, compute=100))), 8000),
+        ({}, lambda dump: dump.run(pod("p", container(memory=1000, compute=100))), 39_000),
         ({}, lambda dump: dump.run(pod("p", container(memory=1000, compute=99))), 39_000),
         ({}, lambda dump: dump.wait(pod("next", 25_000)), 15_000),
         ({}, lambda dump: dump.ages.update(big=3600), 8000),
@@ -154,7 +154,8 @@ def test_explain_places_the_largest_share_and_instance_and_nothing_larger(tmp_pa
     fixed = ["3g.20gb", "2g.10gb", "1g.5gb"]
     dump = Dump(Node("a", tuple(plain)), mig_node(fixed, "dynamic", name="m"))
     for number in range(6):
-        dump.run(pod(f"p{number}", chance.randrange(600, 14_000)))
+        compute = {"compute": 100} if number < seed % 3 else {}
+        dump.run(pod(f"p{number}", container(memory=chance.randrange(600, 14_000), **compute)))
     for number in range(seed % 4):
         dump.run(pod(f"i{number}", chance.choice([4000, 9000]), annotations=MIG))
     dump.wait(pod("ahead", chance.randrange(600, 20_000)))
@@ -178,7 +179,7 @@ def test_names_are_in_natural_order_which_also_breaks_ties_in_room(tmp_path):
     for number in (10, 9):
         dump.run(pod(f"job-{number}", 2500))
         dump.quota(f"team-{number}", {"limits.gpuslice.io/memory": "1Gi"})
-    by_name, by_room, alone = views(dump, tmp_path, {}, {"sort": Order.ROOM}, {"node": "gpu-1"})
+    by_name, by_room, alone = views(dump, tmp_path, {"sort": Order.NAME}, {}, {"node": "gpu-1"})
     assert listed(by_name) == [f"gpu-{n}/{card}" for n in (1, 2, 10) for card in (0, 1)]
     assert listed(by_room) == ["gpu-2/1", "gpu-2/0", "gpu-10/1", "gpu-10/0", "gpu-1/0", "gpu-1/1"]
     assert listed(alone) == ["gpu-1/0", "gpu-1/1"]

@@ -12,6 +12,7 @@ from tests.dialects.others import quota
 from tests.views.web import dumps
 from tests.views.web.dumps import card, lease, node, running, usage, waiting
 
+BY_NODE = "?sort=name"
 KINDS = ("unmanaged", "tenant", "used", "peak", "free", "excess", "unknown")
 
 
@@ -24,7 +25,7 @@ def assert_drawn(bar, scale_mib, *expected):
 
 
 def test_the_example_shows_its_totals_tenants_and_waiting_pods(page, example):
-    page.open(example)
+    page.open(example, BY_NODE)
     assert page.texts("#totals > div") == [
         "Cards 8 on 3 nodes",
         "Booked 262.0 GiB of 343.6 GiB bookable 22.0 GiB out of service",
@@ -65,7 +66,7 @@ def test_a_screen_reader_gets_every_figure_under_its_heading(page, example):
 
 
 def test_bars_are_to_scale_and_troubles_are_named_in_words(page, serve):
-    page.open(serve(*dumps.troubled_cluster()))
+    page.open(serve(*dumps.troubled_cluster()), BY_NODE)
     bars = page.bars()
     assert_drawn(
         bars[0],
@@ -183,7 +184,7 @@ def test_the_browser_itself_refuses_to_parse_a_string_as_html(page, example):
 
 
 def test_a_search_narrows_cards_and_waiting_pods_and_survives_a_reload(page, example):
-    page.open(example)
+    page.open(example, BY_NODE)
     page.search("Research/ l40s")
     page.wait_to_read("#cards-count", "showing 1 of 8 cards")
     assert page.texts("mark") == ["research/notebook"]
@@ -194,7 +195,7 @@ def test_a_search_narrows_cards_and_waiting_pods_and_survives_a_reload(page, exa
     page.wait_to_read("#cards-count", "showing 2 of 8 cards")
     Select(page.find("#show")).select_by_value("suggestions")
     page.wait_to_read("#cards-count", "showing 1 of 8 cards")
-    assert page.browser.current_url == example.url + "?q=research&show=suggestions"
+    assert page.browser.current_url == example.url + "?q=research&show=suggestions&sort=name"
     page.browser.refresh()
     page.wait_to_read("#cards-count", "showing 1 of 8 cards")
     assert page.find("#search").get_property("value") == "research"
@@ -221,7 +222,7 @@ def test_it_refreshes_in_place_and_says_when_it_cannot(page, serve, tmp_path):
         return node("a", *cards), running("job", "a", cards[0], 5000), busy
 
     served, path = serve(*cluster(1000)), tmp_path / "dump.json"
-    page.open(served)
+    page.open(served, BY_NODE)
     page.search("t4")
     page.wait_to_read("#cards-count", "showing 16 of 16")
     page.run("scrollTo(0, 400); window.first = document.querySelector('.card')")
@@ -247,7 +248,7 @@ def test_it_refreshes_in_place_and_says_when_it_cannot(page, serve, tmp_path):
 
 
 def test_five_thousand_nodes_are_paged_and_searched_on_the_server(page, serve):
-    page.open(serve(*dumps.large_cluster(5000, tenants_per_node=4)))
+    page.open(serve(*dumps.large_cluster(5000, tenants_per_node=4)), BY_NODE)
     totals = page.texts("#totals > div")
     assert totals[0] == "Cards 40,000 on 5,000 nodes"
     assert totals[1].startswith("Booked 78.1 TiB of ")  # 20,000 tenants of 4 GiB
@@ -259,7 +260,7 @@ def test_five_thousand_nodes_are_paged_and_searched_on_the_server(page, serve):
     page.find("#last-pager [data-step='1']").send_keys(Keys.ENTER)
     page.wait_to_read("#last-pager", "Page 2 of 250")
     assert page.texts("h3 bdi") == [fleet.node_name(number) for number in range(20, 40)]
-    assert page.browser.current_url.endswith("?page=2")
+    assert page.browser.current_url.endswith("?sort=name&page=2")
     page.find("[data-turns=waiting] [data-step='1']").click()
     page.wait_to_read("[data-turns=waiting]", "Page 2 of 2")
     assert len(page.texts(".reason")) == 2

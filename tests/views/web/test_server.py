@@ -52,8 +52,8 @@ def point_kubeconfig_at(port):
 @pytest.mark.parametrize(
     ("words", "cards"),
     [
-        ("gpu-b", ["b0", "b1"]),
-        ("CHAT", ["a0", "a1"]),
+        ("gpu-b", ["b1", "b0"]),
+        ("CHAT", ["a1", "a0"]),
         ("speech/", ["a2", "c0"]),
         ("vision a100", ["b1"]),
         ("gpu-c1", ["c1"]),

@@ -46,13 +46,13 @@ def test_the_keyboard_leads_from_a_reason_to_its_remedies_and_its_card_and_back(
     scrolled = page.run("return scrollY")
     page.browser.switch_to.active_element.send_keys(Keys.ENTER)
     page.wait_to_read(".pointed", "Fault: it reported XID 79")
-    assert page.run(FOCUSED) == "Card 2 NVIDIA A10"
-    assert page.texts("h3") == ["gpu-c 3 cards"]
+    assert page.run(FOCUSED) == "gpu-c, card 2 NVIDIA A10"
+    assert page.text("#cards-count") == "showing 3 of 8 cards"
     assert page.each(".pointed", "it.getBoundingClientRect().bottom <= innerHeight") == [True]
     pointed = page.browser.current_url.removeprefix(example.url)
 
     page.browser.back()
-    wait_for(lambda: len(page.texts("h3")) == 3, "every node", 20)
+    wait_for(lambda: len(page.texts("h3")) == 8, "every card", 20)
     assert (page.run(FOCUSED), page.run("return scrollY")) == ("gpu-c, card 2", scrolled)
     page.browser.forward()
     page.wait_to_read(".pointed", "XID 79")
@@ -60,7 +60,7 @@ def test_the_keyboard_leads_from_a_reason_to_its_remedies_and_its_card_and_back(
     page.leave()
     page.open(example, pointed)
     page.wait_to_read(".remedies", "17811Mi")
-    assert page.run(FOCUSED) == "Card 2 NVIDIA A10"
+    assert page.run(FOCUSED) == "gpu-c, card 2 NVIDIA A10"
 
 
 def test_back_and_forward_step_through_whole_searches_filters_and_orders(page, example):
@@ -70,17 +70,18 @@ def test_back_and_forward_step_through_whole_searches_filters_and_orders(page, e
         page.wait_for_address(f"?q={'a10'[:typed]}")
     page.search("l40s")
     page.wait_for_address("?q=l40s")
-    Select(page.find("#sort")).select_by_value("room")
     page.wait_to_read(".room", "Room for 17,811 MiB Room for 8,595 MiB Room for 4,499 MiB")
+    Select(page.find("#sort")).select_by_value("name")
+    page.wait_to_read("h3", "gpu-a 3 cards")
     Select(page.find("#show")).select_by_value("problems")
     page.wait_to_read("#nodes", "No card matches.")
 
     steps = [
-        (page.browser.back, ["l40s", "all", "room"], "gpu-a, card 2 NVIDIA L40S gpu-a, card 1"),
         (page.browser.back, ["l40s", "all", "name"], "gpu-a 3 cards"),
-        (page.browser.back, ["a10", "all", "name"], "gpu-b 2 cards gpu-c 3 cards"),
-        (page.browser.back, ["", "all", "name"], "gpu-a 3 cards gpu-b"),
-        (page.browser.forward, ["a10", "all", "name"], "gpu-b 2 cards gpu-c 3 cards"),
+        (page.browser.back, ["l40s", "all", "room"], "gpu-a, card 2 NVIDIA L40S gpu-a, card 1"),
+        (page.browser.back, ["a10", "all", "room"], "gpu-c, card 1 NVIDIA A10 gpu-b, card 1"),
+        (page.browser.back, ["", "all", "room"], "gpu-a, card 2 NVIDIA L40S gpu-c, card 1"),
+        (page.browser.forward, ["a10", "all", "room"], "gpu-c, card 1 NVIDIA A10 gpu-b, card 1"),
     ]
     for step, controls, headings in steps:
         step()
@@ -94,7 +95,7 @@ def test_an_update_that_reorders_keeps_focus_selection_and_open_remedies(page, s
         pods = running("mover", "a", one, mib), running("steady", "a", two, 5000)
         return node("a", one, two), *pods, *more, waiting("wide", 9500)
 
-    page.open(serve(*cluster(2000)), "?sort=room")
+    page.open(serve(*cluster(2000)))
     page.find("[data-why]").click()
     page.wait_to_read(".remedies", "to 8000Mi")
     page.run("getSelection().selectAllChildren(document.querySelectorAll('tbody th bdi')[1])")
@@ -110,6 +111,17 @@ def test_an_update_that_reorders_keeps_focus_selection_and_open_remedies(page, s
     dumps.save(tmp_path / "dump.json", *cluster(7000, urgent)[:-1])
     wait_for(lambda: len(page.texts("[data-why]")) == 1, "the pod to go", 20)
     assert page.run(FOCUSED) == "Waiting"
+
+
+def test_a_card_with_all_its_compute_booked_has_room_for_a_pod_that_books_none(page, serve):
+    busy = running("busy", "a", card(0), 1000)
+    busy["spec"]["containers"][0]["resources"]["limits"]["gpuslice.io/compute"] = 100
+    grants = [dumps.grant(card(0), 1000, compute=100)]
+    busy["metadata"]["annotations"]["gpuslice.io/assignment"] = dumps.versioned(
+        uid="busy", grants=grants
+    )
+    page.open(serve(node("a", card(0)), busy, lease("a")))
+    assert "9,000 MiB on a, card 0, for a pod that books no compute" in page.text(".largest")
 
 
 def test_closed_nodes_narrow_screens_and_the_banner(page, serve, tmp_path):

@@ -20,7 +20,7 @@ class Order(enum.StrEnum):
 class Query(msgspec.Struct):
     q: str = ""
     show: Show = Show.ALL
-    sort: Order = Order.NAME
+    sort: Order = Order.ROOM
     node: str = ""  # shows all of its cards, in the place of those that `q` and `show` find
     # The pods whose remedies are open.
     why: Annotated[list[str], msgspec.Meta(max_length=_MOST_OPENED)] = []

@@ -51,8 +51,8 @@ def rooms(worked: Worked) -> Iterator[Room]:
 
 
 def _share(state: CardState) -> Grant | None:
-    memory, compute = state.room_mib, FULL_COMPUTE - state.taken.compute
-    if memory <= 0 or compute <= 0:
+    memory, compute = state.room_mib, max(FULL_COMPUTE - state.taken.compute, 0)
+    if memory <= 0:
         return None
     grant = grant_for(Request(container="", memory_mib=memory, compute=compute), state.card)
     return None if misfit(state, [grant], _ANY_CARD) else grant

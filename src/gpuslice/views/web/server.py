@@ -1,6 +1,7 @@
 """The HTTP side. The process has the user's credentials, so only its own page may read it."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from importlib import resources
@@ -47,9 +48,14 @@ async def serve(
 ) -> None:
     """Serves the page until cancelled. Raises InputError if there is nothing to show at first."""
     async with AsyncExitStack() as cleanup:
-        source = await cleanup.enter_async_context(open_source(origin))
-        latest = Latest(Viewer(source, patience_seconds, rules).work)
-        await latest.start()
+        # The first picture's objects all stay. Later the collector must run, to free old pictures.
+        gc.disable()
+        try:
+            source = await cleanup.enter_async_context(open_source(origin))
+            latest = Latest(Viewer(source, patience_seconds, rules).work)
+            await latest.start()
+        finally:
+            gc.enable()
         cleanup.push_async_callback(latest.close)
         runner = web.AppRunner(_app(listener, latest), access_log=None, shutdown_timeout=1)
         await runner.setup()

@@ -6,7 +6,7 @@ import { make } from "./dom.js";
 const DEFAULTS = {
   q: "",
   show: "all",
-  sort: "name",
+  sort: "room",
   node: "",
   card: "", // the index of the one to point out on that node
   why: [], // the pods whose remedies are open

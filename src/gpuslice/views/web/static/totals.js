@@ -51,9 +51,14 @@ function largestTile({ largest_share: share, largest_instance: instance }) {
     "div.largest",
     "Largest share that fits",
     share ? mib(share.memory_mib) : "none",
-    share && [...where(share), share.compute < 100 && `, with up to ${share.compute}% compute`],
+    share && [...where(share), computeLeft(share)],
     instance && [`MIG ${instance.profile}: ${mib(instance.memory_mib)} `, ...where(instance)],
   );
+}
+
+function computeLeft({ compute }) {
+  if (compute === 0) return ", for a pod that books no compute";
+  return compute < 100 && `, with up to ${compute}% compute`;
 }
 
 function tile(tag, title, value, ...details) {
