@@ -55,6 +55,12 @@ class Machine:
         assert status in (0, 75)
         return status == 0
 
+    def stop(self):
+        for process in self.started:
+            process.terminate()
+            process.stdin.close()
+            process.wait()
+
 
 def python(code):
     return sys.executable, "-S", "-c", code
@@ -78,7 +84,4 @@ def ask(tenant, mib=0):
 def machine(tmp_path):
     made = Machine(tmp_path)
     yield made
-    for process in made.started:
-        process.terminate()
-        process.stdin.close()
-        process.wait()
+    made.stop()

@@ -182,6 +182,12 @@ def test_a_time_that_is_unclear_or_out_of_range_is_refused(text):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root's file is read")
+def test_an_empty_file_caps_nobody(tmp_path):
+    (tmp_path / "caps.toml").touch(0o644)
+    assert read_caps(tmp_path / "caps.toml") == Caps()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's file is read")
 @pytest.mark.parametrize(
     ("text", "mode", "words"),
     [

@@ -69,8 +69,9 @@ class Server:
 
 @pytest.fixture
 def server(machine):
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:  # keepers may still write
         yield Server(machine, Path(name))
+        machine.stop()
 
 
 def test_users_take_turns_and_see_each_others_jobs_but_not_their_arguments(server):
@@ -100,8 +101,8 @@ def test_users_take_turns_and_see_each_others_jobs_but_not_their_arguments(serve
     for text in (*shown, listing, sheet):
         assert "\\x1b]0;x\\x07<b>\\n" in text
         assert "\x1b" not in text
-    readable = server.spawn(BOB, "grep", "-rlas", "echo [ac][12]", "/var/tmp")
-    assert readable.stdout.read() == ""
+    readable = server.spawn(BOB, "grep", "-rhaso", "echo [abc][12]", "/var/tmp")
+    assert readable.stdout.read() == "echo b1\necho b2\n"
 
 
 def test_the_state_folders_owner_can_take_neither_anothers_room_nor_their_limits(server):
@@ -129,6 +130,29 @@ def test_another_users_broken_record_and_locks_stop_nobody(server):
         fcntl.flock(lock, fcntl.LOCK_EX)  # as a `run` that was stopped while it booked
         runs = [server.start(BOB, "run", "--memory", size, "true") for size in ("2Gi", "600Mi")]
         assert [each.wait() for each in runs] == [75, 0]
+
+
+@pytest.mark.long
+def test_forged_waiters_are_their_forgers_and_do_not_keep_the_card_idle(server):
+    holder = server.start(BOB, "run", *TENANT)
+    ask(holder)
+    forge = """if True:
+        import fcntl, glob, json, os
+        (real,) = glob.glob("/var/tmp/gpuslice/sim*/gpuslice-run-*")
+        record = json.load(open(f"{real}/run.json")) | {"grants": [], "turn": -1, "user": 60002}
+        os.umask(0)
+        for digit in "0123456789":
+            os.mkdir(folder := real[:-16] + digit * 16, 0o755)
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+            with open(f"{folder}/run.json", "w") as file: json.dump(record, file)
+        print(flush=True); input()
+    """
+    server.spawn(ALICE, *python(forge)).stdout.readline()
+    waiter = server.waiting(BOB, "true")
+    users = [each["user"] for each in server.jobs(CAROL) if each["status"] == "waiting"]
+    assert (users.count(str(ALICE)), users.count(str(BOB))) == (10, 1)
+    holder.terminate()
+    assert waiter.wait(100) == 0
 
 
 def test_a_service_with_a_private_tmp_gets_only_the_room_that_is_left(server):

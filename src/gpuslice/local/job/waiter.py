@@ -29,7 +29,8 @@ def wait_for_start(ticket: Ticket, inbox: Inbox) -> tuple[Start, list[int]]:
             if not os.access(folder / "run.json", os.R_OK):
                 say(f"{folder} is gone, so the job has lost its place and nothing was run")
                 sys.exit(NO_ROOM)
-            if complaint := _ensure_planner(Path(ticket["planner_lock"]), folder.parent):
+            complaint = _ensure_planner(Path(ticket["planner_lock"]), folder.parent)
+            if complaint and retry > _FIRST_RETRY_SECONDS:  # or it may be from long ago
                 line.show(f"the planner failed, and is started again: {complaint}")
             retry = min(2 * retry, _LAST_RETRY_SECONDS)
         if message := inbox.wait(None if inbox.connections else retry):
@@ -69,6 +70,7 @@ def _ensure_planner(lock_path: Path, state_folder: Path) -> str:
                 os.setsid()
                 if os.fork() == 0:
                     os.dup2(lock.fileno(), 2)  # its errors go to the file that it keeps locked
+                    os.set_inheritable(2, True)
                     detach([2])
                     module = "gpuslice.local.queue.planner"
                     os.execv(sys.executable, bare_python(module, str(state_folder), lock_path.name))

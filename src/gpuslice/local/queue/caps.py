@@ -78,7 +78,7 @@ def read_caps(path: Path = CAPS_PATH) -> Caps:
         return Caps()
     for each in (real, *real.parents, *(folder.resolve() for folder in path.parents)):
         _refuse_unless_roots(each, each.stat(), path)
-    text = read_utf8(real).decode()
+    text = read_utf8(real).decode() if real.stat().st_size else ""
     try:
         written = msgspec.convert(tomllib.loads(text), _File)
         default = written.default.over(Cap())

@@ -41,6 +41,8 @@ class Turn(Struct, frozen=True):
 
 
 def current_plan(state: State, machine: Machine, now: float) -> list[Turn]:
+    if all(run.record.grants for run in machine.runs):
+        return []
     return plan(machine, last_turns(state.folder), read_caps(), now)
 
 

@@ -4,6 +4,7 @@ It sleeps until the state folder changes. What changes without a trace there, su
 memory or a waiter that is stopped, it finds with a cheap look every two seconds.
 """
 
+import logging
 import os
 import random
 import resource
@@ -31,13 +32,14 @@ from gpuslice.local.store.state import State
 _LOOK_SECONDS = 2
 _SETTLE_SECONDS = 0.2  # the driver may free a dead process's memory after its job has ended
 _REPLAN_SECONDS = 30  # whatever a look says, as caps may have changed
-_LAPSE_SECONDS = 20  # after which another user's job that does not take its room is passed over
+_LAPSE_SECONDS = 20  # after which another user whose job does not take its room is passed over
 _LOCK = 2  # our standard error, which the waiter that started us has locked
 
 
 def main() -> None:
     folder, name = sys.argv[1:]
     set_title(f"gpuslice planner {folder}")
+    logging.disable()  # waiters take what is in our standard error for the cause of a crash
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -162,8 +164,14 @@ class _Planner:
         return {key for key, since in self._due_since.items() if since < before}
 
     def _without_lapsed(self, machine: Machine) -> Machine:
-        lapsed = self._lapsed()
-        runs = [replace(run, stopped=True) if run.key in lapsed else run for run in machine.runs]
+        keys = self._lapsed()
+        users = {run.uid for run in machine.runs if run.key in keys and not run.stopped} - {
+            os.geteuid()
+        }
+        runs = [
+            replace(run, stopped=True) if run.key in keys or run.uid in users else run
+            for run in machine.runs
+        ]
         return replace(machine, runs=runs)
 
     def _tell(self, turns: list[Turn]) -> None:

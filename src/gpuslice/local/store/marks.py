@@ -76,9 +76,11 @@ def marks_of(grants: Grants, cards: Iterable[Card], uid: int, tag: int) -> set[M
 class Device:
     """The node that carries the marks. Where there is none, nothing is marked."""
 
-    def __init__(self) -> None:
+    @property
+    def path(self) -> Path | None:
+        """Looked for each time, since after a boot the driver's first user makes the nodes."""
         nodes = (sysfs.dev_root() / name for name in _NODES)
-        self.path = next((path for path in nodes if os.access(path, os.R_OK | os.W_OK)), None)
+        return next((path for path in nodes if os.access(path, os.R_OK | os.W_OK)), None)
 
     def why_private(self) -> str | None:
         """Why other processes on these cards might not see our marks, if that is so."""
