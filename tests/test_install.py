@@ -15,7 +15,7 @@ STORY = [
     "trainer is on card 0",
     "CUDA_ERROR_OUT_OF_MEMORY",
     "trainer asks for 3072 MiB more: granted",
-    "gpuslice: waiting: batch wants 8192 MiB",
+    "is number 1 in the queue.\n     It wants 8192 MiB",
     "inside 4510 MiB, on the host 4510 MiB",
 ]
 
