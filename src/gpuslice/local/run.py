@@ -49,7 +49,7 @@ from gpuslice.local.store.records import (
     pid_namespace,
     user_name,
 )
-from gpuslice.local.store.state import MOST_COMMAND, STATE_VARIABLE, State
+from gpuslice.local.store.state import MOST_COMMAND, State
 from gpuslice.local.survivors import noting_visible_cards
 
 _MOST_TRIES = 100
@@ -73,7 +73,7 @@ def run(
     preload.check_program(Path(program), library)
 
     with nvml.session():
-        _refuse_if_unseen(state)
+        state.refuse_if_blind()
         with state.locked():
             machine = survey(state)
             job = Job(
@@ -149,15 +149,6 @@ def _book_or_queue(
         time.sleep(random.uniform(0, 0.05))
         machine = survey(state)
     raise InputError(f"{state.device.path} is locked by another program; look with `lslocks`")
-
-
-def _refuse_if_unseen(state: State) -> None:
-    """Whoever names a state folder answers for all the cards' users having the same one."""
-    if (why := state.device.why_private()) and not os.environ.get(STATE_VARIABLE):
-        raise InputError(
-            f"{why}, so jobs outside {state.folder} would not be seen, and nothing was run. Set "
-            f"{STATE_VARIABLE} to a folder that everyone who uses these cards shares"
-        )
 
 
 def _planner_name(machine: Machine) -> str:

@@ -82,6 +82,13 @@ def test_a_limiter_that_does_not_load(tmp_path, monkeypatch):
     expect([machine.check_limiter()], "limiter", "problem", "broken.so")
 
 
+def test_a_machine_where_run_could_not_see_other_jobs(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUSLICE_DEVFS", str(tmp_path))
+    assert machine.check_booking(tmp_path) is None
+    monkeypatch.delenv("GPUSLICE_STATE_DIR")
+    expect([machine.check_booking(tmp_path)], "state-folder", "problem", "GPUSLICE_STATE_DIR")
+
+
 def test_the_state_folder(tmp_path, monkeypatch):
     def check(folder: Path, status, *words):
         expect([machine.check_state_folder(folder)], "state-folder", status, *words)

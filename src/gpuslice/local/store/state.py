@@ -62,6 +62,14 @@ class State:
         self._with_commands = with_commands
         self._read_before: dict[str, tuple[tuple[int, int], Run]] = {}
 
+    def refuse_if_blind(self) -> None:
+        """Whoever names a state folder answers for all the cards' users having the same one."""
+        if (why := self.device.why_private()) and not os.environ.get(STATE_VARIABLE):
+            raise InputError(
+                f"{why}, so jobs outside {self.folder} would not be seen; set {STATE_VARIABLE} to "
+                "a folder that everyone who uses these cards shares"
+            )
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Any user could keep the lock. It keeps the order, and marks alone can keep the room."""

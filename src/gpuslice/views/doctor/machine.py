@@ -19,7 +19,8 @@ from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.driver.activity import driver_major
 from gpuslice.limiter.files import library
 from gpuslice.limiter.preload import preloading
-from gpuslice.local.store.state import STATE_VARIABLE
+from gpuslice.local.queue.caps import read_caps
+from gpuslice.local.store.state import STATE_VARIABLE, State
 from gpuslice.views.doctor.report import Report, make_report
 
 DRIVER = Check("driver")
@@ -48,7 +49,8 @@ def examine_machine(settings: NodeSettings, state_folder: Path) -> Report:
         findings += check_cards(survey)
     findings.append(check_limiter())
     if settings.host_root == Path("/"):  # nobody uses `gpuslice run` in the agent's pod
-        findings.append(check_state_folder(state_folder))
+        refusal = check_booking(state_folder) if settings.cards else None
+        findings.append(refusal or check_state_folder(state_folder))
     findings += _as_node_or_workstation(settings)
     name = os.environ.get("NODE_NAME") or socket.gethostname()
     return make_report("machine", name, ((name, each) for each in findings))
@@ -90,6 +92,15 @@ def check_limiter() -> Finding:
             "Reinstall gpuslice's wheel for this processor, on a file system without noexec.",
         )
     return LIMITER.ok("It loads into a trial process.")
+
+
+def check_booking(folder: Path) -> Finding | None:
+    try:
+        State(folder).refuse_if_blind()
+        read_caps()
+    except (InputError, OSError) as error:
+        return STATE.problem(f"`run` refuses every job: {error}.", "See docs/one-machine.md.")
+    return None
 
 
 def check_state_folder(folder: Path) -> Finding:
