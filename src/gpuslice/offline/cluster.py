@@ -10,16 +10,17 @@ from gpuslice.cluster.claims.index import Claims
 from gpuslice.cluster.defrag.volumes import Volumes
 from gpuslice.cluster.foreign.koordinator import Device, cards_in
 from gpuslice.cluster.foreign.nodes import OURS, with_koordinators
-from gpuslice.cluster.holdings import key_of, takes_slots
+from gpuslice.cluster.holdings import HostNeeds, key_of, takes_slots
 from gpuslice.cluster.outages.closed_nodes import NodeClosed, why_closed, with_ready_taint
 from gpuslice.cluster.outages.withheld import CARDS, without
 from gpuslice.cluster.state import ClusterState
 from gpuslice.core.least_waste.reservoir import Reservoir
+from gpuslice.core.ledger.states import Booking
 from gpuslice.core.ledger.teams import usable_cards
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.errors import InputError, InvalidRequest
 from gpuslice.core.model.grants import Grant
-from gpuslice.core.model.units import capacity_mib, is_zero
+from gpuslice.core.model.units import capacity_mib
 from gpuslice.hardware import mig_models
 from gpuslice.hardware.saved.smi_faults import Lost
 from gpuslice.kube import resources
@@ -124,11 +125,12 @@ class Cluster(ClusterState):
             needs = (0, 0) if self.for_audit else resources.exact_host_needs(pod)
         except InputError as error:
             raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
-        is_foreign, booking = self.see_pod(pod, needs), self.bookings.get(key_of(pod))
+        is_foreign = self.see_pod(pod, needs)
         self.strangers.see(pod, is_read=is_foreign or takes_slots(pod))
-        if not self.for_audit and (
-            (is_foreign and not has_own_claims(pod)) or (booking and booking.grants)
-        ):
+        if self.for_audit:
+            return
+        booking = self.bookings.get(key_of(pod))
+        if (is_foreign and not has_own_claims(pod)) or (booking and booking.grants):
             self.running_sample.offer(pod)
 
     def add_setting(self, setting: Setting | DisruptionBudget, in_cluster: bool = True) -> None:
@@ -181,12 +183,19 @@ class Cluster(ClusterState):
         self.bookings |= self.strangers.closing(self)
 
     def fill(
-        self, nodes: Iterable[KubeNode], pods: Iterable[Pod], dra: Iterable[DraObject] = ()
+        self,
+        nodes: Iterable[KubeNode],
+        pods: Iterable[Pod],
+        dra: Iterable[DraObject] = (),
+        devices: Iterable[Device] = (),
     ) -> None:
         """Adds what a live cluster has listed, and finishes."""
         self.gaps.is_live = True
         for found in dra:
             self.add_dra(found)
+        for device in devices:
+            with suppress(InputError):  # its node's totals are used then, and are marked as such
+                self.add_koordinators_device(device, "the cluster")
         for node in nodes:
             self.add_kube_node(node, "the cluster")
         for pod in pods:
@@ -200,6 +209,7 @@ class Cluster(ClusterState):
         for node in self._foreign_on:
             self.book_foreign(node)
         self._mark_withheld()
+        self.strangers.forget_our_vms(self)
         self.bookings |= self.strangers.closing(self)
         if self.kubelets and not self.for_audit:
             for name in self._without_agent():
@@ -261,6 +271,11 @@ class Cluster(ClusterState):
     def nodes_with_bare_mig(self) -> list[str]:
         return [name for name, node in self.nodes.items() if any(c.is_bare_mig for c in node.cards)]
 
+    def _on_host(self, pod: Pod, needs: HostNeeds | None) -> Booking:
+        if self.for_audit:
+            return Booking(owner=pod.full_name, node=pod.spec.node_name, namespace=pod.namespace)
+        return super()._on_host(pod, needs)
+
     def _mark_withheld(self) -> None:
         grants: dict[str, list[Grant]] = {n: [] for n, r in self.records.items() if r.withheld}
         for booking in self.bookings.values() if grants else ():
@@ -300,8 +315,3 @@ def _checked(node: Node, source: str) -> Node:
 def some(names: list[str], noun: str = "node") -> str:
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return f"{noun} {names[0]}{others}"
-
-
-def any_gpu_limit(pod: Pod) -> str | None:
-    limits = (item for each, _ in pod.containers() for item in each.resources.limits.items())
-    return next((key for key, value in limits if "gpu" in key.lower() and not is_zero(value)), None)
