@@ -37,7 +37,7 @@ def test_a_socket_that_kubelet_deletes_during_registration_is_served_again():
 
     served = None
     with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket
-        kubelet = Restarting(Path(folder))
+        kubelet = Restarting(Path(folder), Path(folder, "device-plugins"))
         kubelet.plugin_folder.mkdir()
         assert asyncio.run(restart(kubelet))
 
@@ -63,6 +63,6 @@ def test_the_socket_is_watched_closely_again_once_kubelet_stops_listening(monkey
 
     registered = asyncio.Queue()
     with tempfile.TemporaryDirectory() as folder:
-        kubelet = Noting(Path(folder))
+        kubelet = Noting(Path(folder), Path(folder, "device-plugins"))
         kubelet.plugin_folder.mkdir()
         assert asyncio.run(restart(kubelet))
