@@ -18,10 +18,13 @@ groups:
             its limit; see gpuslice_card_memory_unmanaged_bytes, and run `gpuslice audit`.
 
       # The margin is the agent's own for eviction: a full container may still load a kernel.
+      # One that has been cut keeps its booking until it is below its new limit.
       - alert: GpusliceContainerOverLimit
         expr: |
           max by (node, card, namespace, pod, container) (
             gpuslice_container_memory_used_bytes - gpuslice_container_memory_limit_bytes
+            unless gpuslice_container_memory_used_bytes - gpuslice_container_memory_booked_bytes
+              <= 64 * 1024 * 1024
           ) > 64 * 1024 * 1024
         for: 2m
         keep_firing_for: 2m

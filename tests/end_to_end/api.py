@@ -107,13 +107,17 @@ class Kube:
         self.create(manifest(name, *containers, schedulerName="other", **spec))
         self.bind(name, node).raise_for_status()
 
-    def patch(self, path, body):
+    def patch(self, path, body, **options):
         headers = {"Content-Type": "application/merge-patch+json"}
-        return self.http.patch(path, json=body, headers=headers)
+        return self.http.patch(path, json=body, headers=headers, **options)
 
     def annotate(self, name, text, subresource=""):
         body = {"metadata": {"annotations": {ASSIGNMENT: text}}}
         return self.patch(f"{PODS}/{name}{subresource}", body)
+
+    def label_namespace(self, labels):
+        body = {"metadata": {"labels": labels}}
+        self.patch("/api/v1/namespaces/default", body).raise_for_status()
 
     def delete(self, name, force=False):
         params = {"gracePeriodSeconds": 0} if force else {}
@@ -177,6 +181,17 @@ class Kube:
             wait_for(lambda node=node: "lingering" not in self.inventory(node), "processes to end")
 
 
+def _has_root(pid):
+    return Path(f"/proc/{pid}/root/tmp").exists()
+
+
+def _lasting(pid, report):
+    """A probe that was resized between the two looks may have had nothing at some moment."""
+    if json.loads(Path(f"/proc/{pid}/root/tmp/report.json").read_text()) == report:
+        return report
+    return {**report, "cards": [{**card, "total_mib": 0} for card in report["cards"]]}
+
+
 class Audit(threading.Thread):
     """Adds up, many times a second, the card sizes that the running probes saw from inside."""
 
@@ -196,9 +211,7 @@ class Audit(threading.Thread):
                     reports[pid] = json.loads(Path(f"/proc/{pid}/root/tmp/report.json").read_text())
             except (OSError, ValueError):
                 continue
-        return {
-            pid: each for pid, each in reports.items() if Path(f"/proc/{pid}/root/tmp").exists()
-        }
+        return {pid: _lasting(pid, each) for pid, each in reports.items() if _has_root(pid)}
 
     def given(self, reports):
         given = Counter()

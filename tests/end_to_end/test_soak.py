@@ -89,6 +89,7 @@ def test_the_promises_hold_through_every_fault(kube, audit):
         wait_for(lambda: not kube.pods(), "every pod to start, and then to be deleted", 180)
     finally:
         load.finish()
+        kube.label_namespace({"gpuslice.io/allow-growth": None})
 
     print(f"Seed {SEED}: {len(first + second)} faults, {len(load.started)} pods started.")
     causes = Counter((faults.cause_of(each), each.by) for each in load.rejections)
@@ -97,7 +98,8 @@ def test_the_promises_hold_through_every_fault(kube, audit):
     print(f"A bare pod ran {[round(each, 1) for each in faults.comebacks]} s after its agent.")
     print(f"Footprints, {started_after - started_before} pods apart: {before} {after}")
     print(f"{len(load.preemptions.victims)} pods were preempted.")
-    assert load.violations == []
+    print(f"{len(load.resized)} pods were seen at a new size.")
+    assert (load.violations, bool(load.resized)) == ([], True)
     assert (bool(load.preemptions.victims), load.preemptions.needless()) == (True, [])
     assert list(filterfalse(faults.cause_of, load.rejections)) == []
     assert_nothing_is_booked(kube)

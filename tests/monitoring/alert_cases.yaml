@@ -64,6 +64,12 @@ tests:
         values: 1073741824x20
       - series: gpuslice_container_memory_used_bytes{node="a", card="0", namespace="ml", pod="full", container="c"}
         values: 1140850688x20
+      - series: gpuslice_container_memory_limit_bytes{node="a", card="0", namespace="ml", pod="cut", container="c"}
+        values: 1073741824x20
+      - series: gpuslice_container_memory_booked_bytes{node="a", card="0", namespace="ml", pod="cut", container="c"}
+        values: 2147483648x20
+      - series: gpuslice_container_memory_used_bytes{node="a", card="0", namespace="ml", pod="cut", container="c"}
+        values: 2147483648x20
     promql_expr_test:
       - {expr: *firing, eval_time: 1m, exp_samples: []}
       - expr: *firing

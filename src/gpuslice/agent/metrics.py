@@ -8,11 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from msgspec import structs
 from prometheus_client import Metric
 
 from gpuslice.agent.chargeback.accountant import Accountant
 from gpuslice.agent.chargeback.series import account_metrics
 from gpuslice.agent.grants.guard import Guard
+from gpuslice.agent.grants.records import Record
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import FULL_COMPUTE, Card, Node
@@ -162,7 +164,7 @@ class AgentMetrics:
         present |= guard.foreign_pods.by_uid.keys()
         yield from _card_metrics(cards)
         yield from _container_metrics(
-            _under_living_pods(_container_rows(cards, bookings, present), guard)
+            _under_living_pods(_container_rows(cards, bookings, present, guard.records), guard)
         )
         yield _idle_metric(guard, measured.idle_pods)
         yield from account_metrics(guard.node, accountant.show())
@@ -220,13 +222,17 @@ def _card_rows(guard: Guard, bookings: Mapping[str, Booking], usage: NodeUsage) 
 
 
 def _container_rows(
-    cards: list[_CardRow], bookings: Mapping[str, Booking], present: Container[str]
+    cards: list[_CardRow],
+    bookings: Mapping[str, Booking],
+    present: Container[str],
+    records: Mapping[str, Record],
 ) -> Iterator[_ContainerRow]:
     names = _pod_labels(bookings, present)
     given: dict[str, dict[tuple[str, str], Share]] = defaultdict(dict)
     for uid, booking in bookings.items():
         for uuid, grants in by_card(booking.grants).items():
-            given[uuid] |= {(uid, name): share for name, share in shares(grants).items()}
+            for name, share in shares(grants).items():
+                given[uuid][uid, name] = _with_limit(share, records.get(uid))
     for row in cards:
         measured = {(each.uid, each.container): each for each in row.usage.tenants}
         holding = [key for key, each in measured.items() if each.used_mib and each.uid in bookings]
@@ -234,6 +240,14 @@ def _container_rows(
         for (uid, container), share in tenants.items():
             usage = measured.get((uid, container)) or TenantUsage(uid=uid, container=container)
             yield _ContainerRow((*row.labels, *names[uid], container), share, usage)
+
+
+def _with_limit(share: Share, record: Record | None) -> Share:
+    """During a resize, a container's limit may be less than what is booked for it."""
+    if record is None or record.resized is None:
+        return share
+    limit = record.resized.limit
+    return structs.replace(share, limit_mib=limit.memory_mib, compute_limit=limit.compute)
 
 
 def _under_living_pods(rows: Iterable[_ContainerRow], guard: Guard) -> list[_ContainerRow]:

@@ -21,6 +21,7 @@ from gpuslice.cli.commands import (
     plan,
     replay,
     report,
+    resize,
     scheduler,
     show_gpus,
     top,
@@ -50,6 +51,7 @@ app.command()(audit.audit)
 app.command()(report.report)
 app.command()(dashboard.dashboard)
 app.command()(replay.replay)
+app.command()(resize.resize)
 app.command()(cordon.cordon)
 app.command()(cordon.uncordon)
 app.command()(machine.demo)

@@ -1,5 +1,6 @@
 """Flags that several commands take."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,6 +8,9 @@ import typer
 
 from gpuslice.cli.output import Format
 from gpuslice.core.model.errors import InputError
+
+_NAME = r"[a-z0-9](?:[-a-z0-9.]*[a-z0-9])?"
+_POD = rf"(?:(?:pods?|po)/|(?P<namespace>{_NAME})/)?(?P<name>{_NAME})"
 
 ClusterFiles = Annotated[
     list[Path] | None,
@@ -101,3 +105,20 @@ def address(flag: str, text: str) -> tuple[str, int]:
     if not (host and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
         raise InputError(f"{flag} is {text!r}; write it like 127.0.0.1:8888")
     return host.strip("[]"), int(port)
+
+
+def check_namespace(namespace: str | None) -> None:
+    if namespace is not None and not re.fullmatch(_NAME, namespace):
+        raise InputError(f"--namespace is {namespace!r}, which is not the name of one")
+
+
+def pod_named(
+    text: str, namespace: str | None, forms: str = "NAME or NAMESPACE/NAME"
+) -> tuple[str | None, str]:
+    """The namespace, if one is given, and the name."""
+    check_namespace(namespace)
+    if not (match := re.fullmatch(_POD, text)):
+        raise InputError(f"{text!r} is not a pod's name; write {forms}")
+    if namespace and match["namespace"] not in (None, namespace):
+        raise InputError(f"{text} is not in the namespace {namespace}; give only one")
+    return match["namespace"] or namespace, match["name"]

@@ -24,6 +24,7 @@ from gpuslice.core.model.units import capacity_mib
 from gpuslice.hardware import mig_models
 from gpuslice.hardware.saved.smi_faults import Lost
 from gpuslice.kube import resources
+from gpuslice.kube.annotations import KEPT_ROOM
 from gpuslice.kube.claims import (
     ClaimStatus,
     DeviceClass,
@@ -69,6 +70,7 @@ class Cluster(ClusterState):
     # A view needs what a plan does, reports what a plan must refuse, and keeps every pod.
     for_view: bool = False
     pods: list[Pod] = field(default_factory=list)
+    growing: list[Pod] = field(default_factory=list)  # bound, with room kept for their growth
     unbound: list[Pod] = field(default_factory=list)
     leases: list[Lease] = field(default_factory=list)
     # In seconds since 1970. Where a file does not say, it is the latest time of any pod.
@@ -126,6 +128,8 @@ class Cluster(ClusterState):
         except InputError as error:
             raise InputError(f"{source}: pod {pod.full_name}: {error}") from error
         is_foreign = self.see_pod(pod, needs)
+        if pod.metadata.annotations.get(KEPT_ROOM):
+            self.growing.append(pod)
         self.strangers.see(pod, is_read=is_foreign or takes_slots(pod))
         if self.for_audit:
             return

@@ -12,6 +12,7 @@ from gpuslice.cluster.eligibility import Eligibility
 from gpuslice.cluster.holdings import key_of
 from gpuslice.cluster.kept_room import keep_noted
 from gpuslice.cluster.queued import QueuedPod, Surroundings, sized_request, sort_again
+from gpuslice.cluster.resizing.growth import kept_for_growth
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
@@ -66,6 +67,8 @@ class Forecast:
                 cluster.budgets.count(booking)
             else:  # its pod is deleted already
                 self._mark_leaving(key, booking)
+        for key, booking in filter(None, map(kept_for_growth, cluster.growing)):
+            ledger.book(key, booking)
         for pod in cluster.running_sample.kept:
             with suppress(InvalidRequest):
                 self.placer.learn(sized_request(pod))

@@ -5,7 +5,7 @@ import random
 import re
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +34,7 @@ _THROUGH_KUBE_SCHEDULER = {
 _CLAIMED_MIB = (900, 3100, 6500, 12500)  # a template for each
 _STUCK_SECONDS = 75  # kubelet tries again at least every minute
 _TICK_SECONDS = 0.25
+_WISH = "gpuslice.io/resize-memory"
 
 
 class Rejection(NamedTuple):
@@ -50,7 +51,8 @@ def _container(name, mib, cards=1):
     """Its environment comes from kubelet, so it tells what the container should have been given."""
     uid = {"name": "UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
     wanted = {"name": "WANTED", "value": json.dumps([name, [mib] * cards])}
-    return container(name, mib, gpu=cards, fields={"env": [uid, wanted]})
+    elastic = ["probe", "--elastic"]
+    return container(name, mib, gpu=cards, command=elastic, fields={"env": [uid, wanted]})
 
 
 class Load(threading.Thread):
@@ -64,6 +66,8 @@ class Load(threading.Thread):
         self.lost_nodes = set()
         self.preemptions = Preemptions()
         self.creating = True
+        self.resized = set()  # the pods that were seen with a size that they had wished for
+        self._wishes = defaultdict(set)
         self._kube, self._audit = kube, audit
         self._chance = random.Random(seed)
         self._numbers = iter(range(10**9))
@@ -94,6 +98,7 @@ class Load(threading.Thread):
         for name, value in PRIORITIES.items():
             made = {"metadata": {"name": name}, "value": value}
             self._kube.http.post("/apis/scheduling.k8s.io/v1/priorityclasses", json=made)
+        self._kube.label_namespace({"gpuslice.io/allow-growth": "true"})
         for mib in _CLAIMED_MIB:
             make_claim(self._kube, f"mib-{mib}", request(memory=f"{mib}Mi"), path=TEMPLATES)
         while not self._finished.wait(_TICK_SECONDS):
@@ -134,6 +139,8 @@ class Load(threading.Thread):
             self._orders.pop(0)
             done.set()
         seen = [pod for pod in (movers if self.creating else staying) if self._is_up(pod)]
+        if self.creating and (up := list(filter(self._is_up, staying))):
+            self._resize(self._chance.choice(up))
         if len(seen) > 4 or (seen and len(seen) < len(movers)) or not self.creating:
             for pod in seen if not self.creating else self._chance.sample(seen, 1):
                 self._remove(pod)
@@ -143,6 +150,15 @@ class Load(threading.Thread):
                 self._create(name, self._some_containers(), **spec)
             else:
                 self._create_claimant(name, self._chance.choice(_CLAIMED_MIB), spec)
+
+    def _resize(self, pod):
+        """Also pods that cannot be, which must then stay as they are."""
+        mib = self._chance.choice([600, 1500, 3000, 6000]) + 100 * self._chance.randrange(10)
+        main, *others = pod["spec"]["containers"]
+        if not others and "gpuslice.io/memory" in main["resources"].get("limits", {}):
+            self._wishes[pod["metadata"]["uid"]].add(mib)
+        wish = {"uid": pod["metadata"]["uid"], "annotations": {_WISH: f"{mib}Mi"}}
+        self._kube.patch(f"{PODS}/{pod['metadata']['name']}", {"metadata": wish}, timeout=3)
 
     def _create_claimant(self, name, mib, spec):
         """It names our scheduler, or it would go to the stock one while the webhook is down."""
@@ -224,8 +240,8 @@ class Load(threading.Thread):
             uid, name, node = self._running.pop(pid)
             if uid not in self._deleted and node not in self.lost_nodes:
                 self._ended.append((uid, f"{time.ctime()}: container {name} of {uid} has ended"))
-        for pid in reports.keys() - self._running.keys():
-            self._check(pid, reports[pid], pods)
+        for pid, report in reports.items():
+            self._check(pid, report, pods)
 
     def _check(self, pid, report, pods):
         try:
@@ -237,8 +253,14 @@ class Load(threading.Thread):
         if "WANTED" not in variables:
             return
         uid, (name, sizes) = variables["UID"], json.loads(variables["WANTED"])
-        if [card["total_mib"] for card in report["cards"]] != sizes:
-            self.violations.append(f"{report} should have had {sizes}")
+        # It shows 0 while it follows a cut, and may see one card before a resize and one after.
+        seen = [card["total_mib"] for card in report["cards"]]
+        if len(seen) != len(sizes) or not {*seen} <= {0, *sizes, *self._wishes[uid]}:
+            self.violations.append(f"{report} should have had {sizes} or {self._wishes[uid]}")
+        if {*seen} - {0, *sizes}:
+            self.resized.add(uid)
+        if pid in self._running:
+            return
         # The agent writes the assignment before the container starts, so a later list has it.
         listed = pods.get(uid)
         if listed is None and uid not in self._deleted:

@@ -52,9 +52,9 @@ exec "$@"
 
 
 class Container:
-    def __init__(self, node, grants, own_pids):
+    def __init__(self, node, record, own_pids):
         self._node, self.id = node, secrets.token_hex(32)
-        self.record = Record(uid=str(uuid.uuid4()), pod="default/p", grants=grants)
+        self.record = record
         self.files = node.store.files(self.record.uid, "main")
         self.cgroup = node.cgroup / f"pod{self.record.uid}" / self.id
         self.cgroup.parent.mkdir()
@@ -155,7 +155,12 @@ class ContainerNode:
             )
             for card, size in zip(self.bench.machine.cards, mib, strict=False)
         )
-        self._containers.append(Container(self, grants, own_pids))
+        return self.of_record(
+            Record(uid=str(uuid.uuid4()), pod="default/p", grants=grants), own_pids
+        )
+
+    def of_record(self, record, own_pids=True):
+        self._containers.append(Container(self, record, own_pids))
         return self._containers[-1]
 
     def set_driver_limits(self, container):

@@ -1,6 +1,5 @@
 """`gpuslice explain`: why a pod waits, or what it got."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +20,8 @@ from gpuslice.cli.options import (
     TakeFrom,
     Tolerate,
     VolcanoFactor,
+    check_namespace,
+    pod_named,
 )
 from gpuslice.cli.origin import (
     DEFAULT_SUGGEST_AFTER,
@@ -30,11 +31,7 @@ from gpuslice.cli.origin import (
     chosen_origin,
 )
 from gpuslice.cli.output import Format, say
-from gpuslice.core.model.errors import InputError
 from gpuslice.core.placing.policies import DEFAULT_POLICY, policy_named
-
-_NAME = r"[a-z0-9](?:[-a-z0-9.]*[a-z0-9])?"
-_POD = re.compile(rf"(?:(?:pods?|po)/|(?P<namespace>{_NAME})/)?(?P<name>{_NAME})")
 
 
 def explain(
@@ -88,8 +85,7 @@ def explain(
         dialects, namespace_dialects, aliyun_unit, tolerate, take_from, volcano_memory_factor
     )
     origin = chosen_origin(cluster, local, simulate, agent_namespace)
-    if namespace is not None and not re.fullmatch(_NAME, namespace):
-        raise InputError(f"--namespace is {namespace!r}, which is not the name of one")
+    check_namespace(namespace)
     rules = Rules(
         preempts=preemption,
         spreads_replicas=spread_replicas,
@@ -100,7 +96,8 @@ def explain(
         asked = about_manifest(origin, Path(pod), namespace, chosen_policy, switches, rules)
         explanations, notes, unread = asyncio.run(asked)
     else:
-        found = about_pod(origin, *_named(pod, namespace), chosen_policy, suggest_after, rules)
+        named = pod_named(pod, namespace, "NAME, NAMESPACE/NAME, or ./FILE for a manifest")
+        found = about_pod(origin, *named, chosen_policy, suggest_after, rules)
         (explanations, notes), unread = asyncio.run(found), []
 
     if output is Format.JSON:
@@ -120,13 +117,3 @@ def _is_manifest(text: str) -> bool:
         or text.startswith((".", "/"))
         or text.lower().endswith((".yaml", ".yml", ".json"))
     )
-
-
-def _named(text: str, namespace: str | None) -> tuple[str | None, str]:
-    if not (match := _POD.fullmatch(text)):
-        raise InputError(
-            f"{text!r} is not a pod's name; write NAME, NAMESPACE/NAME, or ./FILE for a manifest"
-        )
-    if namespace and match["namespace"] not in (None, namespace):
-        raise InputError(f"{text} is not in the namespace {namespace}; give only one")
-    return match["namespace"] or namespace, match["name"]

@@ -193,8 +193,10 @@ def _tenant_remarks(tenant: TenantView) -> Iterator[tuple[str, Tone]]:
         yield "It was not given this card.", Tone.ALARM
     elif tenant.over_limit:
         yield f"Over its limit of {tenant.limit_mib} MiB.", Tone.ALARM
-    elif tenant.limit_mib != tenant.booked_mib:
+    elif tenant.limit_mib != tenant.booked_mib and not tenant.resize:
         yield f"Init container: its {tenant.limit_mib} MiB reuses the pod's room.", Tone.PLAIN
+    if tenant.resize:
+        yield f"It {tenant.resize.sentence}", Tone.ADVICE
     if tenant.state is TenantState.LINGERING:
         yield "The pod is gone, and its processes have not ended yet.", Tone.ADVICE
     if tenant.idle:

@@ -18,8 +18,10 @@ from gpuslice.core.model.sizes import Size, growth, sized
 from gpuslice.core.placing.fit import Misfit, misfit
 from gpuslice.core.placing.policies import BEST_FIT
 from gpuslice.core.queueing.cycle import Cycle
-from gpuslice.core.queueing.waiters import Scope
+from gpuslice.core.queueing.waiters import Scope, promise_key
 from gpuslice.core.refusals.told import joined
+from gpuslice.files import stored
+from gpuslice.kube.annotations import KEPT_ROOM, KeptRoom
 from gpuslice.kube.objects import Pod
 
 
@@ -114,6 +116,21 @@ class Growth(QueuedPod):
         own = self.surroundings.ledger.booking(key_of(self.pod))
         gang = own.standing.gang if own else ""
         return booking is own or (bool(gang) and booking.standing.gang == gang)
+
+
+def kept_for_growth(pod: Pod) -> tuple[str, Booking] | None:
+    """The room that the scheduler has noted on a running pod, after its key in a ledger."""
+    try:
+        kept = stored.decode(pod.metadata.annotations.get(KEPT_ROOM, ""), KeptRoom, "")
+    except stored.UnreadableRecord:
+        return None
+    if kept.uid != growth_key(key_of(pod)):
+        return None
+    standing = Standing(priority=pod.priority, promised=True, held=kept.hold)
+    booking = booking_for(pod, pod.spec.node_name, kept.grants)
+    return promise_key(kept.uid), replace(
+        booking, exclusive_cpus=0, waiting=True, standing=standing
+    )
 
 
 def _lack(state: CardState, more: Grant) -> str | None:

@@ -26,6 +26,10 @@ class Progress(Struct, frozen=True, kw_only=True):
     booked: Size | None = None
     wanted: Size | None = None
 
+    @property
+    def sentence(self) -> str:
+        return self.message.removesuffix(".") + "."
+
 
 def progress(pod: Pod) -> Progress | None:
     """None for a pod that nobody has resized, or that is ending."""

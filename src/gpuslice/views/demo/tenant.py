@@ -25,10 +25,11 @@ class Cuda:
         for device, context in enumerate(self._contexts):
             self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
 
-    def allocate(self, device: int, mib: int) -> bool:
+    def allocate(self, device: int, mib: int) -> int:
+        """The pointer, or 0 if there is no room."""
         self._call("cuCtxSetCurrent", self._contexts[device])
         pointer, size = ctypes.c_uint64(), ctypes.c_size_t(mib * MIB)
-        return self._call("cuMemAlloc_v2", ctypes.byref(pointer), size) != OUT_OF_MEMORY
+        return 0 if self._call("cuMemAlloc_v2", ctypes.byref(pointer), size) else pointer.value
 
     def look(self, device: int) -> dict[str, Any]:
         self._call("cuCtxSetCurrent", self._contexts[device])
@@ -52,5 +53,5 @@ class Cuda:
 if __name__ == "__main__":
     cuda = Cuda()
     for line in sys.stdin:
-        allowed = int(line) == 0 or cuda.allocate(0, int(line))
+        allowed = int(line) == 0 or bool(cuda.allocate(0, int(line)))
         print(json.dumps({"allowed": allowed, "pid": os.getpid(), **cuda.look(0)}), flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from gpuslice.cluster.foreign.nodes import OURS, known_uuid
 from gpuslice.cluster.holdings import key_of
+from gpuslice.cluster.resizing.progress import Stage, progress
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import Card, Node
@@ -84,12 +85,16 @@ def _booked_tenants(
 ) -> dict[_Place, dict[_Holder, TenantView]]:
     cluster = snapshot.cluster
     present = {key_of(pod) for pod in cluster.pods if not pod.finished}
+    resizes = {key_of(pod): resize for pod in cluster.pods if (resize := progress(pod))}
     found: dict[_Place, dict[_Holder, TenantView]] = defaultdict(dict)
     for key, booking in sorted(bookings.items(), key=lambda item: natural(item[1].owner)):
         system = cluster.holdings[key].system if key in cluster.holdings else OURS
         gone = booking.node in cluster.kube_nodes and key not in present
         for uuid, view in _views_of(booking, system, gone):
             found[booking.node, uuid][key, view.container] = view
+            if (resize := resizes.get(key)) and resize.stage is not Stage.DONE:
+                view.resize = resize
+                view.limit_mib = resize.limit.memory_mib if resize.limit else view.limit_mib
     return found
 
 

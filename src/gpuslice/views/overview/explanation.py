@@ -11,6 +11,7 @@ from gpuslice.cluster.eligibility import joined_node
 from gpuslice.cluster.foreign.nodes import DRA, OURS
 from gpuslice.cluster.holdings import key_of, takes_slots
 from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.resizing.progress import progress
 from gpuslice.cluster.waiting import RECLAIMS, listed, where
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.placing.one_node import Placement
@@ -87,7 +88,8 @@ def explain_unseen(pod: Pod, why_unseen: str) -> Explanation:
     if pod.finished:
         return _finished(pod)
     if pod.spec.node_name:
-        return _told(pod, Status.PLACED, f"It is on {pod.spec.node_name}. {why_unseen}")
+        resize = f"It {found.sentence} " if (found := progress(pod)) else ""
+        return _told(pod, Status.PLACED, f"It is on {pod.spec.node_name}. {resize}{why_unseen}")
     said = pod.scheduler_message
     reason = f"The scheduler says: {said}" if said else "The scheduler has not tried it yet."
     return _told(pod, Status.WAITING, f"{not_asked(pod) or reason} {why_unseen}")

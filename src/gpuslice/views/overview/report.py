@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from gpuslice.cluster.outages.closed_nodes import NodeClosed
+from gpuslice.cluster.resizing.progress import Progress
 from gpuslice.cluster.team_figures import TeamView
 from gpuslice.core.refusals.told import Place
 from gpuslice.local.unlimited import UnlimitedProcess
@@ -41,10 +42,13 @@ class TenantView(Struct, kw_only=True):
     idle: bool = False  # that is long enough for it to be flagged
     suggested_mib: int | None = None
     resize_command: str | None = None  # for a shell. It applies that size.
+    resize: Progress | None = None  # while one is not done
 
     @property
     def over_limit(self) -> bool:
-        return self.limit_mib is not None and (self.used_mib or 0) > self.limit_mib
+        """Not what it held before a cut, which is still booked."""
+        most = max(self.limit_mib or 0, self.booked_mib or 0)
+        return self.limit_mib is not None and (self.used_mib or 0) > most
 
 
 class KeptView(Struct, kw_only=True):

@@ -63,6 +63,7 @@ function remarks(tenant, over) {
     tenant.state === "trespassing" && ["bad", "Trespassing", "It was not given this card."],
     tenant.state === "lingering" && ["warn", "Lingering", "Its pod is gone, but it still runs."],
     tenant.idle && ["warn", "Idle", `for ${duration(tenant.idle_seconds)}.`],
+    tenant.resize && ["warn", "Resize", `It ${tenant.resize.message.replace(/\.?$/, ".")}`],
     refused > 0 && ["warn", "Refused", `${count(refused, "allocation")} at its limit.`],
     limit > tenant.booked_mib && ["plain", "Limit", `${mib(limit)}, in room that its pod reuses.`],
     suggested !== null && [
