@@ -35,18 +35,19 @@ def publish(cards: list[dict[str, Any]]) -> None:
     Path("/tmp/draft.json").rename("/tmp/report.json")
 
 
-def follow() -> None:
+def follow(filled: list[dict[str, Any]]) -> None:
     """A limit that it cannot fill, several times in a row, is one that the card does not have."""
     shown, misses = None, 0
     while True:
         cards = [cuda.look(device) for device in cuda.devices]
-        if any(card["used_mib"] > card["total_mib"] for card in cards):
+        if any(now["total_mib"] < had["used_mib"] for now, had in zip(cards, filled, strict=True)):
             time.sleep(0.5)  # so that a cut that is freed too early is seen
             publish([{**card, "total_mib": 0} for card in cards])
+            shown = None
             while pointers:
                 ctypes.CDLL("libcuda.so.1").cuMemFree_v2(pointers.pop())
         if cards != shown:
-            shown = cards = fill_cards()
+            shown = filled = cards = fill_cards()
             if all(0 <= card["total_mib"] - card["used_mib"] < 2 for card in cards):
                 misses = 0
                 publish(cards)
@@ -75,7 +76,7 @@ cpus = os.environ.get("GIVEN_CPUS")
 report = {"pod": os.uname().nodename, "cards": cards, "variables": theirs, "cpus": cpus}
 print(json.dumps(report), flush=True)
 if "--elastic" in sys.argv and not any("error" in card for card in cards):
-    follow()
+    follow(cards)
 if "--once" not in sys.argv:
     publish(cards)
     while True:

@@ -25,6 +25,7 @@ from gpuslice.kube.annotations import (
     Inventory,
     KeptRoom,
     MadeInstances,
+    ResizeOrder,
     Steer,
     Steered,
     UsageSources,
@@ -42,6 +43,9 @@ from tests.conftest import CHECKOUT
 SAMPLES = CHECKOUT / "tests/samples/v1"
 SHAPES = {
     "assignment": Assignment,
+    "assignment-resized": Assignment,
+    "resize-order": ResizeOrder,
+    "agent-record-resized": Record,
     "claimed": Claimed,
     "inventory": Inventory,
     "inventory-with-claims": Inventory,

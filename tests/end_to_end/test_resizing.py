@@ -1,6 +1,7 @@
 """Resizing on the real cluster. n1 hands cards over by claim, and n2 by the device plugin."""
 
 import json
+import subprocess
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from gpuslice.hardware.saved.smi import made_up_uuid
 from testbed.host import wait_for
 from tests.builders import container, manifest
-from tests.conftest import gpuslice
+from tests.conftest import GPUSLICE
 from tests.end_to_end.api import CARD_TABLE, PODS
 
 WISH, ORDER = "gpuslice.io/resize-memory", "scheduler.gpuslice.io/resize"
@@ -24,7 +25,9 @@ def kube(kube):
 
 
 def command(kube, *words):
-    return gpuslice(*words, env={"KUBECONFIG": str(kube.cluster.kubeconfig)})
+    config = f"KUBECONFIG={kube.cluster.folder}/admin.kubeconfig"
+    whole = kube.cluster.in_network("env", config, *GPUSLICE, *words)
+    return subprocess.run(whole, capture_output=True, text=True, check=False)
 
 
 def annotate(kube, name, annotations):
@@ -40,7 +43,8 @@ def held(audit, name):
 def start(kube, audit, node, **annotations):
     on_card = {"gpuslice.io/cards": made_up_uuid(node, 0)}
     main = container(memory=2048, command=ELASTIC)
-    kube.create(manifest("elastic", main, annotations=on_card | annotations))
+    on_node = {"kubernetes.io/hostname": node}
+    kube.create(manifest("elastic", main, annotations=on_card | annotations, nodeSelector=on_node))
     pid, size = wait_for(lambda: held(audit, "elastic"), "the probe")
     wait_for(lambda: kube.phases()["elastic"] == "Running", "its status")
     assert size == 2048

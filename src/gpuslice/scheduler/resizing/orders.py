@@ -57,7 +57,7 @@ class Orders:
                 continue
             if clock() >= review_at:
                 review_at = clock() + _TICK_SECONDS
-                self._review_unfinished()
+                self.review_unfinished()
             while self._leads() and (uid := todo.take()):
                 await self.act(uid)
 
@@ -76,7 +76,7 @@ class Orders:
             return
         was_sent = (before := self._reservations.reservation_of(key)) is not None and before.sent
         self._reservations.advance(key, Stage.BINDING)
-        wish.written_on, self._worded[uid] = pod.metadata.resource_version, None
+        wish.written_on = pod.metadata.resource_version
         try:
             await self._writer.annotate_as_seen(pod, changes)
         except ApiError as error:
@@ -87,8 +87,10 @@ class Orders:
                 is_void = error.refused and not was_sent
                 self._reservations.advance(key, Stage.CHOSEN if is_void else Stage.UNSURE)
             self._failed.add(uid)
+        else:
+            self._worded[uid] = None
 
-    def _review_unfinished(self) -> None:
+    def review_unfinished(self) -> None:
         for uid, wish in list(self._wishes.by_uid.items()):
             if uid in self._failed:
                 wish.written_on = None  # a second write on the same version can do no harm
