@@ -1,9 +1,12 @@
 """From a wish to the limits file, through the scheduler and the agent."""
 
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 
-from gpuslice.agent import resizer
+from gpuslice.agent import processes, resizer
+from gpuslice.agent.cards.inventory import without_tenants
 from gpuslice.cluster.resizing.rights import NotResizable, can_resize, resizable
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.sizes import Size
@@ -93,6 +96,34 @@ def test_a_cut_holds_at_once_and_is_freed_only_once_it_is_met(make, holds, tmp_p
     holds[0] = 3000
     world.rest()
     assert world.pods["waiter"].started
+
+
+def test_the_drivers_limit_covers_the_limiters_at_every_step(make, holds, monkeypatch):
+    world, applied = make(), []
+    world.start("p", 2000)
+
+    async def apply(allowance):
+        applied.append((allowance.holdings[0][0].memory_mib, *world.limits("p")[0]))
+
+    monkeypatch.setattr(world.provision.driver_limits, "apply", apply)
+    resize(world, "p", 6000)
+    holds[0] = 5000
+    resize(world, "p", 3000)
+    assert applied == [(6000, 2000)]
+    holds[0] = 0
+    world.rest()
+    assert applied[1:] == [(3000, 3000)]
+
+
+def test_a_reading_from_before_a_cut_was_freed_shows_no_stranger(make, monkeypatch):
+    world = make()
+    world.start("p", 2000)
+    resize(world, "p", 6000)
+    earlier = dict(world.guard.records)
+    resize(world, "p", 1000)
+    monkeypatch.setattr(processes.CardUser, "pod", lambda *_: next(iter(earlier)))
+    reading = SimpleNamespace(card=world.node.cards[0], used_bytes=0, process_bytes={1: 5000 * MIB})
+    assert without_tenants([reading], world.guard, earlier)[0].unmanaged_mib == 0
 
 
 def test_a_card_that_cannot_be_read_frees_nothing(make):

@@ -61,7 +61,7 @@ class Race:
         return process
 
     def judge(self):
-        """No limit changes meanwhile, and what is above one only falls, so these are of one time."""
+        """No limit changes meanwhile, and what is above one only falls, so these add up."""
         views = {name: process("nvml()[:2]") for name, (_, process) in self.running.items()}
         assert sum(max(view) for view in views.values()) <= CARD_MIB, views
         for name, (used, total) in views.items():

@@ -19,6 +19,7 @@ from gpuslice.agent.grants.tenants import records_by_pod
 from gpuslice.core.model.cards import DEFAULT_TENANTS, Card
 from gpuslice.core.model.grants import by_card
 from gpuslice.core.model.mig import Profile
+from gpuslice.core.model.sizes import size_of, sized
 from gpuslice.hardware.driver import nvml
 from gpuslice.hardware.driver.xids import Xids
 from gpuslice.hardware.unmanaged import with_unmanaged
@@ -56,6 +57,9 @@ def without_tenants(
         uid: tuple(grant for grant in record.grants if not (grant.mig and record.waiting))
         for uid, record in records.items()
     }
+    for uid, record in earlier.items():
+        if record.resized and grants[uid]:  # nor one whose cut has been freed since
+            grants[uid] = sized(grants[uid], size_of(grants[uid]) | size_of(record.grants))
     # On the bare cards, or a whole card's booking would shrink by its own tenant's memory.
     foreign_pods = guard.foreign_pods.bookings(tuple(reading.card for reading in readings))
     grants |= {uid: booking.grants for uid, booking in foreign_pods.items()}
