@@ -66,7 +66,7 @@ def test_a_container_grows_and_shrinks_and_a_waiting_pod_gets_the_room(kube, aud
     kube.create(manifest("waiter", rest, annotations=on_card))
     kube.event("waiter", "refused by gpuslice")
 
-    done = command(kube, "resize", "elastic", "-n", "default", "--memory", "2Gi", "--wait=60")
+    done = command(kube, "resize", "elastic", "-n", "default", "--memory", "2Gi", "--wait=40")
     assert (done.returncode, done.stdout) == (0, "Pod default/elastic has 2048 MiB.\n")
     assert kube.limits_seen("waiter") == [rest]
     wait_for(lambda: held(audit, "elastic") == (pid, 2048), "the probe to fill 2Gi")
@@ -83,7 +83,7 @@ def test_growth_is_quick_and_outlasts_every_restart(kube, audit, node):
     pid, _ = start(kube, audit, node)
     took = []
     for _ in range(5):
-        done = command(kube, "resize", "elastic", "--reset", "--wait=60")
+        done = command(kube, "resize", "elastic", "--reset", "--wait=40")
         assert done.stdout == "Pod default/elastic has 2048 MiB.\n"
         began = time.monotonic()
         annotate(kube, "elastic", {WISH: "6Gi"}).raise_for_status()
@@ -103,7 +103,7 @@ def test_growth_is_quick_and_outlasts_every_restart(kube, audit, node):
     ]
     assert (card["booked_mib"], card["tenants"][0]["limit_mib"]) == (6144, 6144)
     assert command(
-        kube, "resize", "elastic", "--memory=1Gi", "--compute=30", "--wait=60"
+        kube, "resize", "elastic", "--memory=1Gi", "--compute=30", "--wait=40"
     ).stdout == ("Pod default/elastic has 1024 MiB and 30% compute.\n")
 
 

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from gpuslice.core.model.grants import Grant
 from gpuslice.core.model.units import MIB
+from gpuslice.limiter.usage import most_held, read_usage
 from tests.native.support.process import OUT_OF_MEMORY
 
 
@@ -55,3 +57,15 @@ def test_a_file_that_fails_its_check_allows_nothing_until_it_is_mended(bench):
     bench.resize(3000)
     assert process(f"alloc({2000 * MIB})") > 0
     assert process.kill().count("its check line does not match") == 1
+
+
+@pytest.mark.parametrize("card", [0, 1])
+def test_python_adds_up_what_the_limiter_does(bench, card):
+    """A context is counted at an estimate, which a measurement then corrects."""
+    environment = bench.limited(3000, 3000)
+    for process in (bench.start(environment), bench.start(environment)):
+        assert process(f"retain({card}) and alloc({500 * MIB}) and managed({100 * MIB})") > 0
+    assert process("info()")[0] == 2028
+    assert most_held(bench.folder / "workload.usage", card) == (2028 * MIB, 200 * MIB)
+    grants = tuple(Grant(container="c", uuid=str(n), index=n, memory_mib=3000) for n in range(2))
+    assert read_usage(bench.folder / "workload.usage", grants)[str(card)].peak_bytes == 2028 * MIB

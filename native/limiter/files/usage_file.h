@@ -81,6 +81,7 @@ struct usage {
 _Static_assert(sizeof(struct usage) <= 2 << 20, "the agent lets the file grow no larger");
 
 _Static_assert(offsetof(struct usage, work) == 192, "Python reads it there");
+_Static_assert(sizeof(struct shared_card) == 192 && sizeof(struct tab) == 64, "as Python has them");
 
 extern struct usage *usage;
 extern _Atomic uint64_t *_Atomic usage_work;
