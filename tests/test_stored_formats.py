@@ -63,6 +63,7 @@ SHAPES = {
     "agent-accounts": Accounts,
     "run": RunRecord,
     "run-with-job": RunRecord,
+    "run-resized": RunRecord,
     "job-progress": Progress,
     "job-history": Entry,
     "job-command": Command,

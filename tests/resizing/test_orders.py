@@ -359,6 +359,7 @@ def test_a_limiter_that_would_not_follow_is_never_resized(make, loss):
         (["p", "--memory", "0"], "more than 0"),
         (["a/p", "-n", "b", "--reset"], "not in the namespace b"),
         (["P!", "--reset"], "not a pod's name"),
+        (["p", "-n", "b", "--local"], "for pods"),
     ],
 )
 def test_the_command_names_a_mistake(words, error):

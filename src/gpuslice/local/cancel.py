@@ -23,7 +23,9 @@ _PEER = struct.Struct("iII")  # pid, uid and gid
 _AFTER_KILL_SECONDS = 30
 
 
-def jobs_named(state: State, names: Sequence[str]) -> tuple[list[Run], list[str]]:
+def jobs_named(
+    state: State, names: Sequence[str], verb: str = "cancelled"
+) -> tuple[list[Run], list[str]]:
     """The live jobs with these ids or names, and the ids that have finished already."""
     runs, uid = state.runs(), os.geteuid()
     chosen, over = {}, []
@@ -41,7 +43,7 @@ def jobs_named(state: State, names: Sequence[str]) -> tuple[list[Run], list[str]
             chosen[found[0].key] = found[0]
         elif others := by_id or named:
             owners = " and ".join(dict.fromkeys(user_name(run.uid) for run in others))
-            raise InputError(f"job {name} belongs to {owners}, so nothing was cancelled")
+            raise InputError(f"job {name} belongs to {owners}, so nothing was {verb}")
         elif any(id_of(e.key) == name.lower() for _, e in history.read(state.folder).entries):
             over.append(name)
         else:

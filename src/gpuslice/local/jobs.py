@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpuslice.core.model.resizes import Progress, Stage
 from gpuslice.hardware.driver import nvml
 from gpuslice.local.job.processes import descendants, parents
 from gpuslice.local.machine import survey
@@ -30,6 +31,7 @@ class JobView(Struct, kw_only=True):
     time_limit_seconds: int | None = None
     cards: list[int] = []
     memory_mib: int | None = None  # booked, on all its cards
+    resize: Progress | None = None  # while one is not done
     pids: list[int] = []
     position: int | None = None
     reason: str | None = None
@@ -81,6 +83,7 @@ def _running(state: State, run: Run, parent_of: dict[int, int], now: float) -> J
     view.started = _moment(run.since)
     view.cards = [grant.index for grant in run.record.grants]
     view.memory_mib = None if None in sizes else sum(filter(None, sizes))
+    view.resize = found if (found := run.resized) and found.stage is not Stage.DONE else None
     view.pids = sorted(descendants(keepers, parent_of) | run.pids - {0})
     if uses := state.card_uses(run, progress):
         view.peak_mib, view.card_seconds = _peak(uses), _card_seconds(uses, now - run.since)

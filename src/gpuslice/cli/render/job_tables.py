@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpuslice.cli.output import table
+from gpuslice.cli.output import plain, table
 from gpuslice.local.durations import in_words
 from gpuslice.local.jobs import Jobs, JobView
 
@@ -71,5 +71,6 @@ def job_tables(found: Jobs, most_finished: int | None) -> str:
             if len(shown) < len(jobs):
                 title += f" (the last {len(shown)} of {len(jobs)}; --all shows the rest)"
             rows = [[cell(job) for cell in columns.values()] for job in shown]
-            parts.append(f"{title}:\n{table(list(columns), rows)}")
+            resizes = [plain(f"Job {j.id} {j.resize.sentence}") for j in shown if j.resize]
+            parts.append("\n".join([f"{title}:", table(list(columns), rows), *resizes]))
     return "\n\n".join(parts) or "No jobs."

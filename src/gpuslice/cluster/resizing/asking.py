@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Mapping
 
-from gpuslice.cluster.resizing.progress import Progress, Stage, progress
+from gpuslice.cluster.resizing.progress import progress
 from gpuslice.cluster.resizing.rights import NotResizable, resizable, wish_in
 from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.resizes import Progress, Stage, reached, refused
 from gpuslice.dialects.native import RESIZE_COMPUTE, RESIZE_MEMORY
 from gpuslice.kube.annotations import ALLOW_GROWTH
 from gpuslice.kube.api import NAMESPACES, Api, ApiError, pod_path
@@ -61,16 +62,15 @@ def _check(pod: Pod, changes: Changes, namespace_labels: Mapping[str, str]) -> N
     except NotResizable as error:
         why = str(error)
     if why:
-        raise InputError(f"pod {pod.full_name} cannot be resized, because {why}")
+        raise InputError(f"pod {pod.full_name} {refused(why).message}")
 
 
 def _as_it_started(pod: Pod) -> Progress:
     try:
         size = resizable(pod, {}).limit
     except NotResizable as error:
-        return Progress(stage=Stage.REFUSED, message=f"cannot be resized, because {error}")
-    said = f"has {size.describe()}"
-    return Progress(stage=Stage.DONE, message=said, limit=size, booked=size, wanted=size)
+        return refused(error)
+    return reached(size, size, size)
 
 
 async def _namespace_labels(api: Api, name: str) -> Mapping[str, str]:

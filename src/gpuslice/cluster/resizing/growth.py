@@ -10,15 +10,14 @@ from gpuslice.cluster.queued import QueuedPod, Surroundings
 from gpuslice.cluster.quotas import UnreadableQuota
 from gpuslice.cluster.waiting import about_promise, about_taken
 from gpuslice.core.ledger.standing import Standing
-from gpuslice.core.ledger.states import Booking, CardState
-from gpuslice.core.model.cards import FULL_COMPUTE
-from gpuslice.core.model.grants import Grant, Grants, charge
+from gpuslice.core.ledger.states import Booking
+from gpuslice.core.model.grants import Grants, charge
 from gpuslice.core.model.requests import CardFilter, Numa, PodRequest, Request, Role
 from gpuslice.core.model.sizes import Size, growth, sized
-from gpuslice.core.placing.fit import Misfit, misfit
 from gpuslice.core.placing.policies import BEST_FIT
 from gpuslice.core.queueing.cycle import Cycle
 from gpuslice.core.queueing.waiters import Scope, promise_key
+from gpuslice.core.refusals.growth import why_no_growth
 from gpuslice.core.refusals.told import joined
 from gpuslice.files import stored
 from gpuslice.kube.annotations import KEPT_ROOM, KeptRoom
@@ -81,11 +80,9 @@ class Growth(QueuedPod):
         state = ledger.state(node)
         if state.unknown_owners:
             return f"the cards of pod {state.unknown_owners[0]} on {node} are not known."
-        cards = {each.card.uuid: each for each in state.cards}
-        for more in growth(self.grants, self.wanted):
-            if lacks := _lack(cards[more.uuid], more) if more.uuid in cards else "is missing":
-                kept = about_taken((each.booking for each in cycle.promises.values()), {node})
-                return joined(f"card {more.index} of {node} {lacks}.", kept).text
+        if why := why_no_growth(state, growth(self.grants, self.wanted)):
+            kept = about_taken((each.booking for each in cycle.promises.values()), {node})
+            return joined(why, kept).text
         return "its turn has not come."
 
     def _obstacle(self) -> str | None:
@@ -131,13 +128,3 @@ def kept_for_growth(pod: Pod) -> tuple[str, Booking] | None:
     return promise_key(kept.uid), replace(
         booking, exclusive_cpus=0, waiting=True, standing=standing
     )
-
-
-def _lack(state: CardState, more: Grant) -> str | None:
-    match why := misfit(state, [more], CardFilter()):
-        case Misfit.MEMORY:
-            return f"has {max(0, state.room_mib)} MiB free, and it wants {more.memory_mib} more"
-        case Misfit.COMPUTE:
-            free = max(0, FULL_COMPUTE - state.taken.compute)
-            return f"has {free}% compute free, and it wants {more.compute} more"
-    return why and f"is {why.value}"

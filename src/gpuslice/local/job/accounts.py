@@ -93,6 +93,8 @@ class Accounts:
     def _note_usage(self, now: float, parts: dict[str, float | None]) -> None:
         """Counts the time since the last sample at the parts of each card now in use."""
         assert self._run is not None
+        with suppress(OSError, InputError):  # it may have been resized
+            self._run = self._state.run(self._run.key) or self._run
         seconds = max(0.0, now - self._progress.at)
 
         def counted(card: CardUse, part: float | None) -> CardUse:

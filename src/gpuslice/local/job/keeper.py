@@ -101,6 +101,9 @@ class _Keeper:
             message = inbox.wait(_SURVIVOR_SECONDS if watching else left, children)
             if message and "cancel" in message:
                 self._end("cancelled", message["cancel"])
+            for reply in message["descriptors"] if message and "marks" in message else ():
+                with socket.socket(fileno=reply) as connection:
+                    send(connection, {}, self._ticket["marks"])
 
     def _end(self, outcome: str, grace_seconds: float) -> None:
         if self._ending is None:

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.grants import Grant, Grants, charge
 from gpuslice.core.model.quotas import Charge
-from gpuslice.core.model.requests import Numa, PodRequest
+from gpuslice.core.model.requests import Numa, PodRequest, Role
+from gpuslice.core.model.sizes import growth, size_of
 from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import POLICIES, FirstFit, Policy
 from gpuslice.core.refusals.wording import explain
@@ -24,6 +25,9 @@ from gpuslice.local.store.homes import last_turns
 from gpuslice.local.store.marks import user_bits
 from gpuslice.local.store.records import Run, Wish, user_name
 from gpuslice.local.store.state import State
+
+_GROWTH = "+"
+_FOLLOWED_SECONDS = 30
 
 
 class Turn(Struct, frozen=True):
@@ -48,7 +52,40 @@ def current_plan(state: State, machine: Machine, now: float) -> list[Turn]:
 
 def plan(machine: Machine, turns: Mapping[int, float], caps: Caps, now: float) -> list[Turn]:
     """A turn for each waiter, in the queue's order."""
-    queue = in_turns([run for run in machine.runs if not run.record.grants], turns)
+    found = _plan(machine, turns, caps, now)
+    return [turn for turn in found if not turn.run.key.endswith(_GROWTH)]
+
+
+def growth_turn(state: State, machine: Machine, run: Run, now: float) -> Turn:
+    """Of a running job that wants more. Its grants are only the difference."""
+    found = _plan(machine, last_turns(state.folder), read_caps(), now)
+    return next(turn for turn in found if turn.run.key == run.key + _GROWTH)
+
+
+def _growth(run: Run, now: float) -> Run | None:
+    """The waiter that stands for a job's growth, for as long as some process sees that through."""
+    job, grants = run.record.job, run.record.grants
+    if not (job and grants and (resize := job.resize)) or size_of(grants).covers(resize.wanted):
+        return None
+    if abs(now - resize.followed) > _FOLLOWED_SECONDS:
+        return None
+    more = growth(grants, resize.wanted)[0]
+    wish = Wish(
+        cards=len(grants),
+        memory_mib=more.memory_mib,
+        compute=more.compute,
+        numa=Numa.NONE,
+        policy="first-fit",
+        uuids=tuple(grant.uuid for grant in grants),
+        role=Role.GROWTH,
+    )
+    record = replace(run.record, turn=resize.turn, grants=(), job=replace(job, wish=wish))
+    return replace(run, key=run.key + _GROWTH, record=record, since=resize.asked)
+
+
+def _plan(machine: Machine, turns: Mapping[int, float], caps: Caps, now: float) -> list[Turn]:
+    growths = filter(None, (_growth(run, now) for run in machine.runs))
+    queue = in_turns([*(run for run in machine.runs if not run.record.grants), *growths], turns)
     rivals = Rivals(machine, now)
 
     def attempt(default: Policy) -> list[Turn]:
@@ -124,7 +161,8 @@ class _Pass:
         for grants in held:
             total = total.plus(charge(grants, cards))
         capped = replace(pod, allowances=cap.allowances(total))
-        over_jobs = cap.jobs is not None and len(held) >= cap.jobs
+        jobs = sum(all(grant.role is not Role.GROWTH for grant in each) for each in held)
+        over_jobs = cap.jobs is not None and jobs >= cap.jobs and job.wish.role is not Role.GROWTH
         if over_jobs or (capped.allowances and not place([self._node.idle()], capped, FirstFit())):
             self._at_cap.add(run.uid)  # or its later, smaller jobs would keep it there
             return Turn(run, (), partial(self._cap_reason, run.uid))

@@ -10,6 +10,8 @@ import os
 import secrets
 import stat
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -126,6 +128,29 @@ class Device:
             raise InputError(f"{self.path} cannot be locked: {error.strerror}") from error
         os.close(descriptor)
         return None
+
+
+def next_tag(tag: int) -> int:
+    return (tag + 1) % (1 << _BITS[2])
+
+
+def add(descriptors: Iterable[int], own: set[Mark], seen: Collection[Mark]) -> bool:
+    """Adds marks beside a job's others, unless their cards have got one that is not `seen`."""
+    for descriptor in descriptors:
+        with suppress(BlockingIOError):
+            for mark in own:
+                set_lock(descriptor, fcntl.F_WRLCK, mark.offset, 1)
+            new = _others(descriptor).difference(seen)
+            if not {mark.card for mark in new} & {mark.card for mark in own}:
+                continue
+        drop([descriptor], own)
+        return False
+    return True
+
+
+def drop(descriptors: Iterable[int], own: Iterable[Mark]) -> None:
+    for descriptor, mark in product(descriptors, own):
+        set_lock(descriptor, fcntl.F_UNLCK, mark.offset, 1)
 
 
 def withdraw(descriptor: int) -> None:

@@ -9,7 +9,10 @@ from typing import Annotated, ClassVar, Literal, Self
 from msgspec import Meta, Struct
 
 from gpuslice.core.model.grants import Grants
-from gpuslice.core.model.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request
+from gpuslice.core.model.requests import MOST_CARDS, CardFilter, Numa, PodRequest, Request, Role
+from gpuslice.core.model.resizes import Progress as ResizeProgress
+from gpuslice.core.model.resizes import reached
+from gpuslice.core.model.sizes import Size, size_of
 from gpuslice.local.job.linux import status_fields
 from gpuslice.local.job.processes import start_ticks
 
@@ -66,10 +69,12 @@ class Wish(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seconds: Annotated[int, Meta(ge=1, le=MOST_SECONDS)] | None = None
     uuids: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()  # the cards that it can use
     far: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()  # those near none of its CPUs
+    role: Role = Role.APP
 
     def request(self, program: str) -> Request:
         return Request(
             container=program,
+            role=self.role,
             cards=self.cards,
             memory_mib=self.memory_mib,
             memory_percent=self.memory_percent,
@@ -80,6 +85,26 @@ class Wish(Struct, frozen=True, kw_only=True, omit_defaults=True):
         far = self.far if self.numa is Numa.STRICT else ()
         accepted = CardFilter(uuids=self.uuids, exclude_uuids=far)
         return PodRequest(requests=(self.request(program),), filter=accepted, numa=self.numa)
+
+
+class Resize(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A job's last resize. Its grants are what is booked, and cover `limit`."""
+
+    original: Size
+    limit: Size
+    wanted: Size
+    # Of growth that waits: its place in the queue, and the reason.
+    turn: int = 0
+    asked: Seconds = 0.0
+    why: Name = ""
+    # The process that has this token sees it through, and last looked then.
+    token: Name = ""
+    followed: Seconds = 0.0
+    # Until its grants last changed, it had booked these parts of its cards on average.
+    changed: Seconds = 0.0
+    earlier: Annotated[
+        tuple[Annotated[float, Meta(ge=0, le=1)], ...], Meta(max_length=MOST_CARDS)
+    ] = ()
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -95,6 +120,16 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     started: Seconds | None = None
     mark: _Number | None = None
     cards: tuple[CardUse, ...] = ()
+    resize: Resize | None = None
+
+    def mean_parts(self, until: float) -> dict[str, float]:
+        """The part of each card that it has booked, on average over its life so far."""
+        parts, resize = {card.uuid: card.part for card in self.cards}, self.resize
+        if resize and self.started and resize.changed > self.started:
+            weight = (resize.changed - self.started) / (max(until, resize.changed) - self.started)
+            for uuid, earlier in zip(parts, resize.earlier, strict=False):
+                parts[uuid] = min(1.0, weight * earlier + (1 - weight) * parts[uuid])
+        return parts
 
 
 class RunRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -136,6 +171,13 @@ class Run(Struct, frozen=True, kw_only=True):
     def program(self) -> str:
         job = self.record.job
         return job.program if job else self.record.owner.rpartition(" (pid ")[0][:MOST_NAME]
+
+    @property
+    def resized(self) -> ResizeProgress | None:
+        job, grants = self.record.job, self.record.grants
+        if not (job and job.resize and grants):
+            return None
+        return reached(job.resize.limit, size_of(grants), job.resize.wanted, job.resize.why)
 
     @property
     def label(self) -> str:

@@ -212,9 +212,21 @@ class State:
         path = self.folder / key / "progress.json"
         stored.write_atomically(path, stored.encode(progress).encode())
 
-    def card_uses(self, run: Run, progress: Progress | None) -> tuple[CardUse, ...]:
+    def card_uses(
+        self, run: Run, progress: Progress | None, until: float | None = None
+    ) -> tuple[CardUse, ...]:
         """What the keeper has measured, with the peaks that the limiter has noted."""
-        cards = (progress and progress.cards) or (run.record.job.cards if run.record.job else ())
+        job = run.record.job
+        cards = (progress and progress.cards) or (job.cards if job else ())
+        if job and job.resize:
+            parts = job.mean_parts(until or time.time())
+            # The limiter's peak is read only up to the booking, which may have been larger.
+            peaks = {card.uuid: card.peak_mib or 0 for card in job.cards}
+            cards = tuple(
+                replace(c, part=parts[c.uuid], peak_mib=max(c.peak_mib or 0, peaks[c.uuid]))
+                for c in cards
+                if c.uuid in parts
+            )
         told = read_usage(self.folder / run.key / "usage", run.record.grants)
         sized = [grant.uuid for grant in run.record.grants if grant.memory_mib is not None]
         return tuple(
@@ -230,7 +242,7 @@ class State:
         if (job := run.record.job) is None:
             return
         ended = progress.at if progress else job.started or time.time()
-        entry = entry_of(run.key, job, ended, outcome, self.card_uses(run, progress))
+        entry = entry_of(run.key, job, ended, outcome, self.card_uses(run, progress, ended))
         if status is not None:
             entry = replace(entry, exit_status=status if status >= 0 else 128 - status)
         with suppress(OSError):  # a full disk must not keep the cards booked

@@ -8,8 +8,8 @@ from cachetools import TTLCache
 from msgspec.structs import replace
 
 from gpuslice.cluster.resizing.growth import growth_key
-from gpuslice.cluster.resizing.progress import Stage as Reached
 from gpuslice.cluster.resizing.progress import progress
+from gpuslice.core.model.resizes import Stage as Reached
 from gpuslice.files import stored
 from gpuslice.kube.annotations import KEPT_ROOM, RESIZE, ResizeOrder, read_order
 from gpuslice.kube.api import ApiError

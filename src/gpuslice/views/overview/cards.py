@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 
 from gpuslice.cluster.foreign.nodes import OURS, known_uuid
 from gpuslice.cluster.holdings import key_of
-from gpuslice.cluster.resizing.progress import Stage, progress
+from gpuslice.cluster.resizing.progress import progress
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.ledger.states import Booking, CardState
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.grants import by_card, shares
 from gpuslice.core.model.names import natural
 from gpuslice.core.model.requests import Role
+from gpuslice.core.model.resizes import Stage
 from gpuslice.core.model.usage import CardUsage
 from gpuslice.kube.objects import moment
 from gpuslice.views.overview.report import CardView, TenantState, TenantView
@@ -86,6 +87,7 @@ def _booked_tenants(
     cluster = snapshot.cluster
     present = {key_of(pod) for pod in cluster.pods if not pod.finished}
     resizes = {key_of(pod): resize for pod in cluster.pods if (resize := progress(pod))}
+    resizes |= snapshot.resizes
     found: dict[_Place, dict[_Holder, TenantView]] = defaultdict(dict)
     for key, booking in sorted(bookings.items(), key=lambda item: natural(item[1].owner)):
         system = cluster.holdings[key].system if key in cluster.holdings else OURS

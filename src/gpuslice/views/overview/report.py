@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from gpuslice.cluster.outages.closed_nodes import NodeClosed
-from gpuslice.cluster.resizing.progress import Progress
 from gpuslice.cluster.team_figures import TeamView
+from gpuslice.core.model.resizes import Progress
 from gpuslice.core.refusals.told import Place
 from gpuslice.local.unlimited import UnlimitedProcess
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from gpuslice.core.model.resizes import Progress
 from gpuslice.core.model.usage import NodeUsage
 from gpuslice.files.stored import UnreadableRecord
 from gpuslice.kube.annotations import read_node_usage
@@ -22,6 +23,7 @@ class Snapshot:
     silent: set[str] = field(default_factory=set)  # nodes whose agent is known not to answer
     queue: list[Turn] = field(default_factory=list)  # on one machine
     unlimited: list[UnlimitedProcess] = field(default_factory=list)  # likewise
+    resizes: dict[str, Progress] = field(default_factory=dict)  # likewise, by job
     namespace: str = "default"  # where a manifest that names none would go
     out_of_date: str | None = None
     notes: list[str] = field(default_factory=list)

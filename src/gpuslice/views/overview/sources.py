@@ -134,4 +134,5 @@ class _Machine:
             usage={node.name: self._meter.measure(runs, readings)},
             unlimited=unlimited_processes(self._state, runs, readings),
             queue=current_plan(self._state, machine, now),
+            resizes={run.key: found for run in runs if (found := run.resized)},
         )

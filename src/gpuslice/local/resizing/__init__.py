@@ -1,0 +1,1 @@
+"""Changing the share of a job that is running."""

@@ -1,0 +1,49 @@
+"""The process that sees a resize through after the command has ended."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.resizes import Stage
+from gpuslice.hardware.driver import nvml
+from gpuslice.local.job.linux import bare_python, set_title
+from gpuslice.local.resizing.steps import step
+from gpuslice.local.store.records import Resize, id_of
+from gpuslice.local.store.state import State
+
+_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 0.1, 1.0
+
+
+def start(state: State, key: str, resize: Resize, holders: Sequence[int]) -> None:
+    words = str(state.folder), key, resize.token, *map(str, holders)
+    subprocess.Popen(
+        bare_python(__name__, *words),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=holders,
+        cwd="/",
+        start_new_session=True,
+    )
+
+
+def main() -> None:
+    folder, key, token, *holders = sys.argv[1:]
+    set_title(f"gpuslice resize {id_of(key)}")
+    state, pause = State(Path(folder), with_commands=False), _FIRST_LOOK_SECONDS
+    with nvml.session():
+        while True:
+            time.sleep(pause)
+            pause = min(2 * pause, _LOOK_SECONDS)
+            with suppress(InputError, OSError), state.locked():
+                run = state.run(key)
+                job = run.record.job if run else None
+                if not (run and job and job.resize and job.resize.token == token):
+                    return  # it has ended, or has been resized again
+                if (now := run.resized) and now.stage is Stage.DONE:
+                    return
+                step(state, run, job.resize, list(map(int, holders)))
