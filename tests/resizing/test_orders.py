@@ -1,5 +1,6 @@
 """From a wish to the limits file, through the scheduler and the agent."""
 
+import asyncio
 from types import SimpleNamespace
 
 import msgspec
@@ -124,6 +125,17 @@ def test_a_reading_from_before_a_cut_was_freed_shows_no_stranger(make, monkeypat
     monkeypatch.setattr(processes.CardUser, "pod", lambda *_: next(iter(earlier)))
     reading = SimpleNamespace(card=world.node.cards[0], used_bytes=0, process_bytes={1: 5000 * MIB})
     assert without_tenants([reading], world.guard, earlier)[0].unmanaged_mib == 0
+
+
+def test_an_order_waits_while_only_an_init_container_has_started(make, monkeypatch):
+    world = make()
+    with monkeypatch.context() as patch:
+        patch.setattr(world.provision, "put_in_place", lambda _: asyncio.sleep(0))
+        world.start("p", 4000)
+    assert "once the agent on its node has answered" in resize(world, "p", 1000)
+    world.run(world.provision.provide(*world.guard.records.values()))
+    world.rest()
+    assert world.limits("p") == [(1000,)]
 
 
 def test_a_card_that_cannot_be_read_frees_nothing(make):

@@ -71,6 +71,8 @@ class Resizer:
         pod, record = self._guard.pods.get(uid), self._guard.records.get(uid)
         if pod is None or record is None or RESIZE not in pod.metadata.annotations:
             return None
+        if record.limits_inode == 0:  # its init containers are still running
+            return None
         try:
             return unanswered_order(pod, record.assignment())
         except InputError:
@@ -98,7 +100,7 @@ class Resizer:
         log.info("pod %s is held to %s now", record.pod, order.size.describe())
 
     def _refusal(self, record: Record, before: Resized, size: Size) -> str | None:
-        if record.waiting or not record.limits_inode:
+        if record.waiting or record.limits_inode is None:
             return "its limiter would not follow"
         if is_kueues(self._guard.pods[record.uid]) and not (before.original | before.limit).covers(
             size
