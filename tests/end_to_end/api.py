@@ -181,14 +181,13 @@ class Kube:
             wait_for(lambda node=node: "lingering" not in self.inventory(node), "processes to end")
 
 
-def _has_root(pid):
-    return Path(f"/proc/{pid}/root/tmp").exists()
-
-
 def _lasting(pid, report):
     """A probe that was resized between the two looks may have had nothing at some moment."""
-    if json.loads(Path(f"/proc/{pid}/root/tmp/report.json").read_text()) == report:
-        return report
+    try:
+        if json.loads(Path(f"/proc/{pid}/root/tmp/report.json").read_text()) == report:
+            return report
+    except OSError:
+        return None  # it has ended
     return {**report, "cards": [{**card, "total_mib": 0} for card in report["cards"]]}
 
 
@@ -211,7 +210,7 @@ class Audit(threading.Thread):
                     reports[pid] = json.loads(Path(f"/proc/{pid}/root/tmp/report.json").read_text())
             except (OSError, ValueError):
                 continue
-        return {pid: _lasting(pid, each) for pid, each in reports.items() if _has_root(pid)}
+        return {pid: now for pid, each in reports.items() if (now := _lasting(pid, each))}
 
     def given(self, reports):
         given = Counter()
