@@ -8,6 +8,7 @@
 #define MOST_CREDIT_WITHOUT_SHARE (100 * MILLISECOND)
 /* While this is paid, the lender makes up for the kernels that were queued when it came back. */
 #define MOST_OWED_FOR_LOANS (200 * MILLISECOND)
+#define WAKING_RISE 1.1 /* in the cost of time, from one look to the next */
 
 int64_t budget_paid_until(int card) {
     struct shared_card *shared = &usage->cards[card];
@@ -18,10 +19,9 @@ int64_t budget_paid_until(int card) {
 
 static double cost_at_rest(float rest) { return rest > 0 ? 100 / rest : 1; }
 
-static void pay(int card, double cost) {
+static void pay(int card, double cost, int64_t most_credit) {
     struct shared_card *shared = &usage->cards[card];
-    int64_t now = steady_time(), before = shared->paid_until;
-    int64_t earliest = now - (watcher_own_share(card) ? MOST_CREDIT : MOST_CREDIT_WITHOUT_SHARE);
+    int64_t now = steady_time(), earliest = now - most_credit, before = shared->paid_until;
     shared->paid_at = now;
     while (!atomic_compare_exchange_weak(&shared->paid_until, &before,
                                          (before > earliest ? before : earliest) + (int64_t)cost))
@@ -32,13 +32,19 @@ void budget_charge(int card, int64_t elapsed) {
     if (!elapsed) return;
     int share = watcher_own_share(card);
     float part = usage->times[card].part;
-    pay(card, (double)elapsed * (share ? (part > 0 && part < 2 ? part : 1) * 100. / share
-                                       : cost_at_rest(watcher_contention(card)->rest)));
+    if (share)
+        pay(card, (double)elapsed * (part > 0 && part < 2 ? part : 1) * 100 / share, MOST_CREDIT);
+    else
+        pay(card, (double)elapsed * cost_at_rest(watcher_contention(card)->rest),
+            MOST_CREDIT_WITHOUT_SHARE);
 }
 
+/* What was saved up while an owner slept is not to be spent as it wakes. */
 void budget_reprice(int card, int64_t queued, float rest_before) {
-    double change = cost_at_rest(watcher_contention(card)->rest) - cost_at_rest(rest_before);
-    if (!watcher_own_share(card) && queued) pay(card, (double)queued * change);
+    double rise = cost_at_rest(watcher_contention(card)->rest) / cost_at_rest(rest_before);
+    double cost = (double)queued * cost_at_rest(rest_before) * (rise - 1);
+    if (!watcher_own_share(card) && (queued || rise > WAKING_RISE))
+        pay(card, cost, rise > WAKING_RISE ? 0 : MOST_CREDIT_WITHOUT_SHARE);
 }
 
 void budget_forgive(int card, int64_t now) {
