@@ -55,7 +55,6 @@ def book(
             (state.folder / run.key / "usage").hardlink_to(folder / "usage")
         limits = limits_text(grants, folder / "usage", burst=job.burst)
         stored.write_atomically(folder / "limits", limits)
-        state.tell_neighbours(run.key, grants)
         # A job that passes its user's first costs no turn, or that one would never reach the front.
         if next(each for each in turns if each.run.uid == run.uid) is turn:
             note_turn(state.folder)

@@ -187,8 +187,8 @@ class State:
                 return refuge / key
         return self.folder / key
 
-    def tell_neighbours(self, key: str, grants: Grants) -> None:
-        """Lists a job of ours for the limiters of its cards, at its start and after a resize."""
+    def _tell_neighbours(self, key: str, grants: Grants) -> None:
+        """Lists a job of ours, with the shares that it has booked, for its cards' limiters."""
         activity, link = (self.limiter_folder(key) / name for name in _NEIGHBOUR_FILES)
         neighbours.ensure_activity(activity, 0o644)
         with suppress(FileExistsError):
@@ -196,6 +196,8 @@ class State:
         neighbours.enter(self.folder, key, activity, grants)
 
     def write(self, key: str, record: RunRecord) -> None:
+        if record.grants:
+            self._tell_neighbours(key, record.grants)
         stored.write_atomically(self.folder / key / "run.json", stored.encode(record).encode())
 
     def wake_planners(self) -> None:
