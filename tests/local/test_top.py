@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import select
+import shlex
 import struct
 import subprocess
 import sys
@@ -49,6 +50,9 @@ def test_it_shows_what_runs_hold_their_spikes_and_the_queue(machine):
     assert waiter["position"] == 1
     assert waiter["reason"].startswith("It wants 5000 MiB on one card. The most any card has free")
     assert waiter["reason"].endswith("Room is held for it on card 0.")
+
+    (command,) = filter(None, (each["resize_command"] for each in card["tenants"]))
+    assert gpuslice(*shlex.split(command)[1:], "--wait=40").stdout.endswith(" has 1792 MiB.\n")
 
 
 def test_compute_goes_to_the_run_that_has_the_card(machine):

@@ -39,6 +39,7 @@ def chosen_origin(
     return Origin(
         files=files or (),
         state_folder=bookings_folder(simulate) if on_machine else None,
+        simulated=simulate,
         agent_namespace=agent_namespace,
     )
 

@@ -41,7 +41,7 @@ def resize_job(
     if over:
         raise InputError(f"job {name} has finished already")
     (run,) = runs
-    _refuse(run, _why_fixed(state, run))
+    _refuse(run, why_job_is_fixed(state, run))
     holders = _holders_of_marks(state, run)
     with nvml.session(), state.locked():
         machine, run = survey(state), _again(state, run)
@@ -85,7 +85,7 @@ def _last_resize(run: Run) -> Resize:
     return (job and job.resize) or Resize(original=size, limit=size, wanted=size)
 
 
-def _why_fixed(state: State, run: Run) -> str | None:
+def why_job_is_fixed(state: State, run: Run) -> str | None:
     if run.uid != os.geteuid():
         return f"it belongs to {user_name(run.uid)}; run the command as that user"
     if not run.record.grants:

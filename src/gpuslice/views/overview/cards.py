@@ -59,7 +59,7 @@ def card_views(
     for holder, held in holders.items():
         size = suggest_size(held, bookings[holder[0]].grants, patience_seconds)
         if size is not None and holder not in unsettled:
-            command = resize_command(pods[holder[0]], size) if holder[0] in pods else None
+            command = resize_command(pods.get(holder[0]) or snapshot.resizable.get(holder[0]), size)
             for _, view in held:
                 view.suggested_mib, view.resize_command = size, command
     return views

@@ -38,15 +38,14 @@ def suggest_size(
     return size if 2 * peak <= limit and saving >= _LEAST_SAVING_MIB else None
 
 
-def resize_command(pod: Pod, size_mib: int) -> str | None:
-    """None unless it would be accepted. A cut needs no leave of the pod's namespace."""
+def resize_command(target: Pod | Sequence[str] | None, size_mib: int) -> str | None:
+    """For a pod, or for the words that name a job. None unless it would be accepted."""
+    if isinstance(target, Pod):  # a cut needs no leave of its namespace
+        target = [target.name, "-n", target.namespace] if can_resize(target, size_mib, {}) else None
     # A file may hold names that no cluster would, and quotes do not keep those from being flags.
-    is_plain = pod.full_name.isprintable() and not pod.name.startswith("-")
-    if not (is_plain and can_resize(pod, size_mib, {})):
+    if not target or target[0].startswith("-") or not "".join(target).isprintable():
         return None
-    return shlex.join(
-        ["gpuslice", "resize", pod.name, "-n", pod.namespace, "--memory", f"{size_mib}Mi"]
-    )
+    return shlex.join(["gpuslice", "resize", *target, "--memory", f"{size_mib}Mi"])
 
 
 def _can_be_judged(view: TenantView, patience_seconds: int) -> bool:

@@ -24,6 +24,8 @@ class Snapshot:
     queue: list[Turn] = field(default_factory=list)  # on one machine
     unlimited: list[UnlimitedProcess] = field(default_factory=list)  # likewise
     resizes: dict[str, Progress] = field(default_factory=dict)  # likewise, by job
+    # Likewise, for each job that this user can resize, the words that name it to `resize`.
+    resizable: dict[str, list[str]] = field(default_factory=dict)
     namespace: str = "default"  # where a manifest that names none would go
     out_of_date: str | None = None
     notes: list[str] = field(default_factory=list)

@@ -16,6 +16,7 @@ from gpuslice.kube.annotations import AGENT_LEASE_LABEL
 from gpuslice.kube.api import Api
 from gpuslice.local.machine import survey
 from gpuslice.local.queue.plan import current_plan
+from gpuslice.local.resizing.asking import why_job_is_fixed
 from gpuslice.local.store.state import State
 from gpuslice.local.unlimited import unlimited_processes
 from gpuslice.local.usage import MachineMeter
@@ -38,6 +39,7 @@ class Origin:
 
     files: Sequence[Path] = ()
     state_folder: Path | None = None
+    simulated: Path | None = None  # the file that describes that machine
     with_commands: bool = True  # our own jobs' arguments, which are for our eyes only
     agent_namespace: str = "gpuslice"
 
@@ -52,7 +54,7 @@ async def open_source(origin: Origin) -> AsyncIterator[Source]:
                 stack.enter_context(nvml.session())
             except InputError as error:
                 raise InputError(f"{error}. To work from a file, give --cluster FILE") from error
-            yield _Machine(State(origin.state_folder, origin.with_commands))
+            yield _Machine(origin.simulated, State(origin.state_folder, origin.with_commands))
     else:
         api = Api.connect()
         try:
@@ -110,7 +112,8 @@ def _stamp(path: Path) -> object:
 
 
 class _Machine:
-    def __init__(self, state: State) -> None:
+    def __init__(self, simulated: Path | None, state: State) -> None:
+        self._flags = ["--simulate", str(simulated.absolute())] if simulated else ["--local"]
         self._state = state
         self._meter = MachineMeter(state)
         self._looked = False
@@ -133,6 +136,11 @@ class _Machine:
             datetime.fromtimestamp(now, UTC),
             usage={node.name: self._meter.measure(runs, readings)},
             unlimited=unlimited_processes(self._state, runs, readings),
+            resizable={
+                run.key: [run.id, *self._flags]
+                for run in runs
+                if not why_job_is_fixed(self._state, run)
+            },
             queue=current_plan(self._state, machine, now),
             resizes={run.key: found for run in runs if (found := run.resized)},
         )
