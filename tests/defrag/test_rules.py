@@ -171,6 +171,12 @@ def test_room_that_is_held_is_left_alone(tmp_path):
     assert dump.moves(tmp_path) == {}
 
 
+def test_a_card_is_emptied_for_the_pod_that_has_a_hold_on_it(tmp_path):
+    dump = one_move_away()
+    dump.keep(dump.wait(replica("whole", container(gpu=1))), dump.pods[:1], hold=True)
+    assert dump.moves(tmp_path) == dump.moves(tmp_path, "--pod", "whole") == MOVE
+
+
 def test_no_card_gets_more_than_half_of_the_replicas(tmp_path):
     dump = Scattered(node(*[16000] * 4))
     for at in range(4):

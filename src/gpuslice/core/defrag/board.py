@@ -15,6 +15,7 @@ from gpuslice.core.defrag.moves import (
     admits,
     could_be_free,
     is_as_well_linked,
+    is_in_the_way,
     keeps_spread,
 )
 from gpuslice.core.ledger.ledger import Ledger
@@ -83,7 +84,7 @@ class Board:
         self._waiters: dict[str, Waiter | None] = {}
         for node in states:
             for key, booking in ledger.bookings_on(node.name).items():
-                if booking.standing.leaves_at is None:
+                if is_in_the_way(booking):
                     for at in self.cards_of(booking):
                         self.keys_on[at].add(key)
             self._refresh(node.name, self.span[node.name])

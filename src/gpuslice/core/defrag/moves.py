@@ -61,6 +61,11 @@ class Step:
     seats: dict[str, Placement] = field(default_factory=dict)  # for waiting pods, by their keys
 
 
+def is_in_the_way(booking: Booking) -> bool:
+    """Not a pod that is terminating, nor a hold, which only waits for the card to be empty."""
+    return booking.standing.leaves_at is None and not booking.standing.held
+
+
 def could_be_free(state: CardState) -> bool:
     """Whether a pod could have all of the card once its tenants are gone."""
     card = state.card
@@ -131,6 +136,6 @@ def still_gains(ledger: Ledger, step: Step, moves: Sequence[Move]) -> bool:
         grant.uuid in step.emptied
         for node in set(step.emptied.values())
         for key, booking in ledger.bookings_on(node).items()
-        if key not in moving and booking.standing.leaves_at is None
+        if key not in moving and is_in_the_way(booking)
         for grant in booking.grants
     )

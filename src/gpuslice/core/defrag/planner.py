@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuslice.core.defrag.board import Board
 from gpuslice.core.defrag.emptying import Planning, empty_most, empty_named
 from gpuslice.core.defrag.making_room import has_enough_memory, make_room
-from gpuslice.core.defrag.moves import Aim, Goal, Mobility, Move, Step, could_be_free
+from gpuslice.core.defrag.moves import Aim, Goal, Mobility, Move, Step, could_be_free, is_in_the_way
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.placing.policies import SPREAD
 from gpuslice.core.queueing.waiters import Waiter
@@ -69,7 +69,7 @@ def gains(ledger: Ledger, moves: Sequence[Move], closed: Set[str] = frozenset())
         (node, grant.uuid)
         for node in nodes
         for key, booking in ledger.bookings_on(node).items()
-        if key not in moved and booking.standing.leaves_at is None
+        if key not in moved and is_in_the_way(booking)
         for grant in booking.grants
     }
     before = staying | {(each.before.node, g.uuid) for each in moves for g in each.before.grants}

@@ -8,7 +8,7 @@ from gpuslice.cluster.defrag.movable import Movable, Terms
 from gpuslice.cluster.defrag.records import Request
 from gpuslice.cluster.defrag.volumes import Volumes
 from gpuslice.cluster.queued import QueuedPod, Surroundings
-from gpuslice.core.defrag.moves import Aim, Goal, Step
+from gpuslice.core.defrag.moves import Aim, Goal, Step, is_in_the_way
 from gpuslice.core.defrag.planner import planning, within
 from gpuslice.core.defrag.rules import long_waiting, wants_a_place, with_gang
 from gpuslice.core.ledger.ledger import Ledger
@@ -42,7 +42,7 @@ class Planning:
             if node not in ledger.names():
                 raise NothingToPlan(f"there is no node {node}")
             for each in ledger.bookings_on(node).values():
-                if (each.grants or each.cards_unknown) and each.standing.leaves_at is None:
+                if (each.grants or each.cards_unknown) and is_in_the_way(each):
                     raise NothingToPlan(f"{node} cannot be emptied of {each.owner}")
 
     async def steps(self, asked: Request, terms: Terms, spared: Set[str]) -> list[Step]:
