@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from gpuslice.kube.objects import Taint
 from tests.builders import container, kube_node, node
+from tests.claims import builders as claims
 from tests.defrag.clusters import HOSTNAME, Scattered, budget, one_move_away, replica, set_ready
 
 MOVE = {"web-0": "b0"}
@@ -120,6 +121,31 @@ def test_a_volume_must_be_reached(tmp_path, nodes, moves):
             ("PersistentVolume", {"nodeAffinity": {"required": {"nodeSelectorTerms": [near]}}}),
         )
     ]
+    assert dump.moves(tmp_path) == moves
+
+
+@pytest.mark.parametrize(
+    ("named", "selectors", "moves"),
+    [(False, [], MOVE), (False, ["@.productName == 'none'"], {}), (True, [], {})],
+)
+def test_a_claim_is_made_again_from_its_template(tmp_path, named, selectors, moves):
+    dump, uses = (
+        one_move_away(),
+        {"claims": ["c"]} if named else {"claims": [], "templates": {"c": "t"}},
+    )
+    old, asked = dump.pods[0], claims.request(memory="4000Mi")
+    new = claims.claiming("web-0", claims.using(), **uses)
+    new.metadata, new.spec.scheduler_name = old.metadata, "gpuslice-direct"
+    dump.pods[0] = new = claims.bound(
+        claims.index(claims.claim(asked), claims.template(asked)).resolved(new)
+    )
+    set_ready(new)
+    now = msgspec.to_builtins(claims.template(claims.request("gpu", *selectors, memory="4000Mi")))
+    dump.dra = [{**now, "kind": "ResourceClaimTemplate"}]
+    dump.dra.append({**msgspec.to_builtins(claims.claim(asked)), "kind": "ResourceClaim"})
+    for name in dump.nodes:
+        served = kube_node(dump.ledger.node(name), claims=True)
+        dump.nodes[name].metadata.annotations = served.metadata.annotations
     assert dump.moves(tmp_path) == moves
 
 

@@ -7,6 +7,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from gpuslice.cluster.claims.users import own_claims
 from gpuslice.cluster.defrag.neighbours import Neighbours
 from gpuslice.cluster.defrag.volumes import Reaches, Volumes
 from gpuslice.cluster.holdings import key_of, takes_slots
@@ -17,7 +18,6 @@ from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.queueing.waiters import Scope
 from gpuslice.dialects import native
-from gpuslice.dialects.delivery import delivery_claim
 from gpuslice.kube.objects import Pod, PodStatus
 
 _NEVER_MOVED = ("DaemonSet", "Node")
@@ -101,7 +101,7 @@ class Movable:
 
     def waiting(self, pod: Pod, offered: Set[str] | None = None) -> QueuedPod:
         """A pod that has no node yet. Raises InvalidRequest."""
-        return self._foreseen(self._around.cluster.claims.resolved(pod), pod, offered)
+        return self._foreseen(pod, pod, offered)
 
     def _replacement(self, key: str) -> QueuedPod | None:
         pod = self.pods[key]
@@ -114,6 +114,7 @@ class Movable:
         return made if made.request.requests else None
 
     def _foreseen(self, pod: Pod, like: Pod, offered: Set[str] | None) -> QueuedPod:
+        pod = self._around.cluster.claims.resolved(pod)
         made = cast(_Foreseen, _Foreseen.of(key_of(pod), pod, self._around, 0, offered))
         made.reach, made.neighbours = self._volumes.reach_of(like), self._neighbours
         return made
@@ -132,8 +133,9 @@ class Movable:
         # With no agent at all, this is a look at what gpuslice could do for another system's pods.
         if cluster.kubelets and not (takes_slots(pod) and pod.spec.scheduler_name in self._names):
             return "gpuslice did not place it"
-        if len(pod.spec.resource_claims) > bool(delivery_claim(pod)):
-            return "it has a ResourceClaim of its own"
+        for each, _ in own_claims(pod):
+            if not (each.resource_claim_template_name and each.name in cluster.claims.ours(pod)):
+                return f"its claim {each.name} is not made from a template for gpuslice's cards"
         if not pod.metadata.annotations.keys().isdisjoint(_RESIZED):
             return "it has been resized, and its replacement would not be"
         return ""
