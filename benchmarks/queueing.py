@@ -42,14 +42,8 @@ EQUAL = replace(OURS, name="no priorities", heeds_priorities=False)
 NO_HOLDS = replace(EQUAL, name="nor holds", rules=Rules(holds=None))
 
 # openb's latency-sensitive pods, which have the high priority, stand for services' replicas.
-MOVING = [
-    replace(EQUAL, name=name, moves=Moves(rules=DefragRules(aim=aim), may_move=may_move))
-    for name, aim, may_move in (
-        ("for waiting", Aim.POD, is_service),
-        ("for cards", Aim.CARDS, is_service),
-        ("any pod moves", Aim.POD, bool),
-    )
-]
+MOVES = Moves(rules=DefragRules(aim=Aim.POD), may_move=is_service)
+MOVING = replace(EQUAL, name="with moves", moves=MOVES)
 
 
 def one_run(contender: Contender, load: int, seed: int) -> Outcome:
@@ -118,9 +112,7 @@ def main(loads: list[int]) -> int:
             found[contender.name] = measure(contender, load)
             print(described(found[contender.name]), flush=True)
         judge(found[OURS.name], found[EQUAL.name], found[FIRST_COME.name], verdicts)
-        print("  With no priorities, and the scheduler moving pods:")
-        for contender in MOVING:
-            print(with_moves(contender, load, found[EQUAL.name]), flush=True)
+        print(with_moves(MOVING, load, found[EQUAL.name]), flush=True)
     return verdicts.missed
 
 

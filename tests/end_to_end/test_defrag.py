@@ -66,7 +66,8 @@ def test_apply_moves_a_replica_and_so_frees_its_card(kube):
     shown = defrag(kube)
     (move,) = shown["moves"]
     assert (move["pod"], move["from"]["card"], move["to"]["card"]) == (f"default/{old}", 1, 0)
-    assert [each["pod"] for each in shown["staying"]] == ["default/anchor"]
+    bare, kept_apart = shown["staying"]
+    assert (bare["pod"], kept_apart["node"]) == ("default/anchor", "n2")
     assert old in running(kube)
 
     made = defrag(kube, "--apply")
