@@ -134,18 +134,19 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30)
     seconds = parser.parse_args().seconds
     with ThreadPoolExecutor(8) as pool:
-        lending = pool.map(_delays, LENDING.values())
-        found = pool.map(lambda tenants: _shares(tenants, seconds), CASES.values())
-        print("| Tenants | Percent of the card | Card busy |\n|---|---|---|")
-        for label, shares in zip(CASES, found, strict=True):
-            print(
-                f"| {label} | {', '.join(f'{each:.1f}' for each in shares)} | {sum(shares):.1f} |"
-            )
-        print("\n| Borrowers | Median | Longest |\n|---|---|---|")
-        for label, delays in zip(LENDING, lending, strict=True):
-            print(
-                f"| {label} | {delays[WAKINGS // 2] * 1000:.0f} ms | {delays[-1] * 1000:.0f} ms |"
-            )
+        lending = [pool.submit(_delays, each) for each in LENDING.values()]
+        found = list(pool.map(lambda tenants: _shares(tenants, seconds), CASES.values()))
+    print("| Tenants | Percent of the card | Card busy |\n|---|---|---|")
+    for label, shares in zip(CASES, found, strict=True):
+        print(f"| {label} | {', '.join(f'{each:.1f}' for each in shares)} | {sum(shares):.1f} |")
+    print("\n| Borrowers | Median | Longest |\n|---|---|---|")
+    missed = abs(found[0][0] - 70) > 3 or sum(found[0]) < 95
+    for (label, borrowers), waking in zip(LENDING.items(), lending, strict=True):
+        delays = [each * 1000 for each in waking.result()]
+        print(f"| {label} | {delays[WAKINGS // 2]:.0f} ms | {delays[-1]:.0f} ms |")
+        missed |= delays[-1] > 200 + borrowers[0].kernel_ms
+    if missed:
+        raise SystemExit("a target was missed")
 
 
 if __name__ == "__main__":
