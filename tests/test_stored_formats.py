@@ -144,6 +144,7 @@ def test_a_node_as_release_015251f_left_it_opens_whole_and_unchanged(tmp_path):
         (16000, 0),
     ]
     Containers(tmp_path / "agent", tmp_path / "kubelet", store, ByVariable()).prepare(share)
+    store.neighbours.leave(share.uid)  # which unmounts their folder
     (told,) = read_usage(store.files(share.uid, "main").usage, share.grants).values()
     assert (told.peak_bytes >> 20, told.refusals) == (1414, 1)
     assert {path: path.read_bytes() for path in files} == files
