@@ -4,6 +4,7 @@ import pytest
 
 from gpuslice.core.model.grants import Grant
 from gpuslice.limiter.usage import read_usage
+from testbed.host import wait_for
 from tests.conformance.mix import COUNTED_WAYS
 from tests.native.support.process import OUT_OF_MEMORY
 
@@ -77,3 +78,12 @@ def test_every_launch_and_copy_counts_as_work_and_looking_does_not(bench, comput
         assert process(step) == 0
         assert work(bench) != before, step
     assert process("text.value") == b"work\7\7\7\7"
+
+
+def test_a_launch_that_waits_for_its_turn_goes_on_counting_as_work(bench):
+    process = bench.start(bench.limited(4000, compute=1))
+    process("retain() and (launch := launcher(function(), 3 * 10**8)) and (launch(), sync())")
+    before = work(bench)
+    process.send("[(launch(), sync()) for _ in range(3)]")
+    # Each kernel costs half a minute of the budget, and a launch by itself counts once.
+    wait_for(lambda: work(bench) > before + 10, "the count to move on", 20)

@@ -3,6 +3,7 @@
 #include "compute/budget.h"
 #include "compute/card_time.h"
 #include "compute/watcher.h"
+#include "files/usage_file.h"
 
 #define LOOK_INTERVAL (100 * MILLISECOND)
 #define SAMPLE_INTERVAL (SECOND / 6)
@@ -51,6 +52,7 @@ static void look_if_due(int card, int64_t now) {
 }
 
 static int64_t nap(int card, int64_t nanoseconds) {
+    usage_count_work(); /* or a launch that we hold up for minutes would be taken for idleness */
     timing_unlock(card);
     pause_for(nanoseconds < LONGEST_NAP ? nanoseconds : LONGEST_NAP);
     timing_lock(card);

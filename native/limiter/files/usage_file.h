@@ -69,7 +69,7 @@ struct usage {
     _Atomic uint64_t slots_used;
     _Atomic uint64_t context_size[MOST_CARDS]; /* as last measured, or 0 */
     _Atomic uint64_t ended; /* set by `gpuslice run` when it releases the booking */
-    /* It changes with every launch and copy. It stays 0 under a limiter that does not count. */
+    /* Every launch and copy changes it, as does a launch that waits. An older limiter leaves 0. */
     _Alignas(64) _Atomic uint64_t work;
     _Alignas(256) struct counts counts[SLOT_COUNT];
     struct shared_card cards[MOST_CARDS];
