@@ -126,6 +126,8 @@ def test_a_pod_that_is_overdue_still_gets_its_notice_and_only_a_posted_one_count
     world.report(p=50000)
     world.report(p=60000)
     world.refusals = set()
+    assert world.report(p=60005) == []  # a refused event is not sent again at every tick
+    world.now += 30
     assert world.report(p=70000) == ["p GpuIdle"]
     assert world.report(p=70599) == []
     assert world.report(p=70600) == ["p GpuIdleEvicted"]

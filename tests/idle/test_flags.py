@@ -50,12 +50,14 @@ def test_a_pod_is_flagged_after_ten_minutes_until_it_works_or_nobody_watches(age
     assert agent.scrape().value("container_idle_seconds") == 10
 
 
-@pytest.mark.parametrize("phase", ["Pending", "Running"])
-def test_a_pod_that_waits_to_start_or_restart_is_not_idle(agent, phase):
+@pytest.mark.parametrize("statuses", [None, "container_statuses", "init_container_statuses"])
+def test_a_pod_that_waits_to_start_or_restart_is_not_idle(agent, statuses):
     waiting = agent.see(on_card_0("p", 3000))
     agent.rest(waiting)
-    waiting.status.phase = phase
-    waiting.status.container_statuses = [ContainerStatus(name="main")] * (phase == "Running")
+    if statuses:
+        setattr(waiting.status, statuses, [ContainerStatus(name="main")])
+    else:
+        waiting.status.phase = "Pending"
     agent.measure((waiting, 0, 1200), signs=RESTING)
     assert (agent.usage.idle_pods(), agent.scrape().value("container_idle_seconds")) == ({}, None)
 

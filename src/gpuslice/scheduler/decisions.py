@@ -36,8 +36,7 @@ class Decisions:
     def __init__(self) -> None:
         self.refusals = Counter[Reason]()
         self.binds = Counter[Outcome]()
-        self.preemptions = self.victims = self.gangs_timed_out = 0
-        self.preemptions = self.victims = self.idle_evictions = 0
+        self.preemptions = self.victims = self.gangs_timed_out = self.idle_evictions = 0
         self.seconds = dict.fromkeys(Verb, 0.0)
         # The calls in each bucket alone. The last is for those beyond every bound.
         self.calls = {verb: [0] * (len(BUCKET_SECONDS) + 1) for verb in Verb}

@@ -61,6 +61,7 @@ class IdleEvictions:
         self._unread: dict[str, Lease] = {}
         self._reports: dict[str, Mapping[str, int]] = {}  # by node
         self._warned: dict[str, _Warned] = {}
+        self._warn_again_at: dict[str, float] = {}  # for pods whose event was refused
 
     def see_lease(self, lease: Lease) -> None:
         """Only a node whose inventory names an idle pod is worth decoding."""
@@ -90,6 +91,8 @@ class IdleEvictions:
                     in_notice.update(unit)
                     await self._answer(unit, seconds, limit)
         self._warned = {uid: each for uid, each in self._warned.items() if uid in in_notice}
+        now = self._clock()
+        self._warn_again_at = {uid: at for uid, at in self._warn_again_at.items() if now < at}
 
     def _unit_of(self, uid: str, booking: Booking) -> _Unit:
         """The pod with its whole gang, and with those that share their claims."""
@@ -150,8 +153,12 @@ class IdleEvictions:
             known = self._warned.pop(uid, None)
             if known is not None and known.seconds <= seconds:
                 self._warned[uid] = known
+            elif self._clock() < self._warn_again_at.get(uid, 0):
+                continue
             elif await post_as_scheduler(self.api, each.owner, uid, event):
                 self._warned[uid] = _Warned(seconds, due)
+            else:
+                self._warn_again_at[uid] = self._clock() + _RETRY_SECONDS
 
     def _budgets_allow(self, pods: Iterable[Booking]) -> bool:
         budgets = self._cluster.budgets

@@ -14,7 +14,8 @@ def is_up(pod: Pod) -> bool:
     """Whether it has started, and none of its containers waits to start or to restart."""
     if pod.status.phase != "Running":
         return False
-    return all(e.state.running or e.state.terminated for e in pod.status.container_statuses)
+    statuses = pod.status.init_container_statuses + pod.status.container_statuses
+    return all(each.state.running or each.state.terminated for each in statuses)
 
 
 def idle_pods(tenants: Tenants, by_card: Mapping[str, Sequence[TenantUsage]]) -> dict[str, int]:
