@@ -4,7 +4,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from gpuslice.kube.objects import Taint
+from gpuslice.kube.objects import Owner, Taint
 from tests.builders import container, kube_node, node
 from tests.claims import builders as claims
 from tests.defrag.clusters import HOSTNAME, Scattered, budget, one_move_away, replica, set_ready
@@ -68,6 +68,35 @@ def test_another_replica_must_be_ready_and_none_waiting(tmp_path):
     dump = one_move_away()
     dump.wait(replica("web-2", 16000))
     assert "waiting for a node" in reason(dump, tmp_path)
+
+
+@pytest.mark.parametrize("label", ["pod-template-hash", "rollouts-pod-template-hash"])
+@pytest.mark.parametrize(("owner", "stays"), [("web-new", True), ("web-api-new", False)])
+def test_a_deployment_is_left_alone_while_it_is_rolled_out(tmp_path, label, owner, stays):
+    dump = one_move_away()
+    for pod in dump.pods[0], dump.pods[2]:
+        pod.metadata.labels[label] = "old"
+        pod.metadata.owner_references = [Owner("ReplicaSet", "web-old", True, "old")]
+    new = dump.wait(replica("web-2", 16000))
+    new.metadata.labels[label] = "new"
+    new.metadata.owner_references = [Owner("ReplicaSet", owner, True, "new")]
+    if stays:
+        assert "rolled out" in reason(dump, tmp_path)
+    else:
+        assert dump.moves(tmp_path) == MOVE
+
+
+def test_a_stateful_set_must_be_wholly_ready_and_of_one_revision(tmp_path):
+    dump = one_move_away(kind="StatefulSet")
+    third = dump.put("b0", replica("web-2", 1000, kind="StatefulSet"))
+    for pod in dump.pods:
+        pod.metadata.labels["controller-revision-hash"] = "web-old"
+    assert dump.moves(tmp_path) == MOVE
+    set_ready(third, False)
+    assert reason(dump, tmp_path) == "another pod of its workload is not ready"
+    set_ready(third)
+    third.metadata.labels["controller-revision-hash"] = "web-new"
+    assert "rolled out" in reason(dump, tmp_path)
 
 
 def test_budgets(tmp_path):

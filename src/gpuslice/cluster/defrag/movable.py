@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.claims.users import own_claims
 from gpuslice.cluster.defrag.neighbours import Neighbours
+from gpuslice.cluster.defrag.rollouts import rolling_out
 from gpuslice.cluster.defrag.volumes import Reaches, Volumes
 from gpuslice.cluster.holdings import key_of, takes_slots
 from gpuslice.cluster.ordinary import our_names
@@ -80,6 +81,7 @@ class Movable:
         self._ready = Counter(controller_of(pod) for pod in self.pods.values() if pod.ready)
         self._unready = {controller_of(pod) for pod in self.pods.values() if not pod.ready}
         self._waiting = {controller_of(pod) for pod in self.pods.values() if not pod.spec.node_name}
+        self._rolling_out = rolling_out(self.pods.values())
         self.staying: dict[str, str] = {}  # by key, with words that follow "because"
         self._keys: set[str] = set()
         for key, pod in self.pods.items():
@@ -147,7 +149,11 @@ class Movable:
             return "it is not ready"
         if limit is not None and standing.started > limit:
             return "it started a short while ago"
-        if limit is not None and controller in self._unready:
+        if pod.metadata.uid in self._rolling_out:
+            return "its workload is being rolled out"
+        # By default a StatefulSet makes no pod while one before it is not ready.
+        is_ordered = pod.controller is not None and pod.controller.kind == "StatefulSet"
+        if (limit is not None or is_ordered) and controller in self._unready:
             return "another pod of its workload is not ready"
         if native.MOVABLE not in pod.metadata.annotations:
             if standing.gang:
