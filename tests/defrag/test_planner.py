@@ -63,6 +63,18 @@ def test_a_pod_is_moved_aside_if_that_frees_a_card(tmp_path):
     assert dump.moves(tmp_path, "--max-moves", "1") == {}
 
 
+def test_a_pod_that_only_max_moves_keeps_in_place_is_not_said_to_have_no_place(tmp_path):
+    dump = Scattered(node(16000, 16000), node(16000, name="b"))
+    dump.put("b0", replica("fixed", 1000, kind=None))
+    for at in "01":
+        dump.put(f"a{at}", single(f"x{at}", 2000))
+    dump.wait(replica("pair", container(gpu=2)))
+    report = dump.report(tmp_path, "--max-moves", "1")
+    assert (len(report["moves"]), [e["pod"] for e in report["staying"]]) == (1, ["default/fixed"])
+    for goal in ("--node=a", "--pod=pair"):
+        assert "takes 2 moves" in dump.report(tmp_path, goal, "--max-moves", "1")["shortfall"]
+
+
 def test_a_free_card_is_given_up_only_for_more_cards_and_as_much_memory(tmp_path):
     for free, moves in ((32000, 2), (80000, 0)):
         dump = Scattered(node(16000, 16000, free))

@@ -160,6 +160,11 @@ def test_a_refused_eviction_stops_it(world, status):
     assert world.is_clean()
 
 
+def test_a_scheduler_with_no_right_to_evict_names_the_values_that_give_it(world):
+    world.on_evict = fail(ApiError('User "s" cannot create resource "pods/eviction"', 403))
+    assert "scheduler.defrag.enabled" in world.act().message
+
+
 def test_a_withdrawn_request_ends_after_the_move_under_way(four):
     four.ask()
     four.on_evict = lambda: four.data.pop(REQUEST)
@@ -245,6 +250,15 @@ def test_by_itself_it_moves_nothing_unless_switched_on_and_then_only_as_needed(f
     for _ in range(60):
         asyncio.run(four.tick())
     assert (four.act().moves, bool(four.place_of("whole"))) == (1, True)
+
+
+@pytest.mark.parametrize(("ends_in", "moves"), [(20, 0), (3600, 1), (-3600, 1)])
+def test_nobody_is_evicted_for_room_that_a_terminating_pod_soon_leaves(four, ends_in, moves):
+    (old := four.named("web-0")).metadata.deletion_timestamp = four.stamp(ends_in)
+    four.add(old)
+    four.add(replica("whole", container(gpu=1), kind=None))
+    four.ask(Aim.POD, pod="default/whole")
+    assert (four.act().state, len(four.evicted)) == (State.DONE, moves)
 
 
 def test_by_itself_it_spares_young_pods_and_keeps_to_its_most_moves(four):

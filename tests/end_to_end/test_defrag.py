@@ -108,6 +108,8 @@ def test_room_is_made_through_kube_scheduler_and_a_failover_for_the_pod_that_is_
     with subprocess.Popen(applying, stdout=subprocess.PIPE, text=True) as process:
         wait_for(lambda: old not in running(kube), "the eviction")
         kube.deployment.scheduler.stop()
+        kube.deployment.install()  # an upgrade must not take the move out of the ConfigMap
+        assert "progress" in kube.get(RECORD)["data"]
         kube.deployment.ensure_running()
         made = json.loads(process.communicate()[0])
     assert (process.returncode, len(made["moves"])) == (0, 1), made

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from gpuslice.cluster.claims.index import Claims
+from gpuslice.cluster.defrag.records import Record
 from gpuslice.cluster.defrag.volumes import Volumes
 from gpuslice.cluster.foreign.koordinator import Device, cards_in
 from gpuslice.cluster.foreign.nodes import OURS, with_koordinators
@@ -87,6 +88,7 @@ class Cluster(ClusterState):
     claims: Claims = field(default_factory=lambda: Claims(serves_nvidia=True))
     classes: WrittenClasses = field(default_factory=WrittenClasses)
     volumes: Volumes = field(default_factory=Volumes)
+    moves: Record | None = None  # what the scheduler has noted of `gpuslice defrag`
     gaps: Gaps = field(default_factory=Gaps)
     _koordinators: dict[str, tuple[Card, ...]] = field(default_factory=dict)  # cards, by node
     _unranked: list[Pod] = field(default_factory=list)  # they name a class, and have no priority

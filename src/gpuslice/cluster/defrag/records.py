@@ -4,6 +4,7 @@ Both write to one ConfigMap in gpuslice's own namespace, which no tenant and no 
 """
 
 import enum
+from contextlib import suppress
 from typing import ClassVar, Self
 
 from msgspec import Struct
@@ -129,6 +130,13 @@ class Record(Struct):
         """Raises UnreadableRecord, as does `progress`."""
         text = self.data.get(REQUEST)
         return stored.decode(text, Request, f"{REQUEST} in {NAME}") if text else None
+
+    def underway(self, now: float) -> Underway | None:
+        """The move whose room is set aside. A leader sets none aside for an unreadable record."""
+        with suppress(stored.UnreadableRecord):
+            if (progress := self.progress()) and progress.underway:
+                return progress.underway if now < progress.underway.until else None
+        return None
 
     def progress(self) -> Progress | None:
         text = self.data.get(PROGRESS)

@@ -15,6 +15,7 @@ from gpuslice.core.model.grants import grant_for
 from gpuslice.core.model.requests import Request
 from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.preemption.on_node import place_in, spare
+from gpuslice.core.queueing.earmarks import earmark_key
 from gpuslice.core.queueing.waiters import Scope, Waiter, promise_key
 
 _NODES = 16  # that can serve, and are compared
@@ -41,6 +42,7 @@ def make_room(board: Board, waiters: Sequence[Waiter]) -> Planning:
     """One step, which has no moves if there is room already, or none if room cannot be made."""
     for waiter in waiters:
         board.put(promise_key(waiter.key), None)
+        board.put(earmark_key(waiter.key), None)
     seats = {}
     for waiter in waiters:
         if (placement := (yield from _seat(board, waiter))) is None:

@@ -1,6 +1,7 @@
 """What a plan is for, what it consists of, and the one test of whether a pod may take a place."""
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class Goal(NamedTuple):
     aim: Aim
     nodes: tuple[str, ...] = ()
     pods: tuple[Waiter, ...] = ()  # one, or a gang's members
+    now: float = math.inf  # to tell which terminating pods are about to leave them room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +61,7 @@ class Step:
     moves: list[Move]
     emptied: dict[str, str] = field(default_factory=dict)  # each card's node, by its UUID
     seats: dict[str, Placement] = field(default_factory=dict)  # for waiting pods, by their keys
+    awaits_ends: bool = False  # the seats are free once terminating pods are gone
 
 
 def is_in_the_way(booking: Booking) -> bool:

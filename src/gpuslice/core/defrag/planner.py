@@ -10,6 +10,7 @@ from gpuslice.core.defrag.making_room import has_enough_memory, make_room
 from gpuslice.core.defrag.moves import Aim, Goal, Mobility, Move, Step, could_be_free, is_in_the_way
 from gpuslice.core.ledger.ledger import Ledger
 from gpuslice.core.placing.policies import SPREAD
+from gpuslice.core.preemption.victims import OVERDUE_SECONDS, SOON_SECONDS
 from gpuslice.core.queueing.waiters import Waiter
 
 
@@ -23,6 +24,8 @@ def planning(ledger: Ledger, mobility: Mobility, goal: Goal) -> Planning:
     if goal.aim in (Aim.CARDS, Aim.NODES):
         given = mobility.replacement
         mobility = replace(mobility, replacement=lambda key: _unless_spread(given(key)))
+    if goal.aim is Aim.POD and (steps := (yield from _by_waiting(ledger, mobility, goal))):
+        return steps
     if goal.aim is Aim.POD and not has_enough_memory(ledger, goal.pods):
         return []
     with ledger.tentatively():
@@ -39,6 +42,26 @@ def planning(ledger: Ledger, mobility: Mobility, goal: Goal) -> Planning:
                 return (yield from empty_named(board, named))
             case Aim.POD:
                 return (yield from make_room(board, goal.pods))
+
+
+def _by_waiting(ledger: Ledger, mobility: Mobility, goal: Goal) -> Planning:
+    """Nobody is evicted for room that pods which are terminating will soon leave."""
+    leaving = [
+        key
+        for node in ledger.names()
+        for key, each in ledger.bookings_on(node).items()
+        if each.grants
+        and (at := each.standing.leaves_at) is not None
+        and goal.now - OVERDUE_SECONDS < at < goal.now + SOON_SECONDS
+    ]
+    if not leaving:
+        return []
+    with ledger.tentatively():
+        for key in leaving:
+            ledger.release(key)
+        board = Board(ledger, replace(mobility, keys=frozenset()), by_node=False)
+        steps = yield from make_room(board, goal.pods)
+    return [replace(each, awaits_ends=True) for each in steps]
 
 
 def plan(ledger: Ledger, mobility: Mobility, goal: Goal) -> list[Step]:

@@ -5,8 +5,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
+from gpuslice.cluster.defrag import records
 from gpuslice.cluster.defrag.volumes import KINDS as VOLUMES
 from gpuslice.cluster.foreign.koordinator import DEVICE_KIND, Device
 from gpuslice.core.model.cards import Node
@@ -19,6 +20,7 @@ from gpuslice.hardware.saved.smi_faults import Lost, split_lost
 from gpuslice.kube.objects import (
     KubeNode,
     Lease,
+    Metadata,
     Pod,
     moment,
 )
@@ -33,6 +35,10 @@ from gpuslice.offline.saved.topology_files import TopologyFile
 T = TypeVar("T")
 
 _HEAD_BYTES = 16_384
+
+
+class _Named(Struct):
+    metadata: Metadata = field(default_factory=Metadata)
 
 
 def read_cluster(
@@ -131,6 +137,9 @@ def _read_into(cluster: Cluster, data: bytes, path: Path) -> None:
             cluster.add_koordinators_device(convert(manifest.body, Device, place), place)
         elif manifest.kind in VOLUMES and cluster.for_view:
             cluster.volumes.see(convert(manifest.body, VOLUMES[manifest.kind], place))
+        elif manifest.kind == "ConfigMap" and cluster.for_view:
+            if convert(manifest.body, _Named, place).metadata.name == records.NAME:
+                cluster.moves = convert(manifest.body, records.Record, place)
         elif manifest.kind in SHAPES:
             cluster.add_dra(dra_of(manifest))
         elif manifest.kind in SETTINGS and not cluster.for_audit:

@@ -5,24 +5,26 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from gpuslice.cluster.defrag.movable import controller_of
 from gpuslice.cluster.defrag.records import Moved, Place, SetAside, Underway
-from gpuslice.cluster.queued import QueuedPod
+from gpuslice.cluster.defrag.reserving import (
+    REPLACEMENT,
+    SEAT_SECONDS,
+    created,
+    is_newcomer,
+    reserve,
+)
 from gpuslice.core.defrag.moves import Move
 from gpuslice.core.defrag.planner import Gains, gains
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.placing.one_node import Placement
-from gpuslice.core.queueing.earmarks import Earmark
-from gpuslice.core.queueing.waiters import Waiter
-from gpuslice.kube.objects import Pod, epoch_seconds
+from gpuslice.kube.objects import Pod
 from gpuslice.scheduler.queue import PodQueue
 
-_REPLACEMENT = "a moved pod's replacement"
 _TICK_SECONDS = 0.2
 _DEFAULT_GRACE_SECONDS = 30
 # Once the old pod is gone: for its controller to make a new one, and for that to be placed. A
 # Job backs off for longer, so only the time for becoming ready limits that.
 _APPEAR_SECONDS = 60
 _PLACE_SECONDS = 30
-_SEAT_SECONDS = 60  # for which a waiting pod's room outlasts the last move
 
 
 class MoveFailed(Exception):
@@ -61,8 +63,8 @@ class Moving:
         """`pods` are those of its namespace, itself too."""
         pod = next(each for each in pods if each.metadata.uid == move.key)
         controller, grace = controller_of(pod), pod.spec.termination_grace_period_seconds
-        created = {e.metadata.uid: _created(e) for e in pods if controller_of(e) == controller}
-        newest = max(created.values())
+        times = {e.metadata.uid: created(e) for e in pods if controller_of(e) == controller}
+        newest = max(times.values())
         grace = _DEFAULT_GRACE_SECONDS if grace is None else grace
         left, net = self._left_by(move.key, move.before), gains(self._ledger, [move])
         return Underway(
@@ -70,7 +72,7 @@ class Moving:
             uid=move.key,
             room=set_aside(move.after, controller=controller),
             newest=newest,
-            newest_uids=tuple(uid for uid, at in created.items() if at == newest),
+            newest_uids=tuple(uid for uid, at in times.items() if at == newest),
             until=int(self._now() + grace + ready_seconds),
             seats=tuple(seats),
             emptying=tuple(emptying),
@@ -84,33 +86,25 @@ class Moving:
         self._underway, self._newcomers = underway, {}
         for pod in pods:
             self.see(pod)
-        self._cycle.room.emptying = underway.emptying
-        for seat in underway.seats:
-            if waiter := self._cycle.queue.get(seat.uid):
-                if seat.uid in self._cycle.promises:
-                    self._cycle.lapse(seat.uid)
-                self._earmark(seat.uid, seat, waiter.booking, underway.until + _SEAT_SECONDS)
-        if not any(pod.spec.node_name for pod in self._newcomers.values()):
-            like = self._ledger.booking(underway.uid)
-            self._earmark(_REPLACEMENT, underway.room, like, underway.until)
+        is_replaced = any(pod.spec.node_name for pod in self._newcomers.values())
+        reserve(self._cycle, underway, is_replaced)
         self._queue.has_news.set()
 
     def release(self, with_seats: bool = True) -> None:
         earmarks = self._cycle.earmarks
+        if self._underway or any(earmarks):
+            self._queue.has_news.set()
         self._underway, self._newcomers = None, {}
-        for name in [each.name for each in earmarks] if with_seats else [_REPLACEMENT]:
+        for name in [each.name for each in earmarks] if with_seats else [REPLACEMENT]:
             earmarks.drop(name)
         if with_seats:
             self._cycle.room.emptying = ()
-        self._queue.has_news.set()
 
     def see(self, pod: Pod) -> None:
-        if (underway := self._underway) and controller_of(pod) == underway.room.controller:
-            uid, created = pod.metadata.uid, _created(pod)
-            if pod.metadata.deletion_timestamp:
-                self.forget(uid)
-            elif created >= underway.newest and uid not in underway.newest_uids:
-                self._newcomers[uid] = pod
+        if self._underway and is_newcomer(pod, self._underway):
+            self._newcomers[pod.metadata.uid] = pod
+        else:
+            self.forget(pod.metadata.uid)
 
     def forget(self, uid: str) -> None:
         self._newcomers.pop(uid, None)
@@ -132,7 +126,7 @@ class Moving:
                 if gone_at is not None and now - gone_at > _APPEAR_SECONDS and not is_job:
                     raise MoveFailed(f"nothing has made a replacement for {name}")
             elif new.spec.node_name:
-                self._cycle.earmarks.drop(_REPLACEMENT)
+                self._cycle.earmarks.drop(REPLACEMENT)
                 if self._check(underway, new) and gone_at is not None:
                     return new, Gains(left.cards - underway.takes_cards, left.nodes)
             elif gone_at is not None and self._ledger.booking(new.metadata.uid) is None:
@@ -148,7 +142,7 @@ class Moving:
 
     async def seat(self, uids: Sequence[str], beat: Callable[[], Awaitable[None]]) -> None:
         """Waits until the pods for which room was made have it. Raises MoveFailed."""
-        until = self._now() + _SEAT_SECONDS
+        until = self._now() + SEAT_SECONDS
         while left := [self._queue.pods[uid] for uid in uids if uid in self._queue.pods]:
             if all((r := self._queue.reservations.reservation_of(e.uid)) and r.sent for e in left):
                 return
@@ -178,7 +172,7 @@ class Moving:
 
     def _replacement(self, underway: Underway) -> Pod | None:
         """The workload may have grown meanwhile, so it is the new pod that has the room."""
-        earmark = self._cycle.earmarks.get(_REPLACEMENT)
+        earmark = self._cycle.earmarks.get(REPLACEMENT)
 
         def is_other(pod: Pod) -> tuple[bool, bool]:
             booking = self._ledger.booking(uid := pod.metadata.uid)
@@ -187,36 +181,7 @@ class Moving:
 
         return min(self._newcomers.values(), key=is_other, default=None)
 
-    def _earmark(self, name: str, room: SetAside, like: Booking | None, until: float) -> None:
-        def is_for(waiter: Waiter) -> bool:
-            if room.uid:
-                return waiter.key == room.uid
-            if not isinstance(waiter, QueuedPod) or waiter.pod.spec.node_name:
-                return False  # a running pod's growth waits in the queue too
-            return controller_of(waiter.pod) == room.controller
-
-        like = like or Booking(owner=room.pod, node="", namespace=room.pod.partition("/")[0])
-        booking = Booking(
-            owner=room.pod,
-            node=room.node,
-            grants=room.grants,
-            cpu_milli=room.cpu_milli,
-            host_memory_mib=room.host_memory_mib,
-            exclusive_cpus=room.exclusive_cpus,
-            others=room.others,
-            standing=like.standing,
-            namespace=like.namespace,
-            traits=like.traits,
-        )
-        self._cycle.earmarks.add(
-            Earmark(name=name, booking=booking, is_for=is_for, until=until, insists=not room.uid)
-        )
-
 
 def _is_at(booking: Booking, room: SetAside) -> bool:
     cards = {grant.uuid for grant in booking.grants}
     return booking.node == room.node and cards == {grant.uuid for grant in room.grants}
-
-
-def _created(pod: Pod) -> int:
-    return int(epoch_seconds(pod.metadata.creation_timestamp) or 0)

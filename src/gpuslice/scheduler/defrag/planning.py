@@ -72,7 +72,8 @@ class Planning:
 
         def room_for(pod: Waiter) -> Goal:
             members = (each for each in with_gang(cycle, pod) if isinstance(each, QueuedPod))
-            return Goal(Aim.POD, pods=tuple(movable.waiting(e.pod, e.offered) for e in members))
+            pods = tuple(movable.waiting(each.pod, each.offered) for each in members)
+            return Goal(Aim.POD, pods=pods, now=now)
 
         if not asked.id:
             yield from [room_for(each) for each in long_waiting(cycle, now)]

@@ -6,7 +6,6 @@ What is under way is written down before it is done, so whoever leads next can c
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -36,6 +35,10 @@ _LOOK_SECONDS = 1.0
 _BUDGET_SECONDS = 15  # a budget's controller needs a moment to count the last replacement
 _MOST_PLANS = 3  # in a row, of which no step could be finished
 _MOST_SHOWN = 100
+_ABOUT_RIGHT = (
+    ". The chart lets the scheduler evict only if scheduler.evictOverLimit or "
+    "scheduler.defrag.enabled is true"
+)
 
 
 class _Outdated(Exception):
@@ -79,10 +82,8 @@ class Defrag:
         """Call it before any pod is placed, with all lists fresh."""
         self.moving.release()
         self._looked_at = self._now()
-        with suppress(stored.UnreadableRecord):
-            progress = self._record and self._record.progress()
-            if progress and (underway := progress.underway) and self._now() < underway.until:
-                self.moving.reserve(underway, ())
+        if self._record and (underway := self._record.underway(self._now())):
+            self.moving.reserve(underway, ())
 
     async def run(self) -> NoReturn:
         while True:
@@ -201,7 +202,8 @@ class Defrag:
             said = f"{pod.full_name} could not be evicted: {error}"
             if error.status == 429 or is_gone(error):
                 raise _Outdated(said) from error
-            raise MoveFailed(said) from error
+            lacks_right = error.status == 403 and "pods/eviction" in str(error)
+            raise MoveFailed(said + _ABOUT_RIGHT * lacks_right) from error
         move = underway.move
         log.info("evicted pod %s to move it from %s to %s", move.pod, move.source, move.to)
         why = f"to make room for {underway.seats[0].pod}" if underway.seats else "to free cards"

@@ -83,13 +83,17 @@ def planned(snapshot: Snapshot, wish: Wish, terms: Terms) -> Report:
     movable = Movable(lineup.forecast.surroundings, cluster.pods, cluster.volumes, terms)
     name = wish.pod_in(snapshot.namespace)
     pods = _waiting(lineup, name, snapshot.source) if name else []
-    goal = Goal(wish.aim, wish.nodes, tuple(movable.waiting(each.pod) for each in pods))
+    waiting = tuple(movable.waiting(each.pod) for each in pods)
+    goal = Goal(wish.aim, wish.nodes, waiting, cluster.now)
     mobility = movable.mobility()
     every_step = plan(ledger, mobility, goal)
     steps = within(every_step, wish.most_moves)
     moves = [move for step in steps for move in step.moves]
-    if len(steps) < len(every_step):
-        notes.append(f"the whole plan has {sum(len(each.moves) for each in every_step)} moves")
+    every_move = [move for step in every_step for move in step.moves]
+    if len(moves) < len(every_move):
+        notes.append(f"the whole plan has {len(every_move)} moves")
+    if any(each.awaits_ends for each in steps):
+        notes.append("pods that are terminating count as gone")
     gained = gains(ledger, moves, mobility.closed)
     seats = (each for step in steps for each in step.seats.items())
     report = Report(
@@ -97,13 +101,15 @@ def planned(snapshot: Snapshot, wish: Wish, terms: Terms) -> Report:
         freed_cards=gained.cards,
         freed_nodes=gained.nodes,
         room=[Seat(movable.pods[key].full_name, Place.of(at.node, at.grants)) for key, at in seats],
-        staying=_staying(ledger, movable, mobility, moves, wish),
+        staying=_staying(ledger, movable, mobility, every_move, wish),
         notes=notes,
     )
-    if name and not steps:
+    if name and not every_step:
         report.shortfall = f"no moves that are allowed make room for {name}"
     elif wish.nodes and report.staying:
         report.shortfall = f"{report.staying[0].node} cannot be emptied"
+    elif (name or wish.nodes) and len(moves) < len(every_move):
+        report.shortfall = f"that takes {len(every_move)} moves, which is more than --max-moves"
     return report
 
 

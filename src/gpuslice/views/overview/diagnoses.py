@@ -40,7 +40,7 @@ class Diagnoses:
 
     def of(self, queued: QueuedPod) -> Diagnosis | None:
         """None if room is not what it lacks, but such as members of its gang."""
-        if queued.obstacle or not self._lineup.lacks_room(queued):
+        if not (self._lineup.may_have_remedies(queued) and self._lineup.lacks_room(queued)):
             return None
         try:
             return self._shared(queued)

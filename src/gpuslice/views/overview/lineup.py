@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
+from gpuslice.cluster.defrag.reserving import is_newcomer, reserve
 from gpuslice.cluster.holdings import key_of, takes_slots
 from gpuslice.cluster.queued import QueuedPod
 from gpuslice.cluster.waiting import (
@@ -14,11 +15,13 @@ from gpuslice.cluster.waiting import (
     about_taken,
     owners_of,
     what_it_lacks,
+    where,
 )
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.errors import InvalidRequest
 from gpuslice.core.model.grants import NO_LOAD, by_card, peak
 from gpuslice.core.model.requests import PodRequest
+from gpuslice.core.placing.one_node import Placement
 from gpuslice.core.placing.policies import Policy
 from gpuslice.core.queueing.rules import Rules
 from gpuslice.core.queueing.waiters import Promise
@@ -105,6 +108,10 @@ class Lineup:
         for queued in sorted(in_queue, key=lambda each: each.arrival):
             forecast.add(queued)
         forecast.restore(in_queue)
+        cluster = snapshot.cluster
+        if cluster.moves and (move := cluster.moves.underway(cluster.now)):
+            is_replaced = any(e.spec.node_name and is_newcomer(e, move) for e in cluster.pods)
+            reserve(forecast.cycle, move, is_replaced)
         forecast.cycle.wake()  # their room may be free by now
 
     def run(self) -> None:
@@ -135,6 +142,8 @@ class Lineup:
 
     def may_have_remedies(self, queued: QueuedPod) -> bool:
         """A quick test. It passes every pod for which a diagnosis is worth making."""
+        if self.forecast.cycle.earmarks.of(queued.key):
+            return False
         return not queued.obstacle and (queued.key not in self.positions or self.lacks_room(queued))
 
     def alike(self, queued: QueuedPod) -> Hashable:
@@ -153,7 +162,7 @@ class Lineup:
         forecast, pod = self.forecast, queued.pod
         if queued.key in forecast.placed:
             return Told(_why_unbound(pod, queued.gang is not None))
-        if queued.key in forecast.cycle.promises:
+        if queued.key in forecast.cycle.promises or forecast.cycle.earmarks.of(queued.key):
             return joined(self.remarks(queued), self.team_remarks(queued))
         if (kind := self.alike(queued)) not in self._lacks:
             lacks = Told("") if queued.awaits else self.gang_remarks(queued)
@@ -196,8 +205,12 @@ class Lineup:
         if promise := promises.get(queued.key):
             is_made = promise is forecast.kept_for(queued.key)
             return about_promise("It", promise, forecast.ledger, is_made)
-        if queued.key in forecast.placed or not (promises or forecast.placed):
+        earmarks = forecast.cycle.earmarks
+        if queued.key in forecast.placed or not (promises or forecast.placed or any(earmarks)):
             return Told("")
+        if earmark := earmarks.of(queued.key):
+            place = where(Placement(earmark.booking.node, earmark.booking.grants))
+            return Told(f"`gpuslice defrag` keeps room for it on {place}.")
         if (kind := self.alike(queued)) not in self._taken:
             self._taken[kind] = self._about_taken(queued)
         return self._taken[kind]
@@ -205,7 +218,7 @@ class Lineup:
     def _about_taken(self, queued: QueuedPod) -> Told:
         forecast, promises = self.forecast, self.forecast.cycle.promises
         names = queued.candidates().names
-        kept: list[Booking] = []
+        kept = [e.booking for e in forecast.cycle.earmarks if e.taker not in forecast.placed]
         going = [each.booking for each in forecast.placed.values()]
         for key, promise in promises.items():
             (kept if promise is forecast.kept_for(key) else going).append(promise.booking)

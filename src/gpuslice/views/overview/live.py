@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
+from gpuslice.cluster.defrag import records
 from gpuslice.cluster.foreign.koordinator import DEVICES, Device
 from gpuslice.cluster.liveness import Liveness
 from gpuslice.core.model.errors import InputError
@@ -138,6 +139,8 @@ class LiveCluster:
         self._settings = {each: _Mirror(each.path, each.shape) for each in LISTED}
         self._dra = {each: _Mirror(each.path, each.shape, each.selector) for each in COLLECTIONS}
         self._devices = _Mirror(DEVICES, Device)
+        named = {"fieldSelector": f"metadata.name={records.NAME}"}
+        self._moves = _Mirror(records.folder_path(agent_namespace), records.Record, named)
         self._groups = {kind: _Groups(kind) for kind in KINDS}
         self._liveness = Liveness(time.monotonic)
         self._leases = _Leases(api, agent_namespace, self._liveness)
@@ -146,7 +149,7 @@ class LiveCluster:
     async def followed(self) -> AsyncIterator[None]:
         """Watches the cluster during the block. Raises InputError unless nodes and pods list."""
         mirrors: list[_Mirror[Any]] = [self._nodes, self._pods, self._leases]
-        mirrors += [*self._settings.values(), *self._dra.values(), self._devices]
+        mirrors += [*self._settings.values(), *self._dra.values(), self._devices, self._moves]
         tasks = [asyncio.create_task(mirror.watch.run(self._api)) for mirror in mirrors]
         tasks += [asyncio.create_task(each.watch.run(self._api)) for each in self._groups.values()]
         try:
@@ -183,6 +186,7 @@ class LiveCluster:
             if found.failure:
                 cluster.gaps.fail(collection, found.failure)
         dra = [item for found in self._dra.values() for item in found.items.values()]
+        cluster.moves = next(iter(self._moves.items.values()), None)
         snapshot.namespace = self._api.namespace
         for mirror in (self._nodes, self._pods):
             if mirror.failure is not None:
