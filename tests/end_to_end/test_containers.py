@@ -1,7 +1,6 @@
 """What real runtimes make of the agent's answer and of the webhook's patch."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -97,12 +96,6 @@ def test_a_container_with_its_own_users_starts_and_is_limited(running_cluster):
     assert " 100000 " in done.stdout
 
 
-def locked_flags(path):
-    """User namespaces need runc 1.2, which keeps these on a read-only mount. Ours is 1.1."""
-    flags = {"nosuid": os.ST_NOSUID, "nodev": os.ST_NODEV, "noexec": os.ST_NOEXEC}
-    return [name for name, flag in flags.items() if os.statvfs(path).f_flag & flag]
-
-
 def write_bundle(folder, machine, handover):
     """As containerd would, with this machine's programs for an image."""
     (folder / "rootfs").mkdir()
@@ -118,11 +111,7 @@ def write_bundle(folder, machine, handover):
         {"destination": "/proc", "type": "proc", "source": "proc"},
         {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
         *(
-            {
-                "source": str(Path(source).resolve()),
-                "destination": to,
-                "options": ["rbind", mode, *(locked_flags(source) if mode == "ro" else [])],
-            }
+            {"source": str(Path(source).resolve()), "destination": to, "options": ["rbind", mode]}
             for source, to, mode in binds
         ),
     ]

@@ -40,7 +40,8 @@ def ensure_folder(path: Path, most_bytes: int) -> None:
     if path.is_mount() or any(path.iterdir()):
         return
     try:
-        _mount(b"gpuslice", path, b"tmpfs", _NO_SUID_DEV_EXEC, b"size=%d,mode=755" % most_bytes)
+        # No nosuid: runc drops that from a read-only mount, and fails where it may not.
+        _mount(b"gpuslice", path, b"tmpfs", 0, b"size=%d,mode=755" % most_bytes)
     except OSError as error:
         warn_once(f"{path} is not bounded, since no tmpfs can be mounted: {error.strerror}")
         path.chmod(0o755)
