@@ -72,3 +72,8 @@ def test_allocating_freeing_and_launching_make_no_system_call(bench):
     environment = bench.limited(2048, listed=True)
     assert bench.start(environment)("retain()") > 0
     assert Build(library().parent, []).run(bench, "steady", environment) == ""
+
+
+def test_a_signals_handler_can_exit_in_the_middle_of_a_launch(bench):
+    environment = bench.limited(2048, compute=90, listed=True)
+    assert Build(library().parent, []).run(bench, "exits", environment) == "30 ended\n"

@@ -21,6 +21,7 @@
 #define DEMAND_FADING (200 * MILLISECOND)
 #define DEMAND_THAT_CLAIMS 0.75f /* of the share */
 #define LONGEST_GAP (10 * MILLISECOND)
+#define PATIENCE_AT_EXIT SECOND
 
 /* Under the card's timing lock. */
 struct watched_card {
@@ -32,7 +33,7 @@ struct watched_card {
 
 struct watcher {
     pthread_mutex_t starting;
-    atomic_bool started, exiting, any_contested, contested[MOST_CARDS];
+    atomic_bool started, exiting, looking, any_contested, contested[MOST_CARDS];
     atomic_int own_share[MOST_CARDS];
     atomic_int parked; /* a futex */
     struct watched_card cards[MOST_CARDS];
@@ -155,6 +156,7 @@ static int64_t look_at(int card) {
     int count = sight_neighbours(card, neighbours);
     int64_t pause = 0;
     timing_lock(card);
+    own()->looking = true;
     int64_t now = steady_time();
     if (!own()->contested[card]) {
         state->contention = (struct contention){0};
@@ -164,6 +166,7 @@ static int64_t look_at(int card) {
         if (now - state->wanted_at < TICKING_AFTER_LAUNCH)
             pause = state->contention.lately_shared ? SHARED_TICK : LONE_TICK;
     }
+    own()->looking = false;
     timing_unlock(card);
     return pause;
 }
@@ -193,10 +196,12 @@ static void *watch(void *nothing) {
     return nothing;
 }
 
-/* The thread must be out of the driver before that is torn down. */
+/* The thread must be out of the driver before that is torn down. A signal's handler may exit in the
+ * middle of a launch, and so while it holds a lock of ours or the driver's. */
 static void stop_at_exit(void) {
     own()->exiting = true;
-    for (int card = 0; card < limits()->card_count; card++) timing_lock(card), timing_unlock(card);
+    for (int64_t until = steady_time() + PATIENCE_AT_EXIT; own()->looking && steady_time() < until;)
+        pause_for(MILLISECOND / 10);
 }
 
 /* The program's signals must go to the program's threads. */
