@@ -1,9 +1,11 @@
+import fcntl
 import gc
 import io
 import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -80,3 +82,12 @@ def assert_one_clear_error(done, *words, status=2):
     assert done.stderr.count("\n") == 1, done.stderr
     for word in words:
         assert word in done.stderr
+
+
+@contextmanager
+def leased(path):
+    """Whoever can read a file of their own user's can keep writers out of it in this way."""
+    with path.open() as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, unlike SIGIO
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        yield

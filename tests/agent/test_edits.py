@@ -16,6 +16,7 @@ from gpuslice.files import bounded_file
 from gpuslice.files.stored import NewerFormat
 from gpuslice.limiter import readings
 from tests.builders import cards
+from tests.conftest import leased
 
 (CARD,) = cards(8000)
 GRANT = Grant(container="main", uuid=CARD.uuid, index=0, memory_mib=1000)
@@ -142,6 +143,7 @@ def test_an_activity_file_can_neither_fill_the_disk_nor_keep_a_newcomer_out(disk
     with pytest.raises(OSError, match="No space left"):
         neighbours.activity("u", "main").write_bytes(bytes(200 << 20))
     neighbours.enter("newcomer", "main", (GRANT,))
+    assert neighbours.activity("newcomer", "main").stat().st_blocks
     neighbours.activity("newcomer", "main").write_bytes(b"launching")
     neighbours.leave("newcomer")
 
@@ -156,3 +158,16 @@ def test_neighbours_learn_of_a_resized_share_and_of_a_pods_end(disk):
     assert shares() == [".40"]
     disk.store.remove("u")
     assert shares() == []
+
+
+def test_a_lease_on_an_activity_file_holds_up_neither_a_restart_nor_a_resize(disk):
+    disk.prepare()
+    with leased(disk.store.neighbours.activity("u", "main")):
+        disk.prepare()
+        disk.containers.write_limits(replace(RECORD, grants=(replace(GRANT, compute=40),)))
+    assert len(list(disk.store.neighbours.folder.glob("*.40"))) == 1
+
+
+def test_a_neighbour_cannot_look_up_a_containers_name(disk):
+    first, second = (disk.store.neighbours.activity(uid, "vllm").name for uid in "uv")
+    assert not set(first.split("-")) & set(second.split("-"))

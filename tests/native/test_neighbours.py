@@ -14,7 +14,7 @@ from gpuslice.files.descriptors import WORD
 from gpuslice.limiter import neighbours
 from testbed.host import wait_for
 from tests.builders import node
-from tests.conftest import CHECKOUT
+from tests.conftest import CHECKOUT, leased
 from tests.native.test_sources import R570
 
 MS = 1_000_000
@@ -206,6 +206,18 @@ def test_the_activity_file_is_written_as_running_neighbours_read_it(bench):
     wait_for(lambda: without_times(own) == without_times(sample), "the owner to be busy")
     times = neighbours.CARD_ACTIVITY.unpack_from(own.read_bytes(), WORD.size)[:2]
     assert times == pytest.approx([time.time_ns()] * 2, abs=10e9)
+
+
+def test_an_owner_whose_file_was_leased_as_it_started_is_heard_afterwards(bench):
+    (card,) = cards(bench, 1)
+    card.book("other")
+    environment, own = card.book("owner", 70), bench.activity("owner0")
+    with leased(own):
+        assert card.start(environment)(f"launcher(function(), {3600_000 * MS})()") == 0
+    wait_for(
+        lambda: neighbours.CARD_ACTIVITY.unpack_from(own.read_bytes(), WORD.size)[2] == 1,
+        "the owner to say that it is busy",
+    )
 
 
 def test_containers_keep_their_shares_without_the_agent_and_cannot_write_each_others_files(on):

@@ -16,9 +16,9 @@
 #define SETTLING (2 * SECOND)
 #define PATH_SIZE (sizeof limits()->usage_path + sizeof "neighbours")
 
-static struct activity_file *own_file; /* NULL if it cannot be written */
+static struct activity_file *own_file; /* NULL until it can be written */
 static struct stat own_identity;
-static char folder_path[PATH_SIZE];
+static char own_path[PATH_SIZE], folder_path[PATH_SIZE];
 
 /* fstatat is a symbol only from glibc 2.33 on. An empty path means the descriptor itself. */
 static bool identify(int at, const char *path, struct stat *status) {
@@ -41,14 +41,15 @@ static void map_own(int file) {
     if (mapped != MAP_FAILED) own_file = mapped;
 }
 
-bool activity_open(void) {
-    char path[PATH_SIZE];
-    if (!beside_usage("activity", path) || !beside_usage("neighbours", folder_path) ||
-        !identify(AT_FDCWD, path, &own_identity))
-        return false;
-    int file = own_file ? -1 : open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
+/* A neighbour may have a lease on the file, or have filled the folder, so this is tried again. */
+static void open_own(void) {
+    int file = own_file ? -1 : open(own_path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
     if (file >= 0) map_own(file), close(file);
-    return true;
+}
+
+bool activity_open(void) {
+    return beside_usage("activity", own_path) && beside_usage("neighbours", folder_path) &&
+           identify(AT_FDCWD, own_path, &own_identity);
 }
 
 void activity_publish(int card, struct activity activity) {
@@ -119,6 +120,7 @@ static bool enter(struct roster *roster, int folder, const char *name, bool *lis
 
 void roster_refresh(struct roster *roster) {
     struct stat status;
+    open_own();
     if (!identify(AT_FDCWD, folder_path, &status)) return;
     int64_t changed_at = status.st_mtim.tv_sec * SECOND + status.st_mtim.tv_nsec;
     DIR *folder = changed_at == roster->changed_at ? NULL : opendir(folder_path);

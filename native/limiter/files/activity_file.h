@@ -50,7 +50,8 @@ struct roster {
 bool activity_open(void);
 void activity_publish(int card, struct activity activity);
 
-/* Lists the folder again if it has changed. Those who are still there keep their order. */
+/* Lists the folder again if it has changed. Those who are still there keep their order. Nothing is
+ * published before the first call. */
 void roster_refresh(struct roster *roster);
 
 /* All zeros unless the file makes sense. */

@@ -27,7 +27,8 @@ _PREFIX = "gpuslice-tenant."
 
 def ensure_activity(path: Path, mode: int) -> None:
     ensure_file(path, mode)
-    with opened(path, os.O_WRONLY | UNTRUSTED) as descriptor:
+    # A tenant may have a lease on it. And glibc reads, where a file system has no fallocate.
+    with suppress(BlockingIOError), opened(path, os.O_RDWR | UNTRUSTED) as descriptor:
         os.posix_fallocate(descriptor, 0, ACTIVITY_BYTES)
 
 

@@ -25,7 +25,7 @@ class Neighbours:
         self.folder = state_dir / "tenants" / neighbours.FOLDER_NAME
 
     def activity(self, uid: str, container: str) -> Path:
-        return self.folder / f"{_digest(uid)}-{_digest(container)}"
+        return self.folder / f"{_digest(uid)}-{_digest(uid + container)}"
 
     def enter(self, uid: str, container: str, grants: Grants) -> None:
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -37,6 +37,8 @@ class Neighbours:
             if error.errno != errno.ENOSPC:
                 raise
             self._cut_back()
+            with suppress(OSError):  # filled again, which must not keep the container out
+                neighbours.ensure_activity(activity, _WRITABLE)
         neighbours.enter(self.folder, activity.name, activity, grants)
 
     def leave(self, uid: str) -> None:
@@ -48,7 +50,7 @@ class Neighbours:
             bounded_file.release(self.folder)
 
     def _cut_back(self) -> None:
-        """Frees the room that a tenant has filled. A limiter takes its page when it starts."""
+        """Frees the room that a tenant has filled."""
         for path in self.folder.iterdir():
             with suppress(OSError), opened(path, os.O_WRONLY | UNTRUSTED) as descriptor:
                 os.ftruncate(descriptor, neighbours.ACTIVITY_BYTES)
