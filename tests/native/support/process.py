@@ -24,8 +24,9 @@ class Process:
 
     def put_first(self):
         """A tenant that waits for a CPU behind other tests does not launch when it means to."""
-        with suppress(PermissionError):
-            os.setpriority(os.PRIO_PROCESS, self.popen.pid, -15)
+        for thread in Path(f"/proc/{self.popen.pid}/task").iterdir():  # the limiter has one
+            with suppress(PermissionError, ProcessLookupError):
+                os.setpriority(os.PRIO_PROCESS, int(thread.name), -15)
 
     def send(self, expression):
         print(expression, file=self.popen.stdin)
