@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from gpuslice.agent.metrics import AgentMetrics
 from gpuslice.core.model.cards import Node
+from gpuslice.core.model.sizes import Size
+from gpuslice.kube.annotations import Resized
 from gpuslice.offline.cluster import Cluster
 from gpuslice.views.overview.cards import card_views
 from gpuslice.views.overview.snapshot import Snapshot
@@ -229,3 +231,16 @@ def test_a_shared_claims_usage_passes_to_a_pod_that_still_runs(agent):
         0
     ].tenants
     assert (tenant.owner, tenant.container, tenant.used_mib) == ("default/joiner", "worker", 1200)
+
+
+def test_during_a_cut_the_limit_is_the_new_size_and_the_old_one_is_booked(agent):
+    cut = agent.see(on_card_0("cut", container(memory=3000, compute=30)))
+    agent.see(on_card_0("other", 2000))
+    resized = Resized(original=Size(3000, 30), limit=Size(1000, 10))
+    agent.guard.update(replace(agent.guard.records[cut.metadata.uid], resized=resized))
+    agent.measure((cut, 0, 2500))
+    found = agent.scrape()
+    assert found.by(LIMIT, "pod") == {"cut": 1000, "other": 2000}
+    assert found.by(BOOKED, "pod") == {"cut": 3000, "other": 2000}
+    assert found.by("container_compute_limit_ratio", "pod")["cut"] == 0.1
+    assert found.value(CARD_BOOKED) == 5000
