@@ -1,6 +1,8 @@
 """`gpuslice resize` on one machine, judged from inside the jobs."""
 
 import json
+import os
+import signal
 
 import pytest
 
@@ -34,6 +36,20 @@ def test_a_job_grows_and_its_cut_is_freed_only_once_it_is_below(machine):
     (listed,) = (each for each in machine.jobs() if each["name"] == "j")
     assert (listed["memory_mib"], listed["peak_mib"], listed["resize"]) == (1024, 2414, None)
     wait_for(lambda: not titled(f"gpuslice resize {listed['id']}"), "the follower to end")
+
+
+def test_the_keeper_frees_a_cut_whose_follower_was_killed(machine):
+    job = machine.start("--memory 3Gi --name j", "sh", "-c", '"$@"; "$@"', "sh", *TENANT)
+    assert ask(job, 2000)["allowed"]
+    cut = json.loads(machine.command("resize", "j", "--memory=1Gi", "--wait=0", "-ojson").stdout)
+    title = f"gpuslice resize {cut['name']}"
+    wait_for(lambda: titled(title), "the follower to start")
+    os.kill(*titled(title), signal.SIGKILL)
+    waiter = machine.waiting("--memory 3Gi")
+    print("not a number", file=job.stdin)
+    assert waiter.wait() == 0
+    assert ask(job)["total_mib"] == 1024
+    assert [machine.has_room(size) for size in ("3073Mi", "3072Mi")] == [False, True]
 
 
 def test_growth_waits_with_a_reason_and_later_jobs_do_not_pass_it(machine):

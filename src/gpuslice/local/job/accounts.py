@@ -12,6 +12,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from gpuslice.core.model.errors import InputError
+from gpuslice.core.model.resizes import Stage
 from gpuslice.core.model.usage import TenantUsage
 from gpuslice.limiter.usage import cuda_processes, set_ended
 from gpuslice.local.job.ticket import Ticket
@@ -88,6 +89,10 @@ class Accounts:
                 with self._writing, suppress(OSError):
                     self._note_usage(time.time(), parts)
                     self._state.write_progress(run.key, self._progress)
+                if (resize := self._run.resized) and resize.stage is not Stage.DONE:
+                    from gpuslice.local.resizing.follower import stand_in
+
+                    stand_in(self._state.folder, run.key, self._ticket["marks"])
                 time.sleep(_SAMPLE_SECONDS)
 
     def _note_usage(self, now: float, parts: dict[str, float | None]) -> None:

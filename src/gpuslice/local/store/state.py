@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import signal
+import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -285,6 +286,9 @@ def _names_in(folder: Path) -> list[str]:
 @contextmanager
 def _unstoppable() -> Iterator[None]:
     """Puts off a Ctrl-Z, which would otherwise leave every user locked out."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # a keeper's, which blocks every signal
+        return
     stops: list[int] = []
     previous = signal.signal(signal.SIGTSTP, lambda number, _: stops.append(number))
     try:
