@@ -54,6 +54,7 @@ def node(*sizes, name="a", **fields):
 
 def kube_node(node, lingering=(), **inventory):
     inventory.setdefault("alignment", node.alignment)
+    inventory.setdefault("resizes", True)
     text = stored.encode(Inventory(cards=node.cards, lingering=tuple(lingering), **inventory))
     metadata = {"name": node.name, "annotations": {INVENTORY: text}}
     return msgspec.convert({"metadata": metadata}, KubeNode)

@@ -365,3 +365,20 @@ def test_allocate_finds_a_pod_that_the_watch_has_not_delivered(agent):
         return {"default/late": {"main": frozenset()}}
 
     assert agent.identify(Api(), list_pods).pod is late
+
+
+def test_resizing_is_offered_only_after_the_pods_that_cannot_follow_are_marked(agent):
+    written = []
+
+    class Api:
+        async def annotate(self, path, uid, annotations):
+            written.extend(annotations.values())
+
+    record = agent.guard.records[agent.see(on_card_0("old", 1000)).metadata.uid]
+    agent.guard.update(replace(record, limits_inode=None))
+    publisher = Publisher(Api(), agent.guard)
+    publisher.see_node(kube_node(node(8000), resizes=False))
+    for _ in range(2):
+        asyncio.run(publisher.publish())
+    marks = [word for text in written for word in ("fixed", "resizes") if f'"{word}":true' in text]
+    assert marks == ["fixed", "resizes"]

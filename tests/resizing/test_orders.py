@@ -212,6 +212,50 @@ def test_growth_preempts_and_its_room_is_kept_for_it(make, tmp_path):
     assert KEPT_ROOM not in world.pods["p"].metadata.annotations
 
 
+def test_nobody_is_evicted_for_growth_that_an_earlier_agent_would_not_carry_out(make):
+    world = make()
+    world.start("p", 2000, priority=5)
+    world.start("low", 5000)
+    world.scheduler.see_node(kube_node(world.node, resizes=False))
+    assert "is of a release that cannot resize" in resize(world, "p", 6000)
+    assert (world.evicted, world.scheduler.booked()) == ([], [7000])
+    world.scheduler.see_node(kube_node(world.node))
+    world.rest()
+    assert world.evicted == ["low"]
+
+
+def test_growth_that_preempts_is_counted_once_by_a_quota(make):
+    world = make(quotas=[quota(**{"limits.gpuslice.io/memory": "6000Mi"})])
+    world.start("p", 2000, priority=5)
+    world.start("low", 5000, namespace="other")
+    resize(world, "p", 6000)
+    world.wait(6)
+    world.rest()
+    assert "evicts other/low" in world.said("p")
+    world.end("low")
+    world.rest()
+    assert world.limits("p") == [(6000,)]
+
+
+def test_a_quota_that_is_passed_stops_no_growth_in_what_it_does_not_limit(make, holds):
+    world = make()
+    world.start("p", 6000)
+    holds[0] = 6000
+    world.scheduler.reservations.cluster.quotas.see(quota(**{"limits.gpuslice.io/memory": "1Gi"}))
+    resize(world, "p", 3000, 40)
+    assert world.limits("p") == [(3000, 40)]
+
+
+def test_two_growths_do_not_share_the_last_of_a_quota(make):
+    world = make(quotas=[quota(**{"limits.gpuslice.io/memory": "4000Mi"})])
+    for name in "pq":
+        world.start(name, 1000)
+    for name in "pq":
+        world.wish(name, 3000)
+    world.rest()
+    assert sorted(world.limits("p") + world.limits("q")) == [(1000,), (3000,)]
+
+
 def test_growth_within_a_guarantee_takes_borrowed_room_back(make):
     terms = quota(**{"guaranteed.gpuslice.io/memory": "5000Mi"})
     world = make(quotas=[terms], rules=Rules(least_runtime_seconds=0))
@@ -305,6 +349,20 @@ def test_a_wish_that_cannot_be_is_refused_by_name_and_changes_nothing(make, anno
     world.rest()
     assert words in world.said("p")
     assert (world.limits("p"), world.events) == ([(4000, 30)], [("p", "ResizeRefused")])
+
+
+@pytest.mark.parametrize("name", ["resize-memroy", "resize-mem", "resize", "Resize_Compute"])
+def test_a_misspelt_wish_is_told_once_and_stands_in_nobodys_way(make, name):
+    world = make()
+    world.start("p", 4000)
+    world.edit("p", {"gpuslice.io/movabel": "true"})
+    world.rest()
+    assert world.events == []
+    world.edit("p", {f"gpuslice.io/{name}": "1Gi"})
+    world.rest()
+    assert (world.limits("p"), world.events) == ([(4000,)], [("p", "ResizeRefused")])
+    assert resize(world, "p", 2000) == "has 2000 MiB"
+    assert world.events[1:] == [("p", "Resized")]
 
 
 def test_another_pods_order_gives_nothing(make):

@@ -40,6 +40,7 @@ class Publisher:
         # As we last derived them, which tells ours from others'. None leaves labels alone.
         self.labels: dict[str, str] | None = None
         self.claims = False, ""  # whether the node serves them, and otherwise why not
+        self.resizes = False
         self.has_published = asyncio.Event()
         self.inventory_true_at = 0.0
         self._woken = asyncio.Event()
@@ -81,12 +82,14 @@ class Publisher:
             return
         path = f"{NODES}/{self.guard.node}"
         claims, why_not = self.claims
+        self.resizes = self.resizes or self._has_marked_fixed_pods()
         inventory = replace(
             self.guard.inventory(),
             made=self.made(),
             claims=claims,
             no_claims=why_not,
             idle=tuple(self.idle()),
+            resizes=self.resizes,
         )
         await self._label(path, node.metadata, node_labels(inventory.cards))
         await self._annotate(path, node.metadata, INVENTORY, inventory)
@@ -105,6 +108,11 @@ class Publisher:
             for uid, write in self._written.items()
             if uid in self.guard.pods or (self.node and uid == self.node.metadata.uid)
         }
+
+    def _has_marked_fixed_pods(self) -> bool:
+        """Until then, growth could evict others for a pod that an earlier release started."""
+        unpublished = self.guard.records.keys() & (self.guard.pods.keys() - self._published.keys())
+        return not any(self.guard.records[uid].assignment().fixed for uid in unpublished)
 
     async def _label(self, path: str, seen: Metadata, labels: dict[str, str]) -> None:
         """Updates our node labels, except those that others have set, or while no card answers."""

@@ -186,6 +186,7 @@ class _Agent:
         self._guard.foreign_pods.recover(published.located, published.held_resources)
         self._guard.alignment = published.alignment
         self._publisher.claims = published.claims, published.no_claims
+        self._publisher.resizes = published.resizes
         unadmitted = {uid for uid, pod in self._guard.pods.items() if not pod.admitted}
         self._mig.recover(
             published.made, (r for r in self._guard.records.values() if r.uid not in unadmitted)

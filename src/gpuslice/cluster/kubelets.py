@@ -25,6 +25,7 @@ class Kubelet(Struct, frozen=True):
     checks_init_containers: bool = False
     claims: bool = False  # it can get cards from our agent by claim
     pins_cpus: bool = False  # on the NUMA node of the device plugin's slots
+    resizes: bool = False  # our agent there carries out resizes
 
 
 def kubelet_of(node: KubeNode, inventory: Inventory) -> Kubelet:
@@ -34,6 +35,7 @@ def kubelet_of(node: KubeNode, inventory: Inventory) -> Kubelet:
         node.status.node_info.kubelet_version.startswith("v1.30."),
         inventory.claims,
         bool(inventory.alignment and inventory.alignment.cpus),
+        inventory.resizes,
     )
 
 

@@ -1,7 +1,9 @@
 """The `gpuslice.io/*` limits and annotations."""
 
+import difflib
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from gpuslice.core.model import units
 from gpuslice.core.model.errors import InputError
@@ -94,6 +96,17 @@ def _check_annotations(annotations: Mapping[str, str]) -> None:
         if key.startswith(PREFIX) and key not in (*_KNOWN, *_WRITTEN_BY_US):
             raise InputError(f"{key} is not an annotation that gpuslice knows{hint(key, _KNOWN)}")
     wants_mig(annotations)
+
+
+@lru_cache(maxsize=256)
+def misspelt_resize(key: str) -> str | None:
+    """What to say of an annotation that seems meant to resize a pod, and does not."""
+    if not key.startswith(PREFIX) or key in (*_KNOWN, *_WRITTEN_BY_US):
+        return None
+    meant = difflib.get_close_matches(key, (*_KNOWN, *_WRITTEN_BY_US), n=1)
+    if meant not in ([RESIZE_MEMORY], [RESIZE_COMPUTE]):
+        return None
+    return f"{key} is not an annotation that gpuslice knows; did you mean {meant[0]}?"
 
 
 def wants_mig(annotations: Mapping[str, str]) -> bool | None:

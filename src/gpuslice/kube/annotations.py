@@ -173,6 +173,7 @@ class Inventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     claims: bool = False
     no_claims: str = ""
     idle: tuple[str, ...] = ()  # the UIDs of the pods that are idle as a whole
+    resizes: bool = False  # it answers orders, and has marked the pods that cannot follow one
 
 
 class UsageSources(Struct, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ from gpuslice.core.ledger.standing import Standing
 from gpuslice.core.ledger.states import Booking
 from gpuslice.core.model.grants import Grants, charge
 from gpuslice.core.model.requests import CardFilter, Numa, PodRequest, Request, Role
-from gpuslice.core.model.sizes import Size, growth, sized
+from gpuslice.core.model.sizes import Size, growth, size_of, sized
 from gpuslice.core.placing.policies import BEST_FIT
 from gpuslice.core.queueing.cycle import Cycle
 from gpuslice.core.queueing.waiters import Scope, promise_key
@@ -66,7 +66,7 @@ class Growth(QueuedPod):
 
     def scope(self, within: Set[str] | None = None) -> Scope | None:
         node = self.pod.spec.node_name
-        if (within is not None and node not in within) or self._obstacle():
+        if (within is not None and node not in within) or self._obstacle() or self._quota():
             return None
         return Scope(self.request, {node}, needs=self._needs)
 
@@ -77,6 +77,8 @@ class Growth(QueuedPod):
             return f"{why}."
         if promise := cycle.promises.get(self.key):
             return about_promise("it", promise, ledger).text
+        if why := self._quota():  # which would count the room that is promised to it
+            return f"{why}."
         state = ledger.state(node)
         if state.unknown_owners:
             return f"the cards of pod {state.unknown_owners[0]} on {node} are not known."
@@ -87,18 +89,25 @@ class Growth(QueuedPod):
 
     def _obstacle(self) -> str | None:
         around, node = self.surroundings, self.pod.spec.node_name
-        own, found = around.ledger.booking(key_of(self.pod)), around.ledger.node(node)
+        own = around.ledger.booking(key_of(self.pod))
         if own is None or own.standing.leaves_at is not None:
             return "it is being evicted"
-        if found is None or node not in around.serving():
+        if around.ledger.node(node) is None or node not in around.serving():
             return f"the gpuslice agent on {node} is not answering"
+        if not around.cluster.kubelets[node].resizes:
+            return f"the gpuslice agent on {node} is of a release that cannot resize"
+        return None
+
+    def _quota(self) -> str | None:
+        node = self.surroundings.ledger.node(self.pod.spec.node_name)
+        cards = node.cards if node else ()
         try:
             allowances = self.under_quotas().allowances
         except UnreadableQuota as error:
             return str(error)
         # A part of a card is the larger of two parts, so the difference has no price of its own.
-        then = charge(sized(self.grants, self.wanted), found.cards)
-        more = then.plus(charge(self.grants, found.cards), -1)
+        then = charge(sized(self.grants, size_of(self.grants) | self.wanted), cards)
+        more = then.plus(charge(self.grants, cards), -1)
         for each in allowances:
             if not each.admits(more):
                 say = each.metered.describe

@@ -100,6 +100,13 @@ def has_wish(pod: Pod) -> bool:
     return native.RESIZE_MEMORY in annotations or native.RESIZE_COMPUTE in annotations
 
 
+def misspelt_wish(pod: Pod) -> str | None:
+    """No webhook sees an annotation that is added to a running pod."""
+    ours = (key for key in pod.metadata.annotations if key.startswith(native.PREFIX))
+    why = next(filter(None, map(native.misspelt_resize, ours)), None)
+    return why if why and takes_slots(pod) else None
+
+
 def is_kueues(pod: Pod) -> bool:
     return any(key.startswith(_KUEUE) for key in (*pod.metadata.labels, *pod.metadata.annotations))
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.resizing.growth import growth_key
 from gpuslice.cluster.resizing.progress import progress
+from gpuslice.cluster.resizing.rights import misspelt_wish
 from gpuslice.core.model.resizes import Stage as Reached
 from gpuslice.files import stored
 from gpuslice.kube.annotations import KEPT_ROOM, RESIZE, ResizeOrder, read_order
@@ -111,6 +112,10 @@ class Orders:
 
     def _tell(self, wish: Wish) -> None:
         found, pod = progress(wish.pod), wish.pod
+        known, wish.misspelt = wish.misspelt, misspelt_wish(pod)
+        if wish.misspelt and wish.misspelt != known:
+            event = Event("ResizeRefused", f"pod {pod.full_name}: {wish.misspelt}")
+            self._writer.tell(pod.full_name, pod.metadata.uid, event)
         before, wish.told = wish.told, found and (found.stage, found.wanted)
         # A new leader does not announce what was finished before its time.
         if found is None or wish.told == before or (before is None and found.stage is Reached.DONE):

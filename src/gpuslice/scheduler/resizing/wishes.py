@@ -11,7 +11,14 @@ from msgspec.structs import replace
 
 from gpuslice.cluster.holdings import unanswered_order, usable_assignment
 from gpuslice.cluster.resizing.growth import Growth, growth_key
-from gpuslice.cluster.resizing.rights import NotResizable, Resizable, has_wish, resizable, wish_in
+from gpuslice.cluster.resizing.rights import (
+    NotResizable,
+    Resizable,
+    has_wish,
+    misspelt_wish,
+    resizable,
+    wish_in,
+)
 from gpuslice.core.model.sizes import Size
 from gpuslice.kube.annotations import RESIZE, ResizeOrder, read_order
 from gpuslice.kube.objects import Pod
@@ -32,6 +39,7 @@ class Wish:
     refused_serial: int = 0
     resume_at: float = 0.0
     told: object = None  # what its last event was about
+    misspelt: str | None = None  # as it was last told
     # Each write names the version that it was judged on, so any later one shows its outcome.
     written_on: str | None = None
 
@@ -45,7 +53,7 @@ class Wishes:
     def see(self, pod: Pod) -> None:
         """Call after the pod is booked, since its growth's reservation may end here."""
         uid = pod.metadata.uid
-        is_concerned = RESIZE in pod.metadata.annotations or has_wish(pod)
+        is_concerned = RESIZE in pod.metadata.annotations or has_wish(pod) or misspelt_wish(pod)
         if is_concerned and pod.spec.node_name and not pod.finished:
             self.by_uid.setdefault(uid, Wish(pod)).pod = pod
             self.review(uid)
