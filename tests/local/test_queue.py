@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from gpuslice.core.model.cards import Card, Node
 from gpuslice.core.model.errors import InputError
 from gpuslice.core.model.quotas import ONE_CARD
+from gpuslice.core.model.sizes import Size
 from gpuslice.hardware.driver.nvml import Reading
 from gpuslice.local.durations import seconds_of
 from gpuslice.local.machine import Machine
 from gpuslice.local.queue.caps import Cap, Caps, read_caps
 from gpuslice.local.queue.plan import plan
-from gpuslice.local.store.records import Job, Process, Run, RunRecord, Wish
+from gpuslice.local.store.records import Job, Process, Resize, Run, RunRecord, Wish
 from tests.local.conftest import TENANT, ask
 
 GI = 1024
@@ -147,6 +148,17 @@ def test_a_user_at_the_cap_holds_nothing_and_keeps_their_own_order():
     assert "may book 1 card at once" in lab.plan()[1].reason()
     assert lab.submit("others", user=2) == [1]
     assert lab.end("a") == {"whole": [0]}
+
+
+@pytest.mark.parametrize(("gib", "starts"), [(12, True), (13, False)])
+def test_a_cap_counts_growth_by_the_part_of_a_card_that_the_job_will_have(gib, starts):
+    lab = Lab(caps=Caps(Cap(card_parts=ONE_CARD * 7 // 8)))
+    lab.submit("a", 1, compute=75)
+    run, size = lab.runs["a"], Size(GI, 75)
+    resize = Resize(original=size, limit=size, wanted=Size(gib * GI, 75), followed=lab.now)
+    record = replace(run.record, job=replace(run.record.job, resize=resize))
+    lab.runs["a"] = replace(run, record=record)
+    assert (lab.submit("later", 2) is not None) == starts
 
 
 @pytest.mark.parametrize("seed", range(3))

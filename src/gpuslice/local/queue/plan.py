@@ -13,7 +13,7 @@ from gpuslice.core.ledger.states import NodeState
 from gpuslice.core.model.grants import Grant, Grants, charge
 from gpuslice.core.model.quotas import Charge
 from gpuslice.core.model.requests import Numa, PodRequest, Role
-from gpuslice.core.model.sizes import growth, size_of
+from gpuslice.core.model.sizes import growth, size_of, sized
 from gpuslice.core.placing.one_node import place
 from gpuslice.core.placing.policies import POLICIES, FirstFit, Policy
 from gpuslice.core.refusals.wording import explain
@@ -133,6 +133,7 @@ class _Pass:
             if run.record.grants and (job := run.record.job) and job.wish.seconds
         ]
         self._held: dict[int, list[Grants]] = {}  # by user: booked, or held for it
+        self._rebates: dict[int, Charge] = defaultdict(Charge)  # on the growths among those
         self._at_cap: set[int] = set()
         # A queue repeats the same few wishes, and nothing changes until one starts or holds.
         self._refused: dict[tuple[int, Wish], Turn] = {}
@@ -157,7 +158,7 @@ class _Pass:
         pod, cap = job.wish.pod("It"), self._caps.of(run.uid)
         held = self._held_by(run.uid)
         cards = self._machine.node.cards
-        total = Charge()
+        total = Charge().plus(self._rebates[run.uid].plus(self._overcharge(run)), -1)
         for grants in held:
             total = total.plus(charge(grants, cards))
         capped = replace(pod, allowances=cap.allowances(total))
@@ -211,8 +212,18 @@ class _Pass:
             self._held[uid] = own
         return self._held[uid]
 
+    def _overcharge(self, run: Run) -> Charge:
+        """A part of a card is the larger of two parts, so growth may cost less than it asks for."""
+        job, cards = run.record.job, self._machine.node.cards
+        if not (job and job.resize and job.wish.role is Role.GROWTH):
+            return Charge()
+        own = next(e.record.grants for e in self._machine.runs if e.key + _GROWTH == run.key)
+        apart = charge(own, cards).plus(charge(growth(own, job.resize.wanted), cards))
+        return apart.plus(charge(sized(own, size_of(own) | job.resize.wanted), cards), -1)
+
     def _take(self, run: Run, grants: Grants) -> None:
         self._held[run.uid].append(grants)
+        self._rebates[run.uid] = self._rebates[run.uid].plus(self._overcharge(run))
         self._refused.clear()
 
     def _cap_reason(self, uid: int) -> str:
