@@ -434,3 +434,19 @@ def test_a_limiter_that_would_not_follow_is_never_resized(make, loss):
 )
 def test_the_command_names_a_mistake(words, error):
     assert_one_clear_error(in_process("resize", *words), error)
+
+
+@pytest.mark.parametrize("more", ["", "burst\n"])
+def test_the_file_that_an_earlier_limiter_has_mounted_is_never_written_to(make, more):
+    world = make()
+    world.start("p", 1000)
+    (record,) = world.guard.records.values()
+    limits = world.store.files(record.uid, "main").limits
+    earlier = "gpuslice-limits 2\n" + limits.read_text().split("\n", 2)[2]
+    limits.write_text(earlier := earlier.replace("card ", f"{more}card "))
+    world.store.save(msgspec.structs.replace(record, limits_inode=None))
+    with limits.open() as mounted:
+        world.restart_agent()
+        world.run(world.provision.put_in_place(record))
+        assert "its limiter does not follow changes" in resize(world, "p", 500)
+        assert mounted.read() == earlier
