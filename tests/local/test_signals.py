@@ -122,9 +122,9 @@ def blocks(pid, number):
 
 
 def test_a_shells_job_control_works_on_a_job_that_reads_the_terminal(machine):
+    # With no handler: Python can go back to reading, and so be stopped again, before it runs one.
     code = (
-        "import os, signal as s, sys; s.signal(s.SIGTERM, lambda *_: sys.exit(7))\n"
-        "print('ready', os.getpid(), flush=True)\n"
+        "import os; print('ready', os.getpid(), flush=True)\n"
         "while True: print(input().upper(), flush=True)"
     )
     script = machine.folder / "job.py"
@@ -149,7 +149,7 @@ def test_a_shells_job_control_works_on_a_job_that_reads_the_terminal(machine):
         shell.type("kill %1\n")
         wait_for(lambda: not is_alive(run), "the job to end")
         shell.type("/bin/true\n")  # bash may not report it until it has waited for something
-        shell.until("Exit 7")
+        shell.until("Exit 143")
 
 
 def test_run_follows_a_command_that_is_stopped_and_continued_by_its_own_pid(machine):
