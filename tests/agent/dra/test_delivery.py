@@ -41,6 +41,7 @@ async def test_the_spec_has_all_that_the_device_plugin_answers(node):
     assert {each["containerPath"]: "ro" in each["options"] for each in edits["mounts"]} == {
         each.container_path: each.read_only for each in answer.mounts
     }
+    assert all("nosuid" in each["options"] for each in edits["mounts"])
     assert {"NVIDIA_VISIBLE_DEVICES=void", "CUDA_DEVICE_MEMORY_LIMIT_0=1000m"} <= set(edits["env"])
 
 

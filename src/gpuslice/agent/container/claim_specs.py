@@ -59,7 +59,8 @@ def _described(edits: Edits) -> dict[str, Any]:
                 "hostPath": each.host_path,
                 "containerPath": each.container_path,
                 "type": "bind",
-                "options": ["rbind", "rprivate", "ro" if each.read_only else "rw"],
+                # A neighbour could make its activity file a setuid program.
+                "options": ["rbind", "rprivate", "nosuid", "ro" if each.read_only else "rw"],
             }
             for each in edits.mounts
         ],
