@@ -263,8 +263,9 @@ def test_without_the_agent_a_card_that_needs_a_reset_is_unhealthy_too(tmp_path):
     assert Host(tmp_path, node(8000, 8000)).run(
         """
         from gpuslice.local.machine import survey
+        from gpuslice.local.store.state import State
         set_fault(folder, 1, "remap-pending", 1)
-        show(*(card.fault for card in survey([])[0].cards))
+        show(*(card.fault for card in survey(State(folder / "jobs")).node.cards))
     """
     ) == [[None, "it has failed memory and needs a reset"]]
 
