@@ -15,6 +15,8 @@ import pytest
 from gpuslice.files.descriptors import opened
 from gpuslice.hardware.saved.smi import made_up_uuid
 from gpuslice.limiter.files import library
+from gpuslice.limiter.usage import MOST_BYTES
+from gpuslice.local.job.linux import status_fields
 from testbed.host import wait_for
 from tests.conftest import GPUSLICE, assert_one_clear_error, gpuslice
 from tests.local.conftest import TENANT, ask, python, titled
@@ -65,7 +67,8 @@ def test_cancel_asks_each_process_once_and_then_kills_those_that_stay(machine):
     assert machine.command("cancel", "--grace", "0", "x").returncode == 0
     assert (job.wait(), patient.wait(), job.stdout.read()) == (143, 0, "")
     assert not Path(f"/proc/{orphan}").exists()
-    assert_one_clear_error(machine.command("cancel", "x"), "there is no job")
+    assert_one_clear_error(machine.command("cancel", "x"), "x has finished already", status=0)
+    assert_one_clear_error(machine.command("cancel", "y"), "there is no job")
 
 
 def test_a_job_whose_keeper_was_killed_can_still_be_cancelled(machine):
@@ -74,6 +77,32 @@ def test_a_job_whose_keeper_was_killed_can_still_be_cancelled(machine):
     assert machine.command("cancel", "x").returncode == 0
     assert job.wait() == 143
     assert [each["outcome"] for each in machine.jobs()] == ["lost"]
+
+
+def test_a_process_whose_first_thread_has_ended_is_cancelled(machine):
+    code = (
+        "import ctypes, os, threading; threading.Thread(target=os.read, args=(0, 1)).start()\n"
+        "print(os.getpid(), flush=True); ctypes.CDLL(None).pthread_exit(0)"
+    )
+    job = machine.start("--name x", *python(code))
+    pid = int(job.stdout.readline())
+    wait_for(lambda: status_fields(pid)[0] == b"Z", "its first thread to end")
+    assert machine.command("cancel", "x").returncode == 0
+    assert job.wait() == 143
+
+
+def test_a_job_needs_no_more_disk_to_count_its_memory(machine):
+    script = 'stat -c "%b %B" "${GPUSLICE_LIMITS%limits}usage"'
+    blocks, size = map(int, machine.start("", "sh", "-c", script).stdout.read().split())
+    assert blocks * size >= MOST_BYTES
+
+
+def test_without_its_state_folder_a_waiter_ends_and_later_jobs_run(machine):
+    ask(machine.start("", *TENANT))
+    waiter = machine.waiting("")
+    (machine.folder / "state").rename(machine.folder / "gone")
+    assert waiter.wait() == 75
+    assert machine.start("", "true").wait() == 0
 
 
 def test_a_time_limit_ends_the_job(machine):

@@ -101,6 +101,20 @@ def test_a_command_that_leaves_the_group_still_gets_the_terminals_signals(machin
             os.kill(pid, signal.SIGKILL)
 
 
+def test_a_group_that_the_command_has_made_stops_continues_and_ends_with_runs(machine):
+    code = "import os; os.setpgid(0, 0); os.fork(); os.write(1, b'%d\\n' % os.getpid()); input()"
+    process = machine.start("", *python(code), process_group=0)
+    pids = [process.pid, *(int(process.stdout.readline()) for _ in range(2))]
+    try:
+        os.killpg(process.pid, signal.SIGTSTP)
+        wait_for(lambda: set(map(state_of, pids)) == {"T"}, "all to stop")
+    finally:
+        os.killpg(process.pid, signal.SIGCONT)
+    wait_for(lambda: "T" not in map(state_of, pids), "all to continue")
+    os.killpg(process.pid, signal.SIGTERM)
+    wait_for(lambda: not any(map(is_alive, pids)), "all to end")
+
+
 def test_nohup_still_ignores_a_hangup(machine):
     code = "print(flush=True); print(input())"
     process = machine.start(

@@ -16,6 +16,7 @@ from gpuslice.core.model.grants import Grants
 from gpuslice.core.model.requests import MOST_CARDS
 from gpuslice.core.model.units import MIB
 from gpuslice.files.descriptors import UNTRUSTED, WORD, opened, read_word, write_locks
+from gpuslice.files.folders import ensure_file
 from gpuslice.files.stored import too_new
 from gpuslice.files.warnings import warn_once
 
@@ -54,6 +55,16 @@ class Told(Struct, frozen=True):
     peak_bytes: int = 0
     refusals: int | None = 0  # None from a limiter that is too new
     work: int = 0  # it changes with each launch or copy on any card, and is 0 if none are counted
+
+
+def ensure_usage(usage_path: Path, mode: int) -> None:
+    """With all its blocks, or a disk that fills later would kill the workload by SIGBUS."""
+    ensure_file(usage_path, mode)
+    with opened(usage_path, os.O_RDWR | UNTRUSTED) as descriptor:
+        try:
+            os.posix_fallocate(descriptor, 0, MOST_BYTES)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(usage_path)) from error
 
 
 def cuda_processes(usage_path: Path) -> set[int]:

@@ -26,7 +26,7 @@ _AFTER_KILL_SECONDS = 30
 def jobs_named(
     state: State, names: Sequence[str], verb: str = "cancelled"
 ) -> tuple[list[Run], list[str]]:
-    """The live jobs with these ids or names, and the ids that have finished already."""
+    """The live jobs with these ids or names, and those that have finished already."""
     runs, uid = state.runs(), os.geteuid()
     chosen, over = {}, []
     for name in names:
@@ -41,14 +41,21 @@ def jobs_named(
             raise InputError(f"{len(found)} of your jobs are named {name!r}; give ids: {ids}")
         if found:
             chosen[found[0].key] = found[0]
+        elif not by_id and _has_finished(state, name):
+            over.append(name)
         elif others := by_id or named:
             owners = " and ".join(dict.fromkeys(user_name(run.uid) for run in others))
             raise InputError(f"job {name} belongs to {owners}, so nothing was {verb}")
-        elif any(id_of(e.key) == name.lower() for _, e in history.read(state.folder).entries):
-            over.append(name)
         else:
             raise InputError(f"there is no job {name[:100]!r}; `gpuslice jobs` lists them")
     return list(chosen.values()), over
+
+
+def _has_finished(state: State, name: str) -> bool:
+    return any(
+        id_of(entry.key) == name.lower() or (entry.name == name and uid == os.geteuid())
+        for uid, entry in history.read(state.folder).entries
+    )
 
 
 def cancel(state: State, runs: Sequence[Run], grace_seconds: float) -> list[Run]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from gpuslice.local.job.linux import status_fields
 
-_PARENT_AT, _STARTED_AT = 1, 19
+_PARENT_AT, _THREADS_AT, _STARTED_AT = 1, 17, 19
 
 
 def start_ticks(pid: int) -> int | None:
@@ -20,7 +20,12 @@ def start_ticks(pid: int) -> int | None:
 def parents() -> dict[int, int]:
     """The parent of each process that we can see, but for those that have ended."""
     found = ((int(e), status_fields(e)) for e in os.listdir("/proc") if e.isdigit())  # noqa: PTH208
-    return {pid: int(fields[_PARENT_AT]) for pid, fields in found if fields and fields[0] != b"Z"}
+    return {pid: int(fields[_PARENT_AT]) for pid, fields in found if _is_live(fields)}
+
+
+def _is_live(fields: list[bytes]) -> bool:
+    """A process whose first thread has ended shows as a zombie while its others work."""
+    return bool(fields) and (fields[0] != b"Z" or int(fields[_THREADS_AT]) > 1)
 
 
 def descendants(roots: Iterable[int], parent_of: dict[int, int]) -> set[int]:

@@ -136,12 +136,19 @@ class _Relay:
             ours -= _STOPS if signal.SIGCONT in later else set()
             ours -= {signal.SIGCONT} if (later | theirs) & _STOPS else set()
             with suppress(ProcessLookupError, PermissionError):
-                if os.getpgid(self._command) != os.getpgrp():  # as `timeout` leaves it
-                    theirs = set()
                 for number in sorted(ours - theirs):
                     os.kill(self._command, number)
+                self._pass_to_own_group(theirs & (ours | later))
             if not (ours := later - theirs):
                 return
+
+    def _pass_to_own_group(self, numbers: set[int]) -> None:
+        """Our group's signals, if the command has made a group of its own, as `timeout` does."""
+        if (group := os.getpgid(self._command)) != os.getpgrp():
+            deliver = os.killpg if group == self._command else os.kill
+            for number in sorted(numbers):
+                # With its parent in another session, the kernel drops any other stop.
+                deliver(self._command, signal.SIGSTOP if number in _STOPS else number)
 
     def _stop(self, number: int) -> None:
         """Stops with the command. It is raised first, so that a continue from now on undoes it."""

@@ -11,9 +11,9 @@ from gpuslice.core.model.grants import charge
 from gpuslice.core.model.quotas import ONE_CARD
 from gpuslice.core.model.requests import Numa
 from gpuslice.files import stored
-from gpuslice.files.folders import ensure_file
 from gpuslice.hardware import sysfs
 from gpuslice.limiter.files import LIMITS_VARIABLE, limits_text
+from gpuslice.limiter.usage import ensure_usage
 from gpuslice.local.job.pinning import MASK_BITS
 from gpuslice.local.job.ticket import Start
 from gpuslice.local.machine import Machine
@@ -50,7 +50,7 @@ def book(
     )
     folder, started = state.limiter_folder(run.key), replace(job, started=now, mark=tag, cards=uses)
     try:
-        ensure_file(folder / "usage", 0o644)
+        ensure_usage(folder / "usage", 0o644)
         with suppress(OSError):  # where others read it, unless it is there already
             (state.folder / run.key / "usage").hardlink_to(folder / "usage")
         limits = limits_text(grants, folder / "usage", burst=job.burst)

@@ -89,7 +89,7 @@ class _Planner:
         for run in self._state.runs():
             if self._is_ours(run) and run.record.grants:
                 self._disown(run.key)
-        while True:
+        while self._state.folder.exists():  # locking it would make it again
             seen: Hashable = None
             try:
                 with self._state.locked():
