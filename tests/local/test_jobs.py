@@ -202,7 +202,7 @@ def test_jobs_of_release_015251f_keep_their_room_and_place_and_can_be_cancelled(
     uuid = made_up_uuid("m", 0)
 
     def old_run(digit, **fields):
-        folder = state / f"gpuslice-run-{digit * 16}"
+        folder = state / f"gpuslice-run-{digit * 6}{os.getpid():010x}"  # `cancel` goes by this
         folder.mkdir()
         record = {"version": 1, "turn": 1, "owner": "cat (pid 7)", "wanted": [], "grants": []}
         (folder / "run.json").write_text(json.dumps(record | fields))
