@@ -68,7 +68,10 @@ class LoneScheduler:
 
     def start_kube_scheduler(self, name: str, with_extender: bool) -> None:
         """Without the extender it has its default settings, apart from its rate limit."""
-        config = yaml.safe_load(self._of_kinds(("ConfigMap",))[0]["data"]["config.yaml"])
+        stored = (each.get("data", {}) for each in self._of_kinds(("ConfigMap",)))
+        (config,) = (
+            yaml.safe_load(each["config.yaml"]) for each in stored if "config.yaml" in each
+        )
         if not with_extender:
             config = {key: config[key] for key in ("apiVersion", "kind", "clientConnection")}
             config["leaderElection"] = {"leaderElect": False}
