@@ -23,7 +23,7 @@ def seconds_for(tenants, nanoseconds):
 
 
 def capped(rig, share, name="workload", **options):
-    tenant = rig.with_context(rig.limited(2048, share, name=name, **options))
+    tenant = rig.with_context(rig.listed(name, share, **options))
     tenant.put_first()
     return tenant
 
@@ -57,7 +57,11 @@ def test_a_tenant_may_burst_only_while_the_card_is_otherwise_idle(rig):
     burster = capped(rig, 30, burst=True)
     assert measure(rig, [burster], 2_000_000)[0] > 90
     together = [burster, capped(rig, 70, "neighbour")]
-    assert measure(rig, together, 2_000_000) == pytest.approx([30, 70], abs=3)
+    # By events, since their queues are so deep that waiting for them would shift the stretch.
+    start = time.time() + SETTLING_SECONDS
+    for each in together:
+        each.send(f"share_between(2_000_000, {start}, {start + 6})")
+    assert [each.receive() for each in together] == pytest.approx([30, 70], abs=3)
 
 
 def test_timing_kernels_does_not_spoil_a_capture(rig):

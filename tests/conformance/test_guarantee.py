@@ -4,20 +4,15 @@ import time
 
 import pytest
 
+from tests.conformance.test_compute import capped
+
 MS = 1_000_000
-
-
-def tenant(rig, name, share=0, burst=False):
-    process = rig.start(rig.listed(name, share, burst))
-    process.put_first()
-    assert process("retain()") > 0
-    return process
 
 
 def test_an_owner_gets_its_share_beside_three_busy_tenants_that_have_none(rig):
     # A real card adds a gap to each kernel, which is card time too.
     unit = rig.with_context(rig.bare())(f"kernel_nanoseconds({10 * MS})") if rig.real else 10 * MS
-    tenants = [tenant(rig, "owner", 70), *(tenant(rig, name) for name in "abc")]
+    tenants = [capped(rig, 70), *(capped(rig, 0, name) for name in "abc")]
     start = time.time() + 4
     for each in tenants:
         each.send(f"share_between({10 * MS}, {start}, {start + 8})")
@@ -29,8 +24,8 @@ def test_an_owner_gets_its_share_beside_three_busy_tenants_that_have_none(rig):
 
 @pytest.mark.parametrize("borrowers", [[0, 0, 0], [10]], ids=["no share", "bursting"])
 def test_an_idle_owners_time_is_lent_and_comes_back_within_200_ms_and_a_kernel(rig, borrowers):
-    owner = tenant(rig, "owner", 70)
-    others = [tenant(rig, f"t{at}", share, burst=True) for at, share in enumerate(borrowers)]
+    owner = capped(rig, 70)
+    others = [capped(rig, share, f"t{at}", burst=True) for at, share in enumerate(borrowers)]
     start = time.time() + 1
     for each in others:
         each.send(f"share_between({10 * MS}, {start}, {start + 2})")
