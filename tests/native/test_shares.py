@@ -88,3 +88,16 @@ def test_a_light_tenant_does_not_wait_however_its_pace_meets_the_samples(bench):
         begin = f"time.sleep({start + at / 144} - time.time())"
         light.send(f"{begin} or longest_wait({3_222_222}, 5.8, {start + 16})")
     assert max(light.receive() for light, _ in pairs) < 0.1
+
+
+@pytest.mark.long
+def test_a_tenant_at_half_its_share_does_not_wait_at_any_phase_of_the_samples(bench):
+    pairs = []
+    for at in range(40):
+        bench.use(node(*[16000] * 7, name=f"n{at}"))
+        pairs.append((tenant(bench, 6, 30, f"a{at}"), tenant(bench, 6, 0, f"b{at}")))
+    start = time.time() + 2
+    for at, (light, neighbour) in enumerate(pairs):
+        neighbour.send(BUSY.format(start, start + 60))
+        light.send(f"time.sleep({at / 59}) or longest_wait({20 * MS}, 15, {start + 60})")
+    assert max(light.receive() for light, _ in pairs) < 0.1

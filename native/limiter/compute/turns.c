@@ -12,8 +12,9 @@
 #define LEAST_PART 0.03f
 /* Above 1, since copies and fills have no events, and so that noise evens out. */
 #define MOST_PART 1.25f
-/* A workload that waits for the card less than this is light, and pays no more than the next. */
-#define LIGHT 0.3f
+/* A workload that waits for the card less than this is light, and pays no more than the next.
+ * One that uses 15% beside a busy rival waits 30%. Much more could be a share of 30 in its gaps. */
+#define LIGHT 0.33f
 #define MOST_PART_IF_CROWDED 0.75f
 
 enum { KERNELS_REPEAT, FIRST_RIVAL, FIRST_FIXED = FIRST_RIVAL + MOST_RIVALS };
