@@ -49,7 +49,7 @@ securityContext:
 
 {{- /* Whether `key` may be a request, however misspelt. The webhook's CLUES are the same. */}}
 {{- define "gpuslice.hasClue" -}}
-key.matches('(?i)gpu|gup|pgu|nvid|vidia|cuda|lice.io/|tencent.com/v|aliyun.com/g|sh/v?gp|com/priority|accel|koordinator.sh/.{2,3}$|^.{1,5}(mem|frac)|/.{1,5}[-.](mem|num|core|shared)|(^|[^a-z])(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|aiu|cdi)([^a-z]|$)|_nps|neuron|ascend|qaic|spyre|habana|cambricon|hygon|mthreads|metax-|kunlunxin|enflame|biren|tenstorrent|xilinx|iluvatar|graphcore|furiosa|rebellions|vastaitech')
+key.matches('(?i)gpu|gup|pgu|nvid|vidia|cuda|lice.io/|tencent.com/v|aliyun.com/g|sh/v?gp|com/priority|accel|koordinator.sh.{3,4}$|^.{1,5}(mem|frac)|/.{1,5}[-.](mem|num|core|shared)|(^|[^a-z])(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|aiu|cdi)([^a-z]|$)|_nps|neuron|ascend|qaic|spyre|habana|cambricon|hygon|mthreads|metax-|kunlunxin|enflame|biren|tenstorrent|xilinx|iluvatar|graphcore|furiosa|rebellions|vastaitech')
 {{- end }}
 
 {{- /* CEL: whether a dialect is served in the request's namespace. Takes the root, and the words that switch it on. */}}

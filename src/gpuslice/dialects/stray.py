@@ -24,7 +24,7 @@ _REQUESTS = (*_LIMITS, *_ASKING)
 # Every key that may be a stray has one of these. The chart sends the webhook pods by the same text.
 CLUES = (
     "gpu|gup|pgu|nvid|vidia|cuda|lice.io/|tencent.com/v|aliyun.com/g|sh/v?gp|com/priority|accel|"
-    "koordinator.sh/.{2,3}$|^.{1,5}(mem|frac)|/.{1,5}[-.](mem|num|core|shared)|"
+    "koordinator.sh.{3,4}$|^.{1,5}(mem|frac)|/.{1,5}[-.](mem|num|core|shared)|"
     "(^|[^a-z])(v?[tnx]pus?|v?mlu|dcu|gcu|fpga|mig|aiu|cdi)([^a-z]|$)|"
     "_nps|neuron|ascend|qaic|spyre|habana|cambricon|hygon|mthreads|metax-|kunlunxin|enflame|biren|"
     "tenstorrent|xilinx|iluvatar|graphcore|furiosa|rebellions|vastaitech"
