@@ -197,22 +197,24 @@ def read_assignment(pod: Pod) -> Assignment | None:
     return stored.decode(text, Assignment, f"{ASSIGNMENT} on pod {pod.full_name}")
 
 
-def read_order(pod: Pod) -> ResizeOrder | None:
+_Own = TypeVar("_Own", ResizeOrder, Claimed)
+
+
+def _read_own(pod: Pod, key: str, shape: type[_Own]) -> _Own | None:
     """None too if it was copied from another pod."""
-    text = pod.metadata.annotations.get(RESIZE)
+    text = pod.metadata.annotations.get(key)
     if text is None:
         return None
-    order = stored.decode(text, ResizeOrder, f"{RESIZE} on pod {pod.full_name}")
-    return order if order.uid == pod.metadata.uid else None
+    found = stored.decode(text, shape, f"{key} on pod {pod.full_name}")
+    return found if found.uid == pod.metadata.uid else None
+
+
+def read_order(pod: Pod) -> ResizeOrder | None:
+    return _read_own(pod, RESIZE, ResizeOrder)
 
 
 def read_claimed(pod: Pod) -> Claimed | None:
-    """None too if it was copied from another pod."""
-    text = pod.metadata.annotations.get(CLAIMED)
-    if text is None:
-        return None
-    claimed = stored.decode(text, Claimed, f"{CLAIMED} on pod {pod.full_name}")
-    return claimed if claimed.uid == pod.metadata.uid else None
+    return _read_own(pod, CLAIMED, Claimed)
 
 
 def may_replace(metadata: Metadata, key: str, shape: type[stored.Format]) -> bool:
